@@ -1,0 +1,36 @@
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import paddle
+from numpy.typing import ArrayLike
+
+from benchmarks.timing import Call
+
+
+@dataclass
+class Case:
+    """One op on one kind of input at one batch size."""
+
+    op: Callable[..., Any]
+    variant: str
+    arguments: tuple[Any, ...]
+    bytes_moved: int = 0
+    rivals: dict[str, Call] = field(default_factory=dict)
+    capturable: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.__name__}, {self.variant}"
+
+
+def tensor(values: ArrayLike, dtype: str = "int32") -> paddle.Tensor:
+    if dtype == "bfloat16":
+        return paddle.to_tensor(np.asarray(values).astype(ml_dtypes.bfloat16).view(np.uint16))
+    return paddle.to_tensor(np.asarray(values, dtype))
+
+
+def host_tensor(values: ArrayLike, dtype: str) -> paddle.Tensor:
+    return paddle.to_tensor(np.asarray(values, dtype), place=paddle.CPUPlace())

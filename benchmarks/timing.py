@@ -1,0 +1,63 @@
+"""Microseconds per call, by the wall clock. Inputs are reused, so those that fit in a cache are warm."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+
+Call = Callable[[], object]
+RUNS = 7
+
+
+def on_gpu() -> bool:
+    return paddle.get_device().startswith("gpu")
+
+
+def _median(call: Call, repeats: int) -> float:
+    times = []
+    for _ in range(1 + RUNS):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        if on_gpu():
+            paddle.device.synchronize()
+        times.append((time.perf_counter() - start) * 1e6 / repeats)
+    return statistics.median(times[1:])
+
+
+def eager(call: Call) -> float:
+    """Back-to-back calls, enough to fill about 5 ms, and one wait at the end."""
+    rough = _median(call, 1)
+    return _median(call, int(np.clip(5000 / rough, 1, 500)))
+
+
+def replayed(call: Call, calls: int = 20, replays: int = 10) -> float:
+    from paddle.device.cuda.graphs import CUDAGraph
+
+    call()
+    graph = CUDAGraph()
+    graph.capture_begin()
+    for _ in range(calls):
+        call()
+    graph.capture_end()
+    elapsed = _median(graph.replay, replays) / calls
+    graph.reset()
+    return elapsed
+
+
+def copier(size: int) -> Call:
+    """A plain copy of `size` bytes: cudaMemcpyAsync on the GPU, and one memcpy on the CPU."""
+    data = np.resize(np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8), size)
+    if on_gpu():
+        source, target = paddle.to_tensor(data), paddle.to_tensor(data)
+        return lambda: target.copy_(source, False)
+    copy = data.copy()
+    return lambda: np.copyto(copy, data)
+
+
+def bandwidth() -> float:
+    """Bytes a microsecond, read plus written, of a copy far larger than any cache."""
+    size = 1 << 29
+    return 2 * size / eager(copier(size))

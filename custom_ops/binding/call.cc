@@ -1,0 +1,106 @@
+#include "binding/call.h"
+
+namespace fd {
+namespace {
+
+class PaddleDevice final : public Device {
+ public:
+  PaddleDevice(const phi::Place& place, const Arguments& arguments) : place_(place) {
+    if (place.GetType() != phi::AllocationType::GPU) return;
+    SelectGpu(place.GetDeviceId());
+#ifdef PADDLE_WITH_CUDA
+    // Any tensor gives the current stream of the current GPU.
+    for (const Argument& argument : arguments) {
+      if (!argument.tensor) continue;
+      stream_ = argument.tensor->stream();
+      break;
+    }
+#endif
+  }
+
+ private:
+  void* Allocate(size_t bytes) const override {
+    const std::vector<int64_t> shape{static_cast<int64_t>(Max(bytes, size_t{1}))};
+    return scratch_.emplace_back(paddle::experimental::empty(shape, paddle::DataType::UINT8, place_)).data();
+  }
+
+  phi::Place place_;
+  mutable std::vector<paddle::Tensor> scratch_;
+};
+
+// A view's layout does not depend on its element type.
+template <typename View>
+void Store(char* op, const Param& param, const View& view) {
+  std::memcpy(op + param.field, &view, sizeof(view));
+}
+
+DType DTypeIn(const CheckedCall& call, const Param& param) {
+  return param.dtype == DType::kAnyFloat ? call.float_dtype : param.dtype;
+}
+
+void BindTensor(char* op, const Param& param, const paddle::Tensor& tensor, const Strided& layout,
+                DType dtype, const Device& device) {
+  const int64_t rows = layout.sizes[1], width = layout.sizes[2];
+  void* data = tensor.numel() > 0 ? const_cast<void*>(tensor.data()) : nullptr;
+  if (param.kind == Kind::kCell) return Store(op, param, Cell<char>{static_cast<char*>(data), tensor.is_gpu()});
+
+  int64_t stride = data ? layout.strides[1] : 0;
+  if (data && !IsDense(layout, /*first_axis=*/2)) {
+    data = Compact(device, data, layout, dtype);
+    stride = width;
+  }
+  if (param.kind == Kind::kSpan) return Store(op, param, Span<char>{static_cast<char*>(data), width, dtype});
+  Store(op, param, Rows<char>{static_cast<char*>(data), rows, width, stride, dtype});
+}
+
+paddle::Tensor AllocateResult(char* op, const Param& result, const CheckedCall& call, const Device& device) {
+  std::vector<int64_t> shape(result.axes.size());
+  Strided layout = {{1, 1, 1}, {0, 0, 1}};
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    layout.sizes[kMaxRank - shape.size() + axis] = shape[axis] = call.SizeOf(result.axes[axis]);
+  }
+  layout.strides[1] = layout.sizes[2];
+  const DType dtype = DTypeIn(call, result);
+  paddle::Tensor tensor = paddle::experimental::empty(shape, ToPaddle(dtype), call.place);
+  BindTensor(op, result, tensor, layout, dtype, device);
+  return tensor;
+}
+
+std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments& arguments) {
+  CheckedCall call = Check(declaration, arguments);
+  const PaddleDevice device(call.place, arguments);
+  alignas(std::max_align_t) char op[kMaxOpBytes];
+  declaration.construct(op);
+
+  for (size_t i = 0; i < declaration.params.size(); ++i) {
+    const Param& param = declaration.params[i];
+    if (param.kind == Kind::kInt) {
+      Store(op, param, arguments[i].integer);
+    } else if (param.kind == Kind::kBool) {
+      Store(op, param, arguments[i].integer != 0);
+    } else if (arguments[i].tensor) {
+      BindTensor(op, param, *arguments[i].tensor, call.layouts[i], DTypeIn(call, param), device);
+    }
+  }
+  for (const Extent& extent : declaration.extents) call.symbols[extent.symbol] = extent.compute(op, device);
+
+  std::vector<paddle::Tensor> results;
+  results.reserve(declaration.results.size());
+  for (const Param& result : declaration.results) results.push_back(AllocateResult(op, result, call, device));
+  declaration.run(op, device);
+  return results;
+}
+
+}  // namespace
+
+std::vector<paddle::Tensor> Call(const Declaration& op, const Arguments& arguments) {
+  try {
+    return Run(op, arguments);
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument(op.name + ": " + error.what());
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(op.name + ": " + error.what());
+  }
+}
+
+}  // namespace fd

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "binding/checks.h"
+
+namespace fd {
+
+// Checks the arguments, allocates the results and runs the op. Both entry points come here.
+std::vector<paddle::Tensor> Call(const Declaration& op, const Arguments& arguments);
+
+}  // namespace fd

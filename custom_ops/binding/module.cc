@@ -1,0 +1,115 @@
+// The Python module: an eager entry point for each op, which skips Paddle's dispatch, and `describe()`.
+#include "binding/call.h"
+#include "binding/registered.h"
+#include "paddle/utils/pybind.h"
+#include "runtime/host.h"
+
+namespace fd {
+
+// A registered op runs without the interpreter lock already.
+ReleasedInterpreter::ReleasedInterpreter() : thread_state_(PyGILState_Check() ? PyEval_SaveThread() : nullptr) {}
+
+ReleasedInterpreter::~ReleasedInterpreter() {
+  if (thread_state_) PyEval_RestoreThread(static_cast<PyThreadState*>(thread_state_));
+}
+
+namespace {
+
+[[noreturn]] void RefuseType(const Declaration& op, const Param& param, const char* expected, PyObject* got) {
+  throw py::type_error(op.name + ": " + ArgumentError(param.name, expected, Py_TYPE(got)->tp_name).what());
+}
+
+int64_t ToInteger(const Declaration& op, const Param& param, PyObject* object) {
+  auto number = py::reinterpret_borrow<py::object>(object);
+  // NumPy scalars and one-element tensors or arrays.
+  if (!PyLong_Check(object) && py::hasattr(number, "item")) {
+    number = py::reinterpret_steal<py::object>(PyObject_CallMethod(object, "item", nullptr));
+  }
+  const int64_t value = number ? PyLong_AsLongLong(number.ptr()) : -1;
+  if (value == -1 && PyErr_Occurred()) {
+    PyErr_Clear();
+    RefuseType(op, param, param.kind == Kind::kBool ? "a bool" : "an integer that fits 64 bits", object);
+  }
+  return value;
+}
+
+Arguments ToArguments(const Declaration& op, PyObject* const* objects, size_t count) {
+  if (count != op.params.size()) {
+    throw py::type_error(op.name + ": expected " + std::to_string(op.params.size()) + " arguments, got " +
+                         std::to_string(count));
+  }
+  Arguments arguments;
+  for (size_t i = 0; i < count; ++i) {
+    const Param& param = op.params[i];
+    if (!param.is_tensor()) {
+      arguments[i].integer = ToInteger(op, param, objects[i]);
+    } else if (paddle::pybind::PyCheckTensor(objects[i])) {
+      arguments[i].tensor = &reinterpret_cast<paddle::pybind::TensorObject*>(objects[i])->tensor;
+    } else if (!param.optional || objects[i] != Py_None) {
+      RefuseType(op, param, "a paddle.Tensor", objects[i]);
+    }
+  }
+  return arguments;
+}
+
+// None, one tensor or a list, as FastDeploy's eager ops return.
+PyObject* ToPython(const std::vector<paddle::Tensor>& results) {
+  if (results.empty()) Py_RETURN_NONE;
+  if (results.size() == 1) return paddle::pybind::ToPyObject(results[0]);
+  py::list list(results.size());
+  for (size_t i = 0; i < results.size(); ++i) PyList_SET_ITEM(list.ptr(), i, paddle::pybind::ToPyObject(results[i]));
+  return list.release().ptr();
+}
+
+// A bare CPython function, since pybind11's dispatch would be a visible part of a call.
+PyObject* CallEagerly(PyObject* index, PyObject* const* objects, Py_ssize_t count) {
+  const Declaration& op = Declarations()[PyLong_AsSize_t(index)];
+  try {
+    return ToPython(Call(op, ToArguments(op, objects, count)));
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+py::list Describe(const std::vector<Param>& params) {
+  using py::literals::operator""_a;
+  constexpr const char* kKinds[] = {"vector", "matrix", "cell", "int", "bool"};
+  py::list described;
+  for (const Param& param : params) {
+    described.append(py::dict("name"_a = param.name, "kind"_a = kKinds[static_cast<int>(param.kind)],
+                              "dtype"_a = param.is_tensor() ? NameOf(param.dtype) : "",
+                              "shape"_a = param.shape, "meaning"_a = param.meaning,
+                              "written"_a = param.written, "optional"_a = param.optional));
+  }
+  return described;
+}
+
+py::list DescribeOps() {
+  using py::literals::operator""_a;
+  py::list described;
+  for (const Declaration& op : Declarations()) {
+    described.append(py::dict("name"_a = op.name, "registered_name"_a = RegisteredName(op), "doc"_a = op.doc,
+                              "params"_a = Describe(op.params), "results"_a = Describe(op.results)));
+  }
+  return described;
+}
+
+}  // namespace
+}  // namespace fd
+
+PYBIND11_MODULE(fastdeploy_ops_native, module) {
+  fd::RegisterWithPaddle();
+  module.def("describe", fd::DescribeOps);
+  static std::deque<PyMethodDef> methods;
+  for (const fd::Declaration& op : fd::Declarations()) {
+    const py::int_ index(methods.size());
+    const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(fd::CallEagerly));
+    methods.push_back({op.name.c_str(), function, METH_FASTCALL, nullptr});
+    module.attr(op.name.c_str()) = py::reinterpret_steal<py::object>(PyCFunction_New(&methods.back(), index.ptr()));
+  }
+}

@@ -1,0 +1,163 @@
+// How an op is declared. The binding derives the registered op, the eager entry point and the argument
+// checks from a declaration, and the Python signatures and the op reference are generated from it.
+// Nothing here includes Paddle, which keeps op sources quick to compile.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <new>
+#include <string>
+#include <vector>
+
+#include "runtime/device.h"
+#include "runtime/errors.h"
+
+namespace fd {
+
+constexpr size_t kMaxParams = 32;
+constexpr size_t kMaxSymbols = 24;
+constexpr size_t kMaxOpBytes = 1024;
+
+enum class Kind : uint8_t { kSpan, kRows, kCell, kInt, kBool };
+
+// One axis of a declared shape: "B", "B+1", ">=B" or "1".
+struct Axis {
+  int symbol = -1;  // Index into Declaration::symbols, or -1 for a constant.
+  int64_t offset = 0;
+  bool at_least = false;
+};
+
+// An argument or a result, and the field of the op's struct that receives it.
+struct Param {
+  std::string name;
+  std::string meaning;
+  std::string shape;
+  std::vector<Axis> axes;
+  Kind kind = {};
+  DType dtype = {};
+  size_t field = 0;
+  bool written = false;
+  bool optional = false;
+  int64_t lowest = INT64_MIN;
+  int64_t highest = INT64_MAX;
+
+  bool is_tensor() const { return kind != Kind::kInt && kind != Kind::kBool; }
+};
+
+// A size of a result that no argument's shape gives.
+struct Extent {
+  int symbol;
+  std::function<int64_t(const void* op, const Device& device)> compute;
+};
+
+struct Declaration {
+  std::string name;
+  std::string doc;
+  std::vector<std::string> symbols;
+  std::vector<Param> params;
+  std::vector<Param> results;
+  std::vector<Extent> extents;
+  void (*construct)(void* op);
+  void (*run)(const void* op, const Device& device);
+
+  int Symbol(const std::string& symbol);
+  Param Describe(Param field, const char* name, const char* shape, const char* meaning);
+};
+
+std::deque<Declaration>& Declarations();
+
+namespace detail {
+
+template <typename T>
+Param TensorField(Kind kind) {
+  Param param;
+  param.kind = kind;
+  param.dtype = DTypeOf<T>();
+  param.written = !std::is_const_v<T>;
+  return param;
+}
+template <typename T>
+Param FieldOfType(const Span<T>&) {
+  return TensorField<T>(Kind::kSpan);
+}
+template <typename T>
+Param FieldOfType(const Rows<T>&) {
+  return TensorField<T>(Kind::kRows);
+}
+template <typename T>
+Param FieldOfType(const Cell<T>&) {
+  return TensorField<T>(Kind::kCell);
+}
+template <typename T, typename = std::enable_if_t<std::is_same_v<T, int64_t> || std::is_same_v<T, bool>>>
+Param FieldOfType(const T&) {
+  Param param;
+  param.kind = std::is_same_v<T, bool> ? Kind::kBool : Kind::kInt;
+  return param;
+}
+
+}  // namespace detail
+
+// An Op is a struct of views and scalars with a method `void Run(const Device&) const`.
+// A field's type gives the argument's dtype and whether it is written in place.
+template <typename Op>
+class Declare {
+  static_assert(std::is_trivially_copyable_v<Op> && sizeof(Op) <= kMaxOpBytes);
+
+ public:
+  explicit Declare(const char* name) : op_(&Declarations().emplace_back()) {
+    op_->name = name;
+    op_->construct = [](void* op) { new (op) Op{}; };
+    op_->run = [](const void* op, const Device& device) { static_cast<const Op*>(op)->Run(device); };
+  }
+
+  Declare& Doc(const char* text) {
+    op_->doc = text;
+    return *this;
+  }
+
+  // The next argument. A tensor's `shape` reads like "[>=B, V]"; an integer's is a symbol or empty.
+  // The first exact use of a symbol sets it, and all other uses are checked against that.
+  template <typename Field, typename Owner>
+  Declare& Arg(const char* name, Field Owner::* field, const char* shape = "", const char* meaning = "") {
+    op_->params.push_back(op_->Describe(Locate<Field>(field), name, shape, meaning));
+    return *this;
+  }
+
+  // Bounds the integer argument before it.
+  Declare& Range(int64_t lowest, int64_t highest = INT64_MAX) {
+    op_->params.back().lowest = lowest;
+    op_->params.back().highest = highest;
+    return *this;
+  }
+
+  // Sets `symbol` from a method, once the arguments are bound.
+  Declare& Size(const char* symbol, int64_t (Op::*method)(const Device&) const) {
+    op_->extents.push_back({op_->Symbol(symbol), [method](const void* op, const Device& device) {
+                              return (static_cast<const Op*>(op)->*method)(device);
+                            }});
+    return *this;
+  }
+
+  // The next result: a new, uninitialised tensor that Run must fill.
+  template <typename Field, typename Owner>
+  Declare& Result(const char* name, Field Owner::* field, const char* shape, const char* meaning = "") {
+    op_->results.push_back(op_->Describe(Locate<Field>(field), name, shape, meaning));
+    return *this;
+  }
+
+ private:
+  template <typename Field>
+  static Param Locate(Field Op::* field) {
+    const Op probe{};
+    Param param = detail::FieldOfType(probe.*field);
+    param.field = reinterpret_cast<const char*>(&(probe.*field)) - reinterpret_cast<const char*>(&probe);
+    return param;
+  }
+
+  Declaration* op_;
+};
+
+}  // namespace fd
+
+// Declares the op `name`, implemented by the struct `Op`. Paddle knows it as `fdops_<name>`.
+#define PD_BUILD_STATIC_OP(name, Op) [[maybe_unused]] const auto declared_##name = ::fd::Declare<Op>(#name)

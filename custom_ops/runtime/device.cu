@@ -1,0 +1,89 @@
+#include "runtime/device.h"
+
+#include <mutex>
+
+#include "runtime/errors.h"
+#include "runtime/host.h"
+#include "runtime/kernel.cuh"
+
+namespace fd {
+
+#ifdef __CUDACC__
+
+namespace {
+
+__global__ void ArchitectureProbe() {}
+
+}  // namespace
+
+void CheckCuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Keeps the next call from reporting the same failure.
+  std::string message = std::string("CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    message += ". Rebuild with this GPU's architecture in FD_BUILDING_ARCS.";
+  }
+  throw std::runtime_error(message);
+}
+
+void Device::SelectGpu(int gpu) {
+  if (gpu >= kMaxGpus) throw std::runtime_error("GPU indices must be below " + std::to_string(kMaxGpus));
+  CheckCuda(cudaGetDevice(&previous_gpu_));
+  if (previous_gpu_ != gpu) CheckCuda(cudaSetDevice(gpu));
+  gpu_ = gpu;
+}
+
+Device::~Device() {
+  if (is_gpu() && previous_gpu_ != gpu_) cudaSetDevice(previous_gpu_);
+}
+
+const GpuTraits& Device::traits() const {
+  static std::once_flag queried[kMaxGpus];
+  static GpuTraits traits[kMaxGpus];
+  std::call_once(queried[gpu_], [&] {
+    // What the code was compiled for decides, since a newer GPU can run older PTX.
+    cudaFuncAttributes probe;
+    CheckCuda(cudaFuncGetAttributes(&probe, ArchitectureProbe));
+    traits[gpu_].has_clusters = probe.ptxVersion >= 90;
+    CheckCuda(cudaDeviceGetAttribute(&traits[gpu_].multiprocessors, cudaDevAttrMultiProcessorCount, gpu_));
+  });
+  return traits[gpu_];
+}
+
+bool Device::IsCapturing() const {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (is_gpu()) CheckCuda(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream_), &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void Device::CopyToHost(const char* argument, void* to, const void* from, size_t bytes) const {
+  if (IsCapturing()) {
+    throw ArgumentError(argument, "no transfer to the host while a CUDA graph is captured",
+                        "a place that needs one");
+  }
+  const ReleasedInterpreter released;
+  CheckCuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream_)));
+  CheckCuda(cudaStreamSynchronize(static_cast<cudaStream_t>(stream_)));
+}
+
+#else
+
+namespace {
+
+[[noreturn]] void RefuseGpu() {
+  throw std::runtime_error(
+      "got GPU tensors, but this library was built without CUDA. Rebuild it with this GPU's architecture in "
+      "FD_BUILDING_ARCS.");
+}
+
+}  // namespace
+
+Device::~Device() = default;
+bool Device::IsCapturing() const { return false; }
+void Device::SelectGpu(int) { RefuseGpu(); }
+const GpuTraits& Device::traits() const { RefuseGpu(); }
+void Device::CopyToHost(const char*, void*, const void*, size_t) const { RefuseGpu(); }
+
+#endif
+
+}  // namespace fd

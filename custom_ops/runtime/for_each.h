@@ -1,0 +1,78 @@
+// Loops that run one body on either device.
+#pragma once
+
+#include "runtime/device.h"
+#include "runtime/host.h"
+#include "runtime/team.h"
+
+namespace fd {
+
+#ifdef __CUDACC__
+namespace detail {
+
+template <typename Body>
+struct ThreadPerItem {
+  static constexpr int kThreads = 128, kBlocksPerSm = 1;
+  Body body;
+  int64_t count;
+  FD_DEVICE void Run() const {
+    const int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+    if (item < count) body(item);
+  }
+};
+
+template <typename Body>
+struct WarpPerItem {
+  static constexpr int kThreads = 128, kBlocksPerSm = 1;
+  Body body;
+  int64_t count;
+  FD_DEVICE void Run() const {
+    const int64_t item = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarp;
+    if (item < count) body(WarpTeam{}, item);
+  }
+};
+
+template <int kTeam, typename Body>
+struct BlockPerItem {
+  static constexpr int kThreads = kTeam, kBlocksPerSm = 1;
+  Body body;
+  FD_DEVICE void Run() const { body(BlockTeam<kThreads>{}, int64_t{blockIdx.x}); }
+};
+
+}  // namespace detail
+#endif
+
+// Calls `body(item)` for each item below `count`, in any order.
+template <typename Body>
+void ForEach(const Device& device, int64_t count, const Body& body) {
+#ifdef __CUDACC__
+  using Threads = detail::ThreadPerItem<Body>;
+  if (device.is_gpu()) return Launch(device, {CeilDiv(count, Threads::kThreads)}, Threads{body, count});
+#endif
+  ParallelFor(count, 16, body);
+}
+
+// Calls `body(team, item)` for each item below `count`, in any order. A GPU team has kTeam threads.
+template <int kTeam, typename Body>
+void ForEachInTeams(const Device& device, int64_t count, int64_t bytes_per_item, const Body& body) {
+#ifdef __CUDACC__
+  if (device.is_gpu()) {
+    if constexpr (kTeam == kWarp) {
+      using Warps = detail::WarpPerItem<Body>;
+      return Launch(device, {CeilDiv(count * kWarp, Warps::kThreads)}, Warps{body, count});
+    } else {
+      return Launch(device, {count}, detail::BlockPerItem<kTeam, Body>{body});
+    }
+  }
+#endif
+  ParallelFor(count, bytes_per_item, [&](int64_t item) { body(SoloTeam{}, item); });
+}
+
+// The same for items that each walk about `row_bytes`: a warp takes a short row and a block a long one.
+template <typename Body>
+void ForEachRow(const Device& device, int64_t count, int64_t row_bytes, const Body& body) {
+  if (row_bytes <= 1024) return ForEachInTeams<32>(device, count, row_bytes, body);
+  ForEachInTeams<512>(device, count, row_bytes, body);
+}
+
+}  // namespace fd

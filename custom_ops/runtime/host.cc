@@ -1,0 +1,65 @@
+#include "runtime/host.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <cstdlib>
+#include <exception>
+
+#include "runtime/errors.h"
+#include "runtime/types.h"
+
+namespace fd {
+namespace {
+
+constexpr int64_t kBytesPerThread = 256 << 10;
+constexpr int kDefaultThreadCap = 16;
+constexpr int kThreadCap = 1024;
+
+bool forked_after_threads = false;
+
+// OMP_NUM_THREADS cannot serve here: importing Paddle sets it to 1.
+int ReadThreadLimit() {
+  // OpenMP's workers do not survive a fork, and a child that asks for them waits forever.
+  pthread_atfork(nullptr, nullptr, [] { forked_after_threads = true; });
+  if (const char* text = std::getenv("FASTDEPLOY_OPS_NUM_THREADS"); text && *text) {
+    char* end;
+    const long threads = std::strtol(text, &end, 10);
+    if (*end == '\0' && threads >= 1 && threads <= kThreadCap) return threads;
+    throw std::invalid_argument("FASTDEPLOY_OPS_NUM_THREADS: expected an integer from 1 to " +
+                                std::to_string(kThreadCap) + ", got '" + text + "'");
+  }
+  cpu_set_t usable;
+  if (sched_getaffinity(0, sizeof(usable), &usable) != 0) return kDefaultThreadCap;
+  return Min(CPU_COUNT(&usable), kDefaultThreadCap);
+}
+
+}  // namespace
+
+void ParallelRanges(int64_t count, int64_t bytes_per_item,
+                    const std::function<void(int64_t, int64_t)>& range) {
+  const int64_t items_per_thread = CeilDiv(kBytesPerThread, Max(bytes_per_item, 1));
+  const int64_t shares = count / items_per_thread;
+  if (shares < 2) return range(0, count);
+
+  static const int limit = ReadThreadLimit();
+  const ReleasedInterpreter released;
+  if (limit == 1 || forked_after_threads) return range(0, count);
+
+  // More pieces than threads, so that idle slots at one end of a batch do not idle a thread.
+  const int threads = Min(shares, limit);
+  const int64_t pieces = Min(shares, 8 * threads);
+  std::exception_ptr failure;
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (int64_t piece = 0; piece < pieces; ++piece) {
+    try {
+      range(count * piece / pieces, count * (piece + 1) / pieces);
+    } catch (...) {
+#pragma omp critical
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace fd

@@ -1,0 +1,38 @@
+// Threads and vector code on the CPU.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+// Compiles a function for AVX2 as well; the loader picks the version. For .cc files only.
+#if defined(__x86_64__) && !defined(__clang__)
+#define FD_VECTORIZED __attribute__((target_clones("avx2", "default")))
+#else
+#define FD_VECTORIZED
+#endif
+
+namespace fd {
+
+// Lets other Python threads run while it lives. The binding defines it.
+class ReleasedInterpreter {
+ public:
+  ReleasedInterpreter();
+  ReleasedInterpreter(const ReleasedInterpreter&) = delete;
+  ~ReleasedInterpreter();
+
+ private:
+  void* thread_state_;
+};
+
+// Covers [0, count) with calls of `range(begin, end)`, on several threads if they would be kept busy.
+void ParallelRanges(int64_t count, int64_t bytes_per_item,
+                    const std::function<void(int64_t, int64_t)>& range);
+
+template <typename Item>
+void ParallelFor(int64_t count, int64_t bytes_per_item, const Item& item) {
+  ParallelRanges(count, bytes_per_item, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) item(i);
+  });
+}
+
+}  // namespace fd

@@ -1,0 +1,104 @@
+// Element types and small helpers that host and device code share.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#define FD_HD __host__ __device__ __forceinline__
+#define FD_DEVICE __device__ __forceinline__
+#else
+#define FD_HD inline __attribute__((always_inline))
+#endif
+
+#ifdef __CUDA_ARCH__
+#define FD_UNROLL _Pragma("unroll")
+#else
+#define FD_UNROLL
+#endif
+
+namespace fd {
+
+enum class DType : uint8_t { kBool, kInt32, kInt64, kFloat32, kFloat16, kBFloat16, kAnyFloat };
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+// float32, float16 or bfloat16, known at run time. All such arguments of one call share a dtype.
+struct AnyFloat;
+
+template <typename T>
+constexpr DType DTypeOf() {
+  using U = std::remove_const_t<T>;
+  if constexpr (std::is_same_v<U, bool>) {
+    return DType::kBool;
+  } else if constexpr (std::is_same_v<U, int32_t>) {
+    return DType::kInt32;
+  } else if constexpr (std::is_same_v<U, int64_t>) {
+    return DType::kInt64;
+  } else if constexpr (std::is_same_v<U, float>) {
+    return DType::kFloat32;
+  } else {
+    static_assert(std::is_same_v<U, AnyFloat>, "not an element type that arguments can have");
+    return DType::kAnyFloat;
+  }
+}
+
+FD_HD constexpr int SizeOf(DType dtype) {
+  if (dtype == DType::kBool) return 1;
+  if (dtype == DType::kInt64) return 8;
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 4;
+}
+
+// Calls `visit` with a value of the C++ type behind a floating-point dtype.
+template <typename Visit>
+void DispatchFloat(DType dtype, const Visit& visit) {
+  if (dtype == DType::kFloat16) return visit(Half{});
+  if (dtype == DType::kBFloat16) return visit(BFloat16{});
+  visit(float{});
+}
+
+template <typename To, typename From>
+FD_HD To BitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+FD_HD float ToFloat(float value) { return value; }
+FD_HD float ToFloat(BFloat16 value) { return BitCast<float>(uint32_t{value.bits} << 16); }
+FD_HD float ToFloat(Half value) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(value.bits));
+#else
+  const uint32_t sign = uint32_t{value.bits & 0x8000u} << 16, magnitude = value.bits & 0x7fffu;
+  const uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00u ? 224u : 112u) << 23);
+  const uint32_t subnormal = BitCast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
+  return BitCast<float>(sign | (magnitude < 0x400u ? subnormal : normal));
+#endif
+}
+
+template <typename A, typename B>
+FD_HD constexpr std::common_type_t<A, B> Min(A a, B b) {
+  return b < a ? b : a;
+}
+template <typename A, typename B>
+FD_HD constexpr std::common_type_t<A, B> Max(A a, B b) {
+  return a < b ? b : a;
+}
+// `low` wins if the bounds cross.
+FD_HD constexpr int64_t Clamp(int64_t value, int64_t low, int64_t high) { return Max(Min(value, high), low); }
+FD_HD constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+FD_HD constexpr bool InRange(int64_t index, int64_t size) { return 0 <= index && index < size; }
+FD_HD constexpr int32_t SaturateToInt32(int64_t value) {
+  return static_cast<int32_t>(Clamp(value, INT32_MIN, INT32_MAX));
+}
+
+}  // namespace fd

@@ -1,0 +1,54 @@
+// One total order for the entries of a row: by value, with NaN last and the two zeros equal, then lowest
+// position first. Comparing keys as integers gives that order.
+#pragma once
+
+#include "runtime/errors.h"
+#include "runtime/types.h"
+
+namespace fd {
+
+using Order = uint32_t;  // Grows with the value. No value has order 0.
+using Key = uint64_t;    // The order, then the inverted position.
+
+constexpr Order kNanOrder = 1;
+constexpr Order kZeroOrder = 0x80000000u;
+constexpr Key kLowestKey = Key{kNanOrder} << 32;
+constexpr Key kNoCeiling = ~Key{0};
+// Leaves room to step past the end of a row in 32 bits.
+constexpr int64_t kMaxRowWidth = 2'000'000'000;
+
+template <typename T>
+struct FloatFormat;
+template <>
+struct FloatFormat<float> {
+  using Bits = int32_t;
+  static constexpr Bits kMagnitude = 0x7fffffff, kInfinity = 0x7f800000;
+};
+template <>
+struct FloatFormat<Half> {
+  using Bits = int16_t;
+  static constexpr Bits kMagnitude = 0x7fff, kInfinity = 0x7c00;
+};
+template <>
+struct FloatFormat<BFloat16> {
+  using Bits = int16_t;
+  static constexpr Bits kMagnitude = 0x7fff, kInfinity = 0x7f80;
+};
+
+template <typename T>
+FD_HD Order OrderOf(T value) {
+  using Format = FloatFormat<T>;
+  const int32_t bits = BitCast<typename Format::Bits>(value), magnitude = bits & Format::kMagnitude;
+  return magnitude > Format::kInfinity ? kNanOrder : kZeroOrder + (bits < 0 ? -magnitude : magnitude);
+}
+
+FD_HD Key MakeKey(Order order, uint32_t position) { return Key{order} << 32 | ~position; }
+FD_HD Order OrderIn(Key key) { return key >> 32; }
+FD_HD uint32_t PositionIn(Key key) { return ~static_cast<uint32_t>(key); }
+
+inline void CheckRowWidth(const char* argument, int64_t width) {
+  if (width <= kMaxRowWidth) return;
+  throw ArgumentError(argument, "at most " + std::to_string(kMaxRowWidth) + " columns", std::to_string(width));
+}
+
+}  // namespace fd

@@ -1,0 +1,16 @@
+"""Fast, checked drop-in replacements for FastDeploy's custom operators, on GPU and CPU."""
+
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("paddle") is None:
+    raise ModuleNotFoundError(
+        "fastdeploy-ops needs PaddlePaddle. Install it with this package's extra `cpu` or `gpu`.", name="paddle"
+    )
+
+from fastdeploy_ops import _ops
+from fastdeploy_ops._drop_in import install as install
+from fastdeploy_ops._errors import BuildError as BuildError
+from fastdeploy_ops._ops import *  # noqa: F403
+
+__all__ = ["BuildError", "install"]
+__all__ += _ops.__all__

@@ -1,0 +1,60 @@
+"""The command line: `python -m fastdeploy_ops`."""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+from fastdeploy_ops import BuildError, install
+from fastdeploy_ops._demo import run_demo
+from fastdeploy_ops._library import library
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _run_program(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    as_module = words[:1] == ["-m"]
+    words = words[as_module:]
+    if not words:
+        parser.error("expected FILE or -m MODULE")
+    if not as_module and not Path(words[0]).exists():
+        parser.error(f"no such file: {words[0]}")
+    library()  # A build problem then shows once, not in each of the program's tests.
+    install()
+    sys.argv = words
+    if as_module:
+        runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = str(Path(words[0]).resolve().parent)
+        runpy.run_path(words[0], run_name="__main__")
+
+
+def main(words: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m fastdeploy_ops")
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="check and time one speculative step")
+    demo.add_argument("--batch", type=_positive, default=32, help="slots in the step (default: 32)")
+    demo.add_argument("--vocab", type=_positive, default=151_936, help="vocabulary size (default: 151936)")
+    run = commands.add_parser(
+        "run",
+        help="run a program with these ops under FastDeploy's import path",
+        usage="%(prog)s (FILE | -m MODULE) [ARGUMENT ...]",
+    )
+
+    # Everything after the program's name is the program's own.
+    if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
+        _run_program(run, words[1:])
+    else:
+        options = parser.parse_args(words)
+        sys.exit(0 if run_demo(options.batch, options.vocab) else 1)
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except BuildError as error:
+        sys.exit(str(error))

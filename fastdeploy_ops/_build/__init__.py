@@ -1,0 +1,1 @@
+"""Compiling the op library against the installed Paddle, and keeping the result."""

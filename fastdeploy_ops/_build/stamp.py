@@ -1,0 +1,58 @@
+"""The text in each library that says what it was built from, so a misfit is refused before it is loaded."""
+
+import hashlib
+import json
+import platform
+import re
+import struct
+import sys
+from pathlib import Path
+
+import paddle
+
+from fastdeploy_ops._build.sources import SOURCE_ROOT, all_files
+from fastdeploy_ops._errors import BuildError
+
+_MARKER = "fastdeploy-ops stamp v1 "
+
+
+def expected_stamp() -> dict[str, str]:
+    digest = hashlib.sha256()
+    for path in all_files():
+        digest.update(f"{path.relative_to(SOURCE_ROOT)}\0".encode() + path.read_bytes())
+    flavour = f"CUDA {paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "CPU"
+    return {
+        "Paddle": f"{paddle.__version__} ({flavour}, {paddle.version.commit[:8]})",
+        "Python": f"{sys.version_info.major}.{sys.version_info.minor} ({platform.machine()})",
+        "sources": digest.hexdigest()[:16],
+    }
+
+
+def stamp_source() -> str:
+    literal = json.dumps(_MARKER + json.dumps(expected_stamp()))
+    return f"__attribute__((used)) static const char kStamp[] = {literal};\n"
+
+
+def check_stamp(library: Path) -> None:
+    rebuild = "Build it again with `python setup_ops.py`."
+    try:
+        image = library.read_bytes()
+    except OSError as error:
+        raise BuildError(f"Cannot read the op library {library}: {error.strerror}.") from None
+    found = re.search(re.escape(_MARKER.encode()) + rb"(\{[ -~]*\})\0", image)
+    if not found or not _is_whole_elf(image):
+        raise BuildError(f"{library} is damaged, or is not a fastdeploy-ops library. {rebuild}")
+    stamp = json.loads(found[1])
+    for name, expected in expected_stamp().items():
+        if stamp.get(name) != expected:
+            raise BuildError(
+                f"{library} was built for {name} {stamp.get(name)}, but this install has {expected}. {rebuild}"
+            )
+
+
+def _is_whole_elf(image: bytes) -> bool:
+    """Loading a truncated library kills the process. The section table comes last, so look for its end."""
+    if not image.startswith(b"\x7fELF"):
+        return False
+    table, entry_size, entries = struct.unpack_from("<Q10xHH", image, 0x28)
+    return bool(table + entry_size * entries <= len(image))

@@ -1,0 +1,74 @@
+"""Sends a call to the op's eager entry point, or to its registered op while a static graph is built."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import paddle
+from paddle.base.layer_helper import LayerHelper
+
+from fastdeploy_ops._library import library
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def op(function: Function) -> Function:
+    """Tell `paddle.jit.to_static` to call `function` as it is, not to trace into it."""
+    marker = getattr(paddle.jit, "marker", None)
+    mark = getattr(marker, "unified", paddle.jit.not_to_static)
+    mark(function)
+    return function
+
+
+class _EntryPoints:
+    """Finds each op on first use, which is when the library gets built."""
+
+    def __init__(self, find: Callable[[str], Callable[..., Any]]) -> None:
+        self._find = find
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        setattr(self, name, function := self._find(name))
+        return function
+
+
+def _find_registered(name: str) -> Callable[..., Any]:
+    (declaration,) = (entry for entry in library().describe() if entry["name"] == name)
+    return functools.partial(_append_to_graph, declaration)
+
+
+def _append_to_graph(declaration: dict[str, Any], *arguments: Any) -> Any:
+    """Return the results, then the tensors written in place: a list, unless there is only one."""
+    name = declaration["registered_name"]
+    inputs, attributes, written = {}, {}, {}
+    for param, value in zip(declaration["params"], arguments, strict=True):
+        suffix = "@OPTIONAL" if param["optional"] else ""
+        if not param["dtype"]:
+            attributes[param["name"]] = bool(value) if param["kind"] == "bool" else int(value)
+            continue
+        inputs[param["name"] + suffix] = value
+        if param["written"]:
+            written[f"{param['name']}_out{suffix}"] = value
+
+    if paddle.framework.in_pir_mode():
+        outputs = paddle._C_ops._run_custom_op(name, *inputs.values(), *attributes.values())
+    else:
+        helper = LayerHelper(name)
+        named = {result["name"]: helper.create_variable(stop_gradient=True) for result in declaration["results"]}
+        named |= written
+        helper.append_op(type=name, inputs=_given(inputs), outputs=_given(named), attrs=attributes)
+        outputs = list(named.values())
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _given(variables: dict[str, Any]) -> dict[str, Any]:
+    return {name: variable for name, variable in variables.items() if variable is not None}
+
+
+_eager = _EntryPoints(lambda name: getattr(library(), name))
+_registered = _EntryPoints(_find_registered)
+
+
+def entry_points() -> _EntryPoints:
+    return _eager if paddle.in_dynamic_mode() else _registered

@@ -1,0 +1,48 @@
+"""Loads the compiled op library, on first use."""
+
+import functools
+import importlib.util
+import os
+import threading
+from importlib.machinery import ExtensionFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+
+from fastdeploy_ops._build.cache import cached_library
+from fastdeploy_ops._build.recipe import LIBRARY_NAME, MODULE_NAME
+from fastdeploy_ops._build.stamp import check_stamp
+from fastdeploy_ops._build.target import find_target
+from fastdeploy_ops._errors import BuildError
+
+_loading = threading.Lock()
+
+
+def library() -> ModuleType:
+    with _loading:  # Paddle refuses to register an op twice.
+        return _load()
+
+
+def _find() -> Path:
+    if prebuilt := os.environ.get("FASTDEPLOY_OPS_LIBRARY"):
+        path = Path(prebuilt).expanduser().absolute()
+        path = path / LIBRARY_NAME if path.is_dir() else path
+        check_stamp(path)
+        return path
+    return cached_library(find_target())
+
+
+@functools.cache
+def _load() -> ModuleType:
+    path = str(_find())
+    loader = ExtensionFileLoader(MODULE_NAME, path)
+    spec = importlib.util.spec_from_loader(MODULE_NAME, loader)
+    assert spec is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+    except ImportError as error:
+        raise BuildError(f"Cannot load the op library {path}: {error}") from None
+    load_op_meta_info_and_register_op(path)
+    return module
