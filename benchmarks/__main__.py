@@ -39,10 +39,14 @@ def main() -> None:
     parser.add_argument("--batches", nargs="+", type=int, default=list(BATCHES))
     parser.add_argument("--upstream", type=Path, help="a library that registers FastDeploy's own gathers")
     parser.add_argument("--peers", type=Path, help="figures from `python -m benchmarks.peers`")
-    parser.add_argument("--output", type=Path, default=Path("benchmark-results"), help="folder for the results")
+    parser.add_argument(
+        "--output", type=Path, default=Path("benchmark-results"), help="folder for the results"
+    )
     options = parser.parse_args()
 
-    upstream_ops = load_op_meta_info_and_register_op(str(options.upstream.resolve())) if options.upstream else []
+    upstream_ops = (
+        load_op_meta_info_and_register_op(str(options.upstream.resolve())) if options.upstream else []
+    )
     peers = json.loads(options.peers.read_bytes()) if options.peers else {}
     bandwidth = timing.bandwidth()
     device = paddle.device.cuda.get_device_name() if timing.on_gpu() else "CPU"

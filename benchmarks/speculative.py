@@ -49,8 +49,18 @@ def small_ops(batch: int) -> Iterator[Case]:
         size, lengths, runs = batch * width, tensor([width] * batch), tensor(np.arange(batch + 1) * width)
         packing = (tokens, encoder, host_tensor([size], "int64"), lengths)
         yield Case(ops.get_padding_offset, variant, packing, 20 * size)
-        yield Case(ops.draft_model_postprocess, variant, (tokens, tensor([0] * batch), encoder, running), 8 * size)
-        inserting = (paddle.empty([size], "int64"), tokens, tokens.reshape([size]), runs, runs, lengths, encoder)
+        yield Case(
+            ops.draft_model_postprocess, variant, (tokens, tensor([0] * batch), encoder, running), 8 * size
+        )
+        inserting = (
+            paddle.empty([size], "int64"),
+            tokens,
+            tokens.reshape([size]),
+            runs,
+            runs,
+            lengths,
+            encoder,
+        )
         yield Case(ops.speculate_insert_first_token, variant, inserting, 16 * size)
 
 

@@ -28,9 +28,9 @@ def _median(call: Call, repeats: int) -> float:
 
 
 def eager(call: Call) -> float:
-    """Back-to-back calls, enough to fill about 5 ms, and one wait at the end."""
+    """Back-to-back calls, enough to fill about 20 ms, and one wait at the end."""
     rough = _median(call, 1)
-    return _median(call, int(np.clip(5000 / rough, 1, 500)))
+    return _median(call, int(np.clip(20_000 / rough, 1, 2000)))
 
 
 def replayed(call: Call, calls: int = 20, replays: int = 10) -> float:
@@ -52,7 +52,7 @@ def copier(size: int) -> Call:
     data = np.resize(np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8), size)
     if on_gpu():
         source, target = paddle.to_tensor(data), paddle.to_tensor(data)
-        return lambda: target.copy_(source, False)
+        return lambda: target.copy_(source, False)  # type: ignore[call-arg]
     copy = data.copy()
     return lambda: np.copyto(copy, data)
 

@@ -4,7 +4,8 @@ from importlib.util import find_spec as _find_spec
 
 if _find_spec("paddle") is None:
     raise ModuleNotFoundError(
-        "fastdeploy-ops needs PaddlePaddle. Install it with this package's extra `cpu` or `gpu`.", name="paddle"
+        "fastdeploy-ops needs PaddlePaddle. Install it with this package's extra `cpu` or `gpu`.",
+        name="paddle",
     )
 
 from fastdeploy_ops import _ops

@@ -31,7 +31,9 @@ class Stage:
 
     def is_correct(self) -> bool:
         outputs = self.op(*self.arguments) or self.written
-        return all(np.array_equal(got.numpy(), want) for got, want in zip(outputs, self.expected, strict=True))
+        return all(
+            np.array_equal(got.numpy(), want) for got, want in zip(outputs, self.expected, strict=True)
+        )
 
     def microseconds(self, on_gpu: bool) -> float:
         calls = 50 if on_gpu else 3

@@ -52,10 +52,13 @@ def _append_to_graph(declaration: dict[str, Any], *arguments: Any) -> Any:
             written[f"{param['name']}_out{suffix}"] = value
 
     if paddle.framework.in_pir_mode():
-        outputs = paddle._C_ops._run_custom_op(name, *inputs.values(), *attributes.values())
+        run = paddle._C_ops._run_custom_op  # type: ignore[attr-defined]
+        outputs = run(name, *inputs.values(), *attributes.values())
     else:
         helper = LayerHelper(name)
-        named = {result["name"]: helper.create_variable(stop_gradient=True) for result in declaration["results"]}
+        named = {
+            result["name"]: helper.create_variable(stop_gradient=True) for result in declaration["results"]
+        }
         named |= written
         helper.append_op(type=name, inputs=_given(inputs), outputs=_given(named), attrs=attributes)
         outputs = list(named.values())

@@ -49,7 +49,11 @@ def type_text(param: Entry) -> str:
 
 def wrapped(text: str, indent: int, hanging: int = 4) -> list[str]:
     return textwrap.wrap(
-        text, WIDTH, initial_indent=" " * indent, subsequent_indent=" " * (indent + hanging), break_on_hyphens=False
+        text,
+        WIDTH,
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + hanging),
+        break_on_hyphens=False,
     )
 
 
@@ -108,7 +112,10 @@ def main() -> None:
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
     declarations = sorted(library().describe(), key=lambda entry: entry["name"])
-    for name, text in (("fastdeploy_ops/_ops.py", module(declarations)), ("docs/ops.md", reference(declarations))):
+    for name, text in (
+        ("fastdeploy_ops/_ops.py", module(declarations)),
+        ("docs/ops.md", reference(declarations)),
+    ):
         if not check:
             (ROOT / name).write_text(text)
         elif (ROOT / name).read_text() != text:

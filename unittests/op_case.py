@@ -155,7 +155,18 @@ class OpCase:
             values = [np.nan, np.inf, -np.inf, -1, 0, 60000]
         else:
             limits = np.iinfo(array.dtype)
-            values = [limits.min, limits.min + 1, -1000, -2, -1, 0, 1000, 2**31 - 1, limits.max - 1, limits.max]
+            values = [
+                limits.min,
+                limits.min + 1,
+                -1000,
+                -2,
+                -1,
+                0,
+                1000,
+                2**31 - 1,
+                limits.max - 1,
+                limits.max,
+            ]
         chosen = self.rng.random(array.shape) < self.rng.choice([0.1, 1])
         array[chosen] = self.rng.choice(np.array(values, array.dtype), chosen.sum())
 
@@ -194,10 +205,20 @@ class OpCase:
                     self.assert_refused(arguments, name, array.view(OnHost), "place")
 
     def test_to_static(self):
+        self.check_registered(
+            lambda tensors: paddle.jit.to_static(call_op, full_graph=True)(self.op.__name__, tensors)
+        )
+
+    def test_registered_op(self):
+        name = self.declaration["registered_name"]
+        self.check_registered(lambda tensors: paddle.base.core.eager._run_custom_op(name, *tensors.values()))
+
+    def check_registered(self, call):
+        """The outputs are the results, then an alias of each tensor that is written in place."""
         arguments = self.example(5)
         tensors = self.tensors(arguments)
+        outputs = as_list(call(tensors))
         written = [name for name in arrays_in(arguments) if self.params[name]["written"]]
-        outputs = as_list(paddle.jit.to_static(call_op, full_graph=True)(self.op.__name__, tensors))
         results = len(self.declaration["results"])
         self.assert_outcome(arguments, tensors, outputs[:results])
         for name, alias in zip(written, outputs[results:], strict=True):
@@ -208,8 +229,12 @@ class OpCase:
         from paddle.device.cuda.graphs import CUDAGraph
 
         arguments = self.example(9)
-        on_gpu = {name: array for name, array in arrays_in(arguments).items() if not isinstance(array, OnHost)}
-        tensors = self.tensors({**arguments, **{name: np.zeros_like(array) for name, array in on_gpu.items()}})
+        on_gpu = {
+            name: array for name, array in arrays_in(arguments).items() if not isinstance(array, OnHost)
+        }
+        tensors = self.tensors(
+            {**arguments, **{name: np.zeros_like(array) for name, array in on_gpu.items()}}
+        )
         graph = CUDAGraph()
         graph.capture_begin()
         try:

@@ -10,7 +10,10 @@ class TestDraftModelPostprocess(OpCase, PlaceCase):
 
     @staticmethod
     def reference(
-        base_model_draft_tokens, base_model_seq_lens_this_time, base_model_seq_lens_encoder, base_model_stop_flags
+        base_model_draft_tokens,
+        base_model_seq_lens_this_time,
+        base_model_seq_lens_encoder,
+        base_model_stop_flags,
     ):
         for slot in range(len(base_model_seq_lens_this_time)):
             if base_model_stop_flags[slot]:

@@ -94,7 +94,9 @@ class TestSpeculateGetLogits(OpCase, PlaceCase):
         self.assertEqual(self.check(arguments)["draft_logits"][:, 0].tolist(), [-1, 1, -1, 2])
 
     def test_one_slot_with_many_rows(self):
-        self.check(self.case([0, 300, 1], [0, 0, 0], draw_bits(self.rng, 301, 9), draw_bits(self.rng, 3, 9), 301))
+        self.check(
+            self.case([0, 300, 1], [0, 0, 0], draw_bits(self.rng, 301, 9), draw_bits(self.rng, 3, 9), 301)
+        )
 
     def test_widths_must_agree(self):
         arguments = self.example(3, 8)

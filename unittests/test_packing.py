@@ -15,7 +15,12 @@ class TestGetPaddingOffset(OpCase, PlaceCase):
         tokens = [token for slot, length in enumerate(lengths) for token in rows[slot, :length]]
         owners = np.arange(len(lengths)).repeat(lengths)
         tail = [0] * total
-        return i64([*tokens, *tail][:total]), i32([*owners, *tail][:total]), offsets(lengths), offsets(lengths)
+        return (
+            i64([*tokens, *tail][:total]),
+            i32([*owners, *tail][:total]),
+            offsets(lengths),
+            offsets(lengths),
+        )
 
     def case(self, lengths, width, total=None):
         lengths = i32(lengths)

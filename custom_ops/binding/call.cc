@@ -38,11 +38,12 @@ DType DTypeIn(const CheckedCall& call, const Param& param) {
   return param.dtype == DType::kAnyFloat ? call.float_dtype : param.dtype;
 }
 
-void BindTensor(char* op, const Param& param, const paddle::Tensor& tensor, const Strided& layout,
-                DType dtype, const Device& device) {
+void BindTensor(char* op, const Param& param, const CheckedTensor& tensor, DType dtype,
+                const Device& device) {
+  const Strided& layout = tensor.layout;
   const int64_t rows = layout.sizes[1], width = layout.sizes[2];
-  void* data = tensor.numel() > 0 ? const_cast<void*>(tensor.data()) : nullptr;
-  if (param.kind == Kind::kCell) return Store(op, param, Cell<char>{static_cast<char*>(data), tensor.is_gpu()});
+  void* data = tensor.data;
+  if (param.kind == Kind::kCell) return Store(op, param, Cell<char>{static_cast<char*>(data), tensor.on_gpu});
 
   int64_t stride = data ? layout.strides[1] : 0;
   if (data && !IsDense(layout, /*first_axis=*/2)) {
@@ -62,7 +63,8 @@ paddle::Tensor AllocateResult(char* op, const Param& result, const CheckedCall& 
   layout.strides[1] = layout.sizes[2];
   const DType dtype = DTypeIn(call, result);
   paddle::Tensor tensor = paddle::experimental::empty(shape, ToPaddle(dtype), call.place);
-  BindTensor(op, result, tensor, layout, dtype, device);
+  void* data = layout.sizes[1] * layout.sizes[2] > 0 ? tensor.data() : nullptr;
+  BindTensor(op, result, {data, device.is_gpu(), layout}, dtype, device);
   return tensor;
 }
 
@@ -79,7 +81,7 @@ std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments&
     } else if (param.kind == Kind::kBool) {
       Store(op, param, arguments[i].integer != 0);
     } else if (arguments[i].tensor) {
-      BindTensor(op, param, *arguments[i].tensor, call.layouts[i], DTypeIn(call, param), device);
+      BindTensor(op, param, call.tensors[i], DTypeIn(call, param), device);
     }
   }
   for (const Extent& extent : declaration.extents) call.symbols[extent.symbol] = extent.compute(op, device);

@@ -14,12 +14,18 @@ std::string Text(const common::DDim& dims) {
 bool IsGpu(const phi::Place& place) { return place.GetType() == phi::AllocationType::GPU; }
 
 std::string Text(const phi::Place& place) {
-  return IsGpu(place) ? "gpu:" + std::to_string(place.GetDeviceId()) : phi::AllocationTypeStr(place.GetType());
+  return IsGpu(place) ? "gpu:" + std::to_string(place.GetDeviceId())
+                      : phi::AllocationTypeStr(place.GetType());
 }
 
 // Pinned memory is host memory.
-phi::Place PlaceOf(const paddle::Tensor& tensor) {
-  return tensor.is_gpu_pinned() ? phi::Place(phi::CPUPlace()) : tensor.place();
+const phi::Place& Unpinned(const phi::Place& place) {
+  static const phi::Place host = phi::CPUPlace();
+  return place.GetType() == phi::AllocationType::GPUPINNED ? host : place;
+}
+
+bool Same(const phi::Place& a, const phi::Place& b) {
+  return a.GetType() == b.GetType() && (!IsGpu(a) || a.GetDeviceId() == b.GetDeviceId());
 }
 
 class Checker {
@@ -32,6 +38,7 @@ class Checker {
   void Run() {
     const int count = op_.params.size();
     for (int i = 0; i < count; ++i) {
+      call_.tensors[i].data = nullptr;
       if (!op_.params[i].is_tensor()) {
         CheckInteger(i);
       } else if (arguments_[i].tensor) {
@@ -95,17 +102,21 @@ class Checker {
     const bool fits_as_vector = rank == 1 && (dims.size() == 0 || (dims.size() == 2 && dims[1] == 1));
     if (dims.size() != rank && !fits_as_vector) Refuse(i, "shape " + param.shape, Text(dims));
 
-    Strided& layout = call_.layouts[i] = {{1, 1, 1}, {0, 0, 1}};
+    Strided& layout = call_.tensors[i].layout = {{1, 1, 1}, {0, 0, 1}};
     int64_t dense_stride = 1;
     for (int axis = Min(rank, dims.size()) - 1; axis >= 0; --axis) {
       layout.sizes[kMaxRank - rank + axis] = dims[axis];
       layout.strides[kMaxRank - rank + axis] = strides.size() == dims.size() ? strides[axis] : dense_stride;
       dense_stride *= dims[axis];
     }
-    for (int axis = 0; axis < rank; ++axis) SetSymbol(param.axes[axis], layout.sizes[kMaxRank - rank + axis], i);
+    for (int axis = 0; axis < rank; ++axis)
+      SetSymbol(param.axes[axis], layout.sizes[kMaxRank - rank + axis], i);
 
     if (dense_stride == 0) return;
     if (!tensor(i).initialized()) Refuse(i, "a tensor with data", "one without");
+    places_[i] = &Unpinned(tensor(i).place());
+    call_.tensors[i].data = const_cast<void*>(tensor(i).data());
+    call_.tensors[i].on_gpu = IsGpu(*places_[i]);
     if (param.written && !IsDense(layout)) {
       Refuse(i, "a contiguous tensor, since it is written in place",
              "shape " + Text(dims) + " with strides " + Text(strides));
@@ -114,7 +125,7 @@ class Checker {
 
   void CheckSizes(int i) const {
     const Param& param = op_.params[i];
-    const int64_t* size = call_.layouts[i].sizes + kMaxRank - param.axes.size();
+    const int64_t* size = call_.tensors[i].layout.sizes + kMaxRank - param.axes.size();
     for (const Axis& axis : param.axes) {
       const int64_t given = *size++, expected = call_.SizeOf(axis);
       if (axis.at_least ? given >= expected : given == expected) continue;
@@ -128,7 +139,7 @@ class Checker {
   }
 
   // An empty tensor is never touched, so its place does not matter.
-  bool HasData(int i) const { return arguments_[i].tensor && tensor(i).numel() > 0; }
+  bool HasData(int i) const { return call_.tensors[i].data != nullptr; }
   bool SetsPlace(int i) const { return HasData(i) && op_.params[i].kind != Kind::kCell; }
 
   void CheckPlaces() {
@@ -138,16 +149,16 @@ class Checker {
     for (int i = 0; i < count; ++i) {
       if (!SetsPlace(i)) continue;
       if (lead == 0) leader = i;
-      lead += leader == i || PlaceOf(tensor(i)) == PlaceOf(tensor(leader)) ? 1 : -1;
+      lead += Same(*places_[i], *places_[leader]) ? 1 : -1;
     }
-    call_.place = leader == kUnset ? PlaceOfEmptyCall() : PlaceOf(tensor(leader));
+    call_.place = leader == kUnset ? PlaceOfEmptyCall() : *places_[leader];
 
     for (int i = 0; i < count; ++i) {
       if (!HasData(i)) continue;
-      const phi::Place place = PlaceOf(tensor(i));
+      const phi::Place& place = *places_[i];
       const bool on_host = place.GetType() == phi::AllocationType::CPU;
       if (!on_host && !IsGpu(place)) Refuse(i, "a CPU or GPU tensor", "place " + Text(place));
-      if (place == call_.place || (on_host && op_.params[i].kind == Kind::kCell)) continue;
+      if (Same(place, call_.place) || (on_host && op_.params[i].kind == Kind::kCell)) continue;
       const std::string peer = leader == kUnset ? "" : ", that of '" + op_.params[leader].name + "'";
       Refuse(i, "place " + Text(call_.place) + peer, Text(place));
     }
@@ -168,6 +179,7 @@ class Checker {
   const Arguments& arguments_;
   CheckedCall& call_;
   std::array<int, kMaxSymbols> symbol_sources_;
+  std::array<const phi::Place*, kMaxParams> places_;
   int float_source_ = kUnset;
 };
 

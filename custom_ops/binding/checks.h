@@ -16,14 +16,22 @@ struct Argument {
 };
 using Arguments = std::array<Argument, kMaxParams>;
 
+struct CheckedTensor {
+  void* data;  // Null if the tensor is empty or absent.
+  bool on_gpu;
+  // In the param's own rank, so a vector given as [n, 1] has the sizes {1, 1, n}.
+  Strided layout;
+};
+
 struct CheckedCall {
   phi::Place place;
   DType float_dtype = DType::kFloat32;
   std::array<int64_t, kMaxSymbols> symbols;
-  // In the param's own rank, so a vector given as [n, 1] has the sizes {1, 1, n}.
-  std::array<Strided, kMaxParams> layouts;
+  std::array<CheckedTensor, kMaxParams> tensors;
 
-  int64_t SizeOf(const Axis& axis) const { return axis.offset + (axis.symbol < 0 ? 0 : symbols[axis.symbol]); }
+  int64_t SizeOf(const Axis& axis) const {
+    return axis.offset + (axis.symbol < 0 ? 0 : symbols[axis.symbol]);
+  }
 };
 
 // Throws ArgumentError.

@@ -7,7 +7,8 @@
 namespace fd {
 
 // A registered op runs without the interpreter lock already.
-ReleasedInterpreter::ReleasedInterpreter() : thread_state_(PyGILState_Check() ? PyEval_SaveThread() : nullptr) {}
+ReleasedInterpreter::ReleasedInterpreter()
+    : thread_state_(PyGILState_Check() ? PyEval_SaveThread() : nullptr) {}
 
 ReleasedInterpreter::~ReleasedInterpreter() {
   if (thread_state_) PyEval_RestoreThread(static_cast<PyThreadState*>(thread_state_));
@@ -57,7 +58,8 @@ PyObject* ToPython(const std::vector<paddle::Tensor>& results) {
   if (results.empty()) Py_RETURN_NONE;
   if (results.size() == 1) return paddle::pybind::ToPyObject(results[0]);
   py::list list(results.size());
-  for (size_t i = 0; i < results.size(); ++i) PyList_SET_ITEM(list.ptr(), i, paddle::pybind::ToPyObject(results[i]));
+  for (size_t i = 0; i < results.size(); ++i)
+    PyList_SET_ITEM(list.ptr(), i, paddle::pybind::ToPyObject(results[i]));
   return list.release().ptr();
 }
 
@@ -110,6 +112,7 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
     const py::int_ index(methods.size());
     const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(fd::CallEagerly));
     methods.push_back({op.name.c_str(), function, METH_FASTCALL, nullptr});
-    module.attr(op.name.c_str()) = py::reinterpret_steal<py::object>(PyCFunction_New(&methods.back(), index.ptr()));
+    module.attr(op.name.c_str()) =
+        py::reinterpret_steal<py::object>(PyCFunction_New(&methods.back(), index.ptr()));
   }
 }

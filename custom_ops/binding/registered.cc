@@ -123,7 +123,9 @@ void Register(const Declaration& op, const Callbacks& callbacks) {
       attributes.push_back(param.name + (param.kind == Kind::kBool ? ": bool" : ": int64_t"));
       continue;
     }
-    const auto marked = [&](const std::string& name) { return param.optional ? paddle::Optional(name) : name; };
+    const auto marked = [&](const std::string& name) {
+      return param.optional ? paddle::Optional(name) : name;
+    };
     inputs.push_back(marked(param.name));
     if (param.written) outputs.push_back(in_place[inputs.back()] = marked(param.name + "_out"));
   }

@@ -15,9 +15,9 @@ struct Nucleus {
   bool complete = false;
 
   FD_HD void Add(float score) {
+    length += !complete;
     sum += score;
-    ++length;
-    complete = sum >= top_p;
+    complete |= sum >= top_p;
   }
 };
 
@@ -32,9 +32,8 @@ struct TopPCandidates {
   Span<int32_t> lengths;
 
   template <typename T>
-  FD_HD Nucleus EmptyNucleus(int64_t row, int32_t padding_offset) const {
-    const int64_t slot = Clamp((row + padding_offset) / max_seq_len, 0, top_p.size - 1);
-    return {ToFloat(top_p.As<const T>()[slot])};
+  FD_HD T TopP(int64_t row, int32_t padding_offset) const {
+    return top_p.As<const T>()[Clamp((row + padding_offset) / max_seq_len, 0, top_p.size - 1)];
   }
 
   template <typename T>
@@ -46,7 +45,7 @@ struct TopPCandidates {
   template <typename T>
   void RunOnHost(int64_t row) const {
     const Span<const T> values = probs.As<const T>()[row];
-    Nucleus nucleus = EmptyNucleus<T>(row, output_padding_offset[row]);
+    Nucleus nucleus{ToFloat(TopP<T>(row, output_padding_offset[row]))};
     for (const Key key : LargestKeys(values, candidates_len)) {
       Write(row, nucleus.length, PositionIn(key), values[PositionIn(key)]);
       nucleus.Add(ToFloat(values[PositionIn(key)]));
@@ -60,39 +59,56 @@ struct TopPCandidates {
 };
 
 #ifdef __CUDACC__
-template <typename T>
+// One round takes up to kMaxSelected entries. All blocks hold the same ones, so they stay in step.
+template <typename T, bool kSeveralRounds>
 struct CandidatesKernel {
   static constexpr int kThreads = kRowThreads, kBlocksPerSm = kRowBlocksPerSm;
   TopPCandidates op;
-  Cluster cluster;
+  RowSplit split;
 
   FD_DEVICE void Run() const {
     __shared__ SelectionMemory memory;
-    __shared__ T ranked[kMaxSelected];
-    const int64_t row = cluster.index();
+    __shared__ cub::Uninitialized<Nucleus> progress;
+    STAMP(0);
+    const int64_t row = split.cluster.index();
     const Span<const T> values = op.probs.As<const T>()[row];
-    const SplitRow<T> split(values, cluster);
+    const SplitRow<T> slice(values, split);
     const int wanted = Min(op.candidates_len, values.size), own = threadIdx.x;
-    const int32_t padding_offset = op.output_padding_offset[row];
-
-    // Each round takes the next kMaxSelected entries. All blocks hold the same ones, so they stay in step.
+    const bool writes = split.cluster.rank() == 0;
+    // One thread sums. Its two dependent loads are issued well before their use.
+    const bool sums = own == kThreads - 1;
+    const int32_t padding_offset = sums ? op.output_padding_offset[row] : 0;
     Nucleus nucleus{};
-    for (Key ceiling = kNoCeiling; nucleus.length < wanted && !nucleus.complete;) {
-      const PackSummary summary = Summarize(split, ceiling);
-      if (nucleus.length == 0) nucleus = op.EmptyNucleus<T>(row, padding_offset);
-      const int first = nucleus.length, count = min(wanted - first, kMaxSelected);
-      SelectLargest(split, summary, count, ceiling, memory);
+
+    int length = 0;
+    for (Key ceiling = kNoCeiling; length < wanted;) {
+      const int first = length, count = min(wanted - first, kMaxSelected);
+      const PackSummary<T> summary = first == 0 ? Summarize(slice) : SummarizeBelow(slice, ceiling);
+      STAMP(1);
+      const T top_p = sums ? op.TopP<T>(row, padding_offset) : T{};
+      SelectLargest(slice, summary, count, ceiling, memory);
+      if (!kSeveralRounds && !writes) return;
       ceiling = memory.sorted[count - 1];
-      const int token = own < count ? split.TokenAt(PositionIn(memory.sorted[own])) : 0;
-      if (own < count) ranked[own] = values[token];
+      const int token = own < count ? slice.TokenAt(PositionIn(memory.sorted[own])) : 0;
+      const T score = own < count ? values[token] : T{};
+      if (sums) {
+        nucleus.top_p = ToFloat(top_p);
+#pragma unroll 8
+        for (int i = 0; i < count; ++i) nucleus.Add(ValueOf(OrderIn(memory.sorted[i])));
+        progress.Alias() = nucleus;
+      }
       __syncthreads();
-      for (int i = 0; i < count && !nucleus.complete; ++i) nucleus.Add(ToFloat(ranked[i]));
-      if (cluster.rank() == 0 && first + own < nucleus.length) op.Write(row, first + own, token, ranked[own]);
+      length = progress.Alias().length;
+      if (writes && first + own < length) op.Write(row, first + own, token, score);
+      if (!kSeveralRounds || progress.Alias().complete) break;
     }
-    for (int64_t column = nucleus.length + split.thread; column < op.candidates_len; column += split.threads) {
+    if (!writes) return;
+#pragma unroll 1
+    for (int64_t column = length + own; column < op.candidates_len; column += kThreads) {
       op.Write(row, column, 0, T{});
     }
-    if (split.thread == 0) op.lengths[row] = nucleus.length;
+    if (own == 0) op.lengths[row] = length;
+    STAMP(9);
   }
 };
 #endif
@@ -105,8 +121,10 @@ void TopPCandidates::Run(const Device& device) const {
     using T = decltype(zero);
 #ifdef __CUDACC__
     if (device.is_gpu()) {
-      const int cluster = ClusterSizeFor(device, probs.count, row_bytes);
-      return Launch(device, {probs.count * cluster, cluster}, CandidatesKernel<T>{*this, {cluster}});
+      const RowSplit split = RowSplit::For(device, probs.count, row_bytes);
+      const Grid grid = split.GridFor(probs.count);
+      if (candidates_len > kMaxSelected) return Launch(device, grid, CandidatesKernel<T, true>{*this, split});
+      return Launch(device, grid, CandidatesKernel<T, false>{*this, split});
     }
 #endif
     ParallelFor(probs.count, row_bytes, [&](int64_t row) { RunOnHost<T>(row); });

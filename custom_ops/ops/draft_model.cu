@@ -16,7 +16,8 @@ struct CountDrafts {
     const Span<const int64_t> row = draft_tokens[slot];
     const bool stopped = stop[slot], prefilling = encoder[slot] != 0;
     if (prefilling && !stopped) return;
-    const int64_t count = SumEach(team, stopped ? 0 : row.size, [&](int64_t i) { return int64_t{row[i] != -1}; });
+    const int64_t count =
+        SumEach(team, stopped ? 0 : row.size, [&](int64_t i) { return int64_t{row[i] != -1}; });
     if (team.rank() == 0) this_time[slot] = SaturateToInt32(count);
   }
 

@@ -170,7 +170,8 @@ struct GatherTargetLogits {
   }
 
   void Run(const Device& device) const {
-    CopyRows(device, this_time.size, Min(target_logits.count, logits.count), logits.width * sizeof(float), *this);
+    CopyRows(device, this_time.size, Min(target_logits.count, logits.count), logits.width * sizeof(float),
+             *this);
   }
 };
 

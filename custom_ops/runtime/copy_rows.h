@@ -101,7 +101,8 @@ void CopyRows(const Device& device, int64_t slots, int64_t expected_rows, int64_
   const int64_t lanes = Clamp(CeilDiv(expected_rows, slots), 1, Max(4, 4096 / (slots * chunks)));
   const detail::CopyPiece<Plan> piece{plan, row_bytes, chunk_bytes, static_cast<uint32_t>(chunks),
                                       static_cast<uint32_t>(lanes)};
-  ForEachInTeams<detail::kCopyThreads>(device, slots * lanes * chunks, 2 * Min(chunk_bytes, row_bytes), piece);
+  ForEachInTeams<detail::kCopyThreads>(device, slots * lanes * chunks, 2 * Min(chunk_bytes, row_bytes),
+                                       piece);
 }
 
 }  // namespace fd

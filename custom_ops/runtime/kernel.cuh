@@ -13,18 +13,20 @@ namespace fd {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 constexpr int kMaxGpus = 64;
-constexpr int kMaxPortableCluster = 8;
+
+#ifndef STAMP
+#define STAMP(i)
+#endif
 
 void CheckCuda(cudaError_t status);
 
 // A Body has `kThreads`, `kBlocksPerSm` and a device method `Run()`.
 template <typename Body>
 __global__ void __launch_bounds__(Body::kThreads, Body::kBlocksPerSm)
-    Kernel(const __grid_constant__ Body body, int trigger) {
+    Kernel(const __grid_constant__ Body body) {
 #if __CUDA_ARCH__ >= 900
   // The launch overlaps the end of the stream's previous kernel. No memory is touched before this wait.
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (trigger) asm volatile("griddepcontrol.launch_dependents;");
 #endif
   body.Run();
 }
@@ -35,9 +37,9 @@ struct Grid {
   int shared_bytes = 0;
 };
 
-// Lifts the default limits on cluster size and shared memory, once for each kernel and GPU.
+// Lifts the default limit on shared memory, once for each kernel and GPU.
 template <typename Body>
-void AllowLargeBlocks(const Device& device) {
+void AllowAllSharedMemory() {
   static std::atomic<bool> allowed[kMaxGpus];
   int gpu, shared_limit;
   CheckCuda(cudaGetDevice(&gpu));
@@ -47,23 +49,23 @@ void AllowLargeBlocks(const Device& device) {
   CheckCuda(cudaDeviceGetAttribute(&shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu));
   CheckCuda(cudaFuncSetAttribute(Kernel<Body>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  shared_limit - static_cast<int>(kernel.sharedSizeBytes)));
-  if (device.traits().has_clusters) {
-    CheckCuda(cudaFuncSetAttribute(Kernel<Body>, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-  }
   allowed[gpu] = true;
 }
 
-inline int Tune(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }
+inline int Tune(const char* name, int otherwise) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : otherwise;
+}
 
 template <typename Body>
 void Launch(const Device& device, Grid grid, const Body& body) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) CheckCuda(cudaErrorInvalidConfiguration);
-  if (grid.cluster > kMaxPortableCluster || grid.shared_bytes > 0) AllowLargeBlocks<Body>(device);
+  if (grid.shared_bytes > 0) AllowAllSharedMemory<Body>();
 
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = Tune("T_PDL", 1);
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
 
@@ -74,7 +76,7 @@ void Launch(const Device& device, Grid grid, const Body& body) {
   config.stream = static_cast<cudaStream_t>(device.stream());
   config.attrs = attributes;
   config.numAttrs = device.traits().has_clusters ? 1 + (grid.cluster > 1) : 0;
-  CheckCuda(cudaLaunchKernelEx(&config, Kernel<Body>, body, Tune("T_TRIG", 0)));
+  CheckCuda(cudaLaunchKernelEx(&config, Kernel<Body>, body));
 }
 
 }  // namespace fd

@@ -10,30 +10,32 @@ namespace fd {
 constexpr int kRowThreads = 512;
 constexpr int kRowWarps = kRowThreads / kWarp;
 constexpr int kRowBlocksPerSm = 2;
-constexpr int kMaxCluster = 16;
-
-// Splits rows while the GPU has idle room and each thread still gets a few loads.
-inline int ClusterSizeFor(const Device& device, int64_t rows, int64_t row_bytes) {
-  if (!device.traits().has_clusters) return 1;
-  if (Tune("T_C", 0)) return Tune("T_C", 0);
-  const int64_t room = device.traits().multiprocessors * kRowBlocksPerSm;
-  int size = 1;
-  while (size < kMaxCluster && 2 * size * rows <= room && 2 * size * kRowThreads * 32 <= row_bytes) size *= 2;
-  return size;
-}
+constexpr int kMaxCluster = 8;
 
 struct Cluster {
-  int size;  // A power of two.
+  int size;
 
-  FD_DEVICE int rank() const { return blockIdx.x & (size - 1); }
-  FD_DEVICE int64_t index() const { return blockIdx.x >> (__ffs(size) - 1); }
+  FD_DEVICE int rank() const {
+#if __CUDA_ARCH__ >= 900
+    return __clusterRelativeBlockRank();
+#else
+    return 0;
+#endif
+  }
+  FD_DEVICE int64_t index() const {
+#if __CUDA_ARCH__ >= 900
+    return __clusterIdx().x;
+#else
+    return blockIdx.x;
+#endif
+  }
 
   // Makes each block's shared memory visible to the others.
   FD_DEVICE void Sync() const {
 #if __CUDA_ARCH__ >= 900
     if (size > 1) {
 #if CUDART_VERSION >= 12080
-      // Releases shared memory alone. The default also waits for global writes, at several times the cost.
+      // Releases shared memory alone, where the default would also wait for global writes.
       asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
       __cluster_barrier_arrive_relaxed();
 #else

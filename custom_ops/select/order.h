@@ -42,13 +42,19 @@ FD_HD Order OrderOf(T value) {
   return magnitude > Format::kInfinity ? kNanOrder : kZeroOrder + (bits < 0 ? -magnitude : magnitude);
 }
 
+// The float32 that has this order.
+FD_HD float ValueOf(Order order) {
+  return BitCast<float>(order >= kZeroOrder ? order - kZeroOrder : kZeroOrder | (kZeroOrder - order));
+}
+
 FD_HD Key MakeKey(Order order, uint32_t position) { return Key{order} << 32 | ~position; }
 FD_HD Order OrderIn(Key key) { return key >> 32; }
 FD_HD uint32_t PositionIn(Key key) { return ~static_cast<uint32_t>(key); }
 
 inline void CheckRowWidth(const char* argument, int64_t width) {
   if (width <= kMaxRowWidth) return;
-  throw ArgumentError(argument, "at most " + std::to_string(kMaxRowWidth) + " columns", std::to_string(width));
+  throw ArgumentError(argument, "at most " + std::to_string(kMaxRowWidth) + " columns",
+                      std::to_string(width));
 }
 
 }  // namespace fd

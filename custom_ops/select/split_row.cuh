@@ -1,8 +1,10 @@
-// A row dealt out to a cluster's threads in aligned 16-byte packs: pack i goes to thread i mod threads.
-// Positions count from the aligned address at or before the row, and those outside the row read as NaN.
+// A row dealt out in aligned 16-byte packs: each block of a cluster takes one slice, and its threads take
+// the slice's packs in turn. Positions count from the aligned address at or before the row, and those
+// outside the row read as NaN.
 #pragma once
 #ifdef __CUDACC__
 
+#include "runtime/team.h"
 #include "select/cluster.cuh"
 #include "select/order.h"
 
@@ -12,6 +14,14 @@ template <typename T>
 struct alignas(16) Pack {
   static constexpr int kSize = 16 / sizeof(T);
   T at[kSize];
+
+  // `at[element]` would move the pack from registers to local memory.
+  FD_DEVICE T Pick(int element) const {
+    T picked = at[0];
+    FD_UNROLL
+    for (int j = 1; j < kSize; ++j) picked = j == element ? at[j] : picked;
+    return picked;
+  }
 };
 
 // The hardware's maximum ignores NaN, which agrees with OrderOf.
@@ -20,30 +30,55 @@ FD_DEVICE float Largest(const Pack<float>& pack) {
 }
 
 template <typename T>
-FD_DEVICE T Largest(const Pack<T>& pack) {
+FD_DEVICE float Largest(const Pack<T>& pack) {
   using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
   const uint4 words = BitCast<uint4>(pack);
   const auto pair = [](const uint32_t& word) { return *reinterpret_cast<const Pair*>(&word); };
   const Pair best = __hmax2(__hmax2(pair(words.x), pair(words.y)), __hmax2(pair(words.z), pair(words.w)));
-  return BitCast<T>(__hmax(best.x, best.y));
+  return ToFloat(BitCast<T>(__hmax(best.x, best.y)));
 }
+
+// How the rows of one launch are split.
+struct RowSplit {
+  Cluster cluster;
+  int slice_packs;
+
+  RowSplit(int blocks, int64_t row_bytes)
+      : cluster{blocks},
+        // A row off a 16-byte boundary touches one more pack.
+        slice_packs(CeilDiv(CeilDiv(row_bytes, 16) + 1, blocks * kWarp) * kWarp) {}
+
+  // As many blocks as find a multiprocessor to themselves, while each thread still gets a few loads.
+  static RowSplit For(const Device& device, int64_t rows, int64_t row_bytes) {
+    if (!device.traits().has_clusters) return {1, row_bytes};
+    if (Tune("T_C", 0)) return {Tune("T_C", 0), row_bytes};
+    const int multiprocessors = device.traits().multiprocessors;
+    for (const int blocks : {kMaxCluster, 4, 3, 2}) {
+      // A cluster stays within one group of multiprocessors, so larger ones cannot reach them all.
+      const int room = blocks > 2 ? multiprocessors * 4 / 5 : multiprocessors;
+      if (rows * blocks <= room && row_bytes >= blocks * kRowThreads * 32) return {blocks, row_bytes};
+    }
+    return {1, row_bytes};
+  }
+
+  Grid GridFor(int64_t rows) const { return {rows * cluster.size, cluster.size}; }
+};
 
 template <typename T>
 class SplitRow {
  public:
   static constexpr int kPackSize = Pack<T>::kSize;
 
-  FD_DEVICE SplitRow(Span<const T> row, Cluster cluster)
-      : cluster(cluster),
-        thread(cluster.rank() * kRowThreads + threadIdx.x),
-        threads(cluster.size * kRowThreads),
+  FD_DEVICE SplitRow(Span<const T> row, RowSplit split)
+      : cluster(split.cluster),
         begin_(reinterpret_cast<uintptr_t>(row.data) % 16 / sizeof(T)),
         end_(begin_ + row.size),
-        origin_(row.data - begin_) {}
+        origin_(row.data - begin_),
+        slice_begin(cluster.rank() * split.slice_packs),
+        slice_end(min(slice_begin + split.slice_packs, (end_ + kPackSize - 1) / kPackSize)) {}
 
-  FD_DEVICE int packs() const { return (end_ + kPackSize - 1) / kPackSize; }
-  FD_DEVICE bool Holds(int position) const { return begin_ <= position && position < end_; }
-  FD_DEVICE int TokenAt(int position) const { return position - begin_; }
+  FD_DEVICE bool Holds(uint32_t position) const { return begin_ <= position && position < end_; }
+  FD_DEVICE int TokenAt(uint32_t position) const { return position - begin_; }
   FD_DEVICE bool IsWhole(int index) const {
     return index * kPackSize >= begin_ && (index + 1) * kPackSize <= end_;
   }
@@ -51,55 +86,83 @@ class SplitRow {
   FD_DEVICE Pack<T> Load(int index) const { return IsWhole(index) ? LoadWhole(index) : LoadEdge(index); }
 
   // Calls `visit(pack, index)` for this thread's packs, in ascending order.
-  template <int kInFlight = 8, typename Visit>
+  template <typename Visit>
   FD_DEVICE void ForEachPack(const Visit& visit) const {
-    const int whole_end = end_ / kPackSize;
-    int index = thread;
+#pragma unroll 1
+    for (int index = slice_begin + threadIdx.x; index < slice_end; index += kRowThreads) {
+      visit(Load(index), index);
+    }
+  }
+
+  // The same at full speed. To stay free of branches it also visits a few packs of NaN that do not exist.
+  template <int kInFlight = 10, typename Visit>
+  FD_DEVICE void StreamPacks(const Visit& visit) const {
+    const int whole_end = min(slice_end, end_ / kPackSize);
+    int index = slice_begin + threadIdx.x;
     if (index == 0 && begin_ > 0) {
       visit(LoadEdge(0), 0);
-      index += threads;
+      index += kRowThreads;
     }
-    const bool owns_tail = whole_end < packs() && whole_end >= index && (whole_end & (threads - 1)) == thread;
-    for (; index < whole_end; index += kInFlight * threads) {
-      Pack<T> loaded[kInFlight] = {};
+    const bool owns_tail =
+        whole_end < slice_end && whole_end >= index && (whole_end - index) % kRowThreads == 0;
+    const auto batch = [&](int left) {
+      const uint4* words = reinterpret_cast<const uint4*>(origin_) + index;
+      uint4 loaded[kInFlight];
       FD_UNROLL
       for (int j = 0; j < kInFlight; ++j) {
-        if (index + j * threads < whole_end) loaded[j] = LoadWhole(index + j * threads);
+        loaded[j] = j * kRowThreads < left ? words[j * kRowThreads] : uint4{~0u, ~0u, ~0u, ~0u};
       }
       FD_UNROLL
-      for (int j = 0; j < kInFlight; ++j) {
-        if (index + j * threads < whole_end) visit(loaded[j], index + j * threads);
-      }
-    }
+      for (int j = 0; j < kInFlight; ++j) visit(BitCast<Pack<T>>(loaded[j]), index + j * kRowThreads);
+    };
+    constexpr int kBatch = kInFlight * kRowThreads;
+    const int lane = threadIdx.x % kWarp;  // A warp leaves the loop as one.
+#pragma unroll 1
+    for (; index - lane + kWarp + kBatch - kRowThreads <= whole_end; index += kBatch) batch(kBatch);
+    if (index < whole_end) batch(whole_end - index);
     if (owns_tail) visit(LoadEdge(whole_end), whole_end);
   }
 
-  // Calls `visit(pack, index)` for the packs of each thread that passes `wanted`. Its whole warp shares
-  // the loads, so this suits a few threads.
+  // Calls `visit(pack, index)`, from any thread, for the packs of each thread that passes `wanted`. A warp
+  // shares the loads of one such thread, so this suits a few of them. The whole block must call it.
   template <typename Visit>
   FD_DEVICE void RevisitTogether(bool wanted, const Visit& visit) const {
-    const int lane = threadIdx.x % kWarp;
-    for (unsigned owners = __ballot_sync(kAllLanes, wanted); owners != 0; owners &= owners - 1) {
-      const int owner = thread - lane + __ffs(owners) - 1, step = kWarp * threads;
-      for (int first = owner + lane * threads; first < packs(); first += kRevisitsInFlight * step) {
-        Pack<T> loaded[kRevisitsInFlight] = {};
-        FD_UNROLL
-        for (int j = 0; j < kRevisitsInFlight; ++j) {
-          if (first + j * step < packs()) loaded[j] = Load(first + j * step);
-        }
-        FD_UNROLL
-        for (int j = 0; j < kRevisitsInFlight; ++j) {
-          if (first + j * step < packs()) visit(loaded[j], first + j * step);
-        }
-      }
+    __shared__ unsigned wanted_lanes[kRowWarps];
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    const unsigned own_lanes = __ballot_sync(kAllLanes, wanted);
+    if (lane == 0) wanted_lanes[warp] = own_lanes;
+    const int owners = __syncthreads_count(wanted);
+    if (warp >= owners) return;
+    const unsigned lanes = lane < kRowWarps ? wanted_lanes[lane] : 0;
+    const int before = WarpTeam{}.Scan(__popc(lanes)).before;
+    for (int turn = warp; turn < owners; turn += kRowWarps) {
+      const int owner_warp = __popc(__ballot_sync(kAllLanes, before <= turn)) - 1;
+      const unsigned candidates = __shfl_sync(kAllLanes, lanes, owner_warp);
+      const int skipped = turn - __shfl_sync(kAllLanes, before, owner_warp);
+      const bool is_owner = (candidates >> lane & 1) && __popc(candidates & ((1u << lane) - 1)) == skipped;
+      ForEachPackOf(owner_warp * kWarp + __ffs(__ballot_sync(kAllLanes, is_owner)) - 1, visit);
+    }
+  }
+
+  // Deals the packs of the block's thread `owner` out to this warp's lanes.
+  template <typename Visit>
+  FD_DEVICE void ForEachPackOf(int owner, const Visit& visit) const {
+    constexpr int kStep = kWarp * kRowThreads;
+    int index = slice_begin + owner + threadIdx.x % kWarp * kRowThreads;
+#pragma unroll 1
+    for (; index < slice_end; index += kStep) {
+      if (index + kStep < slice_end) Prefetch(index + kStep);
+      if (index + 2 * kStep < slice_end) Prefetch(index + 2 * kStep);
+      visit(Load(index), index);
     }
   }
 
   const Cluster cluster;
-  const int thread, threads;
 
  private:
-  static constexpr int kRevisitsInFlight = 3;
+  FD_DEVICE void Prefetch(int index) const {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(origin_ + index * kPackSize));
+  }
 
   FD_DEVICE Pack<T> LoadWhole(int index) const {
     const uint4 words = reinterpret_cast<const uint4*>(origin_)[index];
@@ -118,6 +181,9 @@ class SplitRow {
 
   const int begin_, end_;
   const T* const origin_;
+
+ public:
+  const int slice_begin, slice_end;
 };
 
 }  // namespace fd

@@ -16,66 +16,92 @@ namespace fd {
 constexpr int kMaxSelected = 256;
 constexpr int kKeyCapacity = 1024;
 
-struct SelectionMemory {
+struct alignas(16) SelectionMemory {
   using Sorter = cub::BlockMergeSort<Key, kRowThreads, kKeyCapacity / kRowThreads>;
   Key sorted[kKeyCapacity];
   union {
     Key unsorted[kKeyCapacity];
     Sorter::TempStorage sorter;
   };
+  Key warp_floors[kRowWarps];
   // Read by the other blocks of the cluster.
   Key group_best[kRowThreads];
   Key found[kKeyCapacity];
   int found_count;
 };
 
-// What one thread remembers of its packs.
+// What one thread remembers of its packs: the first best one, and the largest entry in the others.
+template <typename T>
 struct PackSummary {
-  Order best = 0, second = 0;
+  Pack<T> best_pack = {};
   int best_index = 0;
-
-  FD_DEVICE void Add(Order order, int index) {
-    second = max(second, min(order, best));
-    if (order > best) best_index = index;
-    best = max(best, order);
-  }
+  Order best = 0, second = 0;
 };
 
 template <typename T>
 FD_DEVICE Key KeyAt(const Pack<T>& pack, int index, int element) {
-  return MakeKey(OrderOf(pack.at[element]), index * Pack<T>::kSize + element);
+  return MakeKey(OrderOf(ToFloat(pack.at[element])), index * Pack<T>::kSize + element);
 }
 
 // Summarises the entries whose keys are below `ceiling`.
 template <typename T>
-FD_DEVICE PackSummary Summarize(const SplitRow<T>& row, Key ceiling = kNoCeiling) {
-  PackSummary summary;
-  if (ceiling == kNoCeiling) {
-    row.ForEachPack([&](const Pack<T>& pack, int index) { summary.Add(OrderOf(Largest(pack)), index); });
-    return summary;
-  }
-  row.template ForEachPack<2>([&](const Pack<T>& pack, int index) {
-    Order best = 0;
+FD_DEVICE PackSummary<T> SummarizeBelow(const SplitRow<T>& row, Key ceiling) {
+  PackSummary<T> summary;
+  row.ForEachPack([&](const Pack<T>& pack, int index) {
+    Order order = 0;
     FD_UNROLL
     for (int j = 0; j < Pack<T>::kSize; ++j) {
       const Key key = KeyAt(pack, index, j);
-      if (key < ceiling && row.Holds(PositionIn(key))) best = max(best, OrderIn(key));
+      if (key < ceiling && row.Holds(PositionIn(key))) order = max(order, OrderIn(key));
     }
-    summary.Add(best, index);
+    summary.second = max(summary.second, min(order, summary.best));
+    if (order > summary.best) summary = {pack, index, order, summary.second};
   });
   return summary;
 }
 
-namespace detail {
-
-// Combines over runs of `lanes` neighbouring threads.
-template <typename T, typename Combine>
-FD_DEVICE T AcrossLanes(T value, int lanes, const Combine& combine) {
-  for (int step = 1; step < lanes; step *= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
-  return value;
+// Summarises the entries above `lowest`, and shows each pack to `visit`. This loop sets the speed on a
+// busy multiprocessor, so it stays with floats.
+template <typename T, typename Visit>
+FD_DEVICE PackSummary<T> SummarizeAbove(const SplitRow<T>& row, float lowest, const Visit& visit) {
+  PackSummary<T> summary;
+  float best = lowest, second = lowest;
+  row.StreamPacks([&](const Pack<T>& pack, int index) {
+    const float largest = Largest(pack);
+    const bool better = largest > best;
+    second = fmaxf(second, better ? best : largest);
+    if (better) {
+      best = largest;
+      summary.best_pack = pack;
+      summary.best_index = index;
+    }
+    visit(pack, index);
+  });
+  summary.best = best > lowest ? OrderOf(best) : 0;
+  summary.second = best > lowest ? OrderOf(second) : 0;
+  return summary;
 }
 
-FD_DEVICE int Log2Ceil(int value) { return 32 - __clz(value - 1); }
+// Summarises all entries, NaN and -inf included.
+template <typename T>
+FD_DEVICE PackSummary<T> Summarize(const SplitRow<T>& row) {
+  const PackSummary<T> summary = SummarizeAbove(row, -INFINITY, [](const Pack<T>&, int) {});
+  return summary.best ? summary : SummarizeBelow(row, kNoCeiling);
+}
+
+// The steps below are short, so what counts is how many instructions the multiprocessor must issue.
+// Warps that a step does not need go straight to the next barrier.
+namespace detail {
+
+FD_DEVICE int CountLarger(const Key* keys, int even_count, Key key) {
+  int larger = 0;
+#pragma unroll 4
+  for (int i = 0; i < even_count / 2; ++i) {
+    const ulonglong2 pair = reinterpret_cast<const ulonglong2*>(keys)[i];
+    larger += (pair.x > key) + (pair.y > key);
+  }
+  return larger;
+}
 
 static __device__ __noinline__ void MergeSort(SelectionMemory& memory, int count) {
   constexpr int kPerThread = kKeyCapacity / kRowThreads;
@@ -91,103 +117,127 @@ static __device__ __noinline__ void MergeSort(SelectionMemory& memory, int count
   for (int j = 0; j < kPerThread; ++j) memory.sorted[threadIdx.x * kPerThread + j] = keys[j];
 }
 
-// Moves `count` distinct keys from `unsorted` to `sorted`, largest first.
-FD_DEVICE void SortKeys(SelectionMemory& memory, int count) {
-  __syncthreads();
-  if (count > kMaxSelected) {
-    MergeSort(memory, count);
-  } else {
-    // For a short list, counting each key's betters takes one step where a merge sort takes nine.
-    const int lane_bits = Log2Ceil(kRowThreads) - Log2Ceil(max(count, kWarp)), lanes = 1 << lane_bits;
-    const int i = threadIdx.x >> lane_bits, lane = threadIdx.x & (lanes - 1);
-    const Key key = i < count ? memory.unsorted[i] : 0;
-    int betters = 0;
-    if (i < count) {
-#pragma unroll 4
-      for (int j = lane; j < count; j += lanes) betters += memory.unsorted[j] > key;
-    }
-    betters = AcrossLanes(betters, lanes, Plus{});
-    if (i < count && lane == 0) memory.sorted[betters] = key;
-  }
-  __syncthreads();
-}
-
-// A key that at least `k` of the threads' keys reach. Threads are merged into about 2k groups first.
-// Neighbours go to different groups, which keeps the floor tight on sorted rows.
+// A key that at least `k` of the threads' keys reach. The cluster's threads are merged into 2k groups or
+// more, and each warp finds the floor of its share of k among 32 of those. Neighbouring threads go to
+// different groups and warps, which keeps the floor tight on sorted rows.
 FD_DEVICE Key FloorFrom(Key own, int k, Cluster cluster, SelectionMemory& memory) {
-  const auto larger = [](Key a, Key b) { return max(a, b); };
-  const int group_bits = Log2Ceil(max(2 * k, kWarp)), lane_bits = Log2Ceil(kRowThreads) - group_bits;
-  const int lanes = 1 << lane_bits, group = threadIdx.x >> lane_bits, lane = threadIdx.x & (lanes - 1);
+  const int warp_bits = 32 - __clz((k - 1) / (kWarp / 2)), warps = 1 << warp_bits, groups = warps * kWarp;
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   memory.sorted[threadIdx.x] = own;
   __syncthreads();
-  Key best = AcrossLanes(memory.sorted[group + (lane << group_bits)], lanes, larger);
-  if (cluster.size > 1) {
-    if (lane == 0) memory.group_best[group] = best;
-    cluster.Sync();
+  STAMP(2);
+  Key best = 0;
+  if (warp < warps) {
 #pragma unroll 4
-    for (int block = lane; block < cluster.size; block += lanes) {
-      best = max(best, cluster.In(block, memory.group_best[group]));
+    for (int thread = lane * warps + warp; thread < kRowThreads; thread += groups) {
+      best = max(best, memory.sorted[thread]);
     }
-    best = AcrossLanes(best, lanes, larger);
+    memory.group_best[threadIdx.x] = best;
   }
-  if (lane == 0) memory.unsorted[group] = best;
-  SortKeys(memory, 1 << group_bits);
-  return memory.sorted[k - 1];
+  if (cluster.size > 1) cluster.Sync();
+  STAMP(3);
+  if (warp < warps) {
+    if (cluster.size > 1) {
+      FD_UNROLL
+      for (int block = 0; block < kMaxCluster; ++block) {
+        best = max(best, cluster.In(min(block, cluster.size - 1), memory.group_best[threadIdx.x]));
+      }
+    }
+    memory.unsorted[threadIdx.x] = best;
+    __syncwarp();
+    if (CountLarger(memory.unsorted + warp * kWarp, kWarp, best) == (k - 1) >> warp_bits) {
+      memory.warp_floors[warp] = best;
+    }
+  }
+  __syncthreads();
+  STAMP(4);
+  Key floor = memory.warp_floors[0];
+#pragma unroll 1
+  for (int other = 1; other < warps; ++other) floor = min(floor, memory.warp_floors[other]);
+  return floor;
 }
 
 // Appends this block's keys in [floor, ceiling) to `found`. The count goes on past the capacity.
 template <typename T>
-FD_DEVICE void Find(const SplitRow<T>& row, PackSummary summary, Key floor, Key ceiling,
+FD_DEVICE void Find(const SplitRow<T>& row, const PackSummary<T>& summary, Key floor, Key ceiling,
                     SelectionMemory& memory) {
   constexpr int kSize = Pack<T>::kSize;
   const auto append = [&](const Pack<T>& pack, int index) {
-    if (OrderOf(Largest(pack)) < OrderIn(floor)) return;
+    // Comparing floats first spares most entries their keys. NaN passes.
+    const float lowest = ValueOf(OrderIn(floor));
+    unsigned passing = 0;
     FD_UNROLL
-    for (int j = 0; j < kSize; ++j) {
-      const Key key = KeyAt(pack, index, j);
+    for (int j = 0; j < kSize; ++j) passing |= unsigned{!(ToFloat(pack.at[j]) < lowest)} << j;
+    for (; passing != 0; passing &= passing - 1) {
+      const int element = __ffs(passing) - 1;
+      const Key key = MakeKey(OrderOf(ToFloat(pack.Pick(element))), index * kSize + element);
       if (key < floor || key >= ceiling || !row.Holds(PositionIn(key))) continue;
       if (const int i = atomicAdd(&memory.found_count, 1); i < kKeyCapacity) memory.found[i] = key;
     }
   };
   // A pack that ties with the best one comes after it, which spares flat rows a second look.
-  const int earliest_second = summary.second == summary.best ? summary.best_index + row.threads : 0;
+  const int earliest_second = summary.second == summary.best ? summary.best_index + kRowThreads : 0;
   const bool several = MakeKey(summary.second, earliest_second * kSize) >= floor;
   if (!several && MakeKey(summary.best, summary.best_index * kSize) >= floor) {
-    append(row.Load(summary.best_index), summary.best_index);
+    append(summary.best_pack, summary.best_index);
   }
   row.RevisitTogether(several, append);
 }
 
 // Sorts what the cluster has found, as much as fits, in every block. Returns how many were found.
 FD_DEVICE int MergeFound(Cluster cluster, SelectionMemory& memory) {
-  static_assert(kRowWarps >= kMaxCluster, "a warp fetches one block's keys");
+  __shared__ int total;
   const int lane = threadIdx.x % kWarp, block = threadIdx.x / kWarp;
   cluster.Sync();
-  const int found = lane < cluster.size ? cluster.In(lane, memory.found_count) : 0;
-  const Prefix<int> prefix = WarpTeam{}.Scan(found);
-  const int start = __shfl_sync(kAllLanes, prefix.before, block);
-  const int count = min(__shfl_sync(kAllLanes, found, block), kKeyCapacity - start);
-  for (int i = lane; i < count; i += kWarp) memory.unsorted[start + i] = cluster.In(block, memory.found[i]);
+  STAMP(6);
+  if (block < cluster.size) {
+    const int found = lane < cluster.size ? cluster.In(lane, memory.found_count) : 0;
+    const Key first = cluster.In(block, memory.found[lane]);
+    const int start = __reduce_add_sync(kAllLanes, lane < block ? found : 0);
+    const int end = start + __shfl_sync(kAllLanes, found, block), fitting = min(end, kKeyCapacity) - start;
+    if (lane < fitting) memory.unsorted[start + lane] = first;
+#pragma unroll 1
+    for (int i = lane + kWarp; i < fitting; i += kWarp) {
+      memory.unsorted[start + i] = cluster.In(block, memory.found[i]);
+    }
+    if (block == cluster.size - 1 && lane == 0) {
+      total = end;
+      if (end < kKeyCapacity) memory.unsorted[end] = 0;  // CountLarger reads pairs.
+    }
+  }
+  __syncthreads();
   cluster.DoneReading();
-  SortKeys(memory, min(prefix.total, kKeyCapacity));
+  STAMP(7);
+
+  const int count = total;
+  if (count > kMaxSelected) {
+    MergeSort(memory, min(count, kKeyCapacity));
+  } else if (threadIdx.x < count) {
+    // For a short list, counting each key's betters takes one step where a merge sort takes nine.
+    const Key key = memory.unsorted[threadIdx.x];
+    memory.sorted[CountLarger(memory.unsorted, count + 1, key)] = key;
+  }
   cluster.AwaitReaders();
-  return prefix.total;
+  __syncthreads();
+  STAMP(8);
+  return count;
 }
 
 }  // namespace detail
 
 // Leaves the keys below `ceiling` in every block's `memory.sorted`, largest first, and returns their
-// number: at least `k`, if the row has as many. `k` is at most kMaxSelected.
+// number: at least `k`, if the row has as many. `k` is from 1 to kMaxSelected.
 template <typename T>
-FD_DEVICE int SelectLargest(const SplitRow<T>& row, PackSummary summary, int k, Key ceiling,
+FD_DEVICE int SelectLargest(const SplitRow<T>& row, const PackSummary<T>& summary, int k, Key ceiling,
                             SelectionMemory& memory) {
   // The pack's last position makes this a lower bound. A thread without entries needs a distinct key too.
-  const Key own = summary.best ? MakeKey(summary.best, (summary.best_index + 1) * Pack<T>::kSize - 1)
-                               : Key{threadIdx.x};
+  const Key own =
+      summary.best ? MakeKey(summary.best, (summary.best_index + 1) * Pack<T>::kSize - 1) : Key{threadIdx.x};
   if (threadIdx.x == 0) memory.found_count = 0;
   Key floor = max(detail::FloorFrom(own, k, row.cluster, memory), kLowestKey);
   while (true) {
     detail::Find(row, summary, floor, ceiling, memory);
+    STAMP(5);
     const int count = detail::MergeFound(row.cluster, memory);
     if (count <= kKeyCapacity) return count;
     // The large entries crowd into a few groups. Those that fitted give a higher floor.

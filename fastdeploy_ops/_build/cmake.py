@@ -1,6 +1,7 @@
 """The recipe as a file that CMakeLists.txt includes."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from paddle.utils import cpp_extension
@@ -17,7 +18,7 @@ def write_cmake_recipe(target: Target, folder: Path) -> None:
     # Paddle adds its own folders and link flags to an extension.
     describe = cpp_extension.CUDAExtension if target.nvcc else cpp_extension.CppExtension
     extension = describe(recipe.sources, include_dirs=recipe.include_dirs, extra_link_args=recipe.link_flags)
-    variables = {
+    variables: dict[str, Sequence[object]] = {
         "NAME": [MODULE_NAME],
         "CXX": [target.cxx],
         "NVCC": [target.nvcc] if target.nvcc else [],

@@ -1,0 +1,50 @@
+"""Fresh interpreters that use the library this process has already built."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import unittest
+from pathlib import Path
+
+import fastdeploy_ops
+from fastdeploy_ops._library import library
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class ProcessCase(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def environment(self, **variables):
+        paths = [str(Path(fastdeploy_ops.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+        return {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "FASTDEPLOY_OPS_LIBRARY": library().__file__,
+            **variables,
+        }
+
+    def python(self, *words, status=0, **variables):
+        """Return the run's stdout and stderr together."""
+        result = subprocess.run(
+            [sys.executable, *map(str, words)],
+            cwd=self.folder,
+            env=self.environment(**variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=300,
+        )
+        self.assertEqual(result.returncode, status, result.stdout)
+        return result.stdout

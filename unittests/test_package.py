@@ -1,0 +1,67 @@
+import importlib
+import inspect
+import re
+import subprocess
+
+import fastdeploy_ops
+from fastdeploy_ops._library import library
+from unittests.op_case import OpCase, declarations
+from unittests.processes import ROOT, ProcessCase
+
+THREADED_CALL = """
+    import os, numpy as np, paddle, fastdeploy_ops
+    paddle.set_device("cpu")
+    def best():
+        tensors = np.eye(64, 100_000, dtype="float32"), np.ones(1, "float32"), np.zeros(64, "int32")
+        return fastdeploy_ops.top_p_candidates(*map(paddle.to_tensor, tensors), 1, 1)[1].tolist()[-1]
+"""
+
+
+class TestPackage(ProcessCase):
+    def test_generated_files_are_current(self):
+        self.python(ROOT / "scripts/generate_api.py", "--check")
+
+    def test_every_op_is_exported_and_documented(self):
+        for name, declaration in declarations().items():
+            self.assertIn(name, fastdeploy_ops.__all__)
+            function = getattr(fastdeploy_ops, name)
+            names = [param["name"] for param in declaration["params"]]
+            self.assertEqual(list(inspect.signature(function).parameters), names)
+            for param in names:
+                self.assertIn(f"{param}: ", function.__doc__)
+
+    def test_every_op_has_a_test_case(self):
+        for path in (ROOT / "unittests").glob("test_*.py"):
+            importlib.import_module(f"unittests.{path.stem}")
+        self.assertEqual({case.op.__name__ for case in OpCase.__subclasses__()}, set(declarations()))
+
+    def test_only_the_module_entry_is_exported(self):
+        symbols = subprocess.check_output(["nm", "-D", "--defined-only", library().__file__], text=True)
+        self.assertEqual(symbols.split()[2::3], ["PyInit_fastdeploy_ops_native"])
+
+    def test_ops_work_in_a_forked_child(self):
+        program = f"""{THREADED_CALL}
+    best()
+    if os.fork() == 0:
+        print("child", best(), flush=True)
+        os._exit(0)
+    os.wait()
+"""
+        self.assertIn(
+            "child [63]", self.python(self.write("fork.py", program), FASTDEPLOY_OPS_NUM_THREADS="2")
+        )
+
+    def test_bad_thread_count_is_named(self):
+        program = self.write("threads.py", THREADED_CALL + "    best()")
+        self.assertIn(
+            "FASTDEPLOY_OPS_NUM_THREADS: expected",
+            self.python(program, status=1, FASTDEPLOY_OPS_NUM_THREADS="many"),
+        )
+
+    def test_examples_in_the_docs_run(self):
+        pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+        examples = [
+            code for page in pages for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())
+        ]
+        self.assertTrue(examples)
+        self.python(self.write("examples.py", "\n".join(examples)))
