@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,19 +10,22 @@ import paddle
 from paddle.base import core
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-from benchmarks import speculative, timing
+from benchmarks import sampling, speculative, state, timing
 from benchmarks.case import Case
 from benchmarks.inputs import BATCHES, VOCAB
 from benchmarks.report import Figures, plot, table
 
-GROUPS = {group.__name__: group for group in speculative.GROUPS}
+GROUPS = {group.__name__: group for module in (speculative, sampling, state) for group in module.GROUPS}
 
 
 def measure(case: Case, bandwidth: float, upstream_ops: list[str]) -> dict[str, float]:
-    ours = partial(case.op, *case.arguments)
-    times = {"ours, eager": timing.eager(ours)}
+    timers: dict[str, Callable[[timing.Call], float]] = {"ours, eager": timing.eager}
     if timing.on_gpu() and case.capturable:
-        times["ours, graph"] = timing.replayed(ours)
+        timers["ours, graph"] = timing.replayed
+    times = {
+        name: timer(case.caller()) - (timer(case.reset) if case.reset else 0)
+        for name, timer in timers.items()
+    }
     for name, rival in case.rivals.items():
         times[name] = timing.replayed(rival) if timing.on_gpu() else timing.eager(rival)
     for name in upstream_ops:

@@ -1,5 +1,7 @@
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -20,6 +22,17 @@ class Case:
     bytes_moved: int = 0
     rivals: dict[str, Call] = field(default_factory=dict)
     capturable: bool = True
+    # A sampler's time depends on its draws, so each call gets another seed as its last argument.
+    vary_seed: bool = False
+    # Restores the state that the op uses up. Its own time is subtracted.
+    reset: Call | None = None
+
+    def caller(self) -> Call:
+        if self.vary_seed:
+            seeds, arguments = itertools.count(), self.arguments[:-1]
+            return lambda: self.op(*arguments, next(seeds))
+        call, reset = partial(self.op, *self.arguments), self.reset
+        return (lambda: (reset(), call())) if reset else call
 
     @property
     def name(self) -> str:

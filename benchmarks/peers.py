@@ -12,6 +12,7 @@ from pathlib import Path
 
 import flashinfer
 import torch
+from flashinfer import sampling
 
 from benchmarks.inputs import BATCHES, probabilities
 
@@ -43,6 +44,29 @@ def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
         case = f"top_p_candidates, K = 5, {kind} float32"
         yield case, "torch.topk", partial(probs.topk, 5)
         yield case, "FlashInfer top_k", partial(flashinfer.top_k, probs, 5, sorted=True)
+
+        p = torch.full((batch,), 0.9, device="cuda")
+        k = torch.full((batch,), 50, device="cuda", dtype=torch.int32)
+        case = f"rejection_top_p_sampling, top-p 0.9, {kind}"
+        yield case, "FlashInfer", partial(sampling.top_p_sampling_from_probs, probs, p)
+        case = f"rejection_top_p_sampling, top-k 50, top-p 0.9, {kind}"
+        joint = partial(sampling.top_k_top_p_sampling_from_probs, filter_apply_order="joint")
+        yield case, "FlashInfer joint", partial(joint, probs, k, p)
+        radix = flashinfer.cake_top_k_top_p_sampling_from_probs
+        yield case, "FlashInfer radix", partial(radix, probs, k, p, top_k_max=50)
+        yield (
+            f"top_k_renorm_probs, k = 50, {kind}",
+            "FlashInfer",
+            partial(sampling.top_k_renorm_probs, probs, k),
+        )
+
+    for dtype in ("float32", "bfloat16"):
+        logits = probs.log().to(getattr(torch, dtype))
+        yield (
+            f"get_token_penalty_multi_scores, {dtype}, pre_ids 4096 wide",
+            "PyTorch in-place pass",
+            logits.neg_,
+        )
 
 
 def main(output: Path) -> None:

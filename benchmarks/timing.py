@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 Call = Callable[[], object]
-RUNS = 7
+RUNS = 5
 
 
 def on_gpu() -> bool:
@@ -28,9 +28,9 @@ def _median(call: Call, repeats: int) -> float:
 
 
 def eager(call: Call) -> float:
-    """Back-to-back calls, enough to fill about 20 ms, and one wait at the end."""
+    """Back-to-back calls, enough to fill about 10 ms, and one wait at the end."""
     rough = _median(call, 1)
-    return _median(call, int(np.clip(20_000 / rough, 1, 2000)))
+    return _median(call, int(np.clip(10_000 / rough, 1, 2000)))
 
 
 def replayed(call: Call, calls: int = 20, replays: int = 10) -> float:

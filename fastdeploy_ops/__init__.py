@@ -11,7 +11,8 @@ if _find_spec("paddle") is None:
 from fastdeploy_ops import _ops
 from fastdeploy_ops._drop_in import install as install
 from fastdeploy_ops._errors import BuildError as BuildError
+from fastdeploy_ops._forms import set_upstream_version as set_upstream_version
 from fastdeploy_ops._ops import *  # noqa: F403
 
-__all__ = ["BuildError", "install"]
+__all__ = ["BuildError", "install", "set_upstream_version"]
 __all__ += _ops.__all__

@@ -1,13 +1,14 @@
 """Sends a call to the op's eager entry point, or to its registered op while a static graph is built."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import paddle
 from paddle.base.layer_helper import LayerHelper
 
-from fastdeploy_ops._library import library
+from fastdeploy_ops._library import declarations, library
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,12 +35,11 @@ class _EntryPoints:
 
 
 def _find_registered(name: str) -> Callable[..., Any]:
-    (declaration,) = (entry for entry in library().describe() if entry["name"] == name)
-    return functools.partial(_append_to_graph, declaration)
+    return functools.partial(_append_to_graph, declarations()[name])
 
 
 def _append_to_graph(declaration: dict[str, Any], *arguments: Any) -> Any:
-    """Return the results, then the tensors written in place: a list, unless there is only one."""
+    """Return what an eager call returns or, in place of None, the tensors that the op writes."""
     name = declaration["registered_name"]
     inputs, attributes, written = {}, {}, {}
     for param, value in zip(declaration["params"], arguments, strict=True):
@@ -48,7 +48,7 @@ def _append_to_graph(declaration: dict[str, Any], *arguments: Any) -> Any:
             attributes[param["name"]] = bool(value) if param["kind"] == "bool" else int(value)
             continue
         inputs[param["name"] + suffix] = value
-        if param["written"]:
+        if param["aliased"]:
             written[f"{param['name']}_out{suffix}"] = value
 
     if paddle.framework.in_pir_mode():
@@ -62,6 +62,11 @@ def _append_to_graph(declaration: dict[str, Any], *arguments: Any) -> Any:
         named |= written
         helper.append_op(type=name, inputs=_given(inputs), outputs=_given(named), attrs=attributes)
         outputs = list(named.values())
+    returned = [param["returned"] for param in declaration["params"] if param["aliased"]]
+    if declaration["results"]:
+        outputs = outputs[: len(declaration["results"])]
+    elif any(returned):
+        outputs = list(itertools.compress(outputs, returned))
     return outputs[0] if len(outputs) == 1 else outputs
 
 

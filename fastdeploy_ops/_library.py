@@ -7,6 +7,7 @@ import threading
 from importlib.machinery import ExtensionFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
@@ -22,6 +23,12 @@ _loading = threading.Lock()
 def library() -> ModuleType:
     with _loading:  # Paddle refuses to register an op twice.
         return _load()
+
+
+@functools.cache
+def declarations() -> dict[str, dict[str, Any]]:
+    """Every form of every op, by the name of its entry point. An op's 2.3 form comes first."""
+    return {declaration["entry"]: declaration for declaration in library().describe()}
 
 
 def _find() -> Path:

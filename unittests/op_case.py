@@ -1,25 +1,21 @@
 """The tests that every op must pass, driven by its declaration.
 
 A test class mixes in OpCase and gives `op`, a NumPy `reference` with the op's parameter names, and
-`example(batch)`, which draws valid arguments from `self.rng`.
+`example(batch)`, which draws valid arguments from `self.rng`. A subclass with a `form` tests that form of
+the op, on the arguments of the example that the form takes.
 """
 
+import contextlib
 import copy
-import functools
 
 import numpy as np
 import paddle
 
 import fastdeploy_ops
-from fastdeploy_ops._library import library
+from fastdeploy_ops._library import declarations
 from unittests.places import FLOAT_DTYPES, OnHost, assert_same_bits, to_numpy
 
 GUARD = 64
-
-
-@functools.cache
-def declarations():
-    return {entry["name"]: entry for entry in library().describe()}
 
 
 def as_list(returned):
@@ -37,31 +33,55 @@ def call_op(name, arguments):
 
 
 class OpCase:
-    @property
-    def declaration(self):
-        return declarations()[self.op.__name__]
+    form = ""
+    capturable = True
+    refuses_some_contents = False
 
-    @property
-    def params(self):
-        return {param["name"]: param for param in self.declaration["params"]}
+    @classmethod
+    def entry(cls):
+        return "__".join(filter(None, (cls.op.__name__, cls.form)))
+
+    def setUp(self):
+        super().setUp()
+        self.declaration = declarations()[self.entry()]
+        self.params = {param["name"]: param for param in self.declaration["params"]}
+        previous = fastdeploy_ops.set_upstream_version(self.declaration["version"] or "2.3")
+        self.addCleanup(fastdeploy_ops.set_upstream_version, previous)
+
+    def taken(self, arguments):
+        return {name: arguments[name] for name in self.params}
+
+    def draw(self, batch):
+        return self.taken(self.example(batch))
 
     def assert_output(self, name, got, expected):
         assert_same_bits(got, expected, name)
 
-    def assert_outcome(self, arguments, tensors, returned):
+    def assert_outcome(self, arguments, tensors, returned, aliased=None):
         """Compare the results and every argument with the reference's. Returns them all, by name."""
         expected = copy.deepcopy(arguments)
-        names = [result["name"] for result in self.declaration["results"]]
-        expected_results = as_list(self.reference(**expected))
+        with np.errstate(all="ignore"):
+            expected_results = as_list(self.reference(**expected))
         outcome = {name: to_numpy(tensors[name]) for name in arrays_in(arguments)}
-        for name, result, expected_result in zip(names, as_list(returned), expected_results, strict=True):
+        names, returned = [result["name"] for result in self.declaration["results"]], as_list(returned)
+        for name, result, expected_result in zip(
+            names, returned[: len(names)], expected_results, strict=True
+        ):
             self.assertEqual(result.place.is_gpu_place(), self.on_gpu)
             outcome[name], expected[name] = to_numpy(result), expected_result
         for name, got in outcome.items():
             self.assert_output(name, got, np.asarray(expected[name]))
+        aliased = self.params_that("returned") if aliased is None else aliased
+        for name, alias in zip(aliased, returned[len(names) :], strict=True):
+            if name in outcome:
+                assert_same_bits(to_numpy(alias).ravel(), outcome[name].ravel(), name)
         return outcome
 
+    def params_that(self, are):
+        return [name for name, param in self.params.items() if param[are]]
+
     def check(self, arguments, tensors=None):
+        arguments = self.taken(arguments)
         tensors = tensors or self.tensors(arguments)
         return self.assert_outcome(arguments, tensors, self.op(**tensors))
 
@@ -87,35 +107,38 @@ class OpCase:
         return self.tensor(array.repeat(2, axis=-1))[..., ::2]
 
     def assert_refused(self, arguments, name, value, pattern, error=ValueError):
-        tensors = self.tensors({**arguments, name: value})
+        tensors = self.tensors(self.taken({**arguments, name: value}))
         with self.assertRaisesRegex(error, rf"^{self.op.__name__}: (?=.*'{name}').*{pattern}.*, got "):
             self.op(**tensors)
-        for other, array in arrays_in(arguments).items():
+        for other, array in arrays_in(self.taken(arguments)).items():
             if other != name:
                 assert_same_bits(to_numpy(tensors[other]), array, other)
 
     def test_random_cases(self):
         for batch in (1, 1, 2, 3, 4, 5, 7, 8, 13, 31, 32, 33, 64, 100):
             with self.subTest(batch=batch):
-                self.check(self.example(batch))
+                self.check(self.draw(batch))
 
     def test_batches_past_upstream_limits(self):
         for batch in (257, 513, 1024, 1025, 2049):
             with self.subTest(batch=batch):
-                self.check(self.example(batch))
+                self.check(self.draw(batch))
 
     def test_empty_batch(self):
-        self.check(self.example(0))
+        self.check(self.draw(0))
 
     def test_positional_call(self):
-        arguments = self.example(5)
-        self.assertEqual(list(arguments), list(self.params))
+        arguments = self.draw(5)
         tensors = self.tensors(arguments)
         self.assert_outcome(arguments, tensors, self.op(*tensors.values()))
 
     def test_vectors_as_columns(self):
-        arguments = self.example(6)
-        columns = {name: array[:, None] for name, array in arrays_in(arguments).items() if array.ndim == 1}
+        arguments = self.draw(6)
+        columns = {
+            name: array.reshape(-1, 1)
+            for name, array in arrays_in(arguments).items()
+            if self.params[name]["kind"] in ("vector", "cell")
+        }
         tensors = self.tensors({**arguments, **columns})
         returned = self.op(**tensors)
         flat = {name: tensors[name].reshape(arguments[name].shape) for name in columns}
@@ -123,7 +146,7 @@ class OpCase:
 
     def test_views_off_a_16_byte_boundary(self):
         for shift in (1, 2, 3, 7):
-            arguments = self.example(9)
+            arguments = self.draw(9)
             tensors, assert_guards_intact = self.guarded(arguments, shift)
             self.check(arguments, tensors)
             assert_guards_intact()
@@ -133,7 +156,7 @@ class OpCase:
             return self.tensor(np.concatenate([array, array], axis=-1))[..., : array.shape[-1]]
 
         for view in (self.strided, leading_columns):
-            arguments = self.example(6)
+            arguments = self.draw(6)
             tensors = self.tensors(arguments)
             read_only = [name for name in arrays_in(arguments) if not self.params[name]["written"]]
             returned = self.op(**{**tensors, **{name: view(arguments[name]) for name in read_only}})
@@ -141,14 +164,15 @@ class OpCase:
 
     def test_hostile_contents_stay_in_bounds(self):
         for _ in range(30):
-            arguments = self.example(int(self.rng.integers(1, 40)))
+            arguments = self.draw(int(self.rng.integers(1, 40)))
             for name, array in arrays_in(arguments).items():
                 if self.params[name]["kind"] != "cell" and array.dtype != bool and self.rng.random() < 0.5:
                     self.spoil(array)
             tensors, assert_guards_intact = self.guarded(arguments)
-            self.op(**tensors)
+            with contextlib.suppress(*[ValueError] * self.refuses_some_contents):
+                self.op(**tensors)
+                self.op(**self.tensors(arguments))  # Without guards, so that a sanitizer sees stray reads.
             assert_guards_intact()
-            self.op(**self.tensors(arguments))  # Without guards, so that a sanitizer sees stray reads.
 
     def spoil(self, array):
         if array.dtype in FLOAT_DTYPES:
@@ -171,23 +195,23 @@ class OpCase:
         array[chosen] = self.rng.choice(np.array(values, array.dtype), chosen.sum())
 
     def test_wrong_dtype_rank_or_type_is_named(self):
-        arguments = self.example(4)
+        arguments = self.draw(4)
         for name, value in arguments.items():
             with self.subTest(name):
                 self.assert_refused(arguments, name, "text", "expected a", TypeError)
                 if isinstance(value, np.ndarray):
                     self.assert_refused(arguments, name, value.astype("float64"), "dtype")
-                    self.assert_refused(arguments, name, np.stack([value, value], -1), "shape")
+                    self.assert_refused(arguments, name, np.stack([value, value], -1)[..., None], "shape")
 
     def test_short_tensor_is_named(self):
-        arguments = self.example(4)
+        arguments = self.draw(4)
         for name, array in arrays_in(arguments).items():
-            if self.params[name]["shape"].startswith("[>="):
+            if self.params[name]["shape"].startswith(("[>=B", "[>=R")):
                 with self.subTest(name):
                     self.assert_refused(arguments, name, array[:1], r"shape \[>=.* from '")
 
     def test_non_contiguous_in_place_tensor_is_named(self):
-        arguments = self.example(4)
+        arguments = self.draw(4)
         written = [name for name, array in arrays_in(arguments).items() if self.params[name]["written"]]
         if not written:
             self.skipTest("writes nothing in place")
@@ -198,58 +222,73 @@ class OpCase:
 
     def test_wrong_place_is_named(self):
         self.require_gpu()
-        arguments = self.example(4)
+        arguments = self.draw(4)
         for name, array in arrays_in(arguments).items():
             if self.params[name]["kind"] != "cell":
                 with self.subTest(name):
                     self.assert_refused(arguments, name, array.view(OnHost), "place")
 
     def test_to_static(self):
-        self.check_registered(
-            lambda tensors: paddle.jit.to_static(call_op, full_graph=True)(self.op.__name__, tensors)
+        """It returns what an eager call does or, in place of None, the tensors that it writes."""
+        arguments = self.with_written_cells_beside_the_rest(self.draw(5))
+        tensors = self.tensors(arguments)
+        returned = paddle.jit.to_static(call_op, full_graph=True)(self.op.__name__, tensors)
+        returns_something = self.declaration["results"] or self.params_that("returned")
+        self.assert_outcome(
+            arguments, tensors, returned, None if returns_something else self.params_that("written")
         )
 
     def test_registered_op(self):
-        name = self.declaration["registered_name"]
-        self.check_registered(lambda tensors: paddle.base.core.eager._run_custom_op(name, *tensors.values()))
-
-    def check_registered(self, call):
-        """The outputs are the results, then an alias of each tensor that is written in place."""
-        arguments = self.example(5)
+        """Its outputs are the results, then an alias of each tensor that is written in place."""
+        arguments = self.draw(5)
         tensors = self.tensors(arguments)
-        outputs = as_list(call(tensors))
-        written = [name for name in arrays_in(arguments) if self.params[name]["written"]]
-        results = len(self.declaration["results"])
-        self.assert_outcome(arguments, tensors, outputs[:results])
-        for name, alias in zip(written, outputs[results:], strict=True):
-            assert_same_bits(to_numpy(alias), to_numpy(tensors[name]), name)
+        inputs_first = sorted(tensors, key=lambda name: not self.params[name]["dtype"])
+        run = paddle.base.core.eager._run_custom_op
+        outputs = run(self.declaration["registered_name"], *(tensors[name] for name in inputs_first))
+        self.assert_outcome(arguments, tensors, outputs, self.params_that("written"))
+
+    def with_written_cells_beside_the_rest(self, arguments):
+        written = self.params_that("written")
+        return {
+            name: np.asarray(value) if name in written and value is not None else value
+            for name, value in arguments.items()
+        }
 
     def test_graph_replay_follows_changed_inputs(self):
         self.require_gpu()
-        from paddle.device.cuda.graphs import CUDAGraph
-
-        arguments = self.example(9)
+        arguments = self.with_written_cells_beside_the_rest(self.draw(9))
         on_gpu = {
             name: array for name, array in arrays_in(arguments).items() if not isinstance(array, OnHost)
         }
         tensors = self.tensors(
             {**arguments, **{name: np.zeros_like(array) for name, array in on_gpu.items()}}
         )
-        graph = CUDAGraph()
-        graph.capture_begin()
-        try:
+        if not self.capturable:
+            self.assert_capture_refused(tensors, "")
+            return
+        with self.capture() as graph:
             returned = self.op(**tensors)
-        finally:
-            graph.capture_end()
-        mirrored = {name: array[:, ::-1].copy() for name, array in on_gpu.items() if array.ndim == 2}
+        mirrored = {
+            name: array[:, ::-1].copy()
+            for name, array in on_gpu.items()
+            if array.ndim == 2 and array.dtype != np.int32
+        }
         for contents in (arguments, {**arguments, **mirrored}):
             for name in on_gpu:
                 tensors[name].copy_(self.tensor(contents[name]), True)
             graph.replay()
             self.assert_outcome(contents, tensors, returned)
-        graph.reset()
+
+    def assert_capture_refused(self, tensors, name):
+        with self.capture(), self.assertRaisesRegex(ValueError, f"{name}'.*CUDA graph"):
+            self.op(**tensors)
 
     def test_on_another_stream(self):
         self.require_gpu()
-        with paddle.device.stream_guard(paddle.device.Stream()):
-            self.check(self.example(9))
+        arguments = self.draw(9)
+        tensors, stream = self.tensors(arguments), paddle.device.Stream()
+        paddle.device.synchronize()
+        with paddle.device.stream_guard(stream):
+            returned = self.op(**tensors)
+        stream.synchronize()
+        self.assert_outcome(arguments, tensors, returned)

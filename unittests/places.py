@@ -1,7 +1,10 @@
 """Runs each test body on the CPU and, where there is one, on the GPU."""
 
+import contextlib
+import os
 import sys
 import unittest
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -30,6 +33,10 @@ def i64(values):
 
 def f32(values):
     return np.array(values, np.float32)
+
+
+def flags(values):
+    return np.array(values, bool)
 
 
 def offsets(counts):
@@ -73,6 +80,23 @@ class PlaceCase(unittest.TestCase):
     def require_gpu(self):
         if not self.on_gpu:
             self.skipTest("needs a GPU")
+
+    def set_environment(self, **variables):
+        patch = mock.patch.dict(os.environ, variables)
+        patch.start()
+        self.addCleanup(patch.stop)
+
+    @contextlib.contextmanager
+    def capture(self):
+        from paddle.device.cuda.graphs import CUDAGraph
+
+        graph = CUDAGraph()
+        graph.capture_begin()
+        try:
+            yield graph
+        finally:
+            graph.capture_end()
+            self.addCleanup(graph.reset)
 
     def tensor(self, array):
         place = paddle.CUDAPlace(0) if self.on_gpu and not isinstance(array, OnHost) else paddle.CPUPlace()

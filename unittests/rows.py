@@ -26,3 +26,18 @@ def awkward_rows(rng, vocab):
         "periodic ramp": softmax(np.where(position % 256 < 8, 9 + position / vocab, rng.random(vocab))),
     }
     return np.array(list(rows.values()), np.float32)
+
+
+def draw_probs(rng, batch):
+    """Rows of a random width. Rounded logits make ties common."""
+    vocab = rng.choice([7, 100, 1001] + [20_001] * (batch < 64))
+    return softmax(np.round(24 * rng.standard_normal((batch, vocab))) / 8)
+
+
+def spoiled_rows(rng, vocab):
+    """Sound rows around rows with NaN, infinite, negative, tiny or no mass. The last one's sum overflows."""
+    rows = softmax(4 * rng.standard_normal((9, vocab)))
+    rows[1], rows[2], rows[3, ::2], rows[4, vocab // 2], rows[8] = np.nan, 0, np.nan, np.inf, 3e38
+    rows[5, ::3] *= -1
+    rows[6] = np.where(np.arange(vocab) % 1000 == 3, 1e-42, 0)
+    return rows

@@ -104,7 +104,7 @@ class TestTopPCandidates(OpCase, PlaceCase):
         self.assertEqual(self.check(arguments)["actual_candidate_lens"].tolist(), [4, 2])
 
     def test_numpy_and_tensor_integers(self):
-        tensors = self.tensors({**self.example(3), "candidates_len": np.int32(4), "max_seq_len": i32([16])})
+        tensors = self.tensors({**self.draw(3), "candidates_len": np.int32(4), "max_seq_len": i32([16])})
         self.assertEqual(self.op(**tensors)[1].shape, [3, 4])
 
     def test_bad_settings_are_named(self):

@@ -4,8 +4,8 @@ import re
 import subprocess
 
 import fastdeploy_ops
-from fastdeploy_ops._library import library
-from unittests.op_case import OpCase, declarations
+from fastdeploy_ops._library import declarations, library
+from unittests.op_case import OpCase
 from unittests.processes import ROOT, ProcessCase
 
 THREADED_CALL = """
@@ -23,6 +23,8 @@ class TestPackage(ProcessCase):
 
     def test_every_op_is_exported_and_documented(self):
         for name, declaration in declarations().items():
+            if name != declaration["name"]:
+                continue
             self.assertIn(name, fastdeploy_ops.__all__)
             function = getattr(fastdeploy_ops, name)
             names = [param["name"] for param in declaration["params"]]
@@ -33,7 +35,14 @@ class TestPackage(ProcessCase):
     def test_every_op_has_a_test_case(self):
         for path in (ROOT / "unittests").glob("test_*.py"):
             importlib.import_module(f"unittests.{path.stem}")
-        self.assertEqual({case.op.__name__ for case in OpCase.__subclasses__()}, set(declarations()))
+        cases, tested = OpCase.__subclasses__(), set()
+        for case in cases:
+            cases += case.__subclasses__()
+            tested |= {case.entry()} if case.__name__.startswith("Test") else set()
+        # The queue's ops have no tensor results to compare. test_output.py covers them.
+        self.assertEqual(
+            tested, {name for name in declarations() if not re.search("(save|get)_output($|_dyn|__)", name)}
+        )
 
     def test_only_the_module_entry_is_exported(self):
         symbols = subprocess.check_output(["nm", "-D", "--defined-only", library().__file__], text=True)

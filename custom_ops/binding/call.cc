@@ -1,5 +1,7 @@
 #include "binding/call.h"
 
+#include "paddle/phi/core/generator.h"
+
 namespace fd {
 namespace {
 
@@ -16,6 +18,12 @@ class PaddleDevice final : public Device {
       break;
     }
 #endif
+  }
+
+  Seed NextSeed(uint64_t count) const override {
+    if (!is_gpu()) return {phi::DefaultCPUGenerator()->Random64(), 0};
+    const auto [key, offset] = phi::DefaultCUDAGenerator(place_.GetDeviceId())->IncrementOffset(count);
+    return {key, offset};
   }
 
  private:
@@ -46,12 +54,14 @@ void BindTensor(char* op, const Param& param, const CheckedTensor& tensor, DType
   if (param.kind == Kind::kCell) return Store(op, param, Cell<char>{static_cast<char*>(data), tensor.on_gpu});
 
   int64_t stride = data ? layout.strides[1] : 0;
-  if (data && !IsDense(layout, /*first_axis=*/2)) {
+  if (data && !IsDense(layout, /*first_axis=*/param.kind == Kind::kCube ? 0 : 2)) {
     data = Compact(device, data, layout, dtype);
     stride = width;
   }
-  if (param.kind == Kind::kSpan) return Store(op, param, Span<char>{static_cast<char*>(data), width, dtype});
-  Store(op, param, Rows<char>{static_cast<char*>(data), rows, width, stride, dtype});
+  char* bytes = static_cast<char*>(data);
+  if (param.kind == Kind::kSpan) return Store(op, param, Span<char>{bytes, width, dtype, true});
+  if (param.kind == Kind::kCube) return Store(op, param, Cube<char>{bytes, layout.sizes[0], rows, width});
+  Store(op, param, Rows<char>{bytes, rows, width, stride, dtype, true});
 }
 
 paddle::Tensor AllocateResult(char* op, const Param& result, const CheckedCall& call, const Device& device) {
@@ -73,6 +83,7 @@ std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments&
   const PaddleDevice device(call.place, arguments);
   alignas(std::max_align_t) char op[kMaxOpBytes];
   declaration.construct(op);
+  for (const size_t flag : declaration.raised_flags) op[flag] = true;
 
   for (size_t i = 0; i < declaration.params.size(); ++i) {
     const Param& param = declaration.params[i];

@@ -100,17 +100,20 @@ class Checker {
     const common::DDim& strides = tensor(i).strides();
     const int rank = param.axes.size();
     const bool fits_as_vector = rank == 1 && (dims.size() == 0 || (dims.size() == 2 && dims[1] == 1));
-    if (dims.size() != rank && !fits_as_vector) Refuse(i, "shape " + param.shape, Text(dims));
+    const int omitted = param.axes[0].omissible && dims.size() == rank - 1;
+    if (dims.size() + omitted != rank && !fits_as_vector) Refuse(i, "shape " + param.shape, Text(dims));
 
     Strided& layout = call_.tensors[i].layout = {{1, 1, 1}, {0, 0, 1}};
     int64_t dense_stride = 1;
     for (int axis = Min(rank, dims.size()) - 1; axis >= 0; --axis) {
-      layout.sizes[kMaxRank - rank + axis] = dims[axis];
-      layout.strides[kMaxRank - rank + axis] = strides.size() == dims.size() ? strides[axis] : dense_stride;
+      layout.sizes[kMaxRank - rank + omitted + axis] = dims[axis];
+      layout.strides[kMaxRank - rank + omitted + axis] =
+          strides.size() == dims.size() ? strides[axis] : dense_stride;
       dense_stride *= dims[axis];
     }
-    for (int axis = 0; axis < rank; ++axis)
+    for (int axis = 0; axis < rank; ++axis) {
       SetSymbol(param.axes[axis], layout.sizes[kMaxRank - rank + axis], i);
+    }
 
     if (dense_stride == 0) return;
     if (!tensor(i).initialized()) Refuse(i, "a tensor with data", "one without");
@@ -157,6 +160,7 @@ class Checker {
       if (!HasData(i)) continue;
       const phi::Place& place = *places_[i];
       const bool on_host = place.GetType() == phi::AllocationType::CPU;
+      if (!on_host && op_.host_only) Refuse(i, "place cpu", Text(place));
       if (!on_host && !IsGpu(place)) Refuse(i, "a CPU or GPU tensor", "place " + Text(place));
       if (Same(place, call_.place) || (on_host && op_.params[i].kind == Kind::kCell)) continue;
       const std::string peer = leader == kUnset ? "" : ", that of '" + op_.params[leader].name + "'";

@@ -10,8 +10,12 @@ namespace fd {
 ReleasedInterpreter::ReleasedInterpreter()
     : thread_state_(PyGILState_Check() ? PyEval_SaveThread() : nullptr) {}
 
-ReleasedInterpreter::~ReleasedInterpreter() {
+ReleasedInterpreter::~ReleasedInterpreter() noexcept(false) {
   if (thread_state_) PyEval_RestoreThread(static_cast<PyThreadState*>(thread_state_));
+}
+
+void HandleSignals() {
+  if (PyGILState_Check() && PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
 namespace {
@@ -54,20 +58,26 @@ Arguments ToArguments(const Declaration& op, PyObject* const* objects, size_t co
 }
 
 // None, one tensor or a list, as FastDeploy's eager ops return.
-PyObject* ToPython(const std::vector<paddle::Tensor>& results) {
-  if (results.empty()) Py_RETURN_NONE;
-  if (results.size() == 1) return paddle::pybind::ToPyObject(results[0]);
-  py::list list(results.size());
-  for (size_t i = 0; i < results.size(); ++i)
-    PyList_SET_ITEM(list.ptr(), i, paddle::pybind::ToPyObject(results[i]));
-  return list.release().ptr();
+PyObject* ToPython(const Declaration& op, PyObject* const* objects,
+                   const std::vector<paddle::Tensor>& results) {
+  py::list list;
+  for (const paddle::Tensor& result : results) {
+    list.append(py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(result)));
+  }
+  for (size_t i = 0; i < op.params.size(); ++i) {
+    if (op.params[i].returned) list.append(py::handle(objects[i]));
+  }
+  if (list.empty()) Py_RETURN_NONE;
+  return (list.size() == 1 ? py::object(list[0]) : list).release().ptr();
 }
 
 // A bare CPython function, since pybind11's dispatch would be a visible part of a call.
 PyObject* CallEagerly(PyObject* index, PyObject* const* objects, Py_ssize_t count) {
   const Declaration& op = Declarations()[PyLong_AsSize_t(index)];
   try {
-    return ToPython(Call(op, ToArguments(op, objects, count)));
+    return ToPython(op, objects, Call(op, ToArguments(op, objects, count)));
+  } catch (py::error_already_set& error) {
+    error.restore();
   } catch (const py::builtin_exception& error) {
     error.set_error();
   } catch (const std::invalid_argument& error) {
@@ -78,25 +88,29 @@ PyObject* CallEagerly(PyObject* index, PyObject* const* objects, Py_ssize_t coun
   return nullptr;
 }
 
-py::list Describe(const std::vector<Param>& params) {
+py::list Describe(const Declaration& op, const std::vector<Param>& params) {
   using py::literals::operator""_a;
-  constexpr const char* kKinds[] = {"vector", "matrix", "cell", "int", "bool"};
+  constexpr const char* kKinds[] = {"vector", "matrix", "cube", "cell", "int", "bool"};
   py::list described;
   for (const Param& param : params) {
     described.append(py::dict("name"_a = param.name, "kind"_a = kKinds[static_cast<int>(param.kind)],
                               "dtype"_a = param.is_tensor() ? NameOf(param.dtype) : "",
                               "shape"_a = param.shape, "meaning"_a = param.meaning,
-                              "written"_a = param.written, "optional"_a = param.optional));
+                              "written"_a = param.written, "optional"_a = param.optional,
+                              "returned"_a = param.returned, "aliased"_a = op.IsAliased(param)));
   }
   return described;
 }
 
 py::list DescribeOps() {
   using py::literals::operator""_a;
+  constexpr const char* kVersions[] = {"", "earlier", "later"};
   py::list described;
   for (const Declaration& op : Declarations()) {
-    described.append(py::dict("name"_a = op.name, "registered_name"_a = RegisteredName(op), "doc"_a = op.doc,
-                              "params"_a = Describe(op.params), "results"_a = Describe(op.results)));
+    described.append(py::dict(
+        "name"_a = op.name, "entry"_a = op.EntryName(), "version"_a = kVersions[static_cast<int>(op.version)],
+        "host_only"_a = op.host_only, "registered_name"_a = RegisteredName(op), "doc"_a = op.doc,
+        "params"_a = Describe(op, op.params), "results"_a = Describe(op, op.results)));
   }
   return described;
 }
@@ -112,7 +126,7 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
     const py::int_ index(methods.size());
     const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(fd::CallEagerly));
     methods.push_back({op.name.c_str(), function, METH_FASTCALL, nullptr});
-    module.attr(op.name.c_str()) =
+    module.attr(op.EntryName().c_str()) =
         py::reinterpret_steal<py::object>(PyCFunction_New(&methods.back(), index.ptr()));
   }
 }

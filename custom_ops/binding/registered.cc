@@ -127,7 +127,7 @@ void Register(const Declaration& op, const Callbacks& callbacks) {
       return param.optional ? paddle::Optional(name) : name;
     };
     inputs.push_back(marked(param.name));
-    if (param.written) outputs.push_back(in_place[inputs.back()] = marked(param.name + "_out"));
+    if (op.IsAliased(param)) outputs.push_back(in_place[inputs.back()] = marked(param.name + "_out"));
   }
   paddle::OpMetaInfoBuilder builder(RegisteredName(op), 0);
   builder.Inputs(std::vector(inputs))

@@ -7,7 +7,7 @@
 namespace fd {
 
 // The prefix differs from FastDeploy's, so both libraries can be loaded in one process.
-inline std::string RegisteredName(const Declaration& op) { return "fdops_" + op.name; }
+inline std::string RegisteredName(const Declaration& op) { return "fdops_" + op.EntryName(); }
 
 // Adds every declaration to Paddle's table of custom ops, for static graphs.
 void RegisterWithPaddle();

@@ -94,7 +94,7 @@ struct CandidatesKernel {
       if (sums) {
         nucleus.top_p = ToFloat(top_p);
 #pragma unroll 8
-        for (int i = 0; i < count; ++i) nucleus.Add(ValueOf(OrderIn(memory.sorted[i])));
+        for (int i = 0; i < count; ++i) nucleus.Add(ValueIn(memory.sorted[i]));
         progress.Alias() = nucleus;
       }
       __syncthreads();

@@ -2,13 +2,54 @@
 
 #include <algorithm>
 #include <cctype>
+#include <iterator>
 #include <sstream>
 
 namespace fd {
 
+namespace {
+
+std::vector<std::string> Words(std::string text) {
+  std::replace_if(text.begin(), text.end(), [](char c) { return c == '[' || c == ']' || c == ','; }, ' ');
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>(stream), {}};
+}
+
+}  // namespace
+
 std::deque<Declaration>& Declarations() {
   static std::deque<Declaration> declarations;
   return declarations;
+}
+
+bool Declaration::IsAliased(const Param& param) const {
+  // A static graph drops an op without outputs, so one that only has effects outside aliases its first input.
+  const bool writes = std::any_of(params.begin(), params.end(), [](const Param& any) { return any.written; });
+  return param.written || (!writes && results.empty() && &param == &params.front());
+}
+
+Param& Declaration::Find(const std::string& param_name) {
+  for (Param& param : params) {
+    if (param.name == param_name) return param;
+  }
+  throw std::logic_error(EntryName() + " has no argument " + param_name);
+}
+
+Param& Declaration::Put(const Param& param) {
+  for (Param& known : params) {
+    if (known.name == param.name) return known = param;
+  }
+  return params.emplace_back(param);
+}
+
+void Declaration::Keep(const char* names) {
+  std::vector<Param> kept;
+  for (const std::string& word : Words(names)) kept.push_back(Find(word));
+  params = kept;
+}
+
+void Declaration::Drop(const char* names) {
+  for (const std::string& word : Words(names)) params.erase(params.begin() + (&Find(word) - params.data()));
 }
 
 int Declaration::Symbol(const std::string& symbol) {
@@ -22,13 +63,12 @@ Param Declaration::Describe(Param param, const char* param_name, const char* sha
   param.name = param_name;
   param.shape = shape;
   param.meaning = meaning;
-  std::string words = shape;
-  std::replace_if(words.begin(), words.end(), [](char c) { return c == '[' || c == ']' || c == ','; }, ' ');
-  std::istringstream stream(words);
-  for (std::string word; stream >> word;) {
+  for (std::string word : Words(shape)) {
     Axis axis;
     axis.at_least = word.rfind(">=", 0) == 0;
     if (axis.at_least) word.erase(0, 2);
+    axis.omissible = word.back() == '?';
+    if (axis.omissible) word.pop_back();
     const size_t plus = word.find('+');
     if (std::isdigit(word[0])) {
       axis.offset = std::stoll(word);

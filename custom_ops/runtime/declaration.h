@@ -18,13 +18,17 @@ constexpr size_t kMaxParams = 32;
 constexpr size_t kMaxSymbols = 24;
 constexpr size_t kMaxOpBytes = 1024;
 
-enum class Kind : uint8_t { kSpan, kRows, kCell, kInt, kBool };
+enum class Kind : uint8_t { kSpan, kRows, kCube, kCell, kInt, kBool };
 
-// One axis of a declared shape: "B", "B+1", ">=B" or "1".
+// Which FastDeploy's meaning a form has, where a call cannot show it.
+enum class Version : uint8_t { kAny, kEarlier, kLater };
+
+// One axis of a declared shape: "B", "B+1", ">=B" or "1". A first axis "N?" may be left out, and is then 1.
 struct Axis {
   int symbol = -1;  // Index into Declaration::symbols, or -1 for a constant.
   int64_t offset = 0;
   bool at_least = false;
+  bool omissible = false;
 };
 
 // An argument or a result, and the field of the op's struct that receives it.
@@ -38,6 +42,7 @@ struct Param {
   size_t field = 0;
   bool written = false;
   bool optional = false;
+  bool returned = false;
   int64_t lowest = INT64_MIN;
   int64_t highest = INT64_MAX;
 
@@ -50,16 +55,29 @@ struct Extent {
   std::function<int64_t(const void* op, const Device& device)> compute;
 };
 
+// One form of an op. The form that has no label is FastDeploy 2.3's.
 struct Declaration {
   std::string name;
+  std::string label;
+  Version version = Version::kAny;
+  bool host_only = false;
   std::string doc;
   std::vector<std::string> symbols;
   std::vector<Param> params;
   std::vector<Param> results;
   std::vector<Extent> extents;
+  std::vector<size_t> raised_flags;
   void (*construct)(void* op);
   void (*run)(const void* op, const Device& device);
 
+  std::string EntryName() const { return label.empty() ? name : name + "__" + label; }
+  // Whether the registered op has an output that aliases the argument.
+  bool IsAliased(const Param& param) const;
+
+  Param& Find(const std::string& param_name);
+  Param& Put(const Param& param);
+  void Keep(const char* names);
+  void Drop(const char* names);
   int Symbol(const std::string& symbol);
   Param Describe(Param field, const char* name, const char* shape, const char* meaning);
 };
@@ -83,6 +101,10 @@ Param FieldOfType(const Span<T>&) {
 template <typename T>
 Param FieldOfType(const Rows<T>&) {
   return TensorField<T>(Kind::kRows);
+}
+template <typename T>
+Param FieldOfType(const Cube<T>&) {
+  return TensorField<T>(Kind::kCube);
 }
 template <typename T>
 Param FieldOfType(const Cell<T>&) {
@@ -110,23 +132,72 @@ class Declare {
     op_->run = [](const void* op, const Device& device) { static_cast<const Op*>(op)->Run(device); };
   }
 
+  // Starts from a copy of another declaration of the same struct.
+  Declare(const Declare& base, const char* name, const char* label)
+      : op_(&Declarations().emplace_back(*base.op_)) {
+    op_->name = name;
+    op_->label = label;
+  }
+
   Declare& Doc(const char* text) {
     op_->doc = text;
     return *this;
   }
 
-  // The next argument. A tensor's `shape` reads like "[>=B, V]"; an integer's is a symbol or empty.
-  // The first exact use of a symbol sets it, and all other uses are checked against that.
+  // The next argument, or a new meaning for one of that name. A tensor's `shape` reads like "[>=B, V]"; an
+  // integer's is a symbol or empty. The first exact use of a symbol sets it, and all other uses are checked
+  // against that.
   template <typename Field, typename Owner>
   Declare& Arg(const char* name, Field Owner::* field, const char* shape = "", const char* meaning = "") {
-    op_->params.push_back(op_->Describe(Locate<Field>(field), name, shape, meaning));
+    last_ = &op_->Put(op_->Describe(Locate<Field>(field), name, shape, meaning));
     return *this;
   }
 
   // Bounds the integer argument before it.
   Declare& Range(int64_t lowest, int64_t highest = INT64_MAX) {
-    op_->params.back().lowest = lowest;
-    op_->params.back().highest = highest;
+    last_->lowest = lowest;
+    last_->highest = highest;
+    return *this;
+  }
+
+  // Lets the tensor argument before it be None.
+  Declare& OrNone() {
+    last_->optional = true;
+    return *this;
+  }
+
+  // An eager call returns this argument, or with no name all that it writes, in place of None.
+  Declare& Returns(const char* name = nullptr) {
+    for (Param& param : op_->params) param.returned = name ? param.name == name : param.written;
+    return *this;
+  }
+
+  Declare& HostOnly() {
+    op_->host_only = true;
+    return *this;
+  }
+
+  // The whole argument list of a form, by name.
+  Declare& Takes(const char* names) {
+    op_->Keep(names);
+    return *this;
+  }
+
+  Declare& Without(const char* names) {
+    op_->Drop(names);
+    return *this;
+  }
+
+  // Sets a flag of the struct that no argument reaches.
+  template <typename Owner>
+  Declare& Sets(bool Owner::* flag) {
+    op_->raised_flags.push_back(Locate<bool>(flag).field);
+    return *this;
+  }
+
+  // The form applies only while the version switch says so, and then takes precedence.
+  Declare& For(Version version) {
+    op_->version = version;
     return *this;
   }
 
@@ -155,9 +226,20 @@ class Declare {
   }
 
   Declaration* op_;
+  Param* last_ = nullptr;
 };
 
 }  // namespace fd
 
 // Declares the op `name`, implemented by the struct `Op`. Paddle knows it as `fdops_<name>`.
 #define PD_BUILD_STATIC_OP(name, Op) [[maybe_unused]] const auto declared_##name = ::fd::Declare<Op>(#name)
+
+// Declares another op on the struct of `base`, starting from its arguments.
+#define FD_BUILD_OP_LIKE(name, base)            \
+  [[maybe_unused]] const auto declared_##name = \
+      std::decay_t<decltype(declared_##base)>(declared_##base, #name, "")
+
+// Declares the form that `name` has in another FastDeploy release, starting from its 2.3 arguments.
+#define FD_BUILD_FORM(name, label)                        \
+  [[maybe_unused]] const auto declared_##name##_##label = \
+      std::decay_t<decltype(declared_##name)>(declared_##name, #name, #label)

@@ -8,6 +8,12 @@
 
 namespace fd {
 
+void Device::CheckCanWait(const char* argument) const {
+  if (!IsCapturing()) return;
+  throw ArgumentError(argument, "no transfer to the host while a CUDA graph is captured",
+                      "a call that needs one");
+}
+
 #ifdef __CUDACC__
 
 namespace {
@@ -57,10 +63,7 @@ bool Device::IsCapturing() const {
 }
 
 void Device::CopyToHost(const char* argument, void* to, const void* from, size_t bytes) const {
-  if (IsCapturing()) {
-    throw ArgumentError(argument, "no transfer to the host while a CUDA graph is captured",
-                        "a place that needs one");
-  }
+  CheckCanWait(argument);
   const ReleasedInterpreter released;
   CheckCuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream_)));
   CheckCuda(cudaStreamSynchronize(static_cast<cudaStream_t>(stream_)));

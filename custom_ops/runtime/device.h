@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "runtime/views.h"
 
@@ -11,6 +12,12 @@ struct GpuTraits {
   int multiprocessors = 0;
   // Thread-block clusters and dependent launches need code compiled for sm_90 or later.
   bool has_clusters = false;
+};
+
+// A position in one of Paddle's random generators.
+struct Seed {
+  uint64_t key;
+  uint64_t offset;
 };
 
 class Device {
@@ -35,7 +42,21 @@ class Device {
     return value;
   }
 
-  // Copies after all queued work and waits. `argument` is blamed if a graph is being captured.
+  template <typename T>
+  std::vector<T> Read(const char* argument, Span<const T> values) const {
+    if (!is_gpu()) return {values.data, values.data + values.size};
+    std::vector<T> copy(values.size);
+    CopyToHost(argument, copy.data(), values.data, values.size * sizeof(T));
+    return copy;
+  }
+
+  // Takes `count` numbers from the generator that `paddle.seed` governs for this device.
+  virtual Seed NextSeed(uint64_t count) const = 0;
+
+  // Refuses, in the name of `argument`, a call that must wait for the GPU while a graph is captured.
+  void CheckCanWait(const char* argument) const;
+
+  // Copies after all queued work, and waits.
   void CopyToHost(const char* argument, void* to, const void* from, size_t bytes) const;
 
  protected:

@@ -12,4 +12,11 @@ class ArgumentError : public std::invalid_argument {
       : std::invalid_argument("argument '" + argument + "': expected " + expected + ", got " + got) {}
 };
 
+// For a tensor that OwnOrShared reads.
+inline void CheckOwnOrShared(const char* argument, int64_t rows, int64_t slots) {
+  if (rows == 1 || rows >= slots) return;
+  throw ArgumentError(argument, "one row for all slots, or a row for each of " + std::to_string(slots),
+                      std::to_string(rows) + " rows");
+}
+
 }  // namespace fd

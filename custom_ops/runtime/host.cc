@@ -3,10 +3,9 @@
 #include <pthread.h>
 #include <sched.h>
 
-#include <cstdlib>
 #include <exception>
 
-#include "runtime/errors.h"
+#include "runtime/environment.h"
 #include "runtime/types.h"
 
 namespace fd {
@@ -22,16 +21,9 @@ bool forked_after_threads = false;
 int ReadThreadLimit() {
   // OpenMP's workers do not survive a fork, and a child that asks for them waits forever.
   pthread_atfork(nullptr, nullptr, [] { forked_after_threads = true; });
-  if (const char* text = std::getenv("FASTDEPLOY_OPS_NUM_THREADS"); text && *text) {
-    char* end;
-    const long threads = std::strtol(text, &end, 10);
-    if (*end == '\0' && threads >= 1 && threads <= kThreadCap) return threads;
-    throw std::invalid_argument("FASTDEPLOY_OPS_NUM_THREADS: expected an integer from 1 to " +
-                                std::to_string(kThreadCap) + ", got '" + text + "'");
-  }
   cpu_set_t usable;
-  if (sched_getaffinity(0, sizeof(usable), &usable) != 0) return kDefaultThreadCap;
-  return Min(CPU_COUNT(&usable), kDefaultThreadCap);
+  const int cores = sched_getaffinity(0, sizeof(usable), &usable) == 0 ? CPU_COUNT(&usable) : kThreadCap;
+  return IntegerVariable("FASTDEPLOY_OPS_NUM_THREADS", Min(cores, kDefaultThreadCap), 1, kThreadCap);
 }
 
 }  // namespace

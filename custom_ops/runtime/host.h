@@ -18,11 +18,15 @@ class ReleasedInterpreter {
  public:
   ReleasedInterpreter();
   ReleasedInterpreter(const ReleasedInterpreter&) = delete;
-  ~ReleasedInterpreter();
+  // Python ends a daemon thread from here, by unwinding, when the process exits.
+  ~ReleasedInterpreter() noexcept(false);
 
  private:
   void* thread_state_;
 };
+
+// Runs Python's handlers for pending signals, and throws what they raise. The binding defines it.
+void HandleSignals();
 
 // Covers [0, count) with calls of `range(begin, end)`, on several threads if they would be kept busy.
 void ParallelRanges(int64_t count, int64_t bytes_per_item,

@@ -20,6 +20,13 @@ struct Plus {
   }
 };
 
+struct Larger {
+  template <typename T>
+  FD_HD T operator()(const T& a, const T& b) const {
+    return Max(a, b);
+  }
+};
+
 template <typename T>
 struct Prefix {
   T before;  // Over the members of lower rank.
@@ -90,7 +97,8 @@ struct BlockTeam {
 
 // Calls `visit(i, sum of length(j) for j < i, length(i))` for each i below `count`. Returns the whole sum.
 template <typename Team, typename Length, typename Visit>
-FD_HD auto ScanEach(const Team& team, int64_t count, const Length& length, const Visit& visit) {
+FD_HD auto ScanEach(const Team& team, int64_t count, const Length& length, const Visit& visit)
+    -> decltype(length(0)) {
   using T = decltype(length(int64_t{}));
   T total{};
   for (int64_t first = 0; first < count; first += Team::kSize) {
@@ -105,7 +113,7 @@ FD_HD auto ScanEach(const Team& team, int64_t count, const Length& length, const
 
 // The sum of `term(i)` for i below `count`, for every member.
 template <typename Team, typename Term>
-FD_HD auto SumEach(const Team& team, int64_t count, const Term& term) {
+FD_HD auto SumEach(const Team& team, int64_t count, const Term& term) -> decltype(term(0)) {
   decltype(term(int64_t{})) sum{};
 #ifdef __CUDA_ARCH__
 #pragma unroll 4

@@ -85,6 +85,29 @@ FD_HD float ToFloat(Half value) {
 #endif
 }
 
+// Rounds to the nearest value, ties to even.
+template <typename T>
+FD_HD T FromFloat(float value) {
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<T, Half>) return {__half_as_ushort(__float2half_rn(value))};
+    return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
+#else
+    const uint32_t bits = BitCast<uint32_t>(value), magnitude = bits & 0x7fffffffu;
+    uint32_t rounded = (magnitude + 0x7fffu + (magnitude >> 16 & 1)) >> 16;
+    if constexpr (std::is_same_v<T, Half>) {
+      const uint32_t normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1)) >> 13;
+      // Adding 0.5 leaves a subnormal's bits, rounded, at the low end of the sum.
+      const uint32_t subnormal = BitCast<uint32_t>(BitCast<float>(magnitude) + 0.5f) - (126u << 23);
+      rounded = magnitude < (113u << 23) ? subnormal : (normal < 0x7c00u ? normal : 0x7c00u);
+    }
+    return {static_cast<uint16_t>(magnitude > 0x7f800000u ? 0x7fffu : (bits >> 16 & 0x8000u) | rounded)};
+#endif
+  }
+}
+
 template <typename A, typename B>
 FD_HD constexpr std::common_type_t<A, B> Min(A a, B b) {
   return b < a ? b : a;
@@ -97,6 +120,8 @@ FD_HD constexpr std::common_type_t<A, B> Max(A a, B b) {
 FD_HD constexpr int64_t Clamp(int64_t value, int64_t low, int64_t high) { return Max(Min(value, high), low); }
 FD_HD constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 FD_HD constexpr bool InRange(int64_t index, int64_t size) { return 0 <= index && index < size; }
+// Limits a counter from tensor contents, so that sums of a few of them cannot overflow.
+FD_HD constexpr int64_t Bounded(int64_t value) { return Clamp(value, -(int64_t{1} << 60), int64_t{1} << 60); }
 FD_HD constexpr int32_t SaturateToInt32(int64_t value) {
   return static_cast<int32_t>(Clamp(value, INT32_MIN, INT32_MAX));
 }

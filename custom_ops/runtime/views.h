@@ -8,10 +8,10 @@ namespace fd {
 // A vector, given as [n] or [n, 1].
 template <typename T>
 struct Span {
-  using Element = T;
   T* data = nullptr;
   int64_t size = 0;
   DType dtype = {};
+  bool given = false;  // False for None, and for an argument that this form of the op lacks.
 
   FD_HD T& operator[](int64_t index) const { return data[index]; }
   // For indices that come from tensor contents: reads outside give `otherwise`, writes are dropped.
@@ -23,6 +23,11 @@ struct Span {
   FD_HD void Set(int64_t index, U value) const {
     if (InRange(index, size)) data[index] = static_cast<T>(value);
   }
+  // The part of [first, first + count) that exists.
+  FD_HD Span Part(int64_t first, int64_t count = INT64_MAX) const {
+    if (!InRange(first, size)) return {data, 0, dtype};
+    return {data + first, Clamp(count, 0, size - first), dtype};
+  }
   template <typename U>
   FD_HD Span<U> As() const {
     return {reinterpret_cast<U*>(data), size, dtype};
@@ -32,12 +37,12 @@ struct Span {
 // A matrix whose rows are contiguous. Only a read-only one can have `stride != width`.
 template <typename T>
 struct Rows {
-  using Element = T;
   T* data = nullptr;
   int64_t count = 0;
   int64_t width = 0;
   int64_t stride = 0;
   DType dtype = {};
+  bool given = false;
 
   FD_HD Span<T> operator[](int64_t row) const { return {data + row * stride, width, dtype}; }
   template <typename U>
@@ -46,10 +51,26 @@ struct Rows {
   }
 };
 
+// A contiguous stack of matrices.
+template <typename T>
+struct Cube {
+  T* data = nullptr;
+  int64_t count = 0;
+  int64_t rows = 0;
+  int64_t width = 0;
+
+  FD_HD Rows<T> operator[](int64_t index) const { return {data + index * rows * width, rows, width, width}; }
+};
+
+// The slot's entry of a tensor that has one for each slot, or a single one for all.
+template <typename View>
+FD_HD auto OwnOrShared(const View& view, int64_t slot) {
+  return view[view.count == 1 ? 0 : slot];
+}
+
 // One element that may be on the host although the op runs on a GPU. See Device::Read.
 template <typename T>
 struct Cell {
-  using Element = T;
   T* data = nullptr;
   bool on_gpu = false;
 };

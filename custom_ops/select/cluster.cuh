@@ -3,7 +3,7 @@
 #pragma once
 #ifdef __CUDACC__
 
-#include "runtime/kernel.cuh"
+#include "runtime/team.h"
 
 namespace fd {
 
@@ -48,6 +48,18 @@ struct Cluster {
     __syncthreads();
   }
 
+  // The same, for what the blocks wrote to each other's shared memory.
+  FD_DEVICE void SyncRemoteWrites() const {
+#if __CUDA_ARCH__ >= 900
+    if (size > 1) {
+      __cluster_barrier_arrive();
+      __cluster_barrier_wait();
+      return;
+    }
+#endif
+    __syncthreads();
+  }
+
   // A block may neither exit nor reuse shared memory that others still read. Each thread calls
   // DoneReading once it holds the values, and AwaitReaders as late as it can.
   FD_DEVICE void DoneReading() const {
@@ -63,11 +75,34 @@ struct Cluster {
 
   // The same shared variable in the block of rank `block`.
   template <typename T>
-  FD_DEVICE const T& In(int block, const T& variable) const {
+  FD_DEVICE T& In(int block, T& variable) const {
 #if __CUDA_ARCH__ >= 900
-    if (size > 1) return *static_cast<const T*>(__cluster_map_shared_rank(&variable, block));
+    if (size > 1) return *static_cast<T*>(__cluster_map_shared_rank(&variable, block));
 #endif
     return variable;
+  }
+
+  // Combines one value from each thread, in a fixed order, for every thread.
+  template <typename T, typename Combine = Plus>
+  FD_DEVICE T Reduce(T value, Combine combine = {}) const {
+    __shared__ T of_block;
+    value = BlockTeam<kRowThreads>{}.Reduce(value, combine);
+    if (size == 1) return value;
+    if (threadIdx.x == 0) of_block = value;
+    Sync();
+    __shared__ T of_cluster;
+    if (threadIdx.x == 0) {
+      T values[kMaxCluster];
+      FD_UNROLL
+      for (int block = 0; block < kMaxCluster; ++block) values[block] = In(min(block, size - 1), of_block);
+      FD_UNROLL
+      for (int block = 1; block < kMaxCluster; ++block) {
+        if (block < size) values[0] = combine(values[0], values[block]);
+      }
+      of_cluster = values[0];
+    }
+    Sync();
+    return of_cluster;
   }
 };
 

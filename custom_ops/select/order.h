@@ -49,7 +49,11 @@ FD_HD float ValueOf(Order order) {
 
 FD_HD Key MakeKey(Order order, uint32_t position) { return Key{order} << 32 | ~position; }
 FD_HD Order OrderIn(Key key) { return key >> 32; }
+FD_HD float ValueIn(Key key) { return ValueOf(OrderIn(key)); }
 FD_HD uint32_t PositionIn(Key key) { return ~static_cast<uint32_t>(key); }
+
+// The float32 before a positive one: `x > Before(y)` means `x >= y`.
+FD_HD float Before(float positive) { return BitCast<float>(BitCast<uint32_t>(positive) - 1); }
 
 inline void CheckRowWidth(const char* argument, int64_t width) {
   if (width <= kMaxRowWidth) return;

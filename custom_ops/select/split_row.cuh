@@ -68,15 +68,30 @@ template <typename T>
 class SplitRow {
  public:
   static constexpr int kPackSize = Pack<T>::kSize;
+  static constexpr int kNoPack = -1;
 
-  FD_DEVICE SplitRow(Span<const T> row, RowSplit split)
+  FD_DEVICE SplitRow(Span<const T> row, RowSplit split) : SplitRow(row, split, split.cluster.rank()) {}
+
+  FD_DEVICE SplitRow(Span<const T> row, RowSplit split, int slice)
       : cluster(split.cluster),
         begin_(reinterpret_cast<uintptr_t>(row.data) % 16 / sizeof(T)),
         end_(begin_ + row.size),
         origin_(row.data - begin_),
-        slice_begin(cluster.rank() * split.slice_packs),
+        slice_begin(slice * split.slice_packs),
         slice_end(min(slice_begin + split.slice_packs, (end_ + kPackSize - 1) / kPackSize)) {}
 
+  // The slice from its pack `index` on, which must be a whole number of turns into it.
+  FD_DEVICE SplitRow From(int index) const {
+    SplitRow rest = *this;
+    rest.slice_begin = index;
+    return rest;
+  }
+
+  FD_DEVICE const void* AddressOf(int index) const { return origin_ + index * kPackSize; }
+  FD_DEVICE int PositionOf(int token) const { return token + begin_; }
+  FD_DEVICE bool InSlice(uint32_t position) const {
+    return slice_begin <= position / kPackSize && position / kPackSize < slice_end;
+  }
   FD_DEVICE bool Holds(uint32_t position) const { return begin_ <= position && position < end_; }
   FD_DEVICE int TokenAt(uint32_t position) const { return position - begin_; }
   FD_DEVICE bool IsWhole(int index) const {
@@ -84,6 +99,29 @@ class SplitRow {
   }
 
   FD_DEVICE Pack<T> Load(int index) const { return IsWhole(index) ? LoadWhole(index) : LoadEdge(index); }
+
+  // Starts the slice's first `turns` x 64 KiB on their way to L2, while the block waits for something else.
+  FD_DEVICE void PrefetchStart(int turns = 1) const {
+    constexpr int kPacksPerLine = 8;
+    for (int turn = 0; turn < turns; ++turn) {
+      const int index = slice_begin + (turn * kRowThreads + threadIdx.x) * kPacksPerLine;
+      if (index < slice_end) Prefetch(index);
+    }
+  }
+
+  // Writes a pack to the same tokens of `to`, another row of this width or this one.
+  FD_DEVICE void Store(T* to, int index, const Pack<T>& pack) const {
+    T* const first = to - begin_ + index * kPackSize;
+    if (IsWhole(index) && reinterpret_cast<uintptr_t>(to - begin_) % 16 == 0) {
+      // The compiler would split a plain assignment into words.
+      __stwb(reinterpret_cast<uint4*>(first), BitCast<uint4>(pack));
+    } else if (index != kNoPack) {
+      FD_UNROLL
+      for (int j = 0; j < kPackSize; ++j) {
+        if (Holds(index * kPackSize + j)) first[j] = pack.at[j];
+      }
+    }
+  }
 
   // Calls `visit(pack, index)` for this thread's packs, in ascending order.
   template <typename Visit>
@@ -94,7 +132,7 @@ class SplitRow {
     }
   }
 
-  // The same at full speed. To stay free of branches it also visits a few packs of NaN that do not exist.
+  // The same at full speed. To stay free of branches it also visits a few packs of NaN, at index kNoPack.
   template <int kInFlight = 10, typename Visit>
   FD_DEVICE void StreamPacks(const Visit& visit) const {
     const int whole_end = min(slice_end, end_ / kPackSize);
@@ -113,7 +151,9 @@ class SplitRow {
         loaded[j] = j * kRowThreads < left ? words[j * kRowThreads] : uint4{~0u, ~0u, ~0u, ~0u};
       }
       FD_UNROLL
-      for (int j = 0; j < kInFlight; ++j) visit(BitCast<Pack<T>>(loaded[j]), index + j * kRowThreads);
+      for (int j = 0; j < kInFlight; ++j) {
+        visit(BitCast<Pack<T>>(loaded[j]), j * kRowThreads < left ? index + j * kRowThreads : kNoPack);
+      }
     };
     constexpr int kBatch = kInFlight * kRowThreads;
     const int lane = threadIdx.x % kWarp;  // A warp leaves the loop as one.
@@ -161,7 +201,7 @@ class SplitRow {
 
  private:
   FD_DEVICE void Prefetch(int index) const {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(origin_ + index * kPackSize));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(AddressOf(index)));
   }
 
   FD_DEVICE Pack<T> LoadWhole(int index) const {
@@ -183,7 +223,7 @@ class SplitRow {
   const T* const origin_;
 
  public:
-  const int slice_begin, slice_end;
+  int slice_begin, slice_end;
 };
 
 }  // namespace fd

@@ -30,6 +30,11 @@ struct alignas(16) SelectionMemory {
   int found_count;
 };
 
+struct Selection {
+  int count;
+  Key floor;
+};
+
 // What one thread remembers of its packs: the first best one, and the largest entry in the others.
 template <typename T>
 struct PackSummary {
@@ -93,14 +98,22 @@ FD_DEVICE PackSummary<T> Summarize(const SplitRow<T>& row) {
 // Warps that a step does not need go straight to the next barrier.
 namespace detail {
 
-FD_DEVICE int CountLarger(const Key* keys, int even_count, Key key) {
+FD_DEVICE int CountLarger(const Key* keys, int pair, Key key) {
+  const ulonglong2 both = reinterpret_cast<const ulonglong2*>(keys)[pair];
+  return (both.x > key) + (both.y > key);
+}
+
+// For a short list, counting each key's betters takes one step where a merge sort takes nine.
+FD_DEVICE void RankSort(SelectionMemory& memory, int count) {
+  const int lane_bits = count <= kRowThreads / 16 ? 4 : count <= kRowThreads / 4 ? 2 : 1;
+  const int lanes = 1 << lane_bits, i = threadIdx.x >> lane_bits, lane = threadIdx.x & (lanes - 1);
+  if ((threadIdx.x / kWarp * kWarp) >> lane_bits >= count) return;
+  const Key key = memory.unsorted[min(i, count - 1)];
   int larger = 0;
 #pragma unroll 4
-  for (int i = 0; i < even_count / 2; ++i) {
-    const ulonglong2 pair = reinterpret_cast<const ulonglong2*>(keys)[i];
-    larger += (pair.x > key) + (pair.y > key);
-  }
-  return larger;
+  for (int pair = lane; 2 * pair < count; pair += lanes) larger += CountLarger(memory.unsorted, pair, key);
+  for (int step = 1; step < lanes; step *= 2) larger += __shfl_xor_sync(kAllLanes, larger, step);
+  if (i < count && lane == 0) memory.sorted[larger] = key;
 }
 
 static __device__ __noinline__ void MergeSort(SelectionMemory& memory, int count) {
@@ -145,9 +158,12 @@ FD_DEVICE Key FloorFrom(Key own, int k, Cluster cluster, SelectionMemory& memory
     }
     memory.unsorted[threadIdx.x] = best;
     __syncwarp();
-    if (CountLarger(memory.unsorted + warp * kWarp, kWarp, best) == (k - 1) >> warp_bits) {
+    int larger[4] = {};  // Separate sums do not wait for each other.
+    FD_UNROLL
+    for (int pair = 0; pair < kWarp / 2; ++pair)
+      larger[pair % 4] += CountLarger(memory.unsorted + warp * kWarp, pair, best);
+    if (larger[0] + larger[1] + larger[2] + larger[3] == (k - 1) >> warp_bits)
       memory.warp_floors[warp] = best;
-    }
   }
   __syncthreads();
   STAMP(4);
@@ -164,7 +180,7 @@ FD_DEVICE void Find(const SplitRow<T>& row, const PackSummary<T>& summary, Key f
   constexpr int kSize = Pack<T>::kSize;
   const auto append = [&](const Pack<T>& pack, int index) {
     // Comparing floats first spares most entries their keys. NaN passes.
-    const float lowest = ValueOf(OrderIn(floor));
+    const float lowest = ValueIn(floor);
     unsigned passing = 0;
     FD_UNROLL
     for (int j = 0; j < kSize; ++j) passing |= unsigned{!(ToFloat(pack.at[j]) < lowest)} << j;
@@ -212,10 +228,8 @@ FD_DEVICE int MergeFound(Cluster cluster, SelectionMemory& memory) {
   const int count = total;
   if (count > kMaxSelected) {
     MergeSort(memory, min(count, kKeyCapacity));
-  } else if (threadIdx.x < count) {
-    // For a short list, counting each key's betters takes one step where a merge sort takes nine.
-    const Key key = memory.unsorted[threadIdx.x];
-    memory.sorted[CountLarger(memory.unsorted, count + 1, key)] = key;
+  } else {
+    RankSort(memory, count);
   }
   cluster.AwaitReaders();
   __syncthreads();
@@ -223,28 +237,50 @@ FD_DEVICE int MergeFound(Cluster cluster, SelectionMemory& memory) {
   return count;
 }
 
-}  // namespace detail
-
-// Leaves the keys below `ceiling` in every block's `memory.sorted`, largest first, and returns their
-// number: at least `k`, if the row has as many. `k` is from 1 to kMaxSelected.
-template <typename T>
-FD_DEVICE int SelectLargest(const SplitRow<T>& row, const PackSummary<T>& summary, int k, Key ceiling,
-                            SelectionMemory& memory) {
+// Sorts the keys in [floor, ceiling), where `adjust` turns a key that `k` entries reach into the floor.
+template <typename T, typename Adjust>
+FD_DEVICE Selection Select(const SplitRow<T>& row, const PackSummary<T>& summary, int k, Key ceiling,
+                           SelectionMemory& memory, const Adjust& adjust) {
   // The pack's last position makes this a lower bound. A thread without entries needs a distinct key too.
   const Key own =
       summary.best ? MakeKey(summary.best, (summary.best_index + 1) * Pack<T>::kSize - 1) : Key{threadIdx.x};
   if (threadIdx.x == 0) memory.found_count = 0;
-  Key floor = max(detail::FloorFrom(own, k, row.cluster, memory), kLowestKey);
+  Key floor = adjust(FloorFrom(own, k, row.cluster, memory));
   while (true) {
-    detail::Find(row, summary, floor, ceiling, memory);
+    Find(row, summary, floor, ceiling, memory);
     STAMP(5);
-    const int count = detail::MergeFound(row.cluster, memory);
-    if (count <= kKeyCapacity) return count;
+    const int count = MergeFound(row.cluster, memory);
+    if (count <= kKeyCapacity) return {count, floor};
     // The large entries crowd into a few groups. Those that fitted give a higher floor.
-    floor = memory.sorted[k - 1];
+    floor = adjust(memory.sorted[k - 1]);
     if (threadIdx.x == 0) memory.found_count = 0;
     __syncthreads();
   }
+}
+
+}  // namespace detail
+
+// Leaves the largest `k` keys below `ceiling`, or all if there are fewer, at the start of every block's
+// `memory.sorted`. `k` is from 1 to kMaxSelected.
+template <typename T>
+FD_DEVICE void SelectLargest(const SplitRow<T>& row, const PackSummary<T>& summary, int k, Key ceiling,
+                             SelectionMemory& memory) {
+  detail::Select(row, summary, k, ceiling, memory, [](Key key) { return max(key, kLowestKey); });
+}
+
+// Every entry above `bound`, which is not negative, is among the first `count` of `memory.sorted`.
+struct EntriesAbove {
+  int count;
+  float bound;
+};
+
+// Selects positive entries without splitting ties. If fewer than `k` are found, the k-th largest entry
+// equals the bound, or the bound is 0. `k` is from 1 to kMaxSelected - 1.
+FD_DEVICE EntriesAbove SelectAbove(const SplitRow<float>& row, const PackSummary<float>& summary, int k,
+                                   SelectionMemory& memory) {
+  const auto next_order = [](Key key) { return Key{max(OrderIn(key), kZeroOrder) + 1} << 32; };
+  const Selection selection = detail::Select(row, summary, k + 1, kNoCeiling, memory, next_order);
+  return {selection.count, ValueOf(OrderIn(selection.floor) - 1)};
 }
 
 }  // namespace fd

@@ -1,0 +1,112 @@
+"""Picks the form of an op that a call means, among those that FastDeploy's releases have had."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from paddle.base.data_feeder import convert_dtype
+
+from fastdeploy_ops._dispatch import Function, entry_points
+from fastdeploy_ops._library import declarations
+
+Form = dict[str, Any]
+_VERSIONS = ("earlier", "2.3", "later")
+_VARIABLE = "FASTDEPLOY_OPS_UPSTREAM_VERSION"
+_chosen: str | None = None
+
+
+def set_upstream_version(version: Literal["earlier", "2.3", "later"]) -> str:
+    """Choose the meaning of the calls that look the same in several FastDeploy releases.
+
+    The default is FASTDEPLOY_OPS_UPSTREAM_VERSION, or else "2.3". Returns the choice that held before.
+    """
+    global _chosen
+    previous = _version()
+    _chosen = _checked("set_upstream_version: argument 'version'", version)
+    _forms_taking.cache_clear()
+    return previous
+
+
+def _checked(source: str, version: str) -> str:
+    if version not in _VERSIONS:
+        raise ValueError(f"{source}: expected one of {', '.join(map(repr, _VERSIONS))}, got {version!r}")
+    return version
+
+
+def _version() -> str:
+    return _chosen or _checked(_VARIABLE, os.environ.get(_VARIABLE) or "2.3")
+
+
+def shown_as(names: str) -> Callable[[Function], Function]:
+    """Give a function of several forms the signature of its 2.3 form, for `help` and `inspect`."""
+
+    def decorate(function: Function) -> Function:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in names.split()])
+        function.__signature__ = signature  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+def call_form(op: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    form, values = choose_form(op, arguments, keywords)
+    return getattr(entry_points(), form["entry"])(*values)
+
+
+def choose_form(op: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Form, Sequence[Any]]:
+    """Go by argument count, then keywords, then dtypes. Returns the form and its arguments in order."""
+    forms = _forms_taking(op, len(arguments) + len(keywords))
+    if len(forms) == 1 and not keywords:
+        return forms[0], arguments
+    fitting = []
+    for form in forms:
+        names = _names(form)[len(arguments) :]
+        if keywords.keys() == set(names):
+            fitting.append((form, [*arguments, *(keywords[name] for name in names)]))
+    if not fitting:
+        signatures = " or ".join(dict.fromkeys(f"({', '.join(_names(form))})" for form in _forms_of(op)))
+        given = f"{len(arguments)} positional arguments and the keywords {sorted(keywords)}"
+        raise TypeError(f"{op}: expected {signatures}, got {given}")
+    if len(fitting) == 1:
+        return fitting[0]
+    # The closest form, not only an exact one, so that its checks can name a wrong dtype.
+    telling = _telling_positions(tuple(form["entry"] for form, _ in fitting))
+    return max(fitting, key=lambda fit: sum(_fits(fit[0]["params"][i], fit[1][i]) for i in telling))
+
+
+def _names(form: Form) -> list[str]:
+    return [param["name"] for param in form["params"]]
+
+
+def _forms_of(op: str) -> list[Form]:
+    return [form for form in declarations().values() if form["name"] == op]
+
+
+@functools.cache
+def _forms_taking(op: str, count: int) -> list[Form]:
+    """A form that belongs to the chosen version replaces the one with the same arguments."""
+    forms = [form for form in _forms_of(op) if len(form["params"]) == count]
+    versioned = [form for form in forms if form["version"] == _version()]
+    return versioned or [form for form in forms if not form["version"]]
+
+
+@functools.cache
+def _telling_positions(entries: tuple[str, ...]) -> list[int]:
+    """Up to three positions at which the forms' dtypes differ, so that one wrong dtype is outvoted."""
+    columns = zip(*(declarations()[entry]["params"] for entry in entries), strict=True)
+    return [i for i, params in enumerate(columns) if len({param["dtype"] for param in params}) > 1][:3]
+
+
+def _fits(param: Mapping[str, Any], value: Any) -> bool:
+    if not param["dtype"] or not hasattr(value, "dtype"):
+        return not param["dtype"] and isinstance(value, int)
+    return _dtype_name(value.dtype) in param["dtype"].replace(",", " ").split()
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    name = str(convert_dtype(dtype))
+    return "bfloat16" if name == "uint16" else name
