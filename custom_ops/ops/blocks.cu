@@ -22,11 +22,10 @@ struct ManageBlocks : BlockPool {
 
   FD_HD int64_t slots() const { return this_time.size; }
   FD_HD int64_t MostBlocks() const { return input_ids.width / block_size; }
-  FD_HD bool Finished(int64_t slot) const { return stop[slot] && !parked[slot]; }
+  FD_HD bool Finished(int64_t slot) const { return stop[slot] & !parked[slot]; }
   FD_HD bool Requests(int64_t slot) const {
-    const int64_t position = decoder[slot];
-    const bool feeds = this_time[slot] != 0;
-    return !Finished(slot) && feeds && Lacks(slot, position, block_size);
+    const bool feeds = this_time[slot] != 0, finished = Finished(slot);
+    return Lacks(slot, decoder[slot], block_size) & feeds & !finished;
   }
 
   template <typename Team>
@@ -34,8 +33,9 @@ struct ManageBlocks : BlockPool {
     int64_t free = Free(), waiting = Clamp(parked_count[0], 0, parked_stack.size);
     const auto requests = [&](int64_t slot) { return Requests(slot); };
     const auto finished = [&](int64_t slot) {
-      if (Finished(slot)) first_tokens[slot] = -1;
-      return Finished(slot);
+      const bool is_finished = Finished(slot);
+      if (is_finished) first_tokens[slot] = -1;
+      return is_finished;
     };
     int64_t wanted = Collect(team, slots(), free, finished, requests);
     while (wanted > free && Evict(team, free, wanted, waiting)) {

@@ -69,7 +69,6 @@ struct CandidatesKernel {
   FD_DEVICE void Run() const {
     __shared__ SelectionMemory memory;
     __shared__ cub::Uninitialized<Nucleus> progress;
-    STAMP(0);
     const int64_t row = split.cluster.index();
     const Span<const T> values = op.probs.As<const T>()[row];
     const SplitRow<T> slice(values, split);
@@ -84,7 +83,6 @@ struct CandidatesKernel {
     for (Key ceiling = kNoCeiling; length < wanted;) {
       const int first = length, count = min(wanted - first, kMaxSelected);
       const PackSummary<T> summary = first == 0 ? Summarize(slice) : SummarizeBelow(slice, ceiling);
-      STAMP(1);
       const T top_p = sums ? op.TopP<T>(row, padding_offset) : T{};
       SelectLargest(slice, summary, count, ceiling, memory);
       if (!kSeveralRounds && !writes) return;
@@ -108,7 +106,6 @@ struct CandidatesKernel {
       op.Write(row, column, 0, T{});
     }
     if (own == 0) op.lengths[row] = length;
-    STAMP(9);
   }
 };
 #endif

@@ -36,16 +36,13 @@ struct TopPKernel {
 
   FD_DEVICE void Run() const {
     __shared__ Sampler::Memory memory;
-    STAMP(0);
     const int64_t row = split.split.cluster.index();
     const ResidentRow slice(op.probs, split);
     const Filter filter = op.FilterOf(row);
     Sampler sampler(memory, random, row);
     slice.Await();
-    STAMP(1);
     const int token = filter.IsGreedy() ? LargestPositive(slice) : sampler.Draw(slice, filter, 0);
     if (threadIdx.x == 0 && slice.row.cluster.rank() == 0) op.tokens[row][0] = token;
-    STAMP(9);
   }
 };
 
@@ -91,7 +88,6 @@ struct TopKTopPKernel {
       Sampler::Memory sampler;
     } memory;
     __shared__ int drawn;
-    STAMP(0);
     const int64_t row = split.cluster.index();
     const SplitRow<float> slice(op.probs[row], split);
     const bool writes = threadIdx.x == 0 && split.cluster.rank() == 0;
@@ -102,7 +98,6 @@ struct TopKTopPKernel {
     if (filter.top_k < kMaxSelected && !filter.IsGreedy()) {
       const float uniform = threadIdx.x < kWarp ? random.Uniform(row, ~0u) : 0;
       const PackSummary<float> summary = SummarizeAbove(slice, 0, [](const Pack<float>&, int) {});
-      STAMP(1);
       const EntriesAbove selected = SelectAbove(slice, summary, filter.top_k, memory.selection);
       if (threadIdx.x < kWarp) {
         const Key* sorted = memory.selection.sorted;
@@ -112,7 +107,6 @@ struct TopKTopPKernel {
         if (writes && index != kUndecided) op.tokens[row][0] = slice.TokenAt(PositionIn(sorted[index]));
       }
       __syncthreads();
-      STAMP(9);
       if (drawn != kUndecided) return;
       if (selected.bound > 0) bound = Before(selected.bound);
     }

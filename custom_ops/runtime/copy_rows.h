@@ -22,8 +22,8 @@ FD_HD RowMove MoveIfBothExist(void* to, const void* from) { return {from ? to : 
 
 namespace detail {
 
-constexpr int kCopyThreads = 256;
 constexpr int64_t kGpuCopyChunk = 16 << 10, kCpuCopyChunk = 256 << 10;
+constexpr int kBytesPerCopyThread = 64;
 
 FD_HD void CopyChunk(const SoloTeam&, char* to, const char* from, int64_t bytes) {
 #ifndef __CUDA_ARCH__
@@ -34,7 +34,7 @@ FD_HD void CopyChunk(const SoloTeam&, char* to, const char* from, int64_t bytes)
 #ifdef __CUDACC__
 
 // Issues a thread's loads before its stores, which keeps enough bytes in flight.
-template <typename Word, int kBatch>
+template <int kCopyThreads, typename Word, int kBatch>
 FD_DEVICE void CopyWords(char* to, const char* from, int bytes) {
   const int count = bytes / sizeof(Word);
   for (int first = threadIdx.x; first < count; first += kBatch * kCopyThreads) {
@@ -52,11 +52,12 @@ FD_DEVICE void CopyWords(char* to, const char* from, int bytes) {
   }
 }
 
+template <int kCopyThreads>
 FD_DEVICE void CopyChunk(const BlockTeam<kCopyThreads>&, char* to, const char* from, int bytes) {
   const auto misfit = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes;
-  if (misfit % 16 == 0) return CopyWords<uint4, 4>(to, from, bytes);
-  if (misfit % 4 == 0) return CopyWords<uint32_t, 16>(to, from, bytes);
-  CopyWords<uint16_t, 16>(to, from, bytes);
+  if (misfit % 16 == 0) return CopyWords<kCopyThreads, uint4, 4>(to, from, bytes);
+  if (misfit % 4 == 0) return CopyWords<kCopyThreads, uint32_t, 16>(to, from, bytes);
+  CopyWords<kCopyThreads, uint16_t, 16>(to, from, bytes);
 }
 
 #endif
@@ -101,8 +102,11 @@ void CopyRows(const Device& device, int64_t slots, int64_t expected_rows, int64_
   const int64_t lanes = Clamp(CeilDiv(expected_rows, slots), 1, Max(4, 4096 / (slots * chunks)));
   const detail::CopyPiece<Plan> piece{plan, row_bytes, chunk_bytes, static_cast<uint32_t>(chunks),
                                       static_cast<uint32_t>(lanes)};
-  ForEachInTeams<detail::kCopyThreads>(device, slots * lanes * chunks, 2 * Min(chunk_bytes, row_bytes),
-                                       piece);
+  const int64_t pieces = slots * lanes * chunks, piece_bytes = 2 * Min(chunk_bytes, row_bytes);
+  // Smaller blocks for narrow rows keep as many bytes in flight.
+  constexpr int kThreads = detail::kGpuCopyChunk / detail::kBytesPerCopyThread;
+  if (2 * row_bytes <= chunk_limit) return ForEachInTeams<kThreads / 2>(device, pieces, piece_bytes, piece);
+  ForEachInTeams<kThreads>(device, pieces, piece_bytes, piece);
 }
 
 }  // namespace fd

@@ -14,10 +14,6 @@ constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 constexpr int kMaxGpus = 64;
 
-#ifndef STAMP
-#define STAMP(i)
-#endif
-
 void CheckCuda(cudaError_t status);
 
 // A Body has `kThreads`, `kBlocksPerSm` and a device method `Run()`.
@@ -50,11 +46,6 @@ void AllowAllSharedMemory() {
   CheckCuda(cudaFuncSetAttribute(Kernel<Body>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  shared_limit - static_cast<int>(kernel.sharedSizeBytes)));
   allowed[gpu] = true;
-}
-
-inline int Tune(const char* name, int otherwise) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : otherwise;
 }
 
 template <typename Body>

@@ -23,6 +23,12 @@ struct Span {
   FD_HD void Set(int64_t index, U value) const {
     if (InRange(index, size)) data[index] = static_cast<T>(value);
   }
+  // Starts to load an entry on the GPU, so that a later read of it waits less.
+  FD_HD void Prefetch([[maybe_unused]] int64_t index) const {
+#ifdef __CUDA_ARCH__
+    if (InRange(index, size)) asm volatile("prefetch.global.L1 [%0];" ::"l"(data + index));
+#endif
+  }
   // The part of [first, first + count) that exists.
   FD_HD Span Part(int64_t first, int64_t count = INT64_MAX) const {
     if (!InRange(first, size)) return {data, 0, dtype};

@@ -81,13 +81,11 @@ class RejectionSampler {
     slice.StreamPacks([&](const Pack<float>& pack, int) { own += SumAbove(pack, bound); });
     memory_.sums[0][threadIdx.x] = own;
     __syncthreads();
-    STAMP(2);
     const Cluster cluster = slice.row.cluster;
     for (int round = 1, sums_row = 0;; ++round) {
       Propose(slice, memory_.sums[sums_row], bound);
       if (!(memory_.total > 0 && memory_.total < INFINITY)) return LargestPositive(slice);
       Judge(slice, filter);
-      STAMP(8);
       for (int p = 0; p < kProposals; ++p) {
         const Proposal proposal = memory_.proposals[p];
         if (memory_.admitted[p]) {
@@ -164,9 +162,7 @@ class RejectionSampler {
       if (lane() == ChooseLane(own, Uniform(kLane)).lane) memory_.block_proposals[warp()] = proposal;
       if (threadIdx.x == 0) memory_.block_total = group.total;
     }
-    STAMP(3);
     cluster.Sync();
-    STAMP(4);
     if (warp() < kProposals) {
       const int block = min(lane(), cluster.size - 1);
       const float total = cluster.In(block, memory_.block_total);
@@ -176,7 +172,6 @@ class RejectionSampler {
       if (threadIdx.x == 0) memory_.total = choice.total;
     }
     __syncthreads();
-    STAMP(5);
   }
 
   template <typename Row>
@@ -201,7 +196,6 @@ class RejectionSampler {
       if constexpr (kCounts) memory_.counts[p][threadIdx.x] = larger[p].count;
     }
     __syncthreads();
-    STAMP(6);
     if (warp() < kProposals) {
       Mass of_block{WarpTeam{}.Reduce(SumOfGroup(memory_.sums[warp()])), 0};
       if constexpr (kCounts)
@@ -209,7 +203,6 @@ class RejectionSampler {
       if (lane() == 0) memory_.block_larger[warp()] = of_block;
     }
     cluster.Sync();
-    STAMP(7);
     if (threadIdx.x < kProposals) {
       Mass of_row{};
       FD_UNROLL

@@ -51,7 +51,6 @@ struct RowSplit {
   // As many blocks as find a multiprocessor to themselves, while each thread still gets a few loads.
   static RowSplit For(const Device& device, int64_t rows, int64_t row_bytes) {
     if (!device.traits().has_clusters) return {1, row_bytes};
-    if (Tune("T_C", 0)) return {Tune("T_C", 0), row_bytes};
     const int multiprocessors = device.traits().multiprocessors;
     for (const int blocks : {kMaxCluster, 4, 3, 2}) {
       // A cluster stays within one group of multiprocessors, so larger ones cannot reach them all.
@@ -100,13 +99,11 @@ class SplitRow {
 
   FD_DEVICE Pack<T> Load(int index) const { return IsWhole(index) ? LoadWhole(index) : LoadEdge(index); }
 
-  // Starts the slice's first `turns` x 64 KiB on their way to L2, while the block waits for something else.
-  FD_DEVICE void PrefetchStart(int turns = 1) const {
+  // Starts the slice's first 64 KiB on their way to L2, while the block waits for something else.
+  FD_DEVICE void PrefetchStart() const {
     constexpr int kPacksPerLine = 8;
-    for (int turn = 0; turn < turns; ++turn) {
-      const int index = slice_begin + (turn * kRowThreads + threadIdx.x) * kPacksPerLine;
-      if (index < slice_end) Prefetch(index);
-    }
+    const int index = slice_begin + threadIdx.x * kPacksPerLine;
+    if (index < slice_end) Prefetch(index);
   }
 
   // Writes a pack to the same tokens of `to`, another row of this width or this one.

@@ -138,7 +138,6 @@ FD_DEVICE Key FloorFrom(Key own, int k, Cluster cluster, SelectionMemory& memory
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   memory.sorted[threadIdx.x] = own;
   __syncthreads();
-  STAMP(2);
   Key best = 0;
   if (warp < warps) {
 #pragma unroll 4
@@ -148,7 +147,6 @@ FD_DEVICE Key FloorFrom(Key own, int k, Cluster cluster, SelectionMemory& memory
     memory.group_best[threadIdx.x] = best;
   }
   if (cluster.size > 1) cluster.Sync();
-  STAMP(3);
   if (warp < warps) {
     if (cluster.size > 1) {
       FD_UNROLL
@@ -166,7 +164,6 @@ FD_DEVICE Key FloorFrom(Key own, int k, Cluster cluster, SelectionMemory& memory
       memory.warp_floors[warp] = best;
   }
   __syncthreads();
-  STAMP(4);
   Key floor = memory.warp_floors[0];
 #pragma unroll 1
   for (int other = 1; other < warps; ++other) floor = min(floor, memory.warp_floors[other]);
@@ -205,7 +202,6 @@ FD_DEVICE int MergeFound(Cluster cluster, SelectionMemory& memory) {
   __shared__ int total;
   const int lane = threadIdx.x % kWarp, block = threadIdx.x / kWarp;
   cluster.Sync();
-  STAMP(6);
   if (block < cluster.size) {
     const int found = lane < cluster.size ? cluster.In(lane, memory.found_count) : 0;
     const Key first = cluster.In(block, memory.found[lane]);
@@ -223,7 +219,6 @@ FD_DEVICE int MergeFound(Cluster cluster, SelectionMemory& memory) {
   }
   __syncthreads();
   cluster.DoneReading();
-  STAMP(7);
 
   const int count = total;
   if (count > kMaxSelected) {
@@ -233,7 +228,6 @@ FD_DEVICE int MergeFound(Cluster cluster, SelectionMemory& memory) {
   }
   cluster.AwaitReaders();
   __syncthreads();
-  STAMP(8);
   return count;
 }
 
@@ -248,7 +242,6 @@ FD_DEVICE Selection Select(const SplitRow<T>& row, const PackSummary<T>& summary
   Key floor = adjust(FloorFrom(own, k, row.cluster, memory));
   while (true) {
     Find(row, summary, floor, ceiling, memory);
-    STAMP(5);
     const int count = MergeFound(row.cluster, memory);
     if (count <= kKeyCapacity) return {count, floor};
     // The large entries crowd into a few groups. Those that fitted give a higher floor.

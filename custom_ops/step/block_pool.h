@@ -46,9 +46,13 @@ struct BlockPool {
   FD_HD int64_t Collect(const Team& team, int64_t slots, int64_t& free, const Finished& finished,
                         const Requests& requests) const {
     const auto tally = [&](int64_t slot) {
-      const int64_t held = Held(slot).size;
-      return finished(slot) ? Tally{held, 0} : Tally{0, requests(slot)};
+      // All loads come before any branch, since the time goes to waiting for them.
+      const Span<int32_t> held = Held(slot);
+      const bool is_requesting = requests(slot), is_finished = finished(slot);
+      held.Prefetch(is_finished ? 0 : -1);
+      return is_finished ? Tally{held.size, 0} : Tally{0, is_requesting};
     };
+    free_list.Prefetch(free - 1 - team.rank());
     const Tally total = ScanEach(team, slots, tally, [&](int64_t slot, Tally before, Tally own) {
       if (own.blocks == 0) return;
       Push(Held(slot), free + before.blocks);
@@ -72,11 +76,12 @@ struct BlockPool {
   template <typename Team, typename Requests, typename Column>
   FD_HD void Grant(const Team& team, int64_t slots, int64_t& free, const Requests& requests,
                    const Column& column) const {
-    const auto wants = [&](int64_t slot) -> int64_t { return requests(slot); };
-    free -= ScanEach(team, slots, wants, [&](int64_t slot, int64_t before, int64_t own) {
+    const auto wants = [&](int64_t slot) -> int32_t { return requests(slot); };
+    free -= ScanEach(team, slots, wants, [&](int64_t slot, int32_t before, int32_t own) {
       if (own == 0) return;
+      const int64_t held = used[slot];
       tables[slot].Set(column(slot), free_list.Get(free - 1 - before, kNoBlock));
-      used[slot] = SaturateToInt32(used[slot] + int64_t{1});
+      used[slot] = SaturateToInt32(held + 1);
     });
     team.Sync();
   }

@@ -92,7 +92,6 @@ struct PenaltyKernel {
   Rows<T> logits;
   RowSplit split;
   uint32_t slices;
-  int pf;
 
   FD_DEVICE void Run() const {
     extern __shared__ Pack<Mark> mark_packs[];
@@ -127,7 +126,7 @@ struct PenaltyKernel {
                            set(&cluster.In(block, *marks), &cluster.In(block, *marked),
                                &cluster.In(block, marked_count), offset % slice_size, flag);
                          });
-    if (pf) slice.PrefetchStart(pf);
+    slice.PrefetchStart();
     cluster.SyncRemoteWrites();
 
     const bool all_listed = marked_count <= kListed;
@@ -160,7 +159,7 @@ template <typename T, typename Op>
 void LaunchPenalties(const Device& device, Rows<T> logits, int64_t history_width, const Op& op) {
   using Body = PenaltyKernel<T, Op>;
   // Every block reads the whole history unless a cluster shares it, which pays once the history is wide.
-  const bool shares = device.traits().has_clusters && history_width > Tune("T_WIDE", 12'000);
+  const bool shares = device.traits().has_clusters && history_width > 32'000;
   const int64_t least_slices = CeilDiv(logits.width + Pack<T>::kSize, Body::kSliceTokens);
   const int blocks = shares ? Min(least_slices, kMaxCluster) : 1;
   const int64_t slices = CeilDiv(least_slices, blocks) * blocks;
@@ -168,7 +167,7 @@ void LaunchPenalties(const Device& device, Rows<T> logits, int64_t history_width
   split.cluster.size = blocks;
   const int mark_bytes = split.slice_packs * Pack<T>::kSize * sizeof(Mark);
   Launch(device, {logits.count * slices, blocks, mark_bytes},
-         Body{op, logits, split, static_cast<uint32_t>(slices), Tune("T_PF", 0)});
+         Body{op, logits, split, static_cast<uint32_t>(slices)});
 }
 
 #endif
