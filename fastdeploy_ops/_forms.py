@@ -58,7 +58,7 @@ def call_form(op: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) ->
 
 def choose_form(op: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Form, Sequence[Any]]:
     """Go by argument count, then keywords, then dtypes. Returns the form and its arguments in order."""
-    forms = _forms_taking(op, len(arguments) + len(keywords))
+    forms = _forms_taking(op, len(arguments) + len(keywords), bool(keywords))
     if len(forms) == 1 and not keywords:
         return forms[0], arguments
     fitting = []
@@ -73,7 +73,7 @@ def choose_form(op: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) 
     if len(fitting) == 1:
         return fitting[0]
     # The closest form, not only an exact one, so that its checks can name a wrong dtype.
-    telling = _telling_positions(tuple(form["entry"] for form, _ in fitting))
+    telling = _telling_positions(tuple(form["entry"] for form, _ in fitting), bool(keywords))
     return max(fitting, key=lambda fit: sum(_fits(fit[0]["params"][i], fit[1][i]) for i in telling))
 
 
@@ -86,18 +86,27 @@ def _forms_of(op: str) -> list[Form]:
 
 
 @functools.cache
-def _forms_taking(op: str, count: int) -> list[Form]:
-    """A form that belongs to the chosen version replaces the one with the same arguments."""
+def _forms_taking(op: str, count: int, has_keywords: bool) -> list[Form]:
+    """Of the forms that a call cannot tell apart, the chosen version's wins, and then that of no version."""
     forms = [form for form in _forms_of(op) if len(form["params"]) == count]
-    versioned = [form for form in forms if form["version"] == _version()]
-    return versioned or [form for form in forms if not form["version"]]
+    forms.sort(key=lambda form: (form["version"] != _version(), bool(form["version"])))
+    if has_keywords:
+        return forms
+    return [
+        form
+        for i, form in enumerate(forms)
+        if all(_telling_positions((form["entry"], rival["entry"]), False) for rival in forms[:i])
+    ]
 
 
 @functools.cache
-def _telling_positions(entries: tuple[str, ...]) -> list[int]:
-    """Up to three positions at which the forms' dtypes differ, so that one wrong dtype is outvoted."""
+def _telling_positions(entries: tuple[str, ...], by_name: bool) -> list[int]:
+    """Up to three positions at which the forms differ, so that one wrong dtype is outvoted."""
     columns = zip(*(declarations()[entry]["params"] for entry in entries), strict=True)
-    return [i for i, params in enumerate(columns) if len({param["dtype"] for param in params}) > 1][:3]
+    looks = (
+        {(p["dtype"], by_name and p["name"]) for p in params if p["kind"] != "ignored"} for params in columns
+    )
+    return [i for i, seen in enumerate(looks) if len(seen) > 1][:3]
 
 
 def _fits(param: Mapping[str, Any], value: Any) -> bool:

@@ -49,7 +49,7 @@ def annotation(param: Entry) -> str:
 def type_text(form: Entry, param: Entry) -> str:
     notes = [f"{param['dtype'] or param['kind']} {param['shape']}".strip()]
     notes += ["on the CPU"] * (form["host_only"] and bool(param["dtype"]))
-    notes += ["on the CPU or GPU"] * (param["kind"] == "cell") + ["or None"] * param["optional"]
+    notes += ["on the CPU or GPU"] * param["may_stay_on_host"] + ["or None"] * param["optional"]
     notes += ["written in place"] * (param["written"] and param in form["params"])
     return ", ".join(notes + ["returned"] * param["returned"])
 

@@ -59,7 +59,7 @@ class OpCase:
 
     def assert_outcome(self, arguments, tensors, returned, aliased=None):
         """Compare the results and every argument with the reference's. Returns them all, by name."""
-        expected = copy.deepcopy(arguments)
+        expected = {name: copy.copy(value) for name, value in arguments.items()}
         with np.errstate(all="ignore"):
             expected_results = as_list(self.reference(**expected))
         outcome = {name: to_numpy(tensors[name]) for name in arrays_in(arguments)}
@@ -199,14 +199,16 @@ class OpCase:
         for name, value in arguments.items():
             with self.subTest(name):
                 self.assert_refused(arguments, name, "text", "expected a", TypeError)
-                if isinstance(value, np.ndarray):
+                if isinstance(value, np.ndarray) and self.params[name]["kind"] != "ignored":
                     self.assert_refused(arguments, name, value.astype("float64"), "dtype")
-                    self.assert_refused(arguments, name, np.stack([value, value], -1)[..., None], "shape")
+                    self.assert_refused(
+                        arguments, name, np.stack([value, value], -1)[..., None, None], "shape"
+                    )
 
     def test_short_tensor_is_named(self):
         arguments = self.draw(4)
         for name, array in arrays_in(arguments).items():
-            if self.params[name]["shape"].startswith(("[>=B", "[>=R")):
+            if self.params[name]["shape"].startswith(("[>=B", "[>=R", "[>=S")):
                 with self.subTest(name):
                     self.assert_refused(arguments, name, array[:1], r"shape \[>=.* from '")
 
@@ -224,7 +226,7 @@ class OpCase:
         self.require_gpu()
         arguments = self.draw(4)
         for name, array in arrays_in(arguments).items():
-            if self.params[name]["kind"] != "cell":
+            if self.params[name]["kind"] != "ignored" and not self.params[name]["may_stay_on_host"]:
                 with self.subTest(name):
                     self.assert_refused(arguments, name, array.view(OnHost), "place")
 

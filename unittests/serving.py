@@ -211,9 +211,12 @@ class Server:
                 done += [slot] * (EOS in job.tokens)
         for slot in done:
             job = self.jobs.pop(slot)
-            self.case.assertEqual(tuple(job.tokens), alone(job.request), job.request)
+            self.assert_tokens(job.request, tuple(job.tokens))
             self.finished.append(job.request)
         return done
+
+    def assert_tokens(self, request, tokens):
+        self.case.assertEqual(tokens, alone(request), request)
 
     def assert_each_block_has_one_owner(self, free, first, count):
         held = self.block_tables[self.block_tables >= first]

@@ -8,15 +8,20 @@ from unittests.rows import awkward_rows, softmax
 MAX_SEQ_LEN = 16
 
 
-class TestTopPCandidates(OpCase, PlaceCase):
+class TopPCandidates(OpCase):
     op = staticmethod(ops.top_p_candidates)
 
     @staticmethod
-    def reference(probs, top_p, output_padding_offset, candidates_len, max_seq_len):
+    def reference(
+        probs, top_p, candidates_len, max_seq_len, output_padding_offset=None, batch_id_per_token_output=None
+    ):
+        slots = batch_id_per_token_output
+        if slots is None:
+            slots = (np.arange(len(probs)) + output_padding_offset) // max_seq_len
         scores = np.zeros((len(probs), candidates_len), probs.dtype)
         tokens, lengths = np.zeros(scores.shape, np.int64), np.zeros(len(probs), np.int32)
         for index, row in enumerate(probs.astype(np.float32)):
-            slot = np.clip((index + int(output_padding_offset[index])) // max_seq_len, 0, len(top_p) - 1)
+            slot = np.clip(slots[index], 0, len(top_p) - 1)
             best = np.argsort(-row, kind="stable")[:candidates_len]
             with np.errstate(all="ignore"):
                 reached = np.cumsum(row[best], dtype=np.float32) >= np.float32(top_p[slot])
@@ -43,10 +48,17 @@ class TestTopPCandidates(OpCase, PlaceCase):
             "probs": softmax(3 * self.rng.standard_normal((batch, vocab))).astype(dtype),
             "top_p": self.rng.random(batch // 2 + 2).astype(dtype),
             "output_padding_offset": i32(slots * MAX_SEQ_LEN + column - np.arange(batch)),
+            "batch_id_per_token_output": i32(slots),
             "candidates_len": int(self.rng.choice([1, 2, 5, 11, 40])),
             "max_seq_len": MAX_SEQ_LEN,
         }
 
+
+class TestTopPCandidatesWithSlotIds(TopPCandidates, PlaceCase):
+    form = "slot_ids"
+
+
+class TestTopPCandidates(TopPCandidates, PlaceCase):
     def test_worked_example_and_unreached_threshold(self):
         outcome = self.check(self.case([[0.1, 0.4, 0.3, 0.2]] * 3, [0.6, 0.95, 0], 3))
         assert_same_bits(outcome["verify_scores"], f32([[0.4, 0.3, 0], [0.4, 0.3, 0.2], [0.4, 0, 0]]))

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 
 import fastdeploy_ops as ops
 from unittests.op_case import OpCase
-from unittests.places import FLOAT_DTYPES, PlaceCase, assert_same_bits, f32, i64
+from unittests.places import FLOAT_DTYPES, PlaceCase, assert_same_bits, f32, i32, i64
+from unittests.row_maps import first_row, row_map
 
 
 def penalize_row(row, history, prompt, early_ends, banned, repetition, frequency, presence, temperature):
@@ -51,7 +54,7 @@ class PenaltyCase(OpCase):
             "penalty_scores": rng.uniform(0.8, 2, slots).astype(dtype),
             "frequency_scores": rng.uniform(-1, 1, slots).astype(dtype),
             "presence_scores": rng.uniform(-1, 1, slots).astype(dtype),
-            "temperatures": f32(rng.uniform(0.3, 2, slots)),
+            "temperatures": f32(np.where(rng.random(slots) < 0.3, 1, rng.uniform(0.3, 2, slots))),
             "bad_tokens": rng.integers(-2, vocab + 2, (slots, 3)),
             "bad_tokens_len": rng.integers(-1, 5, slots),
             "cur_len": rng.integers(-1, width, slots),
@@ -112,7 +115,7 @@ class TestPenalties(Penalties, PlaceCase):
         for dtype in FLOAT_DTYPES:
             for vocab, width in ((151_936, 4096), (50_257, 40_000), (200_003, 13_000), (19_999, 70_000)):
                 with self.subTest(dtype=dtype, vocab=vocab, width=width):
-                    self.check(self.example(3, vocab, width, dtype))
+                    self.check({**self.example(3, vocab, width, dtype), "temperatures": f32([0.7, 1, 1.3])})
 
     def test_one_token_repeated_past_16_bits(self):
         arguments = self.example(2, 100, 70_000, np.dtype("float32"))
@@ -148,4 +151,72 @@ class TestPenaltiesWithBadTokenLengths(Penalties, PlaceCase):
 
 
 class TestPenaltiesOnTokenIdsAll(Penalties, PlaceCase):
+    form = "token_ids_all"
+
+
+class SpeculativePenalties(PenaltyCase):
+    op = staticmethod(ops.speculate_get_token_penalty_multi_scores)
+
+    def reference(self, bad_tokens_len=None, **arguments):
+        s = SimpleNamespace(**arguments)
+        for index, row in enumerate(s.logits):
+            if self.form:
+                slot = int(s.batch_id_per_token_output[index])
+            else:
+                slot = (index + int(s.output_padding_offset[index])) % 2**32 // s.max_seq_len
+            if not 0 <= slot < len(s.seq_lens_this_time):
+                continue
+            generated = s.cur_len[slot]
+            if generated < 0:
+                history = []
+            elif self.form == "token_ids_all":
+                history = s.token_ids_all[slot, s.prompt_lens[slot] :][:generated]
+            else:
+                history = s.pre_ids[slot]
+            is_early = generated >= 0 and generated + index - first_row(s, slot) < s.min_len[slot]
+            scores = s.penalty_scores, s.frequency_scores, s.presence_scores, s.temperatures
+            banned = banned_for(slot, s.bad_tokens, bad_tokens_len)
+            penalize_row(
+                row, history, [], s.eos_token_id if is_early else [], banned, *(x[slot] for x in scores)
+            )
+
+    def example(self, batch, vocab=None, width=12, dtype=None, max_seq_len=64):
+        """The last two rows belong to a slot past B."""
+        rows = [*self.rng.integers(4, size=batch), 2]
+        settings = self.settings(batch + 1, sum(rows), vocab or self.rng.choice([5, 37, 300]), width, dtype)
+        return {**settings, **row_map(rows, max_seq_len), "seq_lens_this_time": i32(rows[:-1])}
+
+
+class TestSpeculativePenalties(SpeculativePenalties, PlaceCase):
+    def test_worked_example(self):
+        scores = "penalty_scores", "frequency_scores", "presence_scores", "temperatures"
+        state = {
+            **row_map([1]),
+            **dict(zip(scores, f32([[2], [0.5], [0.25], [0.5]]), strict=True)),
+            "logits": f32([[2, -1, 4]]),
+            "pre_ids": i64([[-1, 0, 0, 1, -1]]),
+            "bad_tokens": i64([[-1]]),
+            "cur_len": i64([3]),
+            "min_len": i64([0]),
+        }
+        self.assertEqual(self.check({**self.example(1), **state})["logits"].tolist(), [[-0.5, -5.5, 8]])
+
+    def test_column_512_counts_although_column_0_is_padding(self):
+        arguments = self.example(4, 30, 1100)
+        arguments["pre_ids"][:] = -1
+        arguments["pre_ids"][:, [512, 1024]] = 3
+        self.check(arguments)
+
+    def test_real_size(self):
+        self.check(self.example(3, 151_936, 4096))
+
+    def test_offsets_that_wrap_past_two_to_the_31(self):
+        self.check(self.example(3000, max_seq_len=2**20))
+
+
+class TestSpeculativePenaltiesWithBadTokenLengths(SpeculativePenalties, PlaceCase):
+    form = "bad_tokens_len"
+
+
+class TestSpeculativePenaltiesOnTokenIdsAll(SpeculativePenalties, PlaceCase):
     form = "token_ids_all"

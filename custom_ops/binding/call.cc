@@ -43,7 +43,7 @@ void Store(char* op, const Param& param, const View& view) {
 }
 
 DType DTypeIn(const CheckedCall& call, const Param& param) {
-  return param.dtype == DType::kAnyFloat ? call.float_dtype : param.dtype;
+  return IsChosenByCall(param.dtype) ? call.float_dtype : param.dtype;
 }
 
 void BindTensor(char* op, const Param& param, const CheckedTensor& tensor, DType dtype,
@@ -54,12 +54,13 @@ void BindTensor(char* op, const Param& param, const CheckedTensor& tensor, DType
   if (param.kind == Kind::kCell) return Store(op, param, Cell<char>{static_cast<char*>(data), tensor.on_gpu});
 
   int64_t stride = data ? layout.strides[1] : 0;
-  if (data && !IsDense(layout, /*first_axis=*/param.kind == Kind::kCube ? 0 : 2)) {
+  if (data && !IsDense(layout, /*first_axis=*/param.kind == Kind::kRows ? 2 : 0)) {
     data = Compact(device, data, layout, dtype);
     stride = width;
   }
   char* bytes = static_cast<char*>(data);
-  if (param.kind == Kind::kSpan) return Store(op, param, Span<char>{bytes, width, dtype, true});
+  if (param.kind == Kind::kSpan)
+    return Store(op, param, Span<char>{bytes, layout.sizes[0] * rows * width, dtype, true});
   if (param.kind == Kind::kCube) return Store(op, param, Cube<char>{bytes, layout.sizes[0], rows, width});
   Store(op, param, Rows<char>{bytes, rows, width, stride, dtype, true});
 }
@@ -91,7 +92,7 @@ std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments&
       Store(op, param, arguments[i].integer);
     } else if (param.kind == Kind::kBool) {
       Store(op, param, arguments[i].integer != 0);
-    } else if (arguments[i].tensor) {
+    } else if (arguments[i].tensor && param.kind != Kind::kIgnored) {
       BindTensor(op, param, call.tensors[i], DTypeIn(call, param), device);
     }
   }

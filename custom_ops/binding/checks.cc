@@ -33,6 +33,7 @@ class Checker {
   Checker(const Declaration& op, const Arguments& arguments, CheckedCall& call)
       : op_(op), arguments_(arguments), call_(call) {
     symbol_sources_.fill(kUnset);
+    call_.symbols.fill(0);  // Stays so for a symbol that only a None would set.
   }
 
   void Run() {
@@ -41,7 +42,7 @@ class Checker {
       call_.tensors[i].data = nullptr;
       if (!op_.params[i].is_tensor()) {
         CheckInteger(i);
-      } else if (arguments_[i].tensor) {
+      } else if (arguments_[i].tensor && op_.params[i].kind != Kind::kIgnored) {
         CheckDType(i);
         ReadLayout(i);
       }
@@ -77,7 +78,7 @@ class Checker {
     if (!tensor(i).defined() || !tensor(i).is_dense_tensor()) Refuse(i, "a dense tensor", "another kind");
     const DType declared = op_.params[i].dtype;
     const paddle::DataType given = tensor(i).dtype();
-    if (declared != DType::kAnyFloat) {
+    if (!IsChosenByCall(declared)) {
       if (given != ToPaddle(declared)) Refuse(i, "dtype " + NameOf(declared), phi::DataTypeToString(given));
     } else if (float_source_ != kUnset) {
       if (given == ToPaddle(call_.float_dtype)) return;
@@ -85,7 +86,7 @@ class Checker {
              phi::DataTypeToString(given));
     } else {
       for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
-        if (given != ToPaddle(dtype)) continue;
+        if (given != ToPaddle(dtype) || (declared == DType::kAnyHalf && SizeOf(dtype) != 2)) continue;
         call_.float_dtype = dtype;
         float_source_ = i;
         return;
@@ -100,7 +101,8 @@ class Checker {
     const common::DDim& strides = tensor(i).strides();
     const int rank = param.axes.size();
     const bool fits_as_vector = rank == 1 && (dims.size() == 0 || (dims.size() == 2 && dims[1] == 1));
-    const int omitted = param.axes[0].omissible && dims.size() == rank - 1;
+    int omitted = 0;
+    while (dims.size() + omitted < rank && param.axes[omitted].omissible) ++omitted;
     if (dims.size() + omitted != rank && !fits_as_vector) Refuse(i, "shape " + param.shape, Text(dims));
 
     Strided& layout = call_.tensors[i].layout = {{1, 1, 1}, {0, 0, 1}};
@@ -120,8 +122,8 @@ class Checker {
     places_[i] = &Unpinned(tensor(i).place());
     call_.tensors[i].data = const_cast<void*>(tensor(i).data());
     call_.tensors[i].on_gpu = IsGpu(*places_[i]);
-    if (param.written && !IsDense(layout)) {
-      Refuse(i, "a contiguous tensor, since it is written in place",
+    if ((param.written || param.may_stay_on_host) && !IsDense(layout)) {
+      Refuse(i, param.written ? "a contiguous tensor, since it is written in place" : "a contiguous tensor",
              "shape " + Text(dims) + " with strides " + Text(strides));
     }
   }
@@ -133,7 +135,7 @@ class Checker {
       const int64_t given = *size++, expected = call_.SizeOf(axis);
       if (axis.at_least ? given >= expected : given == expected) continue;
       std::string origin;
-      if (axis.symbol >= 0 && symbol_sources_[axis.symbol] != i) {
+      if (axis.symbol >= 0 && symbol_sources_[axis.symbol] != i && symbol_sources_[axis.symbol] != kUnset) {
         origin = " with " + op_.symbols[axis.symbol] + " = " + std::to_string(call_.symbols[axis.symbol]) +
                  " from '" + op_.params[symbol_sources_[axis.symbol]].name + "'";
       }
@@ -143,7 +145,7 @@ class Checker {
 
   // An empty tensor is never touched, so its place does not matter.
   bool HasData(int i) const { return call_.tensors[i].data != nullptr; }
-  bool SetsPlace(int i) const { return HasData(i) && op_.params[i].kind != Kind::kCell; }
+  bool SetsPlace(int i) const { return HasData(i) && !op_.params[i].may_stay_on_host; }
 
   void CheckPlaces() {
     const int count = op_.params.size();
@@ -162,7 +164,7 @@ class Checker {
       const bool on_host = place.GetType() == phi::AllocationType::CPU;
       if (!on_host && op_.host_only) Refuse(i, "place cpu", Text(place));
       if (!on_host && !IsGpu(place)) Refuse(i, "a CPU or GPU tensor", "place " + Text(place));
-      if (Same(place, call_.place) || (on_host && op_.params[i].kind == Kind::kCell)) continue;
+      if (Same(place, call_.place) || (on_host && op_.params[i].may_stay_on_host)) continue;
       const std::string peer = leader == kUnset ? "" : ", that of '" + op_.params[leader].name + "'";
       Refuse(i, "place " + Text(call_.place) + peer, Text(place));
     }
@@ -171,7 +173,8 @@ class Checker {
   phi::Place PlaceOfEmptyCall() const {
     for (size_t i = 0; i < op_.params.size(); ++i) {
       try {
-        if (arguments_[i].tensor && tensor(i).is_gpu()) return tensor(i).place();
+        const bool counts = arguments_[i].tensor && op_.params[i].kind != Kind::kIgnored;
+        if (counts && tensor(i).is_gpu()) return tensor(i).place();
       } catch (const std::exception&) {
         // Paddle throws for an empty tensor that was never given a place.
       }

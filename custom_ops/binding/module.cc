@@ -1,8 +1,14 @@
 // The Python module: an eager entry point for each op, which skips Paddle's dispatch, and `describe()`.
 #include "binding/call.h"
 #include "binding/registered.h"
-#include "paddle/utils/pybind.h"
 #include "runtime/host.h"
+
+// With CUDA, Paddle 3.3 adds casters for ATen here, whose headers need cuBLAS. The tensor's own header is in
+// already, so its layout is unaffected.
+#pragma push_macro("PADDLE_WITH_CUDA")
+#undef PADDLE_WITH_CUDA
+#include "paddle/utils/pybind.h"
+#pragma pop_macro("PADDLE_WITH_CUDA")
 
 namespace fd {
 
@@ -90,14 +96,15 @@ PyObject* CallEagerly(PyObject* index, PyObject* const* objects, Py_ssize_t coun
 
 py::list Describe(const Declaration& op, const std::vector<Param>& params) {
   using py::literals::operator""_a;
-  constexpr const char* kKinds[] = {"vector", "matrix", "cube", "cell", "int", "bool"};
+  constexpr const char* kKinds[] = {"vector", "matrix", "cube", "cell", "int", "bool", "ignored"};
   py::list described;
   for (const Param& param : params) {
-    described.append(py::dict("name"_a = param.name, "kind"_a = kKinds[static_cast<int>(param.kind)],
-                              "dtype"_a = param.is_tensor() ? NameOf(param.dtype) : "",
-                              "shape"_a = param.shape, "meaning"_a = param.meaning,
-                              "written"_a = param.written, "optional"_a = param.optional,
-                              "returned"_a = param.returned, "aliased"_a = op.IsAliased(param)));
+    const std::string dtype = param.kind == Kind::kIgnored ? "any tensor" : NameOf(param.dtype);
+    described.append(py::dict(
+        "name"_a = param.name, "kind"_a = kKinds[static_cast<int>(param.kind)],
+        "dtype"_a = param.is_tensor() ? dtype : "", "may_stay_on_host"_a = param.may_stay_on_host,
+        "shape"_a = param.shape, "meaning"_a = param.meaning, "written"_a = param.written,
+        "optional"_a = param.optional, "returned"_a = param.returned, "aliased"_a = op.IsAliased(param)));
   }
   return described;
 }

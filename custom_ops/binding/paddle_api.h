@@ -31,6 +31,7 @@ constexpr paddle::DataType ToPaddle(DType dtype) {
 }
 
 inline std::string NameOf(DType dtype) {
+  if (dtype == DType::kAnyHalf) return "float16 or bfloat16";
   return dtype == DType::kAnyFloat ? "float32, float16 or bfloat16" : phi::DataTypeToString(ToPaddle(dtype));
 }
 

@@ -69,12 +69,12 @@ DataTypes InferDataTypes(const Declaration& op, const DataTypes& input_types) {
   size_t input = 0;
   for (const Param& param : op.params) {
     if (!param.is_tensor()) continue;
-    if (param.dtype == DType::kAnyFloat && !param.optional) float_type = input_types[input];
+    if (IsChosenByCall(param.dtype) && !param.optional) float_type = input_types[input];
     ++input;
   }
   DataTypes types;
   for (const Param& result : op.results) {
-    types.push_back(result.dtype == DType::kAnyFloat ? float_type : ToPaddle(result.dtype));
+    types.push_back(IsChosenByCall(result.dtype) ? float_type : ToPaddle(result.dtype));
   }
   return types;
 }

@@ -3,6 +3,7 @@
 #include "runtime/host.h"
 #include "select/top_k.cuh"
 #include "select/top_k_host.h"
+#include "step/row_map.h"
 
 namespace fd {
 namespace {
@@ -21,19 +22,17 @@ struct Nucleus {
   }
 };
 
-struct TopPCandidates {
+struct TopPCandidates : RowMap {
   Rows<const AnyFloat> probs;
   Span<const AnyFloat> top_p;
-  Span<const int32_t> output_padding_offset;
   int64_t candidates_len;
-  int64_t max_seq_len;
   Rows<AnyFloat> scores;
   Rows<int64_t> tokens;
   Span<int32_t> lengths;
 
   template <typename T>
-  FD_HD T TopP(int64_t row, int32_t padding_offset) const {
-    return top_p.As<const T>()[Clamp((row + padding_offset) / max_seq_len, 0, top_p.size - 1)];
+  FD_HD T TopP(int64_t row, int32_t row_entry) const {
+    return top_p.As<const T>()[Clamp(SlotOf(row, row_entry, top_p.size), 0, top_p.size - 1)];
   }
 
   template <typename T>
@@ -45,7 +44,7 @@ struct TopPCandidates {
   template <typename T>
   void RunOnHost(int64_t row) const {
     const Span<const T> values = probs.As<const T>()[row];
-    Nucleus nucleus{ToFloat(TopP<T>(row, output_padding_offset[row]))};
+    Nucleus nucleus{ToFloat(TopP<T>(row, row_entries[row]))};
     for (const Key key : LargestKeys(values, candidates_len)) {
       Write(row, nucleus.length, PositionIn(key), values[PositionIn(key)]);
       nucleus.Add(ToFloat(values[PositionIn(key)]));
@@ -76,14 +75,14 @@ struct CandidatesKernel {
     const bool writes = split.cluster.rank() == 0;
     // One thread sums. Its two dependent loads are issued well before their use.
     const bool sums = own == kThreads - 1;
-    const int32_t padding_offset = sums ? op.output_padding_offset[row] : 0;
+    const int32_t row_entry = sums ? op.row_entries[row] : 0;
     Nucleus nucleus{};
 
     int length = 0;
     for (Key ceiling = kNoCeiling; length < wanted;) {
       const int first = length, count = min(wanted - first, kMaxSelected);
       const PackSummary<T> summary = first == 0 ? Summarize(slice) : SummarizeBelow(slice, ceiling);
-      const T top_p = sums ? op.TopP<T>(row, padding_offset) : T{};
+      const T top_p = sums ? op.TopP<T>(row, row_entry) : T{};
       SelectLargest(slice, summary, count, ceiling, memory);
       if (!kSeveralRounds && !writes) return;
       ceiling = memory.sorted[count - 1];
@@ -136,7 +135,7 @@ not be probabilities. Equal values come lowest token first, and NaN comes last. 
 and token 0.)")
     .Arg("probs", &TopPCandidates::probs, "[R, V]")
     .Arg("top_p", &TopPCandidates::top_p, "[S]", "By slot.")
-    .Arg("output_padding_offset", &TopPCandidates::output_padding_offset, "[>=R]",
+    .Arg("output_padding_offset", &TopPCandidates::row_entries, "[>=R]",
          "Row r belongs to slot `(r + offset[r]) // max_seq_len`, clamped to the S slots.")
     .Arg("candidates_len", &TopPCandidates::candidates_len, "K")
     .Range(1, INT32_MAX)
@@ -145,6 +144,14 @@ and token 0.)")
     .Result("verify_scores", &TopPCandidates::scores, "[R, K]")
     .Result("verify_tokens", &TopPCandidates::tokens, "[R, K]")
     .Result("actual_candidate_lens", &TopPCandidates::lengths, "[R]");
+
+FD_BUILD_FORM(top_p_candidates, slot_ids)
+    .Doc("Each row names its slot.")
+    .For(Version::kLater)
+    .Arg("batch_id_per_token_output", &TopPCandidates::row_entries, "[>=R]", "Clamped to the S slots.")
+    .InPlaceOf("output_padding_offset")
+    .Arg("max_seq_len", &TopPCandidates::max_seq_len, "", "Not read.")
+    .Sets(&TopPCandidates::is_direct);
 
 }  // namespace
 }  // namespace fd

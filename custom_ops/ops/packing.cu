@@ -1,53 +1,11 @@
 // Between padded per-slot rows and the packed batch that the model runs on.
 #include "runtime/copy_rows.h"
 #include "runtime/declaration.h"
-#include "runtime/packed.h"
+#include "step/pack_tokens.h"
+#include "step/row_map.h"
 
 namespace fd {
 namespace {
-
-struct PackTokens {
-  Rows<const int64_t> input_ids;
-  Span<const int32_t> cum_offsets;
-  Cell<const int64_t> token_num;
-  Span<const int32_t> seq_len;
-  Rows<const int64_t> draft_tokens;
-  Span<const int32_t> encoder;
-  int64_t known_token_num;
-  Span<int64_t> tokens;
-  Span<int32_t> slot_of_token;
-  Span<int32_t> cu_seqlens_q;
-  Span<int32_t> cu_seqlens_k;
-
-  int64_t TokenCount(const Device& device) const {
-    if (!token_num.data) return known_token_num;
-    const int64_t count = device.Read("token_num", token_num);
-    if (InRange(count, int64_t{INT32_MAX} + 1)) return count;
-    throw ArgumentError("token_num", "a count from 0 to " + std::to_string(INT32_MAX), std::to_string(count));
-  }
-
-  FD_HD int64_t Length(int64_t slot) const { return Max(seq_len[slot], 0); }
-  FD_HD void OnSlot(int64_t slot, int64_t start, int64_t) const {
-    cu_seqlens_q[slot] = cu_seqlens_k[slot] = SaturateToInt32(start);
-  }
-  FD_HD void OnTotal(int64_t total) const { OnSlot(seq_len.size, total, 0); }
-  FD_HD void OnPosition(int64_t position, int64_t slot, int64_t index) const {
-    const bool is_draft = draft_tokens.given && encoder[slot] <= 0;
-    tokens[position] = (is_draft ? draft_tokens : input_ids)[slot].Get(index, 0);
-    slot_of_token[position] = slot;
-  }
-  FD_HD void OnUnowned(int64_t position) const {
-    tokens[position] = 0;
-    slot_of_token[position] = 0;
-  }
-
-  void Run(const Device& device) const {
-    if (draft_tokens.given && !encoder.given) {
-      throw ArgumentError("seq_lens_encoder", "a tensor, since 'draft_tokens' is given", "None");
-    }
-    ForEachPacked(device, seq_len.size, tokens.size, *this);
-  }
-};
 
 PD_BUILD_STATIC_OP(get_padding_offset, PackTokens)
     .Doc(R"(Pack the first `seq_len[b]` tokens of each slot into one vector.
@@ -112,9 +70,13 @@ struct GatherOutputRows {
     return rows;
   }
 
+  FD_HD int64_t Padded(int64_t row) const {
+    return PaddedPosition(row, padding_offsets[row], slots(), max_input_length);
+  }
+
   FD_HD int64_t SlotOf(int64_t row) const {
     if (!padding_offsets.given) return row;
-    const int64_t padded = row + padding_offsets[row];
+    const int64_t padded = Padded(row);
     return padded < 0 ? -1 : padded / max_input_length;
   }
 
@@ -125,7 +87,7 @@ struct GatherOutputRows {
     const int64_t prefill = encoder[slot], start = cu_seqlens[slot];
     const bool is_empty = this_time[slot] == 0, has_cache = decoder[slot] != 0;
     if (is_empty || (prefill == 0 && !has_cache)) return {1, row, slot, -1};
-    const int64_t column = padding_offsets.given ? row + padding_offsets[row] - slot * max_input_length : 0;
+    const int64_t column = padding_offsets.given ? Padded(row) - slot * max_input_length : 0;
     // Should a prefilling slot have several rows, only its last one writes.
     const bool keeps_first = padding_offsets.given && enable_logprob && prefill > 0 &&
                              (row + 1 == gathered.count || SlotOf(row + 1) != slot);

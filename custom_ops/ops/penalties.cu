@@ -2,13 +2,14 @@
 #include "step/penalties.h"
 
 #include "runtime/declaration.h"
+#include "step/row_map.h"
 
 namespace fd {
 namespace {
 
-// The arguments that the plain and the speculative op share.
-struct PenaltySettings {
-  Rows<const int64_t> ids;
+// Serves the plain op, whose rows are its slots, and the speculative one, which maps rows to slots.
+struct PenalizeLogits : RowMap {
+  Rows<const int64_t> ids, prompt_ids;
   Span<const int64_t> prompt_lens;
   Rows<AnyFloat> logits;
   Span<const AnyFloat> repetition, frequency, presence;
@@ -16,11 +17,19 @@ struct PenaltySettings {
   Rows<const int64_t> bad_tokens;
   Span<const int64_t> bad_tokens_len;
   Span<const int64_t> cur_len, min_len, end_ids;
+  Span<const int32_t> this_time;
   bool ids_follow_prompt;
 
-  // `ahead` is how many tokens of this step come before the row's.
+  FD_HD bool is_speculative() const { return this_time.given; }
+  FD_HD int64_t slots() const { return is_speculative() ? this_time.size : logits.count; }
+
   template <typename T>
-  FD_HD RowPenalties ForSlot(int64_t slot, int64_t ahead) const {
+  FD_HD RowPenalties PenaltiesOf(int64_t row) const {
+    const int64_t slot = is_speculative() ? SlotOf(row, row_entries[row], slots()) : row;
+    if (!InRange(slot, slots())) return {};
+    const int64_t guesses_before = is_speculative() ? row - FirstRow(slot) : 0;
+    const int64_t prompt_len = prompt_lens.given ? prompt_lens[slot] : 0;
+    const int64_t generated = Bounded(cur_len[slot]), least = min_len[slot];
     RowPenalties penalties{true};
     penalties.repetition = Divider(ToFloat(repetition.As<const T>()[slot]));
     penalties.frequency = ToFloat(frequency.As<const T>()[slot]);
@@ -28,27 +37,16 @@ struct PenaltySettings {
     penalties.temperature = Divider(temperatures[slot]);
     penalties.banned =
         OwnOrShared(bad_tokens, slot).Part(0, bad_tokens_len.given ? bad_tokens_len[slot] : INT64_MAX);
-    const int64_t generated = Bounded(cur_len[slot]), least = min_len[slot];
     if (generated < 0) return penalties;
-    penalties.history = ids_follow_prompt ? ids[slot].Part(prompt_lens[slot], generated) : ids[slot];
-    if (generated + ahead < least) penalties.early_ends = end_ids;
-    return penalties;
-  }
-};
-
-struct PenalizeLogits : PenaltySettings {
-  Rows<const int64_t> prompt_ids;
-
-  template <typename T>
-  FD_HD RowPenalties PenaltiesOf(int64_t row) const {
-    const int64_t prompt_len = prompt_lens[row];
-    RowPenalties penalties = ForSlot<T>(row, 0);
-    if (cur_len[row] >= 0) penalties.prompt = (ids_follow_prompt ? ids : prompt_ids)[row].Part(0, prompt_len);
+    penalties.history = ids_follow_prompt ? ids[slot].Part(prompt_len, generated) : ids[slot];
+    if (!is_speculative())
+      penalties.prompt = (ids_follow_prompt ? ids : prompt_ids)[slot].Part(0, prompt_len);
+    if (generated + guesses_before < least) penalties.early_ends = end_ids;
     return penalties;
   }
 
   void Run(const Device& device) const {
-    CheckOwnOrShared("bad_tokens", bad_tokens.count, logits.count);
+    CheckOwnOrShared("bad_tokens", bad_tokens.count, slots());
     Penalize(device, logits, ids.width, *this);
   }
 };
@@ -78,9 +76,7 @@ gets only the last two steps.)")
 FD_BUILD_FORM(get_token_penalty_multi_scores, bad_tokens_len)
     .Doc("A slot's list of bad tokens has a length.")
     .Arg("bad_tokens_len", &PenalizeLogits::bad_tokens_len, "[>=B]")
-    .Takes(
-        "pre_ids, prompt_ids, prompt_len, logits, penalty_scores, frequency_scores, presence_scores, "
-        "temperatures, bad_tokens, bad_tokens_len, cur_len, min_len, eos_token_id");
+    .After("bad_tokens");
 
 FD_BUILD_FORM(get_token_penalty_multi_scores, token_ids_all)
     .Doc("The history is the `cur_len` entries after the prompt.")
@@ -91,6 +87,38 @@ FD_BUILD_FORM(get_token_penalty_multi_scores, token_ids_all)
     .Takes(
         "token_ids_all, logits, penalty_scores, frequency_scores, presence_scores, temperatures, bad_tokens, "
         "bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id");
+
+FD_BUILD_OP_LIKE(speculate_get_token_penalty_multi_scores, get_token_penalty_multi_scores)
+    .Doc(R"(`get_token_penalty_multi_scores` for a step with several rows of logits for each slot.
+
+All rows of a slot count the same history, which holds neither the prompt nor this step's guesses. Its j-th row
+masks end tokens while `cur_len + j < min_len`. A row that belongs to no slot below B is left alone.)")
+    .Arg("logits", &PenalizeLogits::logits, "[R, V]")
+    .Arg("seq_lens_this_time", &PenalizeLogits::this_time, "[B]", "Gives B; not read.")
+    .Arg("output_padding_offset", &PenalizeLogits::row_entries, "[>=R]", kPaddingOffsetMeaning)
+    .Arg("output_cum_offsets", &PenalizeLogits::slot_entries, "[>=B]", kCumOffsetsMeaning)
+    .Arg("max_seq_len", &PenalizeLogits::max_seq_len)
+    .Range(1)
+    .Without("prompt_ids, prompt_len");
+
+FD_BUILD_FORM(speculate_get_token_penalty_multi_scores, bad_tokens_len)
+    .Doc("A slot's list of bad tokens has a length, and each row names its slot.")
+    .Arg("bad_tokens_len", &PenalizeLogits::bad_tokens_len, "[>=B]")
+    .After("bad_tokens")
+    .Arg("batch_id_per_token_output", &PenalizeLogits::row_entries, "[>=R]")
+    .InPlaceOf("output_padding_offset")
+    .Arg("cu_seqlens_q_output", &PenalizeLogits::slot_entries, "[>=B]", kFirstRowMeaning)
+    .InPlaceOf("output_cum_offsets")
+    .Arg("max_seq_len", &PenalizeLogits::max_seq_len, "", "Not read.")
+    .Sets(&PenalizeLogits::is_direct);
+
+FD_BUILD_FORM_LIKE(speculate_get_token_penalty_multi_scores, token_ids_all, bad_tokens_len)
+    .Doc("In addition, the history is the `cur_len` entries after the prompt.")
+    .Arg("token_ids_all", &PenalizeLogits::ids, "[>=B, P]", "The prompt, then the output.")
+    .InPlaceOf("pre_ids")
+    .Arg("prompt_lens", &PenalizeLogits::prompt_lens, "[>=B]")
+    .After("token_ids_all")
+    .Sets(&PenalizeLogits::ids_follow_prompt);
 
 }  // namespace
 }  // namespace fd

@@ -7,9 +7,6 @@
 namespace fd {
 namespace {
 
-constexpr char kFlagMeaning[] =
-    "Becomes whether the batch has work. On the CPU it costs a wait for the stream.";
-
 struct UpdateInputs {
   Span<const bool> stop;
   Cell<bool> not_need_stop;
@@ -143,8 +140,7 @@ struct WakeParked {
     this_time[slot] = tokens;
     encoder[slot] = 0;
     decoder[slot] = cached;
-    const int64_t restored = Min(tokens, Min(draft_tokens.width, saved_draft_tokens.width));
-    for (int64_t i = 0; i < restored; ++i) draft_tokens[slot][i] = saved_draft_tokens[slot][i];
+    CopyFitting(draft_tokens[slot], saved_draft_tokens[slot].Part(0, tokens));
   }
 
   void Run(const Device& device) const {

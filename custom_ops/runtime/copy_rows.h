@@ -5,10 +5,11 @@
 
 namespace fd {
 
-// One row to copy. A null `to` skips it, and a null `from` fills it with zeros.
+// One row to copy. A null `to` skips it, and a null `from` sets each of its 16-bit words to `fill`.
 struct RowMove {
   void* to;
   const void* from;
+  uint16_t fill = 0;
 };
 
 template <typename T>
@@ -27,7 +28,7 @@ constexpr int kBytesPerCopyThread = 64;
 
 FD_HD void CopyChunk(const SoloTeam&, char* to, const char* from, int64_t bytes) {
 #ifndef __CUDA_ARCH__
-  from ? std::memmove(to, from, bytes) : std::memset(to, 0, bytes);
+  std::memmove(to, from, bytes);
 #endif
 }
 
@@ -38,11 +39,11 @@ template <int kCopyThreads, typename Word, int kBatch>
 FD_DEVICE void CopyWords(char* to, const char* from, int bytes) {
   const int count = bytes / sizeof(Word);
   for (int first = threadIdx.x; first < count; first += kBatch * kCopyThreads) {
-    Word words[kBatch] = {};
+    Word words[kBatch];
     FD_UNROLL
     for (int j = 0; j < kBatch; ++j) {
       const int i = first + j * kCopyThreads;
-      if (from && i < count) words[j] = reinterpret_cast<const Word*>(from)[i];
+      if (i < count) words[j] = reinterpret_cast<const Word*>(from)[i];
     }
     FD_UNROLL
     for (int j = 0; j < kBatch; ++j) {
@@ -62,6 +63,18 @@ FD_DEVICE void CopyChunk(const BlockTeam<kCopyThreads>&, char* to, const char* f
 
 #endif
 
+template <typename Team>
+FD_HD void FillChunk(const Team& team, char* to, uint16_t fill, int bytes) {
+  struct alignas(16) Wide {
+    uint64_t low, high;
+  };
+  const uint64_t four = fill * uint64_t{0x0001000100010001};
+  const int wide = reinterpret_cast<uintptr_t>(to) % 16 == 0 ? bytes / 16 : 0;
+  for (int i = team.rank(); i < wide; i += Team::kSize) reinterpret_cast<Wide*>(to)[i] = {four, four};
+  for (int i = 8 * wide + team.rank(); i < bytes / 2; i += Team::kSize)
+    reinterpret_cast<uint16_t*>(to)[i] = fill;
+}
+
 template <typename Plan>
 struct CopyPiece {
   Plan plan;
@@ -79,8 +92,12 @@ struct CopyPiece {
     for (int64_t row = lane; row < run.rows; row += lanes) {
       const RowMove move = plan.Move(run, row);
       if (!move.to) continue;
-      const char* from = move.from ? static_cast<const char*>(move.from) + offset : nullptr;
-      CopyChunk(team, static_cast<char*>(move.to) + offset, from, bytes);
+      char* const to = static_cast<char*>(move.to) + offset;
+      if (move.from) {
+        CopyChunk(team, to, static_cast<const char*>(move.from) + offset, bytes);
+      } else {
+        FillChunk(team, to, move.fill, bytes);
+      }
     }
   }
 };

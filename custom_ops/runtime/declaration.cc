@@ -35,11 +35,16 @@ Param& Declaration::Find(const std::string& param_name) {
   throw std::logic_error(EntryName() + " has no argument " + param_name);
 }
 
-Param& Declaration::Put(const Param& param) {
-  for (Param& known : params) {
+Param& Declaration::Put(std::vector<Param>& list, const Param& param) {
+  for (Param& known : list) {
     if (known.name == param.name) return known = param;
   }
-  return params.emplace_back(param);
+  return list.emplace_back(param);
+}
+
+Param& Declaration::MoveAfter(Param param, const char* param_name) {
+  Drop(param.name.c_str());
+  return *params.insert(params.begin() + (&Find(param_name) - params.data()) + 1, param);
 }
 
 void Declaration::Keep(const char* names) {

@@ -18,12 +18,13 @@ constexpr size_t kMaxParams = 32;
 constexpr size_t kMaxSymbols = 24;
 constexpr size_t kMaxOpBytes = 1024;
 
-enum class Kind : uint8_t { kSpan, kRows, kCube, kCell, kInt, kBool };
+enum class Kind : uint8_t { kSpan, kRows, kCube, kCell, kInt, kBool, kIgnored };
 
 // Which FastDeploy's meaning a form has, where a call cannot show it.
 enum class Version : uint8_t { kAny, kEarlier, kLater };
 
-// One axis of a declared shape: "B", "B+1", ">=B" or "1". A first axis "N?" may be left out, and is then 1.
+// One axis of a declared shape: "B", "B+1", ">=B" or "1". Leading axes like "N?" may be left out, and
+// are then 1. A Span with several axes is read flat.
 struct Axis {
   int symbol = -1;  // Index into Declaration::symbols, or -1 for a constant.
   int64_t offset = 0;
@@ -43,6 +44,7 @@ struct Param {
   bool written = false;
   bool optional = false;
   bool returned = false;
+  bool may_stay_on_host = false;
   int64_t lowest = INT64_MIN;
   int64_t highest = INT64_MAX;
 
@@ -75,7 +77,8 @@ struct Declaration {
   bool IsAliased(const Param& param) const;
 
   Param& Find(const std::string& param_name);
-  Param& Put(const Param& param);
+  static Param& Put(std::vector<Param>& list, const Param& param);
+  Param& MoveAfter(Param param, const char* name);
   void Keep(const char* names);
   void Drop(const char* names);
   int Symbol(const std::string& symbol);
@@ -92,6 +95,7 @@ Param TensorField(Kind kind) {
   param.kind = kind;
   param.dtype = DTypeOf<T>();
   param.written = !std::is_const_v<T>;
+  param.may_stay_on_host = kind == Kind::kCell;
   return param;
 }
 template <typename T>
@@ -132,9 +136,12 @@ class Declare {
     op_->run = [](const void* op, const Device& device) { static_cast<const Op*>(op)->Run(device); };
   }
 
-  // Starts from a copy of another declaration of the same struct.
+  // Starts from a copy of another declaration of the same struct. Another op says anew what it returns.
   Declare(const Declare& base, const char* name, const char* label)
       : op_(&Declarations().emplace_back(*base.op_)) {
+    if (op_->name != name) {
+      for (Param& param : op_->params) param.returned = false;
+    }
     op_->name = name;
     op_->label = label;
   }
@@ -149,7 +156,7 @@ class Declare {
   // against that.
   template <typename Field, typename Owner>
   Declare& Arg(const char* name, Field Owner::* field, const char* shape = "", const char* meaning = "") {
-    last_ = &op_->Put(op_->Describe(Locate<Field>(field), name, shape, meaning));
+    last_ = &Declaration::Put(op_->params, op_->Describe(Locate<Field>(field), name, shape, meaning));
     return *this;
   }
 
@@ -160,9 +167,32 @@ class Declare {
     return *this;
   }
 
+  // Moves the argument before it to follow `name`.
+  Declare& After(const char* name) {
+    last_ = &op_->MoveAfter(*last_, name);
+    return *this;
+  }
+
+  // Puts the argument before it where `name` was.
+  Declare& InPlaceOf(const char* name) { return After(name).Without(name); }
+
   // Lets the tensor argument before it be None.
   Declare& OrNone() {
     last_->optional = true;
+    return *this;
+  }
+
+  // Lets the Span before it be on the CPU in a GPU call. Only Device::Read may touch it.
+  Declare& OrOnHost() {
+    last_->may_stay_on_host = true;
+    return *this;
+  }
+
+  // The next argument: a tensor that is neither read nor checked.
+  Declare& Ignores(const char* name) {
+    Param param;
+    param.kind = Kind::kIgnored;
+    last_ = &Declaration::Put(op_->params, op_->Describe(param, name, "", "Not read."));
     return *this;
   }
 
@@ -209,10 +239,10 @@ class Declare {
     return *this;
   }
 
-  // The next result: a new, uninitialised tensor that Run must fill.
+  // The next result, or a new meaning for one of that name: an uninitialised tensor that Run must fill.
   template <typename Field, typename Owner>
   Declare& Result(const char* name, Field Owner::* field, const char* shape, const char* meaning = "") {
-    op_->results.push_back(op_->Describe(Locate<Field>(field), name, shape, meaning));
+    Declaration::Put(op_->results, op_->Describe(Locate<Field>(field), name, shape, meaning));
     return *this;
   }
 
@@ -243,3 +273,8 @@ class Declare {
 #define FD_BUILD_FORM(name, label)                        \
   [[maybe_unused]] const auto declared_##name##_##label = \
       std::decay_t<decltype(declared_##name)>(declared_##name, #name, #label)
+
+// Declares a form of `name`, starting from its form `base`.
+#define FD_BUILD_FORM_LIKE(name, label, base)             \
+  [[maybe_unused]] const auto declared_##name##_##label = \
+      std::decay_t<decltype(declared_##name)>(declared_##name##_##base, #name, #label)

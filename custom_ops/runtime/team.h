@@ -27,6 +27,13 @@ struct Larger {
   }
 };
 
+struct Smaller {
+  template <typename T>
+  FD_HD T operator()(const T& a, const T& b) const {
+    return Min(a, b);
+  }
+};
+
 template <typename T>
 struct Prefix {
   T before;  // Over the members of lower rank.
@@ -120,6 +127,14 @@ FD_HD auto SumEach(const Team& team, int64_t count, const Term& term) -> decltyp
 #endif
   for (int64_t i = team.rank(); i < count; i += Team::kSize) sum = sum + term(i);
   return team.Reduce(sum);
+}
+
+// The lowest i below `count` for which `holds(i)`, or else `count`, for every member.
+template <typename Team, typename Holds>
+FD_HD int64_t FirstWhere(const Team& team, int64_t count, const Holds& holds) {
+  int64_t i = team.rank();
+  while (i < count && !holds(i)) i += Team::kSize;
+  return team.Reduce(Min(i, count), Smaller{});
 }
 
 }  // namespace fd

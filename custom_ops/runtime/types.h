@@ -22,7 +22,7 @@
 
 namespace fd {
 
-enum class DType : uint8_t { kBool, kInt32, kInt64, kFloat32, kFloat16, kBFloat16, kAnyFloat };
+enum class DType : uint8_t { kBool, kInt32, kInt64, kFloat32, kFloat16, kBFloat16, kAnyFloat, kAnyHalf };
 
 struct Half {
   uint16_t bits;
@@ -32,6 +32,10 @@ struct BFloat16 {
 };
 // float32, float16 or bfloat16, known at run time. All such arguments of one call share a dtype.
 struct AnyFloat;
+// The same, without float32.
+struct AnyHalf;
+
+constexpr bool IsChosenByCall(DType dtype) { return dtype == DType::kAnyFloat || dtype == DType::kAnyHalf; }
 
 template <typename T>
 constexpr DType DTypeOf() {
@@ -44,6 +48,8 @@ constexpr DType DTypeOf() {
     return DType::kInt64;
   } else if constexpr (std::is_same_v<U, float>) {
     return DType::kFloat32;
+  } else if constexpr (std::is_same_v<U, AnyHalf>) {
+    return DType::kAnyHalf;
   } else {
     static_assert(std::is_same_v<U, AnyFloat>, "not an element type that arguments can have");
     return DType::kAnyFloat;

@@ -74,6 +74,33 @@ FD_HD auto OwnOrShared(const View& view, int64_t slot) {
   return view[view.count == 1 ? 0 : slot];
 }
 
+// Copies as many entries as both have. Loads come first, since a store could change what a later one reads.
+template <typename T, typename From>
+FD_HD void CopyFitting(Span<T> to, Span<From> from) {
+  constexpr int kInFlight = 4;
+  const int64_t count = Min(to.size, from.size);
+  for (int64_t first = 0; first < count; first += kInFlight) {
+    T values[kInFlight];
+    FD_UNROLL
+    for (int j = 0; j < kInFlight; ++j) values[j] = first + j < count ? from[first + j] : T{};
+    FD_UNROLL
+    for (int j = 0; j < kInFlight; ++j) {
+      if (first + j < count) to[first + j] = values[j];
+    }
+  }
+}
+
+// Copies `from` to the entries of `to` from `first` on, and drops what falls outside on either side.
+template <typename T, typename From>
+FD_HD void CopyAt(Span<T> to, int64_t first, Span<From> from) {
+  CopyFitting(to.Part(Max(first, 0)), from.Part(Max(-first, 0)));
+}
+
+template <typename T>
+FD_HD void Fill(Span<T> to, int value) {
+  for (int64_t i = 0; i < to.size; ++i) to[i] = value;
+}
+
 // One element that may be on the host although the op runs on a GPU. See Device::Read.
 template <typename T>
 struct Cell {

@@ -19,11 +19,6 @@ struct BlockPool {
   FD_HD int64_t Free() const { return Clamp(free_count[0], 0, free_list.size); }
   FD_HD Span<int32_t> Held(int64_t slot) const { return tables[slot].Part(host_blocks[slot], used[slot]); }
 
-  // Whether the table has a column for `position`, and no block there.
-  FD_HD bool Lacks(int64_t slot, int64_t position, int64_t block_size) const {
-    return position >= 0 && tables[slot].Get(position / block_size, 0) == kNoBlock;
-  }
-
   // Pushes every `step`-th block of `held`, from `first` on, onto a stack of `top` blocks.
   FD_HD void Push(Span<int32_t> held, int64_t top, int64_t first = 0, int64_t step = 1) const {
     constexpr int kInFlight = 8;

@@ -39,6 +39,9 @@ struct RowPenalties {
   Divider repetition, temperature;
   float frequency, presence;
 
+  // At temperature 1 only the marked tokens change.
+  FD_HD bool scales() const { return temperature.divisor != 1; }
+
   // Calls `mark(token, flag)`, with flag 1 for an occurrence in the history, for every `step`-th token.
   template <typename MarkToken>
   FD_HD void MarkTokens(int64_t first, int64_t step, const MarkToken& mark) const {
@@ -126,17 +129,22 @@ struct PenaltyKernel {
                            set(&cluster.In(block, *marks), &cluster.In(block, *marked),
                                &cluster.In(block, marked_count), offset % slice_size, flag);
                          });
-    slice.PrefetchStart();
+    if (penalties.scales()) slice.PrefetchStart();
     cluster.SyncRemoteWrites();
 
     const bool all_listed = marked_count <= kListed;
     for (int i = threadIdx.x; i < (all_listed ? marked_count : slice_size); i += kThreads) {
       const int offset = all_listed ? marked[i] : i;
       if (marks[offset] == 0) continue;
-      const T logit = row[slice.TokenAt(number * slice_size + offset)];
-      marks[offset] =
-          BitCast<Bits>(penalties.Apply(logit, marks[offset])) ^ BitCast<Bits>(penalties.Apply(logit, 0));
+      T& logit = row[slice.TokenAt(number * slice_size + offset)];
+      const T result = penalties.Apply(logit, marks[offset]);
+      if (penalties.scales()) {
+        marks[offset] = BitCast<Bits>(result) ^ BitCast<Bits>(penalties.Apply(logit, 0));
+      } else {
+        logit = result;
+      }
     }
+    if (!penalties.scales()) return;
     __syncthreads();
 
     slice.template StreamPacks<5>([&](Pack<T> pack, int index) {

@@ -16,7 +16,8 @@ FD_HD void PenalizeRow(const RowPenalties& penalties, Span<T> logits) {
   });
   // The marked tokens are redone afterwards, which leaves this loop free of branches.
   const RowPenalties local = penalties;
-  for (int64_t i = 0; i < logits.size; ++i) logits[i] = local.Apply(logits[i], 0);
+  const int64_t scaled = penalties.scales() ? logits.size : 0;
+  for (int64_t i = 0; i < scaled; ++i) logits[i] = local.Apply(logits[i], 0);
   for (const auto& [token, logit] : marked) logits[token] = penalties.Apply(logit, marks[token]);
 }
 

@@ -12,6 +12,12 @@ FD_HD bool HasBlockFor(Span<const int32_t> table, int64_t position, int64_t bloc
   return position >= 0 && table.Get(position / block_size, kNoBlock) != kNoBlock;
 }
 
+// Whether the table has a column for `position`, and no block there.
+template <typename Entry>
+FD_HD bool LacksBlockFor(Span<Entry> table, int64_t position, int64_t block_size) {
+  return position >= 0 && table.Get(position / block_size, 0) == kNoBlock;
+}
+
 // How many of the batch's `slots` may be idle before it has no work. The slots past them count as idle, and
 // a form without `stop_nums` waits for all.
 FD_HD int64_t IdleLimitOf(Span<const int64_t> stop_nums, int64_t allocated, int64_t slots) {
