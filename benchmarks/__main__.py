@@ -10,15 +10,18 @@ import paddle
 from paddle.base import core
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-from benchmarks import sampling, speculative, state, timing
+import fastdeploy_ops
+from benchmarks import proposers, sampling, speculative, speculative_step, state, timing
 from benchmarks.case import Case
 from benchmarks.inputs import BATCHES, VOCAB
 from benchmarks.report import Figures, plot, table
 
-GROUPS = {group.__name__: group for module in (speculative, sampling, state) for group in module.GROUPS}
+MODULES = (speculative, sampling, state, speculative_step, proposers)
+GROUPS = {group.__name__: group for module in MODULES for group in module.GROUPS}
 
 
 def measure(case: Case, bandwidth: float, upstream_ops: list[str]) -> dict[str, float]:
+    fastdeploy_ops.set_upstream_version(case.version)
     timers: dict[str, Callable[[timing.Call], float]] = {"ours, eager": timing.eager}
     if timing.on_gpu() and case.capturable:
         timers["ours, graph"] = timing.replayed
@@ -26,8 +29,12 @@ def measure(case: Case, bandwidth: float, upstream_ops: list[str]) -> dict[str, 
         name: timer(case.caller()) - (timer(case.reset) if case.reset else 0)
         for name, timer in timers.items()
     }
+    fastest = timing.replayed if timing.on_gpu() else timing.eager
     for name, rival in case.rivals.items():
-        times[name] = timing.replayed(rival) if timing.on_gpu() else timing.eager(rival)
+        times[name] = fastest(rival)
+    if case.stages and timing.on_gpu():  # On the CPU, noise would hide the small ops.
+        totals = [fastest(case.after_reset(call)) for call in (lambda: None, *case.stages.values())]
+        times |= {name: totals[i + 1] - totals[i] for i, name in enumerate(case.stages)}
     for name in upstream_ops:
         # Upstream's gathers fault on rows that are not a multiple of 16 bytes.
         if name.endswith(f"_{case.op.__name__}") and case.variant == f"V = {VOCAB}":

@@ -1,8 +1,8 @@
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -26,12 +26,18 @@ class Case:
     vary_seed: bool = False
     # Restores the state that the op uses up. Its own time is subtracted.
     reset: Call | None = None
+    version: Literal["earlier", "2.3", "later"] = "2.3"
+    # For a sequence of ops: each one's name, and the call of the sequence up to it.
+    stages: Mapping[str, Call] = field(default_factory=dict)
 
     def caller(self) -> Call:
         if self.vary_seed:
             seeds, arguments = itertools.count(), self.arguments[:-1]
             return lambda: self.op(*arguments, next(seeds))
-        call, reset = partial(self.op, *self.arguments), self.reset
+        return self.after_reset(partial(self.op, *self.arguments))
+
+    def after_reset(self, call: Call) -> Call:
+        reset = self.reset
         return (lambda: (reset(), call())) if reset else call
 
     @property

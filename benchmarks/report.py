@@ -10,12 +10,12 @@ PLOT_COLUMNS = 4
 
 
 def table(figures: Figures, batches: list[int]) -> str:
-    lines = [f"{'microseconds a call, at B =':40}" + "".join(f"{batch:>10}" for batch in batches)]
+    lines = [f"{'microseconds a call, at B =':50}" + "".join(f"{batch:>10}" for batch in batches)]
     for case, series in figures.items():
         lines.append(case)
         for name, times in series.items():
             cells = (f"{times[batch]:10.1f}" if batch in times else " " * 10 for batch in batches)
-            lines.append(f"  {name:38}" + "".join(cells))
+            lines.append(f"  {name:48}" + "".join(cells))
     return "\n".join(lines)
 
 

@@ -39,7 +39,9 @@ def samplers(batch: int) -> Iterator[Case]:
 
 
 def penalties(batch: int) -> Iterator[Case]:
-    for dtype, width in (("float32", HISTORY), ("bfloat16", HISTORY), ("float32", 32_768)):
+    # At temperature 1 the op skips its pass over the logits.
+    settings = [("float32", HISTORY, 1.001), ("bfloat16", HISTORY, 1.001), ("float32", 32_768, 1.001)]
+    for dtype, width, temperature in (*settings, ("float32", HISTORY, 1)):
         ids = np.full((batch, width), -1)
         ids[:, :HISTORY] = np.random.default_rng(0).integers(VOCAB, size=(batch, HISTORY))
         history, prompt, lengths = (
@@ -51,14 +53,14 @@ def penalties(batch: int) -> Iterator[Case]:
         # Settings that change nothing cost the same, and keep the logits finite over many calls.
         scores = tensor([1] * batch, dtype), tensor([0] * batch, dtype), tensor([0] * batch, dtype)
         rest = (
-            tensor([1] * batch, "float32"),
+            tensor([temperature] * batch, "float32"),
             tensor([[-1]] * batch, "int64"),
             lengths,
             lengths,
             tensor([2], "int64"),
         )
-        size = batch * (2 * VOCAB * logits.element_size() + 8 * (width + PROMPT))
-        variant = f"{dtype}, pre_ids {width} wide"
+        size = batch * (2 * VOCAB * logits.element_size() * (temperature != 1) + 8 * (width + PROMPT))
+        variant = f"{dtype}, pre_ids {width} wide" + ", temperature 1" * (temperature == 1)
         yield Case(
             ops.get_token_penalty_multi_scores,
             variant,

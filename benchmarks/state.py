@@ -4,37 +4,58 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import fastdeploy_ops as ops
 from benchmarks.case import Case, host_tensor, tensor
+from benchmarks.timing import Call
 from fastdeploy_ops._library import declarations
 
 WIDTH, BLOCK_SIZE, HELD_BLOCKS = 1024, 64, 8
 
 
-def by_name(op: Callable[..., Any], variant: str, state: dict[str, Any], **own: Any) -> Case:
-    """A case whose arguments are those of `own`, or else of `state`, that have the op's parameter names."""
-    known = state | own
-    return Case(op, variant, tuple(known[param["name"]] for param in declarations()[op.__name__]["params"]))
+def declaration_of(op: Callable[..., Any], form: str) -> dict[str, Any]:
+    return declarations()["__".join(filter(None, (op.__name__, form)))]
+
+
+def by_name(op: Callable[..., Any], variant: str, state: dict[str, Any], form: str = "", **own: Any) -> Case:
+    """A case whose arguments are those of `own`, or else of `state`, that have the form's parameter names."""
+    known, declaration = state | own, declaration_of(op, form)
+    case = Case(op, variant, tuple(known[param["name"]] for param in declaration["params"]))
+    case.version = declaration["version"] or "2.3"
+    return case
+
+
+def restorable(arrays: dict[str, NDArray[Any]], dtype: str) -> tuple[dict[str, Any], Call]:
+    """Views of one buffer, and the single copy that restores them all."""
+    flat = np.concatenate([array.ravel() for array in arrays.values()])
+    start, working = tensor(flat, dtype), tensor(flat, dtype)
+    ends = np.cumsum([array.size for array in arrays.values()]).tolist()
+    views = {
+        name: working[end - array.size : end].reshape(array.shape)
+        for (name, array), end in zip(arrays.items(), ends, strict=True)
+    }
+    return views, lambda: working.copy_(start, False)  # type: ignore[call-arg]
+
+
+def per_slot(batch: int, names: str, value: Any, dtype: str = "int32", *shape: int) -> dict[str, Any]:
+    return {name: tensor(np.full((batch, *shape), value), dtype) for name in names.split()}
 
 
 def decoding_state(batch: int) -> dict[str, Any]:
-    def per_slot(names: str, value: Any, dtype: str = "int32", *shape: int) -> dict[str, Any]:
-        return {name: tensor(np.full((batch, *shape), value), dtype) for name in names.split()}
-
     return {
-        **per_slot("stop_flags is_block_step", False, "bool"),
-        **per_slot("seq_lens seq_lens_this_time encoder_block_lens", 1),
+        **per_slot(batch, "stop_flags is_block_step", False, "bool"),
+        **per_slot(batch, "seq_lens seq_lens_this_time encoder_block_lens", 1),
         **per_slot(
-            "seq_lens_encoder limit_think_status need_block_list recover_block_list step_block_list", 0
+            batch, "seq_lens_encoder limit_think_status need_block_list recover_block_list step_block_list", 0
         ),
-        **per_slot("seq_lens_decoder step_seq_lens_decoder ori_seq_lens_encoder", 100),
-        **per_slot("max_think_lens position_ids mask_encoder_batch", 500),
-        **per_slot("step_idx prompt_lens topk_ids next_tokens first_token_ids", 50, "int64"),
-        **per_slot("input_ids pre_ids pre_ids_all", 7, "int64", WIDTH),
-        **per_slot("block_tables", 3, "int32", WIDTH // BLOCK_SIZE),
-        **per_slot("stop_seqs", 8, "int64", 5, 8),
-        **per_slot("stop_seqs_len", 3, "int32", 5),
+        **per_slot(batch, "seq_lens_decoder step_seq_lens_decoder ori_seq_lens_encoder", 100),
+        **per_slot(batch, "max_think_lens position_ids mask_encoder_batch", 500),
+        **per_slot(batch, "step_idx prompt_lens topk_ids next_tokens first_token_ids", 50, "int64"),
+        **per_slot(batch, "input_ids pre_ids pre_ids_all", 7, "int64", WIDTH),
+        **per_slot(batch, "block_tables", 3, "int32", WIDTH // BLOCK_SIZE),
+        **per_slot(batch, "stop_seqs", 8, "int64", 5, 8),
+        **per_slot(batch, "stop_seqs_len", 3, "int32", 5),
         **{name: tensor([0]) for name in ("step_lens", "recover_lens", "need_block_len")},
         **dict.fromkeys(("draft_tokens", "step_draft_tokens", "step_seq_lens_this_time")),
         **dict.fromkeys(("end_ids", "eos_token_ids"), tensor([2, 3], "int64")),
@@ -58,17 +79,11 @@ def busy_pool(batch: int, op: Callable[..., Any], state: dict[str, Any], finishe
         "free_list": np.arange(batch * HELD_BLOCKS * 2),
         "free_list_len": np.array([batch]),
     }
-    # Views of one buffer, so that a single copy restores them before each call.
-    start, working = (tensor(np.concatenate([array.ravel() for array in pool.values()])) for _ in range(2))
-    ends = np.cumsum([array.size for array in pool.values()]).tolist()
-    views = {
-        name: working[end - array.size : end].reshape(array.shape)
-        for (name, array), end in zip(pool.items(), ends, strict=True)
-    }
+    views, reset = restorable(pool, "int32")
     lengths = tensor(np.where(slots % 16 == 0, (1 + HELD_BLOCKS) * BLOCK_SIZE, 100))
     views[finished_flags] = tensor(slots % 16 == 5, "bool")
     case = by_name(op, "grants and releases", state, **views, seq_lens_decoder=lengths, block_size=BLOCK_SIZE)
-    case.reset = lambda: working.copy_(start, False)  # type: ignore[call-arg]
+    case.reset = reset
     return case
 
 

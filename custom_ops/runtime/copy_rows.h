@@ -67,10 +67,10 @@ template <typename Team>
 FD_HD void FillChunk(const Team& team, char* to, uint16_t fill, int bytes) {
   struct alignas(16) Wide {
     uint64_t low, high;
-  };
-  const uint64_t four = fill * uint64_t{0x0001000100010001};
+  } words;
+  words.low = words.high = fill * uint64_t{0x0001000100010001};
   const int wide = reinterpret_cast<uintptr_t>(to) % 16 == 0 ? bytes / 16 : 0;
-  for (int i = team.rank(); i < wide; i += Team::kSize) reinterpret_cast<Wide*>(to)[i] = {four, four};
+  for (int i = team.rank(); i < wide; i += Team::kSize) reinterpret_cast<Wide*>(to)[i] = words;
   for (int i = 8 * wide + team.rank(); i < bytes / 2; i += Team::kSize)
     reinterpret_cast<uint16_t*>(to)[i] = fill;
 }
