@@ -129,7 +129,7 @@ def whole_step(batch: int) -> Iterator[Case]:
     rng, probs = np.random.default_rng(0), probabilities("peaked", batch * RUN)
     drafts = np.roll(probs.argmax(1).reshape(batch, RUN), 1, axis=1)
     prompts, history = rng.integers(20, VOCAB, (2, batch, WIDTH))
-    prompts[:, GENERATED - RUN : GENERATED], history[:, GENERATED + 1 :] = drafts, -1
+    prompts[:, :RUN], history[:, GENERATED + 1 :] = drafts, -1
     for temperature in (1.001, 1):
         steps, reset = restorable({"step_idx": np.full(batch, GENERATED)}, "int64")
         state: dict[str, Any] = verifying_state(batch) | {
