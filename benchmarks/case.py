@@ -1,5 +1,5 @@
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -29,8 +29,13 @@ class Case:
     version: Literal["earlier", "2.3", "later"] = "2.3"
     # For a sequence of ops: each one's name, and the call of the sequence up to it.
     stages: Mapping[str, Call] = field(default_factory=dict)
+    # Keyword arguments. Calls take these sets in turn.
+    keywords: Sequence[Mapping[str, Any]] = ()
 
     def caller(self) -> Call:
+        if self.keywords:
+            turns = itertools.cycle(self.keywords)
+            return lambda: self.op(*self.arguments, **next(turns))
         if self.vary_seed:
             seeds, arguments = itertools.count(), self.arguments[:-1]
             return lambda: self.op(*arguments, next(seeds))

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 VOCAB = 151_936
+SMALL_VOCAB = 32_000
+GUESSES = 3
 BATCHES = (1, 8, 32, 128, 256)
 _DISTINCT_ROWS = 64
 
@@ -23,3 +25,7 @@ def _rows(kind: str) -> NDArray[np.float32]:
 def probabilities(kind: str, batch: int) -> NDArray[np.float32]:
     """Softmax of normal logits times 4 (peaked), 0.5 (flat) or 0 (tied), or peaked rows in rising order."""
     return _rows(kind)[np.arange(batch) % _DISTINCT_ROWS]
+
+
+def logits(kind: str, rows: int, vocab: int = VOCAB) -> NDArray[np.float32]:
+    return np.log(_rows(kind)[:, :vocab])[np.arange(rows) % _DISTINCT_ROWS]

@@ -3,6 +3,7 @@
 This needs no Paddle, so it can run in an environment of its own: python -m benchmarks.peers FILE
 """
 
+import itertools
 import json
 import statistics
 import sys
@@ -14,7 +15,7 @@ import flashinfer
 import torch
 from flashinfer import sampling
 
-from benchmarks.inputs import BATCHES, probabilities
+from benchmarks.inputs import BATCHES, GUESSES, SMALL_VOCAB, VOCAB, logits, probabilities
 
 Call = Callable[[], object]
 
@@ -52,8 +53,7 @@ def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
         case = f"rejection_top_p_sampling, top-k 50, top-p 0.9, {kind}"
         joint = partial(sampling.top_k_top_p_sampling_from_probs, filter_apply_order="joint")
         yield case, "FlashInfer joint", partial(joint, probs, k, p)
-        radix = flashinfer.cake_top_k_top_p_sampling_from_probs
-        yield case, "FlashInfer radix", partial(radix, probs, k, p, top_k_max=50)
+        yield case, "FlashInfer radix", partial(radix, probs, k, p)
         yield (
             f"top_k_renorm_probs, k = 50, {kind}",
             "FlashInfer",
@@ -61,19 +61,58 @@ def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
         )
 
     for dtype in ("float32", "bfloat16"):
-        logits = probs.log().to(getattr(torch, dtype))
+        scores = probs.log().to(getattr(torch, dtype))
         yield (
             f"get_token_penalty_multi_scores, {dtype}, pre_ids 4096 wide",
             "PyTorch in-place pass",
-            logits.neg_,
+            scores.neg_,
         )
+
+
+def after_softmax(sample: Callable[[torch.Tensor], object], scores: torch.Tensor) -> Call:
+    return lambda: sample(sampling.softmax(scores))
+
+
+def cases_from_logits(batch: int, vocab: int, kind: str) -> Iterator[tuple[str, str, Call]]:
+    rows, scores = f"{kind}, V = {vocab}", torch.from_numpy(logits(kind, batch, vocab)).cuda()
+    p = torch.full((batch,), 0.9, device="cuda")
+    k = torch.full((batch,), 50, device="cuda", dtype=torch.int32)
+    case = f"sample_tokens, top-k 50, top-p 0.9, {rows}"
+    joint = partial(sampling.top_k_top_p_sampling_from_probs, top_k=k, top_p=p, filter_apply_order="joint")
+    yield case, "FlashInfer softmax, joint", after_softmax(joint, scores)
+    yield case, "FlashInfer softmax, radix", after_softmax(lambda probs: radix(probs, k, p), scores)
+    yield case, "FlashInfer from logits", partial(sampling.top_k_top_p_sampling_from_logits, scores, 50, p)
+    yield case, "FlashInfer softmax alone", partial(sampling.softmax, scores)
+    top_p = partial(sampling.top_p_sampling_from_probs, top_p=p)
+    yield f"sample_tokens, top-p 0.9, {rows}", "FlashInfer softmax, top-p", after_softmax(top_p, scores)
+    yield f"sample_tokens, temperature, {rows}", "FlashInfer", partial(sampling.sampling_from_logits, scores)
+    yield f"sample_tokens, penalties, {rows}", "PyTorch softmax", partial(scores.softmax, -1)
+
+    target = scores.repeat_interleave(GUESSES + 1, 0)
+    draft = scores.softmax(-1)[:, None].repeat(1, GUESSES, 1)
+    guesses = draft.argmax(-1).int()
+    chain = after_softmax(
+        lambda probs: sampling.chain_speculative_sampling(draft, guesses, probs.view(batch, -1, vocab)),
+        target,
+    )
+    yield f"verify_tokens, unfiltered, {rows}", "FlashInfer softmax, chain", chain
+
+
+def radix(probs: torch.Tensor, k: torch.Tensor, p: torch.Tensor) -> object:
+    return flashinfer.cake_top_k_top_p_sampling_from_probs(probs, k, p, top_k_max=50)
+
+
+def all_cases(batch: int) -> Iterator[tuple[str, str, Call]]:
+    yield from cases(batch)
+    for vocab, kind in itertools.product((VOCAB, SMALL_VOCAB), ("peaked", "flat")):
+        yield from cases_from_logits(batch, vocab, kind)
 
 
 def main(output: Path) -> None:
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__, "FlashInfer", flashinfer.__version__)
     figures: dict[str, dict[str, dict[int, float]]] = {}
     for batch in BATCHES:
-        for case, peer, call in cases(batch):
+        for case, peer, call in all_cases(batch):
             figures.setdefault(case, {}).setdefault(peer, {})[batch] = replayed(call)
     for case, peers in figures.items():
         for peer, times in peers.items():

@@ -13,6 +13,8 @@ from fastdeploy_ops._drop_in import install as install
 from fastdeploy_ops._errors import BuildError as BuildError
 from fastdeploy_ops._forms import set_upstream_version as set_upstream_version
 from fastdeploy_ops._ops import *  # noqa: F403
+from fastdeploy_ops._ops import SampleResult as SampleResult
+from fastdeploy_ops._ops import VerifyResult as VerifyResult
 
-__all__ = ["BuildError", "install", "set_upstream_version"]
+__all__ = ["BuildError", "SampleResult", "VerifyResult", "install", "set_upstream_version"]
 __all__ += _ops.__all__

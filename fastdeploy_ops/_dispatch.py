@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import Any, TypeVar
 
 import paddle
@@ -11,6 +12,7 @@ from paddle.base.layer_helper import LayerHelper
 from fastdeploy_ops._library import declarations, library
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Named = dict[str, Any]
 
 
 def op(function: Function) -> Function:
@@ -38,19 +40,31 @@ def _find_registered(name: str) -> Callable[..., Any]:
     return functools.partial(_append_to_graph, declarations()[name])
 
 
-def _append_to_graph(declaration: dict[str, Any], *arguments: Any) -> Any:
-    """Return what an eager call returns or, in place of None, the tensors that the op writes."""
-    name = declaration["registered_name"]
-    inputs, attributes, written = {}, {}, {}
+def registered_arguments(declaration: dict[str, Any], arguments: Iterable[Any]) -> tuple[Named, Named, Named]:
+    """Sort a call's arguments into the registered op's inputs, attributes and in-place outputs."""
+    inputs: Named = {}
+    attributes: Named = {}
+    written: Named = {}
     for param, value in zip(declaration["params"], arguments, strict=True):
         suffix = "@OPTIONAL" if param["optional"] else ""
         if not param["dtype"]:
             attributes[param["name"]] = bool(value) if param["kind"] == "bool" else int(value)
             continue
+        if param["number"]:
+            number, value = (value, None) if isinstance(value, Real) else (param["number_when_none"], value)
+            attributes[f"{param['name']}_number"] = (
+                float(number) if param["number"] == "float" else int(number)
+            )
         inputs[param["name"] + suffix] = value
         if param["aliased"]:
             written[f"{param['name']}_out{suffix}"] = value
+    return inputs, attributes, written
 
+
+def _append_to_graph(declaration: dict[str, Any], *arguments: Any) -> Any:
+    """Return what an eager call returns or, in place of None, the tensors that the op writes."""
+    name = declaration["registered_name"]
+    inputs, attributes, written = registered_arguments(declaration, arguments)
     if paddle.framework.in_pir_mode():
         run = paddle._C_ops._run_custom_op  # type: ignore[attr-defined]
         outputs = run(name, *inputs.values(), *attributes.values())
@@ -64,7 +78,10 @@ def _append_to_graph(declaration: dict[str, Any], *arguments: Any) -> Any:
         outputs = list(named.values())
     returned = [param["returned"] for param in declaration["params"] if param["aliased"]]
     if declaration["results"]:
-        outputs = outputs[: len(declaration["results"])]
+        outputs = [
+            output if any(map(attributes.get, result["requested_by"])) or not result["requested_by"] else None
+            for result, output in zip(declaration["results"], outputs, strict=False)
+        ]
     elif any(returned):
         outputs = list(itertools.compress(outputs, returned))
     return outputs[0] if len(outputs) == 1 else outputs

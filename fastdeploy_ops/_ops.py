@@ -1,7 +1,7 @@
 """The ops. scripts/generate_api.py writes this file from the declarations in custom_ops/ops."""
 
 # fmt: off
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 from paddle import Tensor
 
@@ -29,6 +29,7 @@ __all__ = [
     "rebuild_padding",
     "recover_decode_task",
     "rejection_top_p_sampling",
+    "sample_tokens",
     "save_output",
     "save_output_dynamic",
     "set_stop_value_multi_ends",
@@ -61,6 +62,7 @@ __all__ = [
     "update_inputs",
     "update_inputs_v1",
     "verify_draft_tokens",
+    "verify_tokens",
 ]
 
 
@@ -1082,6 +1084,91 @@ def rejection_top_p_sampling(
     return entry_points().rejection_top_p_sampling(
         probs, top_p, top_k, seed,
     )
+
+
+class SampleResult(NamedTuple):
+    """What `sample_tokens` returns."""
+
+    tokens: Tensor
+    logprob: Tensor | None
+    top_ids: Tensor | None
+    top_logprobs: Tensor | None
+    invalid: Tensor
+
+
+@op
+def sample_tokens(
+    logits: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    *,
+    temperature: Tensor | float | None = None,
+    top_k: Tensor | int | None = None,
+    top_p: Tensor | float | None = None,
+    min_p: Tensor | float | None = None,
+    repetition_penalty: Tensor | float | None = None,
+    frequency_penalty: Tensor | float | None = None,
+    presence_penalty: Tensor | float | None = None,
+    history: Tensor | None = None,
+    history_lens: Tensor | None = None,
+    prompt_ids: Tensor | None = None,
+    prompt_lens: Tensor | None = None,
+    banned_tokens: Tensor | None = None,
+    allowed_mask: Tensor | None = None,
+    num_logprobs: int = 0,
+    return_logprob: bool = False,
+    filtered_logprobs: bool = False,
+) -> SampleResult:
+    """Draw one token from each row of logits, with the row's own settings, seed and position.
+
+    In order: penalties and masks, temperature, top-k, top-p, min-p. The filters are exact, and of equal
+    logits the lower token id counts as the larger. NaN counts as -inf. A row's token depends on nothing but
+    its logits, settings, seed and position. A setting is a tensor with an entry for each row, one number for
+    all, or None for off.
+
+    Args:
+        logits: float32, float16 or bfloat16 [B, V].
+        seeds: int64 [>=B].
+        positions: int64 [>=B]. Which of its request's tokens each row draws.
+        temperature: float32 [>=B], one float, or None, by keyword. 0 is greedy. None is 1.
+        top_k: int64 [>=B], one int, or None, by keyword. Keeps the k largest. 0 or less is off.
+        top_p: float32 [>=B], one float, or None, by keyword. Keeps the fewest largest that reach this share
+            of what top-k left. 0 is greedy.
+        min_p: float32 [>=B], one float, or None, by keyword. Keeps those at least this likely, relative to
+            the likeliest.
+        repetition_penalty: float32 [>=B], one float, or None, by keyword. Divides the positive logits of
+            tokens in the history or the prompt, and multiplies the negative ones.
+        frequency_penalty: float32 [>=B], one float, or None, by keyword. Subtracted for each occurrence in
+            the history.
+        presence_penalty: float32 [>=B], one float, or None, by keyword. Subtracted once from each token in
+            the history.
+        history: int64 [>=B, H], or None, by keyword. The tokens generated so far. Ids outside the vocabulary,
+            such as -1, are ignored.
+        history_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
+        prompt_ids: int64 [>=B, L], or None, by keyword. They count for the repetition penalty alone.
+        prompt_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
+        banned_tokens: int64 [S?, K], or None, by keyword. A row for each request, or one for all. Pad with
+            -1.
+        allowed_mask: int32 [>=B, W], or None, by keyword. A row for each row of logits. Token t is allowed if
+            bit `t % 32` of column `t // 32` is set.
+        num_logprobs: int N, by keyword. How many of the likeliest tokens to report, up to V.
+        return_logprob: bool, by keyword. Reports the drawn token's even if N is 0.
+        filtered_logprobs: bool, by keyword. Logprobs are those of the distribution that is drawn from, not of
+            the logits as given.
+
+    Returns:
+        tokens: int64 [B].
+        logprob: float32 [B], None without `num_logprobs` or `return_logprob`. The drawn token's.
+        top_ids: int64 [B, N], None without `num_logprobs`. Likeliest first, and then -1 if too few are
+            possible.
+        top_logprobs: float32 [B, N], None without `num_logprobs`. -inf where the id is -1.
+        invalid: bool [B]. The row had no usable logit, and its token is 0.
+    """
+    return SampleResult._make(entry_points().sample_tokens(
+        logits, seeds, positions, temperature, top_k, top_p, min_p, repetition_penalty, frequency_penalty,
+        presence_penalty, history, history_lens, prompt_ids, prompt_lens, banned_tokens, allowed_mask,
+        num_logprobs, return_logprob, filtered_logprobs,
+    ))
 
 
 @op
@@ -2813,3 +2900,94 @@ def verify_draft_tokens(
         cu_seqlens_q_output, reasoning_status, max_dec_len, step_idx, max_seq_len, verify_window,
         verify_strategy, reject_all, accept_all,
     )
+
+
+class VerifyResult(NamedTuple):
+    """What `verify_tokens` returns."""
+
+    accept_tokens: Tensor
+    accept_num: Tensor
+    invalid: Tensor
+
+
+@op
+def verify_tokens(
+    logits: Tensor,
+    draft_tokens: Tensor,
+    cu_seqlens_q_output: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    step_idx: Tensor,
+    stop_flags: Tensor,
+    max_dec_len: Tensor,
+    end_tokens: Tensor,
+    *,
+    temperature: Tensor | float | None = None,
+    top_k: Tensor | int | None = None,
+    top_p: Tensor | float | None = None,
+    min_p: Tensor | float | None = None,
+    repetition_penalty: Tensor | float | None = None,
+    frequency_penalty: Tensor | float | None = None,
+    presence_penalty: Tensor | float | None = None,
+    history: Tensor | None = None,
+    history_lens: Tensor | None = None,
+    prompt_ids: Tensor | None = None,
+    prompt_lens: Tensor | None = None,
+    banned_tokens: Tensor | None = None,
+    allowed_mask: Tensor | None = None,
+    is_block_step: Tensor | None = None,
+) -> VerifyResult:
+    """Accept each request's guesses for as long as `sample_tokens` would have drawn them, and add its next
+    token.
+
+    The output is identical to that of decoding without guesses. A slot's row j is drawn at `positions + j`,
+    with its own mask, and with the first j guesses added to the history. A guess of -1 ends the guesses. A
+    prefilling slot has one row, and so no guesses.
+
+    As in `speculate_verify`, an end token stops the slot. So does reaching `max_dec_len`, where the token
+    becomes `end_tokens[0]`. If PREFILL_NODE_ONE_STEP_STOP starts with 1, every slot stops. A slot that is
+    stopped, parked or without a row gets no tokens.
+
+    Args:
+        logits: float32, float16 or bfloat16 [R, V]. The target model's, packed.
+        draft_tokens: int64 [>=B, D]. The last committed token, which is not read, then the guesses.
+        cu_seqlens_q_output: int32 [B+1]. Each slot's first row, then the end of the last.
+        seeds: int64 [>=B].
+        positions: int64 [>=B]. That of each slot's first row. It may be `step_idx` itself.
+        step_idx: int64 [>=B], written in place. Grows by `accept_num`.
+        stop_flags: bool [>=B], written in place.
+        max_dec_len: int64 [>=B].
+        end_tokens: int64 [>=1].
+        temperature: float32 [>=B], one float, or None, by keyword. 0 is greedy. None is 1.
+        top_k: int64 [>=B], one int, or None, by keyword. Keeps the k largest. 0 or less is off.
+        top_p: float32 [>=B], one float, or None, by keyword. Keeps the fewest largest that reach this share
+            of what top-k left. 0 is greedy.
+        min_p: float32 [>=B], one float, or None, by keyword. Keeps those at least this likely, relative to
+            the likeliest.
+        repetition_penalty: float32 [>=B], one float, or None, by keyword. Divides the positive logits of
+            tokens in the history or the prompt, and multiplies the negative ones.
+        frequency_penalty: float32 [>=B], one float, or None, by keyword. Subtracted for each occurrence in
+            the history.
+        presence_penalty: float32 [>=B], one float, or None, by keyword. Subtracted once from each token in
+            the history.
+        history: int64 [>=B, H], or None, by keyword. The tokens generated so far. Ids outside the vocabulary,
+            such as -1, are ignored.
+        history_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
+        prompt_ids: int64 [>=B, L], or None, by keyword. They count for the repetition penalty alone.
+        prompt_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
+        banned_tokens: int64 [S?, K], or None, by keyword. A row for each request, or one for all. Pad with
+            -1.
+        allowed_mask: int32 [>=R, W], or None, by keyword. A row for each row of logits. Token t is allowed if
+            bit `t % 32` of column `t // 32` is set.
+        is_block_step: bool [>=B], or None, by keyword. Marks parked slots.
+
+    Returns:
+        accept_tokens: int64 [B, D]. -1 past each slot's count.
+        accept_num: int32 [B].
+        invalid: bool [B]. One of the tokens is from a row without a usable logit.
+    """
+    return VerifyResult._make(entry_points().verify_tokens(
+        logits, draft_tokens, cu_seqlens_q_output, seeds, positions, step_idx, stop_flags, max_dec_len,
+        end_tokens, temperature, top_k, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty,
+        history, history_lens, prompt_ids, prompt_lens, banned_tokens, allowed_mask, is_block_step,
+    ))

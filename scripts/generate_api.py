@@ -19,7 +19,7 @@ MODULE_HEAD = '''\
 """The ops. scripts/generate_api.py writes this file from the declarations in custom_ops/ops."""
 
 # fmt: off
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 from paddle import Tensor
 
@@ -43,13 +43,25 @@ def names(form: Entry) -> list[str]:
 def annotation(param: Entry) -> str:
     if not param["dtype"]:
         return str(param["kind"])
-    return "Tensor | None" if param["optional"] else "Tensor"
+    may_be_none = param["optional"] or param["requested_by"]
+    return " | ".join(filter(None, ("Tensor", param["number"], "None" if may_be_none else "")))
+
+
+def declared(param: Entry) -> str:
+    default = {"int": "0", "bool": "False"}.get(param["kind"], "None")
+    return f"{param['name']}: {annotation(param)}" + f" = {default}" * param["keyword_only"]
 
 
 def type_text(form: Entry, param: Entry) -> str:
     notes = [f"{param['dtype'] or param['kind']} {param['shape']}".strip()]
     notes += ["on the CPU"] * (form["host_only"] and bool(param["dtype"]))
-    notes += ["on the CPU or GPU"] * param["may_stay_on_host"] + ["or None"] * param["optional"]
+    notes += ["on the CPU or GPU"] * param["may_stay_on_host"] + [f"one {param['number']}"] * bool(
+        param["number"]
+    )
+    notes += ["or None"] * param["optional"] + ["by keyword"] * (
+        param["keyword_only"] and param in form["params"]
+    )
+    notes += [f"None without `{'` or `'.join(param['requested_by'])}`"] * bool(param["requested_by"])
     notes += ["written in place"] * (param["written"] and param in form["params"])
     return ", ".join(notes + ["returned"] * param["returned"])
 
@@ -87,13 +99,25 @@ def docstring(base: Entry, others: list[Entry]) -> list[str]:
 
 
 def header(form: Entry, returns: set[str]) -> list[str]:
-    params = (f"    {param['name']}: {annotation(param)}," for param in form["params"])
+    params = [f"    {declared(param)}," for param in form["params"]]
+    if keywords := sum(param["keyword_only"] for param in form["params"]):
+        params.insert(-keywords, "    *,")
     return [f"def {form['name']}(", *params, f") -> {returns.pop() if len(returns) == 1 else 'Any'}:"]
 
 
 def return_type(form: Entry) -> str:
     count = len(form["results"]) + sum(param["returned"] for param in form["params"])
-    return {0: "None", 1: "Tensor"}.get(count, "list[Tensor]")
+    return str(form["result_class"]) or {0: "None", 1: "Tensor"}.get(count, "list[Tensor]")
+
+
+def result_class(form: Entry) -> list[str]:
+    fields = (f"    {result['name']}: {annotation(result)}" for result in form["results"])
+    return [
+        f"class {form['result_class']}(NamedTuple):",
+        f'    """What `{form["name"]}` returns."""',
+        "",
+        *fields,
+    ]
 
 
 def function(base: Entry, others: list[Entry]) -> list[str]:
@@ -104,6 +128,8 @@ def function(base: Entry, others: list[Entry]) -> list[str]:
     if len(signatures) == 1:
         arguments = wrapped(", ".join(names(base)) + ",", 8)
         start, end = (f'call_form("{name}", (', "), {})") if others else (f"entry_points().{name}(", ")")
+        if base["result_class"]:
+            start, end = f"{base['result_class']}._make({start}", f"{end})"
         return [
             "@op",
             *signatures[0],
@@ -127,6 +153,7 @@ def function(base: Entry, others: list[Entry]) -> list[str]:
 def module(ops: dict[str, list[Entry]]) -> str:
     lines = [MODULE_HEAD, "__all__ = [", *(f'    "{name}",' for name in ops), "]"]
     for base, *others in ops.values():
+        lines += ["", "", *result_class(base)] * bool(base["result_class"])
         lines += ["", "", *function(base, others)]
     return "\n".join(lines) + "\n"
 

@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 
 import fastdeploy_ops
+from fastdeploy_ops._dispatch import registered_arguments
 from fastdeploy_ops._library import declarations
 from unittests.places import FLOAT_DTYPES, OnHost, assert_same_bits, to_numpy
 
@@ -67,6 +68,9 @@ class OpCase:
         for name, result, expected_result in zip(
             names, returned[: len(names)], expected_results, strict=True
         ):
+            if expected_result is None:
+                self.assertIsNone(result, name)
+                continue
             self.assertEqual(result.place.is_gpu_place(), self.on_gpu)
             outcome[name], expected[name] = to_numpy(result), expected_result
         for name, got in outcome.items():
@@ -130,7 +134,9 @@ class OpCase:
     def test_positional_call(self):
         arguments = self.draw(5)
         tensors = self.tensors(arguments)
-        self.assert_outcome(arguments, tensors, self.op(*tensors.values()))
+        keywords = {name: tensors[name] for name in self.params_that("keyword_only")}
+        positional = [value for name, value in tensors.items() if name not in keywords]
+        self.assert_outcome(arguments, tensors, self.op(*positional, **keywords))
 
     def test_vectors_as_columns(self):
         arguments = self.draw(6)
@@ -244,9 +250,9 @@ class OpCase:
         """Its outputs are the results, then an alias of each tensor that is written in place."""
         arguments = self.draw(5)
         tensors = self.tensors(arguments)
-        inputs_first = sorted(tensors, key=lambda name: not self.params[name]["dtype"])
+        inputs, attributes, _ = registered_arguments(self.declaration, tensors.values())
         run = paddle.base.core.eager._run_custom_op
-        outputs = run(self.declaration["registered_name"], *(tensors[name] for name in inputs_first))
+        outputs = run(self.declaration["registered_name"], *inputs.values(), *attributes.values())
         self.assert_outcome(arguments, tensors, outputs, self.params_that("written"))
 
     def with_written_cells_beside_the_rest(self, arguments):

@@ -2,6 +2,7 @@ import numpy as np
 import paddle
 
 import fastdeploy_ops as ops
+from unittests.frequencies import assert_frequencies
 from unittests.op_case import OpCase
 from unittests.places import PlaceCase, assert_same_bits, f32, i64
 from unittests.rows import awkward_rows, draw_probs, softmax, spoiled_rows
@@ -16,22 +17,6 @@ def eligible(row, top_p, top_k, slack=0.0):
     larger = np.searchsorted(-descending, -mass)
     larger_mass = np.concatenate([[0], np.cumsum(descending)])[larger]
     return (mass > 0) & (larger_mass < top_p * (1 + slack)) & (larger < top_k if top_k > 0 else True)
-
-
-def assert_frequencies(draws, probabilities, bins=40):
-    """A chi-square test that a true sampler fails about once in a million seeds."""
-    assert (probabilities[draws] > 0).all(), "drew a token that is not eligible"
-    # Tokens are pooled by position, which follows the GPU's split of a row, and by probability.
-    for order in (np.arange(len(probabilities)), np.argsort(probabilities)):
-        pool = np.empty(len(order), int)
-        pool[order] = (np.cumsum(probabilities[order]) - probabilities[order] / 2) * bins
-        expected = np.bincount(pool, probabilities, bins + 1) * len(draws)
-        observed = np.bincount(pool[draws], minlength=bins + 1)[expected > 0]
-        expected = expected[expected > 0]
-        freedom = max(len(expected) - 1, 1)
-        limit = freedom * (1 - 2 / (9 * freedom) + 4.9 * np.sqrt(2 / (9 * freedom))) ** 3  # Wilson-Hilferty
-        statistic = ((observed - expected) ** 2 / expected).sum()
-        assert statistic < limit, f"chi-square {statistic:.0f} with {freedom} degrees of freedom"
 
 
 class Sampling(OpCase):

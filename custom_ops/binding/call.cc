@@ -94,13 +94,20 @@ std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments&
       Store(op, param, arguments[i].integer != 0);
     } else if (arguments[i].tensor && param.kind != Kind::kIgnored) {
       BindTensor(op, param, call.tensors[i], DTypeIn(call, param), device);
+    } else if (param.takes_float()) {
+      Store(op, param, PerRow<float>(arguments[i].real));
+    } else if (param.takes_number) {
+      Store(op, param, PerRow<int64_t>(arguments[i].integer));
     }
   }
   for (const Extent& extent : declaration.extents) call.symbols[extent.symbol] = extent.compute(op, device);
 
   std::vector<paddle::Tensor> results;
   results.reserve(declaration.results.size());
-  for (const Param& result : declaration.results) results.push_back(AllocateResult(op, result, call, device));
+  for (const Param& result : declaration.results) {
+    results.push_back(IsRequested(result, arguments) ? AllocateResult(op, result, call, device)
+                                                     : paddle::Tensor());
+  }
   declaration.run(op, device);
   return results;
 }

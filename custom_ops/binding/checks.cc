@@ -1,5 +1,8 @@
 #include "binding/checks.h"
 
+#include <algorithm>
+#include <cstdio>
+
 namespace fd {
 namespace {
 
@@ -45,6 +48,8 @@ class Checker {
       } else if (arguments_[i].tensor && op_.params[i].kind != Kind::kIgnored) {
         CheckDType(i);
         ReadLayout(i);
+      } else if (op_.params[i].accepts_number) {
+        CheckFloat(i);
       }
     }
     for (int i = 0; i < count; ++i) {
@@ -72,6 +77,13 @@ class Checker {
     if (value < param.lowest) Refuse(i, "at least " + std::to_string(param.lowest), std::to_string(value));
     if (value > param.highest) Refuse(i, "at most " + std::to_string(param.highest), std::to_string(value));
     for (const Axis& axis : param.axes) SetSymbol(axis, value, i);
+  }
+
+  void CheckFloat(int i) const {
+    if (op_.params[i].accepts_number(arguments_[i].real)) return;
+    char got[32];
+    std::snprintf(got, sizeof(got), "%.7g", arguments_[i].real);
+    Refuse(i, op_.params[i].accepted_numbers, got);
   }
 
   void CheckDType(int i) {
@@ -199,6 +211,11 @@ bool IsDense(const Strided& layout, int first_axis) {
     stride *= layout.sizes[axis];
   }
   return true;
+}
+
+bool IsRequested(const Param& result, const Arguments& arguments) {
+  const std::vector<size_t>& by = result.requested_by;
+  return by.empty() || std::any_of(by.begin(), by.end(), [&](size_t i) { return arguments[i].integer != 0; });
 }
 
 CheckedCall Check(const Declaration& op, const Arguments& arguments) {

@@ -9,12 +9,15 @@
 
 namespace fd {
 
-// A tensor, null for None, or the value of an integer or a flag.
+// A tensor, null for None, or the value of a number or a flag.
 struct Argument {
   const paddle::Tensor* tensor = nullptr;
   int64_t integer = 0;
+  float real = 0;
 };
 using Arguments = std::array<Argument, kMaxParams>;
+
+bool IsRequested(const Param& result, const Arguments& arguments);
 
 struct CheckedTensor {
   void* data;  // Null if the tensor is empty or absent.

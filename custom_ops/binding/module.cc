@@ -44,6 +44,23 @@ int64_t ToInteger(const Declaration& op, const Param& param, PyObject* object) {
   return value;
 }
 
+Argument ToNumber(const Declaration& op, const Param& param, PyObject* object) {
+  Argument number{nullptr, static_cast<int64_t>(param.number_when_none),
+                  static_cast<float>(param.number_when_none)};
+  if (object == Py_None) return number;
+  if (param.takes_float()) {
+    number.real = PyFloat_AsDouble(object);
+  } else {
+    number.integer = PyLong_AsLongLong(object);
+  }
+  if (!PyErr_Occurred()) return number;
+  PyErr_Clear();
+  RefuseType(op, param,
+             param.takes_float() ? "a paddle.Tensor, a number or None"
+                                 : "a paddle.Tensor, an integer that fits 64 bits or None",
+             object);
+}
+
 Arguments ToArguments(const Declaration& op, PyObject* const* objects, size_t count) {
   if (count != op.params.size()) {
     throw py::type_error(op.name + ": expected " + std::to_string(op.params.size()) + " arguments, got " +
@@ -56,6 +73,8 @@ Arguments ToArguments(const Declaration& op, PyObject* const* objects, size_t co
       arguments[i].integer = ToInteger(op, param, objects[i]);
     } else if (paddle::pybind::PyCheckTensor(objects[i])) {
       arguments[i].tensor = &reinterpret_cast<paddle::pybind::TensorObject*>(objects[i])->tensor;
+    } else if (param.takes_number) {
+      arguments[i] = ToNumber(op, param, objects[i]);
     } else if (!param.optional || objects[i] != Py_None) {
       RefuseType(op, param, "a paddle.Tensor", objects[i]);
     }
@@ -68,7 +87,8 @@ PyObject* ToPython(const Declaration& op, PyObject* const* objects,
                    const std::vector<paddle::Tensor>& results) {
   py::list list;
   for (const paddle::Tensor& result : results) {
-    list.append(py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(result)));
+    list.append(result.defined() ? py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(result))
+                                 : py::none());
   }
   for (size_t i = 0; i < op.params.size(); ++i) {
     if (op.params[i].returned) list.append(py::handle(objects[i]));
@@ -100,11 +120,18 @@ py::list Describe(const Declaration& op, const std::vector<Param>& params) {
   py::list described;
   for (const Param& param : params) {
     const std::string dtype = param.kind == Kind::kIgnored ? "any tensor" : NameOf(param.dtype);
+    py::list requested_by;
+    for (const size_t i : param.requested_by) requested_by.append(op.params[i].name);
     described.append(py::dict(
         "name"_a = param.name, "kind"_a = kKinds[static_cast<int>(param.kind)],
         "dtype"_a = param.is_tensor() ? dtype : "", "may_stay_on_host"_a = param.may_stay_on_host,
         "shape"_a = param.shape, "meaning"_a = param.meaning, "written"_a = param.written,
-        "optional"_a = param.optional, "returned"_a = param.returned, "aliased"_a = op.IsAliased(param)));
+        "optional"_a = param.optional, "returned"_a = param.returned, "aliased"_a = op.IsAliased(param),
+        "keyword_only"_a = param.keyword_only, "number_when_none"_a = param.number_when_none,
+        "number"_a = param.takes_float()  ? "float"
+                     : param.takes_number ? "int"
+                                          : "",
+        "requested_by"_a = requested_by));
   }
   return described;
 }
@@ -114,10 +141,11 @@ py::list DescribeOps() {
   constexpr const char* kVersions[] = {"", "earlier", "later"};
   py::list described;
   for (const Declaration& op : Declarations()) {
-    described.append(py::dict(
-        "name"_a = op.name, "entry"_a = op.EntryName(), "version"_a = kVersions[static_cast<int>(op.version)],
-        "host_only"_a = op.host_only, "registered_name"_a = RegisteredName(op), "doc"_a = op.doc,
-        "params"_a = Describe(op, op.params), "results"_a = Describe(op, op.results)));
+    described.append(py::dict("name"_a = op.name, "entry"_a = op.EntryName(),
+                              "version"_a = kVersions[static_cast<int>(op.version)],
+                              "host_only"_a = op.host_only, "registered_name"_a = RegisteredName(op),
+                              "doc"_a = op.doc, "result_class"_a = op.result_class,
+                              "params"_a = Describe(op, op.params), "results"_a = Describe(op, op.results)));
   }
   return described;
 }

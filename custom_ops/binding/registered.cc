@@ -1,5 +1,6 @@
-// A registered op's inputs are the tensor arguments and its attributes the others. Its outputs are the
-// results, followed by an alias of every argument that is written in place.
+// A registered op's inputs are the tensor arguments and its attributes the others; a PerRow is one of each.
+// Its outputs are the results, empty if not requested, and an alias of every argument that is written in
+// place.
 #include "binding/registered.h"
 
 #include <utility>
@@ -15,24 +16,36 @@ using Attributes = std::vector<paddle::any>;
 
 constexpr int64_t kUnknownSize = -1;
 
-int64_t ValueOf(const Param& param, const paddle::any& attribute) {
-  if (param.kind == Kind::kBool) return paddle::any_cast<bool>(attribute);
-  return paddle::any_cast<int64_t>(attribute);
+bool HasAttribute(const Param& param) { return !param.is_tensor() || param.takes_number; }
+
+Arguments NumbersIn(const Declaration& op, const Attributes& attributes) {
+  Arguments arguments;
+  auto attribute = attributes.begin();
+  for (size_t i = 0; i < op.params.size(); ++i) {
+    if (op.params[i].takes_float()) {
+      arguments[i].real = paddle::any_cast<float>(*attribute++);
+    } else if (op.params[i].kind == Kind::kBool) {
+      arguments[i].integer = paddle::any_cast<bool>(*attribute++);
+    } else if (HasAttribute(op.params[i])) {
+      arguments[i].integer = paddle::any_cast<int64_t>(*attribute++);
+    }
+  }
+  return arguments;
 }
 
 void Compute(const Declaration& op, paddle::CustomOpKernelContext* context) try {
-  Arguments arguments;
-  size_t inputs = 0, attributes = 0;
-  for (size_t i = 0; i < op.params.size(); ++i) {
-    if (op.params[i].is_tensor()) {
-      const paddle::Tensor& tensor = context->InputAt(context->InputRangeAt(inputs++).first);
-      if (!op.params[i].optional || tensor.defined()) arguments[i].tensor = &tensor;
-    } else {
-      arguments[i].integer = ValueOf(op.params[i], context->Attrs()[attributes++]);
-    }
+  Arguments arguments = NumbersIn(op, context->Attrs());
+  for (size_t i = 0, inputs = 0; i < op.params.size(); ++i) {
+    if (!op.params[i].is_tensor()) continue;
+    const paddle::Tensor& tensor = context->InputAt(context->InputRangeAt(inputs++).first);
+    if (!op.params[i].optional || tensor.defined()) arguments[i].tensor = &tensor;
   }
-  const std::vector<paddle::Tensor> results = Call(op, arguments);
+  std::vector<paddle::Tensor> results = Call(op, arguments);
   for (size_t i = 0; i < results.size(); ++i) {
+    if (!results[i].defined()) {
+      results[i] = paddle::experimental::empty(std::vector<int64_t>{0}, ToPaddle(op.results[i].dtype),
+                                               results[0].place());
+    }
     paddle::AssignTensorImpl(results[i], context->AllMutablePlainOutput()->at(i));
   }
 } catch (const std::exception& error) {
@@ -40,13 +53,13 @@ void Compute(const Declaration& op, paddle::CustomOpKernelContext* context) try 
 }
 
 // Malformed shapes are left for the checks to report when the op runs.
-Shapes InferShapes(const Declaration& op, const Shapes& input_shapes, const Attributes& attribute_values) {
+Shapes InferShapes(const Declaration& op, const Shapes& input_shapes, const Attributes& attributes) {
   std::vector<int64_t> symbols(op.symbols.size(), kUnknownSize);
-  size_t inputs = 0, attributes = 0;
+  const Arguments numbers = NumbersIn(op, attributes);
+  size_t inputs = 0, position = 0;
   for (const Param& param : op.params) {
-    const std::vector<int64_t> sizes = param.is_tensor()
-                                           ? input_shapes[inputs++]
-                                           : std::vector{ValueOf(param, attribute_values[attributes++])};
+    const int64_t number = numbers[position++].integer;
+    const std::vector<int64_t> sizes = param.is_tensor() ? input_shapes[inputs++] : std::vector{number};
     for (size_t i = 0; i < Min(sizes.size(), param.axes.size()); ++i) {
       const Axis& axis = param.axes[i];
       if (axis.symbol < 0 || axis.at_least || sizes[i] < axis.offset) continue;
@@ -60,6 +73,7 @@ Shapes InferShapes(const Declaration& op, const Shapes& input_shapes, const Attr
       const int64_t base = axis.symbol < 0 ? 0 : symbols[axis.symbol];
       shape.push_back(base == kUnknownSize ? kUnknownSize : base + axis.offset);
     }
+    if (!IsRequested(result, numbers)) shape = {0};
   }
   return shapes;
 }
@@ -119,10 +133,11 @@ void Register(const Declaration& op, const Callbacks& callbacks) {
   std::unordered_map<std::string, std::string> in_place;
   for (const Param& result : op.results) outputs.push_back(result.name);
   for (const Param& param : op.params) {
-    if (!param.is_tensor()) {
-      attributes.push_back(param.name + (param.kind == Kind::kBool ? ": bool" : ": int64_t"));
-      continue;
+    if (HasAttribute(param)) {
+      const char* type = param.takes_float() ? ": float" : param.kind == Kind::kBool ? ": bool" : ": int64_t";
+      attributes.push_back(param.name + (param.takes_number ? "_number" : "") + type);
     }
+    if (!param.is_tensor()) continue;
     const auto marked = [&](const std::string& name) {
       return param.optional ? paddle::Optional(name) : name;
     };

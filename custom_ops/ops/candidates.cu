@@ -81,9 +81,9 @@ struct CandidatesKernel {
     int length = 0;
     for (Key ceiling = kNoCeiling; length < wanted;) {
       const int first = length, count = min(wanted - first, kMaxSelected);
-      const PackSummary<T> summary = first == 0 ? Summarize(slice) : SummarizeBelow(slice, ceiling);
+      const auto summary = first == 0 ? Summarize(slice) : SummarizeBelow(slice, ceiling);
       const T top_p = sums ? op.TopP<T>(row, row_entry) : T{};
-      SelectLargest(slice, summary, count, ceiling, memory);
+      SelectLargest(slice, summary, count, kLowestKey, ceiling, memory);
       if (!kSeveralRounds && !writes) return;
       ceiling = memory.sorted[count - 1];
       const int token = own < count ? slice.TokenAt(PositionIn(memory.sorted[own])) : 0;

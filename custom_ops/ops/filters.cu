@@ -76,7 +76,7 @@ struct MinPKernel {
     slice.Await();
     float largest = -INFINITY;
     slice.StreamPacks([&](const Pack<float>& pack, int) { largest = fmaxf(largest, Largest(pack)); });
-    const float lowest = min_p * slice.row.cluster.Reduce(largest, Larger{});
+    const float lowest = min_p * ValueOf(slice.row.cluster.Reduce(OrderOf(largest), Larger{}));
     WriteMapped(slice, op.filtered[row].data,
                 [&](float value) { return min_p == 0 || value >= lowest ? value : 0; });
   }
@@ -107,7 +107,7 @@ struct TopKKernel {
   FD_DEVICE void Run() const {
     __shared__ union {
       SelectionMemory selection;
-      RadixMemory radix;
+      RadixMemory<uint32_t> radix;
     } memory;
     const int64_t row = split.cluster.index();
     const SplitRow<float> slice(op.probs[row], split);
@@ -127,7 +127,7 @@ struct TopKKernel {
       }
       lowest = selected.bound;
     } else {
-      lowest = fmaxf(KthLargestPositive(slice, k, memory.radix), FilterTopK::kSmallestPositive);
+      lowest = ValueIn(BoundOfLargest(slice, MakeKey(kZeroOrder, 0), k, Ties::kTogether, memory.radix) + 1);
     }
     float sum = 0;
     streamed.StreamPacks([&](const Pack<float>& pack, int) {

@@ -97,8 +97,8 @@ struct TopKTopPKernel {
     float bound = 0;
     if (filter.top_k < kMaxSelected && !filter.IsGreedy()) {
       const float uniform = threadIdx.x < kWarp ? random.Uniform(row, ~0u) : 0;
-      const PackSummary<float> summary = SummarizeAbove(slice, 0, [](const Pack<float>&, int) {});
-      const EntriesAbove selected = SelectAbove(slice, summary, filter.top_k, memory.selection);
+      const EntriesAbove selected =
+          SelectAbove(slice, SummarizeAbove(slice, 0), filter.top_k, memory.selection);
       if (threadIdx.x < kWarp) {
         const Key* sorted = memory.selection.sorted;
         float* sums = reinterpret_cast<float*>(memory.selection.unsorted);

@@ -42,11 +42,6 @@ struct Judge : RowMap {
   int64_t rows;
   RandomSource random;
 
-  struct Verdict {
-    int64_t emitted;
-    bool stops;
-  };
-
   void Choose(const Device& device, Accepts rule, Closes closing, const char* candidates_name) {
     if (closing != Closes::kWithSample && candidates.count > 0 && candidates.width == 0) {
       throw ArgumentError(candidates_name, "at least one candidate in a row", "none");
@@ -114,12 +109,13 @@ struct Judge : RowMap {
   // Writes the slot's accepted tokens and their count. A slot without a row emits none.
   template <typename Team>
   FD_HD Verdict Emit(const Team& team, int64_t slot, bool is_skipped, int64_t step) const {
-    const int64_t first_row = FirstRow(slot), tokens = this_time[slot], end = end_ids[0];
-    const int64_t allowed = Bounded(max_dec_len[slot]) - step;
+    const int64_t first_row = FirstRow(slot), tokens = this_time[slot];
+    const RunLimits limits{end_ids, Bounded(max_dec_len[slot]) - step, keeps_end_token_at_limit};
     const bool refuses =
         (encoder[slot] != 0) | (reasoning_status.Get(slot, 0) == 1) | (accepts == Accepts::kNone);
     const float threshold = closes == Closes::kWithDraw ? (1 - random.Uniform(slot, 0)) * top_p[slot] : 0;
     draft_tokens[slot].Prefetch(team.rank());
+    end_ids.Prefetch(0);
     if (is_skipped || tokens <= 0 || !InRange(first_row, rows)) return {0, false};
     PrefetchRows(team, first_row);
 
@@ -128,15 +124,7 @@ struct Judge : RowMap {
     const int64_t accepted = CountAccepted(team, first_row, guesses);
     const int64_t closing = ClosingToken(first_row + accepted, threshold);
     const auto token_at = [&](int64_t i) { return i < accepted ? guesses[i] : closing; };
-    const int64_t last = FirstWhere(
-        team, accepted + 1, [&](int64_t i) { return i + 1 >= allowed || Contains(end_ids, token_at(i)); });
-    const int64_t emitted = Min(last, accepted) + 1;
-    for (int64_t i = team.rank(); i < emitted; i += Team::kSize) {
-      const int64_t token = token_at(i);
-      const bool is_cut = i + 1 >= allowed && !(keeps_end_token_at_limit && Contains(end_ids, token));
-      accept_tokens[slot][i] = is_cut ? end : token;
-    }
-    return {emitted, last <= accepted};
+    return limits.Emit(team, accepted + 1, token_at, accept_tokens[slot]);
   }
 };
 

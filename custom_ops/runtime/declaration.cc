@@ -47,9 +47,15 @@ Param& Declaration::MoveAfter(Param param, const char* param_name) {
   return *params.insert(params.begin() + (&Find(param_name) - params.data()) + 1, param);
 }
 
+std::vector<size_t> Declaration::PositionsOf(const char* names) {
+  std::vector<size_t> positions;
+  for (const std::string& word : Words(names)) positions.push_back(&Find(word) - params.data());
+  return positions;
+}
+
 void Declaration::Keep(const char* names) {
   std::vector<Param> kept;
-  for (const std::string& word : Words(names)) kept.push_back(Find(word));
+  for (const size_t position : PositionsOf(names)) kept.push_back(params[position]);
   params = kept;
 }
 
@@ -68,6 +74,7 @@ Param Declaration::Describe(Param param, const char* param_name, const char* sha
   param.name = param_name;
   param.shape = shape;
   param.meaning = meaning;
+  param.keyword_only = !params.empty() && params.back().keyword_only;
   for (std::string word : Words(shape)) {
     Axis axis;
     axis.at_least = word.rfind(">=", 0) == 0;

@@ -47,8 +47,17 @@ struct Param {
   bool may_stay_on_host = false;
   int64_t lowest = INT64_MIN;
   int64_t highest = INT64_MAX;
+  bool keyword_only = false;
+  // For a PerRow.
+  bool takes_number = false;
+  double number_when_none = 0;
+  bool (*accepts_number)(double) = nullptr;
+  const char* accepted_numbers = nullptr;
+  // For a result that exists only if one of these arguments is not 0.
+  std::vector<size_t> requested_by;
 
   bool is_tensor() const { return kind != Kind::kInt && kind != Kind::kBool; }
+  bool takes_float() const { return takes_number && dtype == DType::kFloat32; }
 };
 
 // A size of a result that no argument's shape gives.
@@ -64,6 +73,7 @@ struct Declaration {
   Version version = Version::kAny;
   bool host_only = false;
   std::string doc;
+  std::string result_class;
   std::vector<std::string> symbols;
   std::vector<Param> params;
   std::vector<Param> results;
@@ -79,6 +89,7 @@ struct Declaration {
   Param& Find(const std::string& param_name);
   static Param& Put(std::vector<Param>& list, const Param& param);
   Param& MoveAfter(Param param, const char* name);
+  std::vector<size_t> PositionsOf(const char* names);
   void Keep(const char* names);
   void Drop(const char* names);
   int Symbol(const std::string& symbol);
@@ -101,6 +112,13 @@ Param TensorField(Kind kind) {
 template <typename T>
 Param FieldOfType(const Span<T>&) {
   return TensorField<T>(Kind::kSpan);
+}
+template <typename T>
+Param FieldOfType(const PerRow<T>& setting) {
+  Param param = TensorField<const T>(Kind::kSpan);
+  param.optional = param.takes_number = true;
+  param.number_when_none = setting.number;
+  return param;
 }
 template <typename T>
 Param FieldOfType(const Rows<T>&) {
@@ -164,6 +182,25 @@ class Declare {
   Declare& Range(int64_t lowest, int64_t highest = INT64_MAX) {
     last_->lowest = lowest;
     last_->highest = highest;
+    return *this;
+  }
+
+  // Limits the numbers that the PerRow before it takes.
+  Declare& Requires(const char* description, bool (*accepts)(double)) {
+    last_->accepted_numbers = description;
+    last_->accepts_number = accepts;
+    return *this;
+  }
+
+  // The argument before it and all later ones go by keyword, and default to None, 0 or False.
+  Declare& StartsKeywords() {
+    last_->keyword_only = true;
+    return *this;
+  }
+
+  // Lets a function add what several ops share.
+  Declare& With(void (*declare)(Declare&)) {
+    declare(*this);
     return *this;
   }
 
@@ -243,6 +280,18 @@ class Declare {
   template <typename Field, typename Owner>
   Declare& Result(const char* name, Field Owner::* field, const char* shape, const char* meaning = "") {
     Declaration::Put(op_->results, op_->Describe(Locate<Field>(field), name, shape, meaning));
+    return *this;
+  }
+
+  // The result before it is None unless one of these integers or flags is set.
+  Declare& RequestedBy(const char* names) {
+    op_->results.back().requested_by = op_->PositionsOf(names);
+    return *this;
+  }
+
+  // The results come as a named tuple of this class.
+  Declare& ResultsAs(const char* class_name) {
+    op_->result_class = class_name;
     return *this;
   }
 

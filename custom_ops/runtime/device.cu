@@ -52,6 +52,8 @@ const GpuTraits& Device::traits() const {
     CheckCuda(cudaFuncGetAttributes(&probe, ArchitectureProbe));
     traits[gpu_].has_clusters = probe.ptxVersion >= 90;
     CheckCuda(cudaDeviceGetAttribute(&traits[gpu_].multiprocessors, cudaDevAttrMultiProcessorCount, gpu_));
+    CheckCuda(
+        cudaDeviceGetAttribute(&traits[gpu_].shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu_));
   });
   return traits[gpu_];
 }

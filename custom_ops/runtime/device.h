@@ -10,6 +10,7 @@ namespace fd {
 
 struct GpuTraits {
   int multiprocessors = 0;
+  int shared_bytes = 0;  // The most that one block can have.
   // Thread-block clusters and dependent launches need code compiled for sm_90 or later.
   bool has_clusters = false;
 };

@@ -66,6 +66,12 @@ struct WarpTeam {
     typename cub::WarpReduce<T>::TempStorage storage;
     return cub::ShuffleIndex<kWarp>(cub::WarpReduce<T>(storage).Reduce(value, combine), 0, kAllLanes);
   }
+  // The hardware reduces 32-bit integers in one instruction.
+  FD_DEVICE uint64_t Reduce(uint64_t value, Larger) const {
+    const uint32_t own = value >> 32, high = __reduce_max_sync(kAllLanes, own);
+    return uint64_t{high} << 32 |
+           __reduce_max_sync(kAllLanes, own == high ? static_cast<uint32_t>(value) : 0);
+  }
   template <typename T>
   FD_DEVICE Prefix<T> Scan(T value) const {
     typename cub::WarpScan<T>::TempStorage storage;

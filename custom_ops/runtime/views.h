@@ -40,6 +40,17 @@ struct Span {
   }
 };
 
+// A setting given as a vector with an entry for each row, or as one number. None leaves `number` as it
+// starts.
+template <typename T>
+struct PerRow {
+  Span<const T> values;
+  T number;
+
+  constexpr PerRow(T when_none = {}) : number(when_none) {}
+  FD_HD T operator[](int64_t row) const { return values.given ? values[row] : number; }
+};
+
 // A matrix whose rows are contiguous. Only a read-only one can have `stride != width`.
 template <typename T>
 struct Rows {

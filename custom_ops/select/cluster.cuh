@@ -82,27 +82,40 @@ struct Cluster {
     return variable;
   }
 
-  // Combines one value from each thread, in a fixed order, for every thread.
-  template <typename T, typename Combine = Plus>
-  FD_DEVICE T Reduce(T value, Combine combine = {}) const {
-    __shared__ T of_block;
-    value = BlockTeam<kRowThreads>{}.Reduce(value, combine);
-    if (size == 1) return value;
-    if (threadIdx.x == 0) of_block = value;
-    Sync();
-    __shared__ T of_cluster;
-    if (threadIdx.x == 0) {
-      T values[kMaxCluster];
-      FD_UNROLL
-      for (int block = 0; block < kMaxCluster; ++block) values[block] = In(min(block, size - 1), of_block);
-      FD_UNROLL
-      for (int block = 1; block < kMaxCluster; ++block) {
-        if (block < size) values[0] = combine(values[0], values[block]);
-      }
-      of_cluster = values[0];
+  // Combines each of the threads' values, in a fixed order, for every thread. Zero must be neutral.
+  template <typename T, int kCount, typename Combine = Plus>
+  FD_DEVICE void ReduceEach(T (&values)[kCount], Combine combine = {}) const {
+    __shared__ T of_warp[kCount][kRowWarps], of_cluster[kCount];
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    FD_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const T value = WarpTeam{}.Reduce(values[i], combine);
+      if (lane == 0) of_warp[i][warp] = value;
     }
     Sync();
-    return of_cluster;
+    if (warp < kCount) {
+      T value{};
+      FD_UNROLL
+      for (int first = 0; first < kMaxCluster; first += kWarp / kRowWarps) {
+        const int block = first + lane / kRowWarps;
+        const T theirs = In(min(block, size - 1), of_warp[warp][lane % kRowWarps]);
+        value = combine(value, block < size ? theirs : T{});
+      }
+      value = WarpTeam{}.Reduce(value, combine);
+      if (lane == 0) of_cluster[warp] = value;
+    }
+    DoneReading();
+    __syncthreads();
+    FD_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = of_cluster[i];
+    AwaitReaders();
+  }
+
+  template <typename T, typename Combine = Plus>
+  FD_DEVICE T Reduce(T value, Combine combine = {}) const {
+    T values[] = {value};
+    ReduceEach(values, combine);
+    return values[0];
   }
 };
 

@@ -47,7 +47,7 @@ FD_HD float ValueOf(Order order) {
   return BitCast<float>(order >= kZeroOrder ? order - kZeroOrder : kZeroOrder | (kZeroOrder - order));
 }
 
-FD_HD Key MakeKey(Order order, uint32_t position) { return Key{order} << 32 | ~position; }
+FD_HD constexpr Key MakeKey(Order order, uint32_t position) { return Key{order} << 32 | ~position; }
 FD_HD Order OrderIn(Key key) { return key >> 32; }
 FD_HD float ValueIn(Key key) { return ValueOf(OrderIn(key)); }
 FD_HD uint32_t PositionIn(Key key) { return ~static_cast<uint32_t>(key); }

@@ -1,4 +1,5 @@
-// The k-th largest entry of a row for any k, digit by digit. It takes three passes.
+// Where a row's largest entries reach a given count or weight, digit by digit. Values take up to three
+// passes, and splitting a tie up to three more.
 #pragma once
 #ifdef __CUDACC__
 
@@ -6,54 +7,100 @@
 
 namespace fd {
 
-struct alignas(16) RadixMemory {
-  static constexpr int kDigitBits = 11, kBinsPerThread = (1 << kDigitBits) / kRowThreads;
-  Pack<int> bins[kRowThreads];
-  static_assert(kBinsPerThread == Pack<int>::kSize);
-  int digit, rank;
+constexpr int kDigitBits = 11;
+
+template <typename Sum>
+struct RadixMemory {
+  static constexpr int kBinsPerThread = (1 << kDigitBits) / kRowThreads;
+  Pack<Sum, kBinsPerThread> bins[kRowThreads];
+  int bin;
+  Sum missing, in_bin;
 };
 
-// Gives 0 if fewer than `k` entries are positive.
-FD_DEVICE float KthLargestPositive(const SplitRow<float>& row, int k, RadixMemory& memory) {
-  constexpr int kBins = 1 << RadixMemory::kDigitBits;
+enum class Ties : bool { kTogether, kByPosition };
+
+namespace detail {
+
+FD_DEVICE void AddToBin(uint32_t& bin, uint32_t count) { atomicAdd(&bin, count); }
+
+// A 64-bit atomic in shared memory is a retry loop, which crawls when a row's entries share a bin.
+FD_DEVICE void AddToBin(uint64_t& bin, uint64_t weight) {
+  uint32_t* const words = reinterpret_cast<uint32_t*>(&bin);
+  const uint32_t high = (weight + atomicAdd(words, static_cast<uint32_t>(weight))) >> 32;
+  if (high != 0) atomicAdd(words + 1, high);
+}
+
+}  // namespace detail
+
+// Of the keys above `bound`, the fewest largest ones whose `weigh(value)` sum to `target` or more are those
+// above the result. It is `bound` if all fall short. `target` is positive, and NaN is not above `bound`.
+template <typename Row, typename Sum, typename Weigh>
+FD_DEVICE Key BoundReaching(const Row& row, Key bound, Sum target, const Weigh& weigh, Ties ties,
+                            RadixMemory<Sum>& memory) {
+  constexpr int kPerThread = RadixMemory<Sum>::kBinsPerThread;
+  constexpr bool kCounts = std::is_same_v<Sum, uint32_t>;
   const Cluster cluster = row.cluster;
-  int* const bins = memory.bins[0].at;
-  uint32_t prefix = 0;  // Positive floats order as their bits do.
+  Key low = 0, high = kNoCeiling;  // The last of those keys is in this range.
 #pragma unroll 1
-  for (int shift = 22; shift >= 0; shift -= RadixMemory::kDigitBits) {
+  for (int bits = 64; bits > 0;) {
+    const int shift = max(bits - kDigitBits, bits > 32 ? 32 : 0);
+    const Key least = max(low, bound + 1);
+    const float lowest = ValueIn(least), highest = ValueIn(high);
     memory.bins[threadIdx.x] = {};
     __syncthreads();
-    row.StreamPacks<4>([&](const Pack<float>& pack, int) {
+    row.template StreamPacks<4>([&](const typename Row::Stored& pack, int index) {
+      const auto values = row.ValuesOf(pack, index);
+      unsigned passing = 0;
       FD_UNROLL
-      for (const float value : pack.at) {
-        const uint32_t digits = __float_as_uint(value) >> shift;
-        // Larger digits get lower bins, so that a scan counts from the top.
-        if (value > 0 && digits / kBins == prefix) atomicAdd(&bins[kBins - 1 - digits % kBins], 1);
+      for (int j = 0; j < Row::kPackSize; ++j) {
+        passing |= unsigned{values.at[j] >= lowest && !(values.at[j] > highest)} << j;
+      }
+      for (; passing != 0; passing &= passing - 1) {
+        const Key key = KeyAt(values, index, __ffs(passing) - 1);
+        // Larger keys get lower bins, so that a scan counts from the top.
+        if (least <= key && key <= high) {
+          detail::AddToBin(reinterpret_cast<Sum*>(memory.bins)[(high - key) >> shift], weigh(ValueIn(key)));
+        }
       }
     });
     cluster.Sync();
-    Pack<int> own = {};
+    Pack<Sum, kPerThread> own = {};
+    Sum own_total = 0;
     for (int block = 0; block < cluster.size; ++block) {
-      const Pack<int> theirs = cluster.In(block, memory.bins[threadIdx.x]);
+      const auto theirs = cluster.In(block, memory.bins[threadIdx.x]);
       FD_UNROLL
-      for (int j = 0; j < Pack<int>::kSize; ++j) own.at[j] += theirs.at[j];
-    }
-    const Prefix<int> counted = BlockTeam<kRowThreads>{}.Scan(own.at[0] + own.at[1] + own.at[2] + own.at[3]);
-    int rank = k - counted.before;
-    FD_UNROLL
-    for (int j = 0; j < Pack<int>::kSize; ++j) {
-      if (0 < rank && rank <= own.at[j]) {
-        memory.digit = kBins - 1 - (threadIdx.x * Pack<int>::kSize + j);
-        memory.rank = rank;
+      for (int j = 0; j < kPerThread; ++j) {
+        own.at[j] += theirs.at[j];
+        own_total += theirs.at[j];
       }
-      rank -= own.at[j];
+    }
+    Prefix<Sum> summed = BlockTeam<kRowThreads>{}.Scan(own_total);
+    FD_UNROLL
+    for (int j = 0; j < kPerThread; ++j) {
+      if (summed.before < target && target <= summed.before + own.at[j]) {
+        memory.bin = threadIdx.x * kPerThread + j;
+        memory.missing = target - summed.before;
+        memory.in_bin = own.at[j];
+      }
+      summed.before += own.at[j];
     }
     cluster.Sync();
-    if (counted.total < k) return 0;
-    prefix = prefix * kBins + memory.digit;
-    k = memory.rank;
+    if (summed.total < target) return bound;
+    high -= Key(memory.bin) << shift;
+    low = high >> shift << shift;
+    target = memory.missing;
+    if ((kCounts && target == memory.in_bin) || (shift == 32 && ties == Ties::kTogether)) break;
+    // The leading digits of all positions are alike.
+    bits = shift == 32 ? 32 - __clz(row.end_position()) : shift;
   }
-  return __uint_as_float(prefix);
+  return max(low, bound + 1) - 1;
+}
+
+// The same for the `k` largest keys.
+template <typename Row>
+FD_DEVICE Key BoundOfLargest(const Row& row, Key bound, uint32_t k, Ties ties,
+                             RadixMemory<uint32_t>& memory) {
+  return BoundReaching(row, bound, k, [](float) { return 1u; }, ties, memory);
 }
 
 }  // namespace fd

@@ -10,9 +10,9 @@
 
 namespace fd {
 
-template <typename T>
+template <typename T, int kEntries = 16 / sizeof(T)>
 struct alignas(16) Pack {
-  static constexpr int kSize = 16 / sizeof(T);
+  static constexpr int kSize = kEntries;
   T at[kSize];
 
   // `at[element]` would move the pack from registers to local memory.
@@ -29,13 +29,23 @@ FD_DEVICE float Largest(const Pack<float>& pack) {
   return fmaxf(fmaxf(pack.at[0], pack.at[1]), fmaxf(pack.at[2], pack.at[3]));
 }
 
+FD_DEVICE float Largest(const Pack<float, 8>& pack) {
+  return fmaxf(Largest(Pack<float>{pack.at[0], pack.at[1], pack.at[2], pack.at[3]}),
+               Largest(Pack<float>{pack.at[4], pack.at[5], pack.at[6], pack.at[7]}));
+}
+
 template <typename T>
-FD_DEVICE float Largest(const Pack<T>& pack) {
+FD_DEVICE float Largest(const Pack<T, 8>& pack) {
   using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
   const uint4 words = BitCast<uint4>(pack);
   const auto pair = [](const uint32_t& word) { return *reinterpret_cast<const Pair*>(&word); };
   const Pair best = __hmax2(__hmax2(pair(words.x), pair(words.y)), __hmax2(pair(words.z), pair(words.w)));
   return ToFloat(BitCast<T>(__hmax(best.x, best.y)));
+}
+
+template <int kSize>
+FD_DEVICE Key KeyAt(const Pack<float, kSize>& values, int index, int element) {
+  return MakeKey(OrderOf(values.Pick(element)), index * kSize + element);
 }
 
 // How the rows of one launch are split.
@@ -68,6 +78,10 @@ class SplitRow {
  public:
   static constexpr int kPackSize = Pack<T>::kSize;
   static constexpr int kNoPack = -1;
+  // As many loads as leave registers for a light visitor.
+  static constexpr int kMostInFlight = 10;
+  using Stored = Pack<T>;
+  using Values = Pack<float, kPackSize>;
 
   FD_DEVICE SplitRow(Span<const T> row, RowSplit split) : SplitRow(row, split, split.cluster.rank()) {}
 
@@ -86,6 +100,17 @@ class SplitRow {
     return rest;
   }
 
+  // What the row's algorithms see of a pack. A derived row may change that.
+  FD_DEVICE Values ValuesOf(const Stored& pack, int) const {
+    Values values;
+    FD_UNROLL
+    for (int j = 0; j < kPackSize; ++j) values.at[j] = ToFloat(pack.at[j]);
+    return values;
+  }
+  FD_DEVICE float LargestOf(const Stored& pack, int) const { return Largest(pack); }
+
+  FD_DEVICE bool is_aligned() const { return begin_ == 0; }
+  FD_DEVICE int end_position() const { return end_; }
   FD_DEVICE const void* AddressOf(int index) const { return origin_ + index * kPackSize; }
   FD_DEVICE int PositionOf(int token) const { return token + begin_; }
   FD_DEVICE bool InSlice(uint32_t position) const {
@@ -130,7 +155,7 @@ class SplitRow {
   }
 
   // The same at full speed. To stay free of branches it also visits a few packs of NaN, at index kNoPack.
-  template <int kInFlight = 10, typename Visit>
+  template <int kInFlight = kMostInFlight, typename Visit>
   FD_DEVICE void StreamPacks(const Visit& visit) const {
     const int whole_end = min(slice_end, end_ / kPackSize);
     int index = slice_begin + threadIdx.x;

@@ -36,27 +36,23 @@ struct Selection {
 };
 
 // What one thread remembers of its packs: the first best one, and the largest entry in the others.
-template <typename T>
+template <typename Row>
 struct PackSummary {
-  Pack<T> best_pack = {};
+  typename Row::Stored best_pack = {};
   int best_index = 0;
   Order best = 0, second = 0;
 };
 
-template <typename T>
-FD_DEVICE Key KeyAt(const Pack<T>& pack, int index, int element) {
-  return MakeKey(OrderOf(ToFloat(pack.at[element])), index * Pack<T>::kSize + element);
-}
-
 // Summarises the entries whose keys are below `ceiling`.
-template <typename T>
-FD_DEVICE PackSummary<T> SummarizeBelow(const SplitRow<T>& row, Key ceiling) {
-  PackSummary<T> summary;
-  row.ForEachPack([&](const Pack<T>& pack, int index) {
+template <typename Row>
+FD_DEVICE PackSummary<Row> SummarizeBelow(const Row& row, Key ceiling) {
+  PackSummary<Row> summary;
+  row.ForEachPack([&](const typename Row::Stored& pack, int index) {
+    const auto values = row.ValuesOf(pack, index);
     Order order = 0;
     FD_UNROLL
-    for (int j = 0; j < Pack<T>::kSize; ++j) {
-      const Key key = KeyAt(pack, index, j);
+    for (int j = 0; j < Row::kPackSize; ++j) {
+      const Key key = KeyAt(values, index, j);
       if (key < ceiling && row.Holds(PositionIn(key))) order = max(order, OrderIn(key));
     }
     summary.second = max(summary.second, min(order, summary.best));
@@ -67,12 +63,12 @@ FD_DEVICE PackSummary<T> SummarizeBelow(const SplitRow<T>& row, Key ceiling) {
 
 // Summarises the entries above `lowest`, and shows each pack to `visit`. This loop sets the speed on a
 // busy multiprocessor, so it stays with floats.
-template <typename T, typename Visit>
-FD_DEVICE PackSummary<T> SummarizeAbove(const SplitRow<T>& row, float lowest, const Visit& visit) {
-  PackSummary<T> summary;
+template <typename Row, typename Visit>
+FD_DEVICE PackSummary<Row> SummarizeAbove(const Row& row, float lowest, const Visit& visit) {
+  PackSummary<Row> summary;
   float best = lowest, second = lowest;
-  row.StreamPacks([&](const Pack<T>& pack, int index) {
-    const float largest = Largest(pack);
+  row.template StreamPacks<Row::kMostInFlight>([&](const typename Row::Stored& pack, int index) {
+    const float largest = row.LargestOf(pack, index);
     const bool better = largest > best;
     second = fmaxf(second, better ? best : largest);
     if (better) {
@@ -87,10 +83,15 @@ FD_DEVICE PackSummary<T> SummarizeAbove(const SplitRow<T>& row, float lowest, co
   return summary;
 }
 
+template <typename Row>
+FD_DEVICE PackSummary<Row> SummarizeAbove(const Row& row, float lowest) {
+  return SummarizeAbove(row, lowest, [](const typename Row::Stored&, int) {});
+}
+
 // Summarises all entries, NaN and -inf included.
-template <typename T>
-FD_DEVICE PackSummary<T> Summarize(const SplitRow<T>& row) {
-  const PackSummary<T> summary = SummarizeAbove(row, -INFINITY, [](const Pack<T>&, int) {});
+template <typename Row>
+FD_DEVICE PackSummary<Row> Summarize(const Row& row) {
+  const PackSummary<Row> summary = SummarizeAbove(row, -INFINITY);
   return summary.best ? summary : SummarizeBelow(row, kNoCeiling);
 }
 
@@ -171,19 +172,19 @@ FD_DEVICE Key FloorFrom(Key own, int k, Cluster cluster, SelectionMemory& memory
 }
 
 // Appends this block's keys in [floor, ceiling) to `found`. The count goes on past the capacity.
-template <typename T>
-FD_DEVICE void Find(const SplitRow<T>& row, const PackSummary<T>& summary, Key floor, Key ceiling,
+template <typename Row>
+FD_DEVICE void Find(const Row& row, const PackSummary<Row>& summary, Key floor, Key ceiling,
                     SelectionMemory& memory) {
-  constexpr int kSize = Pack<T>::kSize;
-  const auto append = [&](const Pack<T>& pack, int index) {
+  constexpr int kSize = Row::kPackSize;
+  const auto append = [&](const typename Row::Stored& pack, int index) {
+    const auto values = row.ValuesOf(pack, index);
     // Comparing floats first spares most entries their keys. NaN passes.
     const float lowest = ValueIn(floor);
     unsigned passing = 0;
     FD_UNROLL
-    for (int j = 0; j < kSize; ++j) passing |= unsigned{!(ToFloat(pack.at[j]) < lowest)} << j;
+    for (int j = 0; j < kSize; ++j) passing |= unsigned{!(values.at[j] < lowest)} << j;
     for (; passing != 0; passing &= passing - 1) {
-      const int element = __ffs(passing) - 1;
-      const Key key = MakeKey(OrderOf(ToFloat(pack.Pick(element))), index * kSize + element);
+      const Key key = KeyAt(values, index, __ffs(passing) - 1);
       if (key < floor || key >= ceiling || !row.Holds(PositionIn(key))) continue;
       if (const int i = atomicAdd(&memory.found_count, 1); i < kKeyCapacity) memory.found[i] = key;
     }
@@ -232,12 +233,12 @@ FD_DEVICE int MergeFound(Cluster cluster, SelectionMemory& memory) {
 }
 
 // Sorts the keys in [floor, ceiling), where `adjust` turns a key that `k` entries reach into the floor.
-template <typename T, typename Adjust>
-FD_DEVICE Selection Select(const SplitRow<T>& row, const PackSummary<T>& summary, int k, Key ceiling,
+template <typename Row, typename Adjust>
+FD_DEVICE Selection Select(const Row& row, const PackSummary<Row>& summary, int k, Key ceiling,
                            SelectionMemory& memory, const Adjust& adjust) {
   // The pack's last position makes this a lower bound. A thread without entries needs a distinct key too.
   const Key own =
-      summary.best ? MakeKey(summary.best, (summary.best_index + 1) * Pack<T>::kSize - 1) : Key{threadIdx.x};
+      summary.best ? MakeKey(summary.best, (summary.best_index + 1) * Row::kPackSize - 1) : Key{threadIdx.x};
   if (threadIdx.x == 0) memory.found_count = 0;
   Key floor = adjust(FloorFrom(own, k, row.cluster, memory));
   while (true) {
@@ -253,12 +254,13 @@ FD_DEVICE Selection Select(const SplitRow<T>& row, const PackSummary<T>& summary
 
 }  // namespace detail
 
-// Leaves the largest `k` keys below `ceiling`, or all if there are fewer, at the start of every block's
-// `memory.sorted`. `k` is from 1 to kMaxSelected.
-template <typename T>
-FD_DEVICE void SelectLargest(const SplitRow<T>& row, const PackSummary<T>& summary, int k, Key ceiling,
-                             SelectionMemory& memory) {
-  detail::Select(row, summary, k, ceiling, memory, [](Key key) { return max(key, kLowestKey); });
+// Leaves the largest `k` keys in [lowest, ceiling), or all if there are fewer, at the start of every block's
+// `memory.sorted`, and returns their number. `k` is from 1 to kMaxSelected.
+template <typename Row>
+FD_DEVICE int SelectLargest(const Row& row, const PackSummary<Row>& summary, int k, Key lowest, Key ceiling,
+                            SelectionMemory& memory) {
+  return min(
+      k, detail::Select(row, summary, k, ceiling, memory, [&](Key key) { return max(key, lowest); }).count);
 }
 
 // Every entry above `bound`, which is not negative, is among the first `count` of `memory.sorted`.
@@ -269,8 +271,8 @@ struct EntriesAbove {
 
 // Selects positive entries without splitting ties. If fewer than `k` are found, the k-th largest entry
 // equals the bound, or the bound is 0. `k` is from 1 to kMaxSelected - 1.
-FD_DEVICE EntriesAbove SelectAbove(const SplitRow<float>& row, const PackSummary<float>& summary, int k,
-                                   SelectionMemory& memory) {
+FD_DEVICE EntriesAbove SelectAbove(const SplitRow<float>& row, const PackSummary<SplitRow<float>>& summary,
+                                   int k, SelectionMemory& memory) {
   const auto next_order = [](Key key) { return Key{max(OrderIn(key), kZeroOrder) + 1} << 32; };
   const Selection selection = detail::Select(row, summary, k + 1, kNoCeiling, memory, next_order);
   return {selection.count, ValueOf(OrderIn(selection.floor) - 1)};

@@ -8,11 +8,9 @@
 #include "runtime/host.h"
 #include "select/order.h"
 #include "select/split_row.cuh"
+#include "step/marks.h"
 
 namespace fd {
-
-using Mark = uint32_t;
-constexpr Mark kBanned = 1u << 31, kEarlyEnd = 1u << 30, kInPrompt = 1u << 29, kCountMask = kInPrompt - 1;
 
 // Divides many values by one number.
 struct Divider {
@@ -42,24 +40,12 @@ struct RowPenalties {
   // At temperature 1 only the marked tokens change.
   FD_HD bool scales() const { return temperature.divisor != 1; }
 
-  // Calls `mark(token, flag)`, with flag 1 for an occurrence in the history, for every `step`-th token.
   template <typename MarkToken>
   FD_HD void MarkTokens(int64_t first, int64_t step, const MarkToken& mark) const {
-    const auto mark_all = [&](Span<const int64_t> tokens, Mark flag) {
-      constexpr int kInFlight = 8;
-      for (int64_t i = first; i < tokens.size; i += kInFlight * step) {
-        int64_t loaded[kInFlight];
-        FD_UNROLL
-        for (int j = 0; j < kInFlight; ++j)
-          loaded[j] = i + j * step < tokens.size ? tokens[i + j * step] : -1;
-        FD_UNROLL
-        for (const int64_t token : loaded) mark(token, flag);
-      }
-    };
-    mark_all(history, 1);
-    mark_all(prompt, kInPrompt);
-    mark_all(early_ends, kEarlyEnd);
-    mark_all(banned, kBanned);
+    MarkEach({history, kOccurs}, first, step, mark);
+    MarkEach({prompt, kInPrompt}, first, step, mark);
+    MarkEach({early_ends, kEarlyEnd}, first, step, mark);
+    MarkEach({banned, kBanned}, first, step, mark);
   }
 
   template <typename T>
@@ -112,7 +98,7 @@ struct PenaltyKernel {
     if (threadIdx.x == 0) marked_count = 0;
     cluster.Sync();
     const auto set = [](Mark* marks, uint16_t* marked, int* count, uint32_t offset, Mark flag) {
-      if ((flag == 1 ? atomicAdd(marks + offset, 1) : atomicOr(marks + offset, flag)) != 0) return;
+      if (AddMark(marks[offset], flag) != 0) return;
       if (const int i = atomicAdd(count, 1); i < kListed) marked[i] = offset;
     };
     // The cluster's tokens are [first, first + count).
@@ -184,10 +170,7 @@ void LaunchPenalties(const Device& device, Rows<T> logits, int64_t history_width
 template <typename Op>
 void Penalize(const Device& device, Rows<AnyFloat> logits, int64_t history_width, const Op& op) {
   CheckRowWidth("logits", logits.width);
-  if (history_width > kCountMask) {
-    throw ArgumentError("pre_ids", "at most " + std::to_string(kCountMask) + " columns",
-                        std::to_string(history_width));
-  }
+  CheckCountable("pre_ids", history_width);
   if (logits.width == 0) return;
   DispatchFloat(logits.dtype, [&](auto zero) {
     using T = decltype(zero);

@@ -11,8 +11,7 @@ FD_HD void PenalizeRow(const RowPenalties& penalties, Span<T> logits) {
   std::vector<std::pair<int64_t, T>> marked;
   penalties.MarkTokens(0, 1, [&](int64_t token, Mark flag) {
     if (!InRange(token, logits.size)) return;
-    if (marks[token] == 0) marked.emplace_back(token, logits[token]);
-    marks[token] = flag == 1 ? marks[token] + 1 : marks[token] | flag;
+    if (AddMark(marks[token], flag) == 0) marked.emplace_back(token, logits[token]);
   });
   // The marked tokens are redone afterwards, which leaves this loop free of branches.
   const RowPenalties local = penalties;
