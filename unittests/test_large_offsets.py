@@ -38,6 +38,10 @@ class TestPastTwoToThe31(PlaceCase):
         tokens = ops.top_p_candidates(huge, self.tensor(f32([99])), padding, 5, 1)[1]
         assert_same_bits(tokens.numpy()[-2:], np.argsort(-rows, kind="stable")[:, :5])
 
+        seeds = self.tensor(np.arange(ROWS))
+        drawn = ops.sample_tokens(huge, seeds, seeds, temperature=0).tokens
+        assert_same_bits(drawn.numpy()[-2:], rows.argmax(1))
+
         # The last slot's first-token row lies past 2^31, and so does the place that it goes to.
         encoder = np.arange(ROWS) == ROWS - 1
         plan = [self.tensor(np.zeros(ROWS + 1, np.int32)) for _ in range(4)]

@@ -129,12 +129,14 @@ struct TopKKernel {
     } else {
       lowest = ValueIn(BoundOfLargest(slice, MakeKey(kZeroOrder, 0), k, Ties::kTogether, memory.radix) + 1);
     }
-    float sum = 0;
+    double sum = 0;  // Hundreds of equal floats would all round the same way.
     streamed.StreamPacks([&](const Pack<float>& pack, int) {
+      float in_pack = 0;
       FD_UNROLL
-      for (const float value : pack.at) sum += value >= lowest ? value : 0;
+      for (const float value : pack.at) in_pack += value >= lowest ? value : 0;
+      sum += in_pack;
     });
-    const float divisor = FilterTopK::Divisor(split.cluster.Reduce(sum));
+    const float divisor = FilterTopK::Divisor(split.cluster.Reduce(static_cast<float>(sum)));
     WriteMapped(streamed, to, [&](float value) { return value >= lowest ? value / divisor : 0; });
   }
 };

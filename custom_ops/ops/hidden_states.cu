@@ -45,9 +45,28 @@ struct PlanRows {
   }
 };
 
+constexpr int64_t kMissingRow = -1, kPadding = -2;
+
+// The input row for each row of the result. Searching during the copy would wait behind its traffic.
+struct FindSources {
+  Span<const SlotRows> plan;
+  Span<int64_t> sources;
+
+  FD_HD void operator()(int64_t row) const {
+    int64_t slot = 0;
+    for (int64_t span = plan.size; span > 1; span -= span / 2) {
+      if (plan[slot + span / 2].to <= row) slot += span / 2;
+    }
+    const SlotRows own = plan[slot];
+    sources[row] = slot + 1 == plan.size          ? kPadding
+                   : row - own.to < own.available ? own.from + row - own.to
+                                                  : kMissingRow;
+  }
+};
+
 // Copies by row of the result, so that a long prefill is spread like any other rows.
 struct CopyPlanned {
-  Span<const SlotRows> plan;
+  Span<const int64_t> sources;
   Rows<const AnyHalf> input;
   Rows<AnyHalf> output;
 
@@ -57,12 +76,7 @@ struct CopyPlanned {
 
   template <typename Team>
   FD_HD RowRun Locate(const Team&, int64_t row, bool) const {
-    int64_t slot = 0;
-    for (int64_t span = plan.size; span > 1; span -= span / 2) {
-      if (plan[slot + span / 2].to <= row) slot += span / 2;
-    }
-    const SlotRows own = plan[slot];
-    return {slot + 1 < plan.size, row, row - own.to < own.available ? own.from + row - own.to : -1};
+    return {sources[row] != kPadding, row, sources[row]};
   }
 
   FD_HD RowMove Move(const RowRun& run, int64_t) const {
@@ -94,8 +108,10 @@ struct SelectRows : Rule {
   void Run(const Device& device) const {
     if (is_padded) Plan(device);
     const int64_t rows = Min(output.count, this->this_time.size * this->MostKept());
+    const Span<int64_t> sources = device.Scratch<int64_t>(rows);
+    ForEach(device, rows, FindSources{plan.As<const SlotRows>(), sources});
     CopyRows(device, rows, rows, output.width * SizeOf(output.dtype),
-             CopyPlanned{plan.As<const SlotRows>(), this->input, output});
+             CopyPlanned{sources.As<const int64_t>(), this->input, output});
   }
 };
 

@@ -67,6 +67,14 @@ struct WarpTeam {
     return cub::ShuffleIndex<kWarp>(cub::WarpReduce<T>(storage).Reduce(value, combine), 0, kAllLanes);
   }
   // The hardware reduces 32-bit integers in one instruction.
+  FD_DEVICE uint64_t Reduce(uint64_t value, Plus) const {
+    constexpr int kBits = 27;  // Leaves room for the carries.
+    const auto sum = [&](int shift) {
+      return uint64_t{__reduce_add_sync(kAllLanes, static_cast<uint32_t>(value >> shift) % (1u << kBits))}
+             << shift;
+    };
+    return sum(0) + sum(kBits) + sum(2 * kBits);
+  }
   FD_DEVICE uint64_t Reduce(uint64_t value, Larger) const {
     const uint32_t own = value >> 32, high = __reduce_max_sync(kAllLanes, own);
     return uint64_t{high} << 32 |

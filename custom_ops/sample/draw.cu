@@ -64,7 +64,7 @@ struct DrawKernel {
     } else {
       __syncthreads();
       const Key cut = k > 0 ? BoundOfLargest(row, kUnusable, k, Ties::kByPosition, memory.radix) : kUnusable;
-      winner = Race<Row>(row, rules, memory.race).Run(cut);
+      winner = WinnerOfRace(row, rules, memory.race, cut);
     }
     if (writes)
       job.Write(cluster.index(), winner ? row.TokenAt(PositionIn(winner)) : SamplingJob::kNoUsableLogit);

@@ -28,45 +28,58 @@ struct RaceMemory {
   Leader leaders[kWarp];
 };
 
+struct Heat {
+  Key top;  // The row's largest key, or 0 before the first heat.
+  Key key;  // The winner, or a key that top-k or top-p refuses with all below it.
+  bool is_won;
+};
+
 template <typename Row>
 class Race {
  public:
-  FD_DEVICE Race(const Row& row, const RowRules& rules, RaceMemory& memory)
-      : row_(row), rules_(rules), memory_(memory) {}
+  FD_DEVICE Race(const Row& row, const RowRules& rules, RaceMemory& memory, Heat before)
+      : row_(row), rules_(rules), memory_(memory), bound_(before.key), top_(before.top) {}
 
-  // The winner among the keys above `cut`, or 0 if there are none.
-  FD_DEVICE Key Run(Key cut) {
-    for (bound_ = cut;;) {
-      const Survey survey = row_.is_aligned() ? SurveyRow<true>() : SurveyRow<false>();
-      const bool has_any = survey.top > -INFINITY;
-      const Stored best_pack = has_any ? row_.Load(survey.best_index) : Stored{};
-      const Stored top_pack = has_any ? row_.Load(survey.top_index) : Stored{};
-      const Key own = has_any ? LargestKeyIn(best_pack, survey.best_index) : 0;
-      const float own_noise = NoiseOf(own);
-      if (top_ == 0)
-        top_ = row_.cluster.Reduce(has_any ? LargestKeyIn(top_pack, survey.top_index) : 0, Larger{});
-      if (top_ == 0) return 0;
-
-      ListLeaders(survey, best_pack, FloorFrom(Runs(own) ? OrderIn(RankOf(own, own_noise, scale())) : 0));
-      Propose();
-      const Key(&proposals)[kProposals] = memory_.proposals;
-      // Only logits that change during the call leave no proposal.
-      if (proposals[0] == kNoCeiling) return 0;
-      if (!rules_.has_top_p() || proposals[0] == top_) return proposals[0];
-
-      Weight above[1 + kProposals];
-      const Scale weights = scale();
-      WeighAbove(
-          row_, {cut, proposals[0], proposals[1], proposals[2]},
-          [&](float value) { return weights.WeightOf(value); }, above);
-      const Weight limit = rules_.LimitOf(above[0]);
-      FD_UNROLL
-      for (int i = 0; i < kProposals; ++i) {
-        if (proposals[i] == kNoCeiling) break;
-        if (above[1 + i] < limit) return proposals[i];
-        bound_ = proposals[i];
-      }
+  // Top-p weighs the keys above `cut`.
+  FD_DEVICE Heat Run(Key cut) {
+    const Survey survey = row_.is_aligned() ? SurveyRow<true>() : SurveyRow<false>();
+    const bool has_any = survey.top > -INFINITY;
+    const Stored best_pack = has_any ? row_.Load(survey.best_index) : Stored{};
+    const Stored top_pack = has_any ? row_.Load(survey.top_index) : Stored{};
+    // The best pack owes its bound to its largest logit and its group's shortest wait, so both get scored.
+    const Key largest = has_any ? LargestKeyIn(best_pack, survey.best_index) : 0;
+    const Noise::Floors floors = rules_.noise.FloorsAround(row_.TokenAt(PositionIn(largest)));
+    const uint32_t element = row_.PositionOf(floors.first) - survey.best_index * kSize;
+    const Key first = has_any && element < kSize
+                          ? KeyAt(row_.ValuesOf(best_pack, survey.best_index), survey.best_index, element)
+                          : 0;
+    if (top_ == 0) {
+      top_ = row_.cluster.Reduce(has_any ? LargestKeyIn(top_pack, survey.top_index) : 0, Larger{});
     }
+    if (top_ == 0) return Won(0);
+
+    const auto score = [&](Key key, float noise) {
+      return Runs(key) ? OrderIn(RankOf(key, noise, scale())) : 0;
+    };
+    ListLeaders(survey, best_pack, FloorFrom(max(score(largest, floors.own), score(first, floors.of_first))));
+    Propose();
+    const Key(&proposals)[kProposals] = memory_.proposals;
+    // Only logits that change during the call leave no proposal.
+    if (proposals[0] == kNoCeiling) return Won(0);
+    if (!rules_.has_top_p() || proposals[0] == top_) return Won(proposals[0]);
+
+    Weight above[1 + kProposals];
+    const auto weigh = [weights = scale()](float value) { return weights.WeightOf(value); };
+    WeighAbove(row_, {cut, proposals[0], proposals[1], proposals[2]}, weigh, above);
+    const Weight limit = rules_.LimitOf(above[0]);
+    Key refused = 0;
+    FD_UNROLL
+    for (int i = 0; i < kProposals; ++i) {
+      if (proposals[i] == kNoCeiling) break;
+      if (above[1 + i] < limit) return Won(proposals[i]);
+      refused = proposals[i];
+    }
+    return {top_, refused, false};
   }
 
  private:
@@ -80,9 +93,9 @@ class Race {
     int best_index = 0, top_index = 0;
   };
 
+  FD_DEVICE static Heat Won(Key key) { return {0, key, true}; }
   FD_DEVICE static int lane() { return threadIdx.x % kWarp; }
   FD_DEVICE Scale scale() const { return rules_.scale.Under(top_); }
-  FD_DEVICE float NoiseOf(Key key) const { return rules_.noise.Of(row_.TokenAt(PositionIn(key))); }
   FD_DEVICE bool Runs(Key key) const { return key > bound_ && scale().Gap(ValueIn(key)) >= rules_.least_gap; }
 
   // A pack of an unaligned row can hold tokens of two groups.
@@ -135,7 +148,7 @@ class Race {
   }
 
   FD_DEVICE void Score(Key key, Key floor) const {
-    const Key rank = RankOf(key, NoiseOf(key), scale());
+    const Key rank = RankOf(key, rules_.noise.Of(row_.TokenAt(PositionIn(key))), scale());
     if (rank < floor) return;
     if (const int i = atomicAdd(&memory_.leader_count, 1); i < kWarp) memory_.leaders[i] = {rank, key};
   }
@@ -221,9 +234,27 @@ class Race {
   const Row& row_;
   const RowRules& rules_;
   RaceMemory& memory_;
-  Key bound_ = 0;  // Top-k and top-p keep no key up to this one.
-  Key top_ = 0;
+  const Key bound_;
+  Key top_;
 };
+
+// Inlined into the loop below, it would have its addresses worked out ahead and spilled.
+template <typename Row>
+static __device__ __noinline__ Heat RunHeat(Row row, const RowRules& rules, RaceMemory& memory, Key cut,
+                                            Heat before) {
+  __builtin_assume(__isGlobal(row.AddressOf(0)));
+  __builtin_assume(__isShared(&rules));
+  __builtin_assume(__isShared(&memory));
+  return Race<Row>(row, rules, memory, before).Run(cut);
+}
+
+// The winner among the keys above `cut`, or 0 if there are none.
+template <typename Row>
+FD_DEVICE Key WinnerOfRace(const Row& row, const RowRules& rules, RaceMemory& memory, Key cut) {
+  Heat heat{0, cut, false};
+  while (!heat.is_won) heat = RunHeat(row, rules, memory, cut, heat);
+  return heat.key;
+}
 
 }  // namespace fd
 

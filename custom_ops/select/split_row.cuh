@@ -155,8 +155,10 @@ class SplitRow {
   }
 
   // The same at full speed. To stay free of branches it also visits a few packs of NaN, at index kNoPack.
+  // A visitor that leaves registers for fewer loads is worth the branches.
   template <int kInFlight = kMostInFlight, typename Visit>
   FD_DEVICE void StreamPacks(const Visit& visit) const {
+    constexpr bool kIsHeavy = kInFlight < kMostInFlight;
     const int whole_end = min(slice_end, end_ / kPackSize);
     int index = slice_begin + threadIdx.x;
     if (index == 0 && begin_ > 0) {
@@ -174,6 +176,7 @@ class SplitRow {
       }
       FD_UNROLL
       for (int j = 0; j < kInFlight; ++j) {
+        if (kIsHeavy && j * kRowThreads >= left) break;
         visit(BitCast<Pack<T>>(loaded[j]), j * kRowThreads < left ? index + j * kRowThreads : kNoPack);
       }
     };
