@@ -52,9 +52,8 @@ def registered_arguments(declaration: dict[str, Any], arguments: Iterable[Any]) 
             continue
         if param["number"]:
             number, value = (value, None) if isinstance(value, Real) else (param["number_when_none"], value)
-            attributes[f"{param['name']}_number"] = (
-                float(number) if param["number"] == "float" else int(number)
-            )
+            convert: Callable[[Any], float] = float if param["number"] == "float" else int
+            attributes[f"{param['name']}_number"] = convert(number)
         inputs[param["name"] + suffix] = value
         if param["aliased"]:
             written[f"{param['name']}_out{suffix}"] = value

@@ -49,7 +49,7 @@ def annotation(param: Entry) -> str:
 
 def declared(param: Entry) -> str:
     default = {"int": "0", "bool": "False"}.get(param["kind"], "None")
-    return f"{param['name']}: {annotation(param)}" + f" = {default}" * param["keyword_only"]
+    return f"{param['name']}: {annotation(param)}" + (f" = {default}" if param["keyword_only"] else "")
 
 
 def type_text(form: Entry, param: Entry) -> str:

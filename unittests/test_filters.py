@@ -32,6 +32,10 @@ class TestMinP(OpCase, PlaceCase):
             probs = np.tile(awkward_rows(self.rng, vocab), (batch // 9, 1))
             self.check({"probs": probs, "min_p": f32(self.rng.choice([0.001, 0.9], batch))})
 
+    def test_negative_row(self):
+        outcome = self.check({"probs": f32([[-2, -1, -3]]), "min_p": f32([1])})
+        self.assertEqual(outcome["filtered_probs"].tolist(), [[0, -1, 0]])
+
     def test_non_finite_rows_harm_no_other_row(self):
         for min_p in (0, 0.1):
             self.check({"probs": spoiled_rows(self.rng, 50_257), "min_p": f32([min_p] * 9)})
