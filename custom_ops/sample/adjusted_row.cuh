@@ -35,7 +35,10 @@ struct Workspace {
     const auto under = [&](RowSplit split) {
       return Workspace(split, 16 / element, adjusts ? job.MostListed() : 0, adjusts && job.allowed.given);
     };
-    Workspace workspace = under(RowSplit::For(device, Min(job.tokens.size, job.logits.count), row_bytes));
+    // A load takes more work here than in selection, so a row is split like one of twice its length.
+    const Cluster cluster =
+        RowSplit::For(device, Min(job.tokens.size, job.logits.count), 2 * row_bytes).cluster;
+    Workspace workspace = under({cluster.size, row_bytes});
     while (workspace.bytes > room && device.traits().has_clusters &&
            workspace.split.cluster.size < kMaxCluster) {
       workspace = under({workspace.split.cluster.size + 1, row_bytes});
@@ -60,7 +63,7 @@ class AdjustedRow : public SplitRow<T> {
   using SplitRow<T>::kPackSize;
   using typename SplitRow<T>::Stored;
   using typename SplitRow<T>::Values;
-  static constexpr int kMostInFlight = 6;
+  static constexpr int kMostInFlight = 5;
 
   // Starts out as `row` is.
   FD_DEVICE explicit AdjustedRow(const SplitRow<T>& row) : SplitRow<T>(row) {}

@@ -110,7 +110,7 @@ class Race {
     const Noise noise = rules_.noise;
     const float logits_per_bit = 1 / rules_.scale.bits_per_logit;
     Survey survey;
-    row_.template StreamPacks<kAligned ? Min(Row::kMostInFlight, 8) : 4>([&](const Stored& pack, int index) {
+    row_.template StreamPacks<kAligned ? 5 : 4>([&](const Stored& pack, int index) {
       float largest = row_.LargestOf(pack, index);
       largest = largest > threshold.In(index) ? largest : -INFINITY;
       const float reach = __fmaf_ru(CeilingOf(noise, index, kAligned), logits_per_bit, largest);

@@ -63,7 +63,7 @@ FD_DEVICE void WeighAbove(const Row& row, const Key (&bounds)[kCount], const Wei
       sums[i] = ties * weigh(thresholds[i].late);
     }
   }
-  row.template StreamPacks<kCount == 1 ? 6 : 4>([&](const typename Row::Stored& pack, int index) {
+  row.template StreamPacks<kCount == 1 ? 6 : 5>([&](const typename Row::Stored& pack, int index) {
     const auto values = row.ValuesOf(pack, index);
     Weight weights[kSize];
     FD_UNROLL
