@@ -1,5 +1,7 @@
 """Fast, checked drop-in replacements for FastDeploy's custom operators, on GPU and CPU."""
 
+import sys as _sys
+from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 
 if _find_spec("paddle") is None:
@@ -7,6 +9,10 @@ if _find_spec("paddle") is None:
         "fastdeploy-ops needs PaddlePaddle. Install it with this package's extra `cpu` or `gpu`.",
         name="paddle",
     )
+
+# Paddle 2.6.2 exports part of a zlib, which can crash a later import of this module.
+if "paddle" not in _sys.modules:
+    _import_module("numpy.random")
 
 from fastdeploy_ops import _ops
 from fastdeploy_ops._drop_in import install as install

@@ -348,7 +348,7 @@ class TestVerifyDraftTokens(DrawCase, OpCase, PlaceCase):
 class TestRanks(ProcessCase):
     def test_ranks_with_different_seeds_draw_alike(self):
         program = """
-            import sys, paddle
+            import sys, numpy.random, paddle
             from unittests import places, test_verification as tests
             paddle.seed(int(sys.argv[1]))
             case = (tests.TestVerifyOnGpu if places.HAS_GPU else tests.TestVerify)()
