@@ -9,6 +9,9 @@ from fastdeploy_ops._dispatch import entry_points, op
 from fastdeploy_ops._forms import call_form, shown_as
 
 __all__ = [
+    "assign_cache_blocks",
+    "copy_cache_blocks",
+    "copy_packed_blocks",
     "draft_model_postprocess",
     "draft_model_preprocess",
     "draft_model_set_value_by_flags",
@@ -26,9 +29,13 @@ __all__ = [
     "min_p_sampling",
     "mtp_step_paddle",
     "ngram_match",
+    "paged_attention",
+    "quantize_cache",
+    "read_cache",
     "rebuild_padding",
     "recover_decode_task",
     "rejection_top_p_sampling",
+    "rope_and_cache",
     "sample_tokens",
     "save_output",
     "save_output_dynamic",
@@ -64,6 +71,64 @@ __all__ = [
     "verify_draft_tokens",
     "verify_tokens",
 ]
+
+
+@op
+def assign_cache_blocks(
+    block_tables: Tensor,
+    entries: Tensor,
+    blocks: Tensor,
+) -> None:
+    """Change some entries of block tables, so that a scheduler need not upload them all.
+
+    Args:
+        block_tables: int32 [R, H, M], written in place.
+        entries: int64 [B]. Distinct flat indices. Those outside the tables are skipped.
+        blocks: int32 [>=B].
+    """
+    return entry_points().assign_cache_blocks(
+        block_tables, entries, blocks,
+    )
+
+
+@op
+def copy_cache_blocks(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+) -> None:
+    """Copy whole blocks within a pool, as before a write to a shared one.
+
+    Args:
+        key_cache: float32, float16 or bfloat16 [P, S, D], written in place.
+        value_cache: float32, float16 or bfloat16 [P, S, D], written in place.
+        sources: int32 [B]. A pair with a block outside the pool is skipped.
+        targets: int32 [>=B]. They must differ from each other and from the sources.
+    """
+    return entry_points().copy_cache_blocks(
+        key_cache, value_cache, sources, targets,
+    )
+
+
+@op
+def copy_packed_blocks(
+    packed_codes: Tensor,
+    packed_ranges: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+) -> None:
+    """Copy whole blocks within a pool of 4-bit blocks.
+
+    Args:
+        packed_codes: int32 [Q, S, W], written in place.
+        packed_ranges: float32, float16 or bfloat16 [Q, S, G], written in place.
+        sources: int32 [B]. A pair with a block outside the pool is skipped.
+        targets: int32 [>=B]. They must differ from each other and from the sources.
+    """
+    return entry_points().copy_packed_blocks(
+        packed_codes, packed_ranges, sources, targets,
+    )
 
 
 @op
@@ -940,6 +1005,128 @@ def ngram_match(*arguments: Any, **keywords: Any) -> Any:
     return call_form("ngram_match", arguments, keywords)
 
 
+@op
+def paged_attention(
+    q: Tensor,
+    cu_seqlens_q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    cache_lens: Tensor,
+    *,
+    packed_codes: Tensor | None = None,
+    packed_ranges: Tensor | None = None,
+    packed_tables: Tensor | None = None,
+    packed_lens: Tensor | None = None,
+    max_query_len: int = 0,
+) -> Tensor:
+    """Causal attention for a packed batch of prefill, decode and draft tokens, over a paged cache.
+
+    Call `rope_and_cache` first. In each KV head, a slot's token i then reads all the packed tokens and the
+    first `cache_lens + i + 1` others, with scores scaled by 1 / sqrt(D). A block outside the pool reads as
+    zeros, and padding tokens get zeros. On a GPU, the dtype must be float16 or bfloat16, and D 64 or 128.
+
+    Args:
+        q: float32, float16 or bfloat16 [T, C]. The rotated query heads side by side. Each KV head serves an
+            equal run of them.
+        cu_seqlens_q: int32 [B+1]. Each slot's first token, then the end of the last. Later tokens are
+            padding.
+        key_cache: float32, float16 or bfloat16 [P, S, D]. A pool of P blocks, each for S tokens of one KV
+            head.
+        value_cache: float32, float16 or bfloat16 [P, S, D].
+        block_tables: int32 [>=B, H, M]. The blocks of each slot's H KV heads, in token order.
+        cache_lens: int32 [>=B, H]. Each head's tokens before this step.
+        packed_codes: int32 [Q, S, W], or None, by keyword. A pool of 4-bit blocks. W is D / 4.
+        packed_ranges: float32, float16 or bfloat16 [Q, S, G], or None, by keyword. Their scales and minima. G
+            is D / 16.
+        packed_tables: int32 [>=B, H, K], or None, by keyword. Each head's blocks in that pool.
+        packed_lens: int32 [>=B, H], or None, by keyword. Each head's packed tokens, which precede its others.
+        max_query_len: int, by keyword. The most tokens of a slot, or 0 if unknown. A small one saves a
+            kernel, and a wrong one only costs time.
+
+    Returns:
+        out: float32, float16 or bfloat16 [T, C].
+    """
+    return entry_points().paged_attention(
+        q, cu_seqlens_q, key_cache, value_cache, block_tables, cache_lens, packed_codes, packed_ranges,
+        packed_tables, packed_lens, max_query_len,
+    )
+
+
+@op
+def quantize_cache(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    cache_lens: Tensor,
+    packed_codes: Tensor,
+    packed_ranges: Tensor,
+    packed_tables: Tensor,
+    packed_lens: Tensor,
+) -> None:
+    """Append each head's first `cache_lens` tokens to its packed ones, at 4 bits a number.
+
+    Each run of 64 channels gets `scale = (max - min) / 15` and the codes `round((x - min) / scale)`. Tokens
+    that are already packed, and both lengths, are left as they are. D must be a multiple of 64.
+
+    Args:
+        key_cache: float32, float16 or bfloat16 [P, S, D]. A pool of P blocks, each for S tokens of one KV
+            head.
+        value_cache: float32, float16 or bfloat16 [P, S, D].
+        block_tables: int32 [B, H, M]. The blocks of each slot's H KV heads, in token order.
+        cache_lens: int32 [>=B, H]. Each head's tokens.
+        packed_codes: int32 [Q, S, W], written in place. A pool of 4-bit blocks. W is D / 4.
+        packed_ranges: float32, float16 or bfloat16 [Q, S, G], written in place. Their scales and minima. G is
+            D / 16.
+        packed_tables: int32 [>=B, H, K]. Each head's blocks in that pool.
+        packed_lens: int32 [>=B, H]. Each head's packed tokens, which precede its others.
+    """
+    return entry_points().quantize_cache(
+        key_cache, value_cache, block_tables, cache_lens, packed_codes, packed_ranges, packed_tables,
+        packed_lens,
+    )
+
+
+@op
+def read_cache(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    cache_lens: Tensor,
+    length: int,
+    *,
+    packed_codes: Tensor | None = None,
+    packed_ranges: Tensor | None = None,
+    packed_tables: Tensor | None = None,
+    packed_lens: Tensor | None = None,
+) -> list[Tensor]:
+    """Copy each head's first tokens out of a paged cache, as attention sees them.
+
+    Packed tokens come first, restored as `scale * code + min`. Places past a head's length hold zeros.
+
+    Args:
+        key_cache: float32, float16 or bfloat16 [P, S, D]. A pool of P blocks, each for S tokens of one KV
+            head.
+        value_cache: float32, float16 or bfloat16 [P, S, D].
+        block_tables: int32 [B, H, M]. The blocks of each slot's H KV heads, in token order.
+        cache_lens: int32 [>=B, H]. Each head's tokens.
+        length: int N. How many tokens to read.
+        packed_codes: int32 [Q, S, W], or None, by keyword. A pool of 4-bit blocks. W is D / 4.
+        packed_ranges: float32, float16 or bfloat16 [Q, S, G], or None, by keyword. Their scales and minima. G
+            is D / 16.
+        packed_tables: int32 [>=B, H, K], or None, by keyword. Each head's blocks in that pool.
+        packed_lens: int32 [>=B, H], or None, by keyword. Each head's packed tokens, which precede its others.
+
+    Returns:
+        keys: float32, float16 or bfloat16 [R, N, D]. R is B * H.
+        values: float32, float16 or bfloat16 [R, N, D].
+    """
+    return entry_points().read_cache(
+        key_cache, value_cache, block_tables, cache_lens, length, packed_codes, packed_ranges, packed_tables,
+        packed_lens,
+    )
+
+
 @overload
 def rebuild_padding(
     tmp_out: Tensor,
@@ -1083,6 +1270,53 @@ def rejection_top_p_sampling(
     """
     return entry_points().rejection_top_p_sampling(
         probs, top_p, top_k, seed,
+    )
+
+
+@op
+def rope_and_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cu_seqlens_q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    cache_lens: Tensor,
+    *,
+    interleaved: bool = False,
+) -> Tensor:
+    """Rotate a packed batch's queries and keys, and append the keys and values to a paged cache.
+
+    A slot's token i goes to place `cache_lens + i` of each head, whatever its position. The lengths are left
+    as they are, for `paged_attention`. A token whose place has no block in the pool is not stored.
+
+    Args:
+        q: float32, float16 or bfloat16 [T, C]. The query heads side by side. C is a multiple of E.
+        k: float32, float16 or bfloat16 [T, E]. E is H * D.
+        v: float32, float16 or bfloat16 [T, E].
+        positions: int64 [>=T]. Each token's row of `cos` and `sin`, clamped to them.
+        cos: float32 [N, R]. One column for each pair. Channels from 2 * R on are not rotated.
+        sin: float32 [N, R].
+        cu_seqlens_q: int32 [B+1]. Each slot's first token, then the end of the last. Later tokens are
+            padding.
+        key_cache: float32, float16 or bfloat16 [P, S, D], written in place. A pool of P blocks, each for S
+            tokens of one KV head.
+        value_cache: float32, float16 or bfloat16 [P, S, D], written in place.
+        block_tables: int32 [>=B, H, M]. The blocks of each slot's H KV heads, in token order.
+        cache_lens: int32 [>=B, H]. Each head's tokens before this step.
+        interleaved: bool, by keyword. Pair j is channels 2j and 2j + 1, as in ERNIE, and not j and j + R, as
+            in Llama and Qwen.
+
+    Returns:
+        rotated_q: float32, float16 or bfloat16 [T, C].
+    """
+    return entry_points().rope_and_cache(
+        q, k, v, positions, cos, sin, cu_seqlens_q, key_cache, value_cache, block_tables, cache_lens,
+        interleaved,
     )
 
 

@@ -61,7 +61,8 @@ void BindTensor(char* op, const Param& param, const CheckedTensor& tensor, DType
   char* bytes = static_cast<char*>(data);
   if (param.kind == Kind::kSpan)
     return Store(op, param, Span<char>{bytes, layout.sizes[0] * rows * width, dtype, true});
-  if (param.kind == Kind::kCube) return Store(op, param, Cube<char>{bytes, layout.sizes[0], rows, width});
+  if (param.kind == Kind::kCube)
+    return Store(op, param, Cube<char>{bytes, layout.sizes[0], rows, width, dtype, true});
   Store(op, param, Rows<char>{bytes, rows, width, stride, dtype, true});
 }
 
@@ -72,9 +73,10 @@ paddle::Tensor AllocateResult(char* op, const Param& result, const CheckedCall& 
     layout.sizes[kMaxRank - shape.size() + axis] = shape[axis] = call.SizeOf(result.axes[axis]);
   }
   layout.strides[1] = layout.sizes[2];
+  layout.strides[0] = layout.sizes[1] * layout.sizes[2];
   const DType dtype = DTypeIn(call, result);
   paddle::Tensor tensor = paddle::experimental::empty(shape, ToPaddle(dtype), call.place);
-  void* data = layout.sizes[1] * layout.sizes[2] > 0 ? tensor.data() : nullptr;
+  void* data = layout.sizes[0] * layout.strides[0] > 0 ? tensor.data() : nullptr;
   BindTensor(op, result, {data, device.is_gpu(), layout}, dtype, device);
   return tensor;
 }

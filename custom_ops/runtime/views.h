@@ -75,8 +75,15 @@ struct Cube {
   int64_t count = 0;
   int64_t rows = 0;
   int64_t width = 0;
+  DType dtype = {};
+  bool given = false;
 
   FD_HD Rows<T> operator[](int64_t index) const { return {data + index * rows * width, rows, width, width}; }
+  // The rows of all the matrices, as one.
+  template <typename U = T>
+  FD_HD Rows<U> Flat() const {
+    return {reinterpret_cast<U*>(data), count * rows, width, width, dtype};
+  }
 };
 
 // The slot's entry of a tensor that has one for each slot, or a single one for all.

@@ -1,0 +1,162 @@
+// Streams a head's tokens through shared memory, 16 at a time, and hands them to the tensor cores.
+// Places past the last token are zeroed, since a weight of 0 would not cancel a stale NaN.
+#pragma once
+
+#include "attention/instructions.cuh"
+#include "attention/job.h"
+
+namespace fd {
+
+constexpr int kChunkTokens = kMinBlockSize;
+
+// 64 channels of a chunk's keys or values: [which 8 tokens][which 8 channels].
+using Fragments = uint32_t[2][8];
+
+// A chunk of one pool. Its 16-byte pieces are permuted so that eight rows of a column use different banks.
+template <int kRowBytes>
+struct StagedRows {
+  static constexpr int kBytes = kChunkTokens * kRowBytes, kRowPieces = kRowBytes / 16;
+
+  static FD_DEVICE int OffsetOf(int piece) {
+    if constexpr (kRowPieces < 4) return 16 * piece;
+    return 16 * (piece ^ (kRowPieces == 4 ? piece >> 3 & 3 : piece / Max(kRowPieces, 1) & 7));
+  }
+  static FD_DEVICE int OffsetOf(int row, int column) { return OffsetOf(row * kRowPieces + column); }
+
+  template <int kThreads>
+  static FD_DEVICE void Load(char* to, const void* pool, int64_t first_row, int rows) {
+    const char* from = static_cast<const char*>(pool) + first_row * kRowBytes;
+    const int rank = threadIdx.x % kThreads, bytes = rows * kRowBytes;
+    if (reinterpret_cast<uintptr_t>(pool) % 16 != 0) {
+#pragma unroll 1
+      for (int at = 2 * rank; at < kBytes; at += 2 * kThreads) {
+        *reinterpret_cast<uint16_t*>(to + OffsetOf(at / 16) + at % 16) =
+            at < bytes ? *reinterpret_cast<const uint16_t*>(from + at) : 0;
+      }
+      return;
+    }
+    FD_UNROLL
+    for (int first = 0; first < kBytes / 16; first += kThreads) {
+      const int piece = first + rank, left = bytes - 16 * piece;
+      if (kBytes / 16 < kThreads && piece >= kBytes / 16) break;
+      CopyAsync(to + OffsetOf(piece), from + 16 * piece, left <= 0 ? 0 : kRowPieces > 0 ? 16 : Min(left, 16));
+    }
+  }
+};
+
+template <typename T, int kSize>
+struct PlainChunk {
+  using Staged = StagedRows<2 * kSize>;
+  static constexpr int kBytes = 2 * Staged::kBytes;
+
+  template <int kThreads>
+  static FD_DEVICE void Load(const AttentionJob& job, char* chunk, int64_t first_row, int rows) {
+    Staged::template Load<kThreads>(chunk, job.keys.data, first_row, rows);
+    Staged::template Load<kThreads>(chunk + Staged::kBytes, job.values.data, first_row, rows);
+  }
+
+  template <bool kValues>
+  static FD_DEVICE void Read(const char* chunk, int group, Fragments& to) {
+    const int lane = threadIdx.x % kWarp;
+    FD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int half = i / 2, column = i % 2 * 4;
+      const int offset = Staged::OffsetOf(8 * half + lane % 8, 8 * group + column + lane / 8);
+      LoadMatrices<kValues>(chunk + kValues * Staged::kBytes + offset, &to[half][column]);
+    }
+  }
+};
+
+template <typename T, int kSize>
+struct PackedChunk {
+  static constexpr int kGroups = 2 * kSize / kGroupChannels;
+  using Codes = StagedRows<2 * kGroupWords * kGroups>;
+  using Ranges = StagedRows<4 * kGroups>;
+  static constexpr int kBytes = Codes::kBytes + Ranges::kBytes;
+
+  template <int kThreads>
+  static FD_DEVICE void Load(const AttentionJob& job, char* chunk, int64_t first_row, int rows) {
+    Codes::template Load<kThreads>(chunk, job.codes.data, first_row, rows);
+    Ranges::template Load<kThreads>(chunk + Codes::kBytes, job.ranges.data, first_row, rows);
+  }
+
+  template <bool kValues>
+  static FD_DEVICE void Read(const char* chunk, int channel_group, Fragments& to) {
+    // A code in the low bits of the number whose last place is 1 adds to it exactly.
+    constexpr bool kIsHalf = std::is_same_v<T, Half>;
+    constexpr uint32_t kBias = kIsHalf ? 0x64006400 : 0x43004300, kOne = kIsHalf ? 0x3c003c00 : 0x3f803f80;
+    const int lane = threadIdx.x % kWarp, group = channel_group + kValues * kGroups / 2;
+    const uint32_t* ranges = reinterpret_cast<const uint32_t*>(chunk + Codes::kBytes) + group;
+    uint32_t words[4];
+    LoadMatrices<kValues>(chunk + Codes::OffsetOf(lane / 16 * 8 + lane % 8, 2 * group + lane / 8 % 2), words);
+    FD_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      // A word holds two channels of one key, or one channel of two values.
+      const int token = 8 * half + (kValues ? lane % 4 * 2 : lane / 4);
+      const uint32_t low = ranges[token * kGroups], high = ranges[(token + kValues) * kGroups];
+      const uint32_t scales = __byte_perm(low, high, 0x5410), minima = __byte_perm(low, high, 0x7632);
+      FD_UNROLL
+      for (int column = 0; column < 8; ++column) {
+        const uint32_t biased =
+            MaskAndSet(words[2 * half + column / 4] >> CodeShift(8 * column), 0x000f000f, kBias);
+        to[half][column] = FmaPairs<T>(FmaPairs<T>(biased, kOne, kBias | 0x80008000), scales, minima);
+      }
+    }
+  }
+};
+
+// Every `stride`-th step from `first`, below `end`.
+struct Steps {
+  int first, end, stride;
+};
+
+// kThreads threads, a warp or the block, load each step's kChunks chunks of the head's first `tokens` tokens
+// into kBytes at `stages`, several steps ahead. Each of them calls `use(chunks, first token)`.
+template <typename Chunk, int kChunks, int kThreads, int kBytes, typename Use>
+FD_DEVICE void StreamChunks(const AttentionJob& job, const PagedHead& head, int tokens, Steps steps,
+                            char* stages, const Use& use) {
+  constexpr int kStageBytes = kChunks * Chunk::kBytes, kStages = Min(kBytes / kStageBytes, 8);
+  static_assert(kStages >= 3);
+  if (steps.first >= steps.end) return;
+  const auto sync = [] { kThreads == kWarp ? __syncwarp() : __syncthreads(); };
+  const auto token_at = [](int step, int chunk) { return (step * kChunks + chunk) * kChunkTokens; };
+
+  // The table is read a step before the copies that need it.
+  int32_t blocks[kChunks];
+  int loading = steps.first, free_stage = 0;
+  const auto look_up = [&] {
+    FD_UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int token = token_at(loading, chunk);
+      blocks[chunk] = loading < steps.end && token < tokens ? head.blocks[token >> head.shift] : -1;
+    }
+  };
+  const auto load = [&] {
+    FD_UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (loading >= steps.end) break;
+      const int token = token_at(loading, chunk);
+      const int64_t row = head.RowIn(blocks[chunk], token);
+      Chunk::template Load<kThreads>(job, stages + free_stage * kStageBytes + chunk * Chunk::kBytes,
+                                     Max(row, 0), row < 0 ? 0 : Min(tokens - token, int{kChunkTokens}));
+    }
+    CommitCopies();
+    loading += steps.stride;
+    free_stage = free_stage + 1 == kStages ? 0 : free_stage + 1;
+    look_up();
+  };
+
+  look_up();
+#pragma unroll 1
+  for (int stage = 1; stage < kStages; ++stage) load();
+  for (int step = steps.first; step < steps.end; step += steps.stride) {
+    AwaitCopies<kStages - 2>();
+    sync();
+    load();
+    // The stages are a ring, so the next one to be free is the oldest.
+    use(stages + free_stage * kStageBytes, token_at(step, 0));
+  }
+  sync();
+}
+
+}  // namespace fd

@@ -1,0 +1,105 @@
+// The 4-bit form of cached tokens. Each group of 64 channels has a scale, a minimum and 16 words of codes.
+#pragma once
+
+#include <cmath>
+
+#include "cache/paged.h"
+
+namespace fd {
+
+constexpr int kGroupChannels = 64, kGroupWords = 16, kLargestCode = 15;
+
+// The 16-bit word and the bit where a channel's code is. In this order, one `ldmatrix` word unpacks into
+// four tensor-core operands, for keys and for values alike.
+FD_HD constexpr int CodeWord(int channel) { return channel / 32 * 8 + channel % 8; }
+FD_HD constexpr int CodeShift(int channel) { return channel % 32 / 8 * 4; }
+
+// Null `from` packs zeros.
+template <typename T>
+FD_HD void PackGroup(const T* from, uint16_t* codes, T* range) {
+  const auto at = [&](int channel) { return from ? ToFloat(from[channel]) : 0.0f; };
+  float low = at(0), high = low;
+  for (int channel = 1; channel < kGroupChannels; ++channel) {
+    low = Min(low, at(channel));
+    high = Max(high, at(channel));
+  }
+  range[0] = FromFloat<T>((high - low) / kLargestCode);
+  range[1] = FromFloat<T>(low);
+  const float scale = ToFloat(range[0]);
+  uint16_t words[kGroupWords] = {};
+  FD_UNROLL
+  for (int channel = 0; channel < kGroupChannels; ++channel) {
+    const float steps = (at(channel) - low) / scale;  // NaN in a constant group.
+    const int code = steps > 0 ? static_cast<int>(rintf(Min(steps, float{kLargestCode}))) : 0;
+    words[CodeWord(channel)] |= code << CodeShift(channel);
+  }
+  memcpy(codes, words, sizeof(words));
+}
+
+template <typename T>
+FD_HD T Restored(const uint16_t* codes, const T* range, int channel) {
+  const int code = codes[CodeWord(channel)] >> CodeShift(channel) & kLargestCode;
+  return FromFloat<T>(ToFloat(range[0]) * code + ToFloat(range[1]));
+}
+
+// A row of either pool holds the key's groups, then the value's.
+template <typename Word, typename Element>
+struct PackedCache {
+  Cube<Word> codes;
+  Cube<Element> ranges;
+  Cube<const int32_t> packed_tables;
+  Rows<const int32_t> packed_lens;
+
+  FD_HD PagedHead PackedHead(int64_t slot, int64_t head) const {
+    return codes.given ? PagedHead::In(codes, packed_tables[slot][head], packed_lens[slot][head])
+                       : PagedHead{};
+  }
+  FD_HD auto* CodesOf(int64_t row, int64_t group) const {
+    using Code = std::conditional_t<std::is_const_v<Word>, const uint16_t, uint16_t>;
+    return reinterpret_cast<Code*>(codes.Flat()[row].data) + group * kGroupWords;
+  }
+  template <typename T>
+  FD_HD T* RangeOf(int64_t row, int64_t group) const {
+    return ranges.template Flat<T>()[row].data + 2 * group;
+  }
+
+  void CheckPacked(int64_t head_size) const {
+    const std::pair<const char*, bool> parts[] = {{"packed_codes", codes.given},
+                                                  {"packed_ranges", ranges.given},
+                                                  {"packed_tables", packed_tables.given},
+                                                  {"packed_lens", packed_lens.given}};
+    if (!codes.given && !ranges.given && !packed_tables.given && !packed_lens.given) return;
+    for (const auto& [name, given] : parts) {
+      if (!given) throw ArgumentError(name, "a tensor, since other packed arguments are set", "None");
+    }
+    if (head_size % kGroupChannels != 0) {
+      throw ArgumentError("key_cache", "a head size that is a multiple of 64, for a 4-bit cache",
+                          std::to_string(head_size));
+    }
+    const auto check_width = [&](const char* name, int64_t width, int divisor) {
+      if (width == head_size / divisor) return;
+      throw ArgumentError(
+          name, "D / " + std::to_string(divisor) + " = " + std::to_string(head_size / divisor) + " columns",
+          std::to_string(width));
+    };
+    check_width("packed_codes", codes.width, 4);
+    check_width("packed_ranges", ranges.width, 16);
+    CheckTableWidth("packed_tables", packed_tables.width, codes.rows);
+  }
+};
+
+// An op that only reads packed tokens takes these by keyword, and works without them.
+template <typename Op>
+void DeclarePackedCache(Declare<Op>& op) {
+  constexpr bool kIsOptional = std::is_const_v<std::remove_pointer_t<decltype(Op::codes.data)>>;
+  const auto add = [&](const char* name, auto field, const char* shape, const char* meaning) {
+    op.Arg(name, field, shape, meaning);
+    if (kIsOptional) op.StartsKeywords().OrNone();
+  };
+  add("packed_codes", &Op::codes, "[Q, S, W]", "A pool of 4-bit blocks. W is D / 4.");
+  add("packed_ranges", &Op::ranges, "[Q, S, G]", "Their scales and minima. G is D / 16.");
+  add("packed_tables", &Op::packed_tables, "[>=B, H, K]", "Each head's blocks in that pool.");
+  add("packed_lens", &Op::packed_lens, "[>=B, H]", "Each head's packed tokens, which precede its others.");
+}
+
+}  // namespace fd
