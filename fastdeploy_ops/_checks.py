@@ -1,0 +1,22 @@
+"""Argument checks for the classes written in Python, worded like those of the ops."""
+
+import reprlib
+from numbers import Integral
+from typing import Any, NoReturn
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 120
+
+
+def refuse(
+    caller: str, argument: str, expected: str, got: Any, error: type[Exception] = ValueError
+) -> NoReturn:
+    raise error(f"{caller}: argument '{argument}': expected {expected}, got {_BRIEF.repr(got)}")
+
+
+def checked_integer(caller: str, argument: str, value: Any, lowest: int, highest: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        refuse(caller, argument, "an integer", value, TypeError)
+    if not lowest <= int(value) <= highest:
+        refuse(caller, argument, f"an integer from {lowest:,} to {highest:,}", value)
+    return int(value)
