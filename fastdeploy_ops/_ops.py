@@ -18,6 +18,7 @@ __all__ = [
     "draft_model_update",
     "eagle_get_hidden_states",
     "eagle_get_self_hidden_states",
+    "gated_silu",
     "get_output",
     "get_output_dynamic",
     "get_padding_offset",
@@ -492,6 +493,23 @@ def eagle_get_self_hidden_states(
     return call_form("eagle_get_self_hidden_states", (
         input, last_seq_lens_this_time, seq_lens_this_time, step_idx,
     ), {})
+
+
+@op
+def gated_silu(
+    gate_up: Tensor,
+) -> Tensor:
+    """Multiply the SiLU of each row's first half by its second half, in float32.
+
+    Args:
+        gate_up: float32, float16 or bfloat16 [T, C].
+
+    Returns:
+        out: float32, float16 or bfloat16 [T, I]. I is C / 2.
+    """
+    return entry_points().gated_silu(
+        gate_up,
+    )
 
 
 @op

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "attention/job.h"
+#include "runtime/exponential.h"
 
 namespace fd {
 namespace {
@@ -75,8 +76,9 @@ class ChunkReader {
 // Up to kLanes * kVectors rows of one head.
 template <int kLanes, int kVectors>
 class QueryTile {
-  typedef float Floats __attribute__((vector_size(4 * kLanes)));
-  typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+  using Floats = typename Lanes<kLanes>::Floats;
+  using Ints = typename Lanes<kLanes>::Ints;
+  using Bits = typename Lanes<kLanes>::Bits;
   struct alignas(4 * kLanes) Line {
     Floats parts[kVectors];
   };
@@ -168,16 +170,6 @@ class QueryTile {
     }
   }
 
-  // Raises 2 to each x, which is not positive. Tiny results become 0, since subnormal numbers are slow.
-  static FD_HD void Exponentiate(Floats& x) {
-    constexpr float kRounder = 0x1.8p23f + 127;
-    const Floats shifted = x + kRounder, y = (x - (shifted - kRounder)) * static_cast<float>(M_LN2);
-    Floats series = y * (1.0f / 720) + 1.0f / 120;
-    for (const float term : {1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * y + term;
-    typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
-    x = x < -64 ? Floats{} : series * reinterpret_cast<Floats>(reinterpret_cast<Bits>(shifted) << 23);
-  }
-
   // Turns the scores into weights under the new maximum.
   FD_HD void Weigh(int count) {
     for (int v = 0; v < kVectors; ++v) {
@@ -186,10 +178,10 @@ class QueryTile {
         largest = scores_[key].parts[v] > largest ? scores_[key].parts[v] : largest;
       }
       for (int key = 0; key < count; ++key) {
-        Exponentiate(scores_[key].parts[v] -= largest);
+        RaiseTwoTo<Bits>(scores_[key].parts[v] -= largest);
         sum += scores_[key].parts[v];
       }
-      Exponentiate(decay_.parts[v] = largest_.parts[v] - largest);
+      RaiseTwoTo<Bits>(decay_.parts[v] = largest_.parts[v] - largest);
       sums_.parts[v] = sums_.parts[v] * decay_.parts[v] + sum;
       largest_.parts[v] = largest;
     }

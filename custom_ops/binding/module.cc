@@ -156,6 +156,7 @@ py::list DescribeOps() {
 PYBIND11_MODULE(fastdeploy_ops_native, module) {
   fd::RegisterWithPaddle();
   module.def("describe", fd::DescribeOps);
+  module.def("thread_limit", fd::ThreadLimit);
   static std::deque<PyMethodDef> methods;
   for (const fd::Declaration& op : fd::Declarations()) {
     const py::int_ index(methods.size());

@@ -28,13 +28,18 @@ int ReadThreadLimit() {
 
 }  // namespace
 
+int ThreadLimit() {
+  static const int limit = ReadThreadLimit();
+  return limit;
+}
+
 void ParallelRanges(int64_t count, int64_t bytes_per_item,
                     const std::function<void(int64_t, int64_t)>& range) {
   const int64_t items_per_thread = CeilDiv(kBytesPerThread, Max(bytes_per_item, 1));
   const int64_t shares = count / items_per_thread;
   if (shares < 2) return range(0, count);
 
-  static const int limit = ReadThreadLimit();
+  const int limit = ThreadLimit();
   const ReleasedInterpreter released;
   if (limit == 1 || forked_after_threads) return range(0, count);
 

@@ -28,6 +28,9 @@ class ReleasedInterpreter {
 // Runs Python's handlers for pending signals, and throws what they raise. The binding defines it.
 void HandleSignals();
 
+// The most threads that a call uses.
+int ThreadLimit();
+
 // Covers [0, count) with calls of `range(begin, end)`, on several threads if they would be kept busy.
 void ParallelRanges(int64_t count, int64_t bytes_per_item,
                     const std::function<void(int64_t, int64_t)>& range);

@@ -1,0 +1,107 @@
+"""The files of a Hugging Face checkpoint."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  Gives NumPy the bfloat16 that safetensors asks it for.
+import numpy as np
+from huggingface_hub import snapshot_download
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+_INDEX = "model.safetensors.index.json"
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is missing, damaged or of a kind that the engine does not run."""
+
+
+@contextlib.contextmanager
+def blaming(source: object, problem: str = "cannot be read") -> Iterator[None]:
+    # Some of the libraries raise plain Exception.
+    try:
+        yield
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{source} {problem}: {error}") from error
+
+
+class Checkpoint:
+    """A folder, or a model on the hub. Weights are fetched last, so an unsupported model fails early."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self._hub_name = None if Path(model).expanduser().is_dir() else os.fspath(model)
+        self.folder = Path(model).expanduser()
+        self._commit: str | None = None
+        self._fetch("*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", _INDEX)
+
+    def settings(self, name: str, *, required: bool = False) -> dict[str, Any]:
+        path = self.folder / name
+        if not required and not path.exists():
+            return {}
+        with blaming(path):
+            settings = json.loads(path.read_bytes())
+        if not isinstance(settings, dict):
+            raise CheckpointError(f"{path}: expected a JSON object, got {type(settings).__name__}")
+        return settings
+
+    def weights(self) -> "Weights":
+        with blaming(self.folder / _INDEX, "has no usable weight_map"):
+            index = self.settings(_INDEX)
+            names = sorted({*index["weight_map"].values()}) if index else ["model.safetensors"]
+            for name in names:
+                if Path(name).name != name:
+                    raise ValueError(f"{name} is not in the checkpoint's own folder")
+        self._fetch(*names)
+        return Weights([self.folder / name for name in names])
+
+    def _fetch(self, *patterns: str) -> None:
+        if self._hub_name is None:
+            return
+        with blaming(repr(self._hub_name), "is not a folder, and could not be fetched from Hugging Face"):
+            folder = snapshot_download(
+                self._hub_name, revision=self._commit, allow_patterns=list(patterns), ignore_patterns="*/*"
+            )
+        self.folder, self._commit = Path(folder), Path(folder).name
+
+
+class Weights:
+    """Hands out each tensor once, so that what the model did not use can be reported."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._folder = paths[0].parent
+        self._unread: dict[str, tuple[Path, Any]] = {}
+        for path in paths:
+            if not path.exists():
+                raise CheckpointError(f"{path} is missing. The engine reads only safetensors weights.")
+            with blaming(path, "is damaged"):
+                file = safe_open(path, "np")
+                self._unread |= dict.fromkeys(file.keys(), (path, file))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(self, name: str, *shape: int) -> NDArray[np.float32]:
+        if name not in self._unread:
+            raise CheckpointError(f"{self._folder}: the weights lack {name}")
+        path, file = self._unread.pop(name)
+        stored = file.get_slice(name)
+        if stored.get_dtype() not in ("F32", "F16", "BF16") or stored.get_shape() != list(shape):
+            raise CheckpointError(
+                f"{path}: {name}: expected F32, F16 or BF16 {list(shape)}, from config.json, "
+                f"got {stored.get_dtype()} {stored.get_shape()}"
+            )
+        tensor: NDArray[np.float32] = file.get_tensor(name).astype(np.float32, copy=False)
+        if not np.isfinite(tensor).all():
+            raise CheckpointError(f"{path} is damaged: {name} holds numbers that are not finite")
+        return tensor
+
+    def check_all_taken(self) -> None:
+        # Old checkpoints store RoPE's frequencies, which follow from the config.
+        if unused := [name for name in self._unread if not name.endswith("rotary_emb.inv_freq")]:
+            raise CheckpointError(f"{self._folder}: config.json has no place for the weight {min(unused)}")

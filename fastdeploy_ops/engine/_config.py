@@ -1,0 +1,53 @@
+"""What config.json says about the model. A setting that the engine would get wrong is refused."""
+
+from fastdeploy_ops.engine._checkpoint import Checkpoint
+from fastdeploy_ops.engine._rope import Rope
+from fastdeploy_ops.engine._settings import Settings
+
+_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+
+
+def _read(checkpoint: Checkpoint, name: str, *, required: bool = False) -> Settings:
+    return Settings(checkpoint.folder / name, checkpoint.settings(name, required=required))
+
+
+class Config:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = _read(checkpoint, "config.json", required=True)
+        family = config.choice("model_type", *_ARCHITECTURES, required=True)
+        config.choice("architectures", [_ARCHITECTURES[family]])
+        config.choice("hidden_act", "silu", "swish")
+        config.choice("quantization_config", None)
+
+        self.layers, self.vocab = config.count("num_hidden_layers"), config.count("vocab_size")
+        self.width, self.mlp_width = config.count("hidden_size"), config.count("intermediate_size")
+        self.heads = config.count("num_attention_heads")
+        self.kv_heads = config.count("num_key_value_heads", self.heads)
+        self.head_size = config.count("head_dim", 128 if family == "qwen3" else self.width // self.heads)
+        if self.heads % self.kv_heads:
+            config.refuse("num_key_value_heads", f"a divisor of the {self.heads} query heads")
+        if self.head_size % 2:
+            config.refuse("head_dim", "an even number")
+
+        if "layer_types" in config:
+            kinds = config.get("layer_types")
+            if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
+                config.refuse("layer_types", "only 'full_attention'")
+        elif config.get("max_window_layers") != self.layers:
+            config.choice("use_sliding_window", False)
+
+        self.epsilon = config.number("rms_norm_eps", 1e-6)
+        self.output_bias = family != "qwen2" and config.choice("attention_bias", False, True)
+        self.qkv_bias = family == "qwen2" or self.output_bias
+        self.mlp_bias = family == "llama" and config.choice("mlp_bias", False, True)
+        self.norms_heads = family == "qwen3"
+        self.ties_embeddings = config.choice("tie_word_embeddings", False, True)
+        self.stored_dtype = config.get("dtype", config.get("torch_dtype"))
+        self.rope = Rope(config, self.head_size)
+
+        generation = _read(checkpoint, "generation_config.json")
+        source = generation if "eos_token_id" in generation else config
+        ends = source.get("eos_token_id", [])
+        self.end_tokens: list[int] = ends if isinstance(ends, list) else [ends]
+        if not all(type(token) is int and 0 <= token < 2**31 for token in self.end_tokens):
+            source.refuse("eos_token_id", "a token id or a list of them")
