@@ -1,6 +1,7 @@
 """Time PyTorch and FlashInfer on the same rows, for `python -m benchmarks --peers FILE`.
 
-This needs no Paddle, so it can run in an environment of its own: python -m benchmarks.peers FILE
+This needs no Paddle, so it can run in an environment of its own:
+python -m benchmarks.peers FILE [sampling] [attention]
 """
 
 import itertools
@@ -14,8 +15,21 @@ from pathlib import Path
 import flashinfer
 import torch
 from flashinfer import sampling
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.inputs import BATCHES, GUESSES, SMALL_VOCAB, VOCAB, logits, probabilities
+from benchmarks.inputs import (
+    BATCHES,
+    BLOCK_SIZE,
+    CONTEXTS,
+    GUESSES,
+    HEAD_SIZE,
+    KV_HEADS,
+    QUERY_HEADS,
+    SMALL_VOCAB,
+    VOCAB,
+    logits,
+    probabilities,
+)
 
 Call = Callable[[], object]
 
@@ -102,17 +116,55 @@ def radix(probs: torch.Tensor, k: torch.Tensor, p: torch.Tensor) -> object:
     return flashinfer.cake_top_k_top_p_sampling_from_probs(probs, k, p, top_k_max=50)
 
 
-def all_cases(batch: int) -> Iterator[tuple[str, str, Call]]:
+def sampling_cases(batch: int) -> Iterator[tuple[str, str, Call]]:
     yield from cases(batch)
     for vocab, kind in itertools.product((VOCAB, SMALL_VOCAB), ("peaked", "flat")):
         yield from cases_from_logits(batch, vocab, kind)
 
 
-def main(output: Path) -> None:
+def flash_attention(*qkv: torch.Tensor) -> object:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+
+
+def attention_cases(batch: int) -> Iterator[tuple[str, str, Call]]:
+    normal = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    integers = partial(torch.tensor, device="cuda", dtype=torch.int32)
+    for context in CONTEXTS if batch <= 128 else CONTEXTS[:1]:
+        held = context // BLOCK_SIZE
+        scratch = torch.zeros(1 << 28, device="cuda", dtype=torch.uint8)
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            scratch, "HND", use_tensor_cores=True, backend="fa2"
+        )
+        tables = (
+            range(0, (batch + 1) * held, held),
+            torch.randperm(batch * held).tolist(),
+            [BLOCK_SIZE] * batch,
+        )
+        sizes = QUERY_HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE
+        wrapper.plan(*map(integers, tables), *sizes, q_data_type=torch.bfloat16, kv_data_type=torch.bfloat16)
+        q, pool = (
+            normal(batch, QUERY_HEADS, HEAD_SIZE),
+            normal(batch * held, 2, KV_HEADS, BLOCK_SIZE, HEAD_SIZE),
+        )
+        yield f"paged_attention, decode, {context} tokens", "FlashInfer", partial(wrapper.run, q, pool)
+    if batch <= 8:
+        qkv = (normal(batch, heads, CONTEXTS[0], HEAD_SIZE) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS))
+        yield (
+            f"paged_attention, prefill, {CONTEXTS[0]} tokens",
+            "PyTorch flash",
+            partial(flash_attention, *qkv),
+        )
+
+
+GROUPS = {"sampling": sampling_cases, "attention": attention_cases}
+
+
+def main(output: Path, groups: list[str]) -> None:
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__, "FlashInfer", flashinfer.__version__)
     figures: dict[str, dict[str, dict[int, float]]] = {}
-    for batch in BATCHES:
-        for case, peer, call in all_cases(batch):
+    for group, batch in itertools.product(groups, BATCHES):
+        for case, peer, call in GROUPS[group](batch):
             figures.setdefault(case, {}).setdefault(peer, {})[batch] = replayed(call)
     for case, peers in figures.items():
         for peer, times in peers.items():
@@ -121,6 +173,6 @@ def main(output: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2 or not {*sys.argv[2:]} <= GROUPS.keys():
         sys.exit(__doc__)
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:] or list(GROUPS))

@@ -36,7 +36,9 @@ def eager(call: Call) -> float:
 def replayed(call: Call, calls: int = 20, replays: int = 10) -> float:
     from paddle.device.cuda.graphs import CUDAGraph
 
-    call()
+    # One long call is enough to hide the launch, and many would take seconds.
+    if _median(call, 1) > 2000:
+        calls = replays = 2
     graph = CUDAGraph()
     graph.capture_begin()
     for _ in range(calls):

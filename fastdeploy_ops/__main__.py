@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fastdeploy_ops import BuildError, install
 from fastdeploy_ops._demo import run_demo
+from fastdeploy_ops._generate import add_arguments, run_generate
 from fastdeploy_ops._library import library
 
 
@@ -36,6 +37,7 @@ def _run_program(parser: argparse.ArgumentParser, words: list[str]) -> None:
 def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m fastdeploy_ops")
     commands = parser.add_subparsers(dest="command", required=True)
+    add_arguments(commands.add_parser("generate", help="stream a language model's reply to a prompt"))
     demo = commands.add_parser("demo", help="check and time one speculative step")
     demo.add_argument("--batch", type=_positive, default=32, help="slots in the step (default: 32)")
     demo.add_argument("--vocab", type=_positive, default=151_936, help="vocabulary size (default: 151936)")
@@ -48,8 +50,9 @@ def main(words: list[str]) -> None:
     # Everything after the program's name is the program's own.
     if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
         _run_program(run, words[1:])
+    elif (options := parser.parse_args(words)).command == "generate":
+        run_generate(options)
     else:
-        options = parser.parse_args(words)
         sys.exit(0 if run_demo(options.batch, options.vocab) else 1)
 
 

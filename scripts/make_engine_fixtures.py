@@ -37,7 +37,7 @@ def load(model: str | Path) -> Any:
 
 
 def greedy(model: Any, tokenizer: Any, prompt: list[int]) -> dict[str, Any]:
-    """`margins` has each token's lead over the runner-up, so that a test can excuse a near-tie."""
+    """`margins` has each token's lead over the runner-up, which shows any near-tie."""
     output = model.generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
@@ -91,7 +91,7 @@ def real_model() -> dict[str, Any]:
 
 
 def tiny_logits() -> dict[str, Any]:
-    tiny, logits = importlib.import_module("unittests.tiny_models"), {}
+    tiny, logits = importlib.import_module("unittests.engine.tiny_models"), {}
     for name in tiny.CONFIGS:
         with tempfile.TemporaryDirectory() as folder:
             model = load(tiny.write_checkpoint(Path(folder), name))

@@ -1,6 +1,7 @@
 """Fresh interpreters that use the library this process has already built."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -48,3 +49,11 @@ class ProcessCase(unittest.TestCase):
         )
         self.assertEqual(result.returncode, status, result.stdout)
         return result.stdout
+
+    def run_examples(self, with_engine):
+        """Run the docs' Python examples that need the engine, or else the others, as one program."""
+        pages = [page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))]
+        examples = re.findall(r"(?s)```python\n(.*?)```", "".join(pages))
+        chosen = [code for code in examples if bool(re.search(r"\bllm\b", code)) == with_engine]
+        self.assertTrue(chosen)
+        self.python(self.write("examples.py", "\n".join(chosen)))

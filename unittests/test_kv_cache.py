@@ -175,7 +175,7 @@ class TestReadCache(OpCase, PlaceCase):
         self.check({**self.example(3), "length": 0})
 
 
-class TestLargePool(PlaceCase):
+class TestPoolPastTwoToThe31(PlaceCase):
     def test_blocks_past_2_to_the_31_elements(self):
         blocks, tokens = 2**31 // (64 * 64) + 9, 70
         q, k, v = self.rng.standard_normal((3, tokens, 64)).astype(np.float16)

@@ -68,9 +68,4 @@ class TestPackage(ProcessCase):
         )
 
     def test_examples_in_the_docs_run(self):
-        pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-        examples = [
-            code for page in pages for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())
-        ]
-        self.assertTrue(examples)
-        self.python(self.write("examples.py", "\n".join(examples)))
+        self.run_examples(with_engine=False)

@@ -1,6 +1,6 @@
 // Paged attention on the CPU. Query rows lie across the vector lanes, so keys and values are read as they
 // are stored, one number at a time, and the softmax needs no sums across lanes.
-#pragma GCC optimize("fp-contract=fast")
+#pragma GCC optimize("fp-contract=fast", "no-trapping-math")
 
 #include "runtime/host.h"
 
@@ -54,18 +54,32 @@ class ChunkReader {
         float* __restrict to = &buffer_[(side * kChunkTokens + row - first_row) * width_];
         if (!is_packed) {
           const T* from = (side ? job_.values : job_.keys).template Flat<const T>()[row].data;
-          for (int64_t i = 0; i < size_; ++i) to[i] = ToFloat(from[i]);
+          for (int64_t size = size_, i = 0; i < size; ++i) to[i] = ToFloat(from[i]);
           continue;
         }
         for (int64_t first = 0; first < size_; first += kGroupChannels) {
           const int64_t group = (side * size_ + first) / kGroupChannels;
-#pragma GCC unroll 64
-          for (int i = 0; i < kGroupChannels; ++i) {
-            to[first + i] = ToFloat(Restored(job_.CodesOf(row, group), job_.RangeOf<const T>(row, group), i));
-          }
+          RestoreGroup(job_.CodesOf(row, group), job_.RangeOf<const T>(row, group), to + first);
         }
       }
     }
+  }
+
+  // Eight neighbouring channels have the same bits of eight neighbouring words.
+  template <typename T>
+  static FD_HD void RestoreGroup(const uint16_t* codes, const T* range, float* to) {
+    typedef uint16_t Words __attribute__((vector_size(16)));
+    using Eight = Lanes<8>;
+    const float scale = ToFloat(range[0]), low = ToFloat(range[1]);
+#pragma GCC unroll 8
+    for (int first = 0; first < kGroupChannels; first += 8) {
+      Words words;
+      memcpy(&words, codes + CodeWord(first), sizeof(words));
+      const Eight::Ints code = __builtin_convertvector(words, Eight::Ints) >> CodeShift(first) & kLargestCode;
+      const Eight::Floats numbers = __builtin_convertvector(code, Eight::Floats) * scale + low;
+      memcpy(to + first, &numbers, sizeof(numbers));
+    }
+    for (int i = 0; i < kGroupChannels; ++i) to[i] = ToFloat(FromFloat<T>(to[i]));
   }
 
   const AttentionJob& job_;

@@ -157,6 +157,7 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
   fd::RegisterWithPaddle();
   module.def("describe", fd::DescribeOps);
   module.def("thread_limit", fd::ThreadLimit);
+  module.def("share_threads_with_paddle", fd::ShareThreadsWithPaddle);
   static std::deque<PyMethodDef> methods;
   for (const fd::Declaration& op : fd::Declarations()) {
     const py::int_ index(methods.size());

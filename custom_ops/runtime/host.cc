@@ -1,8 +1,10 @@
 #include "runtime/host.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 
+#include <atomic>
 #include <exception>
 
 #include "runtime/environment.h"
@@ -26,7 +28,26 @@ int ReadThreadLimit() {
   return IntegerVariable("FASTDEPLOY_OPS_NUM_THREADS", Min(cores, kDefaultThreadCap), 1, kThreadCap);
 }
 
+// The entry point behind `omp parallel`, in the OpenMP runtime that Paddle's matrix products use.
+using StartTeam = void(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+std::atomic<StartTeam*> start_paddles_team = nullptr;
+
+template <typename Work>
+void RunOnThreads(int threads, Work work) {
+  if (StartTeam* const start = start_paddles_team) {
+    return start([](void* argument) { (*static_cast<Work*>(argument))(); }, &work, threads, 0);
+  }
+#pragma omp parallel num_threads(threads)
+  work();
+}
+
 }  // namespace
+
+void ShareThreadsWithPaddle() {
+  if (void* const runtime = dlopen("libiomp5.so", RTLD_LAZY | RTLD_NOLOAD)) {
+    start_paddles_team = reinterpret_cast<StartTeam*>(dlsym(runtime, "GOMP_parallel"));
+  }
+}
 
 int ThreadLimit() {
   static const int limit = ReadThreadLimit();
@@ -46,16 +67,18 @@ void ParallelRanges(int64_t count, int64_t bytes_per_item,
   // More pieces than threads, so that idle slots at one end of a batch do not idle a thread.
   const int threads = Min(shares, limit);
   const int64_t pieces = Min(shares, 8 * threads);
+  std::atomic<int64_t> next_piece = 0;
+  std::atomic<bool> has_failed = false;
   std::exception_ptr failure;
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-  for (int64_t piece = 0; piece < pieces; ++piece) {
+  RunOnThreads(threads, [&] {
     try {
-      range(count * piece / pieces, count * (piece + 1) / pieces);
+      for (int64_t piece; (piece = next_piece++) < pieces;) {
+        range(count * piece / pieces, count * (piece + 1) / pieces);
+      }
     } catch (...) {
-#pragma omp critical
-      failure = std::current_exception();
+      if (!has_failed.exchange(true)) failure = std::current_exception();
     }
-  }
+  });
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -31,6 +31,10 @@ void HandleSignals();
 // The most threads that a call uses.
 int ThreadLimit();
 
+// For callers that alternate with Paddle's matrix products. Those use Intel's OpenMP, whose idle threads spin
+// for 200 ms and would halve the speed of ours. That spinning is also why this is not the default.
+void ShareThreadsWithPaddle();
+
 // Covers [0, count) with calls of `range(begin, end)`, on several threads if they would be kept busy.
 void ParallelRanges(int64_t count, int64_t bytes_per_item,
                     const std::function<void(int64_t, int64_t)>& range);

@@ -50,6 +50,8 @@ class LLM:
         dtypes = ["float32"] if on_cpu else ["bfloat16", "float16"]
         if dtype not in (None, *dtypes):
             refuse("LLM", "dtype", f"{' or '.join(dtypes)} on {paddle.get_device()}", dtype)
+        if not on_cpu:
+            _check_paddles_kernels()
 
         checkpoint = Checkpoint(model)
         self._config, self._text = Config(checkpoint), Text(checkpoint)
@@ -58,7 +60,9 @@ class LLM:
             self._config, checkpoint.weights(), dtype or (stored if stored in dtypes else dtypes[0])
         )
         if on_cpu:
-            _give_paddle_our_threads()
+            # Importing Paddle limits its matrix products to one thread.
+            paddle.base.core.set_num_threads(library().thread_limit())
+            library().share_threads_with_paddle()
 
     @property
     def has_chat_template(self) -> bool:
@@ -111,7 +115,11 @@ class LLM:
         if not isinstance(prompts, Iterable):
             refuse(caller, "prompts", "a string or a list of prompts", prompts, TypeError)
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        samplings = sampling if isinstance(sampling, Sequence) else [sampling or Sampling()] * len(prompts)
+        samplings = (
+            sampling
+            if isinstance(sampling, Sequence)
+            else [Sampling() if sampling is None else sampling] * len(prompts)
+        )
         if len(samplings) != len(prompts) or not all(isinstance(one, Sampling) for one in samplings):
             refuse(caller, "sampling", f"a Sampling, or a list of {len(prompts)}", sampling)
         if unknown := settings.keys() - {field.name for field in dataclasses.fields(Sampling)}:
@@ -123,9 +131,9 @@ class LLM:
         for index, (prompt, own) in enumerate(zip(prompts, samplings, strict=True)):
             tokens = self._tokens(caller, f"prompts[{index}]", prompt)
             room = self._config.rope.window + 1 - len(tokens)
-            request = Request(index, tokens, dataclasses.replace(own, **settings), room, self._text.decode)
-            if request.stop_strings:
-                self._text.require_tokenizer()
+            own = dataclasses.replace(own, **settings)
+            own = dataclasses.replace(own, stop=[self._findable(stop) for stop in own.stop])
+            request = Request(index, tokens, own, room, self._text.decode)
             self._check_cache_room(caller, f"prompts[{index}]", len(tokens) + request.limit)
             requests.append(request)
         deltas = run_batch(self._model, requests, self._limits, ends, guesses)
@@ -221,6 +229,13 @@ class LLM:
             refuse(caller, argument, f"1 to {self._config.rope.window:,} tokens", len(prompt))
         return self._ids(caller, argument, prompt)
 
+    def _findable(self, stop: str | Sequence[int]) -> str | Sequence[int]:
+        """Special tokens never show in the text, so a string with one stops by its ids."""
+        if not isinstance(stop, str):
+            return self._ids("LLM.generate", "stop", stop)
+        tokens = self._text.encode(stop)
+        return tokens if self._text.special_ids.intersection(tokens) else stop
+
     def _ids(self, caller: str, argument: str, ids: Iterable[int]) -> list[int]:
         if not isinstance(ids, Iterable):
             refuse(caller, argument, "a list of token ids", ids, TypeError)
@@ -243,6 +258,8 @@ def _completions(deltas: Iterator[Delta]) -> list[Completion]:
     return [finished[index] for index in sorted(finished)]
 
 
-def _give_paddle_our_threads() -> None:
-    """Importing Paddle limits its matrix products to one thread."""
-    paddle.base.core.set_num_threads(library().thread_limit())
+def _check_paddles_kernels() -> None:
+    """A Paddle without code for this GPU computes garbage and reports nothing."""
+    if (paddle.to_tensor([3.0, 5.0]) * 7).tolist() != [21, 35]:
+        expected = "a device that this Paddle has kernels for (install another Paddle, or use the CPU)"
+        raise ValueError(f"LLM: expected {expected}, got {paddle.get_device()}")

@@ -30,11 +30,11 @@ class Linear:
     ) -> None:
         matrices = [weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         biases = [weights.take(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        self.weight = _tensor(np.concatenate(matrices), dtype)
+        self.weight = _tensor(np.ascontiguousarray(np.concatenate(matrices).T), dtype)
         self.bias = _tensor(np.concatenate(biases), dtype) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = paddle.matmul(x, self.weight, transpose_y=True)
+        y = paddle.matmul(x, self.weight)
         return y if self.bias is None else y.add_(self.bias)
 
 
@@ -46,9 +46,10 @@ class RmsNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         size = self.gain.shape[0]
-        rows = x.astype("float32").reshape([-1, size])
-        inverse = paddle.dot(rows, rows).scale_(1 / size, self.epsilon).rsqrt_().reshape([-1, 1])
-        return (rows * inverse).multiply_(self.gain).astype(x.dtype).reshape(x.shape)
+        if x.shape[1] != size or x.dtype != paddle.float32:
+            return self(x.astype("float32").reshape([-1, size])).astype(x.dtype).reshape(x.shape)
+        inverse = paddle.dot(x, x).scale_(1 / size, self.epsilon).rsqrt_()
+        return (x * inverse[:, None]).multiply_(self.gain)
 
 
 class Layer:

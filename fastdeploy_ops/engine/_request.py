@@ -9,6 +9,7 @@ from fastdeploy_ops._checks import checked_integer, refuse
 
 FinishReason = Literal["stop", "length", "invalid"]
 
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _FLOAT32_MAX = 3.4e38
 _RANGES = {
     "temperature": (0, _FLOAT32_MAX),
@@ -131,13 +132,14 @@ class Request:
 
     def _settle(self, force: bool = False) -> None:
         """Move the pending tokens' text to the output, unless it ends inside a character."""
-        before = self._decode(self._settled)
-        new = self._decode(self._settled + self._pending)[len(before) :]
+        before, after = self._decode(self._settled), self._decode(self._settled + self._pending)
+        # A prompt of token ids can end inside a character.
+        new = after[len(before if after.startswith(before) else before.rstrip(_INCOMPLETE)) :]
         text = self._text + new
         found = [at for stop in self.stop_strings if (at := text.find(stop, self._sent)) >= 0]
         if found:
             self._text, self._pending, self.finish_reason = text[: min(found)], [], "stop"
-        elif force or (new and not new.endswith("\N{REPLACEMENT CHARACTER}")):
+        elif force or (new and not new.endswith(_INCOMPLETE)):
             self._text, self._settled, self._pending = text, self._pending, []
 
     def _possible_stop(self) -> int:

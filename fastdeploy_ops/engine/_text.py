@@ -33,6 +33,7 @@ class Text:
                 # From tokenizers 1.0, a compiled object encodes. Transformers pins an earlier release.
                 self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
+        self.special_ids = {token["id"] for token in definition.get("added_tokens", []) if token["special"]}
         settings = checkpoint.settings("special_tokens_map.json") | checkpoint.settings(
             "tokenizer_config.json"
         )
@@ -46,7 +47,7 @@ class Text:
         self._template_source = settings.get("chat_template")
         self.has_template = bool(self._template_source) or self._template_file.exists()
 
-    def require_tokenizer(self) -> Any:
+    def _require_tokenizer(self) -> Any:
         if self._tokenizer is None:
             raise CheckpointError(f"{self._folder / 'tokenizer.json'} is missing, so text cannot be used")
         return self._tokenizer
@@ -54,7 +55,7 @@ class Text:
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         text.encode()  # Names a lone surrogate, which the tokenizer would call a wrong type.
         return list(
-            map(int, self.require_tokenizer().encode(text, add_special_tokens=add_special_tokens).ids)
+            map(int, self._require_tokenizer().encode(text, add_special_tokens=add_special_tokens).ids)
         )
 
     def decode(self, tokens: list[int]) -> str:

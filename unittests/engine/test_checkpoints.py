@@ -1,0 +1,121 @@
+import json
+import re
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from fastdeploy_ops.engine import LLM, CheckpointError
+from unittests.engine import tiny_models as tiny
+from unittests.engine.case import FIXTURES, EngineCase
+
+
+class TestCheckpoints(EngineCase):
+    def setUp(self):
+        super().setUp()
+        self.reset()
+
+    def reset(self):
+        self.config = tiny.COMMON | tiny.CONFIGS["qwen3"]
+        self.weights = tiny.weights_of(self.config)
+        tiny.write_checkpoint(self.folder, "qwen3")
+
+    def assert_transformers_logits(self, llm, name="qwen3"):
+        expected = np.load(FIXTURES / "transformers_tiny.npz")[name]
+        np.testing.assert_allclose(llm.logits(tiny.TOKENS)[tiny.KEPT_ROWS], expected, atol=2e-4, rtol=0)
+
+    def assert_named(self, *words, call=None):
+        with self.assertRaisesRegex(CheckpointError, ".*".join(map(re.escape, words))):
+            (call or (lambda: LLM(self.folder)))()
+        self.reset()
+
+    def test_logits_match_transformers(self):
+        for name in tiny.CONFIGS:
+            with self.subTest(name):
+                self.assert_transformers_logits(self.tiny(name), name)
+
+    def test_shards_of_several_dtypes(self):
+        (self.folder / "model.safetensors").unlink()
+        shards = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(self.weights)}
+        for file, dtype in (("part-0.safetensors", "float32"), ("part-1.safetensors", "float16")):
+            own = {name: self.weights[name].astype(dtype) for name in shards if shards[name] == file}
+            save_file(own, self.folder / file)
+        index = self.write("model.safetensors.index.json", json.dumps({"weight_map": shards}))
+        self.assert_transformers_logits(LLM(str(self.folder)))
+        (self.folder / "part-1.safetensors").unlink()
+        self.assert_named("part-1.safetensors is missing")
+        for broken in ({"weights": 1}, {"weight_map": {"a": "../model.safetensors"}}):
+            index.write_text(json.dumps(broken))
+            self.assert_named("index.json has no usable weight_map")
+
+    def test_files_saved_on_windows(self):
+        expected = LLM(self.folder).answer("A context.", "Why?", max_new_tokens=8)
+        self.write("chat_template.jinja", tiny.TEMPLATE + "\n")
+        self.write(
+            "tokenizer_config.json", json.dumps({"bos_token": "<s>", "chat_template": "unused"}, indent=1)
+        )
+        for path in (*self.folder.glob("*.json"), self.folder / "chat_template.jinja"):
+            path.write_text(path.read_text() + "\n" * (path.suffix == ".json"), "utf-8-sig", newline="\r\n")
+        self.assertEqual(LLM(self.folder).answer("A context.", "Why?", max_new_tokens=8), expected)
+
+    def test_unsupported_settings_are_named(self):
+        for changes, *words in (
+            ({"model_type": "gpt2"}, "model_type", "'llama'", "got 'gpt2'"),
+            ({"model_type": None}, "model_type"),
+            ({"architectures": ["Qwen3ForSequenceClassification"]}, "architectures", "Sequence"),
+            ({"hidden_act": "gelu"}, "hidden_act", "gelu"),
+            ({"quantization_config": {"bits": 4}}, "quantization_config"),
+            ({"use_sliding_window": True}, "use_sliding_window"),
+            ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+            ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling", "dynamic"),
+            ({"rope_scaling": {"type": "linear"}}, "rope_scaling", "factor"),
+            ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+            ({"num_key_value_heads": 3}, "num_key_value_heads", "divisor"),
+            ({"hidden_size": "48"}, "hidden_size", "positive integer"),
+            ({"eos_token_id": "</s>"}, "eos_token_id"),
+            ({"intermediate_size": 81}, "gate_proj.weight", "[81, 48]", "got BF16 [80, 48]"),
+            ({"num_hidden_layers": 10**9}, "lack model.layers.2."),
+            ({"num_hidden_layers": 1}, "no place for the weight model.layers.1."),
+        ):
+            with self.subTest(changes):
+                self.write("config.json", json.dumps(self.config | changes))
+                self.assert_named(*words)
+
+    def test_damaged_files_are_named(self):
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+            path = self.folder / name
+            for content in (path.read_bytes()[:-9], b"", b"[1]", b"\xff\x00\xfe"):
+                with self.subTest(name=name, content=content[:9]):
+                    path.write_bytes(content)
+                    self.assert_named(name)
+        for name in ("config.json", "model.safetensors"):
+            (self.folder / name).unlink()
+            self.assert_named(name)
+        self.write("tokenizer.json", '{"model": 3}')
+        self.assert_named("tokenizer.json")
+
+    def test_bad_weights_are_named(self):
+        for value, words in ((np.full(48, np.nan, "float32"), "not finite"), (np.ones(48, "int8"), "got I8")):
+            save_file(self.weights | {"model.norm.weight": value}, self.folder / "model.safetensors")
+            self.assert_named("model.norm.weight", words)
+
+    def test_a_missing_model_is_named(self):
+        self.assert_named("absent/x/y' is not a folder", call=lambda: LLM(self.folder / "absent/x/y"))
+
+    def test_token_ids_need_no_tokenizer(self):
+        expected = LLM(self.folder).generate([[1, 2, 3]], max_new_tokens=5)[0]
+        (self.folder / "tokenizer.json").unlink()
+        llm = LLM(self.folder)
+        self.assertEqual(llm.generate([[1, 2, 3]], max_new_tokens=5)[0].tokens, expected.tokens)
+        self.assert_named("tokenizer.json is missing", call=lambda: llm.generate("text"))
+        self.assert_named("tokenizer.json is missing", call=lambda: llm.generate([[1]], stop="text"))
+
+    def test_a_bad_template_stops_only_chats(self):
+        self.write("chat_template.jinja", "{% if %}")
+        llm = LLM(self.folder)
+        self.assertEqual(len(llm.generate("text", max_new_tokens=2)[0].tokens), 2)
+        self.assert_named("chat template", call=lambda: llm.answer("text"))
+
+    def test_a_stored_truncation_does_not_cut_prompts(self):
+        cut = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+        self.write("tokenizer.json", json.dumps(tiny.byte_tokenizer() | {"truncation": cut}))
+        self.assertEqual(LLM(self.folder).generate("0123456789", max_new_tokens=1)[0].prompt_tokens, 10)
