@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,21 +17,7 @@ from fastdeploy_ops._build.target import Target
 from fastdeploy_ops._errors import BuildError
 
 WORK_PREFIX = ".building-"
-
-_SETUP = """\
-import json
-from paddle.utils import cpp_extension
-
-with open("recipe.json") as file:
-    recipe = json.load(file)
-extension = cpp_extension.{extension}(
-    recipe["sources"],
-    include_dirs=recipe["include_dirs"],
-    extra_compile_args={{"cxx": recipe["cxx_flags"], "nvcc": recipe["nvcc_flags"]}},
-    extra_link_args=recipe["link_flags"],
-)
-cpp_extension.setup(name="{name}", ext_modules=extension)
-"""
+_SETUP = Path(__file__).with_name("paddle_setup.py")
 
 
 def compile_library(target: Target, library: Path) -> None:
@@ -40,9 +27,9 @@ def compile_library(target: Target, library: Path) -> None:
         work = Path(name)
         recipe = write_recipe(target, work)
         recipe.nvcc_flags.append(f"-ccbin={target.cxx}")
-        (work / "recipe.json").write_text(json.dumps(asdict(recipe)))
-        extension = "CUDAExtension" if target.nvcc else "CppExtension"
-        (work / "setup.py").write_text(_SETUP.format(extension=extension, name=MODULE_NAME))
+        settings = {**asdict(recipe), "name": MODULE_NAME, "has_cuda": bool(target.nvcc)}
+        (work / "recipe.json").write_text(json.dumps(settings))
+        shutil.copyfile(_SETUP, work / "setup.py")
 
         log = library.with_suffix(".log")
         built = work / "out" / LIBRARY_NAME

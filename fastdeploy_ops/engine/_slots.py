@@ -80,17 +80,15 @@ class Slots:
         tokens, _, starts, _, first_rows, *_ = ops.speculate_pre_process(
             total, self.input_ids, self.this_time, self.drafts, self.encoder, self.decoder
         )
-        width, rows = (
-            self.guesses + 1,
-            ops.speculate_get_seq_lens_output(self.this_time, self.encoder, self.decoder),
-        )
+        width = self.guesses + 1
+        rows = ops.speculate_get_seq_lens_output(self.this_time, self.encoder, self.decoder)
         skipped = paddle.cumsum(width - rows, dtype="int32")
         offsets, _ = ops.speculate_get_output_padding_offset(skipped, first_rows[-1:], rows, width)
-        return (
-            tokens,
-            lambda x: ops.rebuild_padding(x, starts, *lengths, offsets, None, width, False),
-            first_rows,
-        )
+
+        def wanted(hidden: Tensor) -> Tensor:
+            return ops.rebuild_padding(hidden, starts, *lengths, offsets, None, width, False)
+
+        return tokens, wanted, first_rows
 
     def accept(self, logits: Tensor, first_rows: Tensor) -> list[Accepted]:
         """Draw each slot's tokens, up to the first wrong guess, and record them."""
