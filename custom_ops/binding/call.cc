@@ -61,8 +61,9 @@ void BindTensor(char* op, const Param& param, const CheckedTensor& tensor, DType
   char* bytes = static_cast<char*>(data);
   if (param.kind == Kind::kSpan)
     return Store(op, param, Span<char>{bytes, layout.sizes[0] * rows * width, dtype, true});
-  if (param.kind == Kind::kCube)
-    return Store(op, param, Cube<char>{bytes, layout.sizes[0], rows, width, dtype, true});
+  const Cube<char> cube{bytes, layout.sizes[0], rows, width};
+  if (param.kind == Kind::kCube) return Store(op, param, cube);
+  if (param.kind == Kind::kTypedCube) return Store(op, param, TypedCube<char>{cube, dtype, true});
   Store(op, param, Rows<char>{bytes, rows, width, stride, dtype, true});
 }
 

@@ -116,7 +116,7 @@ PyObject* CallEagerly(PyObject* index, PyObject* const* objects, Py_ssize_t coun
 
 py::list Describe(const Declaration& op, const std::vector<Param>& params) {
   using py::literals::operator""_a;
-  constexpr const char* kKinds[] = {"vector", "matrix", "cube", "cell", "int", "bool", "ignored"};
+  constexpr const char* kKinds[] = {"vector", "matrix", "cube", "cube", "cell", "int", "bool", "ignored"};
   py::list described;
   for (const Param& param : params) {
     const std::string dtype = param.kind == Kind::kIgnored ? "any tensor" : NameOf(param.dtype);

@@ -45,9 +45,9 @@ FD_HD T Restored(const uint16_t* codes, const T* range, int channel) {
 // A row of either pool holds the key's groups, then the value's.
 template <typename Word, typename Element>
 struct PackedCache {
-  Cube<Word> codes;
-  Cube<Element> ranges;
-  Cube<const int32_t> packed_tables;
+  TypedCube<Word> codes;
+  TypedCube<Element> ranges;
+  TypedCube<const int32_t> packed_tables;
   Rows<const int32_t> packed_lens;
 
   FD_HD PagedHead PackedHead(int64_t slot, int64_t head) const {

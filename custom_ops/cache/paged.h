@@ -44,7 +44,7 @@ inline void CheckTableWidth(const char* argument, int64_t columns, int64_t block
 // The tokens that are kept at full precision.
 template <typename Element>
 struct PlainCache {
-  Cube<Element> keys, values;
+  TypedCube<Element> keys, values;
   Cube<const int32_t> tables;
   Rows<const int32_t> lens;
 

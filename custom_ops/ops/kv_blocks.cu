@@ -26,12 +26,12 @@ struct BlockCopy {
 // A block has a part in each of two tensors.
 template <typename First>
 struct CopyBlocks {
-  Cube<First> first;
-  Cube<AnyFloat> second;
+  TypedCube<First> first;
+  TypedCube<AnyFloat> second;
   Span<const int32_t> sources, targets;
 
   template <typename T>
-  void CopyIn(const Device& device, const Cube<T>& pool) const {
+  void CopyIn(const Device& device, const TypedCube<T>& pool) const {
     const int64_t bytes = pool.rows * pool.width * SizeOf(pool.dtype);
     const Rows<char> blocks{reinterpret_cast<char*>(pool.data), pool.count, bytes, bytes};
     CopyRows(device, sources.size, sources.size, bytes, BlockCopy{blocks, sources, targets});

@@ -139,7 +139,7 @@ already packed, and both lengths, are left as they are. D must be a multiple of 
 
 struct ReadCache : PlainCache<const AnyFloat>, PackedCache<const int32_t, const AnyFloat> {
   int64_t length;
-  Cube<AnyFloat> dense_keys, dense_values;
+  TypedCube<AnyFloat> dense_keys, dense_values;
 
   template <typename T, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {

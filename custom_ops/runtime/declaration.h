@@ -18,7 +18,7 @@ constexpr size_t kMaxParams = 32;
 constexpr size_t kMaxSymbols = 24;
 constexpr size_t kMaxOpBytes = 1024;
 
-enum class Kind : uint8_t { kSpan, kRows, kCube, kCell, kInt, kBool, kIgnored };
+enum class Kind : uint8_t { kSpan, kRows, kCube, kTypedCube, kCell, kInt, kBool, kIgnored };
 
 // Which FastDeploy's meaning a form has, where a call cannot show it.
 enum class Version : uint8_t { kAny, kEarlier, kLater };
@@ -127,6 +127,10 @@ Param FieldOfType(const Rows<T>&) {
 template <typename T>
 Param FieldOfType(const Cube<T>&) {
   return TensorField<T>(Kind::kCube);
+}
+template <typename T>
+Param FieldOfType(const TypedCube<T>&) {
+  return TensorField<T>(Kind::kTypedCube);
 }
 template <typename T>
 Param FieldOfType(const Cell<T>&) {

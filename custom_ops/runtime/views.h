@@ -75,14 +75,20 @@ struct Cube {
   int64_t count = 0;
   int64_t rows = 0;
   int64_t width = 0;
+
+  FD_HD Rows<T> operator[](int64_t index) const { return {data + index * rows * width, rows, width, width}; }
+};
+
+// A Cube whose dtype the call chooses, or that can be None.
+template <typename T>
+struct TypedCube : Cube<T> {
   DType dtype = {};
   bool given = false;
 
-  FD_HD Rows<T> operator[](int64_t index) const { return {data + index * rows * width, rows, width, width}; }
   // The rows of all the matrices, as one.
   template <typename U = T>
   FD_HD Rows<U> Flat() const {
-    return {reinterpret_cast<U*>(data), count * rows, width, width, dtype};
+    return {reinterpret_cast<U*>(this->data), this->count * this->rows, this->width, this->width, dtype};
   }
 };
 

@@ -1,19 +1,20 @@
 """Which head holds which blocks of one pool. It lives on the host, so a shortage is known before a write."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+Count = TypeVar("Count", int, Ints)
 
 
 class OutOfBlocksError(MemoryError):
     """A pool has too few free blocks. Nothing was changed."""
 
 
-def blocks_for(tokens: Ints, block_size: int) -> Ints:
+def blocks_for(tokens: Count, block_size: int) -> Count:
     return -(-tokens // block_size)
 
 

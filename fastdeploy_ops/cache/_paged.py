@@ -60,7 +60,7 @@ class PagedCache:
             self._to_pack_by_layer = [self._to_pack.tensor[layer] for layer in range(layers)]
         self._pools = [pool for pool in (self._packed, self._plain) if pool]
         self._starts = Uploaded(np.zeros(slots + 1), key_cache.place)
-        self._counts: Ints | None = None
+        self._step: tuple[int, int] | None = None  # The open step's tokens, and the most of one slot.
 
     @property
     def free_blocks(self) -> int:
@@ -100,14 +100,14 @@ class PagedCache:
             if self._packed:
                 self._to_pack.update(to_pack)
             self._starts.update(np.cumsum([0, *counts]))
-            self._counts = counts
+            self._step = int(counts.sum()), int(counts.max())
             yield
         except BaseException:
             for pool, lengths in zip(self._pools, before, strict=True):
                 pool.ledger.shrink(lengths)
             raise
         finally:
-            self._counts = None
+            self._step = None
         if packing.any():
             self._plain.ledger.shrink(self._plain.ledger.lengths - to_pack)
 
@@ -127,15 +127,16 @@ class PagedCache:
 
         The arguments are those of `rope_and_cache`, with the slots' tokens packed in slot order.
         """
-        if self._counts is None:
+        if self._step is None:
             raise RuntimeError("PagedCache.attend: expected a call inside `with cache.step(counts)`")
         layer = checked_integer("PagedCache.attend", "layer", layer, 0, self._layers - 1)
-        if isinstance(q, Tensor) and q.shape[:1] < [tokens := int(self._counts.sum())]:
+        tokens, longest = self._step
+        if isinstance(q, Tensor) and q.shape[:1] < [tokens]:
             refuse("PagedCache.attend", "q", f"a row for each of the step's {tokens} tokens", q.shape)
         starts, plain = self._starts.tensor, self._plain.layers[layer]
         packed = self._packed.layers[layer] if self._packed else ()
         q = ops.rope_and_cache(q, k, v, positions, cos, sin, starts, *plain, interleaved=interleaved)
-        out = ops.paged_attention(q, starts, *plain, **_named(packed), max_query_len=int(self._counts.max()))
+        out = ops.paged_attention(q, starts, *plain, **_named(packed), max_query_len=longest)
         if packed:
             ops.quantize_cache(*plain[:3], self._to_pack_by_layer[layer], *packed)
         return out
@@ -198,7 +199,7 @@ class PagedCache:
         return checked_integer(f"PagedCache.{method}", argument, slot, 0, self._slots - 1)
 
     def _require_no_step(self, method: str) -> None:
-        if self._counts is not None:
+        if self._step is not None:
             raise RuntimeError(f"PagedCache.{method}: expected a call between steps, got one inside a step")
 
 

@@ -8,7 +8,7 @@ import paddle
 from numpy.typing import NDArray
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops.cache._blocks import BlockLedger, Growth, Ints
+from fastdeploy_ops.cache._blocks import BlockLedger, Growth, Ints, blocks_for
 
 
 class Uploaded:
@@ -18,7 +18,8 @@ class Uploaded:
         self.tensor = paddle.to_tensor(values.astype(np.int32), place=place)
 
     def update(self, values: NDArray[Any]) -> None:
-        self.tensor.copy_(Uploaded(values, self.tensor.place).tensor, False)  # type: ignore[call-arg]
+        fresh = paddle.to_tensor(values.astype(np.int32), place=self.tensor.place)
+        self.tensor.copy_(fresh, False)  # type: ignore[call-arg]
 
 
 class Pool:
@@ -33,7 +34,7 @@ class Pool:
         blocks, block_size, _ = tensors[0].shape
         self.tensors, self._copy_blocks, self._place = tensors, copy_blocks, tensors[0].place
         self.block_bytes = sum(block_size * part.shape[2] * part.element_size() for part in tensors)
-        self.ledger = BlockLedger(name, blocks, block_size, heads, -(-max_length // block_size))
+        self.ledger = BlockLedger(name, blocks, block_size, heads, blocks_for(max_length, block_size))
         self._lengths = Uploaded(self.ledger.lengths, self._place)
         self._tables = self._upload(self.ledger.tables.reshape(-1, *self.ledger.tables.shape[2:]))
         slots = heads[1]

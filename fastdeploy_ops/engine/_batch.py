@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fastdeploy_ops.cache import PagedCache
+from fastdeploy_ops.cache import PagedCache, _blocks
 from fastdeploy_ops.cache._paged import FULL_RESIDUAL
 from fastdeploy_ops.engine._model import Model, Rows
 from fastdeploy_ops.engine._request import Delta, Request
@@ -20,7 +20,7 @@ _STEP_TOKENS = 2048
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+    return _blocks.blocks_for(tokens, BLOCK_SIZE)
 
 
 @dataclass(frozen=True)
