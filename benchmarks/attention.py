@@ -22,6 +22,11 @@ def normal(*shape: int) -> paddle.Tensor:
     return tensor(np.random.default_rng(0).standard_normal(shape, np.float32), "bfloat16")
 
 
+def rope_tables(positions: int) -> tuple[paddle.Tensor, paddle.Tensor]:
+    angles = np.arange(positions)[:, None] * 0.8 ** np.arange(HEAD_SIZE // 2)
+    return tensor(np.cos(angles), "float32"), tensor(np.sin(angles), "float32")
+
+
 def fits(tokens: int, batch: int) -> bool:
     return batch * tokens <= (128 * 32_768 if on_gpu() else 32_768)
 
@@ -78,6 +83,19 @@ def prefill_attention(batch: int) -> Iterator[Case]:
         )
 
 
+def cache_writes(batch: int) -> Iterator[Case]:
+    for run in (1, CONTEXTS[0])[: 1 + (batch == 1)]:
+        tokens, variant = batch * run, "decode" if run == 1 else f"prefill, {run} tokens"
+        q, kv = normal(tokens, QUERY_HEADS * HEAD_SIZE), normal(tokens, KV_HEADS * HEAD_SIZE)
+        *pools, _ = pool_for(np.full((batch, KV_HEADS), run))
+        cache = tensor(np.arange(batch + 1) * run), *pools, tensor(np.zeros((batch, KV_HEADS)))
+        arguments = q, kv, kv, tensor(range(tokens), "int64"), *rope_tables(tokens), *cache
+        yield Case(
+            ops.rope_and_cache, variant, arguments, tokens * 4 * (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE
+        )
+        yield Case(ops.gated_silu, variant, (normal(tokens, 2 * MLP_WIDTH),), tokens * 6 * MLP_WIDTH)
+
+
 def decode_step(calls: list[Any]) -> None:
     for call in calls:
         call()
@@ -95,8 +113,7 @@ def whole_decode_step(batch: int) -> Iterator[Case]:
         normal(batch, KV_HEADS * HEAD_SIZE),
         normal(batch, 2 * MLP_WIDTH),
     )
-    angles = np.arange(context + 1)[:, None] * 0.8 ** np.arange(HEAD_SIZE // 2)
-    cos, sin = tensor(np.cos(angles), "float32"), tensor(np.sin(angles), "float32")
+    cos, sin = rope_tables(context + 1)
     ids, idle = tensor([[5]] * batch, "int64"), tensor([0] * batch)
     calls: list[Any] = [partial(ops.speculate_pre_process, batch, ids, ones, ids, idle, ones)]
     for _ in range(LAYERS):
@@ -112,4 +129,4 @@ def whole_decode_step(batch: int) -> Iterator[Case]:
     yield Case(decode_step, f"{LAYERS} layers, {context} tokens", (calls,), size)
 
 
-GROUPS = (decode_attention, prefill_attention, whole_decode_step)
+GROUPS = (decode_attention, prefill_attention, cache_writes, whole_decode_step)

@@ -8,6 +8,7 @@ import itertools
 import json
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,13 @@ Call = Callable[[], object]
 
 def replayed(call: Call, calls: int = 20, replays: int = 10) -> float:
     call()
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    # One long call is enough to hide the launch, and many would take seconds.
+    if time.perf_counter() - began > 0.002:
+        calls = replays = 2
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(calls):

@@ -7,7 +7,8 @@
 
 namespace fd {
 
-constexpr int kChunkTokens = kMinBlockSize;
+constexpr int kChunkShift = 4, kChunkTokens = 1 << kChunkShift;
+static_assert(kChunkTokens <= kMinBlockSize);
 
 // 64 channels of a chunk's keys or values: [which 8 tokens][which 8 channels].
 using Fragments = uint32_t[2][8];
@@ -23,23 +24,28 @@ struct StagedRows {
   }
   static FD_DEVICE int OffsetOf(int row, int column) { return OffsetOf(row * kRowPieces + column); }
 
-  template <int kThreads>
+  template <int kThreads, bool kIsAligned>
   static FD_DEVICE void Load(char* to, const void* pool, int64_t first_row, int rows) {
     const char* from = static_cast<const char*>(pool) + first_row * kRowBytes;
     const int rank = threadIdx.x % kThreads, bytes = rows * kRowBytes;
-    if (reinterpret_cast<uintptr_t>(pool) % 16 != 0) {
+    if constexpr (kIsAligned) {
+      FD_UNROLL
+      for (int first = 0; first < kBytes / 16; first += kThreads) {
+        if (kBytes / 16 < kThreads && rank >= kBytes / 16) break;
+        // The permutation is linear over XOR, so all but the rank's part is a constant.
+        char* const piece = to + (OffsetOf(rank) ^ OffsetOf(first) % 128) + 16 * first;
+        const int left = bytes - 16 * rank;
+        CopyAsync(piece, from + 16 * rank + 16 * first,
+                  left <= 16 * first ? 0
+                  : kRowPieces > 0   ? 16
+                                     : Min(left, 16));
+      }
+    } else {
 #pragma unroll 1
       for (int at = 2 * rank; at < kBytes; at += 2 * kThreads) {
         *reinterpret_cast<uint16_t*>(to + OffsetOf(at / 16) + at % 16) =
             at < bytes ? *reinterpret_cast<const uint16_t*>(from + at) : 0;
       }
-      return;
-    }
-    FD_UNROLL
-    for (int first = 0; first < kBytes / 16; first += kThreads) {
-      const int piece = first + rank, left = bytes - 16 * piece;
-      if (kBytes / 16 < kThreads && piece >= kBytes / 16) break;
-      CopyAsync(to + OffsetOf(piece), from + 16 * piece, left <= 0 ? 0 : kRowPieces > 0 ? 16 : Min(left, 16));
     }
   }
 };
@@ -49,19 +55,19 @@ struct PlainChunk {
   using Staged = StagedRows<2 * kSize>;
   static constexpr int kBytes = 2 * Staged::kBytes;
 
-  template <int kThreads>
-  static FD_DEVICE void Load(const AttentionJob& job, char* chunk, int64_t first_row, int rows) {
-    Staged::template Load<kThreads>(chunk, job.keys.data, first_row, rows);
-    Staged::template Load<kThreads>(chunk + Staged::kBytes, job.values.data, first_row, rows);
+  template <int kThreads, bool kIsAligned, typename Job>
+  static FD_DEVICE void Load(const Job& job, char* chunk, int64_t first_row, int rows) {
+    Staged::template Load<kThreads, kIsAligned>(chunk, job.keys.data, first_row, rows);
+    Staged::template Load<kThreads, kIsAligned>(chunk + Staged::kBytes, job.values.data, first_row, rows);
   }
 
   template <bool kValues>
   static FD_DEVICE void Read(const char* chunk, int group, Fragments& to) {
-    const int lane = threadIdx.x % kWarp;
+    const int lane = threadIdx.x % kWarp, own = Staged::OffsetOf(lane % 8, lane / 8);
     FD_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int half = i / 2, column = i % 2 * 4;
-      const int offset = Staged::OffsetOf(8 * half + lane % 8, 8 * group + column + lane / 8);
+      const int offset = (own ^ 16 * column) + 16 * (8 * half * Staged::kRowPieces + 8 * group);
       LoadMatrices<kValues>(chunk + kValues * Staged::kBytes + offset, &to[half][column]);
     }
   }
@@ -74,10 +80,10 @@ struct PackedChunk {
   using Ranges = StagedRows<4 * kGroups>;
   static constexpr int kBytes = Codes::kBytes + Ranges::kBytes;
 
-  template <int kThreads>
-  static FD_DEVICE void Load(const AttentionJob& job, char* chunk, int64_t first_row, int rows) {
-    Codes::template Load<kThreads>(chunk, job.codes.data, first_row, rows);
-    Ranges::template Load<kThreads>(chunk + Codes::kBytes, job.ranges.data, first_row, rows);
+  template <int kThreads, bool kIsAligned, typename Job>
+  static FD_DEVICE void Load(const Job& job, char* chunk, int64_t first_row, int rows) {
+    Codes::template Load<kThreads, kIsAligned>(chunk, job.codes.data, first_row, rows);
+    Ranges::template Load<kThreads, kIsAligned>(chunk + Codes::kBytes, job.ranges.data, first_row, rows);
   }
 
   template <bool kValues>
@@ -111,44 +117,55 @@ struct Steps {
 };
 
 // kThreads threads, a warp or the block, load each step's kChunks chunks of the head's first `tokens` tokens
-// into kBytes at `stages`, several steps ahead. Each of them calls `use(chunks, first token)`.
-template <typename Chunk, int kChunks, int kThreads, int kBytes, typename Use>
-FD_DEVICE void StreamChunks(const AttentionJob& job, const PagedHead& head, int tokens, Steps steps,
-                            char* stages, const Use& use) {
+// into kBytes at `stages`, several steps ahead. Each of them calls `on_start()` while the first loads are
+// in flight, and then `use(chunks, first token)`.
+template <typename Chunk, int kChunks, int kThreads, int kBytes, typename Job, typename OnStart, typename Use>
+FD_DEVICE void StreamChunks(const Job& job, const PagedHead& head, int tokens, Steps steps, char* stages,
+                            const OnStart& on_start, const Use& use) {
   constexpr int kStageBytes = kChunks * Chunk::kBytes, kStages = Min(kBytes / kStageBytes, 8);
-  static_assert(kStages >= 3);
+  static_assert(kStages >= 2);
   if (steps.first >= steps.end) return;
   const auto sync = [] { kThreads == kWarp ? __syncwarp() : __syncthreads(); };
   const auto token_at = [](int step, int chunk) { return (step * kChunks + chunk) * kChunkTokens; };
 
-  // The table is read a step before the copies that need it.
-  int32_t blocks[kChunks];
-  int loading = steps.first, free_stage = 0;
-  const auto look_up = [&] {
-    FD_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const int token = token_at(loading, chunk);
-      blocks[chunk] = loading < steps.end && token < tokens ? head.blocks[token >> head.shift] : -1;
-    }
-  };
+  // Each lane looks up one of the next 32 chunks, and has already asked the table for one of the 32 after.
+  constexpr int kStepsAhead = kWarp / kChunks;
+  const int lane = threadIdx.x % kWarp;
+  const int end = Min(tokens, token_at(steps.end, 0));
+  int own_token = token_at(steps.first + lane / kChunks * steps.stride, lane % kChunks);
+  const auto look_up = [&] { return own_token < end ? head.blocks[own_token >> head.shift] : -1; };
+  int32_t next_block = look_up(), own_chunk = -1;
+
+  int loading = steps.first, free_stage = 0, turn = 0;
   const auto load = [&] {
-    FD_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (loading >= steps.end) break;
-      const int token = token_at(loading, chunk);
-      const int64_t row = head.RowIn(blocks[chunk], token);
-      Chunk::template Load<kThreads>(job, stages + free_stage * kStageBytes + chunk * Chunk::kBytes,
-                                     Max(row, 0), row < 0 ? 0 : Min(tokens - token, int{kChunkTokens}));
+    if (turn == 0) {
+      own_chunk = head.RowIn(next_block, own_token) >> kChunkShift;
+      own_token += token_at(kStepsAhead * steps.stride, 0);
+      next_block = look_up();
     }
+    const auto load_chunk = [&](int chunk, auto is_aligned) {
+      const int32_t found = __shfl_sync(kAllLanes, own_chunk, turn + chunk);
+      Chunk::template Load<kThreads, is_aligned()>(
+          job, stages + free_stage * kStageBytes + chunk * Chunk::kBytes,
+          int64_t{Max(found, 0)} * kChunkTokens,
+          found < 0 ? 0 : Min(tokens - token_at(loading, chunk), int{kChunkTokens}));
+    };
+    if (loading < steps.end && job.has_aligned_pools) {
+      FD_UNROLL
+      for (int chunk = 0; chunk < kChunks; ++chunk) load_chunk(chunk, std::true_type{});
+    } else if (loading < steps.end) {
+#pragma unroll 1
+      for (int chunk = 0; chunk < kChunks; ++chunk) load_chunk(chunk, std::false_type{});
+    }
+    turn = (turn + kChunks) % kWarp;
     CommitCopies();
     loading += steps.stride;
     free_stage = free_stage + 1 == kStages ? 0 : free_stage + 1;
-    look_up();
   };
 
-  look_up();
 #pragma unroll 1
   for (int stage = 1; stage < kStages; ++stage) load();
+  on_start();
   for (int step = steps.first; step < steps.end; step += steps.stride) {
     AwaitCopies<kStages - 2>();
     sync();

@@ -2,6 +2,7 @@
 // In a fragment, lane 4g + t holds columns 2t and 2t + 1 of row g of an 8 x 8 matrix.
 #pragma once
 
+#include "runtime/exponential.h"
 #include "runtime/kernel.cuh"
 
 namespace fd {
@@ -15,7 +16,8 @@ FD_DEVICE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to
 
 // Starts to copy `bytes` of an aligned 16, and zeroes the rest.
 FD_DEVICE void CopyAsync(char* to, const char* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from), "r"(bytes)
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from),
+               "r"(bytes)
                : "memory");
 }
 FD_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -77,11 +79,6 @@ FD_DEVICE uint32_t FmaPairs(uint32_t a, uint32_t b, uint32_t c) {
 FD_DEVICE uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
   return bits;
-}
-
-FD_DEVICE float PowerOfTwo(float exponent) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
-  return exponent;
 }
 
 }  // namespace fd

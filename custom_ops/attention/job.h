@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cache/packed.h"
+#include "runtime/divisor.h"
 
 namespace fd {
 
@@ -14,20 +15,22 @@ constexpr float kNoScore = -1e30f;
 struct HeadWork {
   PagedHead packed, plain;
   int64_t first_token, head;
-  int rows, group;
+  int rows;
+  Divisor group;
 
-  FD_HD int64_t TokenOf(int row) const { return first_token + row / group; }
-  FD_HD int64_t QueryHeadOf(int row) const { return head * group + row % group; }
+  FD_HD int64_t TokenOf(int row) const { return first_token + group.Quotient(row); }
+  FD_HD int64_t QueryHeadOf(int row) const { return head * group + group.Remainder(row); }
   // How many of the plain tokens a row sees. It sees all the packed ones.
   FD_HD int LimitOf(int row) const {
-    return Min(plain.length + Min(row, rows - 1) / group + 1, plain.capacity);
+    return Min(plain.length + group.Quotient(Min(row, rows - 1)) + 1, plain.capacity);
   }
 };
 
 struct AttentionJob : PackedBatch, PlainCache<const AnyFloat>, PackedCache<const int32_t, const AnyFloat> {
   int64_t max_query_len;
   Rows<AnyFloat> out;
-  int group;
+  Divisor group;
+  bool has_aligned_pools, has_aligned_queries;
   float scale;  // Includes log2(e), for powers of two.
 
   FD_HD HeadWork WorkOf(const TokenRun& run, int64_t head) const {

@@ -5,11 +5,12 @@
 // takes the tiles that start in its window. If there are too few windows to fill the GPU, the keys are split.
 #pragma once
 
+#include "attention/merge.cuh"
 #include "attention/query_tile.cuh"
 
 namespace fd {
 
-constexpr int kMostShortRows = 32, kWindowRows = 128;
+constexpr int kMostShortRows = 32, kWindowRows = 128, kMostSplits = 32;
 
 struct LongRunPlan {
   int windows, splits;
@@ -33,7 +34,7 @@ struct AttendLongRuns {
     int64_t previous_slot = -1;
     // A long slot that reaches into the window holds one of these rows.
     for (int probe = 0; probe <= kWindowRows; probe += kMostShortRows) {
-      const TokenRun run = job.RunWith((window + Min(probe, kWindowRows - 1)) / job.group);
+      const TokenRun run = job.RunWith(job.group.Quotient(window + Min(probe, kWindowRows - 1)));
       if (run.count * job.group <= kMostShortRows || run.slot == previous_slot) continue;
       previous_slot = run.slot;
       const int first_row = CeilDiv(Max(window - run.first * job.group, 0), kWindowRows) * kWindowRows;
@@ -43,13 +44,12 @@ struct AttendLongRuns {
   }
 
   FD_DEVICE void AttendRows(const HeadWork& work, int first_row, int split) const {
-    constexpr int kStepTokens = kChunks * kChunkTokens;
     const int last_row = first_row + kWindowRows - 1;
-    const int steps = CeilDiv(work.packed.length, kStepTokens) + CeilDiv(work.LimitOf(last_row), kStepTokens);
+    const int steps = StepsFor(work.packed.length, kChunks) + StepsFor(work.LimitOf(last_row), kChunks);
     const int share = CeilDiv(steps, plan.splits);
     QueryTile<T, kSize> tile(job, work, first_row + threadIdx.x / kWarp * kTileRows);
-    tile.template Attend<kChunks, kThreads, kSharedBytes>(last_row, split * share, (split + 1) * share, 0, 1,
-                                                          DynamicShared());
+    tile.template Attend<kChunks, kChunks, kThreads, kSharedBytes>(
+        last_row, split * share, (split + 1) * share, 0, 1, DynamicShared());
     tile.Finish([&](int row, float largest, float sum) {
       const int64_t output = job.OutputOf(work, row), partial = plan.PartialOf(output, split);
       if (plan.splits > 1 && threadIdx.x % 4 == 0) plan.partials.log_sums[partial] = largest + log2f(sum);
@@ -63,6 +63,22 @@ struct AttendLongRuns {
         }
       };
     });
+  }
+};
+
+template <typename T, int kSize>
+struct MergeLongRuns {
+  static constexpr int kThreads = kSize / 4 * kMostSplits / kPartsInFlight, kBlocksPerSm = 1;
+  AttentionJob job;
+  LongRunPlan plan;
+
+  FD_DEVICE void Run() const {
+    const int64_t output = blockIdx.x;
+    const int channel = 4 * (threadIdx.x >> MergeShift(plan.splits));
+    const TokenRun run = job.RunWith(output / (job.heads() * job.group));
+    if (channel >= kSize || run.count * job.group <= kMostShortRows) return;
+    MergeParts<T, kSize>(job, plan.partials, output, channel, plan.splits,
+                         [&](int split) { return plan.PartialOf(output, split); });
   }
 };
 

@@ -8,45 +8,36 @@ namespace fd {
 
 constexpr int kTileRows = 16;
 
+FD_DEVICE int StepsFor(uint32_t tokens, int chunks_per_step) {
+  return (tokens + chunks_per_step * kChunkTokens - 1) / (chunks_per_step * kChunkTokens);
+}
+
 template <typename T, int kSize>
 class QueryTile {
  public:
   FD_DEVICE QueryTile(const AttentionJob& job, const HeadWork& work, int first_row)
-      : job_(job), work_(work), first_row_(first_row) {
-    FD_UNROLL
-    for (int own = 0; own < 2; ++own) {
-      const bool is_live = RowOf(own) < work.rows;
-      const T* query = is_live ? job.QueryOf<T>(work, RowOf(own)) : nullptr;
-      const bool is_aligned = reinterpret_cast<uintptr_t>(query) % 4 == 0;
-      FD_UNROLL
-      for (int column = 0; column < kSize / 8; ++column) {
-        uint32_t& pair = queries_[column / 2][column % 2 * 2 + own];
-        const int i = ChannelOf(column);
-        pair = !is_live     ? 0
-               : is_aligned ? *reinterpret_cast<const uint32_t*>(query + i)
-                            : query[i].bits | uint32_t{query[i + 1].bits} << 16;
-      }
-    }
-  }
+      : job_(job), work_(work), first_row_(first_row) {}
 
   // Takes in steps `first` to `end` of the head, whose packed steps come first. The threads that share the
   // stages have rows up to `last_row`. Of `stride` such teams, this is number `offset`.
-  template <int kChunks, int kThreads, int kBytes>
+  template <int kPackedChunks, int kChunks, int kThreads, int kBytes>
   FD_DEVICE void Attend(int last_row, int first, int end, int offset, int stride, char* stages) {
-    const int packed = work_.packed.length, packed_steps = CeilDiv(packed, kChunks * kChunkTokens);
-    const int plain = work_.LimitOf(last_row), plain_steps = CeilDiv(plain, kChunks * kChunkTokens);
-    StreamChunks<PackedChunk<T, kSize>, kChunks, kThreads, kBytes>(
-        job_, work_.packed, packed, {first + offset, Min(end, packed_steps), stride}, stages,
+    const auto load_queries = [this] { LoadQueries(); };
+    const int packed = work_.packed.length, packed_steps = StepsFor(packed, kPackedChunks);
+    const int plain = work_.LimitOf(last_row), plain_steps = StepsFor(plain, kChunks);
+    StreamChunks<PackedChunk<T, kSize>, kPackedChunks, kThreads, kBytes>(
+        job_, work_.packed, packed, {first + offset, Min(end, packed_steps), stride}, stages, load_queries,
         [&](const char* chunks, int token) {
           if (first_row_ >= work_.rows) return;
-          Absorb<PackedChunk<T, kSize>, kChunks>(chunks, packed - token, {packed - token, packed - token});
+          Absorb<PackedChunk<T, kSize>, kPackedChunks>(chunks, packed - token,
+                                                       {packed - token, packed - token});
         });
     const int least = work_.LimitOf(first_row_), most = work_.LimitOf(first_row_ + kTileRows - 1);
     const int limits[2] = {work_.LimitOf(RowOf(0)), work_.LimitOf(RowOf(1))};
     StreamChunks<PlainChunk<T, kSize>, kChunks, kThreads, kBytes>(
         job_, work_.plain, plain,
         {Max(first - packed_steps, 0) + offset, Min(end - packed_steps, plain_steps), stride}, stages,
-        [&](const char* chunks, int token) {
+        load_queries, [&](const char* chunks, int token) {
           if (first_row_ >= work_.rows || token >= most) return;
           Absorb<PlainChunk<T, kSize>, kChunks>(chunks, least - token,
                                                 {limits[0] - token, limits[1] - token});
@@ -74,6 +65,21 @@ class QueryTile {
  private:
   FD_DEVICE int RowOf(int own) const { return first_row_ + threadIdx.x % kWarp / 4 + 8 * own; }
   static FD_DEVICE int ChannelOf(int column) { return 8 * column + threadIdx.x % 4 * 2; }
+
+  // Rows past the last repeat it.
+  FD_DEVICE void LoadQueries() {
+    const T* const rows[2] = {job_.QueryOf<T>(work_, Min(RowOf(0), work_.rows - 1)) + ChannelOf(0),
+                              job_.QueryOf<T>(work_, Min(RowOf(1), work_.rows - 1)) + ChannelOf(0)};
+    const auto load = [&](const auto& pair_at) {
+      FD_UNROLL
+      for (int i = 0; i < kSize / 4; ++i) queries_[i / 4][i % 4] = pair_at(rows[i % 2] + i / 2 * 8);
+    };
+    if (job_.has_aligned_queries) {
+      load([](const T* pair) { return *reinterpret_cast<const uint32_t*>(pair); });
+    } else {
+      load([](const T* pair) { return pair[0].bits | uint32_t{pair[1].bits} << 16; });
+    }
+  }
 
   // Every row sees at least `seen_by_all` of the tokens, and this lane's rows see `seen`.
   template <typename Chunk, int kChunks>
@@ -151,11 +157,6 @@ class QueryTile {
   const int first_row_;
   uint32_t queries_[kSize / 16][4];
   float outputs_[kSize / 8][4] = {}, largest_[2] = {kNoScore, kNoScore}, sums_[2] = {};
-};
-
-// Results over part of a row's keys, for the merge: the softmax's average, and log2 of its sum.
-struct Partials {
-  float *averages, *log_sums;
 };
 
 }  // namespace fd

@@ -5,28 +5,27 @@
 // result in each, and a share has at most two such tiles: one at each end.
 #pragma once
 
+#include "attention/merge.cuh"
 #include "attention/query_tile.cuh"
 #include "runtime/team.h"
 
 namespace fd {
 
+// A tile that goes on from earlier shares. This share has number `part` of its `parts`.
+struct alignas(32) SplitTile {
+  int64_t first_token;
+  int head, first_row, rows, part, parts;
+};
+
 struct ShortRunPlan {
-  // Stands for a tile's fixed cost, and keeps a tile without tokens from having no steps.
-  static constexpr int kExtraSteps = 4, kLeastShare = 8;
   int most_rows;
-  // The first step of each (slot, KV head), then the size of a share. The kernel writes them for the merge.
-  int64_t* first_steps;
+  Divisor heads;
+  uint32_t items, items_per_thread;  // An item is a (slot, KV head).
+  SplitTile* splits;                 // One for each share, without rows if there is none.
   Partials partials;
 
-  FD_DEVICE int TilesOf(const HeadWork& work) const {
-    return work.rows <= most_rows ? CeilDiv(work.rows, kTileRows) : 0;
-  }
-  static FD_DEVICE int StepsOfTile(const HeadWork& work) {
-    return CeilDiv(work.packed.length, kChunkTokens) + CeilDiv(work.LimitOf(work.rows), kChunkTokens) +
-           kExtraSteps;
-  }
-  static FD_HD int64_t PartialOf(int64_t share, bool starts_in_share, int row) {
-    return (2 * share + starts_in_share) * kTileRows + row % kTileRows;
+  static FD_HD int PartialOf(int share, bool starts_in_share, int row) {
+    return (2 * share + starts_in_share) * kTileRows + row;
   }
 };
 
@@ -34,6 +33,10 @@ template <typename T, int kSize>
 struct AttendShortRuns {
   static constexpr int kWarps = 4, kThreads = kWarps * kWarp, kBlocksPerSm = 2;
   static constexpr int kWarpBytes = 24 << 10, kSharedBytes = kWarps * kWarpBytes;
+  // So many 4-bit chunks take about as long as a plain one.
+  static constexpr int kPackedChunks = 4;
+  // Idle steps after each tile stand for the cost of starting the next.
+  static constexpr int kLeastShare = 2 * kWarps, kIdleSteps = kLeastShare;
   AttentionJob job;
   ShortRunPlan plan;
 
@@ -45,25 +48,28 @@ struct AttendShortRuns {
   static FD_DEVICE WarpResult& ResultOf(int warp) { return *reinterpret_cast<WarpResult*>(SharedOf(warp)); }
 
   FD_DEVICE HeadWork WorkOf(uint32_t item) const {
-    const uint32_t heads = job.heads();
-    return job.WorkOf(job.RunOf(item / heads), item % heads);
+    return job.WorkOf(job.RunOf(plan.heads.Quotient(item)), plan.heads.Remainder(item));
+  }
+  static FD_DEVICE int StepsOfTile(const HeadWork& work) {
+    return Max(StepsFor(work.packed.length, kPackedChunks) + StepsFor(work.LimitOf(work.rows), 1), 1);
   }
   FD_DEVICE int64_t StepsOf(uint32_t item) const {
     const HeadWork work = WorkOf(item);
-    return int64_t{plan.TilesOf(work)} * plan.StepsOfTile(work);
+    const uint32_t tiles = work.rows <= plan.most_rows ? (work.rows + kTileRows - 1u) / kTileRows : 0;
+    return int64_t{tiles} * (StepsOfTile(work) + kIdleSteps);
   }
 
   FD_DEVICE void Run() const {
+    LetNextKernelLaunch();
     // Each thread counts the steps of a few heads, and later finds the head that holds a given step.
-    const uint32_t items = job.slots() * job.heads(), per_thread = CeilDiv(items, kThreads);
-    const uint32_t own_first = Min(threadIdx.x * per_thread, items),
-                   own_end = Min(own_first + per_thread, items);
+    const uint32_t own_first = threadIdx.x * plan.items_per_thread;
+    const uint32_t own_end = Min(own_first + plan.items_per_thread, plan.items);
     int64_t own_steps = 0;
-#pragma unroll 4
+#pragma unroll 1
     for (uint32_t item = own_first; item < own_end; ++item) own_steps += StepsOf(item);
     const Prefix<int64_t> steps = BlockTeam<kThreads>().Scan(own_steps);
-    const int64_t share = Max(CeilDiv(steps.total, gridDim.x), int{ShortRunPlan::kLeastShare});
-    if (blockIdx.x == 0 && threadIdx.x == 0) plan.first_steps[items] = share;
+    const int64_t share = Max(CeilDiv(steps.total, gridDim.x), int{kLeastShare});
+    if (threadIdx.x == kThreads - 1) plan.splits[blockIdx.x] = {};
 
     __shared__ uint32_t found_item;
     __shared__ int64_t found_step;
@@ -72,25 +78,30 @@ struct AttendShortRuns {
       if (InRange(step - steps.before, own_steps)) {
         uint32_t item = own_first;
         int64_t first = steps.before;
+#pragma unroll 1
         for (int64_t count; item + 1 < own_end && first + (count = StepsOf(item)) <= step; ++item)
           first += count;
         found_item = item;
         found_step = step - first;
-        if (first == step) plan.first_steps[item] = first;
       }
       __syncthreads();
-      step += AttendPiece(WorkOf(found_item), found_step, end - step);
-      __syncthreads();
+      step += AttendPiece(WorkOf(found_item), found_step, end - step, share);
     }
   }
 
   // Works on the tile that holds the head's step `step`, for at most `allowed` steps. Returns how many.
-  FD_DEVICE int AttendPiece(const HeadWork& work, int64_t step, int64_t allowed) const {
-    const int tile_steps = plan.StepsOfTile(work), first = step % tile_steps,
-              first_row = step / tile_steps * kTileRows;
+  FD_DEVICE int AttendPiece(const HeadWork& work, int64_t step, int64_t allowed, int64_t share) const {
+    const int busy_steps = StepsOfTile(work), tile_steps = busy_steps + kIdleSteps;
+    const int earlier_tiles = step < tile_steps ? 0 : step / tile_steps;
+    const int first = step - int64_t{earlier_tiles} * tile_steps, first_row = earlier_tiles * kTileRows;
     const int count = Min(tile_steps - first, allowed), warp = threadIdx.x / kWarp;
+    if (first >= busy_steps) {
+      __syncthreads();
+      return count;
+    }
     QueryTile<T, kSize> tile(job, work, first_row);
-    tile.template Attend<1, kWarp, kWarpBytes>(work.rows, first, first + count, warp, kWarps, SharedOf(warp));
+    tile.template Attend<kPackedChunks, 1, kWarp, kWarpBytes>(work.rows, first, first + count, warp, kWarps,
+                                                              SharedOf(warp));
     tile.Finish([&](int row, float largest, float sum) {
       WarpResult& result = ResultOf(warp);
       if (threadIdx.x % 4 == 0) {
@@ -104,28 +115,70 @@ struct AttendShortRuns {
     __syncthreads();
 
     const int rows = Min(work.rows - first_row, int{kTileRows});
-    for (int i = threadIdx.x; i < rows * kSize; i += kThreads) {
+    if (first > 0 && threadIdx.x == kThreads - 1) {
+      const uint32_t size = Min(share, tile_steps);
+      const int part = (first + size - 1) / size, parts = part + (busy_steps - first + size - 1) / size;
+      plan.splits[blockIdx.x] = {work.first_token, static_cast<int>(work.head), first_row, rows, part, parts};
+    }
+#pragma unroll 1
+    for (int i = 4 * threadIdx.x; i < rows * kSize; i += 4 * kThreads) {
       const int row = i / kSize, channel = i % kSize;
-      float largest = kNoScore, sum = 0, output = 0;
+      float largest = kNoScore, sum = 0;
+      float4 output = {};
       FD_UNROLL
-      for (int other = 0; other < kWarps; ++other) largest = fmaxf(largest, ResultOf(other).largest[row]);
+      for (int other = 0; other < kWarps; ++other) {
+        largest = fmaxf(largest, ResultOf(other).largest[row]);
+      }
       FD_UNROLL
       for (int other = 0; other < kWarps; ++other) {
         const float weight = PowerOfTwo(ResultOf(other).largest[row] - largest);
         sum = fmaf(weight, ResultOf(other).sums[row], sum);
-        output = fmaf(weight, ResultOf(other).outputs[row][channel], output);
+        output =
+            AddScaled(output, *reinterpret_cast<float4*>(&ResultOf(other).outputs[row][channel]), weight);
       }
-      output *= InverseOfSum(sum);
-      if (count == tile_steps) {
-        job.out.template As<T>().data[job.OutputOf(work, first_row + row) * kSize + channel] =
-            FromFloat<T>(output);
+      output = Scaled(output, InverseOfSum(sum));
+      if (first == 0 && count >= busy_steps) {
+        StoreResult<T, kSize>(job, job.OutputOf(work, first_row + row), channel, output);
       } else {
-        const int64_t partial = plan.PartialOf(blockIdx.x, first == 0, row);
-        plan.partials.averages[partial * kSize + channel] = output;
-        if (channel == 0) plan.partials.log_sums[partial] = largest + log2f(sum);
+        const int partial = plan.PartialOf(blockIdx.x, first == 0, row);
+        *reinterpret_cast<float4*>(plan.partials.averages + partial * kSize + channel) = output;
+        if (channel == 0) plan.partials.log_sums[partial] = largest + __log2f(sum);
       }
     }
     return count;
+  }
+};
+
+// The blocks of a tile's later shares merge it together. Padding tokens get their zeros here too.
+template <typename T, int kSize>
+struct MergeShortRuns {
+  static constexpr int kThreads = 256, kBlocksPerSm = 2;
+  AttentionJob job;
+  ShortRunPlan plan;
+
+  FD_DEVICE void ZeroTokens(int64_t first, int64_t end) const {
+    const int64_t last = end * job.out.width;
+#pragma unroll 1
+    for (int64_t i = first * job.out.width + 4 * (blockIdx.x * kThreads + threadIdx.x); i < last;
+         i += 4 * gridDim.x * kThreads) {
+      StoreResult<T, kSize>(job, i / kSize, i % kSize, {});
+    }
+  }
+
+  FD_DEVICE void Run() const {
+    const SplitTile tile = plan.splits[blockIdx.x];
+    const int first_token = job.starts[0], end_token = job.starts[job.slots()];
+    const HeadWork work{{}, {}, tile.first_token, tile.head, 0, job.group};
+#pragma unroll 1
+    for (int i = (tile.part - 1) * kThreads + threadIdx.x; tile.rows > 0; i += (tile.parts - 1) * kThreads) {
+      const int element = 4 * (i >> MergeShift(tile.parts)), row = element / kSize;
+      if (row >= tile.rows) break;
+      MergeParts<T, kSize>(
+          job, plan.partials, job.OutputOf(work, tile.first_row + row), element % kSize, tile.parts,
+          [&](int part) { return plan.PartialOf(blockIdx.x - tile.part + part, part == 0, row); });
+    }
+    ZeroTokens(0, Min(first_token, job.q.count));
+    ZeroTokens(Max(end_token, 0), job.q.count);
   }
 };
 

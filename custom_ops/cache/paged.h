@@ -68,6 +68,8 @@ struct PlainCache {
   // Query heads for each KV head.
   int64_t GroupOf(int64_t query_width) const {
     const int64_t width = heads() * head_size();
+    if (query_width > kMaxHeadTokens)
+      throw ArgumentError("q", "at most 2^29 columns", std::to_string(query_width));
     if (query_width > 0 && query_width % width == 0) return query_width / width;
     throw ArgumentError("q", "a multiple of H * D = " + std::to_string(width) + " columns",
                         std::to_string(query_width));

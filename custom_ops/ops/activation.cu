@@ -1,21 +1,28 @@
 // The engine's one activation. Paddle's own is not vectorised on the CPU.
 #include "runtime/declaration.h"
 #include "runtime/for_each.h"
+#include "runtime/pieces.h"
 #include "step/silu.h"
 
 namespace fd {
 namespace {
 
-template <typename T>
-struct GateElement {
+template <typename T, int kWidth>
+struct GatePiece {
   Rows<const T> from;
   Rows<T> to;
 
-  FD_HD void operator()(int64_t element) const {
-    const int64_t row = element / to.width, column = element % to.width;
-    float gate = ToFloat(from[row][column]);
-    GateWithSilu<uint32_t>(gate, ToFloat(from[row][to.width + column]));
-    to[row][column] = FromFloat<T>(gate);
+  FD_HD void operator()(int64_t piece) const {
+    const int64_t row = piece * kWidth / to.width, column = piece * kWidth % to.width;
+    auto gates = LoadPiece<kWidth>(&from[row][column]);
+    const auto ups = LoadPiece<kWidth>(&from[row][to.width + column]);
+    FD_UNROLL
+    for (int j = 0; j < kWidth; ++j) {
+      float gate = ToFloat(gates.at[j]);
+      GateWithSilu<uint32_t>(gate, ToFloat(ups.at[j]));
+      gates.at[j] = FromFloat<T>(gate);
+    }
+    StorePiece(&to[row][column], gates);
   }
 };
 
@@ -32,9 +39,10 @@ struct GatedSilu {
     if (!device.is_gpu()) {
       return ParallelFor(out.count, 12 * out.width, [&](int64_t row) { GateRowOnHost(gate_up, out, row); });
     }
-    DispatchFloat(out.dtype, [&](auto zero) {
+    DispatchPieces(out.dtype, HaveWidePieces(gate_up, out), [&](auto zero, auto width) {
       using T = decltype(zero);
-      ForEach(device, out.count * out.width, GateElement<T>{gate_up.As<const T>(), out.As<T>()});
+      ForEach(device, out.count * out.width / width(),
+              GatePiece<T, width()>{gate_up.As<const T>(), out.As<T>()});
     });
   }
 };

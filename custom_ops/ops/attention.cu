@@ -1,5 +1,6 @@
 // Attention over a paged KV cache.
 #include "attention/job.h"
+#include "runtime/pieces.h"
 
 namespace fd {
 namespace {
@@ -18,8 +19,15 @@ struct PagedAttention : AttentionJob {
     if (Max(q.count, 1) > kMaxQueryRows / query_heads) {
       throw ArgumentError("q", "at most 2^30 rows for each KV head", std::to_string(q.count * query_heads));
     }
+    if (slots() > kMaxQueryRows / heads()) {
+      throw ArgumentError("block_tables", "at most 2^30 KV heads in all slots",
+                          std::to_string(slots() * heads()));
+    }
     AttentionJob job = *this;
-    job.group = query_heads;
+    job.group = Divisor(query_heads);
+    job.has_aligned_pools = StartsAligned(keys.data) && StartsAligned(values.data) &&
+                            StartsAligned(codes.data) && StartsAligned(ranges.data);
+    job.has_aligned_queries = HaveWidePieces(q);
     job.scale = M_LOG2E / std::sqrt(head_size());
 #ifdef __CUDACC__
     if (device.is_gpu()) {

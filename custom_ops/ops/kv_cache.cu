@@ -1,17 +1,19 @@
 // Writing, packing and reading the tokens of a paged KV cache.
 #include "cache/packed.h"
+#include "runtime/divisor.h"
 #include "runtime/for_each.h"
+#include "runtime/pieces.h"
 
 namespace fd {
 namespace {
 
 // Runs `op.Apply<T>(team, item)`.
-template <typename Op, typename T>
+template <typename Op, typename T, int... kWidth>
 struct Typed {
   Op op;
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t item) const {
-    op.template Apply<T>(team, item);
+    op.template Apply<T, kWidth...>(team, item);
   }
 };
 
@@ -28,37 +30,59 @@ struct RopeAndCache : PackedBatch, PlainCache<AnyFloat> {
   Rows<const float> cos, sin;
   bool is_interleaved;
   Rows<AnyFloat> rotated;
-  int64_t group;
+  int group;
+  Divisor pairs_of_pieces;  // In a head.
 
-  template <typename T, typename Team>
-  FD_HD void Rotate(const Team& team, int64_t position, const T* from, T* to) const {
-    const int64_t pairs = cos.width, step = is_interleaved ? 2 : 1, gap = is_interleaved ? 1 : pairs;
-    for (int64_t pair = team.rank(); pair < pairs; pair += Team::kSize) {
-      const int64_t i = pair * step;
-      const float x = ToFloat(from[i]), y = ToFloat(from[i + gap]);
-      const float c = cos[position][pair], s = sin[position][pair];
-      to[i] = FromFloat<T>(x * c - y * s);
-      to[i + gap] = FromFloat<T>(y * c + x * s);
+  // Moves two pieces of a head, and turns them if `angles` is a row of the tables.
+  template <int kWidth, typename T>
+  FD_HD void MovePieces(int piece, int64_t angles, const T* from, T* to) const {
+    const int64_t pair = int64_t{piece} * kWidth;
+    const bool turns = angles >= 0 && pair < cos.width, has_halves = turns && !is_interleaved;
+    const int64_t first = has_halves ? pair : 2 * pair;
+    const int64_t second = Min(first + (has_halves ? cos.width : kWidth), head_size() - kWidth);
+    Piece<T, kWidth> pieces[2] = {LoadPiece<kWidth>(from + first), LoadPiece<kWidth>(from + second)};
+    if (turns) {
+      const auto c = LoadPiece<kWidth>(&cos[angles][pair]), s = LoadPiece<kWidth>(&sin[angles][pair]);
+      const auto turn = [&](int j, T& a, T& b) {
+        const float x = ToFloat(a), y = ToFloat(b);
+        a = FromFloat<T>(x * c.at[j] - y * s.at[j]);
+        b = FromFloat<T>(y * c.at[j] + x * s.at[j]);
+      };
+      const auto nth = [&](int i) -> T& { return pieces[i / kWidth].at[i % kWidth]; };
+      if (is_interleaved) {
+        FD_UNROLL
+        for (int j = 0; j < kWidth; ++j) turn(j, nth(2 * j), nth(2 * j + 1));
+      } else {
+        FD_UNROLL
+        for (int j = 0; j < kWidth; ++j) turn(j, nth(j), nth(kWidth + j));
+      }
     }
-    for (int64_t i = 2 * pairs + team.rank(); i < head_size(); i += Team::kSize) to[i] = from[i];
+    StorePiece(to + first, pieces[0]);
+    StorePiece(to + second, pieces[1]);
   }
 
-  // An item is one KV head of one token, with the query heads that read it.
-  template <typename T, typename Team>
+  // An item is one KV head of one token, or the query heads that read it.
+  template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
-    const int64_t token = item / heads(), head = item % heads(), size = head_size();
+    const int64_t token = item / 2 / heads(), head = item / 2 % heads(), size = head_size();
     const int64_t position = Clamp(positions[token], 0, cos.count - 1);
-    const TokenRun run = RunWith(token);
-    for (int64_t i = head * group * size; i < (head + 1) * group * size; i += size) {
-      Rotate(team, position, &q.As<const T>()[token][i], &rotated.As<T>()[token][i]);
+    if (item % 2 == 0) {
+      for (int i = team.rank(); i < group * pairs_of_pieces; i += Team::kSize) {
+        const int64_t at = (head * group + pairs_of_pieces.Quotient(i)) * size;
+        MovePieces<kWidth>(pairs_of_pieces.Remainder(i), position, &q.As<const T>()[token][at],
+                           &rotated.As<T>()[token][at]);
+      }
+      return;
     }
+    const TokenRun run = RunWith(token);
     if (run.count == 0) return;
     const PagedHead paged = PlainHead(run.slot, head);
     const int64_t row = paged.RowOf(paged.length + token - run.first);
-    if (row < 0) return;
-    Rotate(team, position, &k.As<const T>()[token][head * size], keys.Flat<T>()[row].data);
-    for (int64_t i = team.rank(); i < size; i += Team::kSize) {
-      values.Flat<T>()[row][i] = v.As<const T>()[token][head * size + i];
+    for (int i = team.rank(); row >= 0 && i < 2 * pairs_of_pieces; i += Team::kSize) {
+      const bool is_key = i < pairs_of_pieces;
+      MovePieces<kWidth>(is_key ? i : i - pairs_of_pieces, is_key ? position : -1,
+                         &(is_key ? k : v).template As<const T>()[token][head * size],
+                         (is_key ? keys : values).template Flat<T>()[row].data);
     }
   }
 
@@ -75,7 +99,12 @@ struct RopeAndCache : PackedBatch, PlainCache<AnyFloat> {
     if (cos.count == 0 && q.count > 0) throw ArgumentError("cos", "at least one row", "none");
     RopeAndCache op = *this;
     op.group = GroupOf(q.width);
-    ApplyInWarps(device, q.count * heads(), 16 * (op.group + 2) * head_size(), op);
+    const bool are_wide = HaveWidePieces(q, k, v, cos, sin, keys.Flat(), values.Flat());
+    op.pairs_of_pieces = Divisor(CeilDiv(head_size(), 2 * (are_wide ? kWidePiece : 1)));
+    DispatchPieces(q.dtype, are_wide, [&](auto zero, auto width) {
+      ForEachInTeams<32>(device, 2 * q.count * heads(), 8 * (op.group + 2) * head_size(),
+                         Typed<RopeAndCache, decltype(zero), width()>{op});
+    });
   }
 };
 

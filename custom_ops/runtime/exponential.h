@@ -29,4 +29,12 @@ FD_HD void RaiseTwoTo(Floats& x) {
   x = x < -64 ? Floats{} : (((tail * y + 0.5f) * y + 1) * y + 1) * whole;
 }
 
+#ifdef __CUDACC__
+// The GPU's own approximation.
+FD_DEVICE float PowerOfTwo(float exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+}
+#endif
+
 }  // namespace fd

@@ -27,6 +27,13 @@ __global__ void __launch_bounds__(Body::kThreads, Body::kBlocksPerSm)
   body.Run();
 }
 
+// Lets the stream's next kernel take its place on the GPU now. It still waits for this one to end.
+FD_DEVICE void LetNextKernelLaunch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 struct Grid {
   int64_t blocks;
   int cluster = 1;

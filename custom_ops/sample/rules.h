@@ -4,6 +4,7 @@
 
 #include <cfloat>
 
+#include "runtime/exponential.h"
 #include "sample/noise.h"
 #include "select/order.h"
 #include "step/marks.h"
@@ -30,10 +31,9 @@ struct Scale {
   FD_HD float Gap(float logit) const { return (logit - top) * bits_per_logit; }
 
   FD_HD Weight WeightOf(float logit) const {
-    float gap = Gap(logit);
+    const float gap = Gap(logit);
 #ifdef __CUDA_ARCH__
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(gap));
-    return __float2ull_rn(__saturatef(gap) * unit);
+    return __float2ull_rn(__saturatef(PowerOfTwo(gap)) * unit);
 #else
     return gap > -64 ? llrintf(exp2f(Min(gap, 0.f)) * unit) : 0;
 #endif

@@ -1,0 +1,59 @@
+// Loads and stores of a few neighbouring numbers at once.
+#pragma once
+
+#include "runtime/views.h"
+
+namespace fd {
+
+constexpr int kWidePiece = 8;
+
+template <typename T, int kWidth>
+struct Piece {
+  T at[kWidth];
+};
+
+// On a GPU, a piece of 16 bytes or more must be aligned to 16.
+template <int kWidth, typename T>
+FD_HD Piece<T, kWidth> LoadPiece(const T* from) {
+#ifdef __CUDA_ARCH__
+  if constexpr (constexpr int kWords = kWidth * sizeof(T) / 16; kWords > 0) {
+    return BitCast<Piece<T, kWidth>>(
+        Piece<uint4, kWords>(*reinterpret_cast<const Piece<uint4, kWords>*>(from)));
+  }
+#endif
+  return *reinterpret_cast<const Piece<T, kWidth>*>(from);
+}
+
+template <int kWidth, typename T>
+FD_HD void StorePiece(T* to, const Piece<T, kWidth>& piece) {
+#ifdef __CUDA_ARCH__
+  if constexpr (constexpr int kWords = kWidth * sizeof(T) / 16; kWords > 0) {
+    const auto words = BitCast<Piece<uint4, kWords>>(piece);
+    FD_UNROLL
+    for (int i = 0; i < kWords; ++i) __stwb(reinterpret_cast<uint4*>(to) + i, words.at[i]);
+    return;
+  }
+#endif
+  *reinterpret_cast<Piece<T, kWidth>*>(to) = piece;
+}
+
+inline bool StartsAligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+
+// Whether every row is made of aligned wide pieces.
+template <typename... T>
+bool HaveWidePieces(const Rows<T>&... matrices) {
+  return ((StartsAligned(matrices.data) && matrices.width % kWidePiece == 0 &&
+           matrices.stride % kWidePiece == 0) &&
+          ...);
+}
+
+// Calls `visit` with a value of the dtype's C++ type, and the width of a piece as a constant.
+template <typename Visit>
+void DispatchPieces(DType dtype, bool are_wide, const Visit& visit) {
+  DispatchFloat(dtype, [&](auto zero) {
+    if (are_wide) return visit(zero, std::integral_constant<int, kWidePiece>{});
+    visit(zero, std::integral_constant<int, 1>{});
+  });
+}
+
+}  // namespace fd
