@@ -11,12 +11,22 @@ from paddle.base import core
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 import fastdeploy_ops
-from benchmarks import attention, fused, proposers, sampling, speculative, speculative_step, state, timing
+from benchmarks import (
+    attention,
+    compression,
+    fused,
+    proposers,
+    sampling,
+    speculative,
+    speculative_step,
+    state,
+    timing,
+)
 from benchmarks.case import Case
 from benchmarks.inputs import BATCHES, VOCAB
 from benchmarks.report import Figures, plot, table
 
-MODULES = (speculative, sampling, state, speculative_step, proposers, fused, attention)
+MODULES = (speculative, sampling, state, speculative_step, proposers, fused, attention, compression)
 GROUPS = {group.__name__: group for module in MODULES for group in module.GROUPS}
 
 

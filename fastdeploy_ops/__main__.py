@@ -2,19 +2,21 @@
 
 import argparse
 import runpy
+import signal
 import sys
 from pathlib import Path
 
 from fastdeploy_ops import BuildError, install
-from fastdeploy_ops._demo import run_demo
-from fastdeploy_ops._generate import add_arguments, run_generate
+from fastdeploy_ops._commands import calibrate, generate, needle
+from fastdeploy_ops._commands.demo import run_demo
+from fastdeploy_ops._commands.shared import positive
 from fastdeploy_ops._library import library
 
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
-    return int(text)
+_WITH_A_MODEL = {
+    "generate": (generate, "stream a language model's reply to a prompt"),
+    "calibrate": (calibrate, "make presses' data for a model, from a text file"),
+    "needle": (needle, "measure presses' accuracy and memory on a retrieval task"),
+}
 
 
 def _run_program(parser: argparse.ArgumentParser, words: list[str]) -> None:
@@ -37,10 +39,11 @@ def _run_program(parser: argparse.ArgumentParser, words: list[str]) -> None:
 def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m fastdeploy_ops")
     commands = parser.add_subparsers(dest="command", required=True)
-    add_arguments(commands.add_parser("generate", help="stream a language model's reply to a prompt"))
+    for name, (module, summary) in _WITH_A_MODEL.items():
+        module.add_arguments(commands.add_parser(name, help=summary))
     demo = commands.add_parser("demo", help="check and time one speculative step")
-    demo.add_argument("--batch", type=_positive, default=32, help="slots in the step (default: 32)")
-    demo.add_argument("--vocab", type=_positive, default=151_936, help="vocabulary size (default: 151936)")
+    demo.add_argument("--batch", type=positive, default=32, help="slots in the step (default: 32)")
+    demo.add_argument("--vocab", type=positive, default=151_936, help="vocabulary size (default: 151936)")
     run = commands.add_parser(
         "run",
         help="run a program with these ops under FastDeploy's import path",
@@ -50,8 +53,13 @@ def main(words: list[str]) -> None:
     # Everything after the program's name is the program's own.
     if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
         _run_program(run, words[1:])
-    elif (options := parser.parse_args(words)).command == "generate":
-        run_generate(options)
+    elif (options := parser.parse_args(words)).command in _WITH_A_MODEL:
+        try:
+            _WITH_A_MODEL[options.command][0].run(options)
+        except (ModuleNotFoundError, OSError, ValueError) as error:
+            sys.exit(str(error))
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
     else:
         sys.exit(0 if run_demo(options.batch, options.vocab) else 1)
 

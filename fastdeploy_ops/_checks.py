@@ -1,7 +1,7 @@
 """Argument checks for the classes written in Python, worded like those of the ops."""
 
 import reprlib
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NoReturn
 
 _BRIEF = reprlib.Repr()
@@ -20,3 +20,14 @@ def checked_integer(caller: str, argument: str, value: Any, lowest: int, highest
     if not lowest <= int(value) <= highest:
         refuse(caller, argument, f"an integer from {lowest:,} to {highest:,}", value)
     return int(value)
+
+
+def checked_number(
+    caller: str, argument: str, value: Any, lowest: float, highest: float, *, below: bool = False
+) -> float:
+    """With `below`, `highest` itself is refused."""
+    if not isinstance(value, Real):
+        refuse(caller, argument, "a number", value, TypeError)
+    if not lowest <= float(value) <= highest or (below and value == highest):
+        refuse(caller, argument, f"a number from {lowest:.2g} to {'below ' * below}{highest:.2g}", value)
+    return float(value)

@@ -126,7 +126,7 @@ class TestQuantizeCache(OpCase, PlaceCase):
         return paged.codes_in(np.hsplit(words, 2)[0].copy()), np.hsplit(ranges, 2)[0].reshape(-1, 2), restored
 
     def test_matches_kvpress(self):
-        golden = np.load(Path(__file__).parent / "fixtures/kvpress_quantized.npz")
+        golden = np.load(Path(__file__).parent / "fixtures/kvpress_presses.npz")
         # Groups are runs of 64 numbers, so four of k's tokens of 16 channels make one token here.
         for name, size in (("k", 64), ("quant_wide", 128)):
             codes, ranges, restored = self.packed(golden[f"in/{name}"].reshape(-1, size))
@@ -191,3 +191,64 @@ class TestPoolPastTwoToThe31(PlaceCase):
         ops.copy_cache_blocks(*pools, self.tensor(i32([blocks - 1])), self.tensor(i32([blocks - 2])))
         keys, _ = ops.read_cache(*pools, self.tensor(i32([[[blocks - 2]]])), self.tensor(i32([[64]])), 64)
         assert_same_bits(to_numpy(keys)[0], k[:64])
+
+
+class TestApplyRope(OpCase, PlaceCase):
+    op = staticmethod(ops.apply_rope)
+
+    @staticmethod
+    def reference(x, positions, cos, sin, head_size, interleaved):
+        rows, heads = positions.clip(0, len(cos) - 1), x.reshape(len(x), x.shape[1] // head_size, head_size)
+        return paged.rotate(heads, cos[rows], sin[rows], interleaved).reshape(x.shape)
+
+    def example(self, batch):
+        pick = self.rng.choice
+        size = int(pick([7, 12, 24, 64, 128]))
+        angles = np.arange(50)[:, None] * 0.5 ** np.arange(size // pick([2, 3]))
+        return {
+            "x": self.rng.standard_normal((batch, pick([1, 3]) * size)).astype(pick(FLOAT_DTYPES)),
+            "positions": self.rng.integers(-2, 53, batch),
+            "cos": np.cos(angles).astype(np.float32),
+            "sin": np.sin(angles).astype(np.float32),
+            "head_size": size,
+            "interleaved": bool(pick(2)),
+        }
+
+    def test_heads_must_fill_the_rows(self):
+        arguments = self.draw(3)
+        self.assert_refused(arguments, "x", arguments["x"][:, 1:], "a multiple of head_size")
+
+
+class KeyWriteCase:
+    def example(self, batch):
+        pick = self.rng.choice
+        lengths, packed = self.rng.integers(0, 9 if batch > 40 else 40, (2, batch, 2))
+        size, dtype = pick([64, 128]), pick(FLOAT_DTYPES)
+        keys = self.rng.standard_normal((2 * batch, pick([7, 50]) if batch <= 40 else 7, size)).astype(dtype)
+        return paged.random_cache(self.rng, lengths, 0, size, dtype, 16, packed) | {"keys": keys}
+
+    def test_keys_for_other_heads_are_named(self):
+        arguments = self.draw(3)
+        self.assert_refused(arguments, "keys", arguments["keys"][1:], r"B \* H = 6 heads")
+
+
+class TestWriteCacheKeys(KeyWriteCase, OpCase, PlaceCase):
+    op = staticmethod(ops.write_cache_keys)
+
+    @staticmethod
+    def reference(keys, key_cache, block_tables, cache_lens, packed_lens):
+        for own, head in zip(keys, np.ndindex(cache_lens.shape), strict=True):
+            paged.scatter(key_cache, block_tables[head], 0, own[packed_lens[head] :][: cache_lens[head]])
+
+
+class TestWritePackedKeys(KeyWriteCase, OpCase, PlaceCase):
+    op = staticmethod(ops.write_packed_keys)
+
+    @staticmethod
+    def reference(keys, packed_codes, packed_ranges, packed_tables, packed_lens):
+        for own, head in zip(keys, np.ndindex(packed_lens.shape), strict=True):
+            own = own[: packed_lens[head]]
+            for pool, new in zip((packed_codes, packed_ranges), paged.pack(own, own), strict=True):
+                rows, half = paged.gather(pool, packed_tables[head], len(own)), pool.shape[2] // 2
+                rows[:, :half] = new[:, :half]
+                paged.scatter(pool, packed_tables[head], 0, rows)

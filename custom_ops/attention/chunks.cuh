@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/instructions.cuh"
-#include "attention/job.h"
+#include "cache/packed.h"
 
 namespace fd {
 
@@ -12,6 +12,22 @@ static_assert(kChunkTokens <= kMinBlockSize);
 
 // 64 channels of a chunk's keys or values: [which 8 tokens][which 8 channels].
 using Fragments = uint32_t[2][8];
+
+// Lane 4g + t passes rows g and g + 8 of a tile of 16.
+template <int kSize, typename T>
+FD_DEVICE void LoadQueryFragments(const T* upper, const T* lower, bool is_aligned,
+                                  uint32_t (&to)[kSize / 16][4]) {
+  const auto load = [&](const auto& pair_at) {
+    FD_UNROLL
+    for (int i = 0; i < kSize / 4; ++i)
+      to[i / 4][i % 4] = pair_at((i % 2 ? lower : upper) + threadIdx.x % 4 * 2 + i / 2 * 8);
+  };
+  if (is_aligned) {
+    load([](const T* pair) { return *reinterpret_cast<const uint32_t*>(pair); });
+  } else {
+    load([](const T* pair) { return pair[0].bits | uint32_t{pair[1].bits} << 16; });
+  }
+}
 
 // A chunk of one pool. Its 16-byte pieces are permuted so that eight rows of a column use different banks.
 template <int kRowBytes>
@@ -50,15 +66,16 @@ struct StagedRows {
   }
 };
 
-template <typename T, int kSize>
+template <typename T, int kSize, bool kHasValues = true>
 struct PlainChunk {
   using Staged = StagedRows<2 * kSize>;
-  static constexpr int kBytes = 2 * Staged::kBytes;
+  static constexpr int kBytes = (1 + kHasValues) * Staged::kBytes;
 
   template <int kThreads, bool kIsAligned, typename Job>
   static FD_DEVICE void Load(const Job& job, char* chunk, int64_t first_row, int rows) {
     Staged::template Load<kThreads, kIsAligned>(chunk, job.keys.data, first_row, rows);
-    Staged::template Load<kThreads, kIsAligned>(chunk + Staged::kBytes, job.values.data, first_row, rows);
+    if (kHasValues)
+      Staged::template Load<kThreads, kIsAligned>(chunk + Staged::kBytes, job.values.data, first_row, rows);
   }
 
   template <bool kValues>
@@ -110,6 +127,10 @@ struct PackedChunk {
     }
   }
 };
+
+FD_DEVICE int StepsFor(uint32_t tokens, int chunks_per_step) {
+  return (tokens + chunks_per_step * kChunkTokens - 1) / (chunks_per_step * kChunkTokens);
+}
 
 // Every `stride`-th step from `first`, below `end`.
 struct Steps {

@@ -2,7 +2,7 @@
 // row r of a (slot, KV head) is the slot's token r / group, in the group's query head r % group.
 #pragma once
 
-#include "cache/packed.h"
+#include "cache/stored.h"
 #include "runtime/divisor.h"
 
 namespace fd {
@@ -26,7 +26,7 @@ struct HeadWork {
   }
 };
 
-struct AttentionJob : PackedBatch, PlainCache<const AnyFloat>, PackedCache<const int32_t, const AnyFloat> {
+struct AttentionJob : PackedBatch, StoredTokens {
   int64_t max_query_len;
   Rows<AnyFloat> out;
   Divisor group;

@@ -3,14 +3,11 @@
 #pragma once
 
 #include "attention/chunks.cuh"
+#include "attention/job.h"
 
 namespace fd {
 
 constexpr int kTileRows = 16;
-
-FD_DEVICE int StepsFor(uint32_t tokens, int chunks_per_step) {
-  return (tokens + chunks_per_step * kChunkTokens - 1) / (chunks_per_step * kChunkTokens);
-}
 
 template <typename T, int kSize>
 class QueryTile {
@@ -68,17 +65,8 @@ class QueryTile {
 
   // Rows past the last repeat it.
   FD_DEVICE void LoadQueries() {
-    const T* const rows[2] = {job_.QueryOf<T>(work_, Min(RowOf(0), work_.rows - 1)) + ChannelOf(0),
-                              job_.QueryOf<T>(work_, Min(RowOf(1), work_.rows - 1)) + ChannelOf(0)};
-    const auto load = [&](const auto& pair_at) {
-      FD_UNROLL
-      for (int i = 0; i < kSize / 4; ++i) queries_[i / 4][i % 4] = pair_at(rows[i % 2] + i / 2 * 8);
-    };
-    if (job_.has_aligned_queries) {
-      load([](const T* pair) { return *reinterpret_cast<const uint32_t*>(pair); });
-    } else {
-      load([](const T* pair) { return pair[0].bits | uint32_t{pair[1].bits} << 16; });
-    }
+    const auto query = [&](int own) { return job_.QueryOf<T>(work_, Min(RowOf(own), work_.rows - 1)); };
+    LoadQueryFragments<kSize>(query(0), query(1), job_.has_aligned_queries, queries_);
   }
 
   // Every row sees at least `seen_by_all` of the tokens, and this lane's rows see `seen`.

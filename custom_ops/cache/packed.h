@@ -36,10 +36,30 @@ FD_HD void PackGroup(const T* from, uint16_t* codes, T* range) {
   memcpy(codes, words, sizeof(words));
 }
 
+// `word` is the one that holds the channel's code.
+template <typename T>
+FD_HD T RestoredFrom(uint16_t word, const T* range, int channel) {
+  return FromFloat<T>(ToFloat(range[0]) * (word >> CodeShift(channel) & kLargestCode) + ToFloat(range[1]));
+}
+
 template <typename T>
 FD_HD T Restored(const uint16_t* codes, const T* range, int channel) {
-  const int code = codes[CodeWord(channel)] >> CodeShift(channel) & kLargestCode;
-  return FromFloat<T>(ToFloat(range[0]) * code + ToFloat(range[1]));
+  return RestoredFrom(codes[CodeWord(channel)], range, channel);
+}
+
+inline void CheckPackedWidths(const char* source, int64_t head_size, int64_t codes, int64_t ranges) {
+  if (head_size % kGroupChannels != 0) {
+    throw ArgumentError(source, "a head size that is a multiple of 64, for a 4-bit cache",
+                        std::to_string(head_size));
+  }
+  const auto check_width = [&](const char* name, int64_t width, int divisor) {
+    if (width == head_size / divisor) return;
+    throw ArgumentError(
+        name, "D / " + std::to_string(divisor) + " = " + std::to_string(head_size / divisor) + " columns",
+        std::to_string(width));
+  };
+  check_width("packed_codes", codes, 4);
+  check_width("packed_ranges", ranges, 16);
 }
 
 // A row of either pool holds the key's groups, then the value's.
@@ -72,18 +92,7 @@ struct PackedCache {
     for (const auto& [name, given] : parts) {
       if (!given) throw ArgumentError(name, "a tensor, since other packed arguments are set", "None");
     }
-    if (head_size % kGroupChannels != 0) {
-      throw ArgumentError("key_cache", "a head size that is a multiple of 64, for a 4-bit cache",
-                          std::to_string(head_size));
-    }
-    const auto check_width = [&](const char* name, int64_t width, int divisor) {
-      if (width == head_size / divisor) return;
-      throw ArgumentError(
-          name, "D / " + std::to_string(divisor) + " = " + std::to_string(head_size / divisor) + " columns",
-          std::to_string(width));
-    };
-    check_width("packed_codes", codes.width, 4);
-    check_width("packed_ranges", ranges.width, 16);
+    CheckPackedWidths("key_cache", head_size, codes.width, ranges.width);
     CheckTableWidth("packed_tables", packed_tables.width, codes.rows);
   }
 };

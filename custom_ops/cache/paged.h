@@ -35,6 +35,17 @@ struct PagedHead {
   }
 };
 
+inline void CheckBlockSize(const char* argument, int64_t size) {
+  if (size >= kMinBlockSize && size <= kMaxHeadTokens && (size & (size - 1)) == 0) return;
+  throw ArgumentError(argument, "a block size that is a power of two, 16 or more", std::to_string(size));
+}
+
+inline void CheckAllHeads(const char* argument, int64_t slots, int64_t heads) {
+  if (slots <= (1 << 30) / Max(heads, 1)) return;
+  throw ArgumentError(argument, "at most 2^30 KV heads in all slots",
+                      std::to_string(slots) + " slots of " + std::to_string(heads));
+}
+
 inline void CheckTableWidth(const char* argument, int64_t columns, int64_t block_size) {
   if (columns <= kMaxHeadTokens / block_size) return;
   throw ArgumentError(argument, "room for at most 2^29 tokens a head",
@@ -55,14 +66,11 @@ struct PlainCache {
   }
 
   void CheckPlain() const {
-    const int64_t size = keys.rows;
-    if (size < kMinBlockSize || size > kMaxHeadTokens || (size & (size - 1)) != 0) {
-      throw ArgumentError("key_cache", "a block size that is a power of two, 16 or more",
-                          std::to_string(size));
-    }
+    CheckBlockSize("key_cache", keys.rows);
     if (head_size() == 0) throw ArgumentError("key_cache", "a head size of 1 or more", "0");
     if (heads() == 0) throw ArgumentError("block_tables", "at least one KV head", "none");
-    CheckTableWidth("block_tables", tables.width, size);
+    CheckAllHeads("block_tables", tables.count, heads());
+    CheckTableWidth("block_tables", tables.width, keys.rows);
   }
 
   // Query heads for each KV head.

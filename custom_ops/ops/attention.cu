@@ -6,12 +6,6 @@ namespace fd {
 namespace {
 
 struct PagedAttention : AttentionJob {
-  void CheckForGpu() const {
-    if (q.dtype == DType::kFloat32) throw ArgumentError("q", "dtype float16 or bfloat16 on a GPU", "float32");
-    if (head_size() == 64 || head_size() == 128) return;
-    throw ArgumentError("key_cache", "a head size of 64 or 128 on a GPU", std::to_string(head_size()));
-  }
-
   void Run([[maybe_unused]] const Device& device) const {
     CheckPlain();
     CheckPacked(head_size());
@@ -19,19 +13,14 @@ struct PagedAttention : AttentionJob {
     if (Max(q.count, 1) > kMaxQueryRows / query_heads) {
       throw ArgumentError("q", "at most 2^30 rows for each KV head", std::to_string(q.count * query_heads));
     }
-    if (slots() > kMaxQueryRows / heads()) {
-      throw ArgumentError("block_tables", "at most 2^30 KV heads in all slots",
-                          std::to_string(slots() * heads()));
-    }
     AttentionJob job = *this;
     job.group = Divisor(query_heads);
-    job.has_aligned_pools = StartsAligned(keys.data) && StartsAligned(values.data) &&
-                            StartsAligned(codes.data) && StartsAligned(ranges.data);
+    job.has_aligned_pools = PoolsAreAligned();
     job.has_aligned_queries = HaveWidePieces(q);
     job.scale = M_LOG2E / std::sqrt(head_size());
 #ifdef __CUDACC__
     if (device.is_gpu()) {
-      CheckForGpu();
+      CheckForTensorCores();
       return AttendOnGpu(device, job);
     }
 #endif

@@ -1,21 +1,10 @@
-// Writing, packing and reading the tokens of a paged KV cache.
-#include "cache/packed.h"
-#include "runtime/divisor.h"
+// Packing, reading and rewriting the tokens of a paged KV cache.
+#include "cache/head_tables.h"
+#include "cache/stored.h"
 #include "runtime/for_each.h"
-#include "runtime/pieces.h"
 
 namespace fd {
 namespace {
-
-// Runs `op.Apply<T>(team, item)`.
-template <typename Op, typename T, int... kWidth>
-struct Typed {
-  Op op;
-  template <typename Team>
-  FD_HD void operator()(const Team& team, int64_t item) const {
-    op.template Apply<T, kWidth...>(team, item);
-  }
-};
 
 template <typename Op>
 void ApplyInWarps(const Device& device, int64_t count, int64_t bytes_per_item, const Op& op) {
@@ -23,110 +12,6 @@ void ApplyInWarps(const Device& device, int64_t count, int64_t bytes_per_item, c
     ForEachInTeams<32>(device, count, bytes_per_item, Typed<Op, decltype(zero)>{op});
   });
 }
-
-struct RopeAndCache : PackedBatch, PlainCache<AnyFloat> {
-  Rows<const AnyFloat> k, v;
-  Span<const int64_t> positions;
-  Rows<const float> cos, sin;
-  bool is_interleaved;
-  Rows<AnyFloat> rotated;
-  int group;
-  Divisor pairs_of_pieces;  // In a head.
-
-  // Moves two pieces of a head, and turns them if `angles` is a row of the tables.
-  template <int kWidth, typename T>
-  FD_HD void MovePieces(int piece, int64_t angles, const T* from, T* to) const {
-    const int64_t pair = int64_t{piece} * kWidth;
-    const bool turns = angles >= 0 && pair < cos.width, has_halves = turns && !is_interleaved;
-    const int64_t first = has_halves ? pair : 2 * pair;
-    const int64_t second = Min(first + (has_halves ? cos.width : kWidth), head_size() - kWidth);
-    Piece<T, kWidth> pieces[2] = {LoadPiece<kWidth>(from + first), LoadPiece<kWidth>(from + second)};
-    if (turns) {
-      const auto c = LoadPiece<kWidth>(&cos[angles][pair]), s = LoadPiece<kWidth>(&sin[angles][pair]);
-      const auto turn = [&](int j, T& a, T& b) {
-        const float x = ToFloat(a), y = ToFloat(b);
-        a = FromFloat<T>(x * c.at[j] - y * s.at[j]);
-        b = FromFloat<T>(y * c.at[j] + x * s.at[j]);
-      };
-      const auto nth = [&](int i) -> T& { return pieces[i / kWidth].at[i % kWidth]; };
-      if (is_interleaved) {
-        FD_UNROLL
-        for (int j = 0; j < kWidth; ++j) turn(j, nth(2 * j), nth(2 * j + 1));
-      } else {
-        FD_UNROLL
-        for (int j = 0; j < kWidth; ++j) turn(j, nth(j), nth(kWidth + j));
-      }
-    }
-    StorePiece(to + first, pieces[0]);
-    StorePiece(to + second, pieces[1]);
-  }
-
-  // An item is one KV head of one token, or the query heads that read it.
-  template <typename T, int kWidth, typename Team>
-  FD_HD void Apply(const Team& team, int64_t item) const {
-    const int64_t token = item / 2 / heads(), head = item / 2 % heads(), size = head_size();
-    const int64_t position = Clamp(positions[token], 0, cos.count - 1);
-    if (item % 2 == 0) {
-      for (int i = team.rank(); i < group * pairs_of_pieces; i += Team::kSize) {
-        const int64_t at = (head * group + pairs_of_pieces.Quotient(i)) * size;
-        MovePieces<kWidth>(pairs_of_pieces.Remainder(i), position, &q.As<const T>()[token][at],
-                           &rotated.As<T>()[token][at]);
-      }
-      return;
-    }
-    const TokenRun run = RunWith(token);
-    if (run.count == 0) return;
-    const PagedHead paged = PlainHead(run.slot, head);
-    const int64_t row = paged.RowOf(paged.length + token - run.first);
-    for (int i = team.rank(); row >= 0 && i < 2 * pairs_of_pieces; i += Team::kSize) {
-      const bool is_key = i < pairs_of_pieces;
-      MovePieces<kWidth>(is_key ? i : i - pairs_of_pieces, is_key ? position : -1,
-                         &(is_key ? k : v).template As<const T>()[token][head * size],
-                         (is_key ? keys : values).template Flat<T>()[row].data);
-    }
-  }
-
-  void Run(const Device& device) const {
-    CheckPlain();
-    if (k.width != heads() * head_size()) {
-      throw ArgumentError("k", "H * D = " + std::to_string(heads() * head_size()) + " columns",
-                          std::to_string(k.width));
-    }
-    if (2 * cos.width > head_size()) {
-      throw ArgumentError("cos", "at most D / 2 = " + std::to_string(head_size() / 2) + " columns",
-                          std::to_string(cos.width));
-    }
-    if (cos.count == 0 && q.count > 0) throw ArgumentError("cos", "at least one row", "none");
-    RopeAndCache op = *this;
-    op.group = GroupOf(q.width);
-    const bool are_wide = HaveWidePieces(q, k, v, cos, sin, keys.Flat(), values.Flat());
-    op.pairs_of_pieces = Divisor(CeilDiv(head_size(), 2 * (are_wide ? kWidePiece : 1)));
-    DispatchPieces(q.dtype, are_wide, [&](auto zero, auto width) {
-      ForEachInTeams<32>(device, 2 * q.count * heads(), 8 * (op.group + 2) * head_size(),
-                         Typed<RopeAndCache, decltype(zero), width()>{op});
-    });
-  }
-};
-
-PD_BUILD_STATIC_OP(rope_and_cache, RopeAndCache)
-    .Doc(R"(Rotate a packed batch's queries and keys, and append the keys and values to a paged cache.
-
-A slot's token i goes to place `cache_lens + i` of each head, whatever its position. The lengths are left as they
-are, for `paged_attention`. A token whose place has no block in the pool is not stored.)")
-    .Arg("q", &RopeAndCache::q, "[T, C]", "The query heads side by side. C is a multiple of E.")
-    .Arg("k", &RopeAndCache::k, "[T, E]", "E is H * D.")
-    .Arg("v", &RopeAndCache::v, "[T, E]")
-    .Arg("positions", &RopeAndCache::positions, "[>=T]",
-         "Each token's row of `cos` and `sin`, clamped to them.")
-    .Arg("cos", &RopeAndCache::cos, "[N, R]",
-         "One column for each pair. Channels from 2 * R on are not rotated.")
-    .Arg("sin", &RopeAndCache::sin, "[N, R]")
-    .Arg("cu_seqlens_q", &RopeAndCache::starts, "[B+1]", kStartsMeaning)
-    .With(DeclarePlainCache<RopeAndCache, true>)
-    .Arg("interleaved", &RopeAndCache::is_interleaved, "",
-         "Pair j is channels 2j and 2j + 1, as in ERNIE, and not j and j + R, as in Llama and Qwen.")
-    .StartsKeywords()
-    .Result("rotated_q", &RopeAndCache::rotated, "[T, C]");
 
 struct QuantizeCache : PlainCache<const AnyFloat>, PackedCache<int32_t, AnyFloat> {
   int64_t teams_per_head;
@@ -166,17 +51,15 @@ already packed, and both lengths, are left as they are. D must be a multiple of 
     .With(DeclarePlainCache<QuantizeCache, false>)
     .With(DeclarePackedCache<QuantizeCache>);
 
-struct ReadCache : PlainCache<const AnyFloat>, PackedCache<const int32_t, const AnyFloat> {
+struct ReadCache : StoredTokens {
   int64_t length;
   TypedCube<AnyFloat> dense_keys, dense_values;
 
   template <typename T, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
     const int64_t slot = item / length / heads(), head = item / length % heads(), token = item % length;
-    const PagedHead packed = PackedHead(slot, head), plain = PlainHead(slot, head);
-    const bool is_packed = token < packed.length;
-    const int64_t later = token - packed.length, size = head_size();
-    const int64_t row = is_packed ? packed.RowOf(token) : later < plain.length ? plain.RowOf(later) : -1;
+    const auto [row, is_packed] = HeadOf(slot, head).Locate(token);
+    const int64_t size = head_size();
     for (int64_t i = team.rank(); i < 2 * size; i += Team::kSize) {
       const bool is_key = i < size;
       const int64_t channel = is_key ? i : i - size, group = i / kGroupChannels;
@@ -210,6 +93,68 @@ Packed tokens come first, restored as `scale * code + min`. Places past a head's
     .Size("R", &ReadCache::AllHeads)
     .Result("keys", &ReadCache::dense_keys, "[R, N, D]", "R is B * H.")
     .Result("values", &ReadCache::dense_values, "[R, N, D]");
+
+// Replaces one token's key.
+struct WriteKeys : HeadTables {
+  TypedCube<const AnyFloat> dense;
+  TypedCube<AnyFloat> keys;
+
+  template <typename T, typename Team>
+  FD_HD void Apply(const Team& team, int64_t item) const {
+    const int64_t row = RowOfToken(keys, item / dense.rows, item % dense.rows);
+    for (int64_t i = team.rank(); row >= 0 && i < keys.width; i += Team::kSize) {
+      keys.Flat<T>()[row][i] = dense.Flat<const T>()[item][i];
+    }
+  }
+  void Run(const Device& device) const {
+    CheckTables("key_cache", keys.rows);
+    CheckHeads(dense.count);
+    ApplyInWarps(device, dense.count * dense.rows, 8 * keys.width, *this);
+  }
+};
+
+constexpr char kNewKeysMeaning[] = "As `read_cache` returns them. R is B * H.";
+
+PD_BUILD_STATIC_OP(write_cache_keys, WriteKeys)
+    .Doc("Replace the keys of each head's first N tokens, as far as they are at full precision.")
+    .Arg("keys", &WriteKeys::dense, "[R, N, D]", kNewKeysMeaning)
+    .Arg("key_cache", &WriteKeys::keys, "[P, S, D]")
+    .With(DeclarePlainTables)
+    .With(DeclareTokensBefore);
+
+struct WritePackedKeys : HeadTables {
+  TypedCube<const AnyFloat> keys;
+  TypedCube<int32_t> codes;
+  TypedCube<AnyFloat> ranges;
+
+  template <typename T, typename Team>
+  FD_HD void Apply(const Team& team, int64_t item) const {
+    const int64_t row = RowOfToken(codes, item / keys.rows, item % keys.rows);
+    const PackedCache<int32_t, AnyFloat> pools{codes, ranges};
+    for (int64_t group = team.rank(); row >= 0 && group < keys.width / kGroupChannels; group += Team::kSize) {
+      PackGroup(&keys.Flat<const T>()[item][group * kGroupChannels], pools.CodesOf(row, group),
+                pools.RangeOf<T>(row, group));
+    }
+  }
+  void Run(const Device& device) const {
+    CheckTables("packed_codes", codes.rows);
+    CheckHeads(keys.count);
+    CheckPackedWidths("keys", keys.width, codes.width, ranges.width);
+    DispatchFloat(keys.dtype, [&](auto zero) {
+      ForEachInTeams<2>(device, keys.count * keys.rows, 32 * keys.width,
+                        Typed<WritePackedKeys, decltype(zero)>{*this});
+    });
+  }
+};
+
+PD_BUILD_STATIC_OP(write_packed_keys, WritePackedKeys)
+    .Doc(
+        "Quantize new keys for each head's first N tokens, as far as they are packed. Their values stay as "
+        "they are.")
+    .Arg("keys", &WritePackedKeys::keys, "[R, N, D]", kNewKeysMeaning)
+    .Arg("packed_codes", &WritePackedKeys::codes, "[Q, S, W]")
+    .Arg("packed_ranges", &WritePackedKeys::ranges, "[Q, S, G]")
+    .With(DeclarePackedTables);
 
 }  // namespace
 }  // namespace fd

@@ -273,7 +273,8 @@ class Declare {
   }
 
   // Sets `symbol` from a method, once the arguments are bound.
-  Declare& Size(const char* symbol, int64_t (Op::*method)(const Device&) const) {
+  template <typename Owner>
+  Declare& Size(const char* symbol, int64_t (Owner::*method)(const Device&) const) {
     op_->extents.push_back({op_->Symbol(symbol), [method](const void* op, const Device& device) {
                               return (static_cast<const Op*>(op)->*method)(device);
                             }});

@@ -21,14 +21,14 @@ struct ThreadPerItem {
   }
 };
 
-template <typename Body>
-struct WarpPerItem {
+template <typename Team, typename Body>
+struct LanesPerItem {
   static constexpr int kThreads = 128, kBlocksPerSm = 1;
   Body body;
   int64_t count;
   FD_DEVICE void Run() const {
-    const int64_t item = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarp;
-    if (item < count) body(WarpTeam{}, item);
+    const int64_t item = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / Team::kSize;
+    if (item < count) body(Team{}, item);
   }
 };
 
@@ -57,9 +57,9 @@ template <int kTeam, typename Body>
 void ForEachInTeams(const Device& device, int64_t count, int64_t bytes_per_item, const Body& body) {
 #ifdef __CUDACC__
   if (device.is_gpu()) {
-    if constexpr (kTeam == kWarp) {
-      using Warps = detail::WarpPerItem<Body>;
-      return Launch(device, {CeilDiv(count * kWarp, Warps::kThreads)}, Warps{body, count});
+    if constexpr (kTeam <= kWarp) {
+      using Lanes = detail::LanesPerItem<std::conditional_t<kTeam == kWarp, WarpTeam, LaneTeam<kTeam>>, Body>;
+      return Launch(device, {CeilDiv(count * kTeam, Lanes::kThreads)}, Lanes{body, count});
     } else {
       return Launch(device, {count}, detail::BlockPerItem<kTeam, Body>{body});
     }
@@ -74,5 +74,15 @@ void ForEachRow(const Device& device, int64_t count, int64_t row_bytes, const Bo
   if (row_bytes <= 1024) return ForEachInTeams<32>(device, count, row_bytes, body);
   ForEachInTeams<512>(device, count, row_bytes, body);
 }
+
+// A body that runs `op.Apply<T, kWidth...>(team, item)`.
+template <typename Op, typename T, int... kWidth>
+struct Typed {
+  Op op;
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t item) const {
+    op.template Apply<T, kWidth...>(team, item);
+  }
+};
 
 }  // namespace fd

@@ -1,4 +1,4 @@
-// Loads and stores of a few neighbouring numbers at once.
+// Loads, stores and products of a few neighbouring numbers at once.
 #pragma once
 
 #include "runtime/views.h"
@@ -35,6 +35,29 @@ FD_HD void StorePiece(T* to, const Piece<T, kWidth>& piece) {
   }
 #endif
   *reinterpret_cast<Piece<T, kWidth>*>(to) = piece;
+}
+
+// The GPU fuses the multiplications and additions, so its last bits differ from the CPU's.
+FD_HD float MultiplyAdd(float a, float b, float c) {
+#ifdef __CUDA_ARCH__
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+template <int kWidth>
+FD_HD float Dot(const Piece<float, kWidth>& a, const Piece<float, kWidth>& b) {
+  float sum = a.at[0] * b.at[0];
+  FD_UNROLL
+  for (int j = 1; j < kWidth; ++j) sum = MultiplyAdd(a.at[j], b.at[j], sum);
+  return sum;
+}
+
+template <int kWidth>
+FD_HD void AddScaledTo(Piece<float, kWidth>& sum, const Piece<float, kWidth>& a, float factor) {
+  FD_UNROLL
+  for (int j = 0; j < kWidth; ++j) sum.at[j] = MultiplyAdd(a.at[j], factor, sum.at[j]);
 }
 
 inline bool StartsAligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }

@@ -56,6 +56,19 @@ struct SoloTeam {
 
 #ifdef __CUDACC__
 
+// A few neighbouring lanes of a warp.
+template <int kLanes>
+struct LaneTeam {
+  static constexpr int kSize = kLanes;
+  FD_DEVICE int rank() const { return threadIdx.x % kLanes; }
+  FD_DEVICE float Reduce(float value) const {
+    const unsigned members = ((1u << kLanes) - 1) << (threadIdx.x % kWarp - rank());
+    FD_UNROLL
+    for (int gap = 1; gap < kLanes; gap *= 2) value += __shfl_xor_sync(members, value, gap);
+    return value;
+  }
+};
+
 struct WarpTeam {
   static constexpr int kSize = kWarp;
   FD_DEVICE int rank() const { return threadIdx.x % kWarp; }

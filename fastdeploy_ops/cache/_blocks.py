@@ -59,14 +59,13 @@ class BlockLedger:
         copied = np.delete(tails, first[writers == self.holders[blocks]])
 
         ranks = np.concatenate([np.arange(len(copied)), len(copied) + ranks])
-        growth = Growth(np.concatenate([copied, new]), ranks, self.lengths + added)
-        if growth.blocks > len(self.free):
-            raise OutOfBlocksError(
-                f"PagedCache.step: the step needs {growth.blocks:,} more {self.name}, "
-                f"and {len(self.free):,} of {len(self.holders):,} are free. "
-                "No slot was changed. Release one, or make the pool larger."
-            )
-        return growth
+        return self._affordable("step", Growth(np.concatenate([copied, new]), ranks, self.lengths + added))
+
+    def plan_rewrite(self, method: str, first: Ints, end: Ints) -> Growth:
+        """Find a block for each shared one that holds any of a head's tokens from `first` up to `end`."""
+        entries = self._entries(first // self.block_size, self._held(end) * (first < end))
+        shared = entries[self.holders[self.tables.flat[entries]] > 1]
+        return self._affordable(method, Growth(shared, np.arange(len(shared)), self.lengths))
 
     def grow(self, growth: Growth) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Return the blocks that the entries had, and those that they have now."""
@@ -92,6 +91,16 @@ class BlockLedger:
 
     def blocks_of(self, slot: int) -> int:
         return int(self._held(self.lengths[:, slot]).sum())
+
+    def _affordable(self, method: str, growth: Growth) -> Growth:
+        if growth.blocks > len(self.free):
+            need = "the step needs" if method == "step" else "changing shared tokens needs"
+            raise OutOfBlocksError(
+                f"PagedCache.{method}: {need} {growth.blocks:,} more {self.name}, "
+                f"and {len(self.free):,} of {len(self.holders):,} are free. "
+                "No slot was changed. Release one, or make the pool larger."
+            )
+        return growth
 
     def _held(self, lengths: Ints) -> Ints:
         return blocks_for(lengths, self.block_size)

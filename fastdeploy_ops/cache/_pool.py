@@ -62,10 +62,26 @@ class Pool:
         lengths[:, slot] = limits.clip(0, lengths[:, slot])
         self.ledger.shrink(lengths)
 
-    def tensors_of(self, layer: int, slot: int) -> tuple[paddle.Tensor, ...]:
-        """The ops' four arguments for one slot, between steps."""
-        lengths = self._upload(self.ledger.lengths[layer, slot, None].astype(np.int32))
-        return *self.tensors, self.layers[layer][2][slot : slot + 1], lengths
+    def tensors_of(self, layer: int, slots: slice) -> tuple[paddle.Tensor, ...]:
+        """The ops' four arguments for some slots, between steps."""
+        lengths = self._upload(self.ledger.lengths[layer, slots].astype(np.int32))
+        return *self.tensors, self.layers[layer][2][slots], lengths
+
+    def plan_rewrite(self, method: str, layer: int, slots: slice, first: Ints, end: Ints) -> Growth:
+        bounds = np.zeros((2, *self.ledger.lengths.shape), np.int64)
+        bounds[:, layer, slots] = first, end
+        return self.ledger.plan_rewrite(method, *bounds)
+
+    def compact(self, layer: int, slots: slice, growth: Growth, kept: Ints, move: Callable[..., Any]) -> None:
+        """`move` is the compaction op. It reads the old tables, so shared blocks need no copy."""
+        arguments = self.tensors_of(layer, slots)
+        self.ledger.grow(growth)
+        targets = self._upload(self.ledger.tables[layer, slots]) if growth.blocks else None
+        move(*arguments, target_tables=targets)
+        self._publish(growth.entries)
+        lengths = self.ledger.lengths.copy()
+        lengths[layer, slots] = kept
+        self.ledger.shrink(lengths)
 
     def _publish(self, entries: Ints) -> None:
         # Entries past a head's length are never read, so freed ones need no update.

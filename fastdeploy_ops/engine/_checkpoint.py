@@ -37,6 +37,10 @@ class Checkpoint:
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self._hub_name = None if Path(model).expanduser().is_dir() else os.fspath(model)
         self.folder = Path(model).expanduser()
+        # The hub's cache keeps a model in models--OWNER--NAME/snapshots/COMMIT.
+        path = self.folder.resolve()
+        cached = path.parent.parent.name.split("--")[1:] if path.parent.name == "snapshots" else []
+        self.name = self._hub_name or "/".join(cached) or path.name
         self._commit: str | None = None
         self._fetch("*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", _INDEX)
 

@@ -1,6 +1,8 @@
 """The transformer. Matrix products and norms are Paddle's, and the rest is this package's ops."""
 
-from collections.abc import Callable
+import copy
+import zlib
+from collections.abc import Callable, Mapping
 
 import ml_dtypes
 import numpy as np
@@ -9,11 +11,15 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops.cache import PagedCache
+from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.engine._checkpoint import Weights
 from fastdeploy_ops.engine._config import Config
+from fastdeploy_ops.presses import ModelInfo
 
 Rows = Callable[[Tensor], Tensor]
+# Takes the layer's index, the attention block's input, and q, k and v.
+Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor], Tensor]
+Arrays = dict[str, NDArray[np.float32]]
 
 
 def _tensor(array: NDArray[np.float32], dtype: str) -> Tensor:
@@ -32,10 +38,35 @@ class Linear:
         biases = [weights.take(f"{name}.bias", size) for name, size in outputs.items() if bias]
         self.weight = _tensor(np.ascontiguousarray(np.concatenate(matrices).T), dtype)
         self.bias = _tensor(np.concatenate(biases), dtype) if bias else None
+        self._outputs, self._dtype = outputs, dtype
 
     def __call__(self, x: Tensor) -> Tensor:
         y = paddle.matmul(x, self.weight)
         return y if self.bias is None else y.add_(self.bias)
+
+    def adapted(self, caller: str, adapter: Arrays, scale: float) -> Callable[[Tensor], Tensor]:
+        """Adds the LoRA pairs that have these projections' names, and takes them out of `adapter`."""
+        downs, ups, start, (inputs, width) = [], [], 0, self.weight.shape
+        for name, size in self._outputs.items():
+            down, up = (adapter.pop(f"{name}.lora_{half}.weight", None) for half in "AB")
+            if (
+                down is not None
+                and up is not None
+                and down.shape[1:] == (inputs,)
+                and up.shape == (size, len(down))
+            ):
+                downs.append(down)
+                ups.append(np.pad(up * scale, [(start, width - start - size), (0, 0)]))
+            elif down is not None or up is not None:
+                expected = f"lora_A of shape [rank, {inputs}] and lora_B of shape [{size}, rank] for {name}"
+                refuse(caller, "data", expected, [getattr(half, "shape", None) for half in (down, up)])
+            start += size
+        if not downs:
+            return self
+        first, second = (
+            _tensor(np.ascontiguousarray(x.T), self._dtype) for x in (np.vstack(downs), np.hstack(ups))
+        )
+        return lambda x: self(x).add_(paddle.matmul(paddle.matmul(x, first), second))
 
 
 class RmsNorm:
@@ -72,10 +103,15 @@ class Layer:
         self.gate_up = linear("mlp", width, config.mlp_bias, gate=inner, up=inner)
         self.down = linear("mlp", inner, config.mlp_bias, down=width)
 
-    def before_attention(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        qkv = self.qkv(self.attention_norm(hidden))
+    def before_attention(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        normed = self.attention_norm(hidden)
+        qkv = self.qkv(normed)
         q, k, v = qkv[:, : self.q_end], qkv[:, self.q_end : self.k_end], qkv[:, self.k_end :]
-        return (self.head_norms[0](q), self.head_norms[1](k), v) if self.head_norms else (q, k, v)
+        return (
+            (normed, self.head_norms[0](q), self.head_norms[1](k), v)
+            if self.head_norms
+            else (normed, q, k, v)
+        )
 
     def after_attention(self, hidden: Tensor, attended: Tensor) -> None:
         hidden.add_(self.output(attended))
@@ -83,23 +119,46 @@ class Layer:
 
 
 class Model:
-    def __init__(self, config: Config, weights: Weights, dtype: str) -> None:
-        self.config = config
+    def __init__(self, config: Config, weights: Weights, dtype: str, name: str) -> None:
+        self.config, self._dtype = config, dtype
         shape = config.vocab, config.width
-        self.embeddings = _tensor(weights.take("model.embed_tokens.weight", *shape), dtype)
+        embeddings = weights.take("model.embed_tokens.weight", *shape)
+        self.embeddings = _tensor(embeddings, dtype)
         self.layers = [Layer(config, weights, dtype, index) for index in range(config.layers)]
         self.norm = RmsNorm(weights, "model.norm", config.width, config.epsilon)
         is_tied = config.ties_embeddings and "lm_head.weight" not in weights
         self.head = self.embeddings if is_tied else _tensor(weights.take("lm_head.weight", *shape), dtype)
         weights.check_all_taken()
+        self.info = ModelInfo(
+            frequencies=config.rope.frequencies,
+            rope_gain=config.rope.gain,
+            output_weights=[layer.output.weight for layer in self.layers],
+            name=name,
+            fingerprint=f"{zlib.crc32(embeddings[:1024].tobytes()):08x}",
+        )
 
-    def logits(
-        self, tokens: Tensor, positions: Tensor, angles: list[Tensor], cache: PagedCache, wanted: Rows
-    ) -> Tensor:
-        """Run a packed batch inside a step of the cache. `wanted` picks the rows that need logits."""
+    def adapted(
+        self, caller: str, embeddings: NDArray[np.float32], adapter: Mapping[str, NDArray[np.float32]]
+    ) -> "Model":
+        """The model with other embeddings, and a LoRA adapter under PEFT's names."""
+        unused = {name.removeprefix("base_model.model."): array for name, array in adapter.items()}
+        if (scale := unused.pop("lora_scale", np.ones(1))).size != 1:
+            refuse(caller, "data", "one number in 'lora_scale'", scale.shape)
+        model = copy.copy(self)
+        model.embeddings, model.layers = _tensor(embeddings, self._dtype), list(map(copy.copy, self.layers))
+        for parts in map(vars, model.layers):
+            parts |= {
+                n: x.adapted(caller, unused, scale.item()) for n, x in parts.items() if isinstance(x, Linear)
+            }
+        if unused:
+            refuse(caller, "data", "LoRA weights of this model's projections", min(unused))
+        return model
+
+    def logits(self, tokens: Tensor, attend: Attend, wanted: Rows) -> Tensor:
+        """Run a packed batch. `wanted` picks the rows that need logits."""
         hidden = paddle.nn.functional.embedding(tokens, self.embeddings)
         for index, layer in enumerate(self.layers):
-            attended = cache.attend(index, *layer.before_attention(hidden), positions, *angles)
+            attended = attend(index, *layer.before_attention(hidden))
             if layer is self.layers[-1]:
                 hidden, attended = wanted(hidden), wanted(attended)
             layer.after_attention(hidden, attended)

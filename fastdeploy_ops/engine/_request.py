@@ -1,11 +1,11 @@
 """A request: its settings, and its output as tokens arrive."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fastdeploy_ops._checks import checked_integer, refuse
+from fastdeploy_ops._checks import checked_integer, checked_number, refuse
+from fastdeploy_ops.presses import Press
 
 FinishReason = Literal["stop", "length", "invalid"]
 
@@ -49,11 +49,7 @@ class Sampling:
         if self.seed is not None:
             checked_integer("Sampling", "seed", self.seed, -(2**63), 2**63 - 1)
         for name, (lowest, highest) in _RANGES.items():
-            value = getattr(self, name)
-            if not isinstance(value, Real):
-                refuse("Sampling", name, "a number", value, TypeError)
-            if not lowest <= float(value) <= highest:
-                refuse("Sampling", name, f"a number from {lowest:.2g} to {highest:.2g}", value)
+            checked_number("Sampling", name, getattr(self, name), lowest, highest)
         stops: Any = [self.stop] if isinstance(self.stop, str) else self.stop
         if not isinstance(stops, Sequence) or not all(isinstance(one, Sequence) and one for one in stops):
             refuse("Sampling", "stop", "strings or lists of token ids, none of them empty", self.stop)
@@ -72,6 +68,8 @@ class Completion:
         tokens: Without the end token. They include those of a stop string.
         finish_reason: "invalid" means that the model gave a row without a usable logit.
         steps: The forward passes that it took part in. Accepted guesses make them fewer than its tokens.
+        cache_bytes_before: The size of the prompt's blocks without a press.
+        cache_bytes_after: With it. Under DecodingPress, both are those of the last step.
     """
 
     text: str
@@ -79,6 +77,8 @@ class Completion:
     finish_reason: FinishReason
     prompt_tokens: int
     steps: int
+    cache_bytes_before: int = field(default=0, compare=False)
+    cache_bytes_after: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -93,15 +93,22 @@ class Delta:
 
 class Request:
     def __init__(
-        self, index: int, prompt: list[int], sampling: Sampling, room: int, decode: Callable[[list[int]], str]
+        self,
+        index: int,
+        prompt: list[int],
+        sampling: Sampling,
+        room: int,
+        decode: Callable[[list[int]], str],
+        press: Press | None = None,
     ) -> None:
+        self.press, self.cache_bytes = press, (0, 0)
         self.index, self.prompt, self.sampling, self._decode = index, prompt, sampling, decode
         self.limit = min(sampling.max_new_tokens, room)
         self.stop_strings = [stop for stop in sampling.stop if isinstance(stop, str)]
         self.stop_tokens = [stop for stop in sampling.stop if not isinstance(stop, str)]
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None if self.limit else "length"
-        self.steps = 0
+        self.steps = self.fed = 0
         self._text, self._sent = "", 0
         # A token's text can depend on those before it, so new ones are decoded after some settled ones.
         self._settled, self._pending = prompt[-4:], list[int]()
@@ -116,7 +123,9 @@ class Request:
         completion = None
         if self.finish_reason:
             self._settle(force=True)
-            completion = Completion(self._text, self.tokens, self.finish_reason, len(self.prompt), self.steps)
+            completion = Completion(
+                self._text, self.tokens, self.finish_reason, len(self.prompt), self.steps, *self.cache_bytes
+            )
         start, self._sent = self._sent, len(self._text) - (0 if completion else self._possible_stop())
         return Delta(self.index, self._text[start : self._sent], self.tokens[known:], completion)
 

@@ -21,7 +21,7 @@ class Rope:
         )
         theta = rope.number("rope_theta", 10_000)
         frequencies = 1 / theta ** (np.arange(0, head_size, 2) / head_size)
-        self._gain = 1.0
+        self.gain = 1.0
 
         if kind != "default":
             factor = rope.number("factor")
@@ -35,15 +35,15 @@ class Rope:
                 slowed = np.interp(trained * frequencies / (2 * math.pi), [low, high], [1, 0])
             elif kind == "yarn":
                 slowed = _yarn_blend(rope, theta, head_size, trained)
-                self._gain = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+                self.gain = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
                 self.window = max(self.window, int(factor * trained))
             frequencies = frequencies * (1 - slowed + slowed / factor)
-        self._frequencies = frequencies.astype(np.float32)
+        self.frequencies = frequencies.astype(np.float32)
 
     def tables(self, positions: int) -> tuple[Floats, Floats]:
         # Angles are rounded to float32, as they were in training.
-        angles = np.arange(positions, dtype=np.float32)[:, None] * self._frequencies
-        return np.cos(angles) * self._gain, np.sin(angles) * self._gain
+        angles = np.arange(positions, dtype=np.float32)[:, None] * self.frequencies
+        return np.cos(angles) * self.gain, np.sin(angles) * self.gain
 
 
 def _yarn_blend(rope: Settings, theta: float, head_size: int, trained: int) -> NDArray[np.float64]:

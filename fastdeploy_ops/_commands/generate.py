@@ -1,22 +1,18 @@
 """The `generate` command: stream one prompt's text, and report the speed."""
 
 import argparse
-import logging
 import sys
 import time
 
 import paddle
 
-from fastdeploy_ops._library import library
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from fastdeploy_ops._commands.shared import add_model_arguments, load_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt")
-    add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
-    add("--device", help="cpu, gpu or gpu:N (default: Paddle's)")
+    add_model_arguments(parser)
     add("--raw", action="store_true", help="continue the text, without the chat template")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="(default: %(default)s)")
     add("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, which is greedy)")
@@ -27,24 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--guesses", type=int, default=0, metavar="N", help="guess up to N tokens a step from n-grams")
 
 
-def run_generate(options: argparse.Namespace) -> None:
-    try:
-        _generate(options)
-    except (ModuleNotFoundError, ValueError) as error:
-        sys.exit(str(error))
+def run(options: argparse.Namespace) -> None:
+    from fastdeploy_ops.engine import Sampling
 
-
-def _generate(options: argparse.Namespace) -> None:
-    from fastdeploy_ops.engine import LLM, Sampling
-
-    # Importing Paddle makes the root logger show every HTTP request.
-    logging.getLogger().setLevel(logging.WARNING)
     names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop")
     sampling = Sampling(**{name: getattr(options, name) for name in names})
-    if options.device:
-        paddle.set_device(options.device)
-    library()  # A build then shows before the download, and is not timed.
-    llm = LLM(options.model)
+    llm = load_model(options)
     as_chat = llm.has_chat_template and not options.raw
     prompt = [{"role": "user", "content": options.prompt}] if as_chat else options.prompt
 

@@ -1,0 +1,52 @@
+"""FlashInfer's paged decode and PyTorch's flash attention."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import flashinfer
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.inputs import (
+    BLOCK_SIZE,
+    CONTEXTS,
+    HEAD_SIZE,
+    KV_HEADS,
+    QUERY_HEADS,
+)
+from benchmarks.peers import Call
+
+
+def flash_attention(*qkv: torch.Tensor) -> object:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+
+
+def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
+    normal = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    integers = partial(torch.tensor, device="cuda", dtype=torch.int32)
+    for context in CONTEXTS if batch <= 128 else CONTEXTS[:1]:
+        held = context // BLOCK_SIZE
+        scratch = torch.zeros(1 << 28, device="cuda", dtype=torch.uint8)
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            scratch, "HND", use_tensor_cores=True, backend="fa2"
+        )
+        tables = (
+            range(0, (batch + 1) * held, held),
+            torch.randperm(batch * held).tolist(),
+            [BLOCK_SIZE] * batch,
+        )
+        sizes = QUERY_HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE
+        wrapper.plan(*map(integers, tables), *sizes, q_data_type=torch.bfloat16, kv_data_type=torch.bfloat16)
+        q, pool = (
+            normal(batch, QUERY_HEADS, HEAD_SIZE),
+            normal(batch * held, 2, KV_HEADS, BLOCK_SIZE, HEAD_SIZE),
+        )
+        yield f"paged_attention, decode, {context} tokens", "FlashInfer", partial(wrapper.run, q, pool)
+    if batch <= 8:
+        qkv = (normal(batch, heads, CONTEXTS[0], HEAD_SIZE) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS))
+        yield (
+            f"paged_attention, prefill, {CONTEXTS[0]} tokens",
+            "PyTorch flash",
+            partial(flash_attention, *qkv),
+        )

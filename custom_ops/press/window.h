@@ -1,0 +1,30 @@
+// The attention that each cached token gets from the queries of a head's last few tokens, the window.
+// Row r of a (slot, KV head) is the window's token r / group, in the group's query head r % group.
+#pragma once
+
+#include "press/scores.h"
+
+namespace fd {
+
+struct WindowJob : ScoreJob {
+  TypedCube<const AnyFloat> q;
+  Divisor group;
+  bool has_aligned_pools, has_aligned_queries;
+  float scale;      // Includes log2(e), for powers of two.
+  float* received;  // Laid out like the scores: the mean over the rows, for tokens before the window.
+
+  FD_HD int window() const { return q.rows; }
+  FD_HD int rows() const { return window() * group; }
+  FD_HD int LimitOf(int tokens, int row) const { return tokens - window() + group.Quotient(row) + 1; }
+
+  template <typename T>
+  FD_HD const T* QueryOf(int item, int row) const {
+    const int64_t token = int64_t{by_heads.Quotient(item)} * window() + group.Quotient(row);
+    return &q.Flat<const T>()[token][(by_heads.Remainder(item) * group + group.Remainder(row)) * head_size()];
+  }
+};
+
+void ReceiveOnHost(const WindowJob& job);
+void ReceiveOnGpu(const Device& device, const WindowJob& job);
+
+}  // namespace fd

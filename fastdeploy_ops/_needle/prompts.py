@@ -1,0 +1,90 @@
+"""Prompts with a known answer: generated like RULER's niah_multikey_1, or read from RULER's rows."""
+
+import bisect
+import json
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastdeploy_ops._commands.shared import read_text
+from fastdeploy_ops._needle.words import ADJECTIVES, FILLER, NOUNS
+
+_INSTRUCTION = (
+    "The text below hides some special magic numbers. Remember them, because you will be asked for one."
+)
+_NEEDLES, _ANSWER_TOKENS = 4, 128
+_DEPTHS = [round(100 * i / 39) for i in range(40)]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    source: str  # Where it comes from, for messages.
+    length: int | None  # The nominal one, if generated.
+    sample: int
+    context: str
+    question: str
+    answer_prefix: str
+    expected: tuple[str, ...]
+
+
+def generated(seed: int, length: int, sample: int, count_tokens: Callable[[str], int]) -> Prompt:
+    """`count_tokens` takes the whole user message."""
+    rng = random.Random(f"{seed} {length} {sample}")
+    keys = rng.sample([f"{adjective}-{noun}" for adjective in ADJECTIVES for noun in NOUNS], _NEEDLES)
+    values = [str(rng.randint(1_000_000, 9_999_999)) for _ in keys]
+    depths, asked = rng.sample(_DEPTHS, _NEEDLES), rng.randrange(_NEEDLES)
+    # A sentence has well over four tokens.
+    filler = [line for _ in range(length // 4 // len(FILLER) + 1) for line in rng.sample(FILLER, len(FILLER))]
+    question = f"Which special magic number does the text give for {keys[asked]}?"
+    prefix = f"According to the text, the special magic number for {keys[asked]} is"
+
+    def context_with(count: int) -> str:
+        sentences = filler[:count]
+        for depth, key, value in sorted(zip(depths, keys, values, strict=True), reverse=True):
+            sentences.insert(count * depth // 100, f"The special magic number for {key} is {value}.")
+        return f"{_INSTRUCTION}\n{' '.join(sentences)}\n"
+
+    def size_with(count: int) -> int:
+        return count_tokens(context_with(count) + question + prefix) + _ANSWER_TOKENS
+
+    count = bisect.bisect_right(range(len(filler) + 1), length, key=size_with) - 1
+    if count < 0:
+        raise ValueError(
+            f"--lengths: expected room for the needles and an answer, {size_with(0)}, got {length}"
+        )
+    source = f"sample {sample} of length {length}"
+    return Prompt(source, length, sample, context_with(count), question, prefix, (values[asked],))
+
+
+def from_ruler(path: Path) -> list[Prompt]:
+    prompts: list[Prompt] = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        source = f"{path}, line {number}"
+        try:
+            row = json.loads(line)
+        except ValueError as error:
+            raise ValueError(
+                f"{source}: expected a JSON object, got invalid JSON: {error.args[0].split(':')[0]}"
+            ) from None
+        if not isinstance(row, dict):
+            raise ValueError(f"{source}: expected a JSON object, got {type(row).__name__}")
+        texts = {
+            "context": row.get("context"),
+            "question": row.get("question"),
+            "answer_prefix": row.get("answer_prefix") or "",
+        }
+        for name, text in texts.items():
+            if not isinstance(text, str):
+                raise ValueError(f"{source}: expected a string in '{name}', got {json.dumps(text)[:60]}")
+        answers = answer if isinstance(answer := row.get("answer"), list) else [answer]
+        if not answers or not all(type(one) in (str, int) and one != "" for one in answers):
+            raise ValueError(
+                f"{source}: expected a string or a list of them in 'answer', got {json.dumps(answer)[:60]}"
+            )
+        prompts.append(Prompt(source, None, len(prompts), **texts, expected=tuple(map(str, answers))))  # type: ignore[arg-type]
+    if not prompts:
+        raise ValueError(f"{path}: expected a JSON object on each line, got an empty file")
+    return prompts

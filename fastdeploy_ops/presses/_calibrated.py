@@ -1,0 +1,249 @@
+"""Presses whose data `python -m fastdeploy_ops calibrate` can make."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._checks import refuse
+from fastdeploy_ops.cache._blocks import Ints
+from fastdeploy_ops.presses import _settings as settings
+from fastdeploy_ops.presses._context import Context, Inputs
+from fastdeploy_ops.presses._data import Source, data_for, data_setting
+from fastdeploy_ops.presses._expected import ExpectedAttentionPress
+from fastdeploy_ops.presses._layer import Layer
+from fastdeploy_ops.presses._press import Press, RatioPress, ScorerPress
+from fastdeploy_ops.presses._wrappers import retargeted
+
+Floats = NDArray[np.float32]
+DUO_SINK, DUO_RECENT, _DUO_POSITIONS = 128, 256, 500
+LUKV_ROWS = 99
+
+
+@dataclass
+class QFilterPress(ScorerPress):
+    """Keeps the keys that point against their head's filter. `data` has "filters", [layers, H, D]."""
+
+    data: Source | None = data_setting("QFilter", "filters")
+
+    def _filters(self, context: Context) -> Floats:
+        shape = context.layers, context.kv_heads, context.head_size
+        return data_for(self, context.model, can_calibrate=True).take(type(self).__name__, "filters", *shape)
+
+    def _check_scoring(self, context: Context, tokens: int) -> None:
+        self._filters(context)
+
+    def score(self, layer: Layer) -> Tensor:
+        filters = layer.context.tensor(self._filters(layer.context)[layer.index, layer.heads])
+        return ops.qfilter_scores(**layer.arguments, filters=filters)[0]
+
+
+@dataclass
+class ExpectedAttentionStatsPress(ExpectedAttentionPress):
+    """ExpectedAttention from stored statistics of the queries, so it reads none.
+
+    `data` has "mean", [layers, query heads, D], and "covariance". `stats_folder` holds that file, as
+    ExpectedAttentionStats.safetensors. The dataset's parameters name a download in kvpress, and are unused.
+    """
+
+    stats_folder: str | os.PathLike[str] | None = settings.instance(None, "a path", str, os.PathLike)
+    dataset_name: str = "kmfoda/booksum"
+    num_samples: int = 100
+    sample_seq_len: int = 1000
+    data: Source | None = data_setting("ExpectedAttentionStats")
+
+    def __post_init__(self) -> None:
+        if self.data is None and self.stats_folder is not None:
+            self.data = Path(self.stats_folder, "ExpectedAttentionStats.safetensors")
+
+    def _stored(self, context: Context) -> list[Floats]:
+        """[layers, H, G, 1 or D, D]."""
+        caller, size = type(self).__name__, context.head_size
+        take = partial(data_for(self, context.model, can_calibrate=True).take, caller)
+        arrays = [take("mean", context.layers, None, size)]
+        heads = arrays[0].shape[1]
+        if heads % context.kv_heads:
+            refuse(caller, "data", f"means for a multiple of {context.kv_heads} heads", heads)
+        if self.use_covariance:
+            arrays.append(take("covariance", context.layers, heads, size, size))
+        shape = context.layers, context.kv_heads, heads // context.kv_heads, -1, size
+        return [array.reshape(shape) for array in arrays]
+
+    def _check_scoring(self, context: Context, tokens: int) -> None:
+        super()._check_scoring(context, tokens)
+        self._stored(context)
+
+    def _statistics(self, layer: Layer) -> tuple[Tensor, Tensor | None]:
+        own = [layer.context.tensor(array[layer.index, layer.heads]) for array in self._stored(layer.context)]
+        return own[0], own[1] if self.use_covariance else None
+
+
+def retrieval_scores(layer: Layer) -> Floats:
+    """For each KV head, how far back its mean query looks among copies of its mean key."""
+    context, size = layer.context, layer.context.head_size
+    positions = np.arange(_DUO_POSITIONS)
+    key = layer.new_keys(rotated=False).mean(1).reshape([1, -1]).tile([_DUO_POSITIONS, 1])
+    keys = context.rotate(key, positions).reshape([_DUO_POSITIONS, layer.kv_heads, size])
+    query = context.rotate(layer.queries(rotated=False).mean(2).reshape([1, -1]), positions[-1:])
+    logits = paddle.matmul(query.reshape([layer.kv_heads, -1, size]), keys.transpose([1, 2, 0])) / size**0.5
+    return paddle.nn.functional.softmax(logits).cumsum(-1).mean([1, 2]).numpy()
+
+
+@dataclass
+class DuoAttentionPress(Press):
+    """The share `head_compression_ratio` of all heads keep only their first and newest tokens.
+
+    `data` has "scores", [layers, H], of which the lowest mark those heads. Its "sink" and "recent" say how
+    many tokens they keep, 128 and 256 by default. `on_the_fly_scoring` scores the context itself instead.
+    """
+
+    head_compression_ratio: float = settings.number(0.0, 0, 1)
+    on_the_fly_scoring: bool = settings.flag(False)
+    data: Source | None = data_setting("DuoAttention", "scores")
+    _latest = 0.0
+
+    @property
+    def compression_ratio(self) -> float:
+        """That of the latest request."""
+        return self._latest
+
+    def _sizes(self) -> list[int]:
+        arrays = getattr(self.data, "arrays", {})
+        sizes = {
+            name: np.ravel(arrays.get(name, n)) for name, n in (("sink", DUO_SINK), ("recent", DUO_RECENT))
+        }
+        for name, size in sizes.items():
+            if size.shape != (1,) or size[0] % 1 or not 0 <= size[0] < 2**29:
+                refuse(
+                    type(self).__name__, "data", f"one whole number, 0 or more, in '{name}'", size.tolist()
+                )
+        return [int(size[0]) for size in sizes.values()]
+
+    def _stored_scores(self, context: Context) -> Floats:
+        data = data_for(self, context.model, can_calibrate=True)
+        return data.take(type(self).__name__, "scores", context.layers, context.kv_heads)
+
+    def _check(self, context: Context, tokens: int) -> None:
+        self._sizes()
+        if self.head_compression_ratio and not self.on_the_fly_scoring:
+            self._stored_scores(context)
+
+    def _after_prefill(self, layer: Layer) -> None:
+        if not self.head_compression_ratio:
+            self._latest = 0.0
+        elif self.on_the_fly_scoring:
+            layer.context.notes_of(self)[layer.index] = retrieval_scores(layer)
+        else:
+            self._cut(layer, self._stored_scores(layer.context))
+
+    def finish(self, context: Context) -> None:
+        if measured := context.notes_of(self):
+            scores = np.stack([measured.pop(index) for index in range(context.layers)])
+            for index in range(context.layers):
+                self._cut(Layer(context, index, Inputs()), scores)
+
+    def _cut(self, layer: Layer, scores: Floats) -> None:
+        sink, recent = self._sizes()
+        streams = np.zeros(scores.shape, bool)
+        streams.flat[
+            np.argsort(scores, None, "stable")[: round(scores.size * self.head_compression_ratio)]
+        ] = True
+        self._latest = float(streams.mean()) * max(1 - (sink + recent) / max(layer.length, 1), 0)
+        places, first_recent = np.arange(layer.length), layer.lengths[:, None] - recent
+        layer.evict(~streams[layer.index, :, None] | (places < sink) | (places >= first_recent))
+
+
+def _default_scorer() -> ScorerPress:
+    return ExpectedAttentionPress(epsilon=0.02)
+
+
+@dataclass
+class LUKVPress(RatioPress):
+    """Gives each head the share of the budget that served it best in calibration.
+
+    `data` has "evicted", [99, layers, H]: each head's ratio at overall ratios of 0.01 to 0.99. Without it,
+    all heads get the overall ratio. The ratio of `press` is ignored.
+    """
+
+    press: ScorerPress = field(
+        default_factory=_default_scorer,
+        metadata=settings.instance(settings.REQUIRED, "a scorer", ScorerPress).metadata,
+    )
+    sink: int = settings.integer(4)
+    window: int = settings.integer(1)
+    data: Source | None = data_setting("LUKV", "evicted")
+
+    def _inner(self) -> Sequence[Press]:
+        return (self.press,)
+
+    def _table(self, context: Context) -> Floats:
+        shape = LUKV_ROWS, context.layers, context.kv_heads
+        if self.data is None:
+            return np.broadcast_to((np.arange(1, 100, dtype=np.float32) / 100)[:, None, None], shape)
+        return data_for(self, context.model).take(type(self).__name__, "evicted", *shape)
+
+    def _check(self, context: Context, tokens: int) -> None:
+        if self._ratio_of(tokens):
+            self._table(context)
+            self.press._check_scoring(context, tokens)
+
+    def _scores(self, layer: Layer) -> Tensor:
+        scores = retargeted(self.press, compression_ratio=self._ratio_of(layer.length))._scores(layer)
+        places = np.arange(layer.length)
+        ends = layer.context.tensor(
+            (places < self.sink) | (places >= layer.lengths[:, None] - self.window), "bool"
+        )
+        return paddle.where(ends, paddle.zeros_like(scores) + (scores.max() + 1), scores)
+
+    def _counts(self, layer: Layer) -> Ints:
+        row = min(max(round(100 * self._ratio_of(layer.length)) - 1, 0), LUKV_ROWS - 1)
+        shares = (1 - self._table(layer.context)[row, layer.index]).clip(0, 1) * layer.lengths.astype(
+            np.float32
+        )
+        counts, total = np.floor(shares).astype(np.int64), max(round(float(shares.sum())), layer.kv_heads)
+        counts[np.argsort(counts - shares, kind="stable")[: max(total - counts.sum(), 0)]] += 1
+        return np.maximum(counts, 1, out=counts)
+
+    def _after_prefill(self, layer: Layer) -> None:
+        if self._ratio_of(layer.length):
+            layer.evict(layer.best(self._scores(layer), self._counts(layer)))
+
+
+@dataclass
+class KVzapPress(ScorerPress):
+    """A small network scores each token from the layer's input.
+
+    For "linear", `data` has "weight", [layers, width, H], and "bias". For "mlp" it has "hidden_weight",
+    [layers, width, units], "hidden_bias", "output_weight", [layers, units, H], and "output_bias".
+    """
+
+    model_type: str = settings.choice("mlp", "linear")
+    data: Source | None = data_setting("KVzap")
+    _reads_every_input = True
+
+    def _network(self, context: Context, width: int | None = None) -> list[tuple[Floats, Floats]]:
+        take, maps = partial(data_for(self, context.model, can_calibrate=True).take, type(self).__name__), []
+        for prefix in ("",) if self.model_type == "linear" else ("hidden_", "output_"):
+            weight = take(
+                f"{prefix}weight", context.layers, width, None if prefix == "hidden_" else context.kv_heads
+            )
+            width = weight.shape[2]
+            maps.append((weight, take(f"{prefix}bias", context.layers, width)))
+        return maps
+
+    def _check_scoring(self, context: Context, tokens: int) -> None:
+        self._network(context)
+
+    def score(self, layer: Layer) -> Tensor:
+        x, tensor = layer.hidden, layer.context.tensor
+        for depth, (weight, bias) in enumerate(self._network(layer.context, x.shape[1])):
+            x = paddle.nn.functional.gelu(x) if depth else x
+            x = paddle.matmul(x, tensor(weight[layer.index])) + tensor(bias[layer.index])
+        return layer.of_cached(x.transpose([1, 0])[layer.heads])

@@ -1,0 +1,116 @@
+"""Variants of KVzip whose data come from training, which this package does not do."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from fastdeploy_ops._checks import refuse
+from fastdeploy_ops.presses import _settings as settings
+from fastdeploy_ops.presses._context import Context, Inputs
+from fastdeploy_ops.presses._data import Arrays, Source, data_for, data_setting
+from fastdeploy_ops.presses._layer import Layer
+from fastdeploy_ops.presses._math import with_ends
+from fastdeploy_ops.presses._press import Room
+from fastdeploy_ops.presses._replayed import KVzipPress, WholeModelPress
+
+# From this length on, the protected window has a fixed size.
+_LONG_CONTEXT = 32_000
+
+
+@dataclass
+class FastKVzipPress(WholeModelPress):
+    """A gate in each layer predicts KVzip's scores from the layer's input. The docs list its arrays."""
+
+    layerwise: bool = settings.flag(False)
+    n_sink: int = settings.integer(4)
+    window_size: int = settings.integer(4096)
+    window_ratio: float = settings.number(0.02, 0, 1)
+    data: Source | None = data_setting("FastKVzip")
+    _reads_every_input = True
+
+    def _gates(self, context: Context, width: int | None = None) -> Arrays:
+        take, layers = partial(data_for(self, context.model).take, type(self).__name__), context.layers
+        size = take("anchors", layers, context.kv_heads, None, None).shape[3]
+        heads = take("query_offset", layers, None).shape[1]
+        if heads % context.kv_heads:
+            refuse(type(self).__name__, "data", f"offsets for a multiple of {context.kv_heads} heads", heads)
+        shapes = {
+            "query_weight": (width, heads * size),
+            "query_bias": (heads * size,),
+            "query_gain": (size,),
+            "query_offset": (heads,),
+            "key_weight": (width, context.kv_heads * size),
+            "key_gain": (size,),
+            "anchors": (context.kv_heads, None, size),
+        }
+        return {name: take(name, layers, *shape) for name, shape in shapes.items()}
+
+    def _check(self, context: Context, tokens: int) -> None:
+        if self._ratio_of(tokens):
+            self._gates(context)
+
+    def _after_prefill(self, layer: Layer) -> None:
+        if not self._ratio_of(layer.span):
+            return
+        context, x, heads = layer.context, layer.hidden, layer.kv_heads
+        gate = {
+            name: context.tensor(array[layer.index])
+            for name, array in self._gates(context, x.shape[1]).items()
+        }
+        tokens, size = x.shape[0], gate["key_gain"].shape[0]
+
+        def normed(vectors: Tensor, gain: Tensor) -> Tensor:
+            vectors = vectors.reshape([tokens, heads, -1, size]).transpose([1, 2, 0, 3])
+            return vectors * ((vectors * vectors).mean(-1, keepdim=True) + 1e-6).rsqrt() * gain
+
+        queries = (
+            normed(paddle.matmul(x, gate["query_weight"]) + gate["query_bias"], gate["query_gain"])
+            / size**0.5
+        )
+        keys = normed(paddle.matmul(x, gate["key_weight"]), gate["key_gain"])
+        own = (queries * keys).sum(-1) + gate["query_offset"].reshape([heads, -1, 1])
+        rivals = paddle.logsumexp(paddle.matmul(queries, gate["anchors"].unsqueeze(1), transpose_y=True), -1)
+        newest = int(tokens * self.window_ratio) if tokens < _LONG_CONTEXT else self.window_size
+        scores = paddle.nn.functional.sigmoid(own - rivals).mean(1)
+        context.notes_of(self)[layer.index] = with_ends(scores, self.n_sink, newest, 1.0)
+
+    def _evict(self, context: Context) -> None:
+        scores = context.notes_of(self)
+        cached = [Layer(context, i, Inputs()).of_cached(scores.pop(i)) for i in range(context.layers)]
+        self._evict_lowest(context, cached, self.layerwise)
+
+
+@dataclass
+class RestoreKVPress(KVzipPress):
+    """KVzip, with a few learned tokens that read the whole cache first and then stay in it.
+
+    `data` has their "embeddings", [tokens, width], and a LoRA adapter under PEFT's names, which acts on those
+    tokens only. "lora_scale" multiplies it, and is 1 by default.
+    """
+
+    data: Source | None = data_setting("RestoreKV", "embeddings")
+
+    def _embeddings(self, context: Context) -> NDArray[np.float32]:
+        return data_for(self, context.model).take(type(self).__name__, "embeddings", None, None)
+
+    def _check(self, context: Context, tokens: int) -> None:
+        super()._check(context, tokens)
+        if self._ratio_of(tokens):
+            self._embeddings(context)
+
+    def _room(self, tokens: int) -> Room:
+        embeddings = getattr(self.data, "arrays", {}).get("embeddings", ())
+        return Room(super()._room(tokens).passing, len(np.atleast_1d(embeddings)))
+
+    def _evict(self, context: Context) -> None:
+        scores, embeddings = self._scores(context), self._embeddings(context)
+        adapter = {
+            name: x for name, x in data_for(self, context.model).arrays.items() if name != "embeddings"
+        }
+        self._replay(context).append(embeddings, adapter)
+        context.position_shift += len(embeddings)
+        self._evict_lowest(context, scores, self.layerwise, added=len(embeddings))
