@@ -231,6 +231,8 @@ class OpCase:
     def test_wrong_place_is_named(self):
         self.require_gpu()
         arguments = self.draw(4)
+        if len(arrays_in(arguments)) == 1:
+            self.skipTest("a lone tensor is right in either place")
         for name, array in arrays_in(arguments).items():
             if self.params[name]["kind"] != "ignored" and not self.params[name]["may_stay_on_host"]:
                 with self.subTest(name):
