@@ -1,3 +1,4 @@
+import collections
 import contextlib
 
 import numpy as np
@@ -43,6 +44,19 @@ class DenseCache:
         self.packed[target] = self.packed[source]
         for head in np.ndindex(LAYERS, HEADS):
             self.tokens[(target, *head)] = self.tokens[(source, *head)]
+
+    def compact(self, layer, keep, slot=None):
+        for (row, head), _ in np.ndenumerate(np.zeros(keep.shape[:2])):
+            own = row + (slot or 0), layer, head
+            marks = np.append(keep[row, head], np.ones(LONGEST, bool))[: len(self.tokens[own])]
+            self.tokens[own], self.packed[own] = self.tokens[own][marks], marks[: self.packed[own]].sum()
+
+    def write_keys(self, slot, layer, keys):
+        for head in range(HEADS):
+            tokens, packed = self.tokens[slot, layer, head].copy(), self.packed[slot, layer, head]
+            tokens[:, 0] = keys[head, : len(tokens)]
+            tokens[:packed, 0] = paged.round_trip(tokens[:packed, 0])
+            self.tokens[slot, layer, head] = tokens
 
     def truncate(self, slot, lengths):
         self.packed[slot] = np.minimum(self.packed[slot], lengths)
@@ -115,6 +129,61 @@ class TestPagedCache(PlaceCase):
             for slot in range(SLOTS):
                 self.cache.release(slot)
             self.assertEqual((self.cache.free_blocks, self.cache.free_packed_blocks), (blocks, packed_blocks))
+
+    def test_random_compaction_of_shared_blocks_under_pressure(self):
+        for blocks, packed_blocks in ((70, 0), (60, 40)):
+            self.start(blocks, packed_blocks)
+            refused = collections.Counter()
+            for _ in range(250):
+                (slot, other), layer = self.rng.integers(SLOTS, size=2), self.rng.integers(LAYERS)
+                action = self.rng.choice(
+                    ["step", "fork", "one", "all", "keys", "release"], p=[0.35, 0.2, 0.15, 0.1, 0.15, 0.05]
+                )
+                keep = self.rng.random((SLOTS, HEADS, self.rng.choice([20, 300]))) < self.rng.choice(
+                    [0.6, 0.98]
+                )
+                keys = self.rng.standard_normal((HEADS, self.dense.lengths(slot)[layer].max(), SIZE)).astype(
+                    BFLOAT16
+                )
+                try:
+                    if action == "step":
+                        self.step(*self.rng.choice([0, 0, 3, 50], SLOTS))
+                    elif action == "keys":
+                        self.cache.write_keys(slot, layer, self.tensor(keys))
+                        self.dense.write_keys(slot, layer, keys)
+                    else:
+                        calls = {
+                            "fork": ("fork", slot, other),
+                            "release": ("truncate", slot, 0),
+                            "one": ("compact", layer, keep[:1], slot),
+                            "all": ("compact", layer, keep),
+                        }
+                        self.both(*calls[action])
+                except OutOfBlocksError:
+                    refused[action] += 1
+                self.assert_whole()
+            self.assertTrue(refused["keys"] and refused["one"] + refused["all"], refused)
+            for slot in range(SLOTS):
+                self.cache.release(slot)
+            self.assertEqual((self.cache.free_blocks, self.cache.free_packed_blocks), (blocks, packed_blocks))
+
+    def test_blocks_before_the_first_eviction_stay_shared(self):
+        self.start(30)
+        self.step(80, 0, 0, 0)
+        self.both("fork", 0, 1)
+        self.both("compact", 1, np.arange(80) != [[[50], [79]]], 1)
+        self.assertEqual(self.cache.free_blocks, 10 - 2)
+        self.assert_whole()
+
+    def test_a_step_of_one_layer_leaves_the_others(self):
+        self.start(99, 99)
+        inputs, positions = self.inputs(20)
+        tensors = [*map(self.tensor, (*inputs[1], positions)), *self.angles]
+        with self.cache.step([0, 20, 0, 0], layer=1):
+            self.assertRaisesRegex(ValueError, "'layer'", self.cache.attend, 0, *tensors)
+            self.cache.attend(1, *tensors)
+        self.assertEqual(self.cache.lengths(1).tolist(), [[0, 0], [20, 20]])
+        self.assertEqual(self.cache.bytes_held(1), self.cache.bytes_for([20, 20]))
 
     def test_evicting_from_one_head_frees_blocks_for_others(self):
         self.start(20)
@@ -205,6 +274,9 @@ class TestPagedCache(PlaceCase):
             (lambda: self.cache.read(0, 2), "'layer'"),
             (lambda: self.cache.truncate(0, [1, 2, 3]), "'lengths'"),
             (lambda: self.cache.truncate(0, -1), "'lengths'"),
+            (lambda: self.cache.compact(0, np.ones((1, HEADS, 9), bool)), r"'keep'.*\[4, 2, N\]"),
+            (lambda: self.cache.compact(0, np.ones((1, HEADS, 9)), 0), "'keep': expected dtype bool"),
+            (lambda: self.cache.write_keys(0, 0, odd), r"'keys'.*\[2, 10, 64\]"),
             (lambda: PagedCache(pool, odd, **sizes), "'value_cache'"),
             (lambda: PagedCache(odd, odd, **sizes), "power of two"),
             (lambda: PagedCache(ints, ints, **sizes), "dtype"),

@@ -173,12 +173,13 @@ struct MoveSurvivors {
 };
 
 void CompactOnGpu(const Device& device, const Compaction& job, const char* pool) {
-  constexpr int kMostStageBytes = 32 << 10;
+  // Small stages let more warps share a multiprocessor.
+  constexpr int kStageBytes = 8 << 10, kMostTokenBytes = 32 << 10;
   const int64_t bytes = job.parts[0].width + job.parts[1].width;
-  if (bytes > kMostStageBytes)
+  if (bytes > kMostTokenBytes)
     throw ArgumentError(pool, "at most 32 KiB for a token on a GPU", std::to_string(bytes));
   Tiles tiles{5};
-  while (bytes << tiles.shift > kMostStageBytes) --tiles.shift;
+  while (tiles.shift > 0 && bytes << tiles.shift > kStageBytes) --tiles.shift;
   tiles.count = Max(CeilDiv(Min(job.keep.width, job.tables.width * job.parts[0].rows), 1 << tiles.shift), 1);
   const Grid grid{job.all_heads() * tiles.count, 1, static_cast<int>(bytes << tiles.shift)};
   tiles.states = device.Scratch<Tiles::State>(grid.blocks).data;

@@ -103,7 +103,7 @@ PD_BUILD_STATIC_OP(qfilter_scores, QFilterScores)
 
 // An item is a run of one head's tokens. It sums their keys, each scaled to length 1.
 struct SumUnitKeys : ScoreJob {
-  static constexpr int kBatch = 8;
+  static constexpr int kBatch = 4;
   int run_tokens;
   Divisor runs;
   float* sums;

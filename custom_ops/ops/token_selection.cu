@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "press/held_row.cuh"
 #include "press/scores.h"
 #include "runtime/host.h"
 #include "select/order.h"
@@ -102,6 +103,31 @@ struct SelectInRow {
   }
 };
 
+struct SelectInShortHead {
+  static constexpr int kThreads = kRowThreads, kBlocksPerSm = kRowBlocksPerSm;
+  Selection op;
+  Cluster cluster;
+
+  FD_DEVICE void Run() const {
+    LetNextKernelLaunch();
+    const int row = cluster.index(), size = op.row_size(), first = FirstHeld(cluster);
+    const int length = Clamp(op.LengthOf(row), 0, size), count = Min(op.CountOf(row), length);
+    Order orders[kHeldPerThread];
+    FD_UNROLL
+    for (int own = 0; own < kHeldPerThread; ++own) {
+      const int token = first + own * kWarp;
+      const Order order = OrderOf(op.Limited(op.scores.data[row * size + Min(token, size - 1)]));
+      orders[own] = token < length ? order : 0;
+    }
+    const uint32_t taken = count == 0 ? 0 : LargestHeld(cluster, orders, count);
+    FD_UNROLL
+    for (int own = 0; own < kHeldPerThread; ++own) {
+      if (first + own * kWarp < size) op.keep.data[row * size + first + own * kWarp] = taken >> own & 1;
+    }
+    if (count > 0) cluster.AwaitReaders();
+  }
+};
+
 #endif
 
 void Selection::Run([[maybe_unused]] const Device& device) const {
@@ -112,6 +138,10 @@ void Selection::Run([[maybe_unused]] const Device& device) const {
   op.by_heads = Divisor(scores.rows);
 #ifdef __CUDACC__
   if (device.is_gpu()) {
+    const int blocks = CeilDiv(row_size(), kHeldPerBlock);
+    if (!budgets.given && blocks <= (device.traits().has_clusters ? kMaxCluster : 1)) {
+      return Launch(device, {rows() * blocks, blocks}, SelectInShortHead{op, {blocks}});
+    }
     const RowSplit split = RowSplit::For(device, rows(), int64_t{4} * row_size());
     if (budgets.given) return Launch(device, split.GridFor(rows()), SelectInRow<false>{op, split});
     return Launch(device, split.GridFor(rows()), SelectInRow<true>{op, split});

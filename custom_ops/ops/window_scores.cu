@@ -27,17 +27,22 @@ struct WindowScores::Smooth : WindowScores {
     constexpr int kOwn = kTileTokens / Team::kSize;
     const int item = tiles.Quotient(index), first = tiles.Remainder(index) * kTileTokens + team.rank();
     const int older = OlderTokensOf(item), reach = kernel_size / 2;
-    const int sources = across_heads ? heads() : 1,
-              first_source = across_heads ? item - by_heads.Remainder(item) : item;
+    const int sources = across_heads ? heads() : 1, first_source = item - by_heads.Remainder(item);
     float sums[kOwn] = {}, best = 0;
-    for (int source = first_source; source < first_source + sources; ++source) {
-      const int end = Min(OlderTokensOf(source), older);
-      for (int offset = -reach; offset <= reach; ++offset) {
-        FD_UNROLL
-        for (int i = 0; i < kOwn; ++i) {
-          const int token = first + i * Team::kSize + offset;
-          sums[i] += InRange(token, end) ? received[source * length + token] : 0;
-        }
+    const auto add = [&](int source, int end, int offset) {
+      FD_UNROLL
+      for (int i = 0; i < kOwn; ++i) {
+        const int token = first + i * Team::kSize + offset;
+        sums[i] += InRange(token, end) ? received[source * length + token] : 0;
+      }
+    };
+    for (int offset = -reach; offset <= reach; ++offset) {
+      if (!across_heads) add(item, older, offset);
+#ifdef __CUDA_ARCH__
+#pragma unroll 8
+#endif
+      for (int head = 0; head < (across_heads ? sources : 0); ++head) {
+        add(first_source + head, Min(OlderTokensOf(first_source + head), older), offset);
       }
     }
     FD_UNROLL
@@ -80,8 +85,9 @@ void WindowScores::Run(const Device& device) const {
   op.has_aligned_pools = PoolsAreAligned();
   op.has_aligned_queries = StartsAligned(q.data);
   op.scale = M_LOG2E / std::sqrt(head_size());
-  op.received = device.Scratch<float>(items() * (length + op.tiles)).data;
-  op.largest = op.received + items() * length;
+  op.received =
+      device.Scratch<float>(items() * length * (device.is_gpu() && StoresLogits(op) ? op.rows() : 1)).data;
+  op.largest = device.Scratch<float>(items() * op.tiles).data;
 #ifdef __CUDACC__
   if (device.is_gpu()) ReceiveOnGpu(device, op);
 #endif

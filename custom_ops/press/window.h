@@ -24,6 +24,12 @@ struct WindowJob : ScoreJob {
   }
 };
 
+// On a GPU, `received` has room for each row's logits if they take at most 1/32 of the cache's size.
+constexpr int kMostStoredRows = 4;
+inline bool StoresLogits(const WindowJob& job) {
+  return job.rows() <= Min(job.head_size() / 32, int{kMostStoredRows});
+}
+
 void ReceiveOnHost(const WindowJob& job);
 void ReceiveOnGpu(const Device& device, const WindowJob& job);
 

@@ -1,5 +1,6 @@
 // Window attention on the GPU, in two passes over the keys: one for each row's softmax denominator, and one
-// that sums the weights of each token. Neither stores the weights.
+// that sums the weights of each token. Only a few rows' logits are ever stored, which then saves the second
+// pass.
 //
 // A block takes a share of one head's keys. Each warp holds 32 rows, and with fewer than 256 rows the warps
 // split each step's chunks instead.
@@ -7,13 +8,12 @@
 
 #include "attention/chunks.cuh"
 #include "press/window.h"
-#include "runtime/team.h"
 
 namespace fd {
 namespace {
 
 constexpr int kWarps = 8, kWarpRows = 32, kBlockRows = kWarps * kWarpRows;
-constexpr int kStepChunks = 8, kStepTokens = kStepChunks * kChunkTokens, kStageBytes = 64 << 10;
+constexpr int kStepChunks = 8, kStepTokens = kStepChunks * kChunkTokens;
 constexpr float kNoLogit = -1e30f;
 
 // A softmax's denominator is sum * 2^largest.
@@ -25,15 +25,33 @@ struct alignas(8) Denominator {
     sum = fmaf(sum, PowerOfTwo(largest - next), other.sum * PowerOfTwo(other.largest - next));
     largest = next;
   }
+  template <int kLanes>
+  FD_DEVICE void AddLanes() {
+    FD_UNROLL
+    for (int gap = 1; gap < kLanes; gap *= 2) {
+      Add({__shfl_xor_sync(kAllLanes, largest, gap), __shfl_xor_sync(kAllLanes, sum, gap)});
+    }
+  }
+  // The largest logit, and what a weight of 1 adds to the mean over the rows.
+  FD_DEVICE float2 Factors(int rows) const { return {largest, 1 / (sum * rows)}; }
 };
 
-template <typename T, int kSize>
-struct WindowPass {
-  static constexpr int kThreads = kWarps * kWarp, kBlocksPerSm = 2, kGroups = kSize / kGroupChannels;
-  using Queries = uint32_t[2][kSize / 16][4];
+struct WindowPlan {
   WindowJob job;
   Divisor splits, row_warps;
   Denominator* partials;  // [item][split][row]
+  bool stores_logits;
+
+  // Row 0 is in `received`.
+  FD_DEVICE float* LogitsOf(int item, int row) const {
+    return job.received + (row * job.items() + item) * job.length;
+  }
+};
+
+template <typename T, int kSize>
+struct WindowPass : WindowPlan {
+  static constexpr int kThreads = kWarps * kWarp, kBlocksPerSm = 2, kGroups = kSize / kGroupChannels;
+  using Queries = uint32_t[2][kSize / 16][4];
 
   FD_DEVICE int item() const { return splits.Quotient(blockIdx.x); }
   FD_DEVICE int row_warp() const { return row_warps.Remainder(threadIdx.x / kWarp); }
@@ -52,7 +70,7 @@ struct WindowPass {
 
   // Streams the block's share of the head's first `tokens`. `use(kind of chunk, chunks, first, end)` gets a
   // step, its first token, and the end of its pool's tokens.
-  template <typename OnStart, typename Use>
+  template <int kStageBytes, typename OnStart, typename Use>
   FD_DEVICE void Stream(const StoredHead& head, int tokens, const OnStart& on_start, const Use& use) const {
     const int packed = Min(head.packed.length, tokens), plain = tokens - packed;
     const int packed_steps = StepsFor(packed, kStepChunks),
@@ -71,6 +89,7 @@ struct WindowPass {
 
 template <typename T, int kSize>
 struct FindDenominators : WindowPass<T, kSize> {
+  static constexpr int kStageBytes = 96 << 10;
   using Pass = WindowPass<T, kSize>;
   using Pass::job;
 
@@ -85,6 +104,7 @@ struct FindDenominators : WindowPass<T, kSize> {
     typename Pass::Queries queries;
     Denominator own[4];
     const int tokens = head.length(), lane = threadIdx.x % kWarp;
+    float* const stored = this->LogitsOf(this->item(), lane / 4);
     const auto use = [&](auto kind, const char* chunks, int first, int end) {
       using Chunk = decltype(kind);
 #pragma unroll 1
@@ -116,6 +136,13 @@ struct FindDenominators : WindowPass<T, kSize> {
             }
           }
         }
+        if (this->stores_logits && lane / 4 < job.rows()) {
+          FD_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            const int at = token + lane % 4 * 2 + i / 2 * 8 + i % 2;
+            if (at < end) stored[at] = logit(0, i);
+          }
+        }
         FD_UNROLL
         for (int row = 0; row < 4; ++row) {
           const float best = fmaxf(fmaxf(logit(row, 0), logit(row, 1)), fmaxf(logit(row, 2), logit(row, 3)));
@@ -126,16 +153,12 @@ struct FindDenominators : WindowPass<T, kSize> {
         }
       }
     };
-    this->Stream(head, tokens, [&] { this->LoadQueries(first_row, queries); }, use);
+    this->template Stream<kStageBytes>(head, tokens, [&] { this->LoadQueries(first_row, queries); }, use);
 
     Denominator* const of_warps = reinterpret_cast<Denominator*>(DynamicShared());
     FD_UNROLL
     for (int row = 0; row < 4; ++row) {
-      FD_UNROLL
-      for (int gap = 1; gap < 4; gap *= 2) {
-        own[row].Add({__shfl_xor_sync(kAllLanes, own[row].largest, gap),
-                      __shfl_xor_sync(kAllLanes, own[row].sum, gap)});
-      }
+      own[row].template AddLanes<4>();
       if (lane % 4 == 0) of_warps[threadIdx.x / kWarp * kWarpRows + lane / 4 + 8 * row] = own[row];
     }
     __syncthreads();
@@ -151,6 +174,7 @@ struct FindDenominators : WindowPass<T, kSize> {
 // The keys are the product's left side here, so that a lane holds several rows of the same token.
 template <typename T, int kSize>
 struct SumWeights : WindowPass<T, kSize> {
+  static constexpr int kStageBytes = 64 << 10;
   using Pass = WindowPass<T, kSize>;
   using Pass::job;
 
@@ -172,13 +196,12 @@ struct SumWeights : WindowPass<T, kSize> {
   }
 
   FD_DEVICE void Sum(const StoredHead& head, int first_row) const {
-    __shared__ float2 factors[kBlockRows];  // The largest logit, and the share of a weight of 1.
+    __shared__ float2 factors[kBlockRows];
     __shared__ float of_warps[kWarps][kStepTokens];
     typename Pass::Queries queries;
     const int lane = threadIdx.x % kWarp, row_warp = this->row_warp();
     const auto on_start = [&] {
-      const Denominator total = DenominatorOf(first_row + threadIdx.x);
-      factors[threadIdx.x] = {total.largest, 1 / (total.sum * job.rows())};
+      factors[threadIdx.x] = DenominatorOf(first_row + threadIdx.x).Factors(job.rows());
       this->LoadQueries(first_row, queries);
     };
     const auto use = [&](auto kind, const char* chunks, int first, int end) {
@@ -211,7 +234,8 @@ struct SumWeights : WindowPass<T, kSize> {
         }
         FD_UNROLL
         for (int half = 0; half < 2; ++half) {
-          const float sum = LaneTeam<4>{}.Reduce(sums[half]);
+          float sum = sums[half] + __shfl_xor_sync(kAllLanes, sums[half], 1);
+          sum += __shfl_xor_sync(kAllLanes, sum, 2);
           if (lane % 4 == 0) of_warps[row_warp][chunk * kChunkTokens + 8 * half + lane / 4] = sum;
         }
       }
@@ -223,7 +247,50 @@ struct SumWeights : WindowPass<T, kSize> {
         received = sum;
       }
     };
-    this->Stream(head, head.length() - job.window(), on_start, use);
+    this->template Stream<kStageBytes>(head, head.length() - job.window(), on_start, use);
+  }
+};
+
+// The second pass over stored logits. A block takes one tile of a head, and a warp finds each row's
+// denominator.
+struct SumStoredWeights : WindowPlan {
+  static constexpr int kThreads = 256, kBlocksPerSm = 4, kPerThread = 4, kTileTokens = kThreads * kPerThread;
+  Divisor tiles;
+
+  FD_DEVICE void Run() const {
+    LetNextKernelLaunch();
+    __shared__ float2 factors[kMostStoredRows];
+    const int item = tiles.Quotient(blockIdx.x), older = job.HeadAt(item).length() - job.window();
+    const int first = tiles.Remainder(blockIdx.x) * kTileTokens + threadIdx.x;
+    if (older <= 0) return;
+    float logits[kMostStoredRows][kPerThread];
+    FD_UNROLL
+    for (int row = 0; row < kMostStoredRows; ++row) {
+      const float* const stored = LogitsOf(item, row) + first;
+      FD_UNROLL
+      for (int i = 0; i < kPerThread; ++i) {
+        logits[row][i] = row < job.rows() && first + i * kThreads < older ? stored[i * kThreads] : 0;
+      }
+    }
+    if (const int row = threadIdx.x / kWarp; row < job.rows()) {
+      Denominator total;
+#pragma unroll 2
+      for (int split = threadIdx.x % kWarp; split < splits; split += kWarp) {
+        total.Add(partials[(int64_t{item} * splits + split) * job.rows() + row]);
+      }
+      total.AddLanes<kWarp>();
+      if (threadIdx.x % kWarp == 0) factors[row] = total.Factors(job.rows());
+    }
+    __syncthreads();
+    FD_UNROLL
+    for (int i = 0; i < kPerThread; ++i) {
+      float sum = 0;
+      FD_UNROLL
+      for (int row = 0; row < kMostStoredRows; ++row) {
+        if (row < job.rows()) sum += PowerOfTwo(logits[row][i] * job.scale - factors[row].x) * factors[row].y;
+      }
+      if (first + i * kThreads < older) LogitsOf(item, 0)[first + i * kThreads] = sum;
+    }
   }
 };
 
@@ -237,11 +304,15 @@ void Receive(const Device& device, const WindowJob& job) {
   const int64_t splits = Clamp(filling > 1 ? filling : CeilDiv(steps, kMostSteps), 1, steps);
   int row_warps = 1;
   while (row_warps < kWarps && row_warps * kWarpRows < job.rows()) row_warps *= 2;
-  const Grid grid{job.items() * splits, 1, kStageBytes};
-  const Pass pass{job, Divisor(splits), Divisor(row_warps),
-                  device.Scratch<Denominator>(grid.blocks * job.rows()).data};
-  Launch(device, grid, FindDenominators<T, kSize>{pass});
-  Launch(device, grid, SumWeights<T, kSize>{pass});
+  const int64_t blocks = job.items() * splits;
+  const WindowPlan plan{job, Divisor(splits), Divisor(row_warps),
+                        device.Scratch<Denominator>(blocks * job.rows()).data, StoresLogits(job)};
+  Launch(device, {blocks, 1, FindDenominators<T, kSize>::kStageBytes}, FindDenominators<T, kSize>{{plan}});
+  if (plan.stores_logits) {
+    const Divisor tiles(CeilDiv(job.length, SumStoredWeights::kTileTokens));
+    return Launch(device, {job.items() * tiles}, SumStoredWeights{plan, tiles});
+  }
+  Launch(device, {blocks, 1, SumWeights<T, kSize>::kStageBytes}, SumWeights<T, kSize>{{plan}});
 }
 
 }  // namespace

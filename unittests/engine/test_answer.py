@@ -1,56 +1,12 @@
 import numpy as np
 
 from fastdeploy_ops.engine import LLM
-from unittests import paged
 from unittests.engine import tiny_models as tiny
 from unittests.engine.case import EngineCase
+from unittests.engine.numpy_model import NumpyQwen3
 
 CONTEXT = "".join(map(chr, np.random.default_rng(0).integers(97, 123, 200))) + " "
 QUESTIONS = ["Why?", "", "How " * 40, "Why?"]
-
-
-class NumpyQwen3:
-    """The tiny model on a dense cache, which rounds to 4 bits where the quantized cache should."""
-
-    def __init__(self, quantized):
-        self.weights = {
-            k: v.astype("float32") for k, v in tiny.weights_of(tiny.COMMON | tiny.CONFIGS["qwen3"]).items()
-        }
-        self.cache, self.packed, self.quantized = np.zeros((2, 2, 0, 2, 64), "float32"), 0, quantized
-
-    def norm(self, x, name):
-        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * self.weights[f"model.{name}.weight"]
-
-    def project(self, x, name):
-        return x @ self.weights[f"model.{name}_proj.weight"].T
-
-    def feed(self, tokens):
-        x, before = self.weights["model.embed_tokens.weight"][tokens], self.cache.shape[2]
-        angles = (before + np.arange(len(tokens)))[:, None] * 5e4 ** (-np.arange(32) / 32)
-        self.cache = np.pad(self.cache, [(0, 0), (0, 0), (0, len(tokens)), (0, 0), (0, 0)])
-        for index, (keys, values) in enumerate(self.cache):
-            layer = f"layers.{index}"
-            normed = self.norm(x, f"{layer}.input_layernorm")
-            q, k, v = (self.project(normed, f"{layer}.self_attn.{n}").reshape(len(x), -1, 64) for n in "qkv")
-            q, k = self.norm(q, f"{layer}.self_attn.q_norm"), self.norm(k, f"{layer}.self_attn.k_norm")
-            q, k = (paged.rotate(heads, np.cos(angles), np.sin(angles)) for heads in (q, k))
-            keys[before:], values[before:] = k, v
-            out = [paged.attend(q[:, 2 * h : 2 * h + 2], keys[:, h], values[:, h], before) for h in range(2)]
-            x = x + self.project(np.hstack(out).reshape(len(x), -1), f"{layer}.self_attn.o")
-            normed = self.norm(x, f"{layer}.post_attention_layernorm")
-            gate, up = (self.project(normed, f"{layer}.mlp.{name}") for name in ("gate", "up"))
-            x = x + self.project(gate / (1 + np.exp(-gate)) * up, f"{layer}.mlp.down")
-        if self.quantized and (before == 0 or before - self.packed >= 127):
-            self.cache[:, :, self.packed :] = paged.round_trip(self.cache[:, :, self.packed :])
-            self.packed = self.cache.shape[2]
-        return int((self.weights["lm_head.weight"] @ self.norm(x[-1], "norm")).argmax())
-
-    def answer(self, opening, question, count):
-        self.feed([tiny.BEGIN, *opening.encode()])
-        tokens = [self.feed(list(question.encode()))]
-        while len(tokens) < count and tokens[-1] != tiny.END:
-            tokens.append(self.feed(tokens[-1:]))
-        return bytes(token for token in tokens if token < 256).decode(errors="replace")
 
 
 class TestAnswer(EngineCase):

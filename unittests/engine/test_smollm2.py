@@ -1,10 +1,21 @@
 """A real model against Transformers' recorded outputs. The first run downloads 270 MB."""
 
+import collections
 import json
 import unittest
+from functools import partial
+from unittest import mock
 
+import numpy as np
+import paddle
+
+from fastdeploy_ops import paged_attention
+from fastdeploy_ops._needle import prompts
 from fastdeploy_ops.engine import LLM, CheckpointError
+from fastdeploy_ops.presses import Layer, RestoreKVPress
+from unittests import paged
 from unittests.engine.case import FIXTURES, EngineCase
+from unittests.presses import default_presses, set_ratio, stand_in_data
 
 RECORDED = json.loads((FIXTURES / "transformers_smollm2.json").read_bytes())
 CASES = RECORDED["generate"]
@@ -46,6 +57,66 @@ class TestSmolLM2(EngineCase):
         arguments = RECORDED["answer"]["arguments"] | {"max_new_tokens": RECORDED["new_tokens"]}
         self.assertEqual(self.llm.answer(**arguments)["answers"], RECORDED["answer"]["answers"])
         self.assertIn("4417", self.llm.answer(**arguments, cache="quantized")["answers"][0])
+
+    def check_presses(self, cache):
+        """kvpress's own test. This model often misses the needle, so only certainties are asserted."""
+        prompt = prompts.generated(0, 520, 0, lambda text: len(self.llm.encode(text)) + 32)
+        presses, evict, errors = default_presses(stand_in_data(30, 9, 3, 64, 576)), Layer.evict, []
+        ask = partial(
+            self.llm.compare,
+            prompt.context,
+            question=prompt.question,
+            answer_prefix=prompt.answer_prefix,
+            cache=cache,
+            max_new_tokens=9,
+        )
+        settable = [press for press in presses if set_ratio(press, 0)]
+        plain, *results = ask([None, *settable])
+        self.assertEqual(results, [plain] * 22)
+
+        def evict_and_attend(layer, keep):
+            keys, values, marks = layer.keys.numpy(), layer.values.numpy(), np.asarray(keep)
+            evict(layer, keep)
+            q, cached = (
+                np.random.default_rng(0).standard_normal((1, 3, 3, 64), np.float32),
+                dict(layer.arguments),
+            )
+            del cached["length"]
+            # The query takes the place of the last token at full precision, if there is one.
+            lens = cached["cache_lens"].numpy()
+            cached |= {
+                "cache_lens": paddle.to_tensor((lens - 1).clip(0)),
+                "block_tables": cached["block_tables"][:, :, : 99 * bool(lens.any())],
+            }
+            out = paged_attention(
+                paddle.to_tensor(q.reshape(1, -1)), paddle.to_tensor([0, 1], "int32"), **cached
+            )
+            for head, got in enumerate(out.numpy().reshape(3, 3, 64)):
+                masked = (np.delete(dense[head], np.flatnonzero(~marks[head]), 0) for dense in (keys, values))
+                errors.append(abs(got - paged.attend(q[:, head], *masked, 9999)[0]).max() / abs(values).max())
+            blocks[layer.context.slot] += (-(-layer.lengths // 64)).sum() - 3 * -(-marks.shape[1] // 64)
+
+        for press in settable:
+            press.compression_ratio = 0.1
+        blocks = collections.Counter()
+        with mock.patch.object(Layer, "evict", evict_and_attend):
+            results = ask(presses)
+        self.assertTrue(len(errors) > 22 * 90 and max(errors) < 1e-4, max(errors))
+        block_bytes = 64 * 64 * (8 if cache == "dynamic" else 1.25)
+        for slot, (press, result) in enumerate(zip(presses, results, strict=True)):
+            with self.subTest(type(press)):
+                freed = result["cache_bytes_before"] - result["cache_bytes_after"]
+                if not (
+                    cache == "quantized" and isinstance(press, RestoreKVPress)
+                ):  # Its own tokens are not packed.
+                    self.assertEqual(freed, -blocks[slot] * block_bytes)
+                    self.assertTrue(freed > 0 or press not in settable)
+
+    def test_every_press_on_the_plain_cache(self):
+        self.check_presses("dynamic")
+
+    def test_every_press_on_the_4_bit_cache(self):
+        self.check_presses("quantized")
 
     def test_examples_in_the_docs_run(self):
         self.run_examples(with_engine=True)
