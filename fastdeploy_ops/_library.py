@@ -31,7 +31,8 @@ def declarations() -> dict[str, dict[str, Any]]:
     return {declaration["entry"]: declaration for declaration in library().describe()}
 
 
-def _find() -> Path:
+@functools.cache
+def library_path() -> Path:
     if prebuilt := os.environ.get("FASTDEPLOY_OPS_LIBRARY"):
         path = Path(prebuilt).expanduser().absolute()
         path = path / LIBRARY_NAME if path.is_dir() else path
@@ -42,7 +43,7 @@ def _find() -> Path:
 
 @functools.cache
 def _load() -> ModuleType:
-    path = str(_find())
+    path = str(library_path())
     loader = ExtensionFileLoader(MODULE_NAME, path)
     spec = importlib.util.spec_from_loader(MODULE_NAME, loader)
     assert spec is not None

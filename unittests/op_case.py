@@ -7,6 +7,8 @@ the op, on the arguments of the example that the form takes.
 
 import contextlib
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -14,19 +16,14 @@ import paddle
 import fastdeploy_ops
 from fastdeploy_ops._dispatch import registered_arguments
 from fastdeploy_ops._library import declarations
-from unittests.places import FLOAT_DTYPES, OnHost, assert_same_bits, to_numpy
-
-GUARD = 64
+from unittests.declared import spoil
+from unittests.places import OnHost, arrays_in, assert_same_bits, to_numpy
 
 
 def as_list(returned):
     if returned is None:
         return []
     return list(returned) if isinstance(returned, list | tuple) else [returned]
-
-
-def arrays_in(arguments):
-    return {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
 
 
 def call_op(name, arguments):
@@ -88,24 +85,6 @@ class OpCase:
         arguments = self.taken(arguments)
         tensors = tensors or self.tensors(arguments)
         return self.assert_outcome(arguments, tensors, self.op(**tensors))
-
-    def guarded(self, arguments, shift=0):
-        """Place each tensor inside a larger buffer. Returns them and a check that the rest is unchanged."""
-        tensors, buffers = dict(arguments), {}
-        for name, array in arrays_in(arguments).items():
-            start = GUARD + shift
-            padded = np.ones_like(array, shape=start + array.size + GUARD)
-            padded[start:-GUARD] = array.ravel()
-            buffers[name] = self.tensor(padded)
-            tensors[name] = buffers[name][start : start + array.size].reshape(array.shape)
-
-        def assert_guards_intact():
-            for name, buffer in buffers.items():
-                after = to_numpy(buffer)
-                self.assertTrue((after[: GUARD + shift] == 1).all() and (after[-GUARD:] == 1).all(), name)
-                assert_same_bits(after[GUARD + shift : -GUARD], to_numpy(tensors[name]).ravel(), name)
-
-        return tensors, assert_guards_intact
 
     def strided(self, array):
         return self.tensor(array.repeat(2, axis=-1))[..., ::2]
@@ -173,32 +152,12 @@ class OpCase:
             arguments = self.draw(int(self.rng.integers(1, 40)))
             for name, array in arrays_in(arguments).items():
                 if self.params[name]["kind"] != "cell" and array.dtype != bool and self.rng.random() < 0.5:
-                    self.spoil(array)
+                    spoil(self.rng, array)
             tensors, assert_guards_intact = self.guarded(arguments)
             with contextlib.suppress(*[ValueError] * self.refuses_some_contents):
                 self.op(**tensors)
                 self.op(**self.tensors(arguments))  # Without guards, so that a sanitizer sees stray reads.
             assert_guards_intact()
-
-    def spoil(self, array):
-        if array.dtype in FLOAT_DTYPES:
-            values = [np.nan, np.inf, -np.inf, -1, 0, 60000]
-        else:
-            limits = np.iinfo(array.dtype)
-            values = [
-                limits.min,
-                limits.min + 1,
-                -1000,
-                -2,
-                -1,
-                0,
-                1000,
-                2**31 - 1,
-                limits.max - 1,
-                limits.max,
-            ]
-        chosen = self.rng.random(array.shape) < self.rng.choice([0.1, 1])
-        array[chosen] = self.rng.choice(np.array(values, array.dtype), chosen.sum())
 
     def test_wrong_dtype_rank_or_type_is_named(self):
         arguments = self.draw(4)
@@ -302,3 +261,23 @@ class OpCase:
             returned = self.op(**tensors)
         stream.synchronize()
         self.assert_outcome(arguments, tensors, returned)
+
+    def test_two_threads_on_two_streams(self):
+        # Paddle's current stream is shared by all threads, so they take turns to queue their work.
+        turn = threading.Lock() if self.on_gpu else contextlib.nullcontext()
+
+        def run(calls):
+            stream, outcomes = paddle.device.Stream() if self.on_gpu else None, []
+            for _, tensors in calls:
+                with turn, paddle.device.stream_guard(stream) if stream else contextlib.nullcontext():
+                    outcomes.append(self.op(**tensors))
+            if stream:
+                stream.synchronize()
+            return outcomes
+
+        work = [[(own, self.tensors(own)) for own in map(self.draw, (3, 8, 5))] for _ in range(2)]
+        with ThreadPoolExecutor(2) as threads:
+            results = list(threads.map(run, work))
+        for calls, outcomes in zip(work, results, strict=True):
+            for (arguments, tensors), returned in zip(calls, outcomes, strict=True):
+                self.assert_outcome(arguments, tensors, returned)

@@ -12,6 +12,7 @@ import paddle
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+GUARD = 64
 FLOAT_DTYPES = (np.dtype("float32"), np.dtype("float16"), BFLOAT16)
 
 
@@ -41,6 +42,10 @@ def flags(values):
 
 def offsets(counts):
     return i32([0, *np.cumsum(counts)])
+
+
+def arrays_in(arguments):
+    return {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
 
 
 def to_numpy(tensor):
@@ -108,3 +113,21 @@ class PlaceCase(unittest.TestCase):
             name: self.tensor(value) if isinstance(value, np.ndarray) else value
             for name, value in arguments.items()
         }
+
+    def guarded(self, arguments, shift=0):
+        """Place each tensor inside a larger buffer. Returns them and a check that the rest is unchanged."""
+        tensors, buffers = dict(arguments), {}
+        for name, array in arrays_in(arguments).items():
+            start = GUARD + shift
+            padded = np.ones_like(array, shape=start + array.size + GUARD)
+            padded[start:-GUARD] = array.ravel()
+            buffers[name] = self.tensor(padded)
+            tensors[name] = buffers[name][start : start + array.size].reshape(array.shape)
+
+        def assert_guards_intact():
+            for name, buffer in buffers.items():
+                after = to_numpy(buffer)
+                self.assertTrue((after[: GUARD + shift] == 1).all() and (after[-GUARD:] == 1).all(), name)
+                assert_same_bits(after[GUARD + shift : -GUARD], to_numpy(tensors[name]).ravel(), name)
+
+        return tensors, assert_guards_intact

@@ -1,10 +1,10 @@
 import importlib
 import inspect
-import re
 import subprocess
 
 import fastdeploy_ops
 from fastdeploy_ops._library import declarations, library
+from unittests.declared import is_queue_op
 from unittests.op_case import OpCase
 from unittests.processes import ROOT, ProcessCase
 
@@ -40,9 +40,7 @@ class TestPackage(ProcessCase):
             cases += case.__subclasses__()
             tested |= {case.entry()} if case.__name__.startswith("Test") else set()
         # The queue's ops have no tensor results to compare. test_output.py covers them.
-        self.assertEqual(
-            tested, {name for name in declarations() if not re.search("(save|get)_output($|_dyn|__)", name)}
-        )
+        self.assertEqual(tested, {name for name, form in declarations().items() if not is_queue_op(form)})
 
     def test_only_the_module_entry_is_exported(self):
         symbols = subprocess.check_output(["nm", "-D", "--defined-only", library().__file__], text=True)

@@ -117,6 +117,12 @@ std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments&
 
 }  // namespace
 
+bool IsCapturing(const paddle::Tensor& tensor) {
+  Arguments arguments{};
+  arguments[0].tensor = &tensor;
+  return PaddleDevice(tensor.place(), arguments).IsCapturing();
+}
+
 std::vector<paddle::Tensor> Call(const Declaration& op, const Arguments& arguments) {
   try {
     return Run(op, arguments);

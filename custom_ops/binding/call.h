@@ -7,4 +7,7 @@ namespace fd {
 // Checks the arguments, allocates the results and runs the op. Both entry points come here.
 std::vector<paddle::Tensor> Call(const Declaration& op, const Arguments& arguments);
 
+// Whether the current stream of the tensor's GPU is being captured in a graph.
+bool IsCapturing(const paddle::Tensor& tensor);
+
 }  // namespace fd

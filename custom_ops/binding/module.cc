@@ -158,6 +158,7 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
   module.def("describe", fd::DescribeOps);
   module.def("thread_limit", fd::ThreadLimit);
   module.def("share_threads_with_paddle", fd::ShareThreadsWithPaddle);
+  module.def("is_capturing", fd::IsCapturing);
   static std::deque<PyMethodDef> methods;
   for (const fd::Declaration& op : fd::Declarations()) {
     const py::int_ index(methods.size());

@@ -26,7 +26,7 @@ class Recipe:
 
 def write_recipe(target: Target, folder: Path) -> Recipe:
     """Write the translation units into `folder`, and return how to compile them."""
-    units = {"stamp.cc": stamp_source()}
+    units = {"stamp.cc": stamp_source(target)}
     for source in compiled_files():
         # Builders pick the compiler by suffix. A unit that includes the source lets `.cu` compile as C++.
         relative = source.relative_to(SOURCE_ROOT)

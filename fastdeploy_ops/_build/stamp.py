@@ -7,10 +7,12 @@ import re
 import struct
 import sys
 from pathlib import Path
+from typing import Any
 
 import paddle
 
 from fastdeploy_ops._build.sources import SOURCE_ROOT, all_files
+from fastdeploy_ops._build.target import Target, local_architectures, runs_on
 from fastdeploy_ops._errors import BuildError
 
 _MARKER = "fastdeploy-ops stamp v1 "
@@ -28,12 +30,14 @@ def expected_stamp() -> dict[str, str]:
     }
 
 
-def stamp_source() -> str:
-    literal = json.dumps(_MARKER + json.dumps(expected_stamp()))
+def stamp_source(target: Target) -> str:
+    built = {"architectures": target.architectures, "compilers": target.compiler_names()}
+    literal = json.dumps(_MARKER + json.dumps(expected_stamp() | built))
     return f"__attribute__((used)) static const char kStamp[] = {literal};\n"
 
 
-def check_stamp(library: Path) -> None:
+def check_stamp(library: Path) -> dict[str, Any]:
+    """Return the stamp of a library that fits."""
     rebuild = "Build it again with `python setup_ops.py`."
     try:
         image = library.read_bytes()
@@ -42,11 +46,24 @@ def check_stamp(library: Path) -> None:
     found = re.search(re.escape(_MARKER.encode()) + rb"(\{[ -~]*\})\0", image)
     if not found or not _is_whole_elf(image):
         raise BuildError(f"{library} is damaged, or is not a fastdeploy-ops library. {rebuild}")
-    stamp = json.loads(found[1])
+    stamp: dict[str, Any] = json.loads(found[1])
     for name, expected in expected_stamp().items():
         if stamp.get(name) != expected:
             raise BuildError(
                 f"{library} was built for {name} {stamp.get(name)}, but this install has {expected}. {rebuild}"
+            )
+    return stamp
+
+
+def check_architectures(library: Path) -> None:
+    """Refuse a library that has no code for one of this machine's GPUs."""
+    built = check_stamp(library)["architectures"]
+    for gpu in local_architectures():
+        if not runs_on(built, gpu):
+            made_for = " and ".join(f"sm_{name}" for name in built) or "the CPU alone"
+            raise BuildError(
+                f"{library} was built for {made_for}, but this machine has an sm_{gpu} GPU. "
+                f"Build it again with `FD_BUILDING_ARCS='[{gpu}]' python setup_ops.py`."
             )
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sysconfig
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,10 @@ class Target:
     def compiler_versions(self) -> list[str]:
         return [_output(compiler, "--version") for compiler in (self.cxx, self.nvcc) if compiler]
 
+    def compiler_names(self) -> list[str]:
+        """The line of each version text that has its number."""
+        return [next(iter(re.findall(r".*\d\.\d.*", text)), "unknown") for text in self.compiler_versions()]
+
 
 def find_target(force_cuda: bool = False) -> Target:
     """Choose CUDA if Paddle has it (or `force_cuda` is set) and an architecture is named or present."""
@@ -43,7 +48,7 @@ def find_target(force_cuda: bool = False) -> Target:
         )
     if not (force_cuda or paddle.is_compiled_with_cuda()):
         return Target(cxx)
-    architectures = {*parse_architectures(os.environ.get("FD_BUILDING_ARCS", "")), *_local_architectures()}
+    architectures = {*parse_architectures(os.environ.get("FD_BUILDING_ARCS", "")), *local_architectures()}
     if architectures:
         return Target(cxx, _find_nvcc(), tuple(sorted(architectures, key=lambda name: (_number(name), name))))
     if force_cuda:
@@ -63,11 +68,22 @@ def parse_architectures(text: str) -> list[str]:
     return names
 
 
+def runs_on(built: Sequence[str], gpu: str) -> bool:
+    """Machine code serves its own generation. The newest architecture's PTX serves later ones too."""
+
+    def serves(name: str) -> bool:
+        if name.endswith("a") or _number(name) > int(gpu):
+            return _number(name) == int(gpu)
+        return _number(name) // 10 == int(gpu) // 10 or (name == built[-1] and name.isdecimal())
+
+    return any(map(serves, built))
+
+
 def _number(architecture: str) -> int:
     return int(architecture.rstrip("af"))
 
 
-def _local_architectures() -> list[str]:
+def local_architectures() -> list[str]:
     gpus = range(paddle.device.cuda.device_count()) if paddle.is_compiled_with_cuda() else ()
     names = ("{}{}".format(*paddle.device.cuda.get_device_capability(gpu)) for gpu in gpus)
     return [name for name in names if _number(name) >= OLDEST_ARCHITECTURE]
