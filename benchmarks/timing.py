@@ -63,3 +63,13 @@ def bandwidth() -> float:
     """Bytes a microsecond, read plus written, of a copy far larger than any cache."""
     size = 1 << 29
     return 2 * size / eager(copier(size))
+
+
+def extra_bytes(call: Call) -> int:
+    """The most GPU memory that a call allocates. Paddle 2 cannot reset its peak, so ballast fills it."""
+    memory = paddle.device.cuda
+    ballast = paddle.empty([memory.max_memory_allocated() - memory.memory_allocated() + 1], "uint8")
+    before = memory.memory_allocated()
+    call()
+    del ballast
+    return int(memory.max_memory_allocated() - before)

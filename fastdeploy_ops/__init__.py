@@ -15,12 +15,13 @@ if "paddle" not in _sys.modules:
     _import_module("numpy.random")
 
 from fastdeploy_ops import _ops
-from fastdeploy_ops._drop_in import install as install
+from fastdeploy_ops._drop_in.install import install as install
+from fastdeploy_ops._drop_in.shadow import shadow_report as shadow_report
 from fastdeploy_ops._errors import BuildError as BuildError
 from fastdeploy_ops._forms import set_upstream_version as set_upstream_version
 from fastdeploy_ops._ops import *  # noqa: F403
 from fastdeploy_ops._ops import SampleResult as SampleResult
 from fastdeploy_ops._ops import VerifyResult as VerifyResult
 
-__all__ = ["BuildError", "SampleResult", "VerifyResult", "install", "set_upstream_version"]
+__all__ = ["BuildError", "SampleResult", "VerifyResult", "install", "set_upstream_version", "shadow_report"]
 __all__ += _ops.__all__

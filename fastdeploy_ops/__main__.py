@@ -9,6 +9,7 @@ from pathlib import Path
 from fastdeploy_ops import BuildError, install
 from fastdeploy_ops._commands import calibrate, generate, needle
 from fastdeploy_ops._commands.demo import run_demo
+from fastdeploy_ops._commands.doctor import run_doctor
 from fastdeploy_ops._commands.shared import positive
 from fastdeploy_ops._library import library
 
@@ -41,6 +42,7 @@ def main(words: list[str]) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (module, summary) in _WITH_A_MODEL.items():
         module.add_arguments(commands.add_parser(name, help=summary))
+    commands.add_parser("doctor", help="check the install, and show what would be swapped into FastDeploy")
     demo = commands.add_parser("demo", help="check and time one speculative step")
     demo.add_argument("--batch", type=positive, default=32, help="slots in the step (default: 32)")
     demo.add_argument("--vocab", type=positive, default=151_936, help="vocabulary size (default: 151936)")
@@ -60,6 +62,8 @@ def main(words: list[str]) -> None:
             sys.exit(str(error))
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
+    elif options.command == "doctor":
+        sys.exit(0 if run_doctor() else 1)
     else:
         sys.exit(0 if run_demo(options.batch, options.vocab) else 1)
 

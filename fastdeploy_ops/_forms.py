@@ -35,8 +35,13 @@ def _checked(source: str, version: str) -> str:
     return version
 
 
+def explicit_version() -> str | None:
+    given = os.environ.get(_VARIABLE)
+    return _chosen or (_checked(_VARIABLE, given) if given else None)
+
+
 def _version() -> str:
-    return _chosen or _checked(_VARIABLE, os.environ.get(_VARIABLE) or "2.3")
+    return explicit_version() or "2.3"
 
 
 def shown_as(names: str) -> Callable[[Function], Function]:

@@ -1,6 +1,6 @@
-"""Write the Python signatures and the op reference from the C++ declarations.
+"""Write the Python signatures, the op reference and the table of replaced ops from the declarations.
 
-Run it after changing a declaration. With --check it writes nothing, and fails if either file is stale.
+Run it after changing a declaration. With --check it writes nothing, and fails if a file is stale.
 """
 
 import argparse
@@ -9,6 +9,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from fastdeploy_ops._drop_in.plan import is_confirmed
+from fastdeploy_ops._drop_in.upstream import OPS
 from fastdeploy_ops._library import declarations
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -174,6 +176,20 @@ def reference(ops: dict[str, list[Entry]]) -> str:
     return "\n".join(lines)
 
 
+def coverage(ops: dict[str, list[Entry]]) -> str:
+    """The page, with its first section written anew."""
+    page = (ROOT / "docs/coverage.md").read_text()
+    lines = ["| Op | Swapped in 2.4 and 2.5 | In shadow mode |", "|---|---|---|"]
+    for name, known in OPS.items():
+        shadow = f"Skipped: {known.uncompared}" if known.uncompared else "Compared"
+        label = f". Label: {known.difference}" * bool(known.difference)
+        later = "Yes" if is_confirmed(name, "2.5") else "No"
+        lines.append(f"| [`{name}`](ops.md#{name}) | {later} | {shadow}{label} |")
+    own = ", ".join(f"[`{name}`](ops.md#{name})" for name in ops if name not in OPS)
+    lines += ["", *wrapped(f"These are our own, and are never swapped in: {own}.", 0), "", ""]
+    return page[: page.index("| Op |")] + "\n".join(lines) + page[page.index("## Not covered") :]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
@@ -181,7 +197,11 @@ def main() -> None:
     ops: dict[str, list[Entry]] = {}
     for form in sorted(declarations().values(), key=lambda form: form["name"]):
         ops.setdefault(form["name"], []).append(form)
-    for name, text in (("fastdeploy_ops/_ops.py", module(ops)), ("docs/ops.md", reference(ops))):
+    for name, text in (
+        ("fastdeploy_ops/_ops.py", module(ops)),
+        ("docs/ops.md", reference(ops)),
+        ("docs/coverage.md", coverage(ops)),
+    ):
         if not check:
             (ROOT / name).write_text(text)
         elif (ROOT / name).read_text() != text:

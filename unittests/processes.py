@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -49,6 +50,15 @@ class ProcessCase(unittest.TestCase):
         )
         self.assertEqual(result.returncode, status, result.stdout)
         return result.stdout
+
+    def launch(self, *words, **variables):
+        """Run a program as two ranks on the CPU. The launcher wants a device name for each."""
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            master = f"127.0.0.1:{unused.getsockname()[1]}"
+        options = "--nproc_per_node", 2, "--master", master, "--host", "127.0.0.1", "--log_dir", "logs"
+        return self.python(
+            "-m", "paddle.distributed.launch", *options, *words, CUDA_VISIBLE_DEVICES="-1,-1", **variables
+        )
 
     def run_examples(self, with_engine):
         """Run the docs' Python examples that need the engine, or else the others, as one program."""

@@ -3,12 +3,13 @@
 import argparse
 import hashlib
 import itertools
+import time
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock, Timeout
+import paddle
 from tqdm import tqdm
 
 from fastdeploy_ops._commands.shared import add_model_arguments, load_model, positive
@@ -56,8 +57,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if find_spec("matplotlib") is None:
         raise ModuleNotFoundError("needle needs matplotlib. Install this package with its extra `engine`.")
-    from fastdeploy_ops._needle import report
-
     if options.ruler and options.lengths:
         raise ValueError("--lengths: expected none, since the rows of --ruler have their own")
     if options.data and not options.data.is_dir():
@@ -65,12 +64,25 @@ def run(options: argparse.Namespace) -> None:
     plans = {(own.name, own.ratio): own for own in trials(options.presses, options.ratios, options.data)}
     asked = prompts.from_ruler(options.ruler)[: options.samples] if options.ruler else []
     options.output.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(options.output / ".lock", timeout=0):
-            stored, llm = RowFile(options.output / "rows.jsonl"), load_model(options, max_batch=options.batch)
-            rows = _evaluate(llm, asked or _generate(llm, options), list(plans.values()), stored, options)
-    except Timeout:
-        raise ValueError(f"--output: another run is writing to {options.output}") from None
+    stored, llm = RowFile(options.output / "rows.jsonl"), load_model(options, max_batch=options.batch)
+    rows = _evaluate(llm, asked or _generate(llm, options), list(plans.values()), stored, options)
+    if paddle.distributed.get_rank() == 0:
+        _report(_gather(rows, stored), llm, options)
+
+
+def _gather(wanted: Sequence[Row], stored: RowFile) -> list[Row]:
+    """Wait for the other ranks' rows. If one fails, the launcher ends this one."""
+    keys = [row["key"] for row in wanted]
+    while not stored.rows.keys() >= {*keys}:
+        time.sleep(0.5)
+        stored.reload()
+    stored.put_last(keys)
+    return [stored.rows[row["key"]] | row for row in wanted]
+
+
+def _report(rows: Sequence[Row], llm: "LLM", options: argparse.Namespace) -> None:
+    from fastdeploy_ops._needle import report
+
     results = report.summarize(rows)
     (options.output / "table.md").write_text(report.table(results), "utf-8")
     report.plot(results, str(llm.info.name), options.output / "plot.png")
@@ -92,6 +104,8 @@ def _evaluate(
     stored: RowFile,
     options: argparse.Namespace,
 ) -> list[Row]:
+    """Run this rank's share of the prompts. Returns the headings of all ranks' rows."""
+
     def heading(prompt: prompts.Prompt, cache: str, trial: Trial) -> Row:
         row = {"model": llm.info.name, "seed": options.seed, "length": prompt.length, "sample": prompt.sample}
         row |= {"cache": cache, "press": trial.name, "ratio": trial.ratio, "expected": list(prompt.expected)}
@@ -105,9 +119,10 @@ def _evaluate(
         for prompt, cache in itertools.product(asked, dict.fromkeys(options.caches))
     ]
     wanted = [row for *_, batch in batches for _, row in batch]
-    done = sum(row["key"] in stored.rows for row in wanted)
-    with tqdm(desc="Answers", total=len(wanted), initial=done, unit="answer") as progress:
-        for prompt, cache, batch in batches:
+    share = batches[paddle.distributed.get_rank() :: paddle.distributed.get_world_size()]
+    done = sum(row["key"] in stored.rows for *_, batch in share for _, row in batch)
+    with tqdm(desc="Answers", total=len(share) * len(plans), initial=done, unit="answer") as progress:
+        for prompt, cache, batch in share:
             if not (batch := [(trial, row) for trial, row in batch if row["key"] not in stored.rows]):
                 continue
             texts = prompt.question, prompt.answer_prefix
@@ -127,4 +142,4 @@ def _evaluate(
                 for (_, row), result in zip(batch, results, strict=True)
             )
             progress.update(len(batch))
-    return [stored.rows[row["key"]] | row for row in wanted]
+    return wanted

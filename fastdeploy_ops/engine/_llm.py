@@ -3,8 +3,7 @@
 import copy
 import dataclasses
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -18,7 +17,9 @@ from fastdeploy_ops.engine._checkpoint import Checkpoint
 from fastdeploy_ops.engine._config import Config
 from fastdeploy_ops.engine._model import Model
 from fastdeploy_ops.engine._pressing import Framing
-from fastdeploy_ops.engine._request import Completion, Delta, Request, Sampling
+from fastdeploy_ops.engine._prompts import Prompts
+from fastdeploy_ops.engine._questions import ask
+from fastdeploy_ops.engine._request import Completion, Delta, Request, Sampling, completions
 from fastdeploy_ops.engine._runner import Runner, blocks_for
 from fastdeploy_ops.engine._sizes import Limits
 from fastdeploy_ops.engine._text import Chat, Text
@@ -60,6 +61,7 @@ class LLM:
 
         checkpoint = Checkpoint(model)
         self._config, self._text = Config(checkpoint), Text(checkpoint)
+        self._prompts = Prompts(self._config, self._text, self._limits)
         stored = self._config.stored_dtype
         self._model = Model(
             self._config,
@@ -150,19 +152,23 @@ class LLM:
         guesses = checked_integer(caller, "guesses", guesses, 0, _MOST_GUESSES)
         if _watches_steps(caller, "press", press) and guesses:
             refuse(caller, "guesses", "0, since DecodingPress counts steps", guesses)
-        ends = self._config.end_tokens if end_tokens is None else self._ids(caller, "end_tokens", end_tokens)
+        ends = (
+            self._config.end_tokens
+            if end_tokens is None
+            else self._prompts.ids(caller, "end_tokens", end_tokens)
+        )
 
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, samplings, strict=True)):
-            tokens = self._tokens(caller, f"prompts[{index}]", prompt)
+            tokens = self._prompts.tokens(caller, f"prompts[{index}]", prompt)
             room = self._config.rope.window + 1 - len(tokens)
             own = dataclasses.replace(own, **settings)
-            own = dataclasses.replace(own, stop=[self._findable(stop) for stop in own.stop])
+            own = dataclasses.replace(own, stop=[self._prompts.findable(stop) for stop in own.stop])
             request = Request(index, tokens, own, room, self._text.decode, press)
-            self._check_cache_room(caller, f"prompts[{index}]", len(tokens) + request.limit)
+            self._prompts.check_cache_room(caller, f"prompts[{index}]", len(tokens) + request.limit)
             requests.append(request)
         deltas = run_batch(self._model, requests, self._limits, ends, Framing(self._text.encode), guesses)
-        return deltas if stream else _completions(deltas)
+        return deltas if stream else completions(deltas)
 
     def answer(
         self,
@@ -206,7 +212,9 @@ class LLM:
         if _watches_steps(caller, "press", press) and len(asked) > 1:
             refuse(caller, "questions", "one question, since DecodingPress changes the context", len(asked))
         jobs = [(text, press) for text in asked]
-        results = self._ask(
+        results = ask(
+            self._model,
+            self._prompts,
             caller,
             context,
             jobs,
@@ -247,7 +255,9 @@ class LLM:
             (question, copy.copy(press) if i and press is presses[0] else press)
             for i, press in enumerate(presses)
         ]
-        return self._ask(
+        return ask(
+            self._model,
+            self._prompts,
             caller,
             context,
             jobs,
@@ -259,119 +269,19 @@ class LLM:
             seed,
         )
 
-    def _ask(
-        self,
-        caller: str,
-        context: str,
-        jobs: Sequence[tuple[str, Press | None]],
-        answer_prefix: str,
-        cache: str | None,
-        max_new_tokens: int,
-        max_context_length: int | None,
-        enable_thinking: bool,
-        seed: int | None,
-    ) -> list[dict[str, Any]]:
-        """Each job is a question and a press."""
-        for name, text in (("context", context), ("answer_prefix", answer_prefix)):
-            if not isinstance(text, str):
-                refuse(caller, name, "a string", text, TypeError)
-        if cache not in ("dynamic", "quantized", None):
-            refuse(caller, "cache", "'dynamic' or 'quantized'", cache)
-        if cache == "quantized" and self._config.head_size % 64:
-            refuse(
-                caller,
-                "cache",
-                f"'dynamic', since heads of {self._config.head_size} are no multiple of 64",
-                cache,
-            )
-        limit = checked_integer(caller, "max_new_tokens", max_new_tokens, 0)
-        seed = checked_integer(caller, "seed", 0 if seed is None else seed, -(2**63), 2**63 - 1)
-        # A press runs even for no tokens, to report its bytes.
-        sampling = Sampling(max_new_tokens=max(limit, int(any(press for _, press in jobs))), seed=seed)
-
-        opening, suffix = self._text.around_question(context, enable_thinking=enable_thinking)
-        shared = self._ids(caller, "context", self._text.encode(opening))
-        longest = self._longest_context(caller, max_context_length)
-        if len(shared) > longest:
-            warnings.warn(f"The context is cut from {len(shared):,} to {longest:,} tokens.", stacklevel=3)
-            shared = shared[:longest]
-        requests = []
-        for index, (text, press) in enumerate(jobs):
-            tokens = self._tokens(caller, "question", self._text.encode(text + suffix + answer_prefix))
-            requests.append(
-                Request(index, tokens, sampling, self._config.rope.window, self._text.decode, press)
-            )
-            self._check_cache_room(caller, "context", len(shared) + len(tokens) + requests[-1].limit)
-        before = self._text.around_question("", enable_thinking=enable_thinking)[0]
-        framing = Framing(self._text.encode, len(self._text.encode(before)), suffix)
-        ends, quantized = self._config.end_tokens, cache == "quantized"
-        return [
-            {
-                "answer": self._text.decode(done.tokens[:limit]),
-                "cache_bytes_before": done.cache_bytes_before,
-                "cache_bytes_after": done.cache_bytes_after,
-            }
-            for done in _completions(
-                run_batch(self._model, requests, self._limits, ends, framing, 0, shared, quantized)
-            )
-        ]
-
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The next token's logits after each token of the prompt, as [tokens, vocabulary]."""
-        tokens = self._tokens("LLM.logits", "prompt", prompt)
+        tokens = self._prompts.tokens("LLM.logits", "prompt", prompt)
         blocks = self._config.layers * self._config.kv_heads * blocks_for(len(tokens))
         runner = Runner(self._model, 1, len(tokens), blocks)
         logits = runner.feed(paddle.to_tensor(tokens, "int64"), [len(tokens)], lambda rows: rows)
         return logits.astype("float32").numpy()
-
-    def _tokens(self, caller: str, argument: str, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            prompt = self._text.encode(prompt, add_special_tokens=True)
-        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            if not all(
-                isinstance(message, Mapping) and {"role", "content"} <= {*message} for message in prompt
-            ):
-                refuse(caller, argument, "messages that each have a role and content", prompt)
-            prompt = self._text.encode(self._text.render(prompt))
-        elif not isinstance(prompt, list | tuple | range | np.ndarray):
-            refuse(caller, argument, "text, a list of token ids or a list of messages", prompt, TypeError)
-        if not 0 < len(prompt) <= self._config.rope.window:
-            refuse(caller, argument, f"1 to {self._config.rope.window:,} tokens", len(prompt))
-        return self._ids(caller, argument, prompt)
-
-    def _findable(self, stop: str | Sequence[int]) -> str | Sequence[int]:
-        """Special tokens never show in the text, so a string with one stops by its ids."""
-        if not isinstance(stop, str):
-            return self._ids("LLM.generate", "stop", stop)
-        tokens = self._text.encode(stop)
-        return tokens if self._text.special_ids.intersection(tokens) else stop
-
-    def _ids(self, caller: str, argument: str, ids: Iterable[int]) -> list[int]:
-        if not isinstance(ids, Iterable):
-            refuse(caller, argument, "a list of token ids", ids, TypeError)
-        return [checked_integer(caller, argument, token, 0, self._config.vocab - 1) for token in ids]
-
-    def _longest_context(self, caller: str, given: int | None) -> int:
-        if given is not None:
-            return checked_integer(caller, "max_context_length", given, 1)
-        # Tokenizers without a limit store a huge number.
-        stated = self._text.longest
-        return stated if isinstance(stated, int) and 0 < stated < 2**29 else self._config.rope.window
-
-    def _check_cache_room(self, caller: str, argument: str, tokens: int) -> None:
-        if (most := self._limits.cache_tokens) and tokens > most:
-            refuse(caller, argument, f"at most max_cache_tokens = {most:,} tokens with its output", tokens)
 
 
 def _watches_steps(caller: str, argument: str, press: Any) -> bool:
     if not isinstance(press, Press | None):
         refuse(caller, argument, "a press from fastdeploy_ops.presses, or None", press, TypeError)
     return press is not None and press._any("_watches_steps")
-
-
-def _completions(deltas: Iterator[Delta]) -> list[Completion]:
-    finished = {delta.index: delta.completion for delta in deltas if delta.completion}
-    return [finished[index] for index in sorted(finished)]
 
 
 def _check_paddles_kernels() -> None:

@@ -1,6 +1,6 @@
 """A request: its settings, and its output as tokens arrive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -89,6 +89,11 @@ class Delta:
     text: str
     tokens: list[int]
     completion: Completion | None
+
+
+def completions(deltas: Iterator[Delta]) -> list[Completion]:
+    finished = {delta.index: delta.completion for delta in deltas if delta.completion}
+    return [finished[index] for index in sorted(finished)]
 
 
 class Request:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import re
+import sys
 from unittest import mock
 
 import numpy as np
@@ -212,6 +213,24 @@ class TestNeedle(CommandCase):
         self.assertEqual(compare.call_count, 2)
         self.needle("--seed", 1)
         self.assertEqual(self.stored().count("\n"), 2 * 24)
+
+    def test_two_ranks_share_the_work_and_write_the_same_rows(self):
+        options = "needle", "--ruler", self.ruler, "--max-new-tokens", 6, "--presses", "Random", "Knorm"
+        self.run_command(*options)
+        self.launch(
+            sys.executable,
+            "-m",
+            "fastdeploy_ops",
+            *options,
+            "--model",
+            self.model,
+            "--output",
+            "both",
+        )
+        for name in ("rows.jsonl", "table.md"):
+            self.assertEqual((self.folder / "both" / name).read_text(), (self.output / name).read_text())
+        for rank, share in enumerate(("10/10", "5/5")):
+            self.assertIn(share, (self.folder / f"logs/workerlog.{rank}").read_text())
 
     def test_stored_rows(self):
         self.output.mkdir()

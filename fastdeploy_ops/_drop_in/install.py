@@ -8,8 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from fastdeploy_ops import _ops
-
-OPS_MODULE = "fastdeploy.model_executor.ops.gpu"
+from fastdeploy_ops._drop_in.upstream import OPS_MODULE
 
 
 def install() -> None:

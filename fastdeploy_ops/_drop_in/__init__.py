@@ -1,0 +1,1 @@
+"""Putting our ops in the place of FastDeploy's."""

@@ -1,0 +1,57 @@
+"""From what a caller passes to checked token ids."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastdeploy_ops._checks import checked_integer, refuse
+from fastdeploy_ops.engine._config import Config
+from fastdeploy_ops.engine._sizes import Limits
+from fastdeploy_ops.engine._text import Text
+
+
+@dataclass(frozen=True)
+class Prompts:
+    config: Config
+    text: Text
+    limits: Limits
+
+    def tokens(self, caller: str, argument: str, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = self.text.encode(prompt, add_special_tokens=True)
+        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            if not all(
+                isinstance(message, Mapping) and {"role", "content"} <= {*message} for message in prompt
+            ):
+                refuse(caller, argument, "messages that each have a role and content", prompt)
+            prompt = self.text.encode(self.text.render(prompt))
+        elif not isinstance(prompt, list | tuple | range | np.ndarray):
+            refuse(caller, argument, "text, a list of token ids or a list of messages", prompt, TypeError)
+        if not 0 < len(prompt) <= self.config.rope.window:
+            refuse(caller, argument, f"1 to {self.config.rope.window:,} tokens", len(prompt))
+        return self.ids(caller, argument, prompt)
+
+    def findable(self, stop: str | Sequence[int]) -> str | Sequence[int]:
+        """Special tokens never show in the text, so a string with one stops by its ids."""
+        if not isinstance(stop, str):
+            return self.ids("LLM.generate", "stop", stop)
+        tokens = self.text.encode(stop)
+        return tokens if self.text.special_ids.intersection(tokens) else stop
+
+    def ids(self, caller: str, argument: str, ids: Iterable[int]) -> list[int]:
+        if not isinstance(ids, Iterable):
+            refuse(caller, argument, "a list of token ids", ids, TypeError)
+        return [checked_integer(caller, argument, token, 0, self.config.vocab - 1) for token in ids]
+
+    def longest_context(self, caller: str, given: int | None) -> int:
+        if given is not None:
+            return checked_integer(caller, "max_context_length", given, 1)
+        # Tokenizers without a limit store a huge number.
+        stated = self.text.longest
+        return stated if isinstance(stated, int) and 0 < stated < 2**29 else self.config.rope.window
+
+    def check_cache_room(self, caller: str, argument: str, tokens: int) -> None:
+        if (most := self.limits.cache_tokens) and tokens > most:
+            refuse(caller, argument, f"at most max_cache_tokens = {most:,} tokens with its output", tokens)
