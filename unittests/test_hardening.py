@@ -71,7 +71,11 @@ class TestEveryOp(PlaceCase):
                     yield name, value.take([], axis)
                 elif not at_least and not omissible and (not symbol or exact.count(symbol) > 1):
                     yield name, np.concatenate([value, value], axis)
-            if self.on_gpu and not (param["may_stay_on_host"] or is_alone or isinstance(value, OnHost)):
+            if (
+                self.on_gpu
+                and value.size
+                and not (param["may_stay_on_host"] or is_alone or isinstance(value, OnHost))
+            ):
                 yield name, value.view(OnHost)
 
     def test_each_wrong_argument_is_named_and_nothing_is_written(self):
