@@ -19,6 +19,7 @@ from benchmarks.inputs import (
     SNAP_KERNEL,
     SNAP_WINDOW,
 )
+from benchmarks.timing import Call
 
 TOKENS = CONTEXTS[-1]
 _KEY_BYTES = KV_HEADS * TOKENS * 2 * HEAD_SIZE
@@ -55,7 +56,11 @@ def compression(batch: int) -> Iterator[Case]:
     }
     for name, (score, reads) in scorers.items():
         choose = partial(select, score, lens, counts)
-        stages = {"score": score, "select": choose, "compact": partial(compress, cache, choose)}
+        stages: dict[str, Call] = {
+            "score": score,
+            "select": choose,
+            "compact": partial(compress, cache, choose),
+        }
         size = (reads + 2) * _KEY_BYTES
         yield Case(compress, f"{name}, {TOKENS} tokens", (cache, choose), size, reset=reset, stages=stages)
 

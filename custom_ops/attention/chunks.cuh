@@ -164,19 +164,24 @@ FD_DEVICE void StreamChunks(const Job& job, const PagedHead& head, int tokens, S
       own_token += token_at(kStepsAhead * steps.stride, 0);
       next_block = look_up();
     }
-    const auto load_chunk = [&](int chunk, auto is_aligned) {
+    const auto load_chunk = [&](int chunk, auto is_aligned, bool is_whole) {
       const int32_t found = __shfl_sync(kAllLanes, own_chunk, turn + chunk);
+      const int rows = found < 0 ? 0 : Min(tokens - token_at(loading, chunk), int{kChunkTokens});
       Chunk::template Load<kThreads, is_aligned()>(
           job, stages + free_stage * kStageBytes + chunk * Chunk::kBytes,
-          int64_t{Max(found, 0)} * kChunkTokens,
-          found < 0 ? 0 : Min(tokens - token_at(loading, chunk), int{kChunkTokens}));
+          int64_t{is_whole ? found : Max(found, 0)} * kChunkTokens, is_whole ? kChunkTokens : rows);
     };
-    if (loading < steps.end && job.has_aligned_pools) {
+    // A warp that unpacks several chunks a step is short of instructions, so its whole steps skip the checks.
+    if (kChunks > 1 && kThreads == kWarp && job.has_aligned_pools && token_at(loading + 1, 0) <= end &&
+        !__any_sync(kAllLanes, own_chunk < 0 && InRange(lane - turn, kChunks))) {
       FD_UNROLL
-      for (int chunk = 0; chunk < kChunks; ++chunk) load_chunk(chunk, std::true_type{});
+      for (int chunk = 0; chunk < kChunks; ++chunk) load_chunk(chunk, std::true_type{}, true);
+    } else if (loading < steps.end && job.has_aligned_pools) {
+      FD_UNROLL
+      for (int chunk = 0; chunk < kChunks; ++chunk) load_chunk(chunk, std::true_type{}, false);
     } else if (loading < steps.end) {
 #pragma unroll 1
-      for (int chunk = 0; chunk < kChunks; ++chunk) load_chunk(chunk, std::false_type{});
+      for (int chunk = 0; chunk < kChunks; ++chunk) load_chunk(chunk, std::false_type{}, false);
     }
     turn = (turn + kChunks) % kWarp;
     CommitCopies();

@@ -5,6 +5,7 @@ import platform
 import textwrap
 from collections.abc import Callable, Iterator
 from importlib import metadata
+from typing import Any
 
 import numpy as np
 import paddle
@@ -42,7 +43,7 @@ def _library() -> Lines:
         yield "Self-test", f"passed on {place}"
 
 
-def _self_test(place: paddle.CPUPlace | paddle.CUDAPlace) -> None:
+def _self_test(place: Any) -> None:
     """A sampler, a packing op and attention, against NumPy."""
 
     def tensor(values: object, dtype: str) -> paddle.Tensor:

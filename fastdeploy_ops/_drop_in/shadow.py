@@ -123,7 +123,7 @@ def _run_ours(
         # A tensor that is passed twice stays one tensor.
         key = value.data_ptr(), tuple(value.shape), tuple(value.strides), value.dtype
         if key not in twins:
-            twins[key] = value._copy_to(value.place, True)  # type: ignore[attr-defined]
+            twins[key] = value._copy_to(value.place, True)
         return twins[key]
 
     copies = list(map(twin, values))

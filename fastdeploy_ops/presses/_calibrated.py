@@ -209,7 +209,8 @@ class LUKVPress(RatioPress):
         )
         counts, total = np.floor(shares).astype(np.int64), max(round(float(shares.sum())), layer.kv_heads)
         counts[np.argsort(counts - shares, kind="stable")[: max(total - counts.sum(), 0)]] += 1
-        return np.maximum(counts, 1, out=counts)
+        at_least_one: Ints = counts.clip(1)
+        return at_least_one
 
     def _after_prefill(self, layer: Layer) -> None:
         if self._ratio_of(layer.length):

@@ -57,7 +57,8 @@ def output_norms(layer: Layer, order: int) -> Tensor:
     weights, values = layer.output_weights, layer.values.unsqueeze(1)
     if order == 2:
         gram = paddle.matmul(weights, weights, transpose_y=True)
-        return (values * paddle.matmul(values, gram)).sum(-1).clip(min=0).sqrt()
+        squared: Tensor = (values * paddle.matmul(values, gram)).sum(-1)
+        return squared.clip(min=0).sqrt()
     parts = pieces(layer.length, weights.shape[0] * weights.shape[1] * weights.shape[3])
     return paddle.concat([paddle.matmul(values[:, :, part], weights).abs().sum(-1) for part in parts], -1)
 

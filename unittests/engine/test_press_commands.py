@@ -142,7 +142,8 @@ class TestCalibrate(CommandCase):
         inner = x @ fit["hidden_weight"] + fit["hidden_bias"]
         mlp = inner / (1 + np.exp(-1.702 * inner)) @ fit["output_weight"] + fit["output_bias"]
         self.assertLess(abs(x @ fit["weight"] + fit["bias"] - y)[:, 0].mean(), 0.05)
-        self.assertLess((((mlp - y) ** 2).mean(0) / y.var(0)).max(), 0.2)
+        # No linear map explains any of the second target.
+        np.testing.assert_array_less(((mlp - y) ** 2).mean(0) / y.var(0), [0.1, 0.5])
 
 
 class TestNeedle(CommandCase):
