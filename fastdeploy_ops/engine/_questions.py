@@ -41,8 +41,9 @@ def ask(
         )
     limit = checked_integer(caller, "max_new_tokens", max_new_tokens, 0)
     seed = checked_integer(caller, "seed", 0 if seed is None else seed, -(2**63), 2**63 - 1)
+    has_press = any(press for _, press in jobs)
     # A press runs even for no tokens, to report its bytes.
-    sampling = Sampling(max_new_tokens=max(limit, int(any(press for _, press in jobs))), seed=seed)
+    sampling = Sampling(max_new_tokens=max(limit, int(has_press)), seed=seed)
 
     opening, suffix = prompts.text.around_question(context, enable_thinking=enable_thinking)
     shared = prompts.ids(caller, "context", prompts.text.encode(opening))
@@ -57,7 +58,8 @@ def ask(
             Request(index, tokens, sampling, prompts.config.rope.window, prompts.text.decode, press)
         )
         prompts.check_cache_room(caller, "context", len(shared) + len(tokens) + requests[-1].limit)
-    before = prompts.text.around_question("", enable_thinking=enable_thinking)[0]
+    # Only presses need to know where the template's opening ends.
+    before = prompts.text.around_question("", enable_thinking=enable_thinking)[0] if has_press else ""
     framing = Framing(prompts.text.encode, len(prompts.text.encode(before)), suffix)
     ends, quantized = prompts.config.end_tokens, cache == "quantized"
     return [

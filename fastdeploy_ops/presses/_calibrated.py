@@ -15,7 +15,7 @@ from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.presses import _settings as settings
-from fastdeploy_ops.presses._context import Context, Inputs
+from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._data import Source, data_for, data_setting
 from fastdeploy_ops.presses._expected import ExpectedAttentionPress
 from fastdeploy_ops.presses._layer import Layer
@@ -146,8 +146,8 @@ class DuoAttentionPress(Press):
     def finish(self, context: Context) -> None:
         if measured := context.notes_of(self):
             scores = np.stack([measured.pop(index) for index in range(context.layers)])
-            for index in range(context.layers):
-                self._cut(Layer(context, index, Inputs()), scores)
+            for layer in Layer._all_of(context):
+                self._cut(layer, scores)
 
     def _cut(self, layer: Layer, scores: Floats) -> None:
         sink, recent = self._sizes()

@@ -41,6 +41,11 @@ class Layer:
         self._reload()
 
     @classmethod
+    def _all_of(cls, context: Context) -> list["Layer"]:
+        """Every layer as it is now, without inputs."""
+        return [cls(context, index, Inputs()) for index in range(context.layers)]
+
+    @classmethod
     def of_probe(cls, context: Context, index: int, inputs: Inputs) -> "Layer":
         """The layer, with the inputs of tokens that came after it and were not kept."""
         layer = cls(context, index, inputs, is_prefill=False)
@@ -231,11 +236,11 @@ class Layer:
         return heads[:, self.heads].astype("float32").transpose([1, 2, 0, 3])
 
 
-def padded(tensor: Tensor, axis: int, size: int, value: float = 0) -> Tensor:
-    """Extend an axis to `size`."""
+def padded(tensor: Tensor, axis: int, size: int) -> Tensor:
+    """Extend an axis to `size`, with zeros."""
     shape = list(tensor.shape)
     shape[axis] = size - shape[axis]
-    return paddle.concat([tensor, paddle.full(shape, value, tensor.dtype)], axis) if shape[axis] else tensor
+    return paddle.concat([tensor, paddle.zeros(shape, tensor.dtype)], axis) if shape[axis] else tensor
 
 
 def _packed(numbers: Ints, marks: Flags, lengths: Ints) -> Ints:

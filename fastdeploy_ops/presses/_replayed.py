@@ -56,7 +56,7 @@ class WholeModelPress(RatioPress):
     """Spends one budget on all heads of all layers."""
 
     def finish(self, context: Context) -> None:
-        layers = [Layer(context, index, Inputs()) for index in range(context.layers)]
+        layers = Layer._all_of(context)
         if self._ratio_of(max(layer.length for layer in layers)):
             self._evict(context)
 
@@ -73,8 +73,9 @@ class WholeModelPress(RatioPress):
     ) -> None:
         """`added` tokens, after those that have scores, stay and count against the budget."""
         step, heads = 1 if layerwise else context.layers, context.kv_heads
+        every = Layer._all_of(context)
         for first in range(0, context.layers, step):
-            layers = [Layer(context, index, Inputs()) for index in range(first, first + step)]
+            layers = every[first : first + step]
             width = max(scores[layer.index].shape[1] for layer in layers)
             tokens = sum(int(layer.lengths.sum()) - heads * added for layer in layers)
             if self.token_budget:
@@ -169,7 +170,7 @@ class KVComposePress(WholeModelPress):
         replay.probe(
             replay.tokens, lambda i, inputs: scores.append(self._score(Layer.of_probe(context, i, inputs)))
         )
-        layers = [Layer(context, index, Inputs()) for index in range(context.layers)]
+        layers = Layer._all_of(context)
         if self.structured:
             marks = [
                 layer.best(own, count)

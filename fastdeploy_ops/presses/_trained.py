@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.presses import _settings as settings
-from fastdeploy_ops.presses._context import Context, Inputs
+from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._data import Arrays, Source, data_for, data_setting
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import with_ends
@@ -80,7 +80,7 @@ class FastKVzipPress(WholeModelPress):
 
     def _evict(self, context: Context) -> None:
         scores = context.notes_of(self)
-        cached = [Layer(context, i, Inputs()).of_cached(scores.pop(i)) for i in range(context.layers)]
+        cached = [layer.of_cached(scores.pop(layer.index)) for layer in Layer._all_of(context)]
         self._evict_lowest(context, cached, self.layerwise)
 
 
