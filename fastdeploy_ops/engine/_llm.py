@@ -250,7 +250,7 @@ class LLM:
             _watches_steps(caller, "presses", press)
         if not isinstance(question, str):
             refuse(caller, "question", "a string", question, TypeError)
-        # Requests with the same press object would share its state.
+        # One press object for all would compress once, and every request would continue from that state.
         jobs = [
             (question, copy.copy(press) if i and press is presses[0] else press)
             for i, press in enumerate(presses)
