@@ -140,13 +140,15 @@ class KVzapRecipe(Recipe):
 
     def _after_prefill(self, layer: Layer) -> None:
         assert layer.context.replay
-        rows = self._some(range(layer.context.replay.opening, layer.length), self._ROWS)
+        scored = range(max(layer.context.replay.opening, _SINKS), layer.length)
+        rows = np.r_[:_SINKS, self._some(scored, self._ROWS)]
         layer.context.notes_of(self)[layer.index] = rows
         self._lists["inputs"][layer.index].append(layer.hidden.numpy()[rows])
 
     def finish(self, context: Context) -> None:
         for index, scores in enumerate(self._teacher._scores(context)):
             picked = scores.numpy().T[context.notes_of(self)[index]]
+            picked[:_SINKS] = picked.max(0)  # KVzip keeps the sinks by a rule, which the networks must learn.
             self._lists["targets"][index].append(np.log(picked.clip(1e-12)))
 
     def arrays(self) -> dict[str, Any]:

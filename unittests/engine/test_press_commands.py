@@ -68,6 +68,20 @@ class TestCalibrate(CommandCase):
                 filters["filters"][layer], directions.reshape(2, 2, 64).mean(1), atol=2e-3
             )
 
+    def test_kvzap_learns_to_keep_the_sinks(self):
+        [data] = self.calibrate(TEXT.encode(), "KVzap")
+        seen = []
+
+        class Watched(p.KVzapPress):
+            def score(self, layer):
+                seen.append(super().score(layer).numpy())
+                return seen[-1]
+
+        for kind in ("mlp", "linear"):
+            LLM(self.model).answer(TEXT[100:400], press=Watched(0.5, kind, data=data), max_new_tokens=1)
+        scores = np.stack(seen)
+        np.testing.assert_array_less(np.median(scores, -1), scores[..., 0])
+
     def test_every_file_serves_its_press_and_no_other_model(self):
         self.run_command("calibrate", self.write_bytes("text", TEXT.encode()), "--characters", 200)
         file = lambda name: self.output / f"{name}.safetensors"  # noqa: E731
