@@ -65,5 +65,15 @@ class TestPackage(ProcessCase):
             self.python(program, status=1, FASTDEPLOY_OPS_NUM_THREADS="many"),
         )
 
+    def test_imports_after_paddle_leave_numpy_random_alone(self):
+        # Loading it decompresses, which crashes after Paddle 2.6.2.
+        program = """
+            import sys, paddle
+            before = "numpy.random" in sys.modules
+            import fastdeploy_ops.cache, fastdeploy_ops.engine, fastdeploy_ops.presses
+            print("loaded by us:", "numpy.random" in sys.modules and not before)
+        """
+        self.assertIn("loaded by us: False", self.python(self.write("imports.py", program)))
+
     def test_examples_in_the_docs_run(self):
         self.run_examples(with_engine=False)

@@ -139,7 +139,7 @@ class Layer:
         shape = [self.context.kv_heads, -1, self.context.head_size, weights[self.index].shape[1]]
         return weights[self.index].reshape(shape)[self.heads].astype("float32")
 
-    def rng(self) -> np.random.Generator:
+    def rng(self) -> "np.random.Generator":  # Quoted, since loading np.random can crash Paddle 2.6.2.
         """Numbers that depend on the request's seed and on this place in it, and on nothing else."""
         place = self.index, self.heads.start, self._tokens.start, self.length, self.next_position
         return np.random.default_rng([self.context.seed % 2**64, *place])
