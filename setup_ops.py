@@ -11,7 +11,6 @@ from pathlib import Path
 
 from fastdeploy_ops import BuildError
 from fastdeploy_ops._build.cache import cached_library
-from fastdeploy_ops._build.cmake import write_cmake_recipe
 from fastdeploy_ops._build.target import find_target
 
 
@@ -21,13 +20,9 @@ def main() -> None:
     parser.add_argument(
         "--cuda", action="store_true", help="compile the CUDA code even against CPU-only Paddle, as a check"
     )
-    parser.add_argument("--cmake-recipe", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
 
     target = find_target(force_cuda=options.cuda)
-    if options.cmake_recipe:
-        write_cmake_recipe(target, options.cmake_recipe)
-        return
     library = cached_library(target)
     if options.output:
         options.output.mkdir(parents=True, exist_ok=True)

@@ -11,22 +11,27 @@ from paddle.base import core
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 import fastdeploy_ops
-from benchmarks import (
+from benchmarks import attention, compression, kv_cache, model, step
+from benchmarks.sampling import filters, seeded
+from benchmarks.speculative import gathers, proposers
+from benchmarks.speculative import step as speculative_step
+from benchmarks.support import timing
+from benchmarks.support.case import Case
+from benchmarks.support.inputs import BATCHES, VOCAB
+from benchmarks.support.report import Figures, plot, table
+
+MODULES = (
+    step,
+    gathers,
+    speculative_step,
+    proposers,
+    filters,
+    seeded,
+    kv_cache,
     attention,
     compression,
-    fused,
-    proposers,
-    sampling,
-    speculative,
-    speculative_step,
-    state,
-    timing,
+    model,
 )
-from benchmarks.case import Case
-from benchmarks.inputs import BATCHES, VOCAB
-from benchmarks.report import Figures, plot, table
-
-MODULES = (speculative, sampling, state, speculative_step, proposers, fused, attention, compression)
 GROUPS = {group.__name__: group for module in MODULES for group in module.GROUPS}
 
 
@@ -86,7 +91,7 @@ def main() -> None:
 
     print(table(figures, options.batches))
     options.output.mkdir(parents=True, exist_ok=True)
-    (options.output / "figures.json").write_text(json.dumps(figures, indent=1))
+    (options.output / "figures.json").write_text(json.dumps({"device": title, "figures": figures}, indent=1))
     plot(figures, title, options.output / "figures.png")
     print(f"Wrote figures.json and figures.png to {options.output}")
 

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 import fastdeploy_ops as ops
-from benchmarks.inputs import VOCAB, logits
+from benchmarks.support.inputs import VOCAB, logits
 
 BATCH = 1024
 SETTINGS: tuple[dict[str, Any], ...] = ({"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}, {"temperature": 0.8})

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
 import fastdeploy_ops as ops
-from benchmarks.attention import fits, normal, pool_for
-from benchmarks.case import Case, tensor
-from benchmarks.inputs import (
+from benchmarks.attention import fits
+from benchmarks.kv_cache import pool_for, rope_tables
+from benchmarks.support.case import Case, normal, tensor
+from benchmarks.support.inputs import (
     BLOCK_SIZE,
     CONTEXTS,
     HEAD_SIZE,
@@ -19,7 +21,9 @@ from benchmarks.inputs import (
     SNAP_KERNEL,
     SNAP_WINDOW,
 )
-from benchmarks.timing import Call
+from benchmarks.support.timing import Call, on_gpu
+from fastdeploy_ops import presses
+from fastdeploy_ops.cache import PagedCache
 
 TOKENS = CONTEXTS[-1]
 _KEY_BYTES = KV_HEADS * TOKENS * 2 * HEAD_SIZE
@@ -43,8 +47,10 @@ def compression(batch: int) -> Iterator[Case]:
         ops.copy_cache_blocks, keys, values, tensor(range(blocks, 2 * blocks)), tensor(range(blocks))
     )
     tables = tensor(np.random.default_rng(0).permutation(blocks).reshape(1, KV_HEADS, -1))
-    lens, counts = tensor([[TOKENS] * KV_HEADS]), tensor([[TOKENS // 2] * KV_HEADS])
-    cache, window = (keys, values, tables, lens), ops.window_attention_scores
+    lens = tensor([[TOKENS] * KV_HEADS])
+    counts = tensor([[TOKENS // 2] * KV_HEADS])
+    cache = (keys, values, tables, lens)
+    window = ops.window_attention_scores
     snap, last = (normal(1, rows, QUERY_HEADS * HEAD_SIZE) for rows in (SNAP_WINDOW, 1))
     # With how often the mathematics must read the keys. The survivors are then read and written.
     scorers: dict[str, tuple[Callable[[], Tensor], int]] = {
@@ -69,12 +75,14 @@ def decode_after_compression(batch: int) -> Iterator[Case]:
     """The heads' scores differ by enough that AdaKV leaves them from a fifth of the mean to twice it."""
     if not fits(TOKENS, batch):
         return
-    rng, lengths = np.random.default_rng(0), np.full((batch, KV_HEADS), TOKENS)
+    rng = np.random.default_rng(0)
+    lengths = np.full((batch, KV_HEADS), TOKENS)
     scores = tensor(
         rng.standard_normal((*lengths.shape, TOKENS), np.float32) + rng.normal(size=(*lengths.shape, 1)),
         "float32",
     )
-    q, starts = normal(batch, QUERY_HEADS * HEAD_SIZE), tensor(range(batch + 1))
+    q = normal(batch, QUERY_HEADS * HEAD_SIZE)
+    starts = tensor(range(batch + 1))
     keys, values, tables, lens = pool_for(lengths)
     whole = partial(ops.paged_attention, q, starts, keys, values, tables, lens, max_query_len=1)
     safe = ops.select_per_head(scores, lens, tensor(lengths // 10))
@@ -94,4 +102,27 @@ def decode_after_compression(batch: int) -> Iterator[Case]:
         )
 
 
-GROUPS = (compression, decode_after_compression)
+def press_compress(cache: PagedCache, press: presses.Press, q: Tensor) -> None:
+    model = presses.ModelInfo(frequencies=0.8 ** np.arange(HEAD_SIZE // 2))
+    press.compress(presses.Context(cache, 1, model), 0, q)
+
+
+def press_calls(batch: int) -> Iterator[Case]:
+    """The call that users make, with its work on the host. Slot 1 starts as a fork of the whole layer."""
+    if batch > 1 or not on_gpu():
+        return
+    blocks = 2 * KV_HEADS * TOKENS // BLOCK_SIZE
+    pools = (paddle.empty([blocks, BLOCK_SIZE, HEAD_SIZE], "bfloat16") for _ in range(2))
+    cache = PagedCache(*pools, layers=1, kv_heads=KV_HEADS, slots=2, max_length=TOKENS)
+    kv = normal(TOKENS, KV_HEADS * HEAD_SIZE)
+    with cache.step([TOKENS, 0]):
+        cache.attend(0, kv, kv, kv, tensor(range(TOKENS), "int64"), *rope_tables(TOKENS))
+    q = normal(SNAP_WINDOW, QUERY_HEADS * HEAD_SIZE)
+    for name in ("Knorm", "KeyDiff", "StreamingLLM", "SnapKV", "TOVA"):
+        press = getattr(presses, f"{name}Press")(0.5)
+        case = Case(press_compress, f"{name}, {TOKENS} tokens", (cache, press, q), capturable=False)
+        case.reset = partial(cache.fork, 0, 1)
+        yield case
+
+
+GROUPS = (compression, press_calls, decode_after_compression)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEW_TOKENS, RUNS = 32, 5
+NEW_TOKENS = 32
+RUNS = 5
 # Calls `tick` after each step.
 Generate = Callable[[list[list[int]], Callable[[], None]], None]
 
@@ -37,11 +38,13 @@ def theirs() -> Generate:
 
     # A bare loop, which is a little faster than `generate`.
     def generate(prompts: list[list[int]], tick: Callable[[], None]) -> None:
-        tokens, cache = torch.tensor(prompts), None
+        tokens = torch.tensor(prompts)
+        cache = None
         with torch.inference_mode():
             for _ in range(1 + NEW_TOKENS):
                 output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-                tokens, cache = output.logits.argmax(-1), output.past_key_values
+                tokens = output.logits.argmax(-1)
+                cache = output.past_key_values
                 tick()
 
     return generate

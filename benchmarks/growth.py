@@ -10,11 +10,12 @@ import numpy as np
 import paddle
 
 import fastdeploy_ops as ops
-from benchmarks import timing
-from benchmarks.attention import attention, normal, pool_for
-from benchmarks.case import tensor
-from benchmarks.inputs import HEAD_SIZE, KV_HEADS, QUERY_HEADS, SNAP_KERNEL, SNAP_WINDOW, VOCAB
-from benchmarks.timing import Call
+from benchmarks.attention import attention
+from benchmarks.kv_cache import pool_for
+from benchmarks.support import timing
+from benchmarks.support.case import normal, tensor
+from benchmarks.support.inputs import HEAD_SIZE, KV_HEADS, QUERY_HEADS, SNAP_KERNEL, SNAP_WINDOW, VOCAB
+from benchmarks.support.timing import Call
 
 USUAL = {"batch": 32, "vocab": VOCAB, "context": 4096}
 
@@ -29,7 +30,8 @@ def history(batch: int, context: int) -> paddle.Tensor:
 
 
 def sample_tokens(batch: int, vocab: int, context: int) -> Call:
-    seeds, seen = tensor(range(batch), "int64"), history(batch, context)
+    seeds = tensor(range(batch), "int64")
+    seen = history(batch, context)
     return partial(
         ops.sample_tokens,
         rows(batch, vocab),
@@ -55,7 +57,8 @@ def candidates(batch: int, vocab: int) -> Call:
 
 
 def packing(batch: int, context: int) -> Call:
-    ids, lengths = history(batch, context), tensor([context] * batch)
+    ids = history(batch, context)
+    lengths = tensor([context] * batch)
     return partial(ops.speculate_pre_process, batch * context, ids, lengths, ids, lengths, lengths)
 
 
@@ -64,8 +67,10 @@ def decode(batch: int, context: int) -> Call:
 
 
 def snapkv(batch: int, context: int) -> Call:
-    lengths, q = np.full((batch, KV_HEADS), context), normal(batch, SNAP_WINDOW, QUERY_HEADS * HEAD_SIZE)
-    (keys, values, tables, lens), counts = pool_for(lengths), tensor(lengths // 2)
+    lengths = np.full((batch, KV_HEADS), context)
+    q = normal(batch, SNAP_WINDOW, QUERY_HEADS * HEAD_SIZE)
+    (keys, values, tables, lens) = pool_for(lengths)
+    counts = tensor(lengths // 2)
 
     def compress() -> None:
         scores = ops.window_attention_scores(q, keys, values, tables, lens, context, SNAP_KERNEL)

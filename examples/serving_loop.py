@@ -8,7 +8,9 @@ import paddle
 
 import fastdeploy_ops as ops
 
-VOCAB, END, MOST_TOKENS = 1000, 0, 12
+VOCAB = 1000
+END = 0
+MOST_TOKENS = 12
 MODEL = 3 * np.random.default_rng(0).standard_normal((VOCAB, VOCAB), np.float32)
 # A request's last prompt token, seed, temperature, top_p and repetition penalty.
 Request = tuple[int, int, float, float, float]
@@ -19,7 +21,8 @@ def serve(requests: list[Request]) -> list[list[int]]:
     seed = paddle.to_tensor(seeds, "int64")
     temperature, top_p, penalty_score = (paddle.to_tensor(own, "float32") for own in settings)
     pre_ids = np.full((len(requests), MOST_TOKENS), -1)
-    step_idx, stop_flags = np.zeros(len(requests), np.int64), np.zeros(len(requests), bool)
+    step_idx = np.zeros(len(requests), np.int64)
+    stop_flags = np.zeros(len(requests), bool)
     next_tokens = np.array(last_tokens)
 
     while not stop_flags.all():
@@ -34,7 +37,8 @@ def serve(requests: list[Request]) -> list[list[int]]:
             repetition_penalty=penalty_score,
             history=paddle.to_tensor(pre_ids),
         )
-        next_tokens, running = result.tokens.numpy(), np.flatnonzero(~stop_flags)
+        next_tokens = result.tokens.numpy()
+        running = np.flatnonzero(~stop_flags)
         pre_ids[running, step_idx[running]] = next_tokens[running]
         step_idx[running] += 1
         stop_flags |= (next_tokens == END) | (step_idx == MOST_TOKENS)

@@ -20,8 +20,17 @@ from fastdeploy_ops._drop_in.shadow import shadow_report as shadow_report
 from fastdeploy_ops._errors import BuildError as BuildError
 from fastdeploy_ops._forms import set_upstream_version as set_upstream_version
 from fastdeploy_ops._ops import *  # noqa: F403
-from fastdeploy_ops._ops import SampleResult as SampleResult
-from fastdeploy_ops._ops import VerifyResult as VerifyResult
+from fastdeploy_ops._ops.model import NormResult as NormResult
+from fastdeploy_ops._ops.sampling import SampleResult as SampleResult
+from fastdeploy_ops._ops.sampling import VerifyResult as VerifyResult
 
-__all__ = ["BuildError", "SampleResult", "VerifyResult", "install", "set_upstream_version", "shadow_report"]
+__all__ = [
+    "BuildError",
+    "NormResult",
+    "SampleResult",
+    "VerifyResult",
+    "install",
+    "set_upstream_version",
+    "shadow_report",
+]
 __all__ += _ops.__all__

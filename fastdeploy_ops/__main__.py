@@ -22,7 +22,8 @@ _WITH_A_MODEL = {
 
 def _run_program(parser: argparse.ArgumentParser, words: list[str]) -> None:
     as_module = words[:1] == ["-m"]
-    words = words[as_module:]
+    if as_module:
+        words = words[1:]
     if not words:
         parser.error("expected FILE or -m MODULE")
     if not as_module and not Path(words[0]).exists():

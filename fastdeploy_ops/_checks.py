@@ -29,5 +29,6 @@ def checked_number(
     if not isinstance(value, Real):
         refuse(caller, argument, "a number", value, TypeError)
     if not lowest <= float(value) <= highest or (below and value == highest):
-        refuse(caller, argument, f"a number from {lowest:.2g} to {'below ' * below}{highest:.2g}", value)
+        end = f"below {highest:.2g}" if below else f"{highest:.2g}"
+        refuse(caller, argument, f"a number from {lowest:.2g} to {end}", value)
     return float(value)

@@ -13,6 +13,7 @@ from fastdeploy_ops._library import declarations, library
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Named = dict[str, Any]
+_ATTRIBUTE_TYPES: dict[str, type] = {"bool": bool, "int": int, "float": float, "str": str}
 
 
 def op(function: Function) -> Function:
@@ -48,12 +49,11 @@ def registered_arguments(declaration: dict[str, Any], arguments: Iterable[Any]) 
     for param, value in zip(declaration["params"], arguments, strict=True):
         suffix = "@OPTIONAL" if param["optional"] else ""
         if not param["dtype"]:
-            attributes[param["name"]] = bool(value) if param["kind"] == "bool" else int(value)
+            attributes[param["name"]] = _ATTRIBUTE_TYPES[param["kind"]](value)
             continue
         if param["number"]:
             number, value = (value, None) if isinstance(value, Real) else (param["number_when_none"], value)
-            convert: Callable[[Any], float] = float if param["number"] == "float" else int
-            attributes[f"{param['name']}_number"] = convert(number)
+            attributes[f"{param['name']}_number"] = _ATTRIBUTE_TYPES[param["number"]](number)
         inputs[param["name"] + suffix] = value
         if param["aliased"]:
             written[f"{param['name']}_out{suffix}"] = value
@@ -77,8 +77,10 @@ def _append_to_graph(declaration: dict[str, Any], *arguments: Any) -> Any:
         outputs = list(named.values())
     returned = [param["returned"] for param in declaration["params"] if param["aliased"]]
     if declaration["results"]:
+        given = {name for name, value in attributes.items() if value}
+        given |= {name.removesuffix("@OPTIONAL") for name in _given(inputs)}
         outputs = [
-            output if any(map(attributes.get, result["requested_by"])) or not result["requested_by"] else None
+            output if given.intersection(result["requested_by"]) or not result["requested_by"] else None
             for result, output in zip(declaration["results"], outputs, strict=False)
         ]
     elif any(returned):

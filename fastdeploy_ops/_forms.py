@@ -14,6 +14,7 @@ from fastdeploy_ops._library import declarations
 Form = dict[str, Any]
 _VERSIONS = ("earlier", "2.3", "later")
 _VARIABLE = "FASTDEPLOY_OPS_UPSTREAM_VERSION"
+_ATTRIBUTE_VALUES: dict[str, Any] = {"bool": int, "int": int, "float": int | float, "str": str}
 _chosen: str | None = None
 
 
@@ -115,8 +116,10 @@ def _telling_positions(entries: tuple[str, ...], by_name: bool) -> list[int]:
 
 
 def _fits(param: Mapping[str, Any], value: Any) -> bool:
-    if not param["dtype"] or not hasattr(value, "dtype"):
-        return not param["dtype"] and isinstance(value, int)
+    if not param["dtype"]:
+        return isinstance(value, _ATTRIBUTE_VALUES[param["kind"]])
+    if not hasattr(value, "dtype"):
+        return False
     return _dtype_name(value.dtype) in param["dtype"].replace(",", " ").split()
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 from fastdeploy_ops._build.cache import cached_library
-from fastdeploy_ops._build.recipe import LIBRARY_NAME, MODULE_NAME
+from fastdeploy_ops._build.library import LIBRARY_NAME, MODULE_NAME
 from fastdeploy_ops._build.stamp import check_stamp
 from fastdeploy_ops._build.target import find_target
 from fastdeploy_ops._errors import BuildError

@@ -24,7 +24,9 @@ from fastdeploy_ops import presses
 from fastdeploy_ops.cache import PagedCache
 
 Golden = Mapping[str, NDArray[Any]]
-BLOCK_SIZE, DUO_SINK, DUO_RECENT = 16, 4, 8
+BLOCK_SIZE = 16
+DUO_SINK = 4
+DUO_RECENT = 8
 
 
 def rows(heads: NDArray[Any]) -> paddle.Tensor:
@@ -34,7 +36,8 @@ def rows(heads: NDArray[Any]) -> paddle.Tensor:
 
 class Case:
     def __init__(self, golden: Golden, description: Mapping[str, Any]) -> None:
-        self.golden, self.layer = golden, description["layer"]
+        self.golden = golden
+        self.layer = description["layer"]
         self.expected = {
             key.split("/")[1]: golden[key] for key in golden if key.split("/")[0] == description["id"]
         }
@@ -55,7 +58,8 @@ class Case:
             return [self.build(inner) for inner in description]
         if not isinstance(description, dict):
             return description
-        name, golden = description["name"], self.golden
+        name = description["name"]
+        golden = self.golden
         options = {key: self.build(value) for key, value in description.items() if key != "name"}
 
         def in_each_layer(key: str, *leading: int) -> NDArray[Any]:
@@ -84,7 +88,8 @@ class Case:
     @contextmanager
     def watched(self) -> Iterator[list[NDArray[Any]]]:
         """Give the press the recorded random matrix, and collect the scores that it selects by."""
-        seen, best = [], presses.Layer.best
+        seen = []
+        best = presses.Layer.best
 
         def select(layer: presses.Layer, scores: paddle.Tensor, counts: Any) -> paddle.Tensor:
             seen.append(scores.numpy())
@@ -97,7 +102,8 @@ class Case:
             yield seen
 
     def problems(self) -> Iterator[str]:
-        steps, lengths = self.expected.get("steps", np.array([self.tokens])), []
+        steps = self.expected.get("steps", np.array([self.tokens]))
+        lengths = []
         with self.watched() as scores:
             for end, count in zip(np.cumsum(steps).tolist(), steps.tolist(), strict=True):
                 self.feed(end - count, end)
@@ -109,7 +115,8 @@ class Case:
         elif "scores" in self.expected:
             yield "no scores"
 
-        held, keep = self.cache.lengths(0)[self.layer], self.expected["keep"][0]
+        held = self.cache.lengths(0)[self.layer]
+        keep = self.expected["keep"][0]
         if self.blocks - self.cache.free_blocks != (-(-held // BLOCK_SIZE)).sum():
             yield "blocks were not freed"
         keys, values = (dense.numpy() for dense in self.cache.read(0, self.layer))

@@ -4,6 +4,7 @@ Run it after changing a declaration. With --check it writes nothing, and fails i
 """
 
 import argparse
+import ast
 import sys
 import textwrap
 from pathlib import Path
@@ -16,26 +17,39 @@ from fastdeploy_ops._library import declarations
 ROOT = Path(__file__).resolve().parents[1]
 WIDTH = 110
 Entry = dict[str, Any]
+# Each op's forms, by its name.
+Ops = dict[str, list[Entry]]
 
 MODULE_HEAD = '''\
-"""The ops. scripts/generate_api.py writes this file from the declarations in custom_ops/ops."""
+"""The ops of custom_ops/{family}. scripts/generate_api.py writes this file from their declarations."""
 
 # fmt: off
-from typing import Any, NamedTuple, overload
-
-from paddle import Tensor
-
-from fastdeploy_ops._dispatch import entry_points, op
-from fastdeploy_ops._forms import call_form, shown_as
 '''
 
-REFERENCE_HEAD = """\
-# Op reference
+PACKAGE_HEAD = '''\
+"""The ops, in one module for each family. scripts/generate_api.py writes this package."""
 
-<!-- scripts/generate_api.py writes this file from the declarations in custom_ops/ops. -->
+# fmt: off
+'''
 
-[Calling the ops](calling.md) explains the notation and the rules that all ops share.
-"""
+GENERATED = "<!-- scripts/generate_api.py writes this file from the declarations in custom_ops. -->"
+
+FAMILIES = {
+    "step": "Packing a batch, stopping, scheduling, blocks and the output queue",
+    "speculative": "Proposing, verifying and committing guesses",
+    "sampling": "Penalties, filters and samplers",
+    "kv_cache": "Writing, reading, copying and quantising a paged cache",
+    "attention": "Attention over a paged cache",
+    "compression": "Scoring, selecting and compacting cached tokens",
+    "model": "Norms, activations and embeddings",
+}
+# What the generated functions may use, by the module that has it.
+IMPORTS = (
+    {"typing": ("Any", "NamedTuple", "overload")},
+    {"paddle": ("Tensor",)},
+    {"fastdeploy_ops._dispatch": ("entry_points", "op"), "fastdeploy_ops._forms": ("call_form", "shown_as")},
+)
+DEFAULTS = {"int": "0", "bool": "False", "float": "0.0", "str": '""'}
 
 
 def names(form: Entry) -> list[str]:
@@ -50,22 +64,25 @@ def annotation(param: Entry) -> str:
 
 
 def declared(param: Entry) -> str:
-    default = {"int": "0", "bool": "False"}.get(param["kind"], "None")
-    return f"{param['name']}: {annotation(param)}" + (f" = {default}" if param["keyword_only"] else "")
+    text = f"{param['name']}: {annotation(param)}"
+    return f"{text} = {DEFAULTS.get(param['kind'], 'None')}" if param["keyword_only"] else text
 
 
 def type_text(form: Entry, param: Entry) -> str:
-    notes = [f"{param['dtype'] or param['kind']} {param['shape']}".strip()]
-    notes += ["on the CPU"] * (form["host_only"] and bool(param["dtype"]))
-    notes += ["on the CPU or GPU"] * param["may_stay_on_host"] + [f"one {param['number']}"] * bool(
-        param["number"]
-    )
-    notes += ["or None"] * param["optional"] + ["by keyword"] * (
-        param["keyword_only"] and param in form["params"]
-    )
-    notes += [f"None without `{'` or `'.join(param['requested_by'])}`"] * bool(param["requested_by"])
-    notes += ["written in place"] * (param["written"] and param in form["params"])
-    return ", ".join(notes + ["returned"] * param["returned"])
+    is_argument = param in form["params"]
+    notes = {
+        f"{param['dtype'] or param['kind']} {param['shape']}".strip(): True,
+        f"one of `{'`, `'.join(param['choices'])}`": param["choices"],
+        "on the CPU": form["host_only"] and param["dtype"],
+        "on the CPU or GPU": param["may_stay_on_host"],
+        f"one {param['number']}": param["number"],
+        "or None": param["optional"],
+        "by keyword": param["keyword_only"] and is_argument,
+        f"None without `{'` or `'.join(param['requested_by'])}`": param["requested_by"],
+        "written in place": param["written"] and is_argument,
+        "returned": param["returned"],
+    }
+    return ", ".join(note for note, applies in notes.items() if applies)
 
 
 def other_form(base: Entry, form: Entry) -> tuple[str, list[Entry]]:
@@ -123,7 +140,8 @@ def result_class(form: Entry) -> list[str]:
 
 
 def function(base: Entry, others: list[Entry]) -> list[str]:
-    name, forms = base["name"], [base, *others]
+    name = base["name"]
+    forms = [base, *others]
     signatures = []
     for form in {tuple(names(form)): form for form in forms}.values():
         signatures.append(header(form, {return_type(same) for same in forms if names(same) == names(form)}))
@@ -131,7 +149,8 @@ def function(base: Entry, others: list[Entry]) -> list[str]:
         arguments = wrapped(", ".join(names(base)) + ",", 8)
         start, end = (f'call_form("{name}", (', "), {})") if others else (f"entry_points().{name}(", ")")
         if base["result_class"]:
-            start, end = f"{base['result_class']}._make({start}", f"{end})"
+            start = f"{base['result_class']}._make({start}"
+            end = f"{end})"
         return [
             "@op",
             *signatures[0],
@@ -152,12 +171,35 @@ def function(base: Entry, others: list[Entry]) -> list[str]:
     ]
 
 
-def module(ops: dict[str, list[Entry]]) -> str:
-    lines = [MODULE_HEAD, "__all__ = [", *(f'    "{name}",' for name in ops), "]"]
+def module(family: str, ops: Ops) -> str:
+    lines = []
     for base, *others in ops.values():
-        lines += ["", "", *result_class(base)] * bool(base["result_class"])
+        if base["result_class"]:
+            lines += ["", "", *result_class(base)]
         lines += ["", "", *function(base, others)]
-    return "\n".join(lines) + "\n"
+    body = "\n".join(lines)
+    code = ast.walk(ast.parse(body))
+    used = {node.id for node in code if isinstance(node, ast.Name)}
+    groups = []
+    for group in IMPORTS:
+        wanted = {source: [name for name in offered if name in used] for source, offered in group.items()}
+        groups.append(
+            "".join(f"from {source} import {', '.join(own)}\n" for source, own in wanted.items() if own)
+        )
+    return MODULE_HEAD.format(family=family) + "\n".join(filter(None, groups)) + body + "\n"
+
+
+def package(families: dict[str, Ops], ops: Ops) -> str:
+    lines = []
+    for family, own in sorted(families.items()):
+        classes = sorted(filter(None, (forms[0]["result_class"] for forms in own.values())))
+        lines += [
+            f"from fastdeploy_ops._ops.{family} import (",
+            *(f"    {name}," for name in (*classes, *own)),
+            ")",
+        ]
+    lines += ["", "__all__ = [", *(f'    "{name}",' for name in ops), "]"]
+    return PACKAGE_HEAD + "\n".join(lines) + "\n"
 
 
 def table(form: Entry, title: str, params: list[Entry]) -> list[str]:
@@ -165,8 +207,35 @@ def table(form: Entry, title: str, params: list[Entry]) -> list[str]:
     return [f"| {title} | Type | Meaning |", "|---|---|---|", *rows, ""] if rows else []
 
 
-def reference(ops: dict[str, list[Entry]]) -> str:
-    lines = [REFERENCE_HEAD]
+def link(form: Entry, folder: str = "") -> str:
+    return f"[`{form['name']}`]({folder}{form['family']}.md#{form['name']})"
+
+
+def index(families: dict[str, Ops]) -> str:
+    lines = [
+        "# Op reference",
+        "",
+        GENERATED,
+        "",
+        "[Calling the ops](../calling.md) explains the notation and the rules that all ops share.",
+        "",
+    ]
+    lines += ["| Family | For | Ops |", "|---|---|---|"]
+    for family, ops in families.items():
+        links = ", ".join(link(forms[0]) for forms in ops.values())
+        lines.append(f"| [{family}]({family}.md) | {FAMILIES[family]} | {links} |")
+    return "\n".join(lines) + "\n"
+
+
+def reference(family: str, ops: Ops) -> str:
+    lines = [
+        f"# Ops: {family}",
+        "",
+        GENERATED,
+        "",
+        f"{FAMILIES[family]}. [Calling the ops](../calling.md) explains the notation.",
+        "",
+    ]
     for name, (base, *others) in ops.items():
         lines += [f"## {name}", "", base["doc"], ""]
         lines += table(base, "Argument", base["params"]) + table(base, "Result", base["results"])
@@ -176,16 +245,16 @@ def reference(ops: dict[str, list[Entry]]) -> str:
     return "\n".join(lines)
 
 
-def coverage(ops: dict[str, list[Entry]]) -> str:
+def coverage(ops: Ops) -> str:
     """The page, with its first section written anew."""
     page = (ROOT / "docs/coverage.md").read_text()
     lines = ["| Op | Swapped in 2.4 and 2.5 | In shadow mode |", "|---|---|---|"]
     for name, known in OPS.items():
         shadow = f"Skipped: {known.uncompared}" if known.uncompared else "Compared"
-        label = f". Label: {known.difference}" * bool(known.difference)
+        label = f". Label: {known.difference}" if known.difference else ""
         later = "Yes" if is_confirmed(name, "2.5") else "No"
-        lines.append(f"| [`{name}`](ops.md#{name}) | {later} | {shadow}{label} |")
-    own = ", ".join(f"[`{name}`](ops.md#{name})" for name in ops if name not in OPS)
+        lines.append(f"| {link(ops[name][0], 'ops/')} | {later} | {shadow}{label} |")
+    own = ", ".join(link(ops[name][0], "ops/") for name in ops if name not in OPS)
     lines += ["", *wrapped(f"These are our own, and are never swapped in: {own}.", 0), "", ""]
     return page[: page.index("| Op |")] + "\n".join(lines) + page[page.index("## Not covered") :]
 
@@ -194,17 +263,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
-    ops: dict[str, list[Entry]] = {}
+    ops: Ops = {}
     for form in sorted(declarations().values(), key=lambda form: form["name"]):
         ops.setdefault(form["name"], []).append(form)
-    for name, text in (
-        ("fastdeploy_ops/_ops.py", module(ops)),
-        ("docs/ops.md", reference(ops)),
-        ("docs/coverage.md", coverage(ops)),
-    ):
+    families = {
+        family: {name: forms for name, forms in ops.items() if forms[0]["family"] == family}
+        for family in FAMILIES
+    }
+    files = {
+        "fastdeploy_ops/_ops/__init__.py": package(families, ops),
+        "docs/ops/README.md": index(families),
+        "docs/coverage.md": coverage(ops),
+    }
+    for family, own in families.items():
+        files[f"fastdeploy_ops/_ops/{family}.py"] = module(family, own)
+        files[f"docs/ops/{family}.md"] = reference(family, own)
+    for name, text in files.items():
+        path = ROOT / name
         if not check:
-            (ROOT / name).write_text(text)
-        elif (ROOT / name).read_text() != text:
+            path.write_text(text)
+        elif not path.exists() or path.read_text() != text:
             sys.exit(f"{name} is stale. Run `python scripts/generate_api.py`.")
 
 

@@ -21,10 +21,8 @@ NEW_TOKENS = 24
 
 def ledger(seed: int, lines: int) -> str:
     pick = random.Random(seed).choice
-    jobs, deeds = (
-        ("baker", "pilot", "farmer", "tailor", "miner"),
-        ("sold", "found", "painted", "lost", "mended"),
-    )
+    jobs = ("baker", "pilot", "farmer", "tailor", "miner")
+    deeds = ("sold", "found", "painted", "lost", "mended")
     things = ("lamps", "boats", "apples", "keys", "ladders", "clocks")
     return " ".join(
         f"On day {day} the {pick(jobs)} {pick(deeds)} {pick(range(2, 10))} {pick(things)}."
@@ -46,7 +44,8 @@ def greedy(model: Any, tokenizer: Any, prompt: list[int]) -> dict[str, Any]:
         return_dict_in_generate=True,
         output_logits=True,
     )
-    tokens, best = output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).topk(2).values
+    tokens = output.sequences[0, len(prompt) :].tolist()
+    best = torch.cat(output.logits).topk(2).values
     return {
         "prompt_tokens": len(prompt),
         "tokens": tokens,
@@ -56,7 +55,8 @@ def greedy(model: Any, tokenizer: Any, prompt: list[int]) -> dict[str, Any]:
 
 
 def real_model() -> dict[str, Any]:
-    model, tokenizer = load(MODEL), transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = load(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
 
     def user(text: str) -> list[dict[str, str]]:
         return [{"role": "user", "content": text}]
@@ -74,7 +74,8 @@ def real_model() -> dict[str, Any]:
         ledger(0, 84),
         user(f"{ledger(1, 80)}\nWhat did the pilot do?"),
     ]
-    context, prefix = f"{ledger(2, 8)} The door code is 4417. {ledger(3, 8)}\n", "The answer is"
+    context = f"{ledger(2, 8)} The door code is 4417. {ledger(3, 8)}\n"
+    prefix = "The answer is"
     questions = ["What is the door code?", "Who sold something?"]
     return {
         "model": MODEL,
@@ -91,7 +92,8 @@ def real_model() -> dict[str, Any]:
 
 
 def tiny_logits() -> dict[str, Any]:
-    tiny, logits = importlib.import_module("unittests.engine.tiny_models"), {}
+    tiny = importlib.import_module("unittests.support.tiny_models")
+    logits = {}
     for name in tiny.CONFIGS:
         with tempfile.TemporaryDirectory() as folder:
             model = load(tiny.write_checkpoint(Path(folder), name))

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.inputs import BATCHES
 from benchmarks.peers import Call
+from benchmarks.support.inputs import BATCHES
 
 GROUPS = ("sampling", "attention", "compression")
 
@@ -35,7 +35,8 @@ def replayed(call: Call, calls: int = 20, replays: int = 10) -> float:
             call()
     times = []
     for _ in range(7):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         start.record()
         for _ in range(replays):
             graph.replay()

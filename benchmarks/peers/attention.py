@@ -7,14 +7,14 @@ import flashinfer
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.inputs import (
+from benchmarks.peers import Call
+from benchmarks.support.inputs import (
     BLOCK_SIZE,
     CONTEXTS,
     HEAD_SIZE,
     KV_HEADS,
     QUERY_HEADS,
 )
-from benchmarks.peers import Call
 
 
 def flash_attention(*qkv: torch.Tensor) -> object:
@@ -38,10 +38,8 @@ def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
         )
         sizes = QUERY_HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE
         wrapper.plan(*map(integers, tables), *sizes, q_data_type=torch.bfloat16, kv_data_type=torch.bfloat16)
-        q, pool = (
-            normal(batch, QUERY_HEADS, HEAD_SIZE),
-            normal(batch * held, 2, KV_HEADS, BLOCK_SIZE, HEAD_SIZE),
-        )
+        q = normal(batch, QUERY_HEADS, HEAD_SIZE)
+        pool = normal(batch * held, 2, KV_HEADS, BLOCK_SIZE, HEAD_SIZE)
         yield f"paged_attention, decode, {context} tokens", "FlashInfer", partial(wrapper.run, q, pool)
     if batch <= 8:
         qkv = (normal(batch, heads, CONTEXTS[0], HEAD_SIZE) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS))

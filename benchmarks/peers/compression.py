@@ -11,8 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.inputs import CONTEXTS, HEAD_SIZE, KV_HEADS, QUERY_HEADS, SINKS, SNAP_KERNEL, SNAP_WINDOW
 from benchmarks.peers import Call
+from benchmarks.support.inputs import (
+    CONTEXTS,
+    HEAD_SIZE,
+    KV_HEADS,
+    QUERY_HEADS,
+    SINKS,
+    SNAP_KERNEL,
+    SNAP_WINDOW,
+)
 
 TOKENS = CONTEXTS[-1]
 

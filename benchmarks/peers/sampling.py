@@ -8,14 +8,14 @@ import flashinfer
 import torch
 from flashinfer import sampling
 
-from benchmarks.inputs import (
+from benchmarks.peers import Call
+from benchmarks.support.inputs import (
     GUESSES,
     SMALL_VOCAB,
     VOCAB,
     logits,
     probabilities,
 )
-from benchmarks.peers import Call
 
 
 def cases_from_probs(batch: int) -> Iterator[tuple[str, str, Call]]:
@@ -53,7 +53,8 @@ def after_softmax(sample: Callable[[torch.Tensor], object], scores: torch.Tensor
 
 
 def cases_from_logits(batch: int, vocab: int, kind: str) -> Iterator[tuple[str, str, Call]]:
-    rows, scores = f"{kind}, V = {vocab}", torch.from_numpy(logits(kind, batch, vocab)).cuda()
+    rows = f"{kind}, V = {vocab}"
+    scores = torch.from_numpy(logits(kind, batch, vocab)).cuda()
     p = torch.full((batch,), 0.9, device="cuda")
     k = torch.full((batch,), 50, device="cuda", dtype=torch.int32)
     case = f"sample_tokens, top-k 50, top-p 0.9, {rows}"

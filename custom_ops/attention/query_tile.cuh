@@ -1,9 +1,9 @@
-// A warp's 16 query rows, with their running softmax and output in registers.
+// A warp's 16 query rows, with the state of their online softmax and their output in registers.
 // Lane 4g + t has a share of rows g and g + 8, which are its rows 0 and 1.
 #pragma once
 
-#include "attention/chunks.cuh"
-#include "attention/job.h"
+#include "attention/kv_pipeline.cuh"
+#include "attention/paged_attention.h"
 
 namespace fd {
 
@@ -15,29 +15,29 @@ class QueryTile {
   FD_DEVICE QueryTile(const AttentionJob& job, const HeadWork& work, int first_row)
       : job_(job), work_(work), first_row_(first_row) {}
 
-  // Takes in steps `first` to `end` of the head, whose packed steps come first. The threads that share the
-  // stages have rows up to `last_row`. Of `stride` such teams, this is number `offset`.
-  template <int kPackedChunks, int kChunks, int kThreads, int kBytes>
+  // Attends to the head's steps from `first` up to `end`, where the 4-bit steps come first. The threads that
+  // share `stages` hold rows up to `last_row`, and take every `stride`-th step from `first + offset` on.
+  template <int kInt4Chunks, int kChunks, int kThreads, int kBytes>
   FD_DEVICE void Attend(int last_row, int first, int end, int offset, int stride, char* stages) {
     const auto load_queries = [this] { LoadQueries(); };
-    const int packed = work_.packed.length, packed_steps = StepsFor(packed, kPackedChunks);
+    const int int4_part = work_.int4_part.length, int4_steps = StepsFor(int4_part, kInt4Chunks);
     const int plain = work_.LimitOf(last_row), plain_steps = StepsFor(plain, kChunks);
-    StreamChunks<PackedChunk<T, kSize>, kPackedChunks, kThreads, kBytes>(
-        job_, work_.packed, packed, {first + offset, Min(end, packed_steps), stride}, stages, load_queries,
-        [&](const char* chunks, int token) {
+    StreamChunks<Int4Chunk<T, kSize>, kInt4Chunks, kThreads, kBytes>(
+        job_, work_.int4_part, int4_part, {first + offset, Min(end, int4_steps), stride}, stages,
+        load_queries, [&](const char* chunks, int token) {
           if (first_row_ >= work_.rows) return;
-          Absorb<PackedChunk<T, kSize>, kPackedChunks>(chunks, packed - token,
-                                                       {packed - token, packed - token});
+          AttendToChunks<Int4Chunk<T, kSize>, kInt4Chunks>(chunks, int4_part - token,
+                                                           {int4_part - token, int4_part - token});
         });
     const int least = work_.LimitOf(first_row_), most = work_.LimitOf(first_row_ + kTileRows - 1);
     const int limits[2] = {work_.LimitOf(RowOf(0)), work_.LimitOf(RowOf(1))};
     StreamChunks<PlainChunk<T, kSize>, kChunks, kThreads, kBytes>(
         job_, work_.plain, plain,
-        {Max(first - packed_steps, 0) + offset, Min(end - packed_steps, plain_steps), stride}, stages,
+        {Max(first - int4_steps, 0) + offset, Min(end - int4_steps, plain_steps), stride}, stages,
         load_queries, [&](const char* chunks, int token) {
           if (first_row_ >= work_.rows || token >= most) return;
-          Absorb<PlainChunk<T, kSize>, kChunks>(chunks, least - token,
-                                                {limits[0] - token, limits[1] - token});
+          AttendToChunks<PlainChunk<T, kSize>, kChunks>(chunks, least - token,
+                                                        {limits[0] - token, limits[1] - token});
         });
   }
 
@@ -71,7 +71,7 @@ class QueryTile {
 
   // Every row sees at least `seen_by_all` of the tokens, and this lane's rows see `seen`.
   template <typename Chunk, int kChunks>
-  FD_DEVICE void Absorb(const char* chunks, int seen_by_all, const int (&seen)[2]) {
+  FD_DEVICE void AttendToChunks(const char* chunks, int seen_by_all, const int (&seen)[2]) {
     float scores[2 * kChunks][4] = {};
     FD_UNROLL
     for (int part = 0; part < kChunks * kGroups; ++part) {
@@ -81,8 +81,8 @@ class QueryTile {
       FD_UNROLL
       for (int i = 0; i < 8; ++i) {
         const int half = i % 2, step = i / 2;
-        AddProduct<T>(scores[2 * chunk + half], queries_[4 * group + step], keys[half][2 * step],
-                      keys[half][2 * step + 1]);
+        MmaAccumulate<T>(scores[2 * chunk + half], queries_[4 * group + step], keys[half][2 * step],
+                         keys[half][2 * step + 1]);
       }
     }
     if (seen_by_all < kChunks * kChunkTokens) {
@@ -91,7 +91,7 @@ class QueryTile {
         if (ChannelOf(i / 4) + i % 2 >= seen[i / 2 % 2]) scores[i / 4][i % 4] = -INFINITY;
       }
     }
-    Weigh(scores);
+    UpdateOnlineSoftmax(scores);
     FD_UNROLL
     for (int part = 0; part < kChunks * kGroups; ++part) {
       const int chunk = part / kGroups, group = part % kGroups;
@@ -102,14 +102,14 @@ class QueryTile {
       Chunk::template Read<true>(chunks + chunk * Chunk::kBytes, group, values);
       FD_UNROLL
       for (int column = 0; column < 8; ++column) {
-        AddProduct<T>(outputs_[8 * group + column], weights, values[0][column], values[1][column]);
+        MmaAccumulate<T>(outputs_[8 * group + column], weights, values[0][column], values[1][column]);
       }
     }
   }
 
-  // Turns the scores into weights under the new maximum.
+  // Raises the running maximum, rescales the sums and outputs, and turns the scores into weights.
   template <int kColumns>
-  FD_DEVICE void Weigh(float (&scores)[kColumns][4]) {
+  FD_DEVICE void UpdateOnlineSoftmax(float (&scores)[kColumns][4]) {
     float largest[2];
     FD_UNROLL
     for (int own = 0; own < 2; ++own) {
@@ -118,7 +118,7 @@ class QueryTile {
       for (int i = 0; i < 2 * kColumns; ++i) best = fmaxf(best, scores[i / 2][2 * own + i % 2]);
       best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 1));
       best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 2));
-      largest[own] = fmaxf(largest_[own], best * job_.scale);
+      largest[own] = fmaxf(largest_[own], __fmul_rn(best, job_.scale));
     }
     if (__any_sync(kAllLanes, largest[0] != largest_[0] || largest[1] != largest_[1])) {
       FD_UNROLL
@@ -132,9 +132,10 @@ class QueryTile {
     }
     FD_UNROLL
     for (int i = 0; i < 4 * kColumns; ++i) {
-      // Not fused: the largest score must round as it did above, or a huge one would overflow.
+      // The product must round as the maximum did above. With a fused multiply-add, a huge score would
+      // overflow.
       float& score = scores[i / 4][i % 4];
-      score = PowerOfTwo(score * job_.scale - largest[i / 2 % 2]);
+      score = PowerOfTwo(__fmul_rn(score, job_.scale) - largest[i / 2 % 2]);
       sums_[i / 2 % 2] += score;
     }
   }

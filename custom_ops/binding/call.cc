@@ -1,5 +1,7 @@
 #include "binding/call.h"
 
+#include <algorithm>
+
 #include "paddle/phi/core/generator.h"
 
 namespace fd {
@@ -36,86 +38,139 @@ class PaddleDevice final : public Device {
   mutable std::vector<paddle::Tensor> scratch_;
 };
 
-// A view's layout does not depend on its element type.
-template <typename View>
-void Store(char* op, const Param& param, const View& view) {
-  std::memcpy(op + param.field, &view, sizeof(view));
-}
-
-DType DTypeIn(const CheckedCall& call, const Param& param) {
-  return IsChosenByCall(param.dtype) ? call.float_dtype : param.dtype;
-}
-
-void BindTensor(char* op, const Param& param, const CheckedTensor& tensor, DType dtype,
-                const Device& device) {
-  const Strided& layout = tensor.layout;
-  const int64_t rows = layout.sizes[1], width = layout.sizes[2];
-  void* data = tensor.data;
-  if (param.kind == Kind::kCell) return Store(op, param, Cell<char>{static_cast<char*>(data), tensor.on_gpu});
-
-  int64_t stride = data ? layout.strides[1] : 0;
-  if (data && !IsDense(layout, /*first_axis=*/param.kind == Kind::kRows ? 2 : 0)) {
-    data = Compact(device, data, layout, dtype);
-    stride = width;
+// An op's struct, whose fields are filled through their declared offsets.
+class BoundOp {
+ public:
+  BoundOp(const Declaration& declaration, const Arguments& arguments) {
+    declaration.construct(bytes_);
+    for (const size_t flag : declaration.raised_flags) bytes_[flag] = true;
+    for (size_t i = 0; i < declaration.params.size(); ++i) BindAttribute(declaration.params[i], arguments[i]);
   }
-  char* bytes = static_cast<char*>(data);
-  if (param.kind == Kind::kSpan)
-    return Store(op, param, Span<char>{bytes, layout.sizes[0] * rows * width, dtype, true});
-  const Cube<char> cube{bytes, layout.sizes[0], rows, width};
-  if (param.kind == Kind::kCube) return Store(op, param, cube);
-  if (param.kind == Kind::kTypedCube) return Store(op, param, TypedCube<char>{cube, dtype, true});
-  Store(op, param, Rows<char>{bytes, rows, width, stride, dtype, true});
+
+  const void* get() const { return bytes_; }
+
+  // A view's layout does not depend on its element type, so `char` stands for all of them.
+  void BindTensor(const Param& param, const CheckedTensor& tensor) {
+    const Strided& layout = tensor.layout;
+    char* const data = static_cast<char*>(tensor.data);
+    const int64_t rows = layout.SizeFromEnd(1), width = layout.SizeFromEnd(0);
+    const Cube<char> cube{data, layout.SizeFromEnd(2), rows, width};
+    switch (param.kind) {
+      case Kind::kCell:
+        return Store(param, Cell<char>{data, tensor.on_gpu});
+      case Kind::kSpan:
+        return Store(param, Span<char>{data, layout.Elements(), tensor.dtype, true});
+      case Kind::kRows: {
+        const int64_t stride = data && layout.rank == 2 ? layout.strides[0] : 0;
+        return Store(param, Rows<char>{data, rows, width, stride, tensor.dtype, true});
+      }
+      case Kind::kCube:
+        return Store(param, cube);
+      case Kind::kTypedCube:
+        return Store(param, TypedCube<char>{cube, tensor.dtype, true});
+      default:
+        Array<char> array{data, {}, tensor.dtype, true};
+        std::copy_n(layout.sizes, layout.rank, array.sizes);
+        Store(param, array);
+    }
+  }
+
+  DType DTypeOf(const Param& result, const DTypeVariables& variables) const {
+    if (result.choose_dtype) return result.choose_dtype(bytes_);
+    const DTypeSet allowed = result.dtypes;
+    return allowed.variable < 0 ? allowed.First() : variables[allowed.variable].value_or(allowed.First());
+  }
+
+ private:
+  void BindAttribute(const Param& param, const Argument& argument) {
+    if (param.kind == Kind::kInt) return Store(param, argument.integer);
+    if (param.kind == Kind::kBool) return Store(param, argument.integer != 0);
+    if (param.kind == Kind::kFloat) return Store(param, argument.real);
+    if (param.kind == Kind::kString) return Store(param, argument.text);
+    if (!param.takes_number || argument.tensor) return;
+    if (param.takes_float()) return Store(param, PerRow<float>(argument.real));
+    Store(param, PerRow<int64_t>(argument.integer));
+  }
+
+  template <typename Field>
+  void Store(const Param& param, const Field& value) {
+    std::memcpy(bytes_ + param.field, &value, sizeof(value));
+  }
+
+  alignas(std::max_align_t) char bytes_[kMaxOpBytes];
+};
+
+void SetContiguousStrides(Strided& layout) {
+  int64_t stride = 1;
+  for (int axis = layout.rank - 1; axis >= 0; --axis) {
+    layout.strides[axis] = stride;
+    stride *= layout.sizes[axis];
+  }
 }
 
-paddle::Tensor AllocateResult(char* op, const Param& result, const CheckedCall& call, const Device& device) {
-  std::vector<int64_t> shape(result.axes.size());
-  Strided layout = {{1, 1, 1}, {0, 0, 1}};
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    layout.sizes[kMaxRank - shape.size() + axis] = shape[axis] = call.SizeOf(result.axes[axis]);
-  }
-  layout.strides[1] = layout.sizes[2];
-  layout.strides[0] = layout.sizes[1] * layout.sizes[2];
-  const DType dtype = DTypeIn(call, result);
-  paddle::Tensor tensor = paddle::experimental::empty(shape, ToPaddle(dtype), call.place);
-  void* data = layout.sizes[0] * layout.strides[0] > 0 ? tensor.data() : nullptr;
-  BindTensor(op, result, {data, device.is_gpu(), layout}, dtype, device);
+// A matrix may have gaps between its rows. Any other gap costs a copy.
+void CloseGaps(const Param& param, CheckedTensor& tensor, const Device& device) {
+  const int first_axis = param.kind == Kind::kRows ? tensor.layout.rank - 1 : 0;
+  if (!tensor.data || tensor.layout.IsContiguous(first_axis)) return;
+  tensor.data = ContiguousCopy(device, tensor.data, tensor.layout, tensor.dtype);
+  SetContiguousStrides(tensor.layout);
+}
+
+paddle::Tensor AllocateResult(BoundOp& op, const Param& result, const CheckedCall& call, bool on_gpu) {
+  CheckedTensor bound{
+      nullptr, on_gpu, op.DTypeOf(result, call.dtypes), {static_cast<int>(result.axes.size())}};
+  Strided& layout = bound.layout;
+  for (int axis = 0; axis < layout.rank; ++axis) layout.sizes[axis] = call.SizeOf(result.axes[axis]);
+  SetContiguousStrides(layout);
+  const std::vector<int64_t> shape(layout.sizes, layout.sizes + layout.rank);
+  paddle::Tensor tensor = paddle::experimental::empty(shape, ToPaddle(bound.dtype), call.place);
+  if (layout.Elements() > 0) bound.data = tensor.data();
+  op.BindTensor(result, bound);
   return tensor;
 }
 
 std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments& arguments) {
   CheckedCall call = Check(declaration, arguments);
   const PaddleDevice device(call.place, arguments);
-  alignas(std::max_align_t) char op[kMaxOpBytes];
-  declaration.construct(op);
-  for (const size_t flag : declaration.raised_flags) op[flag] = true;
-
+  BoundOp op(declaration, arguments);
   for (size_t i = 0; i < declaration.params.size(); ++i) {
     const Param& param = declaration.params[i];
-    if (param.kind == Kind::kInt) {
-      Store(op, param, arguments[i].integer);
-    } else if (param.kind == Kind::kBool) {
-      Store(op, param, arguments[i].integer != 0);
-    } else if (arguments[i].tensor && param.kind != Kind::kIgnored) {
-      BindTensor(op, param, call.tensors[i], DTypeIn(call, param), device);
-    } else if (param.takes_float()) {
-      Store(op, param, PerRow<float>(arguments[i].real));
-    } else if (param.takes_number) {
-      Store(op, param, PerRow<int64_t>(arguments[i].integer));
-    }
+    if (!arguments[i].tensor || param.kind == Kind::kIgnored) continue;
+    CloseGaps(param, call.tensors[i], device);
+    op.BindTensor(param, call.tensors[i]);
   }
-  for (const Extent& extent : declaration.extents) call.symbols[extent.symbol] = extent.compute(op, device);
+  for (const Extent& extent : declaration.extents)
+    call.symbols[extent.symbol] = extent.compute(op.get(), device);
 
   std::vector<paddle::Tensor> results;
   results.reserve(declaration.results.size());
   for (const Param& result : declaration.results) {
-    results.push_back(IsRequested(result, arguments) ? AllocateResult(op, result, call, device)
+    results.push_back(IsRequested(result, arguments) ? AllocateResult(op, result, call, device.is_gpu())
                                                      : paddle::Tensor());
   }
-  declaration.run(op, device);
+  declaration.run(op.get(), device);
   return results;
 }
 
 }  // namespace
+
+std::vector<paddle::DataType> ResultDataTypes(const Declaration& declaration, const Arguments& attributes,
+                                              const std::vector<paddle::DataType>& input_types) {
+  BoundOp op(declaration, attributes);
+  DTypeVariables variables;
+  auto input_type = input_types.begin();
+  for (const Param& param : declaration.params) {
+    if (!param.is_tensor()) continue;
+    // A wrong dtype is left for the checks to report when the op runs.
+    const std::optional<DType> dtype = FromPaddle(*input_type++, param.dtypes);
+    if (!dtype) continue;
+    op.BindTensor(param, {nullptr, false, *dtype, {}});
+    if (const int index = param.dtypes.variable; index >= 0 && !variables[index]) variables[index] = dtype;
+  }
+  std::vector<paddle::DataType> types;
+  for (const Param& result : declaration.results) types.push_back(ToPaddle(op.DTypeOf(result, variables)));
+  return types;
+}
 
 bool IsCapturing(const paddle::Tensor& tensor) {
   Arguments arguments{};

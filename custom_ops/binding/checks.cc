@@ -36,15 +36,17 @@ class Checker {
   Checker(const Declaration& op, const Arguments& arguments, CheckedCall& call)
       : op_(op), arguments_(arguments), call_(call) {
     symbol_sources_.fill(kUnset);
-    call_.symbols.fill(0);  // Stays so for a symbol that only a None would set.
+    call_.symbols.fill(0);  // A symbol stays 0 if the tensor that would set it is None.
   }
 
   void Run() {
     const int count = op_.params.size();
     for (int i = 0; i < count; ++i) {
       call_.tensors[i].data = nullptr;
-      if (!op_.params[i].is_tensor()) {
+      if (op_.params[i].kind == Kind::kInt) {
         CheckInteger(i);
+      } else if (op_.params[i].kind == Kind::kString) {
+        CheckString(i);
       } else if (arguments_[i].tensor && op_.params[i].kind != Kind::kIgnored) {
         CheckDType(i);
         ReadLayout(i);
@@ -88,23 +90,34 @@ class Checker {
 
   void CheckDType(int i) {
     if (!tensor(i).defined() || !tensor(i).is_dense_tensor()) Refuse(i, "a dense tensor", "another kind");
-    const DType declared = op_.params[i].dtype;
+    const DTypeSet allowed = op_.params[i].dtypes;
     const paddle::DataType given = tensor(i).dtype();
-    if (!IsChosenByCall(declared)) {
-      if (given != ToPaddle(declared)) Refuse(i, "dtype " + NameOf(declared), phi::DataTypeToString(given));
-    } else if (float_source_ != kUnset) {
-      if (given == ToPaddle(call_.float_dtype)) return;
-      Refuse(i, "dtype " + NameOf(call_.float_dtype) + ", that of '" + op_.params[float_source_].name + "'",
-             phi::DataTypeToString(given));
-    } else {
-      for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
-        if (given != ToPaddle(dtype) || (declared == DType::kAnyHalf && SizeOf(dtype) != 2)) continue;
-        call_.float_dtype = dtype;
-        float_source_ = i;
-        return;
+    const std::optional<DType> dtype = FromPaddle(given, allowed);
+    if (allowed.variable >= 0) {
+      std::optional<DType>& shared = call_.dtypes[allowed.variable];
+      if (!shared) {
+        shared = dtype;
+        dtype_sources_[allowed.variable] = i;
+      } else if (given != ToPaddle(*shared)) {
+        const std::string& source = op_.params[dtype_sources_[allowed.variable]].name;
+        Refuse(i, "dtype " + NameOf(*shared) + ", that of '" + source + "'", phi::DataTypeToString(given));
       }
-      Refuse(i, "dtype " + NameOf(declared), phi::DataTypeToString(given));
     }
+    if (!dtype) {
+      const bool stands_in = allowed.Has(DType::kFloat8) && kPaddleFloat8 == paddle::DataType::UINT8;
+      Refuse(i, "dtype " + NameOf(allowed) + (stands_in ? " (uint8 in this Paddle)" : ""),
+             phi::DataTypeToString(given));
+    }
+    call_.tensors[i].dtype = *dtype;
+  }
+
+  void CheckString(int i) const {
+    const std::vector<std::string>& choices = op_.params[i].choices;
+    const std::string_view given = arguments_[i].text;
+    if (choices.empty() || std::find(choices.begin(), choices.end(), given) != choices.end()) return;
+    std::vector<std::string> quoted;
+    for (const std::string& choice : choices) quoted.push_back("'" + choice + "'");
+    Refuse(i, Alternatives(quoted), "'" + std::string(given) + "'");
   }
 
   void ReadLayout(int i) {
@@ -117,24 +130,24 @@ class Checker {
     while (dims.size() + omitted < rank && param.axes[omitted].omissible) ++omitted;
     if (dims.size() + omitted != rank && !fits_as_vector) Refuse(i, "shape " + param.shape, Text(dims));
 
-    Strided& layout = call_.tensors[i].layout = {{1, 1, 1}, {0, 0, 1}};
+    Strided& layout = call_.tensors[i].layout;
+    layout.rank = rank;
     int64_t dense_stride = 1;
-    for (int axis = Min(rank, dims.size()) - 1; axis >= 0; --axis) {
-      layout.sizes[kMaxRank - rank + omitted + axis] = dims[axis];
-      layout.strides[kMaxRank - rank + omitted + axis] =
-          strides.size() == dims.size() ? strides[axis] : dense_stride;
-      dense_stride *= dims[axis];
+    for (int axis = rank - 1; axis >= 0; --axis) {
+      const int own = axis - omitted;
+      const bool exists = InRange(own, dims.size());
+      layout.sizes[axis] = exists ? dims[own] : 1;
+      layout.strides[axis] = !exists ? 0 : strides.size() == dims.size() ? strides[own] : dense_stride;
+      dense_stride *= layout.sizes[axis];
     }
-    for (int axis = 0; axis < rank; ++axis) {
-      SetSymbol(param.axes[axis], layout.sizes[kMaxRank - rank + axis], i);
-    }
+    for (int axis = 0; axis < rank; ++axis) SetSymbol(param.axes[axis], layout.sizes[axis], i);
 
     if (dense_stride == 0) return;
     if (!tensor(i).initialized()) Refuse(i, "a tensor with data", "one without");
     places_[i] = &Unpinned(tensor(i).place());
     call_.tensors[i].data = const_cast<void*>(tensor(i).data());
     call_.tensors[i].on_gpu = IsGpu(*places_[i]);
-    if ((param.written || param.may_stay_on_host) && !IsDense(layout)) {
+    if ((param.written || param.may_stay_on_host) && !layout.IsContiguous()) {
       Refuse(i, param.written ? "a contiguous tensor, since it is written in place" : "a contiguous tensor",
              "shape " + Text(dims) + " with strides " + Text(strides));
     }
@@ -142,7 +155,7 @@ class Checker {
 
   void CheckSizes(int i) const {
     const Param& param = op_.params[i];
-    const int64_t* size = call_.tensors[i].layout.sizes + kMaxRank - param.axes.size();
+    const int64_t* size = call_.tensors[i].layout.sizes;
     for (const Axis& axis : param.axes) {
       const int64_t given = *size++, expected = call_.SizeOf(axis);
       if (axis.at_least ? given >= expected : given == expected) continue;
@@ -161,14 +174,14 @@ class Checker {
 
   void CheckPlaces() {
     const int count = op_.params.size();
-    // A majority vote, so that the error names the odd one out.
-    int lead = 0, leader = kUnset;
+    // A Boyer-Moore majority vote picks the call's place, so that the error names the tensor that differs.
+    int votes = 0, majority = kUnset;
     for (int i = 0; i < count; ++i) {
       if (!SetsPlace(i)) continue;
-      if (lead == 0) leader = i;
-      lead += Same(*places_[i], *places_[leader]) ? 1 : -1;
+      if (votes == 0) majority = i;
+      votes += Same(*places_[i], *places_[majority]) ? 1 : -1;
     }
-    call_.place = leader == kUnset ? PlaceOfEmptyCall() : *places_[leader];
+    call_.place = majority == kUnset ? PlaceOfEmptyCall() : *places_[majority];
 
     for (int i = 0; i < count; ++i) {
       if (!HasData(i)) continue;
@@ -177,7 +190,7 @@ class Checker {
       if (!on_host && op_.host_only) Refuse(i, "place cpu", Text(place));
       if (!on_host && !IsGpu(place)) Refuse(i, "a CPU or GPU tensor", "place " + Text(place));
       if (Same(place, call_.place) || (on_host && op_.params[i].may_stay_on_host)) continue;
-      const std::string peer = leader == kUnset ? "" : ", that of '" + op_.params[leader].name + "'";
+      const std::string peer = majority == kUnset ? "" : ", that of '" + op_.params[majority].name + "'";
       Refuse(i, "place " + Text(call_.place) + peer, Text(place));
     }
   }
@@ -199,23 +212,16 @@ class Checker {
   CheckedCall& call_;
   std::array<int, kMaxSymbols> symbol_sources_;
   std::array<const phi::Place*, kMaxParams> places_;
-  int float_source_ = kUnset;
+  std::array<int, kMaxDTypeVariables> dtype_sources_;
 };
 
 }  // namespace
 
-bool IsDense(const Strided& layout, int first_axis) {
-  int64_t stride = 1;
-  for (int axis = kMaxRank - 1; axis >= first_axis; --axis) {
-    if (layout.sizes[axis] > 1 && layout.strides[axis] != stride) return false;
-    stride *= layout.sizes[axis];
-  }
-  return true;
-}
-
 bool IsRequested(const Param& result, const Arguments& arguments) {
   const std::vector<size_t>& by = result.requested_by;
-  return by.empty() || std::any_of(by.begin(), by.end(), [&](size_t i) { return arguments[i].integer != 0; });
+  return by.empty() || std::any_of(by.begin(), by.end(), [&](size_t i) {
+           return arguments[i].integer != 0 || arguments[i].tensor;
+         });
 }
 
 CheckedCall Check(const Declaration& op, const Arguments& arguments) {

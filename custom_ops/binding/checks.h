@@ -4,16 +4,17 @@
 #include <array>
 
 #include "binding/paddle_api.h"
-#include "runtime/compact.h"
+#include "runtime/contiguous.h"
 #include "runtime/declaration.h"
 
 namespace fd {
 
-// A tensor, null for None, or the value of a number or a flag.
+// A tensor, null for None, or the value of an attribute.
 struct Argument {
   const paddle::Tensor* tensor = nullptr;
   int64_t integer = 0;
   float real = 0;
+  std::string_view text;
 };
 using Arguments = std::array<Argument, kMaxParams>;
 
@@ -22,13 +23,17 @@ bool IsRequested(const Param& result, const Arguments& arguments);
 struct CheckedTensor {
   void* data;  // Null if the tensor is empty or absent.
   bool on_gpu;
-  // In the param's own rank, so a vector given as [n, 1] has the sizes {1, 1, n}.
+  DType dtype;
+  // It has the declared rank, so a vector given as [n, 1] has the one size n.
   Strided layout;
 };
 
+// What a call's tensors have made of each DTypeVariable.
+using DTypeVariables = std::array<std::optional<DType>, kMaxDTypeVariables>;
+
 struct CheckedCall {
   phi::Place place;
-  DType float_dtype = DType::kFloat32;
+  DTypeVariables dtypes;
   std::array<int64_t, kMaxSymbols> symbols;
   std::array<CheckedTensor, kMaxParams> tensors;
 
@@ -39,8 +44,5 @@ struct CheckedCall {
 
 // Throws ArgumentError.
 CheckedCall Check(const Declaration& op, const Arguments& arguments);
-
-// Whether the axes from `first_axis` on are laid out without gaps.
-bool IsDense(const Strided& layout, int first_axis = 0);
 
 }  // namespace fd

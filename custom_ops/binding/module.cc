@@ -3,8 +3,8 @@
 #include "binding/registered.h"
 #include "runtime/host.h"
 
-// With CUDA, Paddle 3.3 adds casters for ATen here, whose headers need cuBLAS. The tensor's own header is in
-// already, so its layout is unaffected.
+// With CUDA, Paddle 3.3's pybind.h adds casters for ATen, whose headers need cuBLAS. The tensor's own header
+// has been included above, so hiding the macro cannot change its layout.
 #pragma push_macro("PADDLE_WITH_CUDA")
 #undef PADDLE_WITH_CUDA
 #include "paddle/utils/pybind.h"
@@ -44,6 +44,20 @@ int64_t ToInteger(const Declaration& op, const Param& param, PyObject* object) {
   return value;
 }
 
+float ToFloat(const Declaration& op, const Param& param, PyObject* object) {
+  const double value = PyFloat_AsDouble(object);
+  if (value != -1 || !PyErr_Occurred()) return value;
+  PyErr_Clear();
+  RefuseType(op, param, "a number", object);
+}
+
+std::string_view ToText(const Declaration& op, const Param& param, PyObject* object) {
+  Py_ssize_t size;
+  if (const char* text = PyUnicode_AsUTF8AndSize(object, &size)) return {text, static_cast<size_t>(size)};
+  PyErr_Clear();
+  RefuseType(op, param, "a string", object);
+}
+
 Argument ToNumber(const Declaration& op, const Param& param, PyObject* object) {
   Argument number{nullptr, static_cast<int64_t>(param.number_when_none),
                   static_cast<float>(param.number_when_none)};
@@ -69,7 +83,11 @@ Arguments ToArguments(const Declaration& op, PyObject* const* objects, size_t co
   Arguments arguments;
   for (size_t i = 0; i < count; ++i) {
     const Param& param = op.params[i];
-    if (!param.is_tensor()) {
+    if (param.kind == Kind::kFloat) {
+      arguments[i].real = ToFloat(op, param, objects[i]);
+    } else if (param.kind == Kind::kString) {
+      arguments[i].text = ToText(op, param, objects[i]);
+    } else if (!param.is_tensor()) {
       arguments[i].integer = ToInteger(op, param, objects[i]);
     } else if (paddle::pybind::PyCheckTensor(objects[i])) {
       arguments[i].tensor = &reinterpret_cast<paddle::pybind::TensorObject*>(objects[i])->tensor;
@@ -116,11 +134,14 @@ PyObject* CallEagerly(PyObject* index, PyObject* const* objects, Py_ssize_t coun
 
 py::list Describe(const Declaration& op, const std::vector<Param>& params) {
   using py::literals::operator""_a;
-  constexpr const char* kKinds[] = {"vector", "matrix", "cube", "cube", "cell", "int", "bool", "ignored"};
+  constexpr const char* kKinds[] = {"vector",  "matrix", "cube", "cube",  "array", "cell",
+                                    "ignored", "int",    "bool", "float", "str"};
   py::list described;
   for (const Param& param : params) {
-    const std::string dtype = param.kind == Kind::kIgnored ? "any tensor" : NameOf(param.dtype);
-    py::list requested_by;
+    const std::string dtype = param.kind == Kind::kIgnored ? "any tensor" : NameOf(param.dtypes);
+    const char* number = !param.takes_number ? "" : param.takes_float() ? "float" : "int";
+    py::list choices, requested_by;
+    for (const std::string& choice : param.choices) choices.append(choice);
     for (const size_t i : param.requested_by) requested_by.append(op.params[i].name);
     described.append(py::dict(
         "name"_a = param.name, "kind"_a = kKinds[static_cast<int>(param.kind)],
@@ -128,9 +149,7 @@ py::list Describe(const Declaration& op, const std::vector<Param>& params) {
         "shape"_a = param.shape, "meaning"_a = param.meaning, "written"_a = param.written,
         "optional"_a = param.optional, "returned"_a = param.returned, "aliased"_a = op.IsAliased(param),
         "keyword_only"_a = param.keyword_only, "number_when_none"_a = param.number_when_none,
-        "number"_a = param.takes_float()  ? "float"
-                     : param.takes_number ? "int"
-                                          : "",
+        "number"_a = number, "dtype_variable"_a = param.dtypes.variable, "choices"_a = choices,
         "requested_by"_a = requested_by));
   }
   return described;
@@ -141,7 +160,7 @@ py::list DescribeOps() {
   constexpr const char* kVersions[] = {"", "earlier", "later"};
   py::list described;
   for (const Declaration& op : Declarations()) {
-    described.append(py::dict("name"_a = op.name, "entry"_a = op.EntryName(),
+    described.append(py::dict("name"_a = op.name, "entry"_a = op.EntryName(), "family"_a = op.family,
                               "version"_a = kVersions[static_cast<int>(op.version)],
                               "host_only"_a = op.host_only, "registered_name"_a = RegisteredName(op),
                               "doc"_a = op.doc, "result_class"_a = op.result_class,
@@ -159,6 +178,11 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
   module.def("thread_limit", fd::ThreadLimit);
   module.def("share_threads_with_paddle", fd::ShareThreadsWithPaddle);
   module.def("is_capturing", fd::IsCapturing);
+  module.def("impose_gpu_traits", [](int multiprocessors, int shared_per_block, int shared_per_sm,
+                                     bool has_clusters) {
+    fd::ImposeGpuTraits(fd::GpuTraits{multiprocessors, shared_per_block, shared_per_sm, has_clusters});
+  });
+  module.def("restore_gpu_traits", [] { fd::ImposeGpuTraits(std::nullopt); });
   static std::deque<PyMethodDef> methods;
   for (const fd::Declaration& op : fd::Declarations()) {
     const py::int_ index(methods.size());

@@ -7,32 +7,46 @@
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 
-#include "runtime/types.h"
+#include "runtime/dtype_set.h"
 
 namespace fd {
 
-constexpr paddle::DataType ToPaddle(DType dtype) {
-  switch (dtype) {
-    case DType::kBool:
-      return paddle::DataType::BOOL;
-    case DType::kInt32:
-      return paddle::DataType::INT32;
-    case DType::kInt64:
-      return paddle::DataType::INT64;
-    case DType::kFloat32:
-      return paddle::DataType::FLOAT32;
-    case DType::kFloat16:
-      return paddle::DataType::FLOAT16;
-    case DType::kBFloat16:
-      return paddle::DataType::BFLOAT16;
-    default:
-      return paddle::DataType::UNDEFINED;
-  }
+#if __has_include("paddle/phi/common/float8_e4m3fn.h")
+constexpr paddle::DataType kPaddleFloat8 = paddle::DataType::FLOAT8_E4M3FN;
+#else
+constexpr paddle::DataType kPaddleFloat8 = paddle::DataType::UINT8;
+#endif
+
+inline paddle::DataType ToPaddle(DType dtype) {
+  using Type = paddle::DataType;
+  static constexpr Type kTypes[kDTypeCount] = {Type::BOOL,    Type::INT8,     Type::UINT8,
+                                               Type::INT32,   Type::INT64,    Type::FLOAT32,
+                                               Type::FLOAT16, Type::BFLOAT16, kPaddleFloat8};
+  return kTypes[static_cast<int>(dtype)];
+}
+
+inline std::optional<DType> FromPaddle(paddle::DataType given, DTypeSet allowed) {
+  return allowed.FirstThat([&](DType dtype) { return ToPaddle(dtype) == given; });
 }
 
 inline std::string NameOf(DType dtype) {
-  if (dtype == DType::kAnyHalf) return "float16 or bfloat16";
-  return dtype == DType::kAnyFloat ? "float32, float16 or bfloat16" : phi::DataTypeToString(ToPaddle(dtype));
+  return dtype == DType::kFloat8 ? "float8_e4m3fn" : phi::DataTypeToString(ToPaddle(dtype));
+}
+
+// Joins names as in "a, b or c".
+inline std::string Alternatives(const std::vector<std::string>& names) {
+  std::string text;
+  for (size_t i = 0; i < names.size(); ++i)
+    text += (i == 0 ? "" : i + 1 == names.size() ? " or " : ", ") + names[i];
+  return text;
+}
+
+inline std::string NameOf(DTypeSet dtypes) {
+  std::vector<std::string> names;
+  for (int i = 0; i < kDTypeCount; ++i) {
+    if (const auto dtype = static_cast<DType>(i); dtypes.Has(dtype)) names.push_back(NameOf(dtype));
+  }
+  return Alternatives(names);
 }
 
 }  // namespace fd

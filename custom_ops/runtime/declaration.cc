@@ -7,15 +7,11 @@
 
 namespace fd {
 
-namespace {
-
-std::vector<std::string> Words(std::string text) {
+std::vector<std::string> SplitList(std::string text) {
   std::replace_if(text.begin(), text.end(), [](char c) { return c == '[' || c == ']' || c == ','; }, ' ');
   std::istringstream stream(text);
   return {std::istream_iterator<std::string>(stream), {}};
 }
-
-}  // namespace
 
 std::deque<Declaration>& Declarations() {
   static std::deque<Declaration> declarations;
@@ -23,9 +19,25 @@ std::deque<Declaration>& Declarations() {
 }
 
 bool Declaration::IsAliased(const Param& param) const {
-  // A static graph drops an op without outputs, so one that only has effects outside aliases its first input.
+  // A static graph drops an op without outputs. So an op that writes no tensor aliases its first input.
   const bool writes = std::any_of(params.begin(), params.end(), [](const Param& any) { return any.written; });
   return param.written || (!writes && results.empty() && &param == &params.front());
+}
+
+void Declaration::CheckLimits() const {
+  const auto require = [&](size_t count, size_t limit, const std::string& what) {
+    if (count <= limit) return;
+    throw std::length_error(EntryName() + " declares more than " + std::to_string(limit) + " " + what);
+  };
+  require(params.size(), kMaxParams, "arguments");
+  require(symbols.size(), kMaxSymbols, "sizes");
+  for (const std::vector<Param>* list : {&params, &results}) {
+    for (const Param& param : *list) {
+      const bool is_cube = param.kind == Kind::kCube || param.kind == Kind::kTypedCube;
+      const size_t rank = param.kind == Kind::kRows ? 2 : is_cube ? 3 : kMaxRank;
+      require(param.axes.size(), rank, "axes for " + param.name);
+    }
+  }
 }
 
 Param& Declaration::Find(const std::string& param_name) {
@@ -49,7 +61,7 @@ Param& Declaration::MoveAfter(Param param, const char* param_name) {
 
 std::vector<size_t> Declaration::PositionsOf(const char* names) {
   std::vector<size_t> positions;
-  for (const std::string& word : Words(names)) positions.push_back(&Find(word) - params.data());
+  for (const std::string& word : SplitList(names)) positions.push_back(&Find(word) - params.data());
   return positions;
 }
 
@@ -60,7 +72,8 @@ void Declaration::Keep(const char* names) {
 }
 
 void Declaration::Drop(const char* names) {
-  for (const std::string& word : Words(names)) params.erase(params.begin() + (&Find(word) - params.data()));
+  for (const std::string& word : SplitList(names))
+    params.erase(params.begin() + (&Find(word) - params.data()));
 }
 
 int Declaration::Symbol(const std::string& symbol) {
@@ -75,7 +88,7 @@ Param Declaration::Describe(Param param, const char* param_name, const char* sha
   param.shape = shape;
   param.meaning = meaning;
   param.keyword_only = !params.empty() && params.back().keyword_only;
-  for (std::string word : Words(shape)) {
+  for (std::string word : SplitList(shape)) {
     Axis axis;
     axis.at_least = word.rfind(">=", 0) == 0;
     if (axis.at_least) word.erase(0, 2);

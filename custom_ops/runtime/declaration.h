@@ -7,18 +7,34 @@
 #include <functional>
 #include <new>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "runtime/callbacks.h"
 #include "runtime/device.h"
+#include "runtime/dtype_set.h"
 #include "runtime/errors.h"
 
 namespace fd {
 
-constexpr size_t kMaxParams = 32;
-constexpr size_t kMaxSymbols = 24;
-constexpr size_t kMaxOpBytes = 1024;
+constexpr size_t kMaxParams = 64;
+constexpr size_t kMaxSymbols = 64;
+constexpr size_t kMaxOpBytes = 4096;
 
-enum class Kind : uint8_t { kSpan, kRows, kCube, kTypedCube, kCell, kInt, kBool, kIgnored };
+// The kinds of tensor come first, then those of attribute.
+enum class Kind : uint8_t {
+  kSpan,
+  kRows,
+  kCube,
+  kTypedCube,
+  kArray,
+  kCell,
+  kIgnored,
+  kInt,
+  kBool,
+  kFloat,
+  kString
+};
 
 // Which FastDeploy's meaning a form has, where a call cannot show it.
 enum class Version : uint8_t { kAny, kEarlier, kLater };
@@ -39,7 +55,7 @@ struct Param {
   std::string shape;
   std::vector<Axis> axes;
   Kind kind = {};
-  DType dtype = {};
+  DTypeSet dtypes;
   size_t field = 0;
   bool written = false;
   bool optional = false;
@@ -51,13 +67,18 @@ struct Param {
   // For a PerRow.
   bool takes_number = false;
   double number_when_none = 0;
+  // For a PerRow or a float.
   bool (*accepts_number)(double) = nullptr;
   const char* accepted_numbers = nullptr;
-  // For a result that exists only if one of these arguments is not 0.
+  // For a string. Without choices it takes any.
+  std::vector<std::string> choices;
+  // For a result that exists only if one of these arguments is neither 0 nor None.
   std::vector<size_t> requested_by;
+  // For a result whose dtype follows from the attributes.
+  std::function<DType(const void* op)> choose_dtype;
 
-  bool is_tensor() const { return kind != Kind::kInt && kind != Kind::kBool; }
-  bool takes_float() const { return takes_number && dtype == DType::kFloat32; }
+  bool is_tensor() const { return kind <= Kind::kIgnored; }
+  bool takes_float() const { return kind == Kind::kFloat || (takes_number && dtypes.Has(DType::kFloat32)); }
 };
 
 // A size of a result that no argument's shape gives.
@@ -70,6 +91,7 @@ struct Extent {
 struct Declaration {
   std::string name;
   std::string label;
+  std::string family;  // The folder that declares it.
   Version version = Version::kAny;
   bool host_only = false;
   std::string doc;
@@ -81,10 +103,14 @@ struct Declaration {
   std::vector<size_t> raised_flags;
   void (*construct)(void* op);
   void (*run)(const void* op, const Device& device);
+  registered::Callbacks callbacks;
 
   std::string EntryName() const { return label.empty() ? name : name + "__" + label; }
   // Whether the registered op has an output that aliases the argument.
   bool IsAliased(const Param& param) const;
+
+  // Throws if the declaration is past a limit of the binding.
+  void CheckLimits() const;
 
   Param& Find(const std::string& param_name);
   static Param& Put(std::vector<Param>& list, const Param& param);
@@ -98,13 +124,16 @@ struct Declaration {
 
 std::deque<Declaration>& Declarations();
 
+// Splits a list such as "a, b" or "[B, V]".
+std::vector<std::string> SplitList(std::string text);
+
 namespace detail {
 
 template <typename T>
 Param TensorField(Kind kind) {
   Param param;
   param.kind = kind;
-  param.dtype = DTypeOf<T>();
+  param.dtypes = DTypesOf<std::remove_const_t<T>>::kSet;
   param.written = !std::is_const_v<T>;
   param.may_stay_on_host = kind == Kind::kCell;
   return param;
@@ -133,15 +162,23 @@ Param FieldOfType(const TypedCube<T>&) {
   return TensorField<T>(Kind::kTypedCube);
 }
 template <typename T>
+Param FieldOfType(const Array<T>&) {
+  return TensorField<T>(Kind::kArray);
+}
+template <typename T>
 Param FieldOfType(const Cell<T>&) {
   return TensorField<T>(Kind::kCell);
 }
-template <typename T, typename = std::enable_if_t<std::is_same_v<T, int64_t> || std::is_same_v<T, bool>>>
-Param FieldOfType(const T&) {
+inline Param AttributeField(Kind kind) {
   Param param;
-  param.kind = std::is_same_v<T, bool> ? Kind::kBool : Kind::kInt;
+  param.kind = kind;
   return param;
 }
+inline Param FieldOfType(const int64_t&) { return AttributeField(Kind::kInt); }
+inline Param FieldOfType(const bool&) { return AttributeField(Kind::kBool); }
+inline Param FieldOfType(const float&) { return AttributeField(Kind::kFloat); }
+// The text is on the host, and lasts until the call returns.
+inline Param FieldOfType(const std::string_view&) { return AttributeField(Kind::kString); }
 
 }  // namespace detail
 
@@ -152,20 +189,26 @@ class Declare {
   static_assert(std::is_trivially_copyable_v<Op> && sizeof(Op) <= kMaxOpBytes);
 
  public:
-  explicit Declare(const char* name) : op_(&Declarations().emplace_back()) {
+  template <typename Site>
+  Declare(Site, const char* family, const char* name) : op_(&Declarations().emplace_back()) {
     op_->name = name;
+    op_->family = family;
+    op_->callbacks = registered::CallbacksFor<Site>(*op_);
     op_->construct = [](void* op) { new (op) Op{}; };
     op_->run = [](const void* op, const Device& device) { static_cast<const Op*>(op)->Run(device); };
   }
 
-  // Starts from a copy of another declaration of the same struct. Another op says anew what it returns.
-  Declare(const Declare& base, const char* name, const char* label)
+  // Starts from a copy of another declaration of the same struct. Under a new name, it returns no argument
+  // until it calls Returns.
+  template <typename Site>
+  Declare(Site, const Declare& base, const char* name, const char* label)
       : op_(&Declarations().emplace_back(*base.op_)) {
     if (op_->name != name) {
       for (Param& param : op_->params) param.returned = false;
     }
     op_->name = name;
     op_->label = label;
+    op_->callbacks = registered::CallbacksFor<Site>(*op_);
   }
 
   Declare& Doc(const char* text) {
@@ -189,14 +232,20 @@ class Declare {
     return *this;
   }
 
-  // Limits the numbers that the PerRow before it takes.
+  // Limits the numbers that the PerRow or float before it takes.
   Declare& Requires(const char* description, bool (*accepts)(double)) {
     last_->accepted_numbers = description;
     last_->accepts_number = accepts;
     return *this;
   }
 
-  // The argument before it and all later ones go by keyword, and default to None, 0 or False.
+  // Limits the string before it to a list such as "none, cache_int8".
+  Declare& OneOf(const char* choices) {
+    last_->choices = SplitList(choices);
+    return *this;
+  }
+
+  // The argument before it and all later ones go by keyword, and default to None, 0, False or "".
   Declare& StartsKeywords() {
     last_->keyword_only = true;
     return *this;
@@ -288,9 +337,19 @@ class Declare {
     return *this;
   }
 
-  // The result before it is None unless one of these integers or flags is set.
+  // The result before it is None unless one of these integers, flags or optional tensors is set.
   Declare& RequestedBy(const char* names) {
     op_->results.back().requested_by = op_->PositionsOf(names);
+    return *this;
+  }
+
+  // The method picks the dtype of the result before it, among those of its DTypeVariable. It also runs while
+  // a static graph is built, so it may read only attributes and the views' `dtype` and `given`.
+  template <typename Owner>
+  Declare& DTypeFrom(DType (Owner::*method)() const) {
+    op_->results.back().choose_dtype = [method](const void* op) {
+      return (static_cast<const Op*>(op)->*method)();
+    };
     return *this;
   }
 
@@ -315,20 +374,22 @@ class Declare {
 
 }  // namespace fd
 
-// Declares the op `name`, implemented by the struct `Op`. Paddle knows it as `fdops_<name>`.
-#define PD_BUILD_STATIC_OP(name, Op) [[maybe_unused]] const auto declared_##name = ::fd::Declare<Op>(#name)
+// Declares the op `name`, implemented by the struct `Op`. Paddle knows it as `fdops_<name>`. The build
+// defines FD_FAMILY, and the empty lambda gives each declaration a type of its own.
+#define PD_BUILD_STATIC_OP(name, Op) \
+  [[maybe_unused]] const auto declared_##name = ::fd::Declare<Op>([] {}, FD_FAMILY, #name)
 
 // Declares another op on the struct of `base`, starting from its arguments.
 #define FD_BUILD_OP_LIKE(name, base)            \
   [[maybe_unused]] const auto declared_##name = \
-      std::decay_t<decltype(declared_##base)>(declared_##base, #name, "")
+      std::decay_t<decltype(declared_##base)>([] {}, declared_##base, #name, "")
 
 // Declares the form that `name` has in another FastDeploy release, starting from its 2.3 arguments.
 #define FD_BUILD_FORM(name, label)                        \
   [[maybe_unused]] const auto declared_##name##_##label = \
-      std::decay_t<decltype(declared_##name)>(declared_##name, #name, #label)
+      std::decay_t<decltype(declared_##name)>([] {}, declared_##name, #name, #label)
 
 // Declares a form of `name`, starting from its form `base`.
 #define FD_BUILD_FORM_LIKE(name, label, base)             \
   [[maybe_unused]] const auto declared_##name##_##label = \
-      std::decay_t<decltype(declared_##name)>(declared_##name##_##base, #name, #label)
+      std::decay_t<decltype(declared_##name)>([] {}, declared_##name##_##base, #name, #label)

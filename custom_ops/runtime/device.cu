@@ -4,9 +4,15 @@
 
 #include "runtime/errors.h"
 #include "runtime/host.h"
-#include "runtime/kernel.cuh"
+#include "runtime/launch.cuh"
 
 namespace fd {
+
+namespace {
+std::optional<GpuTraits> imposed_traits;
+}
+
+void ImposeGpuTraits(std::optional<GpuTraits> traits) { imposed_traits = traits; }
 
 void Device::CheckCanWait(const char* argument) const {
   if (!IsCapturing()) return;
@@ -32,6 +38,11 @@ void CheckCuda(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
+void RefuseLaunch(const char* resource, int needed, int available) {
+  throw std::runtime_error(std::string("a kernel needs ") + std::to_string(needed) + " " + resource +
+                           ", and this GPU allows " + std::to_string(available));
+}
+
 void Device::SelectGpu(int gpu) {
   if (gpu >= kMaxGpus) throw std::runtime_error("GPU indices must be below " + std::to_string(kMaxGpus));
   CheckCuda(cudaGetDevice(&previous_gpu_));
@@ -43,19 +54,26 @@ Device::~Device() {
   if (is_gpu() && previous_gpu_ != gpu_) cudaSetDevice(previous_gpu_);
 }
 
-const GpuTraits& Device::traits() const {
+GpuTraits Device::traits() const {
   static std::once_flag queried[kMaxGpus];
-  static GpuTraits traits[kMaxGpus];
+  static GpuTraits of_gpus[kMaxGpus];
+  GpuTraits& real = of_gpus[gpu_];
   std::call_once(queried[gpu_], [&] {
-    // What the code was compiled for decides, since a newer GPU can run older PTX.
+    // A newer GPU can run older PTX, so the code's target decides, and not the card.
     cudaFuncAttributes probe;
     CheckCuda(cudaFuncGetAttributes(&probe, ArchitectureProbe));
-    traits[gpu_].has_clusters = probe.ptxVersion >= 90;
-    CheckCuda(cudaDeviceGetAttribute(&traits[gpu_].multiprocessors, cudaDevAttrMultiProcessorCount, gpu_));
+    real.has_clusters = probe.ptxVersion >= 90;
+    CheckCuda(cudaDeviceGetAttribute(&real.multiprocessors, cudaDevAttrMultiProcessorCount, gpu_));
     CheckCuda(
-        cudaDeviceGetAttribute(&traits[gpu_].shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu_));
+        cudaDeviceGetAttribute(&real.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu_));
+    CheckCuda(
+        cudaDeviceGetAttribute(&real.shared_bytes_per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor, gpu_));
   });
-  return traits[gpu_];
+  if (!imposed_traits) return real;
+  return {imposed_traits->multiprocessors,
+          Min(imposed_traits->shared_bytes_per_block, real.shared_bytes_per_block),
+          Min(imposed_traits->shared_bytes_per_sm, real.shared_bytes_per_sm),
+          imposed_traits->has_clusters && real.has_clusters};
 }
 
 bool Device::IsCapturing() const {
@@ -86,7 +104,7 @@ namespace {
 Device::~Device() = default;
 bool Device::IsCapturing() const { return false; }
 void Device::SelectGpu(int) { RefuseGpu(); }
-const GpuTraits& Device::traits() const { RefuseGpu(); }
+GpuTraits Device::traits() const { RefuseGpu(); }
 void Device::CopyToHost(const char*, void*, const void*, size_t) const { RefuseGpu(); }
 
 #endif

@@ -2,18 +2,37 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "runtime/views.h"
 
 namespace fd {
 
+// What launch plans may assume of a GPU.
 struct GpuTraits {
+  // CUDA keeps this much of a multiprocessor's shared memory for each thread block.
+  static constexpr int kReservedSharedBytes = 1 << 10;
+
   int multiprocessors = 0;
-  int shared_bytes = 0;  // The most that one block can have.
-  // Thread-block clusters and dependent launches need code compiled for sm_90 or later.
+  int shared_bytes_per_block = 0;
+  int shared_bytes_per_sm = 0;
+  // Thread-block clusters and programmatic dependent launch need code compiled for sm_90 or later.
   bool has_clusters = false;
+
+  // The shared memory that each of `blocks` thread blocks can have on one multiprocessor.
+  int SharedBytesForEachOf(int blocks) const {
+    return Min(shared_bytes_per_sm / blocks - kReservedSharedBytes, shared_bytes_per_block);
+  }
+  // How many thread blocks run at once, if each uses `shared_bytes` and registers allow `most_per_sm`.
+  int ResidentBlocks(int shared_bytes, int most_per_sm) const {
+    return multiprocessors *
+           Clamp(shared_bytes_per_sm / (shared_bytes + kReservedSharedBytes), 1, most_per_sm);
+  }
 };
+
+// Lets tests plan and check every launch as on another card. It grants nothing that the real one lacks.
+void ImposeGpuTraits(std::optional<GpuTraits> traits);
 
 // A position in one of Paddle's random generators.
 struct Seed {
@@ -25,7 +44,7 @@ class Device {
  public:
   bool is_gpu() const { return gpu_ >= 0; }
   void* stream() const { return stream_; }
-  const GpuTraits& traits() const;
+  GpuTraits traits() const;
   bool IsCapturing() const;
 
   // Uninitialised memory from Paddle's allocator, valid for the work that this call queues.
@@ -34,7 +53,7 @@ class Device {
     return {static_cast<T*>(Allocate(size * sizeof(T))), size};
   }
 
-  // Waits for the stream if the cell is on a GPU, so that cannot be captured in a graph.
+  // Reading a cell on a GPU waits for the stream, which a graph capture does not allow.
   template <typename T>
   std::remove_const_t<T> Read(const char* argument, Cell<T> cell) const {
     if (!cell.on_gpu) return *cell.data;

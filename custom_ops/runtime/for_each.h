@@ -4,6 +4,7 @@
 #include "runtime/device.h"
 #include "runtime/host.h"
 #include "runtime/team.h"
+#include "runtime/tuning.h"
 
 namespace fd {
 
@@ -12,7 +13,7 @@ namespace detail {
 
 template <typename Body>
 struct ThreadPerItem {
-  static constexpr int kThreads = 128, kBlocksPerSm = 1;
+  static constexpr int kThreads = kItemBlockThreads, kBlocksPerSm = 1;
   Body body;
   int64_t count;
   FD_DEVICE void Run() const {
@@ -23,7 +24,7 @@ struct ThreadPerItem {
 
 template <typename Team, typename Body>
 struct LanesPerItem {
-  static constexpr int kThreads = 128, kBlocksPerSm = 1;
+  static constexpr int kThreads = kItemBlockThreads, kBlocksPerSm = 1;
   Body body;
   int64_t count;
   FD_DEVICE void Run() const {
@@ -68,11 +69,11 @@ void ForEachInTeams(const Device& device, int64_t count, int64_t bytes_per_item,
   ParallelFor(count, bytes_per_item, [&](int64_t item) { body(SoloTeam{}, item); });
 }
 
-// The same for items that each walk about `row_bytes`: a warp takes a short row and a block a long one.
+// Like ForEachInTeams, for items that each read about `row_bytes`. It picks the size of the team.
 template <typename Body>
 void ForEachRow(const Device& device, int64_t count, int64_t row_bytes, const Body& body) {
-  if (row_bytes <= 1024) return ForEachInTeams<32>(device, count, row_bytes, body);
-  ForEachInTeams<512>(device, count, row_bytes, body);
+  if (row_bytes <= kMostWarpRowBytes) return ForEachInTeams<32>(device, count, row_bytes, body);
+  ForEachInTeams<kLongRowThreads>(device, count, row_bytes, body);
 }
 
 // A body that runs `op.Apply<T, kWidth...>(team, item)`.

@@ -8,13 +8,12 @@
 #include <exception>
 
 #include "runtime/environment.h"
+#include "runtime/tuning.h"
 #include "runtime/types.h"
 
 namespace fd {
 namespace {
 
-constexpr int64_t kBytesPerThread = 256 << 10;
-constexpr int kDefaultThreadCap = 16;
 constexpr int kThreadCap = 1024;
 
 bool forked_after_threads = false;
@@ -25,7 +24,7 @@ int ReadThreadLimit() {
   pthread_atfork(nullptr, nullptr, [] { forked_after_threads = true; });
   cpu_set_t usable;
   const int cores = sched_getaffinity(0, sizeof(usable), &usable) == 0 ? CPU_COUNT(&usable) : kThreadCap;
-  return IntegerVariable("FASTDEPLOY_OPS_NUM_THREADS", Min(cores, kDefaultThreadCap), 1, kThreadCap);
+  return IntegerVariable("FASTDEPLOY_OPS_NUM_THREADS", Min(cores, kDefaultCpuThreads), 1, kThreadCap);
 }
 
 // The entry point behind `omp parallel`, in the OpenMP runtime that Paddle's matrix products use.
@@ -56,7 +55,7 @@ int ThreadLimit() {
 
 void ParallelRanges(int64_t count, int64_t bytes_per_item,
                     const std::function<void(int64_t, int64_t)>& range) {
-  const int64_t items_per_thread = CeilDiv(kBytesPerThread, Max(bytes_per_item, 1));
+  const int64_t items_per_thread = CeilDiv(kLeastBytesPerCpuThread, Max(bytes_per_item, 1));
   const int64_t shares = count / items_per_thread;
   if (shares < 2) return range(0, count);
 
@@ -64,9 +63,8 @@ void ParallelRanges(int64_t count, int64_t bytes_per_item,
   const ReleasedInterpreter released;
   if (limit == 1 || forked_after_threads) return range(0, count);
 
-  // More pieces than threads, so that idle slots at one end of a batch do not idle a thread.
   const int threads = Min(shares, limit);
-  const int64_t pieces = Min(shares, 8 * threads);
+  const int64_t pieces = Min(shares, kPiecesPerCpuThread * threads);
   std::atomic<int64_t> next_piece = 0;
   std::atomic<bool> has_failed = false;
   std::exception_ptr failure;

@@ -31,8 +31,8 @@ void HandleSignals();
 // The most threads that a call uses.
 int ThreadLimit();
 
-// For callers that alternate with Paddle's matrix products. Those use Intel's OpenMP, whose idle threads spin
-// for 200 ms and would halve the speed of ours. That spinning is also why this is not the default.
+// Runs our loops on the OpenMP threads of Paddle's matrix products. Those threads spin for 200 ms when idle,
+// which halves the speed of a separate pool. Callers without matrix products are better off without them.
 void ShareThreadsWithPaddle();
 
 // Covers [0, count) with calls of `range(begin, end)`, on several threads if they would be kept busy.

@@ -2,7 +2,7 @@
 // CPU. Code written against a team runs in both places. Every member must reach every collective call.
 #pragma once
 
-#include "runtime/kernel.cuh"
+#include "runtime/launch.cuh"
 #include "runtime/types.h"
 
 #ifdef __CUDACC__
@@ -81,7 +81,7 @@ struct WarpTeam {
   }
   // The hardware reduces 32-bit integers in one instruction.
   FD_DEVICE uint64_t Reduce(uint64_t value, Plus) const {
-    constexpr int kBits = 27;  // Leaves room for the carries.
+    constexpr int kBits = 27;  // The sum of 32 such digits still fits 32 bits.
     const auto sum = [&](int shift) {
       return uint64_t{__reduce_add_sync(kAllLanes, static_cast<uint32_t>(value >> shift) % (1u << kBits))}
              << shift;

@@ -22,7 +22,8 @@
 
 namespace fd {
 
-enum class DType : uint8_t { kBool, kInt32, kInt64, kFloat32, kFloat16, kBFloat16, kAnyFloat, kAnyHalf };
+enum class DType : uint8_t { kBool, kInt8, kUInt8, kInt32, kInt64, kFloat32, kFloat16, kBFloat16, kFloat8 };
+constexpr int kDTypeCount = static_cast<int>(DType::kFloat8) + 1;
 
 struct Half {
   uint16_t bits;
@@ -30,36 +31,22 @@ struct Half {
 struct BFloat16 {
   uint16_t bits;
 };
-// float32, float16 or bfloat16, known at run time. All such arguments of one call share a dtype.
-struct AnyFloat;
-// The same, without float32.
-struct AnyHalf;
+// float8_e4m3fn. Paddle 2.6 has no such dtype, so there the codes are uint8 with the same bits.
+struct Float8 {
+  uint8_t bits;
+};
 
-constexpr bool IsChosenByCall(DType dtype) { return dtype == DType::kAnyFloat || dtype == DType::kAnyHalf; }
-
-template <typename T>
-constexpr DType DTypeOf() {
-  using U = std::remove_const_t<T>;
-  if constexpr (std::is_same_v<U, bool>) {
-    return DType::kBool;
-  } else if constexpr (std::is_same_v<U, int32_t>) {
-    return DType::kInt32;
-  } else if constexpr (std::is_same_v<U, int64_t>) {
-    return DType::kInt64;
-  } else if constexpr (std::is_same_v<U, float>) {
-    return DType::kFloat32;
-  } else if constexpr (std::is_same_v<U, AnyHalf>) {
-    return DType::kAnyHalf;
-  } else {
-    static_assert(std::is_same_v<U, AnyFloat>, "not an element type that arguments can have");
-    return DType::kAnyFloat;
-  }
-}
+// An element type that each call chooses among `Allowed`. All of a call's tensors that have the same `kIndex`
+// must share one dtype.
+template <int kIndex, typename... Allowed>
+struct DTypeVariable;
+using AnyFloat = DTypeVariable<0, float, Half, BFloat16>;
+using AnyHalf = DTypeVariable<0, Half, BFloat16>;
 
 FD_HD constexpr int SizeOf(DType dtype) {
-  if (dtype == DType::kBool) return 1;
   if (dtype == DType::kInt64) return 8;
-  return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 4;
+  if (dtype == DType::kInt32 || dtype == DType::kFloat32) return 4;
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 1;
 }
 
 // Calls `visit` with a value of the C++ type behind a floating-point dtype.

@@ -40,8 +40,8 @@ struct Span {
   }
 };
 
-// A setting given as a vector with an entry for each row, or as one number. None leaves `number` as it
-// starts.
+// A setting given as a vector with an entry for each row, or as one number. For None, `number` keeps its
+// initial value.
 template <typename T>
 struct PerRow {
   Span<const T> values;
@@ -92,13 +92,25 @@ struct TypedCube : Cube<T> {
   }
 };
 
+constexpr int kMaxRank = 6;
+
+// A contiguous tensor with any number of axes. `sizes` has an entry for each declared one.
+template <typename T>
+struct Array {
+  T* data = nullptr;
+  int64_t sizes[kMaxRank] = {};
+  DType dtype = {};
+  bool given = false;
+};
+
 // The slot's entry of a tensor that has one for each slot, or a single one for all.
 template <typename View>
 FD_HD auto OwnOrShared(const View& view, int64_t slot) {
   return view[view.count == 1 ? 0 : slot];
 }
 
-// Copies as many entries as both have. Loads come first, since a store could change what a later one reads.
+// Copies as many entries as both have. Each batch is loaded before it is stored: the views might overlap, so
+// the compiler would otherwise wait for each store before the next load.
 template <typename T, typename From>
 FD_HD void CopyFitting(Span<T> to, Span<From> from) {
   constexpr int kInFlight = 4;

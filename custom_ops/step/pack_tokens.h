@@ -1,12 +1,12 @@
 // Packing each slot's tokens into one vector, for the plain and the speculative step.
 #pragma once
 
+#include "primitives/ragged.h"
 #include "runtime/errors.h"
-#include "runtime/packed.h"
 
 namespace fd {
 
-// Offsets into a packed batch are int32.
+// Offsets into a ragged batch are int32.
 inline int64_t CheckedCount(const char* argument, int64_t count) {
   if (InRange(count, int64_t{INT32_MAX} + 1)) return count;
   throw ArgumentError(argument, "a count from 0 to " + std::to_string(INT32_MAX), std::to_string(count));
@@ -48,7 +48,7 @@ struct PackTokens {
     if (draft_tokens.given && !encoder.given) {
       throw ArgumentError("seq_lens_encoder", "a tensor, since 'draft_tokens' is given", "None");
     }
-    ForEachPacked(device, seq_len.size, tokens.size, *this);
+    ForEachRagged(device, seq_len.size, tokens.size, *this);
   }
 };
 

@@ -1,4 +1,4 @@
-// Between the packed rows of logits and their slots, in FastDeploy's two encodings.
+// Between the ragged rows of logits and their slots, in FastDeploy's two encodings.
 #pragma once
 
 #include "runtime/views.h"
@@ -6,11 +6,12 @@
 namespace fd {
 
 // Padding offsets are int32 sums that wrap at 2^31 padded positions. Arithmetic modulo 2^32 undoes that.
-FD_HD int64_t PackedPosition(int64_t slot, int32_t padding_before, int64_t width) {
+FD_HD int64_t RaggedPosition(int64_t slot, int32_t padding_before, int64_t width) {
   return static_cast<int32_t>(static_cast<uint32_t>(slot) * static_cast<uint32_t>(width) - padding_before);
 }
 
-// Where a packed row lies in `slots` padded rows of `width`. It is negative if nowhere before their end.
+// Where a row of a ragged batch lies in `slots` padded rows of `width`. A negative
+// result means none of them.
 FD_HD int64_t PaddedPosition(int64_t row, int32_t padding_before, int64_t slots, int64_t width) {
   const int64_t position = row + padding_before, unwrapped = position + (int64_t{1} << 32);
   return position < 0 && unwrapped < slots * Min(width, INT32_MAX) ? unwrapped : position;
@@ -31,7 +32,7 @@ struct RowMap {
   }
 
   FD_HD int64_t FirstRow(int64_t slot) const {
-    return is_direct ? slot_entries[slot] : PackedPosition(slot, slot_entries[slot], max_seq_len);
+    return is_direct ? slot_entries[slot] : RaggedPosition(slot, slot_entries[slot], max_seq_len);
   }
 };
 

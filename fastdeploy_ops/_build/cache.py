@@ -9,8 +9,11 @@ from pathlib import Path
 import paddle
 from filelock import FileLock, Timeout
 
-from fastdeploy_ops._build import recipe
-from fastdeploy_ops._build.compile import WORK_PREFIX, compile_library
+from fastdeploy_ops._build import flags
+from fastdeploy_ops._build.library import LIBRARY_NAME, build_library
+from fastdeploy_ops._build.seal import is_intact
+from fastdeploy_ops._build.sources import compiled_files
+from fastdeploy_ops._build.work_area import WORK_PREFIX
 from fastdeploy_ops._build.stamp import expected_stamp
 from fastdeploy_ops._build.target import Target
 from fastdeploy_ops._errors import BuildError
@@ -22,13 +25,17 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastdeploy-ops"
 
 
+def objects_folder() -> Path:
+    return cache_root() / "objects"
+
+
 def cached_library(target: Target) -> Path:
     """Return the library for `target`, after building it if it is missing or damaged."""
-    flags = Path(recipe.__file__).read_bytes()
-    identity = repr((expected_stamp(), target.compiler_versions(), target.architectures, flags))
-    folder = cache_root() / f"paddle-{paddle.__version__}-{_digest(identity.encode())[:16]}"
-    library = folder / recipe.LIBRARY_NAME
-    if _is_intact(library):
+    recipe = (Path(flags.__file__).read_bytes(), flags.user_flags())
+    identity = repr((expected_stamp(), target.compiler_versions(), target.architectures, recipe))
+    folder = cache_root() / f"paddle-{paddle.__version__}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    library = folder / LIBRARY_NAME
+    if is_intact(library):
         return library
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -39,7 +46,7 @@ def cached_library(target: Target) -> Path:
             print(f"fastdeploy-ops: waiting for another process's build in {folder}", file=sys.stderr)
             held = lock.acquire()
         with held:
-            if not _is_intact(library):
+            if not is_intact(library):
                 _rebuild(target, library)
     except OSError as error:
         raise BuildError(
@@ -51,16 +58,4 @@ def cached_library(target: Target) -> Path:
 def _rebuild(target: Target, library: Path) -> None:
     for abandoned in library.parent.glob(f"{WORK_PREFIX}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    compile_library(target, library)
-    library.with_suffix(".sha256").write_text(_digest(library.read_bytes()))
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def _is_intact(library: Path) -> bool:
-    try:
-        return library.with_suffix(".sha256").read_bytes() == _digest(library.read_bytes()).encode()
-    except OSError:
-        return False
+    build_library(target, compiled_files(), objects_folder(), library)

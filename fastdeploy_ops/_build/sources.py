@@ -1,5 +1,6 @@
 """Where the C++ and CUDA sources are."""
 
+import re
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -14,3 +15,18 @@ def all_files() -> list[Path]:
 
 def compiled_files() -> list[Path]:
     return [path for path in all_files() if path.suffix in {".cc", ".cu"}]
+
+
+def direct_includes(path: Path) -> list[Path]:
+    """Our own headers that a file names. They are written from SOURCE_ROOT, in quotes."""
+    names = re.findall(rb'^\s*#\s*include\s+"([^"]+)"', path.read_bytes(), re.MULTILINE)
+    headers = (SOURCE_ROOT / name.decode() for name in names)
+    return [header for header in headers if header.is_file()]
+
+
+def with_includes(source: Path) -> list[Path]:
+    """The source, and every header of ours that it reaches."""
+    found = [source]
+    for path in found:
+        found += [header for header in direct_includes(path) if header not in found]
+    return found

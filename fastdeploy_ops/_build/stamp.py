@@ -4,13 +4,13 @@ import hashlib
 import json
 import platform
 import re
-import struct
 import sys
 from pathlib import Path
 from typing import Any
 
 import paddle
 
+from fastdeploy_ops._build.seal import has_valid_seal
 from fastdeploy_ops._build.sources import SOURCE_ROOT, all_files
 from fastdeploy_ops._build.target import Target, local_architectures, runs_on
 from fastdeploy_ops._errors import BuildError
@@ -43,15 +43,20 @@ def check_stamp(library: Path) -> dict[str, Any]:
         image = library.read_bytes()
     except OSError as error:
         raise BuildError(f"Cannot read the op library {library}: {error.strerror}.") from None
+    damaged = BuildError(f"{library} is damaged or was changed, or is not a fastdeploy-ops library. {rebuild}")
     found = re.search(re.escape(_MARKER.encode()) + rb"(\{[ -~]*\})\0", image)
-    if not found or not _is_whole_elf(image):
-        raise BuildError(f"{library} is damaged, or is not a fastdeploy-ops library. {rebuild}")
-    stamp: dict[str, Any] = json.loads(found[1])
+    try:
+        stamp: dict[str, Any] = json.loads(found[1] if found else "")
+    except ValueError:
+        raise damaged from None
     for name, expected in expected_stamp().items():
         if stamp.get(name) != expected:
             raise BuildError(
                 f"{library} was built for {name} {stamp.get(name)}, but this install has {expected}. {rebuild}"
             )
+    # Loading a damaged library can kill the process.
+    if not has_valid_seal(image):
+        raise damaged
     return stamp
 
 
@@ -65,11 +70,3 @@ def check_architectures(library: Path) -> None:
                 f"{library} was built for {made_for}, but this machine has an sm_{gpu} GPU. "
                 f"Build it again with `FD_BUILDING_ARCS='[{gpu}]' python setup_ops.py`."
             )
-
-
-def _is_whole_elf(image: bytes) -> bool:
-    """Loading a truncated library kills the process. The section table comes last, so look for its end."""
-    if not image.startswith(b"\x7fELF"):
-        return False
-    table, entry_size, entries = struct.unpack_from("<Q10xHH", image, 0x28)
-    return bool(table + entry_size * entries <= len(image))

@@ -31,12 +31,20 @@ class Target:
         assert self.nvcc
         return Path(self.nvcc).parents[1]
 
+    @property
+    def compilers(self) -> list[str]:
+        return [self.cxx, self.nvcc] if self.nvcc else [self.cxx]
+
     def compiler_versions(self) -> list[str]:
-        return [_output(compiler, "--version") for compiler in (self.cxx, self.nvcc) if compiler]
+        return [version_of(compiler) for compiler in self.compilers]
 
     def compiler_names(self) -> list[str]:
         """The line of each version text that has its number."""
         return [next(iter(re.findall(r".*\d\.\d.*", text)), "unknown") for text in self.compiler_versions()]
+
+
+def version_of(compiler: str) -> str:
+    return _output(compiler, "--version")
 
 
 def find_target(force_cuda: bool = False) -> Target:
@@ -69,18 +77,22 @@ def parse_architectures(text: str) -> list[str]:
 
 
 def runs_on(built: Sequence[str], gpu: str) -> bool:
-    """Machine code serves its own generation. The newest architecture's PTX serves later ones too."""
+    """Machine code serves its own generation, and the newest architecture's PTX all later GPUs."""
 
     def serves(name: str) -> bool:
-        if name.endswith("a") or _number(name) > int(gpu):
+        if name.endswith("a"):
             return _number(name) == int(gpu)
-        return _number(name) // 10 == int(gpu) // 10 or (name == built[-1] and name.isdecimal())
+        return _number(name) <= int(gpu) and _number(name) // 10 == int(gpu) // 10
 
-    return any(map(serves, built))
+    return any(map(serves, built)) or (bool(built) and _number(built[-1]) <= int(gpu))
+
+
+def without_suffix(architecture: str) -> str:
+    return architecture.rstrip("af")
 
 
 def _number(architecture: str) -> int:
-    return int(architecture.rstrip("af"))
+    return int(without_suffix(architecture))
 
 
 def local_architectures() -> list[str]:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from fastdeploy_ops._commands.shared import add_model_arguments, load_model, positive, read_text
+from fastdeploy_ops._commands.shared import add_model_arguments, load_model, positive
+from fastdeploy_ops._text_files import read_text
 from fastdeploy_ops.presses import ComposedPress
 from fastdeploy_ops.presses._calibration import RECIPES
 from fastdeploy_ops.presses._data import write_data
@@ -44,8 +45,9 @@ def run(options: argparse.Namespace) -> None:
     if len(text) < (least := _SHORTEST_SAMPLE * 5 // 4):
         raise ValueError(f"{options.text}: expected {least} or more characters of text, got {len(text)}")
     options.output.mkdir(parents=True, exist_ok=True)
-    samples, llm = samples_of(text, options.samples, options.characters), load_model(options)
+    samples = samples_of(text, options.samples, options.characters)
     recipes = {name: RECIPES[name](len(samples)) for name in options.presses}
+    llm = load_model(options, recipes.values())
     for context, sequel in tqdm(samples, "Reading", unit="piece"):
         for recipe in recipes.values():
             recipe.sequel = sequel

@@ -62,7 +62,8 @@ def _stages(batch: int, vocab: int) -> Iterator[Stage]:
     slots = np.arange(batch)
     prefill = slots % 8 == 7
     lengths = np.where(prefill, PROMPT, 1 + GUESSES)
-    this_time, encoder = _tensor(lengths), _tensor(prefill * PROMPT)
+    this_time = _tensor(lengths)
+    encoder = _tensor(prefill * PROMPT)
 
     ids = rng.integers(vocab, size=(batch, MAX_SEQ_LEN))
     token_num = paddle.to_tensor(np.array([lengths.sum()]), place=paddle.CPUPlace())
@@ -88,7 +89,8 @@ def _stages(batch: int, vocab: int) -> Iterator[Stage]:
 
     accepted = rng.integers(1, rows + 1)
     kept = np.concatenate([start + np.arange(count) for start, count in zip(starts, accepted, strict=False)])
-    all_logits, target = _tensor(logits, "float32"), paddle.empty([len(kept), vocab], "float32")
+    all_logits = _tensor(logits, "float32")
+    target = paddle.empty([len(kept), vocab], "float32")
     runs = _tensor(_offsets(accepted)), _tensor(starts)
     yield Stage(
         ops.speculate_get_target_logits,
@@ -97,7 +99,8 @@ def _stages(batch: int, vocab: int) -> Iterator[Stage]:
         written=(target,),
     )
 
-    first_logits, first_rows = rng.standard_normal((batch, vocab), np.float32), starts[:-1][prefill]
+    first_logits = rng.standard_normal((batch, vocab), np.float32)
+    first_rows = starts[:-1][prefill]
     draft = paddle.empty([len(logits) + len(first_rows), vocab], "float32")
     plan = [_tensor(np.zeros(size)) for size in (batch, batch, batch + 1, batch + 1)]
     yield Stage(
@@ -127,12 +130,15 @@ def _stages(batch: int, vocab: int) -> Iterator[Stage]:
 
 def _candidates(probs: NDArray[np.float32]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     scores = np.zeros((len(probs), CANDIDATES), np.float32)
-    tokens, counts = np.zeros(scores.shape, np.int64), np.zeros(len(probs), np.int32)
+    tokens = np.zeros(scores.shape, np.int64)
+    counts = np.zeros(len(probs), np.int32)
     for index, row in enumerate(probs):
         contenders = np.flatnonzero(row >= np.sort(row)[-CANDIDATES:][0])
         best = contenders[np.argsort(-row[contenders], kind="stable")][:CANDIDATES]
         best = best[: 1 + np.count_nonzero(np.cumsum(row[best]) < np.float32(TOP_P))]
-        scores[index, : len(best)], tokens[index, : len(best)], counts[index] = row[best], best, len(best)
+        scores[index, : len(best)] = row[best]
+        tokens[index, : len(best)] = best
+        counts[index] = len(best)
     return scores, tokens, counts
 
 
@@ -142,9 +148,11 @@ def run_demo(batch: int, vocab: int) -> bool:
     on_gpu = paddle.get_device().startswith("gpu")
     device = paddle.device.cuda.get_device_name() if on_gpu else "the CPU"
     print(f"One speculative step on {device}: {batch} slots, {GUESSES} guesses, {vocab:,} tokens\n")
-    wrong, total = 0, 0.0
+    wrong = 0
+    total = 0.0
     for stage in _stages(batch, vocab):
-        correct, elapsed = stage.is_correct(), stage.microseconds(on_gpu)
+        correct = stage.is_correct()
+        elapsed = stage.microseconds(on_gpu)
         print(f"  {stage.op.__name__:30} {'ok' if correct else 'WRONG':6} {elapsed:10,.1f} us")
         wrong += not correct
         total += elapsed

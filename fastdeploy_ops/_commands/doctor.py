@@ -49,8 +49,10 @@ def _self_test(place: Any) -> None:
     def tensor(values: object, dtype: str) -> paddle.Tensor:
         return paddle.to_tensor(np.asarray(values, dtype), place=place)
 
-    rng, zeros = np.random.default_rng(0), tensor([0] * 3, "int64")
-    logits, (keys, values) = rng.standard_normal((3, 50_000)), rng.standard_normal((2, 1, 16, 64))
+    rng = np.random.default_rng(0)
+    zeros = tensor([0] * 3, "int64")
+    logits = rng.standard_normal((3, 50_000))
+    (keys, values) = rng.standard_normal((2, 1, 16, 64))
     tokens = ops.sample_tokens(tensor(logits, "float32"), zeros, zeros, temperature=0.0).tokens
     packed = ops.get_padding_offset(
         tensor([[7, 8], [9, 0]], "int64"),
@@ -78,7 +80,8 @@ def _self_test(place: Any) -> None:
 
 
 def _drop_in() -> Lines:
-    mode, version = plan.mode(), plan.fastdeploy_version()
+    mode = plan.mode()
+    version = plan.fastdeploy_version()
     is_installed = version is not None or plan.has_fastdeploy()
     yield "FastDeploy", version or ("unknown version" if is_installed else "not installed")
     yield "Switch", f"{mode}. {plan.SWITCH} can be swap, shadow or off."

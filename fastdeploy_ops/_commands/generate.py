@@ -32,7 +32,8 @@ def run(options: argparse.Namespace) -> None:
     as_chat = llm.has_chat_template and not options.raw
     prompt = [{"role": "user", "content": options.prompt}] if as_chat else options.prompt
 
-    start, arrivals = time.perf_counter(), []
+    start = time.perf_counter()
+    arrivals = []
     for delta in llm.generate([prompt], sampling, guesses=options.guesses, stream=True):
         arrivals.append(time.perf_counter())
         print(delta.text, end="", flush=True)

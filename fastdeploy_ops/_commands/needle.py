@@ -26,7 +26,8 @@ _TEMPLATE_TOKENS = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, default = parser.add_argument, "(default: %(default)s)"
+    add = parser.add_argument
+    default = "(default: %(default)s)"
     calls = "names, or calls such as 'AdaKV(SnapKV(window_size=32))'"
     add("--presses", nargs="+", default=_DEFAULT_PRESSES, metavar="PRESS", help=f"{calls} {default}")
     add("--ratios", nargs="+", type=float, default=[0.1, 0.5], metavar="R", help=default)
@@ -64,7 +65,8 @@ def run(options: argparse.Namespace) -> None:
     plans = {(own.name, own.ratio): own for own in trials(options.presses, options.ratios, options.data)}
     asked = prompts.from_ruler(options.ruler)[: options.samples] if options.ruler else []
     options.output.mkdir(parents=True, exist_ok=True)
-    stored, llm = RowFile(options.output / "rows.jsonl"), load_model(options, max_batch=options.batch)
+    stored = RowFile(options.output / "rows.jsonl")
+    llm = load_model(options, [plan.press for plan in plans.values() if plan.press], max_batch=options.batch)
     rows = _evaluate(llm, asked or _generate(llm, options), list(plans.values()), stored, options)
     if paddle.distributed.get_rank() == 0:
         _report(_gather(rows, stored), llm, options)

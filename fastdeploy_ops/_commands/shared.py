@@ -2,12 +2,16 @@
 
 import argparse
 import logging
-from pathlib import Path
+import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import paddle
 
+from fastdeploy_ops._build.target import OLDEST_ARCHITECTURE, local_architectures
 from fastdeploy_ops._library import library
+from fastdeploy_ops._paddle_kernels import has_paddle_kernels
+from fastdeploy_ops.presses import Press
 
 if TYPE_CHECKING:
     from fastdeploy_ops.engine import LLM
@@ -25,29 +29,29 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)"
     )
-    parser.add_argument("--device", help="cpu, gpu or gpu:N (default: Paddle's)")
+    parser.add_argument("--device", help="cpu, gpu or gpu:N (default: the GPU if there is one)")
 
 
-def load_model(options: argparse.Namespace, **limits: Any) -> "LLM":
+def default_device(presses: Iterable[Press]) -> str:
+    """Paddle's, which is the GPU if there is one, unless this run cannot use it."""
+    device = paddle.get_device()
+    if device == "cpu":
+        return device
+    if not local_architectures():
+        reason = f"The GPU is older than sm_{OLDEST_ARCHITECTURE}"
+    elif any(press._any("_uses_paddle_kernels") for press in presses) and not has_paddle_kernels(device):
+        reason = "Some of these presses need Paddle's own kernels, and this Paddle has none for the GPU"
+    else:
+        return device
+    print(f"{reason}, so this run uses the CPU.", file=sys.stderr)
+    return "cpu"
+
+
+def load_model(options: argparse.Namespace, presses: Iterable[Press] = (), **limits: Any) -> "LLM":
     from fastdeploy_ops.engine import LLM
 
     # Importing Paddle makes the root logger show every HTTP request.
     logging.getLogger().setLevel(logging.WARNING)
-    if options.device:
-        paddle.set_device(options.device)
+    paddle.set_device(options.device or default_device(presses))
     library()  # A build then shows before the download, and is not timed.
     return LLM(options.model, **limits)
-
-
-def read_text(path: Path) -> str:
-    """With any line ends, and with or without a byte-order mark."""
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"{path}, line {line}: expected UTF-8 text. Save the file in that encoding."
-        ) from None
-    if "\0" in text:
-        raise ValueError(f"{path}: expected UTF-8 text, got zero bytes, as in UTF-16 or a binary file")
-    return text

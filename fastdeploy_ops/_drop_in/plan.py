@@ -51,7 +51,10 @@ def has_fastdeploy() -> bool:
 
 
 def fastdeploy_version() -> str | None:
-    for name in ("fastdeploy-gpu", "fastdeploy")[: 1 + has_fastdeploy()]:
+    names = ["fastdeploy-gpu"]
+    if has_fastdeploy():
+        names.append("fastdeploy")
+    for name in names:
         with contextlib.suppress(metadata.PackageNotFoundError):
             return metadata.version(name)
     version = (
@@ -61,7 +64,9 @@ def fastdeploy_version() -> str | None:
 
 
 def plan_for(version: str | None, shadow: bool = False) -> Plan:
-    included, excluded, left = _names(f"{SWITCH}_INCLUDE"), _names(f"{SWITCH}_EXCLUDE"), {}
+    included = _names(f"{SWITCH}_INCLUDE")
+    excluded = _names(f"{SWITCH}_EXCLUDE")
+    left = {}
     for name, known in OPS.items():
         if name in excluded or (included and name not in included):
             left[name] = "excluded"

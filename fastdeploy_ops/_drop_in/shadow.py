@@ -37,7 +37,8 @@ class Tally:
 class _Report:
     def __init__(self) -> None:
         self.tallies: dict[str, Tally] = {}
-        self.lock, self._logged = threading.Lock(), time.monotonic()
+        self.lock = threading.Lock()
+        self._logged = time.monotonic()
 
     def count(self, name: str, mismatch: str = "", skipped: bool = False) -> None:
         with self.lock:
@@ -134,7 +135,8 @@ def _run_ours(
 def _differences(
     form: Mapping[str, Any], values: Sequence[Any], copies: Sequence[Any], ours: list[Any], served: Any
 ) -> Iterator[str]:
-    names, theirs = [result["name"] for result in form["results"]], _as_list(served)
+    names = [result["name"] for result in form["results"]]
+    theirs = _as_list(served)
     if len(theirs) < len(names):
         yield f"{len(theirs)} results, and ours has {len(names)}"
     if form["entry"].endswith("__padded"):  # Rows past the count are uninitialised.

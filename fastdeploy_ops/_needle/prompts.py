@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastdeploy_ops._commands.shared import read_text
 from fastdeploy_ops._needle.words import ADJECTIVES, FILLER, NOUNS
+from fastdeploy_ops._text_files import read_text
 
 _INSTRUCTION = (
     "The text below hides some special magic numbers. Remember them, because you will be asked for one."
 )
-_NEEDLES, _ANSWER_TOKENS = 4, 128
+_NEEDLES = 4
+_ANSWER_TOKENS = 128
 _DEPTHS = [round(100 * i / 39) for i in range(40)]
 
 
@@ -33,7 +34,8 @@ def generated(seed: int, length: int, sample: int, count_tokens: Callable[[str],
     rng = random.Random(f"{seed} {length} {sample}")
     keys = rng.sample([f"{adjective}-{noun}" for adjective in ADJECTIVES for noun in NOUNS], _NEEDLES)
     values = [str(rng.randint(1_000_000, 9_999_999)) for _ in keys]
-    depths, asked = rng.sample(_DEPTHS, _NEEDLES), rng.randrange(_NEEDLES)
+    depths = rng.sample(_DEPTHS, _NEEDLES)
+    asked = rng.randrange(_NEEDLES)
     # A sentence has well over four tokens.
     filler = [line for _ in range(length // 4 // len(FILLER) + 1) for line in rng.sample(FILLER, len(FILLER))]
     question = f"Which special magic number does the text give for {keys[asked]}?"

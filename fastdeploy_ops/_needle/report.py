@@ -42,10 +42,8 @@ def table(results: Sequence[Result]) -> str:
     """In Markdown."""
     lines = [("Length", "Cache", "Press", "Ratio", "Correct", "MiB before", "MiB after")]
     for own in results:
-        ratio, sizes = (
-            "" if own.ratio is None else f"{own.ratio:g}",
-            (f"{own.before:.2f}", f"{own.after:.2f}"),
-        )
+        ratio = "" if own.ratio is None else f"{own.ratio:g}"
+        sizes = (f"{own.before:.2f}", f"{own.after:.2f}")
         lines.append(
             (str(own.length or ""), own.cache, own.press, ratio, f"{own.correct}/{own.prompts}", *sizes)
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from fastdeploy_ops._commands.shared import read_text
+from fastdeploy_ops._text_files import read_text
 
 VERSION = 1
 Row = dict[str, Any]
@@ -18,7 +18,8 @@ class RowFile:
     """Several processes can share one."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, FileLock(path.with_name(".lock"))
+        self._path = path
+        self._lock = FileLock(path.with_name(".lock"))
         self.rows: dict[str, Row] = {}
         self.reload()
 

@@ -53,10 +53,8 @@ def _build(node: ast.expr, folder: Path | None) -> Any:
     known = {name.lower(): name for name in NAMES}
     if (name := known.get(ast.unparse(call.func).lower().removesuffix("press"))) is None:
         raise ValueError(f"expected one of {', '.join(NAMES)}, got {ast.unparse(call.func)}")
-    kind, options = (
-        getattr(presses, f"{name}Press"),
-        {str(own.arg): _build(own.value, folder) for own in call.keywords},
-    )
+    kind = getattr(presses, f"{name}Press")
+    options = {str(own.arg): _build(own.value, folder) for own in call.keywords}
     if folder and "data" in kind.__dataclass_fields__ and (file := folder / f"{name}.safetensors").exists():
         options.setdefault("data", file)
     return kind(*(_build(argument, folder) for argument in call.args), **options)

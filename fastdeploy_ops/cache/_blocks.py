@@ -34,7 +34,9 @@ class BlockLedger:
     """Tables [layers, slots, heads, columns] with -1 for no block, and how many entries name each block."""
 
     def __init__(self, name: str, blocks: int, block_size: int, heads: tuple[int, ...], columns: int) -> None:
-        self.name, self.block_size, self.columns = name, block_size, columns
+        self.name = name
+        self.block_size = block_size
+        self.columns = columns
         self.tables = np.full((*heads, columns), -1, np.int32)
         self.lengths: Ints = np.zeros(heads, np.int64)
         self.holders = np.zeros(blocks, np.int64)
@@ -72,19 +74,22 @@ class BlockLedger:
         after = np.array([self.free.pop() for _ in range(growth.blocks)], np.int32)[growth.ranks]
         before = self.tables.flat[growth.entries]
         np.add.at(self.holders, after, 1)
-        self._let_go(before[before >= 0])
-        self.tables.flat[growth.entries], self.lengths = after, growth.lengths
+        self._release(before[before >= 0])
+        self.tables.flat[growth.entries] = after
+        self.lengths = growth.lengths
         return before, after
 
     def shrink(self, lengths: Ints) -> None:
         entries = self._entries(self._held(lengths), self._held(self.lengths))
-        self._let_go(self.tables.flat[entries])
-        self.tables.flat[entries], self.lengths = -1, lengths
+        self._release(self.tables.flat[entries])
+        self.tables.flat[entries] = -1
+        self.lengths = lengths
 
     def share(self, source: int, target: int) -> Ints:
         """Give the empty slot `target` the blocks of `source`. Returns the entries that changed."""
         before = self._held(self.lengths)
-        self.tables[:, target], self.lengths[:, target] = self.tables[:, source], self.lengths[:, source]
+        self.tables[:, target] = self.tables[:, source]
+        self.lengths[:, target] = self.lengths[:, source]
         entries = self._entries(before, self._held(self.lengths))
         np.add.at(self.holders, self.tables.flat[entries], 1)
         return entries
@@ -113,6 +118,6 @@ class BlockLedger:
         entries: Ints = np.repeat(starts, counts) + np.arange(counts.sum())
         return entries
 
-    def _let_go(self, blocks: NDArray[np.int32]) -> None:
+    def _release(self, blocks: NDArray[np.int32]) -> None:
         np.subtract.at(self.holders, blocks, 1)
         self.free += np.unique(blocks[self.holders[blocks] == 0])[::-1].tolist()

@@ -15,7 +15,7 @@ from fastdeploy_ops._checks import checked_integer, refuse
 from fastdeploy_ops.cache._blocks import Flags, Ints, blocks_for
 from fastdeploy_ops.cache._pool import Pool, Uploaded
 
-# A quantized slot packs its newest tokens in the first step that finds this many of them.
+# A slot of a 4-bit cache quantises its newest tokens in the first step that finds this many of them.
 FULL_RESIDUAL = 127
 _MAX_LENGTH = 2**29
 _PLAIN_NAMES = ("key_cache", "value_cache", "block_tables", "cache_lens")
@@ -101,7 +101,8 @@ class PagedCache:
         self._step_layers = range(first, self._layers if layer is None else first + 1)
         counts = self._checked_counts(counts)
         before = [pool.ledger.lengths.copy() for pool in self._pools]
-        added, packing = np.zeros_like(before[0]), self._slots_to_pack(counts)
+        added = np.zeros_like(before[0])
+        packing = self._slots_to_pack(counts)
         added[self._step_layers] = counts[:, None]
         to_pack = (before[-1] + added) * (added > 0) * packing[:, None]
         growths = [self._packed.ledger.plan(to_pack)] if self._packed else []
@@ -137,7 +138,7 @@ class PagedCache:
     ) -> Tensor:
         """Rotate and cache the step's tokens in one layer, and return their attention.
 
-        The arguments are those of `rope_and_cache`, with the slots' tokens packed in slot order.
+        The arguments are those of `rope_and_cache`, with the slots' tokens one after another.
         """
         if self._step is None:
             raise RuntimeError("PagedCache.attend: expected a call inside `with cache.step(counts)`")
@@ -147,7 +148,8 @@ class PagedCache:
         tokens, longest = self._step
         if isinstance(q, Tensor) and q.shape[:1] < [tokens]:
             refuse("PagedCache.attend", "q", f"a row for each of the step's {tokens} tokens", q.shape)
-        starts, plain = self._starts.tensor, self._plain.layers[layer]
+        starts = self._starts.tensor
+        plain = self._plain.layers[layer]
         packed = self._packed.layers[layer] if self._packed else ()
         q = ops.rope_and_cache(q, k, v, positions, cos, sin, starts, *plain, interleaved=interleaved)
         out = ops.paged_attention(q, starts, *plain, **_named(packed), max_query_len=longest)
@@ -196,7 +198,8 @@ class PagedCache:
     def write_keys(self, slot: int, layer: int, keys: Tensor) -> None:
         """Replace the keys that `read` returns. Packed ones are quantized, and shared blocks copied."""
         layer, slots = self._checked_part("write_keys", layer, self._checked_slot("write_keys", "slot", slot))
-        lengths, pool = self.lengths(slot)[layer], self._plain.tensors[0]
+        lengths = self.lengths(slot)[layer]
+        pool = self._plain.tensors[0]
         expected = _describe(pool, [len(lengths), int(lengths.max()), pool.shape[2]])
         if (got := _describe(keys) if isinstance(keys, Tensor) else type(keys)) != expected:
             refuse("PagedCache.write_keys", "keys", expected, got)
@@ -225,7 +228,8 @@ class PagedCache:
     def truncate(self, slot: int, lengths: ArrayLike) -> None:
         """Keep each head's first `lengths` tokens, one number or [layers, KV heads], and free the rest."""
         self._require_no_step("truncate")
-        slot, limits = self._checked_slot("truncate", "slot", slot), np.asarray(lengths)
+        slot = self._checked_slot("truncate", "slot", slot)
+        limits = np.asarray(lengths)
         shape = self.lengths(slot).shape
         if limits.dtype.kind not in "iu" or limits.shape not in ((), shape) or (limits < 0).any():
             expected = f"an integer or {list(shape)} integers, 0 or more"
@@ -245,7 +249,7 @@ class PagedCache:
         return plain | _named(self._packed.tensors_of(layer, slots) if self._packed else ())
 
     def _slots_to_pack(self, counts: Ints) -> Flags:
-        """Those that prefill, and those with a full residual."""
+        """The slots that this step quantises: those that prefill, and those with a full residual."""
         if not self._packed:
             return np.zeros(self._slots, bool)
         packed, residual = (pool.ledger.lengths[self._step_layers].max((0, 2)) for pool in self._pools)
@@ -281,11 +285,13 @@ class PagedCache:
 
 def _survivors(marks: Flags, start: Ints, end: Ints) -> tuple[Ints, Ints]:
     """Of each head's tokens from `start` up to `end`: how many stay where they are, and how many stay."""
-    unmoved, kept = end - start, end - start
+    unmoved = end - start
+    kept = end - start
     for head in np.ndindex(kept.shape):
         own = marks[head][start[head] : end[head]]
         if evicted := len(own) - np.count_nonzero(own):
-            unmoved[head], kept[head] = own.argmin(), kept[head] - evicted
+            unmoved[head] = own.argmin()
+            kept[head] = kept[head] - evicted
     return unmoved, kept
 
 

@@ -32,7 +32,9 @@ class Pool:
         max_length: int,
     ) -> None:
         blocks, block_size, _ = tensors[0].shape
-        self.tensors, self._copy_blocks, self._place = tensors, copy_blocks, tensors[0].place
+        self.tensors = tensors
+        self._copy_blocks = copy_blocks
+        self._place = tensors[0].place
         self.block_bytes = sum(block_size * part.shape[2] * part.element_size() for part in tensors)
         self.ledger = BlockLedger(name, blocks, block_size, heads, blocks_for(max_length, block_size))
         self._lengths = Uploaded(self.ledger.lengths, self._place)

@@ -67,7 +67,7 @@ class _Batch:
         for request in requests:
             if request.press and (tokens := self._pressed_tokens(request)):
                 empty.replay = self._pressing(request, 0)
-                request.press._check(empty, len(tokens))
+                request.press._check_request(empty, len(tokens))
 
     def run(self, ends: list[int], guesses: int) -> Iterator[Delta]:
         self._prefill_context()

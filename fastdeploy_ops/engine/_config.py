@@ -1,10 +1,11 @@
 """What config.json says about the model. A setting that the engine would get wrong is refused."""
 
-from fastdeploy_ops.engine._checkpoint import Checkpoint
+from fastdeploy_ops.engine._checkpoint import Checkpoint, CheckpointError
 from fastdeploy_ops.engine._rope import Rope
 from fastdeploy_ops.engine._settings import Settings
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_GPU_HEAD_SIZES = (64, 128)
 
 
 def _read(checkpoint: Checkpoint, name: str, *, required: bool = False) -> Settings:
@@ -12,7 +13,7 @@ def _read(checkpoint: Checkpoint, name: str, *, required: bool = False) -> Setti
 
 
 class Config:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, on_gpu: bool) -> None:
         config = _read(checkpoint, "config.json", required=True)
         family = config.choice("model_type", *_ARCHITECTURES, required=True)
         config.choice("architectures", [_ARCHITECTURES[family]])
@@ -28,6 +29,11 @@ class Config:
             config.refuse("num_key_value_heads", f"a divisor of the {self.heads} query heads")
         if self.head_size % 2:
             config.refuse("head_dim", "an even number")
+        if on_gpu and self.head_size not in _GPU_HEAD_SIZES:
+            raise CheckpointError(
+                f"{checkpoint.folder / 'config.json'}: expected heads of 64 or 128 channels on a GPU, got "
+                f"{self.head_size}. This model runs on the CPU."
+            )
 
         if "layer_types" in config:
             kinds = config.get("layer_types")

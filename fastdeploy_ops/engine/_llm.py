@@ -15,7 +15,7 @@ from fastdeploy_ops._library import library
 from fastdeploy_ops.engine._batch import run_batch
 from fastdeploy_ops.engine._checkpoint import Checkpoint
 from fastdeploy_ops.engine._config import Config
-from fastdeploy_ops.engine._model import Model
+from fastdeploy_ops.engine._model import Model, to_float32
 from fastdeploy_ops.engine._pressing import Framing
 from fastdeploy_ops.engine._prompts import Prompts
 from fastdeploy_ops.engine._questions import ask
@@ -56,11 +56,9 @@ class LLM:
         dtypes = ["float32"] if on_cpu else ["bfloat16", "float16"]
         if dtype not in (None, *dtypes):
             refuse("LLM", "dtype", f"{' or '.join(dtypes)} on {paddle.get_device()}", dtype)
-        if not on_cpu:
-            _check_paddles_kernels()
 
         checkpoint = Checkpoint(model)
-        self._config, self._text = Config(checkpoint), Text(checkpoint)
+        self._config, self._text = Config(checkpoint, on_gpu=not on_cpu), Text(checkpoint)
         self._prompts = Prompts(self._config, self._text, self._limits)
         stored = self._config.stored_dtype
         self._model = Model(
@@ -275,17 +273,10 @@ class LLM:
         blocks = self._config.layers * self._config.kv_heads * blocks_for(len(tokens))
         runner = Runner(self._model, 1, len(tokens), blocks)
         logits = runner.feed(paddle.to_tensor(tokens, "int64"), [len(tokens)], lambda rows: rows)
-        return logits.astype("float32").numpy()
+        return to_float32(logits)
 
 
 def _watches_steps(caller: str, argument: str, press: Any) -> bool:
     if not isinstance(press, Press | None):
         refuse(caller, argument, "a press from fastdeploy_ops.presses, or None", press, TypeError)
     return press is not None and press._any("_watches_steps")
-
-
-def _check_paddles_kernels() -> None:
-    """A Paddle without code for this GPU computes garbage and reports nothing."""
-    if (paddle.to_tensor([3.0, 5.0]) * 7).tolist() != [21, 35]:
-        expected = "a device that this Paddle has kernels for (install another Paddle, or use the CPU)"
-        raise ValueError(f"LLM: expected {expected}, got {paddle.get_device()}")

@@ -1,4 +1,4 @@
-"""The transformer. Matrix products and norms are Paddle's, and the rest is this package's ops."""
+"""The transformer. The matrix products are Paddle's, and everything else is this package's ops."""
 
 import copy
 import zlib
@@ -28,6 +28,13 @@ def _tensor(array: NDArray[np.float32], dtype: str) -> Tensor:
     return paddle.to_tensor(array.astype(dtype, copy=False))
 
 
+def to_float32(tensor: Tensor) -> NDArray[np.float32]:
+    array = tensor.numpy()
+    # Paddle gives bfloat16 as its bits.
+    numbers = array.view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else array
+    return numbers.astype(np.float32, copy=False)
+
+
 class Linear:
     """Several projections of one input, as one product."""
 
@@ -42,7 +49,7 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         y = paddle.matmul(x, self.weight)
-        return y if self.bias is None else y.add_(self.bias)
+        return y if self.bias is None else ops.add_rows(y, self.bias)
 
     def adapted(self, caller: str, adapter: Arrays, scale: float) -> Callable[[Tensor], Tensor]:
         """Adds the LoRA pairs that have these projections' names, and takes them out of `adapter`."""
@@ -66,21 +73,21 @@ class Linear:
         first, second = (
             _tensor(np.ascontiguousarray(x.T), self._dtype) for x in (np.vstack(downs), np.hstack(ups))
         )
-        return lambda x: self(x).add_(paddle.matmul(paddle.matmul(x, first), second))
+        return lambda x: ops.add_rows(self(x), paddle.matmul(paddle.matmul(x, first), second))
 
 
 class RmsNorm:
-    """Normalises each run of `size` columns, in float32."""
+    def __init__(self, weights: Weights, dtype: str, name: str, size: int, epsilon: float) -> None:
+        self.weight = _tensor(weights.take(f"{name}.weight", size), dtype)
+        self.epsilon = epsilon
 
-    def __init__(self, weights: Weights, name: str, size: int, epsilon: float) -> None:
-        self.gain, self.epsilon = paddle.to_tensor(weights.take(f"{name}.weight", size)), epsilon
+    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the norm of `x + residual`, and that sum."""
+        out, total = ops.rms_norm(x, self.weight, self.epsilon, residual=residual)
+        return out, x if total is None else total
 
-    def __call__(self, x: Tensor) -> Tensor:
-        size = self.gain.shape[0]
-        if x.shape[1] != size or x.dtype != paddle.float32:
-            return self(x.astype("float32").reshape([-1, size])).astype(x.dtype).reshape(x.shape)
-        inverse = paddle.dot(x, x).scale_(1 / size, self.epsilon).rsqrt_()
-        return (x * inverse[:, None]).multiply_(self.gain)
+    def per_head(self, heads: Tensor) -> Tensor:
+        return ops.rms_norm_per_head(heads, self.weight, self.epsilon)
 
 
 class Layer:
@@ -90,7 +97,7 @@ class Layer:
             return Linear(weights, dtype, inputs, names, bias)
 
         def norm(name: str, size: int) -> RmsNorm:
-            return RmsNorm(weights, f"{prefix}.{name}", size, config.epsilon)
+            return RmsNorm(weights, dtype, f"{prefix}.{name}", size, config.epsilon)
 
         prefix, width, inner = f"model.layers.{index}", config.width, config.mlp_width
         q, kv = config.heads * config.head_size, config.kv_heads * config.head_size
@@ -103,19 +110,16 @@ class Layer:
         self.gate_up = linear("mlp", width, config.mlp_bias, gate=inner, up=inner)
         self.down = linear("mlp", inner, config.mlp_bias, down=width)
 
-    def before_attention(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        normed = self.attention_norm(hidden)
+    def project(self, normed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         qkv = self.qkv(normed)
         q, k, v = qkv[:, : self.q_end], qkv[:, self.q_end : self.k_end], qkv[:, self.k_end :]
-        return (
-            (normed, self.head_norms[0](q), self.head_norms[1](k), v)
-            if self.head_norms
-            else (normed, q, k, v)
-        )
+        if self.head_norms:
+            q = self.head_norms[0].per_head(q)
+            k = self.head_norms[1].per_head(k)
+        return q, k, v
 
-    def after_attention(self, hidden: Tensor, attended: Tensor) -> None:
-        hidden.add_(self.output(attended))
-        hidden.add_(self.down(ops.gated_silu(self.gate_up(self.mlp_norm(hidden)))))
+    def mlp(self, normed: Tensor) -> Tensor:
+        return self.down(ops.gated_silu(self.gate_up(normed)))
 
 
 class Model:
@@ -125,7 +129,7 @@ class Model:
         embeddings = weights.take("model.embed_tokens.weight", *shape)
         self.embeddings = _tensor(embeddings, dtype)
         self.layers = [Layer(config, weights, dtype, index) for index in range(config.layers)]
-        self.norm = RmsNorm(weights, "model.norm", config.width, config.epsilon)
+        self.norm = RmsNorm(weights, dtype, "model.norm", config.width, config.epsilon)
         is_tied = config.ties_embeddings and "lm_head.weight" not in weights
         self.head = self.embeddings if is_tied else _tensor(weights.take("lm_head.weight", *shape), dtype)
         weights.check_all_taken()
@@ -156,10 +160,16 @@ class Model:
 
     def logits(self, tokens: Tensor, attend: Attend, wanted: Rows) -> Tensor:
         """Run a packed batch. `wanted` picks the rows that need logits."""
-        hidden = paddle.nn.functional.embedding(tokens, self.embeddings)
+        # Each block's output joins the residual stream inside the next norm.
+        hidden = ops.embedding_lookup(tokens, self.embeddings)
+        residual = None
         for index, layer in enumerate(self.layers):
-            attended = attend(index, *layer.before_attention(hidden))
+            normed, residual = layer.attention_norm(hidden, residual)
+            attended = attend(index, normed, *layer.project(normed))
             if layer is self.layers[-1]:
-                hidden, attended = wanted(hidden), wanted(attended)
-            layer.after_attention(hidden, attended)
-        return paddle.matmul(self.norm(hidden), self.head, transpose_y=True)
+                residual = wanted(residual)
+                attended = wanted(attended)
+            normed, residual = layer.mlp_norm(layer.output(attended), residual)
+            hidden = layer.mlp(normed)
+        normed, _ = self.norm(hidden, residual)
+        return paddle.matmul(normed, self.head, transpose_y=True)

@@ -68,7 +68,7 @@ class Pressing:
         if embeddings.shape[1] != model.config.width:
             refuse(caller, "data", f"embeddings of width {model.config.width}", embeddings.shape[1])
         self._seek()
-        rows = paddle.arange(len(embeddings))
+        rows = paddle.to_tensor(np.arange(len(embeddings)))
         self._runner.feed_slot(self.context.slot, rows, None, model.adapted(caller, embeddings, adapter))
 
     def _seek(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.base.data_feeder import convert_dtype
 
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops.engine._model import Rows
@@ -23,15 +24,16 @@ class Accepted(NamedTuple):
 
 def _fill(tensor: Tensor, slot: int, values: Any) -> None:
     """Set the slot's entry, or the start of its row and -1 after that."""
-    row = np.full(tensor.shape[1:], -1, np.float64 if tensor.dtype == paddle.float32 else np.int64)
+    row = np.full(tensor.shape[1:], -1).astype(convert_dtype(tensor.dtype))
     row[tuple(map(slice, np.shape(values)))] = values
-    tensor[slot] = paddle.to_tensor(row).astype(tensor.dtype)
+    # A copy into a view needs none of Paddle's kernels, and an assignment would.
+    tensor[slot : slot + 1].copy_(paddle.to_tensor(row[None]), True)  # type: ignore[call-arg]
 
 
 class Slots:
     def __init__(self, slots: int, requests: Sequence[Request], guesses: int, ends: list[int]) -> None:
         def each(dtype: Any, *shape: int, value: int = 0) -> Tensor:
-            return paddle.full([slots, *shape], value, dtype)
+            return paddle.to_tensor(np.full([slots, *shape], value, dtype))
 
         stops = [request.stop_tokens for request in requests]
         most_stops = max(map(len, stops))
@@ -68,7 +70,7 @@ class Slots:
         if self.stop_seqs.shape[1]:
             _fill(self.stop_seqs_len, slot, list(map(len, request.stop_tokens)))
             for i, sequence in enumerate(request.stop_tokens):
-                self.stop_seqs[slot, i, : len(sequence)] = paddle.to_tensor(sequence, "int64")
+                _fill(self.stop_seqs[slot], i, sequence)
 
     def clear(self, slot: int) -> None:
         for tensor, value in ((self.stop_flags, True), (self.this_time, 0), (self.decoder, 0)):
@@ -82,7 +84,7 @@ class Slots:
         )
         width = self.guesses + 1
         rows = ops.speculate_get_seq_lens_output(self.this_time, self.encoder, self.decoder)
-        skipped = paddle.cumsum(width - rows, dtype="int32")
+        skipped = paddle.to_tensor(np.cumsum(width - rows.numpy(), dtype=np.int32))
         offsets, _ = ops.speculate_get_output_padding_offset(skipped, first_rows[-1:], rows, width)
 
         def wanted(hidden: Tensor) -> Tensor:
@@ -99,8 +101,9 @@ class Slots:
         )  # fmt: skip
         if self.stop_seqs.shape[1]:
             # With flags of its own, the op also finds a sequence that precedes an end token in the run.
+            running = paddle.to_tensor(np.zeros(flags.shape, bool))
             ops.speculate_set_stop_value_multi_seqs(
-                tokens, counts, self.pre_ids, steps, paddle.zeros_like(flags), self.this_time,
+                tokens, counts, self.pre_ids, steps, running, self.this_time,
                 self.stop_seqs, self.stop_seqs_len, self.ends,
             )  # fmt: skip
         outcome = zip(*(x.tolist() for x in (tokens, counts, flags, invalid)), strict=True)

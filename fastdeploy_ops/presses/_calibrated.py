@@ -23,7 +23,9 @@ from fastdeploy_ops.presses._press import Press, RatioPress, ScorerPress
 from fastdeploy_ops.presses._wrappers import retargeted
 
 Floats = NDArray[np.float32]
-DUO_SINK, DUO_RECENT, _DUO_POSITIONS = 128, 256, 500
+DUO_SINK = 128
+DUO_RECENT = 256
+_DUO_POSITIONS = 500
 LUKV_ROWS = 99
 
 
@@ -65,7 +67,8 @@ class ExpectedAttentionStatsPress(ExpectedAttentionPress):
 
     def _stored(self, context: Context) -> list[Floats]:
         """[layers, H, G, 1 or D, D]."""
-        caller, size = type(self).__name__, context.head_size
+        caller = type(self).__name__
+        size = context.head_size
         take = partial(data_for(self, context.model, can_calibrate=True).take, caller)
         arrays = [take("mean", context.layers, None, size)]
         heads = arrays[0].shape[1]
@@ -87,7 +90,8 @@ class ExpectedAttentionStatsPress(ExpectedAttentionPress):
 
 def retrieval_scores(layer: Layer) -> Floats:
     """For each KV head, how far back its mean query looks among copies of its mean key."""
-    context, size = layer.context, layer.context.head_size
+    context = layer.context
+    size = layer.context.head_size
     positions = np.arange(_DUO_POSITIONS)
     key = layer.new_keys(rotated=False).mean(1).reshape([1, -1]).tile([_DUO_POSITIONS, 1])
     keys = context.rotate(key, positions).reshape([_DUO_POSITIONS, layer.kv_heads, size])
@@ -113,6 +117,10 @@ class DuoAttentionPress(Press):
     def compression_ratio(self) -> float:
         """That of the latest request."""
         return self._latest
+
+    @property
+    def _uses_paddle_kernels(self) -> bool:  # type: ignore[override]
+        return self.on_the_fly_scoring
 
     def _sizes(self) -> list[int]:
         arrays = getattr(self.data, "arrays", {})
@@ -156,7 +164,8 @@ class DuoAttentionPress(Press):
             np.argsort(scores, None, "stable")[: round(scores.size * self.head_compression_ratio)]
         ] = True
         self._latest = float(streams.mean()) * max(1 - (sink + recent) / max(layer.length, 1), 0)
-        places, first_recent = np.arange(layer.length), layer.lengths[:, None] - recent
+        places = np.arange(layer.length)
+        first_recent = layer.lengths[:, None] - recent
         layer.evict(~streams[layer.index, :, None] | (places < sink) | (places >= first_recent))
 
 
@@ -179,6 +188,7 @@ class LUKVPress(RatioPress):
     sink: int = settings.integer(4)
     window: int = settings.integer(1)
     data: Source | None = data_setting("LUKV", "evicted")
+    _uses_paddle_kernels = True
 
     def _inner(self) -> Sequence[Press]:
         return (self.press,)
@@ -207,7 +217,8 @@ class LUKVPress(RatioPress):
         shares = (1 - self._table(layer.context)[row, layer.index]).clip(0, 1) * layer.lengths.astype(
             np.float32
         )
-        counts, total = np.floor(shares).astype(np.int64), max(round(float(shares.sum())), layer.kv_heads)
+        counts = np.floor(shares).astype(np.int64)
+        total = max(round(float(shares.sum())), layer.kv_heads)
         counts[np.argsort(counts - shares, kind="stable")[: max(total - counts.sum(), 0)]] += 1
         at_least_one: Ints = counts.clip(1)
         return at_least_one
@@ -228,9 +239,11 @@ class KVzapPress(ScorerPress):
     model_type: str = settings.choice("mlp", "linear")
     data: Source | None = data_setting("KVzap")
     _reads_every_input = True
+    _uses_paddle_kernels = True
 
     def _network(self, context: Context, width: int | None = None) -> list[tuple[Floats, Floats]]:
-        take, maps = partial(data_for(self, context.model, can_calibrate=True).take, type(self).__name__), []
+        take = partial(data_for(self, context.model, can_calibrate=True).take, type(self).__name__)
+        maps = []
         for prefix in ("",) if self.model_type == "linear" else ("hidden_", "output_"):
             weight = take(
                 f"{prefix}weight", context.layers, width, None if prefix == "hidden_" else context.kv_heads
@@ -243,7 +256,8 @@ class KVzapPress(ScorerPress):
         self._network(context)
 
     def score(self, layer: Layer) -> Tensor:
-        x, tensor = layer.hidden, layer.context.tensor
+        x = layer.hidden
+        tensor = layer.context.tensor
         for depth, (weight, bias) in enumerate(self._network(layer.context, x.shape[1])):
             x = paddle.nn.functional.gelu(x) if depth else x
             x = paddle.matmul(x, tensor(weight[layer.index])) + tensor(bias[layer.index])

@@ -22,9 +22,11 @@ _SINKS = 4
 
 class Recipe(Press):
     sequel = ""  # The text after the present context.
+    _uses_paddle_kernels = True
 
     def __init__(self, samples: int) -> None:
-        self._samples, self._rng = samples, np.random.default_rng(0)
+        self._samples = samples
+        self._rng = np.random.default_rng(0)
         self._sums: dict[str, dict[int, Any]] = defaultdict(lambda: defaultdict(float))
         self._lists: dict[str, dict[int, list[Array]]] = defaultdict(lambda: defaultdict(list))
 
@@ -93,7 +95,8 @@ class LUKVRecipe(Recipe):
 
     def finish(self, context: Context) -> None:
         assert context.replay
-        orders, uses = context.notes_of(self), []
+        orders = context.notes_of(self)
+        uses = []
 
         def observe(index: int, inputs: Inputs) -> None:
             probe = Layer.of_probe(context, index, inputs)
@@ -110,7 +113,8 @@ class LUKVRecipe(Recipe):
 
 def greedy_shares(uses: Array) -> Array:
     """From [layers, heads, tokens in the order kept], each head's ratio at overall ratios of 0.01 to 0.99."""
-    bins, tokens = LUKV_ROWS + 1, uses.shape[-1]
+    bins = LUKV_ROWS + 1
+    tokens = uses.shape[-1]
     edges = np.linspace(0, tokens, bins + 1)
     totals = (np.interp(edges, range(tokens + 1), [0, *head.cumsum()]) for head in uses.reshape(-1, tokens))
     worth = np.array(list(map(_falling_slopes, totals)))
@@ -132,7 +136,10 @@ def _falling_slopes(totals: Array) -> Array:
 class KVzapRecipe(Recipe):
     """Fits both networks to the logarithm of KVzip's plus-normalised scores."""
 
-    _ROWS, _RIDGE, _STEPS, _BATCH = 8192, 0.01, 300, 256
+    _ROWS = 8192
+    _RIDGE = 0.01
+    _STEPS = 300
+    _BATCH = 256
     _teacher = KVzipPress(kvzip_plus_normalization=True)
 
     def _room(self, tokens: int) -> Room:
@@ -160,12 +167,16 @@ class KVzapRecipe(Recipe):
         return {name: np.stack([fit[name] for fit in fits]) for name in fits[0]}
 
     def _fit(self, x: Array, y: Array) -> dict[str, Array]:
-        centre, spread, level = x.mean(0), x.std(0).clip(1e-6), y.mean(0)
-        x, y = (x - centre) / spread, y - level
+        centre = x.mean(0)
+        spread = x.std(0).clip(1e-6)
+        level = y.mean(0)
+        x = (x - centre) / spread
+        y = y - level
         linear = np.linalg.solve(x.T @ x / len(x) + self._RIDGE * np.eye(x.shape[1]), x.T @ y / len(x))
         hidden, hidden_bias, output, output_bias = self._train(x, y)
         # The scaling of the inputs moves into the first map.
-        linear, hidden = linear / spread[:, None], hidden / spread[:, None]
+        linear = linear / spread[:, None]
+        hidden = hidden / spread[:, None]
         return {
             "weight": linear,
             "bias": level - centre @ linear,
@@ -176,7 +187,9 @@ class KVzapRecipe(Recipe):
         }
 
     def _train(self, x: Array, y: Array) -> list[Array]:
-        width, units, heads = x.shape[1], max(x.shape[1] // 8, 16), y.shape[1]
+        width = x.shape[1]
+        units = max(x.shape[1] // 8, 16)
+        heads = y.shape[1]
         start = (
             self._rng.standard_normal((width, units)) / width**0.5,
             np.zeros(units),

@@ -1,4 +1,4 @@
-"""Compactor and its two parts, which need no idea of the question."""
+"""Compactor and its two parts, which do not depend on the question."""
 
 from dataclasses import dataclass
 
@@ -19,9 +19,12 @@ class NonCausalAttnPress(ScorerPress):
 
     chunk_size: int = settings.integer(256, 1, 2**14)
     _reads_every_input = True
+    _uses_paddle_kernels = True
 
     def score(self, layer: Layer) -> Tensor:
-        heads, size, tokens = layer.kv_heads, self.chunk_size, layer.length
+        heads = layer.kv_heads
+        size = self.chunk_size
+        tokens = layer.length
         whole = tokens + -tokens % size
         queries = padded(layer.of_cached(layer.queries().transpose([0, 2, 1, 3])), 1, whole)
         group, width = queries.shape[2:]
@@ -42,6 +45,7 @@ class LeverageScorePress(ScorerPress):
 
     sketch_dimension: int = settings.integer(48, 1, 2**12)
     _reads_every_input = True
+    _uses_paddle_kernels = True
 
     def score(self, layer: Layer) -> Tensor:
         keys = layer.of_cached(layer.new_keys(rotated=False))
@@ -62,6 +66,7 @@ class CompactorPress(ScorerPress):
     sketch_dimension: int = settings.integer(48, 1, 2**12)
     blending: float | None = settings.number(None)
     _reads_every_input = True
+    _uses_paddle_kernels = True
 
     def score(self, layer: Layer) -> Tensor:
         if layer.length <= self.sink_size_start + self.sink_size_end:

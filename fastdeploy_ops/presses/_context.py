@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._checks import checked_integer, refuse
+from fastdeploy_ops._paddle_kernels import has_paddle_kernels
 from fastdeploy_ops.cache import PagedCache
 from fastdeploy_ops.cache._blocks import Ints
 
@@ -107,13 +108,22 @@ class Context:
         self.layers, self.kv_heads = self.cache.lengths(self.slot).shape
         pool = self.cache.arguments(0, self.slot)["key_cache"]
         self.head_size: int = pool.shape[2]
-        self.dtype, self.place = pool.dtype, pool.place
+        self.dtype = pool.dtype
+        self.place = pool.place
         self._histories = [History() for _ in range(self.layers)]
         self._notes: dict[int, dict[Any, Any]] = {}
 
     def notes_of(self, press: object) -> dict[Any, Any]:
         """What a press remembers about this request."""
         return self._notes.setdefault(id(press), {})
+
+    def _require_paddle_kernels(self, caller: str) -> None:
+        device = f"gpu:{self.place.gpu_device_id()}" if self.place.is_gpu_place() else "cpu"
+        if not has_paddle_kernels(device):
+            raise ValueError(
+                f"{caller}: expected a device that Paddle {paddle.__version__} has its own kernels for, got "
+                f"{device}. Use the CPU, another Paddle, or a press that needs only this package's kernels."
+            )
 
     def tensor(self, values: ArrayLike, dtype: str = "float32") -> Tensor:
         """The values, beside the cache."""
@@ -127,7 +137,8 @@ class Context:
 
     def rotate(self, heads: Tensor, positions: Ints, gain: float | None = None) -> Tensor:
         """Apply RoPE to [tokens, heads * head size]."""
-        first, gain = int(positions.min(initial=2**62)), self.model.rope_gain if gain is None else gain
+        first = int(positions.min(initial=2**62))
+        gain = self.model.rope_gain if gain is None else gain
         angles = self.angles(np.arange(first, positions.max(initial=first) + 1))
         tables = self.tensor(np.cos(angles) * gain), self.tensor(np.sin(angles) * gain)
         rows = self.tensor(positions - first, "int64")

@@ -14,7 +14,8 @@ from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import ModelInfo
 
-FORMAT, VERSION = "fastdeploy-ops press data", "1"
+FORMAT = "fastdeploy-ops press data"
+VERSION = "1"
 Arrays = dict[str, NDArray[np.float32]]
 Source = Mapping[str, ArrayLike] | ArrayLike | str | os.PathLike[str]
 
@@ -28,7 +29,8 @@ class Data:
     labels: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def check_model(self, caller: str, model: ModelInfo) -> None:
-        made_for, fingerprint = self.labels.get("model"), self.labels.get("fingerprint")
+        made_for = self.labels.get("model")
+        fingerprint = self.labels.get("fingerprint")
         # A folder has only the last part of a hub name.
         if made_for and model.name and made_for.split("/")[-1] != model.name.split("/")[-1]:
             raise ValueError(
@@ -89,7 +91,8 @@ def _read(caller: str, path: Path) -> Data:
 
     try:
         with safe_open(path, "np") as file:
-            labels, names = file.metadata() or {}, file.keys()
+            labels = file.metadata() or {}
+            names = file.keys()
             arrays = {name: file.get_tensor(name) for name in names}
     except (OSError, SafetensorError) as error:
         raise ValueError(f"{caller}: {path} cannot be read as a safetensors file: {error}") from error
@@ -105,7 +108,7 @@ def _converted(caller: str, given: Mapping[Any, Any], origin: str, labels: Mappi
     for name, values in given.items():
         try:
             arrays[name] = np.array(
-                values.astype("float32") if isinstance(values, paddle.Tensor) else values, np.float32
+                values.cpu().astype("float32") if isinstance(values, paddle.Tensor) else values, np.float32
             )
         except (TypeError, ValueError) as error:
             raise ValueError(f"{caller}: {origin}: expected numbers in '{name}', got {error}") from error
@@ -118,7 +121,7 @@ def data_for(press: Any, model: ModelInfo, can_calibrate: bool = False) -> Data:
     """The press's data, if it has some and they are this model's."""
     caller = type(press).__name__
     if press.data is None:
-        hint = ", which `python -m fastdeploy_ops calibrate` makes" * can_calibrate
+        hint = ", which `python -m fastdeploy_ops calibrate` makes" if can_calibrate else ""
         refuse(caller, "data", f"arrays or a safetensors file{hint}", None)
     data: Data = press.data
     data.check_model(caller, model)

@@ -43,6 +43,7 @@ class DecodingPress(Press):
     target_size: int = settings.integer(2048, 1)
     hidden_states_buffer_size: int = settings.integer(256)
     _watches_steps = True
+    _uses_paddle_kernels = True
 
     def _inner(self) -> Sequence[Press]:
         return (retargeted(self.base_press, token_budget=self.target_size),)

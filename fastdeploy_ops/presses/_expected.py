@@ -22,7 +22,8 @@ def _mean_rotation(layer: Layer, count: int) -> Tensor:
     second = first + (1 if context.model.interleaved else len(cos))
     matrix = np.eye(context.head_size)
     matrix[first, first] = matrix[second, second] = cos
-    matrix[first, second], matrix[second, first] = sin, -sin
+    matrix[first, second] = sin
+    matrix[second, first] = -sin
     return context.tensor(matrix)
 
 
@@ -41,6 +42,7 @@ class ExpectedAttentionPress(ScorerPress):
     use_covariance: bool = settings.flag(True)
     use_vnorm: bool = settings.flag(True)
     epsilon: float = settings.number(0.0)
+    _uses_paddle_kernels = True
 
     @property
     def _shortest(self) -> tuple[int, str]:
@@ -57,7 +59,8 @@ class ExpectedAttentionPress(ScorerPress):
 
     def score(self, layer: Layer) -> Tensor:
         mean, covariance = self._statistics(layer)
-        size, rotation = layer.context.head_size, _mean_rotation(layer, self.n_future_positions)
+        size = layer.context.head_size
+        rotation = _mean_rotation(layer, self.n_future_positions)
         # Turning the keys back does the same as turning the statistics.
         keys = paddle.matmul(layer.keys[:, self.n_sink :], rotation, transpose_y=True).unsqueeze(1)
         logits = paddle.matmul(mean, keys, transpose_y=True).squeeze(2) / size**0.5
@@ -77,6 +80,7 @@ class CapPress(ScorerPress):
     n_future_positions: int = settings.integer(512, 1, 2**20)
     n_sink: int = settings.integer(4)
     epsilon: float = settings.number(1e-6)
+    _uses_paddle_kernels = True
 
     @property
     def _shortest(self) -> tuple[int, str]:

@@ -64,9 +64,11 @@ class LagKVPress(ScorerPress):
     n_sink: int = settings.integer(4)
     lag_size: int = settings.integer(128, 1)
     cross_scoring: bool = settings.flag(False)
+    _uses_paddle_kernels = True
 
     def score(self, layer: Layer) -> Tensor:
-        later, size = layer.length - self.n_sink, self.lag_size
+        later = layer.length - self.n_sink
+        size = self.lag_size
         if later < 2 * size:
             ages = np.arange(-self.n_sink, later) / max(later, 1)
             return layer.context.tensor(np.tile(np.where(ages < 0, 1, ages), (layer.kv_heads, 1)))
@@ -76,8 +78,9 @@ class LagKVPress(ScorerPress):
             cut = vectors[:, self.n_sink : self.n_sink + blocks * size].reshape(
                 [layer.kv_heads, blocks, size, -1]
             )
-            low, high = cut[:, 1:].min(2, keepdim=True), cut[:, 1:].max(2, keepdim=True)
-            # A channel that is constant over the next block says nothing.
+            low = cut[:, 1:].min(2, keepdim=True)
+            high = cut[:, 1:].max(2, keepdim=True)
+            # A channel that is constant over the next block has no range, and is left out.
             factor = paddle.where(high > low, 1 / (high - low), paddle.zeros_like(low))
             scaled = (cut[:, :-1] - low) * factor
             spread = norms(scaled - scaled.mean(-1, keepdim=True)) / max(cut.shape[3] - 1, 1) ** 0.5
@@ -98,6 +101,7 @@ class CURPress(ScorerPress):
     use_random_leverage: bool = settings.flag(False)
     use_local_approximation: bool = settings.flag(True)
     local_window_size: int = settings.integer(16, 1)
+    _uses_paddle_kernels = True
 
     def score(self, layer: Layer) -> Tensor:
         both = [layer.keys, layer.values]

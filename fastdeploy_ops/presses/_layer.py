@@ -29,11 +29,14 @@ class Layer:
     """
 
     def __init__(self, context: Context, index: int, inputs: Inputs, is_prefill: bool = True) -> None:
-        self.context, self.index, self.inputs = context, index, inputs
+        self.context = context
+        self.index = index
+        self.inputs = inputs
         self.heads = slice(0, context.kv_heads)
         self._history = context._histories[index]
         self.next_position = self._history.fed
-        self.is_prefill, self.span = is_prefill, self._history.fed
+        self.is_prefill = is_prefill
+        self.span = self._history.fed
         # The position after the inputs' last row, and for a part of the layer, its tokens.
         self._inputs_end = self.next_position
         self._whole: Layer | None = None
@@ -73,12 +76,12 @@ class Layer:
     @cached_property
     def keys(self) -> Tensor:
         """[H, T, D], rotated. From a 4-bit cache, they are the restored ones."""
-        return self._stored[0].astype("float32")
+        return self._widened("keys", self._stored[0])
 
     @cached_property
     def values(self) -> Tensor:
         """[H, T, D]."""
-        return self._stored[1].astype("float32")
+        return self._widened("values", self._stored[1])
 
     @cached_property
     def _stored(self) -> list[Tensor]:
@@ -92,7 +95,8 @@ class Layer:
         if self._whole is None:
             return self.context.cache.arguments(self.index, self.context.slot) | {"length": self.length}
         # A part starts anywhere in a block, so it gets a small pool of its own.
-        blocks, size = blocks_for(self.length, _PART_BLOCK), self.context.head_size
+        blocks = blocks_for(self.length, _PART_BLOCK)
+        size = self.context.head_size
         pool = padded(self.keys, 1, blocks * _PART_BLOCK).astype(self.context.dtype)
         pool = pool.reshape([-1, _PART_BLOCK, size])
         values = padded(self.values, 1, blocks * _PART_BLOCK).astype(self.context.dtype).reshape(pool.shape)
@@ -104,16 +108,16 @@ class Layer:
 
     def queries(self, last: int | None = None, *, rotated: bool = True) -> Tensor:
         """[H, G, n, D], for the newest tokens that the layer was given, whether cached or evicted."""
-        return self._by_head(self._newest("q", last, rotated))
+        return self._by_head("queries", self._newest("q", last, rotated))
 
     def new_keys(self, *, rotated: bool = True) -> Tensor:
         """[H, n, D], for the same tokens, and exact."""
-        return self._by_head(self._newest("k", None, rotated)).squeeze(1)
+        return self._by_head("new_keys", self._newest("k", None, rotated)).squeeze(1)
 
     @property
     def hidden(self) -> Tensor:
         """[n, width], the attention block's input for the same tokens."""
-        return self._given("hidden").astype("float32")
+        return self._widened("hidden", self._given("hidden"))
 
     def window(self, size: int) -> Tensor:
         """The last `size` rotated queries, or as many as there are, for `window_attention_scores`."""
@@ -127,6 +131,7 @@ class Layer:
         """From [H, n, ...] for the prefill's tokens, pick [H, T, ...] for those that are still cached."""
         if self._rows is None:
             return per_token
+        self.context._require_paddle_kernels("Layer.of_cached")
         rows = self._rows + per_token.shape[1] * np.arange(self.kv_heads)[:, None]
         picked = paddle.gather(per_token.flatten(0, 1), self.context.tensor(rows.ravel(), "int64"))
         return picked.reshape([*rows.shape, *per_token.shape[2:]])
@@ -137,7 +142,7 @@ class Layer:
         if (weights := self.context.model.output_weights) is None:
             refuse("ModelInfo", "output_weights", "a matrix for each layer, since the press reads it", None)
         shape = [self.context.kv_heads, -1, self.context.head_size, weights[self.index].shape[1]]
-        return weights[self.index].reshape(shape)[self.heads].astype("float32")
+        return self._widened("output_weights", weights[self.index].reshape(shape)[self.heads])
 
     def rng(self) -> "np.random.Generator":  # Quoted, since loading np.random can crash Paddle 2.6.2.
         """Numbers that depend on the request's seed and on this place in it, and on nothing else."""
@@ -173,7 +178,8 @@ class Layer:
     def as_newest(self) -> "Layer":
         """The part, with its queries at the whole's last positions, and nothing after its own length."""
         moved = copy.copy(self)
-        moved._inputs_end, moved.next_position = self.next_position, self.length
+        moved._inputs_end = self.next_position
+        moved.next_position = self.length
         return moved
 
     @property
@@ -187,9 +193,10 @@ class Layer:
         keep = keep.reshape([1, *keep.shape])
         self.context.cache.compact(self.index, keep, self.context.slot)
         if self.is_prefill:
-            marks, history = np.asarray(keep)[0], self._history
-            history.positions = _packed(self.positions, marks, self.lengths)
-            history.rows = _packed(self._or_untouched(history.rows), marks, self.lengths)
+            marks = np.asarray(keep)[0]
+            history = self._history
+            history.positions = _survivors(self.positions, marks, self.lengths)
+            history.rows = _survivors(self._or_untouched(history.rows), marks, self.lengths)
         self._reload()
 
     def replace_keys(self, keys: Tensor, positions: Ints | None = None) -> None:
@@ -231,9 +238,13 @@ class Layer:
         end = self._inputs_end + (0 if self.is_prefill else self.context.position_shift)
         return self.context.rotate(rows, np.arange(end - rows.shape[0], end))
 
-    def _by_head(self, rows: Tensor) -> Tensor:
+    def _widened(self, name: str, tensor: Tensor) -> Tensor:
+        self.context._require_paddle_kernels(f"Layer.{name}")
+        return tensor.astype("float32")
+
+    def _by_head(self, name: str, rows: Tensor) -> Tensor:
         heads = rows.reshape([rows.shape[0], self.context.kv_heads, -1, self.context.head_size])
-        return heads[:, self.heads].astype("float32").transpose([1, 2, 0, 3])
+        return self._widened(name, heads[:, self.heads]).transpose([1, 2, 0, 3])
 
 
 def padded(tensor: Tensor, axis: int, size: int) -> Tensor:
@@ -243,7 +254,7 @@ def padded(tensor: Tensor, axis: int, size: int) -> Tensor:
     return paddle.concat([tensor, paddle.zeros(shape, tensor.dtype)], axis) if shape[axis] else tensor
 
 
-def _packed(numbers: Ints, marks: Flags, lengths: Ints) -> Ints:
+def _survivors(numbers: Ints, marks: Flags, lengths: Ints) -> Ints:
     """Each head's marked numbers, at its front."""
     keep = np.arange(numbers.shape[1]) < lengths[:, None]
     keep[:, : marks.shape[1]] &= marks[:, : keep.shape[1]]

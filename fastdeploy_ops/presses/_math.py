@@ -54,7 +54,8 @@ def with_ends(scores: Tensor, first: int, last: int, value: Tensor | float) -> T
 
 def output_norms(layer: Layer, order: int) -> Tensor:
     """[H, G, T]: the 1-norm or 2-norm of each value after each query head's output projection."""
-    weights, values = layer.output_weights, layer.values.unsqueeze(1)
+    weights = layer.output_weights
+    values = layer.values.unsqueeze(1)
     if order == 2:
         gram = paddle.matmul(weights, weights, transpose_y=True)
         squared: Tensor = (values * paddle.matmul(values, gram)).sum(-1)

@@ -30,6 +30,8 @@ class Press:
     _watches_steps: ClassVar[bool] = False
     # Whether it reads the query, the exact key or the hidden state of every cached token.
     _reads_every_input: ClassVar[bool] = False
+    # Whether it computes with Paddle's own kernels, and not only with this package's.
+    _uses_paddle_kernels: ClassVar[bool] = False
 
     def compress(
         self,
@@ -50,14 +52,15 @@ class Press:
         if not isinstance(context, Context):
             refuse(caller, "context", "a presses.Context", context, TypeError)
         layer = checked_integer(caller, "layer", layer, 0, context.layers - 1)
-        inputs, history = _checked_inputs(caller, context, Inputs(q, k, hidden)), context._histories[layer]
+        inputs = _checked_inputs(caller, context, Inputs(q, k, hidden))
+        history = context._histories[layer]
         if history.fed:
             history.fed += inputs.rows or 1
             self._after_step(Layer(context, layer, inputs, is_prefill=False))
         elif tokens := int(context.cache.lengths(context.slot)[layer].max()):
             if inputs.rows > tokens or (inputs.rows < tokens and self._any("_reads_every_input")):
                 refuse(caller, "q", f"a row for each of the {tokens} tokens in q, k and hidden", inputs.rows)
-            self._check(context, tokens)
+            self._check_request(context, tokens)
             history.fed = tokens
             self._after_prefill(Layer(context, layer, inputs))
 
@@ -70,8 +73,15 @@ class Press:
     def _after_step(self, layer: Layer) -> None:
         pass
 
+    def _check_request(self, context: Context, tokens: int) -> None:
+        """Refuse what the press cannot do, before anything is changed."""
+        for press in self._walk():
+            if press._uses_paddle_kernels:
+                context._require_paddle_kernels(type(press).__name__)
+        self._check(context, tokens)
+
     def _check(self, context: Context, tokens: int) -> None:
-        """Refuse a context of this length, or this model, before anything is changed."""
+        """Refuse a context of this length, or this model."""
         for press in self._inner():
             press._check(context, tokens)
 
@@ -153,6 +163,7 @@ class ScorerPress(RatioPress):
     def _scores(self, layer: Layer) -> Tensor:
         """`score` for any layer. What is too short for it, such as a last chunk, keeps its newest tokens."""
         if (layer.lengths < layer.length).any():
+            layer.context._require_paddle_kernels(f"{type(self).__name__} on heads of unequal length")
             heads = (layer.part(0, int(end), slice(h, h + 1)) for h, end in enumerate(layer.lengths))
             none = paddle.zeros([1, layer.length], "float32")
             return paddle.concat(
@@ -167,16 +178,18 @@ class ScorerPress(RatioPress):
             raise ValueError(f"{type(self).__name__}.score: expected a result of shape {shape}, got {got}")
         if isinstance(scores, np.ndarray):
             return layer.context.tensor(scores)
-        return scores if scores.dtype == paddle.float32 else scores.astype("float32")
+        return scores if scores.dtype == paddle.float32 else layer._widened("scores", scores)
 
 
 def best_overall(
     layers: Sequence[Layer], scores: Tensor, budget: int, forced: Tensor | None = None
 ) -> Tensor:
     """Mark the `budget` best of the scores [layers * KV heads, tokens]."""
-    context, shape = layers[0].context, [1, *scores.shape]
+    context = layers[0].context
+    shape = [1, *scores.shape]
     lengths = context.tensor(np.concatenate([layer.lengths for layer in layers])[None], "int32")
-    budgets, forced = context.tensor([budget], "int64"), None if forced is None else forced.reshape(shape)
+    budgets = context.tensor([budget], "int64")
+    forced = None if forced is None else forced.reshape(shape)
     return ops.select_across_heads(scores.reshape(shape), lengths, budgets, forced=forced).reshape(shape[1:])
 
 
@@ -191,6 +204,8 @@ def _checked_inputs(caller: str, context: Context, inputs: Inputs) -> Inputs:
             refuse(caller, name, "a matrix with a row for each new token", rows.shape)
         if name != "hidden" and rows.dtype != context.dtype:
             refuse(caller, name, f"the cache's dtype, {context.dtype}", str(rows.dtype))
-        if (name == "q" and rows.shape[1] % kv_width) or (name == "k" and rows.shape[1] != kv_width):
-            refuse(caller, name, f"{'a multiple of ' * (name == 'q')}{kv_width} columns", rows.shape[1])
+        if name == "q" and rows.shape[1] % kv_width:
+            refuse(caller, name, f"a multiple of {kv_width} columns", rows.shape[1])
+        if name == "k" and rows.shape[1] != kv_width:
+            refuse(caller, name, f"{kv_width} columns", rows.shape[1])
     return inputs

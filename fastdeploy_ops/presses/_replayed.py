@@ -24,9 +24,11 @@ def probe_weights(probe: Layer, keys: Tensor, lengths: Sequence[int]) -> Iterato
 
     The softmax also covers the probe's own keys, causally.
     """
-    context, queries = probe.context, probe.queries() / probe.context.head_size**0.5
+    context = probe.context
+    queries = probe.queries() / probe.context.head_size**0.5
     heads, group, count, size = queries.shape
-    cached, both = keys.shape[1], paddle.concat([keys, probe.new_keys()], 1)
+    cached = keys.shape[1]
+    both = paddle.concat([keys, probe.new_keys()], 1)
     absent = np.where(np.arange(cached + count) < np.array(lengths)[:, None], 0, -np.inf)
     absent[:, cached:] = 0
     for rows in pieces(count, heads * group * (cached + count)):
@@ -55,6 +57,8 @@ def attention_received(probe: Layer, aggregate: str) -> Tensor:
 class WholeModelPress(RatioPress):
     """Spends one budget on all heads of all layers."""
 
+    _uses_paddle_kernels = True
+
     def finish(self, context: Context) -> None:
         layers = Layer._all_of(context)
         if self._ratio_of(max(layer.length for layer in layers)):
@@ -72,7 +76,8 @@ class WholeModelPress(RatioPress):
         self, context: Context, scores: Sequence[Tensor], layerwise: bool, added: int = 0
     ) -> None:
         """`added` tokens, after those that have scores, stay and count against the budget."""
-        step, heads = 1 if layerwise else context.layers, context.kv_heads
+        step = 1 if layerwise else context.layers
+        heads = context.kv_heads
         every = Layer._all_of(context)
         for first in range(0, context.layers, step):
             layers = every[first : first + step]
@@ -117,7 +122,8 @@ class KVzipPress(WholeModelPress):
 
     def _scores(self, context: Context) -> list[Tensor]:
         replay = self._replay(context)
-        tokens, opening = list(replay.tokens), replay.opening
+        tokens = list(replay.tokens)
+        opening = replay.opening
         scores = np.zeros((context.layers, context.kv_heads, len(tokens)), np.float32)
         scores[..., : self.n_sink] = 1
 
@@ -134,7 +140,8 @@ class KVzipPress(WholeModelPress):
         return [context.tensor(layer) for layer in scores]
 
     def _most_attention(self, probe: Layer, start: int, end: int) -> Tensor:
-        sinks, chunk = min(self.n_sink, start), probe.part(start, end)
+        sinks = min(self.n_sink, start)
+        chunk = probe.part(start, end)
         keys = paddle.concat([probe.keys[:, :sinks], chunk.keys], 1) if sinks else chunk.keys
         divisors = norms(probe.hidden).unsqueeze(-1) if self.kvzip_plus_normalization else None
         maxima = (
@@ -166,7 +173,8 @@ class KVComposePress(WholeModelPress):
         return Room(tokens)
 
     def _evict(self, context: Context) -> None:
-        replay, scores = self._replay(context), list[Tensor]()
+        replay = self._replay(context)
+        scores = list[Tensor]()
         replay.probe(
             replay.tokens, lambda i, inputs: scores.append(self._score(Layer.of_probe(context, i, inputs)))
         )

@@ -33,7 +33,8 @@ class FastKVzipPress(WholeModelPress):
     _reads_every_input = True
 
     def _gates(self, context: Context, width: int | None = None) -> Arrays:
-        take, layers = partial(data_for(self, context.model).take, type(self).__name__), context.layers
+        take = partial(data_for(self, context.model).take, type(self).__name__)
+        layers = context.layers
         size = take("anchors", layers, context.kv_heads, None, None).shape[3]
         heads = take("query_offset", layers, None).shape[1]
         if heads % context.kv_heads:
@@ -56,12 +57,15 @@ class FastKVzipPress(WholeModelPress):
     def _after_prefill(self, layer: Layer) -> None:
         if not self._ratio_of(layer.span):
             return
-        context, x, heads = layer.context, layer.hidden, layer.kv_heads
+        context = layer.context
+        x = layer.hidden
+        heads = layer.kv_heads
         gate = {
             name: context.tensor(array[layer.index])
             for name, array in self._gates(context, x.shape[1]).items()
         }
-        tokens, size = x.shape[0], gate["key_gain"].shape[0]
+        tokens = x.shape[0]
+        size = gate["key_gain"].shape[0]
 
         def normed(vectors: Tensor, gain: Tensor) -> Tensor:
             vectors = vectors.reshape([tokens, heads, -1, size]).transpose([1, 2, 0, 3])
@@ -107,7 +111,8 @@ class RestoreKVPress(KVzipPress):
         return Room(super()._room(tokens).passing, len(np.atleast_1d(embeddings)))
 
     def _evict(self, context: Context) -> None:
-        scores, embeddings = self._scores(context), self._embeddings(context)
+        scores = self._scores(context)
+        embeddings = self._embeddings(context)
         adapter = {
             name: x for name, x in data_for(self, context.model).arrays.items() if name != "embeddings"
         }

@@ -45,9 +45,10 @@ class PyramidKVPress(SnapKVPress):
         return np.array([max(self._count(int(tokens), layer), 1) for tokens in layer.lengths])
 
     def _count(self, tokens: int, layer: Layer) -> int:
-        window, layers = self.window_size, layer.context.layers
+        window = self.window_size
+        layers = layer.context.layers
         count = min(self.token_budget, tokens) if self.token_budget else tokens * (1 - self.compression_ratio)
-        mean = (window + count) - window  # The rounding decides some counts.
+        mean = (window + count) - window  # kvpress rounds this way, and some counts depend on it.
         least = mean / self.beta
         most = 2 * mean - least
         if most >= tokens - window:
@@ -77,6 +78,7 @@ class ThinKPress(Press):
 
     key_channel_compression_ratio: float = settings.ratio()
     window_size: int = settings.integer(32, 1)
+    _uses_paddle_kernels = True
 
     @property
     def compression_ratio(self) -> float:
@@ -87,8 +89,9 @@ class ThinKPress(Press):
         dropped = int(size * self.key_channel_compression_ratio)
         if not dropped or not layer.length:
             return
-        queries, keys = layer.queries(self.window_size), layer.keys
-        # Sums order a head's channels as means do.
+        queries = layer.queries(self.window_size)
+        keys = layer.keys
+        # kvpress takes means. Sums rank the channels in the same order.
         scores = ((queries * queries).sum([1, 2]) * (keys * keys).sum(1)).unsqueeze(0)
         keep = ops.select_per_head(scores, layer.for_heads(size), layer.for_heads(size - dropped))
         layer.replace_keys(keys * keep.astype("float32").transpose([1, 0, 2]))
@@ -110,10 +113,12 @@ class SimLayerKVPress(Press):
         return float(np.mean(self._latest))
 
     def _after_prefill(self, layer: Layer) -> None:
-        tokens, ratios = layer.length, layer.context.notes_of(self)
+        tokens = layer.length
+        ratios = layer.context.notes_of(self)
         is_lazy = self._is_lazy(layer)
         if is_lazy:
-            places, first_recent = np.arange(tokens), layer.lengths[:, None] - (self.n_recent - self.n_last)
+            places = np.arange(tokens)
+            first_recent = layer.lengths[:, None] - (self.n_recent - self.n_last)
             layer.evict((places < self.n_initial) | (places >= first_recent))
         ratios[layer.index] = is_lazy * (tokens - self.n_initial - self.n_recent + 1) / max(tokens, 1)
         self._latest = tuple(ratios.values())

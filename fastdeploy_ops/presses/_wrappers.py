@@ -68,7 +68,8 @@ class AdaKVPress(Wrapper):
     alpha_safeguard: float = settings.number(0.2, 0, 1)
 
     def _cut(self, layer: Layer) -> None:
-        scores, even = self.press._scores(layer), self.press._kept_of(layer.lengths)
+        scores = self.press._scores(layer)
+        even = self.press._kept_of(layer.lengths)
         safe = np.maximum((even * self.alpha_safeguard).astype(np.int64), self.alpha_safeguard > 0)
         budget = self.token_budget * layer.kv_heads if self.token_budget else int(even.sum())
         layer.evict(best_overall([layer], scores, budget, forced=layer.best(scores, safe)))
@@ -83,6 +84,7 @@ class ChunkPress(Wrapper):
 
     chunk_length: int = settings.integer(1024, 1)
     kvpress_positions: bool = settings.flag(False)
+    _uses_paddle_kernels = True
 
     def _check(self, context: Context, tokens: int) -> None:
         if self.press._ratio_of(tokens):
@@ -115,6 +117,8 @@ class ChunkPress(Wrapper):
 class KeyRerotationPress(Wrapper):
     """Turns the surviving keys to consecutive positions. Later tokens continue from there."""
 
+    _uses_paddle_kernels = True
+
     def _cut(self, layer: Layer) -> None:
         context = layer.context
         layer.evict(layer.best(self.press._scores(layer), self.press._kept_of(layer.lengths)))
@@ -132,9 +136,12 @@ class CriticalKVPress(Wrapper, ScorerPress):
 
     epsilon: float = settings.number(1e-4)
     first_stage_ratio: float = settings.number(0.5, 0, 1)
+    _uses_paddle_kernels = True
 
     def __init__(self, press: ScorerPress, epsilon: float = 1e-4, first_stage_ratio: float = 0.5) -> None:
-        self.press, self.epsilon, self.first_stage_ratio = press, epsilon, first_stage_ratio
+        self.press = press
+        self.epsilon = epsilon
+        self.first_stage_ratio = first_stage_ratio
 
     def __repr__(self) -> str:
         return f"CriticalKVPress({self.press}, {self.epsilon}, {self.first_stage_ratio})"

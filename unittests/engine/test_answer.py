@@ -1,9 +1,9 @@
 import numpy as np
 
-from fastdeploy_ops.engine import LLM
-from unittests.engine import tiny_models as tiny
-from unittests.engine.case import EngineCase
-from unittests.engine.numpy_model import NumpyQwen3
+from unittests.support import tiny_models as tiny
+from unittests.support.engine_case import EngineCase
+from unittests.support.numpy_model import NumpyQwen3
+from unittests.support.places import cpu_only
 
 CONTEXT = "".join(map(chr, np.random.default_rng(0).integers(97, 123, 200))) + " "
 QUESTIONS = ["Why?", "", "How " * 40, "Why?"]
@@ -21,8 +21,10 @@ class TestAnswer(EngineCase):
                 result = self.tiny(**limits).answer(
                     CONTEXT, questions=QUESTIONS, answer_prefix="It is", cache=cache, max_new_tokens=30
                 )
-                self.assertEqual(result, {"answers": answers[cache]})
-        self.assertNotEqual(*answers.values())
+                self.assertEqual(list(result), ["answers"])
+                for text, expected in zip(result["answers"], answers[cache], strict=True):
+                    self.assert_reply(text, expected)
+        self.assertNotEqual(*([reply.text for reply in replies] for replies in answers.values()))
 
     def test_pools_have_room_at_every_block_boundary(self):
         llm = self.tiny()
@@ -39,15 +41,15 @@ class TestAnswer(EngineCase):
 
     def test_thinking_reaches_the_template(self):
         got = self.tiny().answer("text", "?", enable_thinking=True, max_new_tokens=9)["answer"]
-        self.assertEqual(got, NumpyQwen3(False).answer("user: text", "?;think:", 9))
+        self.assert_reply(got, NumpyQwen3(False).answer("user: text", "?;think:", 9))
 
     def test_without_a_template(self):
         tiny.write_checkpoint(self.folder, "qwen3")
         self.write("tokenizer_config.json", '{"bos_token": "<s>"}')
-        got = LLM(self.folder).answer("text", "?", answer_prefix="A", max_new_tokens=9)["answer"]
-        self.assertEqual(got, NumpyQwen3(False).answer("text", "?\nA", 9))
+        got = self.load(self.folder).answer("text", "?", answer_prefix="A", max_new_tokens=9)["answer"]
+        self.assert_reply(got, NumpyQwen3(False).answer("text", "?\nA", 9))
         self.write("tokenizer_config.json", "{}")
-        llm = LLM(self.folder)
+        llm = self.load(self.folder)
         self.assertEqual(llm.answer("", "?")["answer"], llm.generate("?\n", max_new_tokens=50)[0].text)
         self.assertTrue(llm.answer("", "?" * 300, cache="quantized")["answer"])
 
@@ -59,8 +61,13 @@ class TestAnswer(EngineCase):
         with self.assertWarnsRegex(UserWarning, "to 512 tokens"):
             llm.answer(CONTEXT * 3, max_new_tokens=2)
 
+    @cpu_only
+    def test_the_4_bit_cache_needs_wide_heads(self):
+        with self.assertRaisesRegex(ValueError, "^LLM.answer: argument 'cache'.* no multiple of 64, got "):
+            self.tiny("qwen2").answer("text", cache="quantized")
+
     def test_bad_arguments_are_named(self):
-        llm = self.tiny("qwen2")
+        llm = self.tiny()
         for name, arguments in (
             ("questions", {"question": "a", "questions": ["b"]}),
             ("questions", {"questions": "one string"}),
@@ -68,7 +75,6 @@ class TestAnswer(EngineCase):
             ("context", {"context": None}),
             ("press", {"press": object()}),
             ("cache", {"cache": "static"}),
-            ("cache", {"cache": "quantized"}),
             ("max_new_tokens", {"max_new_tokens": -1}),
             ("max_context_length", {"max_context_length": 0}),
         ):

@@ -1,12 +1,15 @@
 import json
 import re
+from functools import partial
 
 import numpy as np
+import paddle
 from safetensors.numpy import save_file
 
 from fastdeploy_ops.engine import LLM, CheckpointError
-from unittests.engine import tiny_models as tiny
-from unittests.engine.case import FIXTURES, EngineCase
+from unittests.support import tiny_models as tiny
+from unittests.support.engine_case import FIXTURES, EngineCase
+from unittests.support.places import gpu_only
 
 
 class TestCheckpoints(EngineCase):
@@ -19,19 +22,34 @@ class TestCheckpoints(EngineCase):
         self.weights = tiny.weights_of(self.config)
         tiny.write_checkpoint(self.folder, "qwen3")
 
-    def assert_transformers_logits(self, llm, name="qwen3"):
+    def assert_transformers_logits(self, llm, name="qwen3", tolerance=None):
+        tolerance = tolerance or (0.02 if self.on_gpu else 2e-4)
         expected = np.load(FIXTURES / "transformers_tiny.npz")[name]
-        np.testing.assert_allclose(llm.logits(tiny.TOKENS)[tiny.KEPT_ROWS], expected, atol=2e-4, rtol=0)
+        np.testing.assert_allclose(llm.logits(tiny.TOKENS)[tiny.KEPT_ROWS], expected, atol=tolerance, rtol=0)
 
     def assert_named(self, *words, call=None):
         with self.assertRaisesRegex(CheckpointError, ".*".join(map(re.escape, words))):
-            (call or (lambda: LLM(self.folder)))()
+            (call or (lambda: self.load(self.folder)))()
         self.reset()
 
     def test_logits_match_transformers(self):
-        for name in tiny.CONFIGS:
+        for name, config in tiny.CONFIGS.items():
             with self.subTest(name):
-                self.assert_transformers_logits(self.tiny(name), name)
+                if self.on_gpu and config.get("head_dim") not in (64, 128):
+                    self.assert_named("heads of 64 or 128", "runs on the CPU", call=partial(self.tiny, name))
+                else:
+                    self.assert_transformers_logits(self.tiny(name), name)
+
+    @gpu_only
+    def test_bfloat16_logits_match_transformers(self):
+        for name in ("qwen3", "qwen3_bias"):
+            self.assert_transformers_logits(self.tiny(name, dtype="bfloat16"), name, tolerance=0.16)
+
+    @gpu_only
+    def test_the_dtype_follows_the_checkpoint(self):
+        for stored, expected in (("float16", paddle.float16), ("float32", paddle.bfloat16)):
+            llm = self.tiny(changes={"torch_dtype": stored}, dtype=None)
+            self.assertEqual(llm.info.output_weights[0].dtype, expected)
 
     def test_shards_of_several_dtypes(self):
         (self.folder / "model.safetensors").unlink()
@@ -40,7 +58,7 @@ class TestCheckpoints(EngineCase):
             own = {name: self.weights[name].astype(dtype) for name in shards if shards[name] == file}
             save_file(own, self.folder / file)
         index = self.write("model.safetensors.index.json", json.dumps({"weight_map": shards}))
-        self.assert_transformers_logits(LLM(str(self.folder)))
+        self.assert_transformers_logits(self.load(str(self.folder)))
         (self.folder / "part-1.safetensors").unlink()
         self.assert_named("part-1.safetensors is missing")
         for broken in ({"weights": 1}, {"weight_map": {"a": "../model.safetensors"}}):
@@ -48,14 +66,14 @@ class TestCheckpoints(EngineCase):
             self.assert_named("index.json has no usable weight_map")
 
     def test_files_saved_on_windows(self):
-        expected = LLM(self.folder).answer("A context.", "Why?", max_new_tokens=8)
+        expected = self.load(self.folder).answer("A context.", "Why?", max_new_tokens=8)
         self.write("chat_template.jinja", tiny.TEMPLATE + "\n")
         self.write(
             "tokenizer_config.json", json.dumps({"bos_token": "<s>", "chat_template": "unused"}, indent=1)
         )
         for path in (*self.folder.glob("*.json"), self.folder / "chat_template.jinja"):
             path.write_text(path.read_text() + "\n" * (path.suffix == ".json"), "utf-8-sig", newline="\r\n")
-        self.assertEqual(LLM(self.folder).answer("A context.", "Why?", max_new_tokens=8), expected)
+        self.assertEqual(self.load(self.folder).answer("A context.", "Why?", max_new_tokens=8), expected)
 
     def test_unsupported_settings_are_named(self):
         for changes, *words in (
@@ -102,20 +120,20 @@ class TestCheckpoints(EngineCase):
         self.assert_named("absent/x/y' is not a folder", call=lambda: LLM(self.folder / "absent/x/y"))
 
     def test_token_ids_need_no_tokenizer(self):
-        expected = LLM(self.folder).generate([[1, 2, 3]], max_new_tokens=5)[0]
+        expected = self.load(self.folder).generate([[1, 2, 3]], max_new_tokens=5)[0]
         (self.folder / "tokenizer.json").unlink()
-        llm = LLM(self.folder)
+        llm = self.load(self.folder)
         self.assertEqual(llm.generate([[1, 2, 3]], max_new_tokens=5)[0].tokens, expected.tokens)
         self.assert_named("tokenizer.json is missing", call=lambda: llm.generate("text"))
         self.assert_named("tokenizer.json is missing", call=lambda: llm.generate([[1]], stop="text"))
 
     def test_a_bad_template_stops_only_chats(self):
         self.write("chat_template.jinja", "{% if %}")
-        llm = LLM(self.folder)
+        llm = self.load(self.folder)
         self.assertEqual(len(llm.generate("text", max_new_tokens=2)[0].tokens), 2)
         self.assert_named("chat template", call=lambda: llm.answer("text"))
 
     def test_a_stored_truncation_does_not_cut_prompts(self):
         cut = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
         self.write("tokenizer.json", json.dumps(tiny.byte_tokenizer() | {"truncation": cut}))
-        self.assertEqual(LLM(self.folder).generate("0123456789", max_new_tokens=1)[0].prompt_tokens, 10)
+        self.assertEqual(self.load(self.folder).generate("0123456789", max_new_tokens=1)[0].prompt_tokens, 10)

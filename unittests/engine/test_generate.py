@@ -5,37 +5,20 @@ import paddle
 from safetensors.numpy import save_file
 
 import fastdeploy_ops as ops
-from fastdeploy_ops.engine import LLM, Sampling
-from unittests.engine import tiny_models as tiny
-from unittests.engine.case import EngineCase
+from fastdeploy_ops.engine import Sampling
+from unittests.support import tiny_models as tiny
+from unittests.support.engine_case import EngineCase
+from unittests.support.numpy_model import text_of
 
-
-def text_of(tokens):
-    return bytes(token for token in tokens if token < 256).decode(errors="replace")
-
-
-def plain_loop(llm, prompt, sampling):
-    """One request, with no cache between steps and no batch."""
-    names = (
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        "repetition_penalty",
-        "frequency_penalty",
-        "presence_penalty",
-    )
-    settings, tokens = {name: getattr(sampling, name) for name in names}, []
-    while len(tokens) < sampling.max_new_tokens:
-        values = llm.logits(prompt + tokens)[-1:], [sampling.seed], [len(tokens)], [[-1, *tokens]], [prompt]
-        *arguments, history, prompt_ids = map(paddle.to_tensor, values)
-        token = ops.sample_tokens(
-            *arguments, history=history, prompt_ids=prompt_ids, **settings
-        ).tokens.item()
-        if token == tiny.END:
-            break
-        tokens.append(token)
-    return tokens
+FILTERS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+)
 
 
 class TestGenerate(EngineCase):
@@ -54,10 +37,21 @@ class TestGenerate(EngineCase):
             for i in range(count)
         ]
 
+    def assert_drawn_as_in_a_plain_loop(self, llm, prompt, sampling, tokens):
+        """Each token must be the one drawn from the logits of one pass, without a batch or guesses."""
+        settings = {name: getattr(sampling, name) for name in FILTERS}
+        logits = llm.logits(prompt + tokens)[len(prompt) - 1 :]
+        for position, token in enumerate([*tokens, tiny.END][: sampling.max_new_tokens]):
+            row = logits[position].copy()
+            row[token] += self.near_tie
+            values = row[None], [sampling.seed], [position], [[-1, *tokens[:position]]], [prompt]
+            *arguments, history, prompt_ids = map(paddle.to_tensor, values)
+            drawn = ops.sample_tokens(*arguments, history=history, prompt_ids=prompt_ids, **settings)
+            self.assertEqual(drawn.tokens.tolist(), [token], position)
+        self.assertLessEqual(len(tokens), sampling.max_new_tokens)
+
     def test_each_request_gets_the_tokens_of_a_plain_loop(self):
         prompts, samplings = self.traffic(15)
-        llm = self.tiny("qwen2")
-        expected = [plain_loop(llm, *request) for request in zip(prompts, samplings, strict=True)]
         for limits, guesses, version in (
             ({}, 0, "2.3"),
             ({"max_batch": 1}, 2, "earlier"),
@@ -66,11 +60,11 @@ class TestGenerate(EngineCase):
         ):
             with self.subTest(limits=limits, guesses=guesses):
                 self.addCleanup(ops.set_upstream_version, ops.set_upstream_version(version))
-                completions = self.tiny("qwen2", **limits).generate(prompts, samplings, guesses=guesses)
-                self.assertEqual([completion.tokens for completion in completions], expected)
-                self.assertEqual(
-                    [completion.text for completion in completions], list(map(text_of, expected))
-                )
+                llm = self.tiny("qwen2", {"head_dim": 64}, **limits)
+                completions = llm.generate(prompts, samplings, guesses=guesses)
+                for prompt, sampling, completion in zip(prompts, samplings, completions, strict=True):
+                    self.assert_drawn_as_in_a_plain_loop(llm, prompt, sampling, completion.tokens)
+                    self.assertEqual(completion.text, text_of(completion.tokens))
                 saved = sum(max(len(one.tokens) - one.steps, 0) for one in completions)
                 self.assertEqual(saved > 0, guesses > 0)
 
@@ -108,7 +102,7 @@ class TestGenerate(EngineCase):
         weights["model.embed_tokens.weight"][cycle, range(len(cycle))] = 1
         weights["lm_head.weight"][np.roll(cycle, -1), range(len(cycle))] = 1
         save_file(weights, tiny.write_checkpoint(self.folder, "qwen3") / "model.safetensors")
-        return LLM(self.folder)
+        return self.load(self.folder)
 
     def test_stops_at_every_place_in_a_speculative_run(self):
         text = "abcdefghij"
@@ -169,7 +163,8 @@ class TestGenerate(EngineCase):
     def test_an_overflowing_request_harms_no_other(self):
         expected = self.tiny().generate([[1, 2]], max_new_tokens=9)
         llm = self.tiny()
-        llm._model.embeddings[tiny.BEGIN] = float("nan")
+        row = llm._model.embeddings[tiny.BEGIN]
+        row.copy_(self.tensor(np.full_like(row.numpy(), np.nan)), True)
         self.assertNotIn(tiny.BEGIN, expected[0].tokens)
         bad, good = llm.generate([[tiny.BEGIN], [1, 2]], max_new_tokens=9)
         self.assertEqual((bad.finish_reason, bad.tokens), ("invalid", []))
@@ -208,17 +203,31 @@ class TestGenerate(EngineCase):
         ):
             with self.subTest(pattern), self.assertRaisesRegex((ValueError, TypeError), f"{pattern}.*, got "):
                 llm.generate(prompts, **settings, stream=True)
-        for options in ({"dtype": "float16"}, {"max_batch": 0}, {"max_cache_tokens": 0}):
+        for options in (
+            {"dtype": "float32" if self.on_gpu else "float16"},
+            {"max_batch": 0},
+            {"max_cache_tokens": 0},
+        ):
             with self.assertRaisesRegex(ValueError, f"^LLM: argument '{min(options)}'"):
                 self.tiny(**options)
 
     def test_command_line(self):
         self.cycling("abcd")
-        command = "-m", "fastdeploy_ops", "generate", "--device", "cpu", "--model", self.folder, "--raw", "d"
+        command = (
+            "-m",
+            "fastdeploy_ops",
+            "generate",
+            *(() if self.on_gpu else ("--device", "cpu")),
+            "--model",
+            self.folder,
+            "--raw",
+            "d",
+        )
         output = self.python(*command, "--max-new-tokens", 6, "--guesses", 2)
         self.assertRegex(
             output, r"abcdab\n1 prompt tokens in [\d.]+ s, then 6 tokens at [\d.]+ tokens a second"
         )
+        self.assertIn(f"on {self.device()}.", output)
         (self.folder / "model.safetensors").write_text("short")
         output = self.python(*command, status=1)
         self.assertIn("model.safetensors is damaged", output)

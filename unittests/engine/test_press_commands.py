@@ -16,14 +16,18 @@ from fastdeploy_ops.__main__ import main
 from fastdeploy_ops._needle import prompts, words
 from fastdeploy_ops.engine import LLM
 from fastdeploy_ops.presses._calibration import KVzapRecipe, greedy_shares
-from unittests.engine import tiny_models as tiny
-from unittests.engine.case import FIXTURES, EngineCase
-from unittests.engine.numpy_model import NumpyQwen3
+from unittests.support import tiny_models as tiny
+from unittests.support.engine_case import FIXTURES, EngineCase
+from unittests.support.numpy_model import NumpyQwen3
 
 TEXT = "\n".join(words.FILLER[:8])
 
 
 class CommandCase(EngineCase):
+    """Calibration needs Paddle's own kernels, and the stored rows are those of float32."""
+
+    has_gpu_twins = False
+
     def setUp(self):
         super().setUp()
         self.model, self.output = tiny.write_checkpoint(self.folder / "qwen3", "qwen3"), self.folder / "out"

@@ -8,14 +8,15 @@ import numpy as np
 
 from fastdeploy_ops import presses as p
 from fastdeploy_ops.engine import Sampling
-from unittests.engine import tiny_models as tiny
-from unittests.engine.case import EngineCase
-from unittests.engine.numpy_model import NumpyQwen3
-from unittests.presses import default_presses, set_ratio, softmax, stand_in_data, top, wrapped_presses
+from unittests.support import tiny_models as tiny
+from unittests.support.engine_case import EngineCase
+from unittests.support.numpy_model import NumpyQwen3
+from unittests.support.places import cpu_only
+from unittests.support.presses import default_presses, set_ratio, softmax, stand_in_data, top, wrapped_presses
 
 CONTEXT = "".join(map(chr, np.random.default_rng(0).permutation([*range(33, 127), *range(0x100, 0x120)])))
 TOKENS = [tiny.BEGIN, *f"user: {CONTEXT}".encode()]
-OPENING, SUFFIX, BLOCK_BYTES = 7, ";say:", 64 * 64 * 8
+OPENING, SUFFIX = 7, ";say:"
 DATA = stand_in_data(2, 4, 2, 64, 48)
 CACHES = ("dynamic", "quantized")
 
@@ -76,6 +77,9 @@ class TestPressing(EngineCase):
     def setUp(self):
         super().setUp()
         self.llm = self.tiny()
+        # A key and a value of 64 channels, for each of 64 tokens.
+        self.block_bytes = 2 * 64 * 64 * (2 if self.on_gpu else 4)
+        self.int4_block_bytes = 2 * 64 * (32 + 2 * (2 if self.on_gpu else 4))
 
     def ask(self, press, cache="dynamic", **options):
         with evictions() as keep:
@@ -84,21 +88,22 @@ class TestPressing(EngineCase):
             ), keep
 
     def test_the_compacted_cache_answers_like_the_masked_one(self):
-        for press, cache in itertools.product(all_presses(0.4), CACHES):
+        for press, cache in itertools.product(self.runnable(all_presses(0.4)), CACHES):
             if isinstance(press, p.ThinKPress | p.KeyRerotationPress | p.RestoreKVPress):
                 continue
             with self.subTest(press=type(press), cache=cache):
                 model, (result, keep) = prefilled(cache), self.ask(press, cache)
-                model.keep, size = keep, BLOCK_BYTES if cache == "dynamic" else BLOCK_BYTES * 5 // 32
-                expected = model.reply(f"Why?{SUFFIX}", 12), 12 * size, np.ceil(keep.sum(2) / 64).sum() * size
-                self.assertEqual(tuple(result.values()), expected)
+                model.keep = keep
+                size = self.block_bytes if cache == "dynamic" else self.int4_block_bytes
+                self.assert_reply(result.pop("answer"), model.reply(f"Why?{SUFFIX}", 12))
+                self.assertEqual(tuple(result.values()), (12 * size, np.ceil(keep.sum(2) / 64).sum() * size))
                 if set_ratio(press, 0.4):
                     self.assertAlmostEqual(keep.mean(), 0.6, delta=0.015)
 
     def test_ratio_zero_changes_nothing(self):
         for cache in CACHES:
             plain = self.llm.answer(CONTEXT, "Why?", cache=cache, max_new_tokens=12)["answer"]
-            for press in all_presses(0):
+            for press in self.runnable(all_presses(0)):
                 if set_ratio(press, 0):
                     result = self.ask(press, cache)[0]
                     self.assertEqual(
@@ -108,7 +113,7 @@ class TestPressing(EngineCase):
     def test_questions_and_presses_do_not_depend_on_their_company(self):
         questions, llm = ["How " * 40, "", "Why?"], self.tiny(max_batch=2)
         for cache in CACHES:
-            presses, alone = [*all_presses(0.5), p.DecodingPress(p.TOVAPress(), 3, 40)], []
+            presses, alone = self.runnable([*all_presses(0.5), p.DecodingPress(p.TOVAPress(), 3, 40)]), []
             for press in presses:
                 with self.subTest(press=type(press), cache=cache):
                     options = {"press": press, "cache": cache, "max_new_tokens": 8}
@@ -129,7 +134,9 @@ class TestPressing(EngineCase):
             [TOKENS[:70], TOKENS[30:], TOKENS[5:50]],
             Sampling(max_new_tokens=8, temperature=0.8, seed=3),
         )
-        for press in [*all_presses(0.5), p.DecodingPress(p.AdaKVPress(p.SnapKVPress(window_size=2)), 3, 20)]:
+        for press in self.runnable(
+            [*all_presses(0.5), p.DecodingPress(p.AdaKVPress(p.SnapKVPress(window_size=2)), 3, 20)]
+        ):
             with self.subTest(press=type(press)):
                 alone = [self.llm.generate([prompt], settings, press=press)[0] for prompt in prompts]
                 guesses = 0 if isinstance(press, p.DecodingPress) else 3
@@ -149,7 +156,7 @@ class TestPressing(EngineCase):
             tokens.append(model.feed(tokens[-1:]))
         self.assertEqual(
             (done.tokens, done.cache_bytes_before, done.cache_bytes_after),
-            (tokens, 12 * BLOCK_BYTES, 4 * BLOCK_BYTES),
+            (tokens, 12 * self.block_bytes, 4 * self.block_bytes),
         )
 
     def test_freed_blocks_let_more_requests_run_at_once(self):
@@ -162,15 +169,17 @@ class TestPressing(EngineCase):
         self.assertEqual((first_to_speak(None), first_to_speak(p.KnormPress(0.8))), ({0}, {0, 1, 2}))
 
     def test_random_presses_follow_the_requests_seed(self):
-        for press in (
+        presses = [
             p.RandomPress(0.5),
             p.LeverageScorePress(0.5, 4),
             p.CURPress(0.5, use_random_leverage=True),
-        ):
+        ]
+        for press in self.runnable(presses):
             first, again, other = (self.ask(press, seed=seed)[1].tolist() for seed in (1, 1, 2))
             self.assertEqual(first, again)
             self.assertNotEqual(first, other)
 
+    @cpu_only
     def test_kvzip(self):
         for (layerwise, plus, chunk), cache in itertools.product(
             ((False, False, 2048), (True, True, 60)), CACHES
@@ -179,6 +188,7 @@ class TestPressing(EngineCase):
             expected = without_lowest(kvzip_scores(prefilled(cache), press), 0.4, 1 + layerwise)
             np.testing.assert_array_equal(self.ask(press, cache)[1], expected)
 
+    @cpu_only
     def test_restorekv(self):
         for cache in CACHES:
             press, model, data = (
@@ -197,7 +207,7 @@ class TestPressing(EngineCase):
             model.weights, model.keep = plain, keep
             result, kept = self.ask(press, cache)
             np.testing.assert_array_equal(kept, keep)
-            self.assertEqual(result["answer"], model.reply(f"Why?{SUFFIX}", 12))
+            self.assert_reply(result["answer"], model.reply(f"Why?{SUFFIX}", 12))
         for wrong, pattern in (
             ({"extra.lora_A.weight": [[1]]}, "extra"),
             ({name: np.ones((2, 5))}, "rank, 48"),
@@ -206,6 +216,7 @@ class TestPressing(EngineCase):
             with self.assertRaisesRegex(ValueError, f"RestoreKVPress: argument 'data'.*{pattern}"):
                 self.ask(p.RestoreKVPress(0.4, data=data | wrong))
 
+    @cpu_only
     def test_kvcompose(self):
         other = {
             "agg_task": "mean",
@@ -233,6 +244,7 @@ class TestPressing(EngineCase):
             )
             np.testing.assert_array_equal(self.ask(press, cache)[1], top(scores, counts))
 
+    @cpu_only
     def test_rerotation_continues_from_the_kept_count(self):
         """Keeping only the oldest tokens is then the same as a shorter context."""
 
@@ -244,14 +256,16 @@ class TestPressing(EngineCase):
         with self.assertWarns(UserWarning):
             self.assertEqual(result["answer"], self.ask(None, max_context_length=OPENING + 20)[0]["answer"])
 
+    @cpu_only
     def test_decoding_bounds_the_cache(self):
         for cache in CACHES:
             press = p.DecodingPress(p.KeyDiffPress(), compression_interval=10, target_size=50)
             result = self.llm.answer(CONTEXT, "Why?", press=press, cache=cache, max_new_tokens=25)
-            self.assertLessEqual(result["cache_bytes_after"], 4 * BLOCK_BYTES * (1 + 5 / 32))
+            self.assertLessEqual(result["cache_bytes_after"], 4 * (self.block_bytes + self.int4_block_bytes))
         late = p.DecodingPress(p.KeyDiffPress(), compression_interval=13, target_size=50)
         self.assertEqual(self.ask(late)[0]["answer"], self.ask(None)[0]["answer"])
 
+    @cpu_only
     def test_pools_have_room_for_every_length(self):
         presses = [p.RestoreKVPress(0.01, data=DATA["RestoreKV"]), p.KVComposePress(0.01), p.ThinKPress(0.5)]
         for size, cache, press in itertools.product((1, 49, 50, 57, 58, 121), CACHES, presses):
@@ -268,7 +282,11 @@ class TestPressing(EngineCase):
         result = self.llm.answer(CONTEXT, press=p.KnormPress(0.7), max_new_tokens=0)
         self.assertEqual(
             result,
-            {"answer": "", "cache_bytes_before": 12 * BLOCK_BYTES, "cache_bytes_after": 4 * BLOCK_BYTES},
+            {
+                "answer": "",
+                "cache_bytes_before": 12 * self.block_bytes,
+                "cache_bytes_after": 4 * self.block_bytes,
+            },
         )
 
     def test_bad_arguments_are_named(self):

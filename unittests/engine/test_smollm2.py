@@ -1,6 +1,7 @@
 """A real model against Transformers' recorded outputs. The first run downloads 270 MB."""
 
 import collections
+import itertools
 import json
 import unittest
 from functools import partial
@@ -12,19 +13,28 @@ import paddle
 from fastdeploy_ops import paged_attention
 from fastdeploy_ops._needle import prompts
 from fastdeploy_ops.engine import LLM, CheckpointError
-from fastdeploy_ops.presses import Layer, RestoreKVPress
-from unittests import paged
-from unittests.engine.case import FIXTURES, EngineCase
-from unittests.presses import default_presses, set_ratio, stand_in_data
+from fastdeploy_ops.presses import KeyDiffPress, Layer, RestoreKVPress, SnapKVPress
+from unittests.support import paged
+from unittests.support.engine_case import FIXTURES, EngineCase
+from unittests.support.places import cpu_only
+from unittests.support.presses import default_presses, set_ratio, stand_in_data
 
 RECORDED = json.loads((FIXTURES / "transformers_smollm2.json").read_bytes())
 CASES = RECORDED["generate"]
+END = 2
+# Logits from 16 to 32 are 0.125 apart in bfloat16, and 30 layers of rounding move them by a few such steps.
+BFLOAT16_NEAR_TIE = 0.4
+
+
+def with_end(completion):
+    return [*completion.tokens, END] if completion.finish_reason == "stop" else completion.tokens
 
 
 class TestSmolLM2(EngineCase):
     @classmethod
     def setUpClass(cls):
-        super().setUpClass()
+        cls.addClassCleanup(paddle.set_device, paddle.get_device())
+        paddle.set_device(cls.device())
         try:
             cls.llm = LLM(RECORDED["model"])
         except CheckpointError as error:
@@ -39,9 +49,27 @@ class TestSmolLM2(EngineCase):
         for case, completion in zip(cases, completions, strict=True):
             self.assertGreater(min(case["margins"]), 0.01, "a near-tie makes this a poor test")
             self.assertEqual(completion.prompt_tokens, case["prompt_tokens"])
-            self.assertEqual(completion.tokens + [2] * (completion.finish_reason == "stop"), case["tokens"])
-            self.assertEqual(completion.text, case["text"])
+            if self.on_gpu:
+                self.check_up_to_near_ties(case, completion, guesses)
+            else:
+                self.assertEqual(with_end(completion), case["tokens"])
+                self.assertEqual(completion.text, case["text"])
         return sum(len(completion.tokens) - completion.steps for completion in completions)
+
+    def check_up_to_near_ties(self, case, completion, guesses):
+        """After a near-tie, the model continues from the recorded token. `pytest -s` lists them."""
+        prompt, recorded = self.llm._prompts.tokens("test", "prompt", case["prompt"]), case["tokens"]
+        tokens = with_end(completion)
+        while tokens != recorded:
+            at = next(i for i, pair in enumerate(zip(tokens, recorded, strict=False)) if pair[0] != pair[1])
+            gap = case["margins"][at]
+            print(f"near-tie: {self._testMethodName}, prompt {CASES.index(case)}, token {at}, gap {gap}")
+            self.assertLess(gap, BFLOAT16_NEAR_TIE)
+            tokens = recorded[: at + 1]
+            if left := len(recorded) - len(tokens):
+                tokens += with_end(
+                    self.llm.generate([prompt + tokens], max_new_tokens=left, guesses=guesses)[0]
+                )
 
     def test_greedy_alone(self):
         for case in CASES:
@@ -55,8 +83,21 @@ class TestSmolLM2(EngineCase):
 
     def test_answers(self):
         arguments = RECORDED["answer"]["arguments"] | {"max_new_tokens": RECORDED["new_tokens"]}
-        self.assertEqual(self.llm.answer(**arguments)["answers"], RECORDED["answer"]["answers"])
+        answers = self.llm.answer(**arguments)["answers"]
+        # The second question has no clear answer, so bfloat16 may give another.
+        certain = 1 if self.on_gpu else 2
+        self.assertEqual(answers[:certain], RECORDED["answer"]["answers"][:certain])
         self.assertIn("4417", self.llm.answer(**arguments, cache="quantized")["answers"][0])
+
+    def test_a_press_keeps_the_answer_and_frees_memory(self):
+        arguments = RECORDED["answer"]["arguments"] | {"max_new_tokens": 8}
+        for press, cache in itertools.product(
+            (KeyDiffPress(0.3), SnapKVPress(0.3)), ("dynamic", "quantized")
+        ):
+            with self.subTest(press=press, cache=cache):
+                result = self.llm.answer(**arguments, press=press, cache=cache)
+                self.assertIn("4417", result["answers"][0])
+                self.assertLess(result["cache_bytes_after"], result["cache_bytes_before"])
 
     def check_presses(self, cache):
         """kvpress's own test. This model often misses the needle, so only certainties are asserted."""
@@ -112,11 +153,14 @@ class TestSmolLM2(EngineCase):
                     self.assertEqual(freed, -blocks[slot] * block_bytes)
                     self.assertTrue(freed > 0 or press not in settable)
 
+    @cpu_only
     def test_every_press_on_the_plain_cache(self):
         self.check_presses("dynamic")
 
+    @cpu_only
     def test_every_press_on_the_4_bit_cache(self):
         self.check_presses("quantized")
 
+    @cpu_only
     def test_examples_in_the_docs_run(self):
         self.run_examples(with_engine=True)

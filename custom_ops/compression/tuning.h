@@ -1,0 +1,27 @@
+// Constants that affect only the speed of scoring and compaction.
+#pragma once
+
+#include <cstdint>
+
+namespace fd {
+
+// Lanes for each key when norms or products are taken. Each lane then has four 16-byte loads in flight.
+constexpr int kLanesPerKey = 4;
+// Lanes for each run of keys when KeyDiff sums them. A lane keeps one 16-byte piece of the sum.
+constexpr int kLanesPerKeyRun = 16;
+
+// The pipelines of window attention's two passes. Two thread blocks of each share a multiprocessor on Hopper,
+// and one fits every supported GPU.
+constexpr int kDenominatorSharedBytes = 96 << 10;
+constexpr int kWeightSumSharedBytes = 64 << 10;
+// In a large batch a head is still split after this many steps, which evens out the heads' lengths.
+constexpr int kMostWindowSteps = 32;
+// The tokens whose scores one team smooths, and its threads on a GPU. Each has four loads in flight.
+constexpr int kSmoothTileTokens = 512;
+constexpr int kSmoothThreads = 128;
+
+// The shared memory of one compacting warp. It is small so that many warps share a multiprocessor.
+constexpr int kCompactionStageBytes = 8 << 10;
+constexpr int kCompactionWarpsPerSm = 16;
+
+}  // namespace fd

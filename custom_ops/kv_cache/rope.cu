@@ -1,0 +1,175 @@
+// Rotary position embeddings, alone or with the write to a paged KV cache.
+#include "kv_cache/paged.h"
+#include "kv_cache/tuning.h"
+#include "primitives/divisor.h"
+#include "primitives/pieces.h"
+#include "runtime/for_each.h"
+
+namespace fd {
+namespace {
+
+struct Rotation {
+  Span<const int64_t> positions;
+  Rows<const float> cos, sin;
+  bool is_interleaved;
+  int64_t size;
+  Divisor pairs_of_pieces;  // In a head.
+
+  // Returns whether 16-byte loads can be used.
+  bool Prepare(int64_t head_size, int64_t tokens, bool heads_are_wide) {
+    if (2 * cos.width > head_size) {
+      throw ArgumentError("cos", "at most D / 2 = " + std::to_string(head_size / 2) + " columns",
+                          std::to_string(cos.width));
+    }
+    if (cos.count == 0 && tokens > 0) throw ArgumentError("cos", "at least one row", "none");
+    const bool are_wide = heads_are_wide && head_size % kWidePiece == 0 && HaveWidePieces(cos, sin);
+    size = head_size;
+    pairs_of_pieces = Divisor(CeilDiv(size, 2 * (are_wide ? kWidePiece : 1)));
+    return are_wide;
+  }
+
+  FD_HD int64_t PositionOf(int64_t token) const { return Clamp(positions[token], 0, cos.count - 1); }
+
+  // Copies two pieces of a head. It rotates them by row `angles` of the tables, unless that is negative.
+  template <int kWidth, typename T>
+  FD_HD void MovePieces(int piece, int64_t angles, const T* from, T* to) const {
+    const int64_t pair = int64_t{piece} * kWidth;
+    const bool rotates = angles >= 0 && pair < cos.width, has_halves = rotates && !is_interleaved;
+    const int64_t first = has_halves ? pair : 2 * pair;
+    const int64_t second = Min(first + (has_halves ? cos.width : kWidth), size - kWidth);
+    Piece<T, kWidth> pieces[2] = {LoadPiece<kWidth>(from + first), LoadPiece<kWidth>(from + second)};
+    if (rotates) {
+      const auto c = LoadPiece<kWidth>(&cos[angles][pair]), s = LoadPiece<kWidth>(&sin[angles][pair]);
+      const auto rotate = [&](int j, T& a, T& b) {
+        const float x = ToFloat(a), y = ToFloat(b);
+        a = FromFloat<T>(x * c.at[j] - y * s.at[j]);
+        b = FromFloat<T>(y * c.at[j] + x * s.at[j]);
+      };
+      const auto nth = [&](int i) -> T& { return pieces[i / kWidth].at[i % kWidth]; };
+      if (is_interleaved) {
+        FD_UNROLL
+        for (int j = 0; j < kWidth; ++j) rotate(j, nth(2 * j), nth(2 * j + 1));
+      } else {
+        FD_UNROLL
+        for (int j = 0; j < kWidth; ++j) rotate(j, nth(j), nth(kWidth + j));
+      }
+    }
+    StorePiece(to + first, pieces[0]);
+    StorePiece(to + second, pieces[1]);
+  }
+};
+
+template <typename Op>
+void DeclareAngles(Declare<Op>& op) {
+  op.Arg("positions", &Op::positions, "[>=T]", "Each token's row of `cos` and `sin`, clamped to them.")
+      .Arg("cos", &Op::cos, "[N, R]", "One column for each pair. Channels from 2 * R on are not rotated.")
+      .Arg("sin", &Op::sin, "[N, R]");
+}
+
+template <typename Op>
+void DeclareStyle(Declare<Op>& op) {
+  op.Arg("interleaved", &Op::is_interleaved, "",
+         "Pair j is channels 2j and 2j + 1, as in ERNIE, and not j and j + R, as in Llama and Qwen.")
+      .StartsKeywords();
+}
+
+struct ApplyRope : Rotation {
+  Rows<const AnyFloat> heads;
+  int64_t head_size;
+  Rows<AnyFloat> rotated;
+
+  template <typename T, int kWidth, typename Team>
+  FD_HD void Apply(const Team& team, int64_t item) const {
+    const int64_t count = heads.width / size, token = item / count, at = item % count * size;
+    for (int piece = team.rank(); piece < pairs_of_pieces; piece += Team::kSize) {
+      MovePieces<kWidth>(piece, PositionOf(token), &heads.As<const T>()[token][at],
+                         &rotated.As<T>()[token][at]);
+    }
+  }
+
+  void Run(const Device& device) const {
+    if (heads.width % head_size != 0) {
+      throw ArgumentError("x", "a multiple of head_size = " + std::to_string(head_size) + " columns",
+                          std::to_string(heads.width));
+    }
+    ApplyRope op = *this;
+    DispatchPieces(
+        heads.dtype, op.Prepare(head_size, heads.count, HaveWidePieces(heads)), [&](auto zero, auto width) {
+          ForEachInTeams<kLanesPerRotatedHead>(device, heads.count * (heads.width / head_size),
+                                               16 * head_size, Typed<ApplyRope, decltype(zero), width()>{op});
+        });
+  }
+};
+
+PD_BUILD_STATIC_OP(apply_rope, ApplyRope)
+    .Doc("Rotate each token's heads as `rope_and_cache` does, without a cache.")
+    .Arg("x", &ApplyRope::heads, "[T, C]", "The heads side by side.")
+    .With(DeclareAngles)
+    .Arg("head_size", &ApplyRope::head_size, "", "D, a divisor of C.")
+    .Range(1, kMaxHeadTokens)
+    .With(DeclareStyle)
+    .Result("rotated", &ApplyRope::rotated, "[T, C]");
+
+struct RopeAndCache : RaggedBatch, PlainCache<AnyFloat>, Rotation {
+  Rows<const AnyFloat> k, v;
+  Rows<AnyFloat> rotated;
+  int group;
+
+  // An item is one KV head of one token, or the query heads that read it.
+  template <typename T, int kWidth, typename Team>
+  FD_HD void Apply(const Team& team, int64_t item) const {
+    const int64_t token = item / 2 / heads(), head = item / 2 % heads();
+    const int64_t position = PositionOf(token);
+    if (item % 2 == 0) {
+      for (int i = team.rank(); i < group * pairs_of_pieces; i += Team::kSize) {
+        const int64_t at = (head * group + pairs_of_pieces.Quotient(i)) * size;
+        MovePieces<kWidth>(pairs_of_pieces.Remainder(i), position, &q.As<const T>()[token][at],
+                           &rotated.As<T>()[token][at]);
+      }
+      return;
+    }
+    const TokenRun run = RunWith(token);
+    if (run.count == 0) return;
+    const PagedHead paged = PlainHead(run.slot, head);
+    const int64_t row = paged.RowOf(paged.length + token - run.first);
+    for (int i = team.rank(); row >= 0 && i < 2 * pairs_of_pieces; i += Team::kSize) {
+      const bool is_key = i < pairs_of_pieces;
+      MovePieces<kWidth>(is_key ? i : i - pairs_of_pieces, is_key ? position : -1,
+                         &(is_key ? k : v).template As<const T>()[token][head * size],
+                         (is_key ? keys : values).template Flat<T>()[row].data);
+    }
+  }
+
+  void Run(const Device& device) const {
+    CheckPlain();
+    if (k.width != heads() * head_size()) {
+      throw ArgumentError("k", "H * D = " + std::to_string(heads() * head_size()) + " columns",
+                          std::to_string(k.width));
+    }
+    RopeAndCache op = *this;
+    op.group = GroupOf(q.width);
+    const bool are_wide =
+        op.Prepare(head_size(), q.count, HaveWidePieces(q, k, v, keys.Flat(), values.Flat()));
+    DispatchPieces(q.dtype, are_wide, [&](auto zero, auto width) {
+      ForEachInTeams<32>(device, 2 * q.count * heads(), 8 * (op.group + 2) * head_size(),
+                         Typed<RopeAndCache, decltype(zero), width()>{op});
+    });
+  }
+};
+
+PD_BUILD_STATIC_OP(rope_and_cache, RopeAndCache)
+    .Doc(R"(Rotate a packed batch's queries and keys, and append the keys and values to a paged cache.
+
+A slot's token i goes to place `cache_lens + i` of each head, whatever its position. The lengths are left as they
+are, for `paged_attention`. A token whose place has no block in the pool is not stored.)")
+    .Arg("q", &RopeAndCache::q, "[T, C]", "The query heads side by side. C is a multiple of E.")
+    .Arg("k", &RopeAndCache::k, "[T, E]", "E is H * D.")
+    .Arg("v", &RopeAndCache::v, "[T, E]")
+    .With(DeclareAngles)
+    .Arg("cu_seqlens_q", &RopeAndCache::starts, "[B+1]", kStartsMeaning)
+    .With(DeclarePlainCache<RopeAndCache, true>)
+    .With(DeclareStyle)
+    .Result("rotated_q", &RopeAndCache::rotated, "[T, C]");
+
+}  // namespace
+}  // namespace fd

@@ -1,0 +1,187 @@
+// A split row of logits that reads with its penalties and masks applied, and is never written.
+//
+// Each block keeps a bitmap of its slice's penalised tokens, and a dense array of what they lose, indexed by
+// the rank of their bit. That fits shared memory, where a value for every token would not.
+#pragma once
+#ifdef __CUDACC__
+
+#include "primitives/split_row.cuh"
+#include "sampling/seeded.h"
+#include "sampling/tuning.h"
+
+namespace fd {
+
+// How rows are split, and each block's memory for its slice.
+struct Workspace {
+  // The most that the kernels declare statically.
+  static constexpr int kOtherSharedBytes = 48 << 10;
+
+  RowSplit split;
+  int words = 0;  // Each word of a bitmap covers 32 positions.
+  int listed_words = 0, allowed_words = 0;
+  int64_t bytes = 0;
+  char* spilled = nullptr;  // In global memory, if no split makes it fit.
+
+  Workspace(RowSplit split, int pack_size, int64_t most_listed, bool has_mask) : split(split) {
+    words = int64_t{split.slice_packs} * pack_size / 32;
+    listed_words = most_listed > 0 ? words : 0;
+    allowed_words = has_mask ? words : 0;
+    const int64_t losses = Min(most_listed, int64_t{words} * 32);
+    bytes = CeilDiv(int64_t{8} * listed_words + int64_t{4} * allowed_words + 4 * losses, 16) * 16;
+  }
+
+  static Workspace For(const Device& device, const SamplingJob& job, bool adjusts) {
+    const int element = SizeOf(job.logits.dtype),
+              room = device.traits().shared_bytes_per_block - kOtherSharedBytes;
+    const int64_t row_bytes = job.logits.width * element;
+    const auto under = [&](RowSplit split) {
+      return Workspace(split, 16 / element, adjusts ? job.MostListed() : 0, adjusts && job.allowed.given);
+    };
+    const Cluster cluster =
+        RowSplit::For(device, Min(job.tokens.size, job.logits.count), kSamplerWorkPerLoad * row_bytes)
+            .cluster;
+    Workspace workspace = under({cluster.size, row_bytes});
+    while (workspace.bytes > room && device.traits().has_clusters &&
+           workspace.split.cluster.size < kMaxCluster) {
+      workspace = under({workspace.split.cluster.size + 1, row_bytes});
+    }
+    if (workspace.bytes > room) {
+      workspace.spilled =
+          device.Scratch<char>(workspace.GridFor(job.tokens.size).blocks * workspace.bytes).data;
+    }
+    return workspace;
+  }
+
+  Grid GridFor(int64_t draws) const {
+    Grid grid = split.GridFor(draws);
+    grid.shared_bytes = spilled ? 0 : bytes;
+    return grid;
+  }
+};
+
+template <typename T>
+class AdjustedRow : public SplitRow<T> {
+ public:
+  using SplitRow<T>::kPackSize;
+  using typename SplitRow<T>::Stored;
+  using typename SplitRow<T>::Values;
+  static constexpr int kMostInFlight = kAdjustedRowLoads;
+
+  // Until Adjust is called, it reads as `row` does.
+  FD_DEVICE explicit AdjustedRow(const SplitRow<T>& row) : SplitRow<T>(row) {}
+
+  // The whole block must call it.
+  FD_DEVICE void Adjust(const SamplingJob& job, Draw draw, const Workspace& workspace) {
+    extern __shared__ uint4 shared_workspace[];
+    __shared__ cub::Uninitialized<Adjustments> adjustments;
+    if (threadIdx.x == 0) adjustments.Alias() = job.AdjustmentsOf(draw);
+    // Separate calls let the compiler use shared-memory atomics in the usual case.
+    if (workspace.spilled) {
+      Prepare(adjustments.Alias(), job.allowed[draw.row], workspace,
+              workspace.spilled + blockIdx.x * workspace.bytes);
+    } else {
+      Prepare(adjustments.Alias(), job.allowed[draw.row], workspace,
+              reinterpret_cast<char*>(shared_workspace));
+    }
+  }
+
+  FD_DEVICE Values ValuesOf(const Stored& pack, int index) const {
+    Values values = SplitRow<T>::ValuesOf(pack, index);
+    const uint32_t offset = max(index - this->slice_begin, 0) * kPackSize;
+    if (listed_) {
+      const Word word = listed_[offset / 32];
+      const float* loss = losses_ + word.Before(offset % 32);
+      const uint32_t bits = word.bits >> offset % 32;
+      FD_UNROLL
+      for (int j = 0; j < kPackSize; ++j) {
+        if (bits >> j & 1) values.at[j] = repetition_.Apply(values.at[j], *loss++);
+      }
+    }
+    if (allowed_) {
+      const uint32_t bits = allowed_[offset / 32] >> offset % 32;
+      FD_UNROLL
+      for (int j = 0; j < kPackSize; ++j) values.at[j] = bits >> j & 1 ? values.at[j] : -INFINITY;
+    }
+    return values;
+  }
+
+  FD_DEVICE float LargestOf(const Stored& pack, int index) const { return Largest(ValuesOf(pack, index)); }
+
+ private:
+  struct alignas(8) Word {
+    uint32_t bits;
+    uint32_t earlier;  // The bits set in all words before it.
+
+    FD_DEVICE uint32_t Before(int bit) const { return earlier + __popc(bits & ((1u << bit) - 1)); }
+  };
+
+  FD_DEVICE int first_token() const { return this->TokenAt(this->slice_begin * kPackSize); }
+
+  FD_DEVICE void Prepare(const Adjustments& adjustments, Span<const int32_t> mask, const Workspace& workspace,
+                         char* memory) {
+    Word* const listed = reinterpret_cast<Word*>(memory);
+    uint32_t* const allowed = reinterpret_cast<uint32_t*>(listed + workspace.listed_words);
+    for (int i = threadIdx.x; i < workspace.listed_words; i += kRowThreads) listed[i] = {};
+#pragma unroll 4
+    for (int i = threadIdx.x; i < workspace.allowed_words; i += kRowThreads) {
+      const int word = (first_token() >> 5) + i;
+      allowed[i] = __funnelshift_r(mask.Get(word, 0), mask.Get(word + 1, 0), first_token());
+    }
+    if (workspace.allowed_words > 0) allowed_ = allowed;
+    __syncthreads();
+    if (adjustments.listed() > 0)
+      ListLosses(adjustments, listed, workspace.words, allowed + workspace.allowed_words);
+  }
+
+  // Calls `visit(offset in the slice, flag)` for the listed tokens that it holds, and waits for the block.
+  template <typename Visit>
+  FD_DEVICE void ForEachListed(const Adjustments& adjustments, int words, const Visit& visit) const {
+    const int64_t first = max(first_token(), 0);
+    const uint64_t count = first_token() + int64_t{words} * 32 - first;
+#pragma unroll 1
+    for (const TokenList& list : adjustments.lists) {
+      MarkEach(list, threadIdx.x, kRowThreads, [&](int64_t token, Mark flag) {
+        if (static_cast<uint64_t>(token) - first < count)
+          visit(static_cast<uint32_t>(token - first_token()), flag);
+      });
+    }
+    __syncthreads();
+  }
+
+  FD_DEVICE void ListLosses(const Adjustments& adjustments, Word* listed, int words, Mark* marks) {
+    ForEachListed(adjustments, words,
+                  [&](uint32_t offset, Mark) { atomicOr(&listed[offset / 32].bits, 1u << offset % 32); });
+
+    // An odd share avoids bank conflicts.
+    const int share = CeilDiv(words, kRowThreads) | 1, begin = threadIdx.x * share,
+              end = min(begin + share, words);
+    int own = 0;
+    for (int i = begin; i < end; ++i) own += __popc(listed[i].bits);
+    Prefix<int> counted = BlockTeam<kRowThreads>{}.Scan(own);
+    for (int i = begin; i < end; ++i) {
+      listed[i].earlier = counted.before;
+      counted.before += __popc(listed[i].bits);
+    }
+    for (int i = threadIdx.x; i < counted.total; i += kRowThreads) marks[i] = 0;
+    __syncthreads();
+
+    ForEachListed(adjustments, words, [&](uint32_t offset, Mark flag) {
+      AddMark(marks[listed[offset / 32].Before(offset % 32)], flag);
+    });
+    for (int i = threadIdx.x; i < counted.total; i += kRowThreads)
+      marks[i] = __float_as_uint(adjustments.LossOf(marks[i]));
+    listed_ = listed;
+    losses_ = reinterpret_cast<const float*>(marks);
+    repetition_ = adjustments.repetition;
+    __syncthreads();
+  }
+
+  const Word* listed_ = nullptr;
+  const float* losses_ = nullptr;
+  const uint32_t* allowed_ = nullptr;
+  Repetition repetition_{};
+};
+
+}  // namespace fd
+
+#endif

@@ -1,0 +1,97 @@
+// The weight of a row's largest tokens, from a sorted list of them or from a pass over the row.
+#pragma once
+#ifdef __CUDACC__
+
+#include "primitives/split_row.cuh"
+#include "sampling/rules.h"
+#include "sampling/tuning.h"
+
+namespace fd {
+
+struct Kept {
+  int count;
+  Weight weight;
+};
+
+// Applies top-p and min-p to the keys that top-k left. One whole warp must call it.
+FD_DEVICE Kept KeptAmong(const Key* sorted, int count, const RowRules& rules) {
+  const Scale scale = rules.scale.Under(sorted[0]);
+  const int share = (count + kWarp - 1) / kWarp, begin = threadIdx.x % kWarp * share,
+            end = min(begin + share, count);
+  Weight own = 0;
+  for (int i = begin; i < end; ++i) own += scale.WeightOf(ValueIn(sorted[i]));
+  const Prefix<Weight> summed = WarpTeam{}.Scan(own);
+  const Weight limit = rules.LimitOf(summed.total);
+  Kept kept{begin, summed.before};
+  for (; kept.count < end && kept.weight < limit; ++kept.count) {
+    const float value = ValueIn(sorted[kept.count]);
+    if (scale.Gap(value) < rules.least_gap) break;
+    kept.weight += scale.WeightOf(value);
+  }
+  const int last = 31 - __clz(__ballot_sync(kAllLanes, kept.count > begin));
+  return {__shfl_sync(kAllLanes, kept.count, last), __shfl_sync(kAllLanes, kept.weight, last)};
+}
+
+// Turns "above this key" into a comparison of floats. An equal value is above the key if it lies earlier in
+// the row, so packs before the key's compare with a slightly lower float.
+struct Threshold {
+  float early, late;
+  int first_late_pack;
+
+  Threshold() = default;
+  FD_DEVICE Threshold(Key key, int first_late_pack)
+      : early(ValueOf(OrderIn(key) - 1)), late(ValueIn(key)), first_late_pack(first_late_pack) {}
+
+  FD_DEVICE float In(int pack) const { return pack < first_late_pack ? early : late; }
+};
+
+// For each of the rising `bounds`, sums `weigh(value)` over the keys above it, for every thread.
+template <typename Row, int kCount, typename Weigh>
+FD_DEVICE void WeighAbove(const Row& row, const Key (&bounds)[kCount], const Weigh& weigh,
+                          Weight (&sums)[kCount]) {
+  constexpr int kSize = Row::kPackSize;
+  Threshold thresholds[kCount];
+  FD_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const uint32_t position = PositionIn(bounds[i]), index = position / kSize;
+    thresholds[i] = {bounds[i], static_cast<int>(index)};
+    sums[i] = 0;
+    // A threshold misses the ties within the bound's own pack.
+    if (threadIdx.x == kRowThreads - 1 - i * kWarp && position % kSize != 0 && row.InSlice(position)) {
+      const auto values = row.ValuesOf(row.Load(index), index);
+      int ties = 0;
+      FD_UNROLL
+      for (int j = 0; j < kSize; ++j) ties += j < position % kSize && values.at[j] == thresholds[i].late;
+      sums[i] = ties * weigh(thresholds[i].late);
+    }
+  }
+  row.template StreamPacks<kCount == 1 ? kOneWeightSumLoads : kSeveralWeightSumsLoads>(
+      [&](const typename Row::Stored& pack, int index) {
+        const auto values = row.ValuesOf(pack, index);
+        Weight weights[kSize];
+        FD_UNROLL
+        for (int j = 0; j < kSize; ++j) weights[j] = weigh(values.at[j]);
+        FD_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+          const float threshold = thresholds[i].In(index);
+          // In a peaked row, this skips the higher bounds for nearly all packs.
+          if (i > 0 && !(Largest(values) > threshold)) break;
+          FD_UNROLL
+          for (int j = 0; j < kSize; ++j) {
+            if (values.at[j] > threshold) sums[i] += weights[j];
+          }
+        }
+      });
+  row.cluster.ReduceEach(sums);
+}
+
+template <typename Row, typename Weigh>
+FD_DEVICE Weight WeighAbove(const Row& row, Key bound, const Weigh& weigh) {
+  Weight sums[1];
+  WeighAbove(row, {bound}, weigh, sums);
+  return sums[0];
+}
+
+}  // namespace fd
+
+#endif

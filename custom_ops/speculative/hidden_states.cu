@@ -1,0 +1,199 @@
+// Selecting the hidden states that the draft (MTP) model reads next.
+#include "primitives/batch_flag.h"
+#include "primitives/copy_rows.h"
+#include "runtime/declaration.h"
+
+namespace fd {
+namespace {
+
+// A slot owns the next `owned` rows of the input, and the result gets `kept` rows from its `first` on.
+struct Selection {
+  int64_t owned, first, kept;
+};
+
+// Where a slot's rows go in the result and where they come from. Only `available` of them exist.
+struct SlotRows {
+  int64_t to, from, available;
+};
+
+struct RowCounts {
+  int64_t owned, kept;
+  FD_HD RowCounts operator+(const RowCounts& other) const { return {owned + other.owned, kept + other.kept}; }
+};
+
+// Fills `plan`, and an entry past the slots whose `to` is the number of rows kept.
+template <typename Rule>
+struct PlanRows {
+  Rule rule;
+  Span<SlotRows> plan;
+  Span<int32_t> reported;
+
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t) const {
+    const int64_t slots = plan.size - 1;
+    const auto counts = [&](int64_t slot) {
+      const Selection selection = rule.Select(slot);
+      return RowCounts{selection.owned, Min(selection.kept, rule.MostKept())};
+    };
+    const RowCounts total = ScanEach(team, slots, counts, [&](int64_t slot, RowCounts before, RowCounts) {
+      const Selection selection = rule.Select(slot);
+      plan[slot] = {before.kept, before.owned + selection.first, selection.owned - selection.first};
+    });
+    if (team.rank() != 0) return;
+    plan[slots] = {total.kept, 0, 0};
+    reported.Set(0, Min(total.kept, rule.input.count));
+  }
+};
+
+constexpr int64_t kMissingRow = -1, kPadding = -2;
+
+// Finds the input row for each row of the result. Inside the copy, this search's loads would queue behind the
+// copy's.
+struct FindSources {
+  Span<const SlotRows> plan;
+  Span<int64_t> sources;
+
+  FD_HD void operator()(int64_t row) const {
+    int64_t slot = 0;
+    for (int64_t span = plan.size; span > 1; span -= span / 2) {
+      if (plan[slot + span / 2].to <= row) slot += span / 2;
+    }
+    const SlotRows own = plan[slot];
+    sources[row] = slot + 1 == plan.size          ? kPadding
+                   : row - own.to < own.available ? own.from + row - own.to
+                                                  : kMissingRow;
+  }
+};
+
+// Copies by row of the result, so that a long prefill is spread like any other rows.
+struct CopyPlanned {
+  Span<const int64_t> sources;
+  Rows<const AnyHalf> input;
+  Rows<AnyHalf> output;
+
+  struct RowRun {
+    int64_t rows, to, from;
+  };
+
+  template <typename Team>
+  FD_HD RowRun Locate(const Team&, int64_t row, bool) const {
+    return {sources[row] != kPadding, row, sources[row]};
+  }
+
+  FD_HD RowMove Move(const RowRun& run, int64_t) const {
+    constexpr uint16_t kMinusOneHalf = 0xbc00, kMinusOneBFloat16 = 0xbf80;
+    return {RowOrNull(output, run.to), RowOrNull(input, run.from),
+            input.dtype == DType::kFloat16 ? kMinusOneHalf : kMinusOneBFloat16};
+  }
+};
+
+template <typename Rule>
+struct SelectRows : Rule {
+  Rows<AnyHalf> output;
+  Span<int32_t> output_rows;
+  bool is_padded;
+  mutable Span<SlotRows> plan;  // RowCount makes it first if the result's size depends on it.
+
+  void Plan(const Device& device) const {
+    plan = device.Scratch<SlotRows>(this->this_time.size + 1);
+    WithWholeBatch(device, this->this_time.size, PlanRows<Rule>{*this, plan, output_rows});
+  }
+
+  int64_t RowCount(const Device& device) const {
+    if (is_padded) return this->input.count;
+    device.CheckCanWait("seq_lens_this_time");
+    Plan(device);
+    return device.Read("seq_lens_this_time", Cell<int64_t>{&plan[plan.size - 1].to, device.is_gpu()});
+  }
+
+  void Run(const Device& device) const {
+    if (is_padded) Plan(device);
+    const int64_t rows = Min(output.count, this->this_time.size * this->MostKept());
+    const Span<int64_t> sources = device.Scratch<int64_t>(rows);
+    ForEach(device, rows, FindSources{plan.As<const SlotRows>(), sources});
+    CopyRows(device, rows, rows, output.width * SizeOf(output.dtype),
+             CopyPlanned{sources.As<const int64_t>(), this->input, output});
+  }
+};
+
+struct AcceptedRows {
+  Rows<const AnyHalf> input;
+  Span<const int32_t> this_time, encoder, accept_num, target_this_time;
+  int64_t unused;
+
+  FD_HD int64_t MostKept() const { return input.count; }
+  FD_HD Selection Select(int64_t slot) const {
+    const int64_t prefill = encoder[slot], verified = Max(target_this_time[slot], 0);
+    const int64_t accepted = Max(accept_num[slot], 0);
+    const bool runs = this_time[slot] != 0;
+    return prefill > 0 ? Selection{prefill, 0, prefill} : Selection{verified, 0, runs ? accepted : 0};
+  }
+};
+
+struct LastRows {
+  Rows<const AnyHalf> input;
+  Span<const int32_t> last_this_time, this_time;
+  Span<const int64_t> step_idx;
+
+  FD_HD int64_t MostKept() const { return 1; }
+  FD_HD Selection Select(int64_t slot) const {
+    const int64_t fed = Max(last_this_time[slot], 0);
+    const bool runs = this_time[slot] > 0;
+    const int64_t owned = step_idx[slot] == 1 ? runs || fed > 0 : fed;
+    return {owned, Max(owned - 1, 0), runs};
+  }
+};
+
+using SelectAccepted = SelectRows<AcceptedRows>;
+using SelectLast = SelectRows<LastRows>;
+
+constexpr char kPaddedDoc[] = "It never waits for the GPU, and also returns how many rows it wrote.";
+constexpr char kPaddedMeaning[] = "Rows from `output_token_num` on are uninitialised.";
+
+PD_BUILD_STATIC_OP(eagle_get_hidden_states, SelectAccepted)
+    .Doc(R"(Select the target model's hidden states that the draft model reads.
+
+Slots own consecutive rows of `input`: a prefilling slot `seq_lens_encoder`, and any other
+`base_model_seq_lens_this_time`. A prefilling slot keeps all, an empty one none, and any other its first
+`accept_nums`. A row that the slot or `input` lacks is filled with -1, and no slot keeps more than T.
+Counting the M rows waits for the stream.)")
+    .Arg("input", &SelectAccepted::input, "[T, H]")
+    .Arg("seq_lens_this_time", &SelectAccepted::this_time, "[B]", "The draft model's.")
+    .Arg("seq_lens_encoder", &SelectAccepted::encoder, "[>=B]", "The draft model's.")
+    .Ignores("seq_lens_decoder")
+    .Ignores("stop_flags")
+    .Arg("accept_nums", &SelectAccepted::accept_num, "[>=B]")
+    .Arg("base_model_seq_lens_this_time", &SelectAccepted::target_this_time, "[>=B]")
+    .Ignores("base_model_seq_lens_encoder")
+    .Arg("actual_draft_token_num", &SelectAccepted::unused, "", "Not read.")
+    .Size("M", &SelectAccepted::RowCount)
+    .Result("out", &SelectAccepted::output, "[M, H]");
+
+FD_BUILD_FORM(eagle_get_hidden_states, padded)
+    .Doc(kPaddedDoc)
+    .For(Version::kLater)
+    .Sets(&SelectAccepted::is_padded)
+    .Result("out", &SelectAccepted::output, "[T, H]", kPaddedMeaning)
+    .Result("output_token_num", &SelectAccepted::output_rows, "[1]");
+
+PD_BUILD_STATIC_OP(eagle_get_self_hidden_states, SelectLast)
+    .Doc(R"(Select each running slot's last hidden state of the draft model, for its next substep.
+
+Slots own consecutive rows of `input`: `last_seq_lens_this_time` each, but one at `step_idx` 1, which stands for
+a prefill. A row that the slot or `input` lacks is filled with -1. Counting the M rows waits for the stream.)")
+    .Arg("input", &SelectLast::input, "[T, H]", "From `rebuild_padding`.")
+    .Arg("last_seq_lens_this_time", &SelectLast::last_this_time, "[>=B]", "From before `draft_model_update`.")
+    .Arg("seq_lens_this_time", &SelectLast::this_time, "[B]", "From after it.")
+    .Arg("step_idx", &SelectLast::step_idx, "[>=B]", "From after it.")
+    .Size("M", &SelectLast::RowCount)
+    .Result("out", &SelectLast::output, "[M, H]");
+
+FD_BUILD_FORM(eagle_get_self_hidden_states, padded)
+    .Doc(kPaddedDoc)
+    .For(Version::kLater)
+    .Sets(&SelectLast::is_padded)
+    .Result("out", &SelectLast::output, "[T, H]", kPaddedMeaning)
+    .Result("output_token_num", &SelectLast::output_rows, "[1]");
+
+}  // namespace
+}  // namespace fd

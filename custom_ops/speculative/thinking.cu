@@ -1,0 +1,89 @@
+// Limits on the length of a reasoning model's thinking, for a run of accepted tokens.
+#include "runtime/declaration.h"
+#include "runtime/for_each.h"
+#include "step/thinking.h"
+
+namespace fd {
+namespace {
+
+// Applies the rule to each accepted token, and cuts the run after the first one that it forces.
+template <typename Rule>
+struct LimitThinkingRun : Rule {
+  Rows<int64_t> tokens;
+  Span<const int32_t> max_think_lens;
+  Span<int64_t> step_idx;
+  Span<int32_t> status, accept_num, decoder;
+
+  FD_HD void operator()(int64_t slot) const {
+    const int64_t limit = max_think_lens[slot], count = accept_num[slot], generated = Bounded(step_idx[slot]);
+    const int64_t cached = decoder.given ? decoder[slot] : 0;
+    ThinkingStep step{status[slot]};
+    const Span<int64_t> run = tokens[slot].Part(0, count);
+    tokens[slot].Prefetch(0);
+    if (limit < 0 || run.size == 0) return;
+    int64_t kept = 0;
+    for (; kept < run.size && !step.forces; ++kept) {
+      step = this->Step(step.status, generated - count + 1 + kept - limit, run[kept]);
+    }
+    status[slot] = step.status;
+    if (!step.forces) return;
+    run[kept - 1] = step.token;
+    accept_num[slot] = kept;
+    step_idx[slot] = generated - (count - kept);
+    decoder.Set(slot, SaturateToInt32(cached - (count - kept)));
+    if (step.clears_stop) this->ClearStop(slot);
+  }
+
+  void Run(const Device& device) const { ForEach(device, tokens.count, *this); }
+};
+
+using LimitRunV1 = LimitThinkingRun<ThinkingLimitV1>;
+using LimitRunV2 = LimitThinkingRun<ThinkingLimitV2>;
+
+PD_BUILD_STATIC_OP(speculate_limit_thinking_content_length_v1, LimitRunV1)
+    .Doc(R"(`limit_thinking_content_length_v1` for each slot's run of accepted tokens.
+
+The last accepted token has position `step_idx`. The first token that is forced ends the run, and the number
+dropped is subtracted from `accept_num`, `step_idx` and `seq_lens_decoder`. Stopped slots are not skipped.)")
+    .Arg("next_tokens", &LimitRunV1::tokens, "[B, D]", "`accept_tokens`.")
+    .Arg("max_think_lens", &LimitRunV1::max_think_lens, "[>=B]", "Negative for no limit.")
+    .Arg("step_idx", &LimitRunV1::step_idx, "[>=B]", "With the run counted.")
+    .Arg("limit_think_status", &LimitRunV1::status, "[>=B]", "0 thinking, 1 closing, 2 done.")
+    .Arg("accept_num", &LimitRunV1::accept_num, "[>=B]")
+    .Arg("seq_lens_decoder", &LimitRunV1::decoder, "[>=B]")
+    .Arg("stop_flags", &LimitRunV1::stop, "[>=B]")
+    .Arg("eos_token_ids", &LimitRunV1::end_ids, "[E]")
+    .Arg("think_end_id", &LimitRunV1::think_end_id);
+
+FD_BUILD_FORM(speculate_limit_thinking_content_length_v1, no_end_tokens)
+    .Doc("End tokens pass through.")
+    .Without("stop_flags, eos_token_ids");
+
+FD_BUILD_FORM(speculate_limit_thinking_content_length_v1, no_decoder)
+    .Doc("The other results are the same.")
+    .Without("seq_lens_decoder");
+
+PD_BUILD_STATIC_OP(speculate_limit_thinking_content_length_v2, LimitRunV2)
+    .Doc(R"(`limit_thinking_content_length_v2` for each slot's run of accepted tokens.
+
+The run is cut as in `speculate_limit_thinking_content_length_v1`, so each step forces one token at most.)")
+    .Arg("next_tokens", &LimitRunV2::tokens, "[B, D]", "`accept_tokens`.")
+    .Arg("max_think_lens", &LimitRunV2::max_think_lens, "[>=B]", "Negative for no limit.")
+    .Arg("step_idx", &LimitRunV2::step_idx, "[>=B]", "With the run counted.")
+    .Arg("limit_think_status", &LimitRunV2::status, "[>=B]", "0 thinking, 1 injecting, 3 done. 2 becomes 3.")
+    .Arg("accept_num", &LimitRunV2::accept_num, "[>=B]")
+    .Arg("seq_lens_decoder", &LimitRunV2::decoder, "[>=B]")
+    .Arg("stop_flags", &LimitRunV2::stop, "[N]", "Not read.")
+    .Arg("think_end_id", &LimitRunV2::think_end_id)
+    .Arg("line_break_id", &LimitRunV2::line_break_id);
+
+FD_BUILD_FORM(speculate_limit_thinking_content_length_v2, no_stop_flags)
+    .Doc("The results are the same.")
+    .Without("stop_flags");
+
+FD_BUILD_FORM(speculate_limit_thinking_content_length_v2, no_decoder)
+    .Doc("The other results are the same.")
+    .Without("seq_lens_decoder");
+
+}  // namespace
+}  // namespace fd

@@ -1,0 +1,86 @@
+"""Compiles each source once for its contents, headers, compiler and flags."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+import paddle
+from tqdm import tqdm
+
+from fastdeploy_ops._build.flags import compile_command, uses_paddle
+from fastdeploy_ops._build.seal import is_intact, seal
+from fastdeploy_ops._build.sources import SOURCE_ROOT, with_includes
+from fastdeploy_ops._build.stamp import expected_stamp
+from fastdeploy_ops._build.target import Target, version_of
+from fastdeploy_ops._build.work_area import WorkArea
+from fastdeploy_ops._errors import BuildError
+
+_MOST_DEFAULT_JOBS = 16
+
+
+@dataclass(frozen=True)
+class Unit:
+    source: Path
+    command: list[str]
+    object: Path
+    texts: list[bytes]  # Of the source and the headers of ours that it reaches.
+
+
+def plan_units(target: Target, sources: Sequence[Path], folder: Path) -> list[Unit]:
+    """Only the binding depends on Paddle and Python, so builds for several of those share all other objects."""
+    versions = {compiler: version_of(compiler) for compiler in target.compilers}
+    stamp = expected_stamp()
+    units = []
+    for source in sources:
+        command = compile_command(target, source)
+        texts = _read_texts(source)
+        tools = [versions[target.cxx], versions[command[0]]]
+        if uses_paddle(source):
+            tools += [stamp["Paddle"], stamp["Python"]]
+        key = hashlib.sha256(repr((source.name, command, tools, texts)).encode()).hexdigest()[:24]
+        path = folder / f"{source.parent.name}-{source.stem}-{key}.o"
+        units.append(Unit(source, command, path, texts))
+    return units
+
+
+def compile_missing(target: Target, units: Sequence[Unit], area: WorkArea) -> None:
+    # The largest start first, so that no core is left alone with one at the end.
+    missing = [unit for unit in units if not is_intact(unit.object)]
+    missing.sort(key=lambda unit: sum(map(len, unit.texts)), reverse=True)
+    if not missing:
+        return
+    pool = ThreadPoolExecutor(_jobs())
+    try:
+        compiles = [pool.submit(_compile, unit, area) for unit in missing]
+        title = f"fastdeploy-ops: compiling for {target}, Paddle {paddle.__version__}"
+        for finished in tqdm(as_completed(compiles), title, len(missing), unit="file"):
+            finished.result()
+    finally:
+        # After a failure or an interrupt, closing the work area kills the compilers that still run.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _compile(unit: Unit, area: WorkArea) -> None:
+    fresh = area.folder / unit.object.name
+    area.run([*unit.command, "-c", unit.source, "-o", fresh], SOURCE_ROOT)
+    # The object would otherwise be kept under the key of other contents.
+    if _read_texts(unit.source) != unit.texts:
+        raise BuildError(f"{unit.source} or one of its headers changed during the build. Run it again.")
+    seal(fresh)
+    fresh.replace(unit.object)
+
+
+def _read_texts(source: Path) -> list[bytes]:
+    return [path.read_bytes() for path in with_includes(source)]
+
+
+def _jobs() -> int:
+    given = os.environ.get("MAX_JOBS", "").strip()
+    if not given:
+        return min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_JOBS)
+    if not given.isdecimal() or int(given) < 1:
+        raise BuildError(f"MAX_JOBS: expected a positive integer, got {given!r}.")
+    return int(given)

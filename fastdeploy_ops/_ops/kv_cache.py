@@ -1,0 +1,260 @@
+"""The ops of custom_ops/kv_cache. scripts/generate_api.py writes this file from their declarations."""
+
+# fmt: off
+from paddle import Tensor
+
+from fastdeploy_ops._dispatch import entry_points, op
+
+
+@op
+def apply_rope(
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    head_size: int,
+    *,
+    interleaved: bool = False,
+) -> Tensor:
+    """Rotate each token's heads as `rope_and_cache` does, without a cache.
+
+    Args:
+        x: float32, float16 or bfloat16 [T, C]. The heads side by side.
+        positions: int64 [>=T]. Each token's row of `cos` and `sin`, clamped to them.
+        cos: float32 [N, R]. One column for each pair. Channels from 2 * R on are not rotated.
+        sin: float32 [N, R].
+        head_size: int. D, a divisor of C.
+        interleaved: bool, by keyword. Pair j is channels 2j and 2j + 1, as in ERNIE, and not j and j + R, as
+            in Llama and Qwen.
+
+    Returns:
+        rotated: float32, float16 or bfloat16 [T, C].
+    """
+    return entry_points().apply_rope(
+        x, positions, cos, sin, head_size, interleaved,
+    )
+
+
+@op
+def assign_cache_blocks(
+    block_tables: Tensor,
+    entries: Tensor,
+    blocks: Tensor,
+) -> None:
+    """Change some entries of block tables, so that a scheduler need not upload them all.
+
+    Args:
+        block_tables: int32 [R, H, M], written in place.
+        entries: int64 [B]. Distinct flat indices. Those outside the tables are skipped.
+        blocks: int32 [>=B].
+    """
+    return entry_points().assign_cache_blocks(
+        block_tables, entries, blocks,
+    )
+
+
+@op
+def copy_cache_blocks(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+) -> None:
+    """Copy whole blocks within a pool, as before a write to a shared one.
+
+    Args:
+        key_cache: float32, float16 or bfloat16 [P, S, D], written in place.
+        value_cache: float32, float16 or bfloat16 [P, S, D], written in place.
+        sources: int32 [B]. A pair with a block outside the pool is skipped.
+        targets: int32 [>=B]. They must differ from each other and from the sources.
+    """
+    return entry_points().copy_cache_blocks(
+        key_cache, value_cache, sources, targets,
+    )
+
+
+@op
+def copy_packed_blocks(
+    packed_codes: Tensor,
+    packed_ranges: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+) -> None:
+    """Copy whole blocks within a pool of 4-bit blocks.
+
+    Args:
+        packed_codes: int32 [Q, S, W], written in place.
+        packed_ranges: float32, float16 or bfloat16 [Q, S, G], written in place.
+        sources: int32 [B]. A pair with a block outside the pool is skipped.
+        targets: int32 [>=B]. They must differ from each other and from the sources.
+    """
+    return entry_points().copy_packed_blocks(
+        packed_codes, packed_ranges, sources, targets,
+    )
+
+
+@op
+def quantize_cache(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    cache_lens: Tensor,
+    packed_codes: Tensor,
+    packed_ranges: Tensor,
+    packed_tables: Tensor,
+    packed_lens: Tensor,
+) -> None:
+    """Append each head's first `cache_lens` tokens to its packed ones, at 4 bits a number.
+
+    Each run of 64 channels gets `scale = (max - min) / 15` and the codes `round((x - min) / scale)`. Tokens
+    that are already packed, and both lengths, are left as they are. D must be a multiple of 64.
+
+    Args:
+        key_cache: float32, float16 or bfloat16 [P, S, D]. A pool of P blocks, each for S tokens of one KV
+            head.
+        value_cache: float32, float16 or bfloat16 [P, S, D].
+        block_tables: int32 [B, H, M]. The blocks of each slot's H KV heads, in token order.
+        cache_lens: int32 [>=B, H]. Each head's tokens.
+        packed_codes: int32 [Q, S, W], written in place. A pool of 4-bit blocks. W is D / 4.
+        packed_ranges: float32, float16 or bfloat16 [Q, S, G], written in place. Their scales and minima. G is
+            D / 16.
+        packed_tables: int32 [>=B, H, K]. Each head's blocks in that pool.
+        packed_lens: int32 [>=B, H]. Each head's packed tokens, which precede its others.
+    """
+    return entry_points().quantize_cache(
+        key_cache, value_cache, block_tables, cache_lens, packed_codes, packed_ranges, packed_tables,
+        packed_lens,
+    )
+
+
+@op
+def read_cache(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    cache_lens: Tensor,
+    length: int,
+    *,
+    packed_codes: Tensor | None = None,
+    packed_ranges: Tensor | None = None,
+    packed_tables: Tensor | None = None,
+    packed_lens: Tensor | None = None,
+) -> list[Tensor]:
+    """Copy each head's first tokens out of a paged cache, as attention sees them.
+
+    Packed tokens come first, restored as `scale * code + min`. Places past a head's length hold zeros.
+
+    Args:
+        key_cache: float32, float16 or bfloat16 [P, S, D]. A pool of P blocks, each for S tokens of one KV
+            head.
+        value_cache: float32, float16 or bfloat16 [P, S, D].
+        block_tables: int32 [B, H, M]. The blocks of each slot's H KV heads, in token order.
+        cache_lens: int32 [>=B, H]. Each head's tokens.
+        length: int N. How many tokens to read.
+        packed_codes: int32 [Q, S, W], or None, by keyword. A pool of 4-bit blocks. W is D / 4.
+        packed_ranges: float32, float16 or bfloat16 [Q, S, G], or None, by keyword. Their scales and minima. G
+            is D / 16.
+        packed_tables: int32 [>=B, H, K], or None, by keyword. Each head's blocks in that pool.
+        packed_lens: int32 [>=B, H], or None, by keyword. Each head's packed tokens, which precede its others.
+
+    Returns:
+        keys: float32, float16 or bfloat16 [R, N, D]. R is B * H.
+        values: float32, float16 or bfloat16 [R, N, D].
+    """
+    return entry_points().read_cache(
+        key_cache, value_cache, block_tables, cache_lens, length, packed_codes, packed_ranges, packed_tables,
+        packed_lens,
+    )
+
+
+@op
+def rope_and_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cu_seqlens_q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    cache_lens: Tensor,
+    *,
+    interleaved: bool = False,
+) -> Tensor:
+    """Rotate a packed batch's queries and keys, and append the keys and values to a paged cache.
+
+    A slot's token i goes to place `cache_lens + i` of each head, whatever its position. The lengths are left
+    as they are, for `paged_attention`. A token whose place has no block in the pool is not stored.
+
+    Args:
+        q: float32, float16 or bfloat16 [T, C]. The query heads side by side. C is a multiple of E.
+        k: float32, float16 or bfloat16 [T, E]. E is H * D.
+        v: float32, float16 or bfloat16 [T, E].
+        positions: int64 [>=T]. Each token's row of `cos` and `sin`, clamped to them.
+        cos: float32 [N, R]. One column for each pair. Channels from 2 * R on are not rotated.
+        sin: float32 [N, R].
+        cu_seqlens_q: int32 [B+1]. Each slot's first token, then the end of the last. Later tokens are
+            padding.
+        key_cache: float32, float16 or bfloat16 [P, S, D], written in place. A pool of P blocks, each for S
+            tokens of one KV head.
+        value_cache: float32, float16 or bfloat16 [P, S, D], written in place.
+        block_tables: int32 [>=B, H, M]. The blocks of each slot's H KV heads, in token order.
+        cache_lens: int32 [>=B, H]. Each head's tokens before this step.
+        interleaved: bool, by keyword. Pair j is channels 2j and 2j + 1, as in ERNIE, and not j and j + R, as
+            in Llama and Qwen.
+
+    Returns:
+        rotated_q: float32, float16 or bfloat16 [T, C].
+    """
+    return entry_points().rope_and_cache(
+        q, k, v, positions, cos, sin, cu_seqlens_q, key_cache, value_cache, block_tables, cache_lens,
+        interleaved,
+    )
+
+
+@op
+def write_cache_keys(
+    keys: Tensor,
+    key_cache: Tensor,
+    block_tables: Tensor,
+    cache_lens: Tensor,
+    *,
+    packed_lens: Tensor | None = None,
+) -> None:
+    """Replace the keys of each head's first N tokens, as far as they are at full precision.
+
+    Args:
+        keys: float32, float16 or bfloat16 [R, N, D]. As `read_cache` returns them. R is B * H.
+        key_cache: float32, float16 or bfloat16 [P, S, D], written in place.
+        block_tables: int32 [B, H, M].
+        cache_lens: int32 [>=B, H].
+        packed_lens: int32 [>=B, H], or None, by keyword. Each head's packed tokens, which precede these.
+    """
+    return entry_points().write_cache_keys(
+        keys, key_cache, block_tables, cache_lens, packed_lens,
+    )
+
+
+@op
+def write_packed_keys(
+    keys: Tensor,
+    packed_codes: Tensor,
+    packed_ranges: Tensor,
+    packed_tables: Tensor,
+    packed_lens: Tensor,
+) -> None:
+    """Quantize new keys for each head's first N tokens, as far as they are packed. Their values stay as they
+    are.
+
+    Args:
+        keys: float32, float16 or bfloat16 [R, N, D]. As `read_cache` returns them. R is B * H.
+        packed_codes: int32 [Q, S, W], written in place.
+        packed_ranges: float32, float16 or bfloat16 [Q, S, G], written in place.
+        packed_tables: int32 [B, H, M].
+        packed_lens: int32 [>=B, H].
+    """
+    return entry_points().write_packed_keys(
+        keys, packed_codes, packed_ranges, packed_tables, packed_lens,
+    )

@@ -1,0 +1,456 @@
+"""The ops of custom_ops/sampling. scripts/generate_api.py writes this file from their declarations."""
+
+# fmt: off
+from typing import Any, NamedTuple, overload
+
+from paddle import Tensor
+
+from fastdeploy_ops._dispatch import entry_points, op
+from fastdeploy_ops._forms import call_form, shown_as
+
+
+@overload
+def get_token_penalty_multi_scores(
+    pre_ids: Tensor,
+    prompt_ids: Tensor,
+    prompt_len: Tensor,
+    logits: Tensor,
+    penalty_scores: Tensor,
+    frequency_scores: Tensor,
+    presence_scores: Tensor,
+    temperatures: Tensor,
+    bad_tokens: Tensor,
+    cur_len: Tensor,
+    min_len: Tensor,
+    eos_token_id: Tensor,
+) -> Tensor:
+    ...
+@overload
+def get_token_penalty_multi_scores(
+    pre_ids: Tensor,
+    prompt_ids: Tensor,
+    prompt_len: Tensor,
+    logits: Tensor,
+    penalty_scores: Tensor,
+    frequency_scores: Tensor,
+    presence_scores: Tensor,
+    temperatures: Tensor,
+    bad_tokens: Tensor,
+    bad_tokens_len: Tensor,
+    cur_len: Tensor,
+    min_len: Tensor,
+    eos_token_id: Tensor,
+) -> Tensor:
+    ...
+@overload
+def get_token_penalty_multi_scores(
+    token_ids_all: Tensor,
+    logits: Tensor,
+    penalty_scores: Tensor,
+    frequency_scores: Tensor,
+    presence_scores: Tensor,
+    temperatures: Tensor,
+    bad_tokens: Tensor,
+    bad_tokens_len: Tensor,
+    prompt_lens: Tensor,
+    cur_len: Tensor,
+    min_len: Tensor,
+    eos_token_id: Tensor,
+) -> Tensor:
+    ...
+@op
+@shown_as("""
+    pre_ids prompt_ids prompt_len logits penalty_scores frequency_scores presence_scores temperatures
+    bad_tokens cur_len min_len eos_token_id
+""")
+def get_token_penalty_multi_scores(*arguments: Any, **keywords: Any) -> Any:
+    """Apply the minimum length, penalties, temperature and banned tokens to the logits.
+
+    In order: while `cur_len < min_len`, end tokens become -1e10 (-1e4 in float16). The logit of a token in
+    the prompt or the history is multiplied by the penalty if negative and divided by it otherwise. A token
+    that the history holds n times loses `n * frequency + presence`. All are divided by the temperature, and
+    rounded once. Bad tokens become -1e10 (-inf in float16). Ids outside the vocabulary are ignored. A row
+    with `cur_len < 0` gets only the last two steps.
+
+    Args:
+        pre_ids: int64 [>=B, P]. The history. Whole rows are counted.
+        prompt_ids: int64 [>=B, L].
+        prompt_len: int64 [>=B].
+        logits: float32, float16 or bfloat16 [B, V], written in place, returned.
+        penalty_scores: float32, float16 or bfloat16 [>=B].
+        frequency_scores: float32, float16 or bfloat16 [>=B].
+        presence_scores: float32, float16 or bfloat16 [>=B].
+        temperatures: float32 [>=B].
+        bad_tokens: int64 [N?, K]. A row for each slot, or one for all.
+        cur_len: int64 [>=B]. Tokens generated so far.
+        min_len: int64 [>=B].
+        eos_token_id: int64 [E].
+
+    Also takes `(pre_ids, prompt_ids, prompt_len, logits, penalty_scores, frequency_scores, presence_scores,
+    temperatures, bad_tokens, bad_tokens_len, cur_len, min_len, eos_token_id)`. A slot's list of bad tokens
+    has a length.
+        bad_tokens_len: int64 [>=B].
+
+    Also takes `(token_ids_all, logits, penalty_scores, frequency_scores, presence_scores, temperatures,
+    bad_tokens, bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id)`. The history is the `cur_len`
+    entries after the prompt.
+        token_ids_all: int64 [>=B, P]. The prompt, then the output.
+        bad_tokens_len: int64 [>=B].
+        prompt_lens: int64 [>=B].
+    """
+    return call_form("get_token_penalty_multi_scores", arguments, keywords)
+
+
+@op
+def min_p_sampling(
+    probs: Tensor,
+    min_p: Tensor,
+) -> Tensor:
+    """Zero the entries below `min_p` times their row's largest.
+
+    It neither samples nor renormalises. NaN counts as below, except that `min_p = 0` copies the row.
+
+    Args:
+        probs: float32 [B, V].
+        min_p: float32 [>=B].
+
+    Returns:
+        filtered_probs: float32 [B, V].
+    """
+    return entry_points().min_p_sampling(
+        probs, min_p,
+    )
+
+
+@op
+def rejection_top_p_sampling(
+    probs: Tensor,
+    top_p: Tensor,
+    top_k: Tensor | None,
+    seed: int,
+) -> Tensor:
+    """Draw one token from each row, under top-p and optionally top-k.
+
+    A token is eligible if its probability is positive, the strictly larger entries sum to less than `top_p`,
+    and fewer than `top_k` of them exist. Rows need not sum to 1. The draw is in proportion to probability. If
+    `top_p` is not positive or the row's sum is infinite, the result is the first of the largest entries. A
+    row with no positive entry gives 0.
+
+    Args:
+        probs: float32 [B, V].
+        top_p: float32 [>=B].
+        top_k: int64 [>=B], or None. 0 or less is off.
+        seed: int. -1 follows `paddle.seed`, and differs between calls and graph replays. Any other seed gives
+            the same tokens for the same call on the same device.
+
+    Returns:
+        ids: int64 [B, 1].
+    """
+    return entry_points().rejection_top_p_sampling(
+        probs, top_p, top_k, seed,
+    )
+
+
+class SampleResult(NamedTuple):
+    """What `sample_tokens` returns."""
+
+    tokens: Tensor
+    logprob: Tensor | None
+    top_ids: Tensor | None
+    top_logprobs: Tensor | None
+    invalid: Tensor
+
+
+@op
+def sample_tokens(
+    logits: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    *,
+    temperature: Tensor | float | None = None,
+    top_k: Tensor | int | None = None,
+    top_p: Tensor | float | None = None,
+    min_p: Tensor | float | None = None,
+    repetition_penalty: Tensor | float | None = None,
+    frequency_penalty: Tensor | float | None = None,
+    presence_penalty: Tensor | float | None = None,
+    history: Tensor | None = None,
+    history_lens: Tensor | None = None,
+    prompt_ids: Tensor | None = None,
+    prompt_lens: Tensor | None = None,
+    banned_tokens: Tensor | None = None,
+    allowed_mask: Tensor | None = None,
+    num_logprobs: int = 0,
+    return_logprob: bool = False,
+    filtered_logprobs: bool = False,
+) -> SampleResult:
+    """Draw one token from each row of logits, with the row's own settings, seed and position.
+
+    In order: penalties and masks, temperature, top-k, top-p, min-p. The filters are exact, and of equal
+    logits the lower token id counts as the larger. NaN counts as -inf. A row's token depends on nothing but
+    its logits, settings, seed and position. A setting is a tensor with an entry for each row, one number for
+    all, or None for off.
+
+    Args:
+        logits: float32, float16 or bfloat16 [B, V].
+        seeds: int64 [>=B].
+        positions: int64 [>=B]. Which of its request's tokens each row draws.
+        temperature: float32 [>=B], one float, or None, by keyword. 0 is greedy. None is 1.
+        top_k: int64 [>=B], one int, or None, by keyword. Keeps the k largest. 0 or less is off.
+        top_p: float32 [>=B], one float, or None, by keyword. Keeps the fewest largest that reach this share
+            of what top-k left. 0 is greedy.
+        min_p: float32 [>=B], one float, or None, by keyword. Keeps those at least this likely, relative to
+            the likeliest.
+        repetition_penalty: float32 [>=B], one float, or None, by keyword. Divides the positive logits of
+            tokens in the history or the prompt, and multiplies the negative ones.
+        frequency_penalty: float32 [>=B], one float, or None, by keyword. Subtracted for each occurrence in
+            the history.
+        presence_penalty: float32 [>=B], one float, or None, by keyword. Subtracted once from each token in
+            the history.
+        history: int64 [>=B, H], or None, by keyword. The tokens generated so far. Ids outside the vocabulary,
+            such as -1, are ignored.
+        history_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
+        prompt_ids: int64 [>=B, L], or None, by keyword. They count for the repetition penalty alone.
+        prompt_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
+        banned_tokens: int64 [S?, K], or None, by keyword. A row for each request, or one for all. Pad with
+            -1.
+        allowed_mask: int32 [>=B, W], or None, by keyword. A row for each row of logits. Token t is allowed if
+            bit `t % 32` of column `t // 32` is set.
+        num_logprobs: int N, by keyword. How many of the likeliest tokens to report, up to V.
+        return_logprob: bool, by keyword. Reports the drawn token's even if N is 0.
+        filtered_logprobs: bool, by keyword. Logprobs are those of the distribution that is drawn from, not of
+            the logits as given.
+
+    Returns:
+        tokens: int64 [B].
+        logprob: float32 [B], None without `num_logprobs` or `return_logprob`. The drawn token's.
+        top_ids: int64 [B, N], None without `num_logprobs`. Likeliest first, and then -1 if too few are
+            possible.
+        top_logprobs: float32 [B, N], None without `num_logprobs`. -inf where the id is -1.
+        invalid: bool [B]. The row had no usable logit, and its token is 0.
+    """
+    return SampleResult._make(entry_points().sample_tokens(
+        logits, seeds, positions, temperature, top_k, top_p, min_p, repetition_penalty, frequency_penalty,
+        presence_penalty, history, history_lens, prompt_ids, prompt_lens, banned_tokens, allowed_mask,
+        num_logprobs, return_logprob, filtered_logprobs,
+    ))
+
+
+@overload
+def speculate_get_token_penalty_multi_scores(
+    pre_ids: Tensor,
+    logits: Tensor,
+    penalty_scores: Tensor,
+    frequency_scores: Tensor,
+    presence_scores: Tensor,
+    temperatures: Tensor,
+    bad_tokens: Tensor,
+    cur_len: Tensor,
+    min_len: Tensor,
+    eos_token_id: Tensor,
+    seq_lens_this_time: Tensor,
+    output_padding_offset: Tensor,
+    output_cum_offsets: Tensor,
+    max_seq_len: int,
+) -> None:
+    ...
+@overload
+def speculate_get_token_penalty_multi_scores(
+    pre_ids: Tensor,
+    logits: Tensor,
+    penalty_scores: Tensor,
+    frequency_scores: Tensor,
+    presence_scores: Tensor,
+    temperatures: Tensor,
+    bad_tokens: Tensor,
+    bad_tokens_len: Tensor,
+    cur_len: Tensor,
+    min_len: Tensor,
+    eos_token_id: Tensor,
+    seq_lens_this_time: Tensor,
+    batch_id_per_token_output: Tensor,
+    cu_seqlens_q_output: Tensor,
+    max_seq_len: int,
+) -> None:
+    ...
+@overload
+def speculate_get_token_penalty_multi_scores(
+    token_ids_all: Tensor,
+    prompt_lens: Tensor,
+    logits: Tensor,
+    penalty_scores: Tensor,
+    frequency_scores: Tensor,
+    presence_scores: Tensor,
+    temperatures: Tensor,
+    bad_tokens: Tensor,
+    bad_tokens_len: Tensor,
+    cur_len: Tensor,
+    min_len: Tensor,
+    eos_token_id: Tensor,
+    seq_lens_this_time: Tensor,
+    batch_id_per_token_output: Tensor,
+    cu_seqlens_q_output: Tensor,
+    max_seq_len: int,
+) -> None:
+    ...
+@op
+@shown_as("""
+    pre_ids logits penalty_scores frequency_scores presence_scores temperatures bad_tokens cur_len min_len
+    eos_token_id seq_lens_this_time output_padding_offset output_cum_offsets max_seq_len
+""")
+def speculate_get_token_penalty_multi_scores(*arguments: Any, **keywords: Any) -> Any:
+    """`get_token_penalty_multi_scores` for a step with several rows of logits for each slot.
+
+    All rows of a slot count the same history, which holds neither the prompt nor this step's guesses. Its
+    j-th row masks end tokens while `cur_len + j < min_len`. A row that belongs to no slot below B is left
+    alone.
+
+    Args:
+        pre_ids: int64 [>=B, P]. The history. Whole rows are counted.
+        logits: float32, float16 or bfloat16 [R, V], written in place.
+        penalty_scores: float32, float16 or bfloat16 [>=B].
+        frequency_scores: float32, float16 or bfloat16 [>=B].
+        presence_scores: float32, float16 or bfloat16 [>=B].
+        temperatures: float32 [>=B].
+        bad_tokens: int64 [N?, K]. A row for each slot, or one for all.
+        cur_len: int64 [>=B]. Tokens generated so far.
+        min_len: int64 [>=B].
+        eos_token_id: int64 [E].
+        seq_lens_this_time: int32 [B]. Gives B; not read.
+        output_padding_offset: int32 [>=R]. Row r belongs to slot `(r + offset[r]) // max_seq_len`.
+        output_cum_offsets: int32 [>=B]. Slot b's first row is `b * max_seq_len - offset[b]`.
+        max_seq_len: int.
+
+    Also takes `(pre_ids, logits, penalty_scores, frequency_scores, presence_scores, temperatures, bad_tokens,
+    bad_tokens_len, cur_len, min_len, eos_token_id, seq_lens_this_time, batch_id_per_token_output,
+    cu_seqlens_q_output, max_seq_len)`. A slot's list of bad tokens has a length, and each row names its slot.
+        bad_tokens_len: int64 [>=B].
+        batch_id_per_token_output: int32 [>=R].
+        cu_seqlens_q_output: int32 [>=B]. Each slot's first row.
+        max_seq_len: int. Not read.
+
+    Also takes `(token_ids_all, prompt_lens, logits, penalty_scores, frequency_scores, presence_scores,
+    temperatures, bad_tokens, bad_tokens_len, cur_len, min_len, eos_token_id, seq_lens_this_time,
+    batch_id_per_token_output, cu_seqlens_q_output, max_seq_len)`. In addition, the history is the `cur_len`
+    entries after the prompt.
+        token_ids_all: int64 [>=B, P]. The prompt, then the output.
+        prompt_lens: int64 [>=B].
+        bad_tokens_len: int64 [>=B].
+        batch_id_per_token_output: int32 [>=R].
+        cu_seqlens_q_output: int32 [>=B]. Each slot's first row.
+        max_seq_len: int. Not read.
+    """
+    return call_form("speculate_get_token_penalty_multi_scores", arguments, keywords)
+
+
+@op
+def top_k_renorm_probs(
+    probs: Tensor,
+    top_k: Tensor,
+) -> Tensor:
+    """Keep each row's `top_k` largest entries, with all ties, and scale them to sum to 1.
+
+    The divisor is at least 1e-8. Entries that are not positive become 0. A row whose `top_k` is 0 or less, or
+    V or more, is copied as it is.
+
+    Args:
+        probs: float32 [B, V].
+        top_k: int64 [>=B].
+
+    Returns:
+        renorm_probs: float32 [B, V].
+    """
+    return entry_points().top_k_renorm_probs(
+        probs, top_k,
+    )
+
+
+class VerifyResult(NamedTuple):
+    """What `verify_tokens` returns."""
+
+    accept_tokens: Tensor
+    accept_num: Tensor
+    invalid: Tensor
+
+
+@op
+def verify_tokens(
+    logits: Tensor,
+    draft_tokens: Tensor,
+    cu_seqlens_q_output: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    step_idx: Tensor,
+    stop_flags: Tensor,
+    max_dec_len: Tensor,
+    end_tokens: Tensor,
+    *,
+    temperature: Tensor | float | None = None,
+    top_k: Tensor | int | None = None,
+    top_p: Tensor | float | None = None,
+    min_p: Tensor | float | None = None,
+    repetition_penalty: Tensor | float | None = None,
+    frequency_penalty: Tensor | float | None = None,
+    presence_penalty: Tensor | float | None = None,
+    history: Tensor | None = None,
+    history_lens: Tensor | None = None,
+    prompt_ids: Tensor | None = None,
+    prompt_lens: Tensor | None = None,
+    banned_tokens: Tensor | None = None,
+    allowed_mask: Tensor | None = None,
+    is_block_step: Tensor | None = None,
+) -> VerifyResult:
+    """Accept each request's guesses for as long as `sample_tokens` would have drawn them, and add its next
+    token.
+
+    The output is identical to that of decoding without guesses. A slot's row j is drawn at `positions + j`,
+    with its own mask, and with the first j guesses added to the history. A guess of -1 ends the guesses. A
+    prefilling slot has one row, and so no guesses.
+
+    As in `speculate_verify`, an end token stops the slot. So does reaching `max_dec_len`, where the token
+    becomes `end_tokens[0]`. If PREFILL_NODE_ONE_STEP_STOP starts with 1, every slot stops. A slot that is
+    stopped, parked or without a row gets no tokens.
+
+    Args:
+        logits: float32, float16 or bfloat16 [R, V]. The target model's, packed.
+        draft_tokens: int64 [>=B, D]. The last committed token, which is not read, then the guesses.
+        cu_seqlens_q_output: int32 [B+1]. Each slot's first row, then the end of the last.
+        seeds: int64 [>=B].
+        positions: int64 [>=B]. That of each slot's first row. It may be `step_idx` itself.
+        step_idx: int64 [>=B], written in place. Grows by `accept_num`.
+        stop_flags: bool [>=B], written in place.
+        max_dec_len: int64 [>=B].
+        end_tokens: int64 [>=1].
+        temperature: float32 [>=B], one float, or None, by keyword. 0 is greedy. None is 1.
+        top_k: int64 [>=B], one int, or None, by keyword. Keeps the k largest. 0 or less is off.
+        top_p: float32 [>=B], one float, or None, by keyword. Keeps the fewest largest that reach this share
+            of what top-k left. 0 is greedy.
+        min_p: float32 [>=B], one float, or None, by keyword. Keeps those at least this likely, relative to
+            the likeliest.
+        repetition_penalty: float32 [>=B], one float, or None, by keyword. Divides the positive logits of
+            tokens in the history or the prompt, and multiplies the negative ones.
+        frequency_penalty: float32 [>=B], one float, or None, by keyword. Subtracted for each occurrence in
+            the history.
+        presence_penalty: float32 [>=B], one float, or None, by keyword. Subtracted once from each token in
+            the history.
+        history: int64 [>=B, H], or None, by keyword. The tokens generated so far. Ids outside the vocabulary,
+            such as -1, are ignored.
+        history_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
+        prompt_ids: int64 [>=B, L], or None, by keyword. They count for the repetition penalty alone.
+        prompt_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
+        banned_tokens: int64 [S?, K], or None, by keyword. A row for each request, or one for all. Pad with
+            -1.
+        allowed_mask: int32 [>=R, W], or None, by keyword. A row for each row of logits. Token t is allowed if
+            bit `t % 32` of column `t // 32` is set.
+        is_block_step: bool [>=B], or None, by keyword. Marks parked slots.
+
+    Returns:
+        accept_tokens: int64 [B, D]. -1 past each slot's count.
+        accept_num: int32 [B].
+        invalid: bool [B]. One of the tokens is from a row without a usable logit.
+    """
+    return VerifyResult._make(entry_points().verify_tokens(
+        logits, draft_tokens, cu_seqlens_q_output, seeds, positions, step_idx, stop_flags, max_dec_len,
+        end_tokens, temperature, top_k, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty,
+        history, history_lens, prompt_ids, prompt_lens, banned_tokens, allowed_mask, is_block_step,
+    ))

@@ -1,0 +1,694 @@
+"""The ops of custom_ops/step. scripts/generate_api.py writes this file from their declarations."""
+
+# fmt: off
+from typing import Any, overload
+
+from paddle import Tensor
+
+from fastdeploy_ops._dispatch import entry_points, op
+from fastdeploy_ops._forms import call_form, shown_as
+
+
+@op
+def get_output(
+    x: Tensor,
+    rank_id: int,
+    wait_flag: bool,
+) -> Tensor:
+    """Receive the oldest message of `save_output`.
+
+    `x` gets the status word, the number of slots and their tokens. The status is positive while the batch has
+    work. With no message, `x` starts with -2 and 0. Other Python threads run during a wait, and a signal ends
+    it.
+
+    Args:
+        x: int64 [>=514], on the CPU, written in place, returned.
+        rank_id: int. Ranks above 0 do nothing.
+        wait_flag: bool.
+    """
+    return entry_points().get_output(
+        x, rank_id, wait_flag,
+    )
+
+
+@op
+def get_output_dynamic(
+    x: Tensor,
+    rank_id: int,
+    wait_flag: bool,
+    msg_queue_id: int,
+) -> Tensor:
+    """`get_output` on a queue of the caller's choice.
+
+    Args:
+        x: int64 [>=514], on the CPU, written in place, returned.
+        rank_id: int. Ranks above 0 do nothing.
+        wait_flag: bool.
+        msg_queue_id: int. INFERENCE_MSG_QUEUE_ID overrides it.
+    """
+    return entry_points().get_output_dynamic(
+        x, rank_id, wait_flag, msg_queue_id,
+    )
+
+
+@overload
+def get_padding_offset(
+    input_ids: Tensor,
+    cum_offsets: Tensor,
+    token_num: Tensor,
+    seq_len: Tensor,
+) -> list[Tensor]:
+    ...
+@overload
+def get_padding_offset(
+    input_ids: Tensor,
+    token_num: Tensor,
+    seq_len: Tensor,
+) -> list[Tensor]:
+    ...
+@overload
+def get_padding_offset(
+    input_ids: Tensor,
+    seq_len: Tensor,
+    draft_tokens: Tensor | None,
+    seq_lens_encoder: Tensor | None,
+    cpu_token_num: int,
+) -> list[Tensor]:
+    ...
+@op
+@shown_as("""
+    input_ids cum_offsets token_num seq_len
+""")
+def get_padding_offset(*arguments: Any, **keywords: Any) -> Any:
+    """Pack the first `seq_len[b]` tokens of each slot into one vector.
+
+    Positions past the sum of the lengths hold 0, and tokens past T are dropped. A negative length counts as
+    0.
+
+    Args:
+        input_ids: int64 [>=B, L].
+        cum_offsets: int32 [>=B]. Not read: `seq_len` implies it.
+        token_num: int64 [1], on the CPU or GPU. T, the sum of `seq_len`. Reading it from a GPU waits for the
+            stream and rules out graph capture.
+        seq_len: int32 [B].
+
+    Returns:
+        x_remove_padding: int64 [T].
+        batch_id_per_token: int32 [T].
+        cu_seqlens_q: int32 [B+1]. The running sum of `seq_len`, from 0.
+        cu_seqlens_k: int32 [B+1]. The same, in a buffer of its own.
+
+    Also takes `(input_ids, token_num, seq_len)`. The results are the same.
+
+    Also takes `(input_ids, seq_len, draft_tokens, seq_lens_encoder, cpu_token_num)`. It never waits for the
+    GPU.
+        draft_tokens: int64 [>=B, D], or None. The tokens of slots that are not prefilling.
+        seq_lens_encoder: int32 [>=B], or None.
+        cpu_token_num: int T.
+    """
+    return call_form("get_padding_offset", arguments, keywords)
+
+
+@overload
+def get_position_ids_and_mask_encoder_batch(
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    position_ids: Tensor,
+    mask_encoder_batch: Tensor,
+) -> None:
+    ...
+@overload
+def get_position_ids_and_mask_encoder_batch(
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    position_ids: Tensor,
+) -> None:
+    ...
+@op
+@shown_as("""
+    seq_lens_encoder seq_lens_decoder seq_lens_this_time position_ids mask_encoder_batch
+""")
+def get_position_ids_and_mask_encoder_batch(*arguments: Any, **keywords: Any) -> Any:
+    """Number the packed tokens by their positions, and mark those of prefills.
+
+    Each slot contributes the positions from 0 of its prefill, with mask 1. If it has cached tokens, the
+    `seq_lens_this_time` positions after those follow, with mask 0, even after a prefill. Later entries keep
+    their values, and what does not fit is dropped.
+
+    Args:
+        seq_lens_encoder: int32 [>=B].
+        seq_lens_decoder: int32 [>=B].
+        seq_lens_this_time: int32 [B].
+        position_ids: int32 [T], written in place.
+        mask_encoder_batch: int32 [N], written in place.
+
+    Also takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids)`. The positions are the
+    same.
+
+    Also takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids)` with the upstream
+    version "later". A prefilling slot contributes only the positions after its cached tokens.
+    """
+    return call_form("get_position_ids_and_mask_encoder_batch", arguments, keywords)
+
+
+@overload
+def limit_thinking_content_length_v1(
+    next_tokens: Tensor,
+    max_think_lens: Tensor,
+    step_idx: Tensor,
+    limit_think_status: Tensor,
+    stop_flags: Tensor,
+    eos_token_ids: Tensor,
+    think_end_id: int,
+) -> None:
+    ...
+@overload
+def limit_thinking_content_length_v1(
+    next_tokens: Tensor,
+    max_think_lens: Tensor,
+    step_idx: Tensor,
+    limit_think_status: Tensor,
+    think_end_id: int,
+) -> None:
+    ...
+@op
+@shown_as("""
+    next_tokens max_think_lens step_idx limit_think_status stop_flags eos_token_ids think_end_id
+""")
+def limit_thinking_content_length_v1(*arguments: Any, **keywords: Any) -> Any:
+    """End a slot's thinking with `think_end_id` once it reaches its limit.
+
+    While thinking, a token at or past the limit becomes `think_end_id`. So does an end token, which also
+    clears the stop flag. Stopped slots are not skipped, so an empty slot left in status 0 can be revived that
+    way.
+
+    Args:
+        next_tokens: int64 [B], written in place. This step's samples.
+        max_think_lens: int32 [>=B]. Negative for no limit.
+        step_idx: int64 [>=B]. Before this step's increment.
+        limit_think_status: int32 [>=B], written in place. 0 thinking, 1 closing, 2 done.
+        stop_flags: bool [>=B], written in place.
+        eos_token_ids: int64 [E].
+        think_end_id: int.
+
+    Also takes `(next_tokens, max_think_lens, step_idx, limit_think_status, think_end_id)`. End tokens pass
+    through.
+    """
+    return call_form("limit_thinking_content_length_v1", arguments, keywords)
+
+
+@overload
+def limit_thinking_content_length_v2(
+    next_tokens: Tensor,
+    max_think_lens: Tensor,
+    step_idx: Tensor,
+    limit_think_status: Tensor,
+    stop_flags: Tensor,
+    think_end_id: int,
+    line_break_id: int,
+) -> None:
+    ...
+@overload
+def limit_thinking_content_length_v2(
+    next_tokens: Tensor,
+    max_think_lens: Tensor,
+    step_idx: Tensor,
+    limit_think_status: Tensor,
+    think_end_id: int,
+    line_break_id: int,
+) -> None:
+    ...
+@op
+@shown_as("""
+    next_tokens max_think_lens step_idx limit_think_status stop_flags think_end_id line_break_id
+""")
+def limit_thinking_content_length_v2(*arguments: Any, **keywords: Any) -> Any:
+    """End a slot's thinking with four forced tokens once it reaches its limit.
+
+    The steps from the limit on emit `line_break_id`, `think_end_id` and `line_break_id` twice. A slot first
+    seen past those four is never cut.
+
+    Args:
+        next_tokens: int64 [B], written in place. This step's samples.
+        max_think_lens: int32 [>=B]. Negative for no limit.
+        step_idx: int64 [>=B]. Before this step's increment.
+        limit_think_status: int32 [>=B], written in place. 0 thinking, 1 injecting, 3 done. 2 becomes 3.
+        stop_flags: bool [N]. Not read.
+        think_end_id: int.
+        line_break_id: int.
+
+    Also takes `(next_tokens, max_think_lens, step_idx, limit_think_status, think_end_id, line_break_id)`. The
+    result is the same.
+    """
+    return call_form("limit_thinking_content_length_v2", arguments, keywords)
+
+
+@overload
+def rebuild_padding(
+    tmp_out: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_len_this_time: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_encoder: Tensor,
+    output_padding_offset: Tensor | None,
+    first_token_out: Tensor | None,
+    max_input_length: int,
+    enable_logprob: bool,
+) -> Tensor:
+    ...
+@overload
+def rebuild_padding(
+    tmp_out: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_len_this_time: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_encoder: Tensor,
+    output_padding_offset: Tensor | None,
+    max_input_length: int,
+) -> Tensor:
+    ...
+@op
+@shown_as("""
+    tmp_out cu_seqlens_q seq_len_this_time seq_lens_decoder seq_lens_encoder output_padding_offset
+    first_token_out max_input_length enable_logprob
+""")
+def rebuild_padding(*arguments: Any, **keywords: Any) -> Any:
+    """Pick the hidden states that logits are computed from.
+
+    Without offsets R = B, and each slot gives the last token of its prefill or its first decode token. With
+    offsets a decoding slot gives all its tokens, and R is T less the other prefill tokens; counting those
+    waits for the stream. Rows of idle slots, and rows that point outside `tmp_out`, are zeros.
+
+    Args:
+        tmp_out: float32, float16 or bfloat16 [T, H].
+        cu_seqlens_q: int32 [B+1].
+        seq_len_this_time: int32 [>=B].
+        seq_lens_decoder: int32 [>=B].
+        seq_lens_encoder: int32 [>=B].
+        output_padding_offset: int32 [N], or None. `divmod(r + offset[r], max_input_length)` gives row r's
+            slot and token.
+        first_token_out: float32, float16 or bfloat16 [>=B, H], or None, written in place. With offsets and
+            `enable_logprob`, a prefilling slot's row gets the state before its last.
+        max_input_length: int.
+        enable_logprob: bool.
+
+    Returns:
+        out: float32, float16 or bfloat16 [R, H].
+
+    Also takes `(tmp_out, cu_seqlens_q, seq_len_this_time, seq_lens_decoder, seq_lens_encoder,
+    output_padding_offset, max_input_length)`. The result is the same.
+    """
+    return call_form("rebuild_padding", arguments, keywords)
+
+
+@overload
+def recover_decode_task(
+    stop_flags: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    step_seq_lens_decoder: Tensor,
+    block_tables: Tensor,
+    is_block_step: Tensor,
+    draft_tokens: Tensor | None,
+    step_draft_tokens: Tensor | None,
+    step_seq_lens_this_time: Tensor | None,
+    block_size: int,
+    max_draft_tokens: int,
+) -> None:
+    ...
+@overload
+def recover_decode_task(
+    stop_flags: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    step_seq_lens_decoder: Tensor,
+    block_tables: Tensor,
+    is_block_step: Tensor,
+    block_size: int,
+) -> None:
+    ...
+@op
+@shown_as("""
+    stop_flags seq_lens_this_time seq_lens_encoder seq_lens_decoder step_seq_lens_decoder block_tables
+    is_block_step draft_tokens step_draft_tokens step_seq_lens_this_time block_size max_draft_tokens
+""")
+def recover_decode_task(*arguments: Any, **keywords: Any) -> Any:
+    """Wake the parked slots that now have a block for their next position.
+
+    With `draft_tokens`, a slot needs a block `2 * max_draft_tokens + 1` positions further on, or the table's
+    last, and it gets its saved drafts back.
+
+    Args:
+        stop_flags: bool [>=B], written in place.
+        seq_lens_this_time: int32 [B], written in place.
+        seq_lens_encoder: int32 [>=B], written in place.
+        seq_lens_decoder: int32 [>=B], written in place.
+        step_seq_lens_decoder: int32 [>=B].
+        block_tables: int32 [>=B, W].
+        is_block_step: bool [>=B], written in place.
+        draft_tokens: int64 [>=B, D], or None, written in place.
+        step_draft_tokens: int64 [>=B, A], or None.
+        step_seq_lens_this_time: int32 [>=B], or None.
+        block_size: int.
+        max_draft_tokens: int.
+
+    Also takes `(stop_flags, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_seq_lens_decoder,
+    block_tables, is_block_step, block_size)`. There are no drafts.
+    """
+    return call_form("recover_decode_task", arguments, keywords)
+
+
+@op
+def save_output(
+    x: Tensor,
+    not_need_stop: Tensor,
+    rank_id: int,
+    save_each_rank: bool,
+) -> None:
+    """Send this step's tokens to the engine process, through the System V queue that `get_output` reads.
+
+    It waits while the queue is full. A message holds at most 512 slots.
+
+    Args:
+        x: int64 [B]. A token for each slot, or -1.
+        not_need_stop: bool [1], on the CPU or GPU.
+        rank_id: int. Ranks above 0 do nothing.
+        save_each_rank: bool. Not read.
+    """
+    return entry_points().save_output(
+        x, not_need_stop, rank_id, save_each_rank,
+    )
+
+
+@op
+def save_output_dynamic(
+    x: Tensor,
+    not_need_stop: Tensor,
+    rank_id: int,
+    msg_queue_id: int,
+    save_each_rank: bool,
+) -> None:
+    """`save_output` on a queue of the caller's choice.
+
+    Args:
+        x: int64 [B]. A token for each slot, or -1.
+        not_need_stop: bool [1], on the CPU or GPU.
+        rank_id: int. Ranks above 0 do nothing.
+        msg_queue_id: int. INFERENCE_MSG_QUEUE_ID overrides it.
+        save_each_rank: bool. Not read.
+    """
+    return entry_points().save_output_dynamic(
+        x, not_need_stop, rank_id, msg_queue_id, save_each_rank,
+    )
+
+
+@overload
+def set_stop_value_multi_ends(
+    topk_ids: Tensor,
+    stop_flags: Tensor,
+    seq_lens: Tensor,
+    end_ids: Tensor,
+    next_tokens: Tensor,
+    pre_ids: Tensor,
+    step_idx: Tensor,
+    stop_seqs: Tensor,
+    stop_seqs_len: Tensor,
+    beam_search: bool,
+) -> None:
+    ...
+@overload
+def set_stop_value_multi_ends(
+    topk_ids: Tensor,
+    stop_flags: Tensor,
+    seq_lens: Tensor,
+    end_ids: Tensor,
+    next_tokens: Tensor,
+    token_ids_all: Tensor,
+    prompt_lens: Tensor,
+    step_idx: Tensor,
+    stop_seqs: Tensor,
+    stop_seqs_len: Tensor,
+    min_tokens: Tensor,
+    beam_search: bool,
+) -> None:
+    ...
+@op
+@shown_as("""
+    topk_ids stop_flags seq_lens end_ids next_tokens pre_ids step_idx stop_seqs stop_seqs_len beam_search
+""")
+def set_stop_value_multi_ends(*arguments: Any, **keywords: Any) -> Any:
+    """Stop the slots that sampled an end token or whose history ends with a stop sequence.
+
+    Their token becomes `end_ids[0]`, as does that of a slot that was stopped in this step. An empty slot
+    reports -1 and keeps its `next_tokens`. If PREFILL_NODE_ONE_STEP_STOP starts with 1, every slot stops and
+    keeps its token.
+
+    Args:
+        topk_ids: int64 [B], written in place. This step's samples.
+        stop_flags: bool [>=B], written in place.
+        seq_lens: int32 [>=B]. `seq_lens_this_time`.
+        end_ids: int64 [>=1].
+        next_tokens: int64 [>=B], written in place.
+        pre_ids: int64 [>=B, P]. A sequence must end at column `step_idx - 1`.
+        step_idx: int64 [>=B].
+        stop_seqs: int64 [>=B, N, K].
+        stop_seqs_len: int32 [>=B, N]. A length outside 1 to K never matches.
+        beam_search: bool. End tokens stop nothing.
+
+    Also takes `(topk_ids, stop_flags, seq_lens, end_ids, next_tokens, token_ids_all, prompt_lens, step_idx,
+    stop_seqs, stop_seqs_len, min_tokens, beam_search)`. The history starts after the prompt, and nothing
+    stops a slot before `min_tokens`.
+        token_ids_all: int64 [>=B, P]. The prompt, then the output.
+        prompt_lens: int64 [>=B].
+        min_tokens: int64 [>=B].
+    """
+    return call_form("set_stop_value_multi_ends", arguments, keywords)
+
+
+@op
+def set_value_by_flags_and_idx(
+    pre_ids_all: Tensor,
+    input_ids: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    step_idx: Tensor,
+    stop_flags: Tensor,
+) -> None:
+    """Record the token that each running slot has just fed, in column `step_idx` of its history.
+
+    That is the last token of a prefill, and otherwise column 0 of `input_ids`. Nothing is written at step 0
+    or past the end of the row.
+
+    Args:
+        pre_ids_all: int64 [>=B, P], written in place.
+        input_ids: int64 [>=B, L].
+        seq_lens_this_time: int32 [B]. Gives B; not read.
+        seq_lens_encoder: int32 [>=B].
+        seq_lens_decoder: int32 [>=B].
+        step_idx: int64 [>=B].
+        stop_flags: bool [>=B].
+
+    Also takes the same arguments with the upstream version "earlier". Step 0 writes too.
+    """
+    return call_form("set_value_by_flags_and_idx", (
+        pre_ids_all, input_ids, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_idx, stop_flags,
+    ), {})
+
+
+@op
+def step_paddle(
+    stop_flags: Tensor,
+    seq_lens_this_time: Tensor,
+    ori_seq_lens_encoder: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    block_tables: Tensor,
+    encoder_block_lens: Tensor,
+    is_block_step: Tensor,
+    step_block_list: Tensor,
+    step_lens: Tensor,
+    recover_block_list: Tensor,
+    recover_lens: Tensor,
+    need_block_list: Tensor,
+    need_block_len: Tensor,
+    used_list_len: Tensor,
+    free_list: Tensor,
+    free_list_len: Tensor,
+    input_ids: Tensor,
+    pre_ids: Tensor,
+    step_idx: Tensor,
+    next_tokens: Tensor,
+    first_token_ids: Tensor,
+    block_size: int,
+    encoder_decoder_block_num: int,
+) -> list[Tensor]:
+    """Hand out and take back KV-cache blocks, under the device scheduler (V0).
+
+    Finished slots give their blocks back. While requests outnumber free blocks, the slot that holds the most
+    is parked, and when none holds any, the last requesters are. Each remaining requester gets a block, in
+    slot order. Parked slots then resume from the top of their stack while they fit, as a prefill of all their
+    tokens.
+
+    Args:
+        stop_flags: bool [>=B], written in place, returned.
+        seq_lens_this_time: int32 [B], written in place, returned.
+        ori_seq_lens_encoder: int32 [>=B]. Prompt lengths.
+        seq_lens_encoder: int32 [>=B], written in place, returned.
+        seq_lens_decoder: int32 [>=B], written in place, returned.
+        block_tables: int32 [>=B, W], written in place, returned.
+        encoder_block_lens: int32 [>=B], written in place, returned. Leading columns that the host owns.
+        is_block_step: bool [>=B], written in place, returned.
+        step_block_list: int32 [>=B], written in place, returned. The stack of parked slots, then -1.
+        step_lens: int32 [1], written in place, returned.
+        recover_block_list: int32 [>=B], written in place, returned. Starts with the slots that resumed.
+        recover_lens: int32 [1], written in place, returned. Becomes 0.
+        need_block_list: int32 [>=B], written in place, returned. Becomes all -1.
+        need_block_len: int32 [1], written in place, returned. Becomes 0.
+        used_list_len: int32 [>=B], written in place, returned. Pool blocks held, after the host's columns.
+        free_list: int32 [F], written in place, returned. The stack of free blocks, with room for the whole
+            pool.
+        free_list_len: int32 [1], written in place, returned.
+        input_ids: int64 [>=B, L], written in place, returned.
+        pre_ids: int64 [>=B, P].
+        step_idx: int64 [>=B].
+        next_tokens: int64 [>=B].
+        first_token_ids: int64 [>=B], written in place, returned.
+        block_size: int.
+        encoder_decoder_block_num: int. Not read.
+    """
+    return entry_points().step_paddle(
+        stop_flags, seq_lens_this_time, ori_seq_lens_encoder, seq_lens_encoder, seq_lens_decoder,
+        block_tables, encoder_block_lens, is_block_step, step_block_list, step_lens, recover_block_list,
+        recover_lens, need_block_list, need_block_len, used_list_len, free_list, free_list_len, input_ids,
+        pre_ids, step_idx, next_tokens, first_token_ids, block_size, encoder_decoder_block_num,
+    )
+
+
+@overload
+def update_inputs(
+    stop_flags: Tensor,
+    not_need_stop: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    input_ids: Tensor,
+    stop_nums: Tensor,
+    next_tokens: Tensor,
+    is_block_step: Tensor,
+) -> None:
+    ...
+@overload
+def update_inputs(
+    stop_flags: Tensor,
+    not_need_stop: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    input_ids: Tensor,
+    next_tokens: Tensor,
+    is_block_step: Tensor,
+) -> None:
+    ...
+@op
+@shown_as("""
+    stop_flags not_need_stop seq_lens_this_time seq_lens_encoder seq_lens_decoder input_ids stop_nums
+    next_tokens is_block_step
+""")
+def update_inputs(*arguments: Any, **keywords: Any) -> Any:
+    """Advance every slot to its next decode step, under the device scheduler (V0).
+
+    A running slot feeds one token next, and a stopped one none. The batch has work while fewer than
+    `stop_nums` slots are past B, or stopped without being parked.
+
+    Args:
+        stop_flags: bool [>=B]. One for each allocated slot.
+        not_need_stop: bool [1], on the CPU or GPU, written in place. Becomes whether the batch has work. On
+            the CPU it costs a wait for the stream.
+        seq_lens_this_time: int32 [B], written in place.
+        seq_lens_encoder: int32 [>=B], written in place.
+        seq_lens_decoder: int32 [>=B], written in place.
+        input_ids: int64 [>=B, L], written in place. Column 0 gets the next token.
+        stop_nums: int64 [1].
+        next_tokens: int64 [>=B].
+        is_block_step: bool [>=B].
+
+    Also takes `(stop_flags, not_need_stop, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, input_ids,
+    next_tokens, is_block_step)`. The threshold is the length of `stop_flags`.
+    """
+    return call_form("update_inputs", arguments, keywords)
+
+
+@overload
+def update_inputs_v1(
+    stop_flags: Tensor,
+    not_need_stop: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    step_seq_lens_decoder: Tensor,
+    prompt_lens: Tensor,
+    topk_ids: Tensor,
+    input_ids: Tensor,
+    block_tables: Tensor,
+    stop_nums: Tensor,
+    next_tokens: Tensor,
+    is_block_step: Tensor,
+    block_size: int,
+) -> None:
+    ...
+@overload
+def update_inputs_v1(
+    stop_flags: Tensor,
+    not_need_stop: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    step_seq_lens_decoder: Tensor,
+    prompt_lens: Tensor,
+    topk_ids: Tensor,
+    input_ids: Tensor,
+    block_tables: Tensor,
+    next_tokens: Tensor,
+    is_block_step: Tensor,
+    block_size: int,
+) -> None:
+    ...
+@op
+@shown_as("""
+    stop_flags not_need_stop seq_lens_this_time seq_lens_encoder seq_lens_decoder step_seq_lens_decoder
+    prompt_lens topk_ids input_ids block_tables stop_nums next_tokens is_block_step block_size
+""")
+def update_inputs_v1(*arguments: Any, **keywords: Any) -> Any:
+    """Advance every slot to its next decode step, under the host scheduler (V1).
+
+    A slot with more of its prompt to come stops and reports -1. One without a block for its next position is
+    parked. If PREFILL_NODE_ONE_STEP_STOP_V1 starts with 1, every slot stops. The batch has work while fewer
+    than `stop_nums` slots are past B or stopped, parked ones included.
+
+    Args:
+        stop_flags: bool [>=B], written in place. One for each allocated slot.
+        not_need_stop: bool [1], on the CPU or GPU, written in place. Becomes whether the batch has work. On
+            the CPU it costs a wait for the stream.
+        seq_lens_this_time: int32 [B], written in place.
+        seq_lens_encoder: int32 [>=B], written in place.
+        seq_lens_decoder: int32 [>=B], written in place.
+        step_seq_lens_decoder: int32 [>=B], written in place. Keeps a parked slot's length.
+        prompt_lens: int64 [>=B].
+        topk_ids: int64 [>=B], written in place.
+        input_ids: int64 [>=B, L], written in place. Column 0 gets the next token.
+        block_tables: int32 [>=B, W].
+        stop_nums: int64 [1].
+        next_tokens: int64 [>=B].
+        is_block_step: bool [>=B], written in place.
+        block_size: int.
+
+    Also takes `(stop_flags, not_need_stop, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder,
+    step_seq_lens_decoder, prompt_lens, topk_ids, input_ids, block_tables, next_tokens, is_block_step,
+    block_size)`. The threshold is the length of `stop_flags`.
+    """
+    return call_form("update_inputs_v1", arguments, keywords)

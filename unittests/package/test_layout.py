@@ -1,0 +1,70 @@
+"""Which folder may include or import which."""
+
+import ast
+import unittest
+from pathlib import Path
+
+import fastdeploy_ops
+from fastdeploy_ops._build.sources import all_files, direct_includes
+from fastdeploy_ops._library import declarations
+from unittests.support.processes import ROOT
+
+BASE = {"runtime", "primitives"}
+# What each folder of custom_ops may include, besides itself.
+INCLUDES = {
+    "runtime": set(),
+    "binding": {"runtime"},
+    "primitives": {"runtime"},
+    "step": BASE,
+    "speculative": BASE | {"step"},
+    "sampling": BASE | {"step"},
+    "kv_cache": BASE,
+    "attention": BASE | {"kv_cache"},
+    "compression": BASE | {"kv_cache", "attention"},
+    "model": BASE,
+}
+FAMILIES = INCLUDES.keys() - BASE - {"binding"}
+# A part of the package imports only those before it.
+IMPORT_ORDER = """
+    _errors _checks _text_files _paddle_kernels _build _library _dispatch _forms _ops _drop_in __init__
+    cache presses engine _needle _commands __main__
+""".split()  # noqa: SIM905
+PACKAGE = Path(fastdeploy_ops.__file__).parent
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                top, part, *_ = f"{prefix}{alias.name}.".split(".")
+                if top == "fastdeploy_ops":
+                    yield part if part in IMPORT_ORDER else "__init__"
+
+
+class TestLayout(unittest.TestCase):
+    def test_includes_follow_the_order(self):
+        self.assertEqual({path.parent.name for path in all_files()}, INCLUDES.keys())
+        for path in all_files():
+            folder = path.parent.name
+            included = {header.parent.name for header in direct_includes(path)}
+            self.assertLessEqual(included, INCLUDES[folder] | {folder}, path)
+
+    def test_only_the_binding_includes_paddle(self):
+        users = {path.parent.name for path in all_files() if '#include "paddle/' in path.read_text()}
+        self.assertEqual(users, {"binding"})
+
+    def test_imports_follow_the_order(self):
+        for path in PACKAGE.rglob("*.py"):
+            own = IMPORT_ORDER.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+            for part in imported_parts(path):
+                self.assertLessEqual(IMPORT_ORDER.index(part), own, f"{path} imports {part}")
+
+    def test_each_family_has_its_place_everywhere(self):
+        self.assertEqual({form["family"] for form in declarations().values()}, FAMILIES)
+        for family in FAMILIES:
+            for place in (f"fastdeploy_ops/_ops/{family}.py", f"docs/ops/{family}.md", f"unittests/{family}"):
+                self.assertTrue((ROOT / place).exists(), place)
+            self.assertTrue(any((ROOT / "benchmarks").glob(f"{family}*")), family)

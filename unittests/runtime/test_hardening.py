@@ -1,0 +1,153 @@
+"""Properties of every form of every op. The arguments come from the declarations, so no op is listed here.
+
+FASTDEPLOY_OPS_TEST_EFFORT multiplies the number of cases. At 100, each form's leak test makes 100,000 calls.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+
+import numpy as np
+import paddle
+
+from fastdeploy_ops._library import declarations, library
+from unittests.support.declared import axes_of, draw, dtypes_of, is_queue_op
+from unittests.support.places import (
+    OnHost,
+    PlaceCase,
+    arrays_in,
+    assert_same_bits,
+    real_device_only,
+    to_numpy,
+)
+
+EFFORT = int(os.environ.get("FASTDEPLOY_OPS_TEST_EFFORT", "1"))
+
+
+class HeapUse(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def heap_bytes():
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = HeapUse
+    counts = mallinfo().counts
+    return counts[4] + counts[7]  # Mapped, and in use.
+
+
+class TestEveryOp(PlaceCase):
+    def each_form(self):
+        """test_output.py covers the queue's ops, which would wait for a peer."""
+        for entry, declaration in declarations().items():
+            if not is_queue_op(declaration):
+                self.rng = np.random.default_rng(list(entry.encode()))
+                yield (
+                    entry,
+                    declaration,
+                    lambda tensors, entry=entry: getattr(library(), entry)(*tensors.values()),
+                )
+
+    def accepted(self, declaration, call):
+        for _ in range(500):
+            arguments = draw(self.rng, declaration, hostile=False)
+            if all(value is not None for value in arguments.values()):
+                with contextlib.suppress(ValueError):
+                    call(self.tensors(arguments))
+                    return arguments
+        self.fail("no drawn arguments were accepted")
+
+    def mistakes(self, params, arguments):
+        """Yield an argument's name and a value that its declaration forbids."""
+        exact = [symbol for param in params for at_least, symbol, *_ in axes_of(param) if not at_least]
+        is_alone = (
+            sum(not p["may_stay_on_host"] and p["kind"] != "ignored" for p in params if p["dtype"]) == 1
+        )
+        for param in params:
+            name, value = param["name"], arguments[param["name"]]
+            yield name, "text"
+            if not param["dtype"] or param["kind"] == "ignored":
+                continue
+            for dtype in map(np.dtype, ("float64", "float32", "int64", "int32", "uint8", "bool")):
+                if dtype not in dtypes_of(param):
+                    yield name, value.astype(dtype)
+            yield name, np.stack([value, value], -1)[..., None, None]
+            for axis, (at_least, symbol, _, omissible) in enumerate(axes_of(param)):
+                if at_least and symbol in exact:
+                    yield name, value.take([], axis)
+                elif not at_least and not omissible and (not symbol or exact.count(symbol) > 1):
+                    yield name, np.concatenate([value, value], axis)
+            if (
+                self.on_gpu
+                and value.size
+                and not (param["may_stay_on_host"] or is_alone or isinstance(value, OnHost))
+            ):
+                yield name, value.view(OnHost)
+
+    @real_device_only
+    def test_each_wrong_argument_is_named_and_nothing_is_written(self):
+        for entry, declaration, call in self.each_form():
+            with self.subTest(entry):
+                arguments = self.accepted(declaration, call)
+                tensors = self.tensors(arguments)
+                for name, value in self.mistakes(declaration["params"], arguments):
+                    wrong = self.tensors({name: value})
+                    with self.assertRaisesRegex(
+                        (TypeError, ValueError), rf"^{declaration['name']}: (?=.*'{name}').*, got "
+                    ):
+                        call(tensors | wrong)
+                    if isinstance(value, np.ndarray):
+                        assert_same_bits(to_numpy(wrong[name]), value, name)
+                for name, array in arrays_in(arguments).items():
+                    assert_same_bits(to_numpy(tensors[name]), array, name)
+
+    def test_hostile_sizes_and_contents_stay_in_bounds(self):
+        for entry, declaration, call in self.each_form():
+            with self.subTest(entry):
+                ran = 0
+                for _ in range(400 * EFFORT):
+                    if ran == 12 * EFFORT:
+                        break
+                    arguments = draw(self.rng, declaration, hostile=True)
+                    tensors, assert_guards_intact = self.guarded(arguments, int(self.rng.choice([0, 0, 1])))
+                    try:
+                        call(tensors)
+                        call(self.tensors(arguments))  # Without guards, so that a sanitizer sees stray reads.
+                        ran += 1
+                        unwritten = [param["name"] for param in declaration["params"] if not param["written"]]
+                    except ValueError as error:
+                        self.assertRegex(
+                            str(error), rf"^{declaration['name']}: argument '\w+': expected .*, got "
+                        )
+                        unwritten = arguments
+                    assert_guards_intact()
+                    for name in arrays_in(arguments).keys() & unwritten:
+                        assert_same_bits(to_numpy(tensors[name]), arguments[name], name)
+                self.assertGreater(ran, 0)
+
+    @real_device_only
+    def test_calls_leak_nothing(self):
+        def usage(tensors):
+            gc.collect(0)
+            paddle.device.synchronize() if self.on_gpu else None
+            on_device = paddle.device.cuda.memory_allocated() if self.on_gpu else 0
+            references = sum(sys.getrefcount(x) for x in tensors.values() if isinstance(x, paddle.Tensor))
+            return np.array([heap_bytes() / 16, sys.getallocatedblocks(), on_device / 256, references])
+
+        def growth(call, tensors, calls):
+            before, wrong = usage(tensors), tensors | {next(iter(tensors)): "text"}
+            for i in range(calls):
+                with contextlib.suppress(TypeError, ValueError):
+                    call(tensors if i % 20 else wrong)
+            return usage(tensors) - before
+
+        for entry, declaration, call in self.each_form():
+            with self.subTest(entry):
+                drawn = (self.accepted(declaration, call) for _ in range(4))
+                tensors = self.tensors(
+                    min(drawn, key=lambda own: sum(x.size for x in arrays_in(own).values()))
+                )
+                # The least leak is one unit a call. A cache that fills once shows in one half only.
+                halves = [growth(call, tensors, 500 * EFFORT) for _ in range(2)]
+                self.assertLess(np.min(halves, axis=0).max(), 250, halves)

@@ -1,0 +1,50 @@
+"""Two ranks under paddle.distributed.launch, on loopback."""
+
+import json
+
+from fastdeploy_ops._library import library_path
+from unittests.support.processes import ProcessCase
+from unittests.support.queues import Queue
+
+WORKER = """
+    import json, os, shutil, sys, time
+    import numpy as np, paddle, fastdeploy_ops as ops
+    from fastdeploy_ops._build import cache
+
+    def compile_library(target, path):
+        with open("builds", "a") as log:
+            print("built", file=log)
+        while len([name for name in os.listdir() if name.startswith("started")]) < 2:
+            time.sleep(0.1)
+        time.sleep(1)
+        shutil.copy(sys.argv[1], path)
+
+    cache.compile_library, rank = compile_library, paddle.distributed.get_rank()
+    open(f"started{rank}", "w").close()
+    paddle.set_device("cpu")
+    paddle.seed(5)
+    probs = paddle.to_tensor(np.full((8, 1000), 0.001, "float32"))
+    seeds, top_p = paddle.to_tensor(np.arange(8)), paddle.to_tensor([0.9] * 8)
+    tokens = [ops.sample_tokens(probs, seeds, seeds).tokens]
+    tokens += [ops.rejection_top_p_sampling(probs, top_p, None, seed) for seed in (7, -1, -1)]
+    ops.save_output(paddle.to_tensor([[100 + rank]]), paddle.to_tensor([True]), rank, False)
+    json.dump([own.numpy().ravel().tolist() for own in tokens], open(f"tokens{rank}", "w"))
+"""
+
+
+class TestRanks(ProcessCase):
+    def test_one_build_the_same_tokens_and_one_message(self):
+        queue, number = Queue.create_unused("/dev/shm")
+        self.addCleanup(queue.remove)
+        self.launch(
+            self.write("worker.py", WORKER),
+            library_path(),
+            FASTDEPLOY_OPS_LIBRARY="",
+            FASTDEPLOY_OPS_CACHE=str(self.folder / "cache"),
+            INFERENCE_MSG_QUEUE_ID=str(number),
+        )
+        self.assertEqual((self.folder / "builds").read_text(), "built\n")
+        first, second = (json.loads((self.folder / f"tokens{rank}").read_text()) for rank in range(2))
+        self.assertEqual(first, second)
+        self.assertEqual(len({*map(tuple, first)}), 4)
+        self.assertEqual((queue.receive()[:4], queue.receive()), ([1, 1, 1, 100], None))

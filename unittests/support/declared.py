@@ -1,0 +1,83 @@
+"""Arguments for any op, made from its declaration alone."""
+
+import re
+
+import numpy as np
+
+from unittests.support.places import BFLOAT16, FLOAT_DTYPES, OnHost
+
+_AXIS = re.compile(r"(>=)?([A-Za-z]*)\+?(\d*)(\?)?")
+_SMALL, _ROUND = (1, 2, 3, 5, 9, 33), (1, 1, 2, 2, 4, 16, 16, 16, 64, 64)
+# What the shapes cannot say: a cache's head size and blocks, and the widths that follow from them.
+_CACHE_SIZES = {"S": 16, "D": 64, "W": 16, "G": 4, "H": 2, "E": 128, "C": 256}
+_HOSTILE_INTEGERS = (-(2**63), -(2**31), -1000, -2, -1, 0, 1000, 2**31 - 2, 2**31 - 1, 2**62, 2**63 - 1)
+
+
+def is_queue_op(declaration):
+    return bool(re.search("(save|get)_output($|_dynamic)", declaration["name"]))
+
+
+def axes_of(param):
+    """(is a lower bound, symbol, offset, can be left out) for each axis."""
+    found = (_AXIS.fullmatch(axis) for axis in param["shape"].strip("[]").split(", ") if axis)
+    return [(bool(axis[1]), axis[2], int(axis[3] or 0), bool(axis[4])) for axis in found]
+
+
+def dtypes_of(param):
+    names = re.findall(r"bool|b?float\d+|u?int\d+", param["dtype"]) or ["int32"]
+    return [BFLOAT16 if name == "bfloat16" else np.dtype(name) for name in names]
+
+
+def spoil(rng, array):
+    if array.dtype in FLOAT_DTYPES:
+        values = [np.nan, np.inf, -np.inf, -1, 0, 60000]
+    else:
+        limits = np.iinfo(array.dtype)
+        values = [limits.min + 1, *(n for n in _HOSTILE_INTEGERS if limits.min <= n <= limits.max)]
+    chosen = rng.random(array.shape) < rng.choice([0.1, 1])
+    array[chosen] = rng.choice(np.array(values, array.dtype), chosen.sum())
+
+
+def draw(rng, declaration, hostile):
+    """The shapes agree, but the op may still refuse the sizes. Hostile ones include 0."""
+    params, pool = declaration["params"], [_SMALL, _ROUND][rng.integers(2)]
+    is_cache = any(param["shape"].endswith(("S, D]", "S, W]")) for param in params)
+    sizes, arguments = dict(_CACHE_SIZES) if is_cache and rng.random() < 0.9 else {}, {}
+    if is_cache and "C" in sizes and declaration["name"].startswith("write"):
+        sizes |= {"B": 2, "R": 4}
+    precision, skips_all = rng.integers(6), rng.random() < 0.3
+
+    def size_of(at_least, symbol, offset, _):
+        size = (
+            sizes.setdefault(symbol, int(rng.choice(pool)) * (not hostile or rng.random() > 0.08))
+            if symbol
+            else 0
+        )
+        return int(size + offset + at_least * rng.integers(2))
+
+    for param in params:
+        name, shape = param["name"], [size_of(*axis) for axis in axes_of(param)]
+        if param["kind"] == "bool":
+            arguments[name] = bool(rng.integers(2))
+        elif param["kind"] == "float":
+            arguments[name] = float(rng.choice([1e-6, 0, -1, np.nan, np.inf] if hostile else [1e-6, 0.5]))
+        elif param["kind"] == "int":
+            # An integer that sizes a result gets as much memory as it asks for.
+            is_wild = hostile and not shape and rng.random() < 0.2
+            arguments[name] = shape[0] if shape else int(rng.choice(_HOSTILE_INTEGERS if is_wild else pool))
+        elif param["optional"] and skips_all:
+            arguments[name] = None
+        else:
+            dtypes = dtypes_of(param)
+            dtype, shape = dtypes[-1 - precision % len(dtypes)], shape or [1]
+            numbers = (
+                rng.random(shape)
+                if dtype in FLOAT_DTYPES
+                else rng.integers(0, 2 if dtype == "bool" else 6, shape)
+            )
+            arguments[name] = array = numbers.astype(dtype)
+            if hostile and dtype != "bool" and not param["may_stay_on_host"] and rng.random() < 0.4:
+                spoil(rng, array)
+            if declaration["host_only"]:
+                arguments[name] = array.view(OnHost)
+    return arguments

@@ -1,0 +1,110 @@
+"""Tiny checkpoints with seeded random weights and a tokenizer of bytes. Writing one needs no Paddle."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+BEGIN, END, VOCAB = 256, 257, 258
+TOKENS = np.random.RandomState(0).randint(256, size=150).tolist()
+KEPT_ROWS = slice(None, None, 11)
+
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-5,
+    "eos_token_id": END,
+}
+SCALED = {"factor": 4.0, "original_max_position_embeddings": 128}
+CONFIGS = {
+    "qwen2": {
+        "model_type": "qwen2",
+        "tie_word_embeddings": True,
+        "rope_theta": 1e6,
+        "use_sliding_window": False,
+    },
+    "qwen2_yarn": {"model_type": "qwen2", "rope_scaling": {"type": "yarn", **SCALED}},
+    "qwen3": {
+        "model_type": "qwen3",
+        "head_dim": 64,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e4},
+    },
+    "qwen3_bias": {"model_type": "qwen3", "head_dim": 128, "attention_bias": True, "num_key_value_heads": 1},
+    "llama3": {
+        "model_type": "llama",
+        "head_dim": 32,
+        "rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED},
+    },
+    "llama_linear": {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "num_key_value_heads": 4,
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+    },
+}
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+    "{{ message.role }}: {{ message.content | trim }};{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'think:' if enable_thinking else 'say:' }}{% endif %}"
+)
+
+
+def weights_of(config):
+    width, inner, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
+    size = config.get("head_dim", width // config["num_attention_heads"])
+    q, kv = size * config["num_attention_heads"], size * config["num_key_value_heads"]
+    matrices = {"self_attn.q": (q, width), "self_attn.k": (kv, width), "self_attn.v": (kv, width)}
+    matrices |= {"self_attn.o": (width, q), "mlp.gate": (inner, width), "mlp.up": (inner, width)}
+    matrices |= {"mlp.down": (width, inner)}
+    shapes = {"model.embed_tokens.weight": (VOCAB, width), "model.norm.weight": (width,)}
+    shapes |= {} if config.get("tie_word_embeddings") else {"lm_head.weight": (VOCAB, width)}
+    for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+        shapes |= {f"{layer}.{name}_layernorm.weight": (width,) for name in ("input", "post_attention")}
+        shapes |= {f"{layer}.self_attn.{name}_norm.weight": (size,) for name in "qk" if family == "qwen3"}
+        for name, shape in matrices.items():
+            shapes[f"{layer}.{name}_proj.weight"] = shape
+            has_bias = config.get("mlp_bias" if "mlp" in name else "attention_bias")
+            if has_bias or (family == "qwen2" and name[-2:] in (".q", ".k", ".v")):
+                shapes[f"{layer}.{name}_proj.bias"] = shape[:1]
+    # RandomState's numbers stay the same in every NumPy.
+    rng = np.random.RandomState(1)
+    return {
+        name: (("norm" in name) + 1.5 * rng.randn(*shape) / shape[-1] ** 0.5).astype(ml_dtypes.bfloat16)
+        for name, shape in shapes.items()
+    }
+
+
+def byte_tokenizer():
+    # The byte-level alphabet shows printable bytes as themselves, and numbers the others from 256.
+    hidden = [byte for byte in range(256) if byte < 33 or 126 < byte < 161 or byte == 173]
+    vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": BEGIN, "content": "<s>", **flags}, {"id": END, "content": "</s>", **flags}],
+        "pre_tokenizer": level,
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+
+
+def write_checkpoint(folder, name, changes=None):
+    config = COMMON | CONFIGS[name] | (changes or {})
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights_of(config), folder / "model.safetensors", {"format": "pt"})
+    for file, settings in (
+        ("config", config),
+        ("tokenizer", byte_tokenizer()),
+        ("tokenizer_config", {"bos_token": {"content": "<s>"}, "chat_template": TEMPLATE}),
+    ):
+        (folder / f"{file}.json").write_text(json.dumps(settings))
+    return folder
