@@ -19,7 +19,7 @@ namespace fd {
 
 constexpr size_t kMaxParams = 64;
 constexpr size_t kMaxSymbols = 64;
-constexpr size_t kMaxOpBytes = 4096;
+constexpr size_t kMaxOpBytes = 8192;
 
 // The kinds of tensor come first, then those of attribute.
 enum class Kind : uint8_t {

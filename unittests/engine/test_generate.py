@@ -24,7 +24,8 @@ FILTERS = (
 class TestGenerate(EngineCase):
     def traffic(self, count):
         rng = np.random.default_rng(5)
-        prompts = [rng.integers(256, size=rng.choice([1, 7, 63, 64, 130])).tolist() for _ in range(count)]
+        # ASCII, since the output would complete a prompt's unfinished character.
+        prompts = [rng.integers(128, size=rng.choice([1, 7, 63, 64, 130])).tolist() for _ in range(count)]
         kinds = (
             {},
             {"temperature": 0.2},

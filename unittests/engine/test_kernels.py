@@ -16,7 +16,8 @@ from unittests.support.engine_case import EngineCase
 from unittests.support.places import cpu_only, gpu_only
 
 # These allocate, or make a view.
-WITHOUT_A_KERNEL = {"empty", "reshape", "slice"}
+WITHOUT_A_KERNEL = {"empty", "reshape", "reshape2", "slice"}
+MATMUL = {"matmul_v2"}
 
 
 @contextlib.contextmanager
@@ -48,7 +49,7 @@ class TestKernels(EngineCase):
             )
             llm.answer(CONTEXT, questions=["a", "b"], cache="quantized", max_new_tokens=3)
             llm.logits("text")
-        self.assertEqual(used, {"matmul"})
+        self.assertEqual(used, MATMUL)
 
     def test_each_press_needs_no_other_or_is_refused(self):
         llm, ran = self.tiny(), set()
@@ -70,7 +71,7 @@ class TestKernels(EngineCase):
                         self.assertRegex(
                             str(error), "expected a device that Paddle .* has its own kernels for"
                         )
-                self.assertLessEqual(used, {"matmul"})
+                self.assertLessEqual(used, MATMUL)
         expected = "AdaKV Composed DuoAttention KeyDiff Knorm PerLayerCompression PyramidKV QFilter Random"
         self.assertEqual(sorted(ran), f"{expected} SimLayerKV SnapKV StreamingLLM TOVA".split())
 
@@ -78,7 +79,7 @@ class TestKernels(EngineCase):
     def test_a_scorer_with_paddles_kernels_is_noticed(self):
         with paddle_ops_used() as used:
             self.tiny().answer(CONTEXT, press=Norms(0.5), max_new_tokens=1)
-        self.assertGreater(used, {"matmul"})
+        self.assertGreater(used, MATMUL)
 
     @cpu_only
     def test_commands_leave_a_gpu_that_they_cannot_use(self):

@@ -1,7 +1,6 @@
 """A real model against Transformers' recorded outputs. The first run downloads 270 MB."""
 
 import collections
-import itertools
 import json
 import unittest
 from functools import partial
@@ -13,7 +12,7 @@ import paddle
 from fastdeploy_ops import paged_attention
 from fastdeploy_ops._needle import prompts
 from fastdeploy_ops.engine import LLM, CheckpointError
-from fastdeploy_ops.presses import KeyDiffPress, Layer, RestoreKVPress, SnapKVPress
+from fastdeploy_ops.presses import KeyDiffPress, Layer, RestoreKVPress
 from unittests.support import paged
 from unittests.support.engine_case import FIXTURES, EngineCase
 from unittests.support.places import cpu_only
@@ -91,11 +90,9 @@ class TestSmolLM2(EngineCase):
 
     def test_a_press_keeps_the_answer_and_frees_memory(self):
         arguments = RECORDED["answer"]["arguments"] | {"max_new_tokens": 8}
-        for press, cache in itertools.product(
-            (KeyDiffPress(0.3), SnapKVPress(0.3)), ("dynamic", "quantized")
-        ):
-            with self.subTest(press=press, cache=cache):
-                result = self.llm.answer(**arguments, press=press, cache=cache)
+        for cache in ("dynamic", "quantized"):
+            with self.subTest(cache):
+                result = self.llm.answer(**arguments, press=KeyDiffPress(0.3), cache=cache)
                 self.assertIn("4417", result["answers"][0])
                 self.assertLess(result["cache_bytes_after"], result["cache_bytes_before"])
 

@@ -134,7 +134,7 @@ class TestQuantizeCache(OpCase, PlaceCase):
         return paged.codes_in(np.hsplit(words, 2)[0].copy()), np.hsplit(ranges, 2)[0].reshape(-1, 2), restored
 
     def test_matches_kvpress(self):
-        golden = np.load(Path(__file__).parent / "fixtures/kvpress_presses.npz")
+        golden = np.load(Path(__file__).parents[1] / "fixtures/kvpress_presses.npz")
         # Groups are runs of 64 numbers, so four of k's tokens of 16 channels make one token here.
         for name, size in (("k", 64), ("quant_wide", 128)):
             codes, ranges, restored = self.packed(golden[f"in/{name}"].reshape(-1, size))

@@ -100,6 +100,6 @@ class TestRmsNormPerHead(NormCase, PlaceCase):
         }
 
     def test_a_head_size_that_does_not_divide_is_named(self):
-        arguments = {"x": f32([[1, 2, 3]]), "epsilon": 0.0}
+        arguments = {"x": f32([[1, 2, 3]]), "norm_weight": None, "epsilon": 0.0}
         for weight in ([1, 1], []):
             self.assert_refused(arguments, "norm_weight", f32(weight), "divides the 3 columns")

@@ -41,4 +41,6 @@ class TestAddRows(OpCase, PlaceCase):
         self.check({"x": f32([[1, 2], [3, 4]]), "addend": f32([10, 20])})
 
     def test_another_row_count_is_named(self):
-        self.assert_refused({"x": np.ones((3, 2), np.float32)}, "addend", f32([[1, 2]] * 2), "one row, or")
+        self.assert_refused(
+            {"x": np.ones((3, 2), np.float32), "addend": None}, "addend", f32([[1, 2]] * 2), "one row, or"
+        )

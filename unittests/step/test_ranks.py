@@ -11,7 +11,7 @@ WORKER = """
     import numpy as np, paddle, fastdeploy_ops as ops
     from fastdeploy_ops._build import cache
 
-    def compile_library(target, path):
+    def build_library(target, sources, objects, path):
         with open("builds", "a") as log:
             print("built", file=log)
         while len([name for name in os.listdir() if name.startswith("started")]) < 2:
@@ -19,7 +19,7 @@ WORKER = """
         time.sleep(1)
         shutil.copy(sys.argv[1], path)
 
-    cache.compile_library, rank = compile_library, paddle.distributed.get_rank()
+    cache.build_library, rank = build_library, paddle.distributed.get_rank()
     open(f"started{rank}", "w").close()
     paddle.set_device("cpu")
     paddle.seed(5)
