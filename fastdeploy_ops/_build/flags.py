@@ -56,7 +56,7 @@ def _paddle_flags(target: Target) -> list[str]:
     folders = list(cpp_extension.CppExtension(["none.cc"]).include_dirs)
     flags = ["-DPADDLE_WITH_CUSTOM_KERNEL"]
     if target.nvcc:
-        folders += [target.cuda_home / "include", target.cuda_home / "include/cccl"]
+        folders += [f"{target.cuda_home}/include", f"{target.cuda_home}/include/cccl"]
         flags.append("-DPADDLE_WITH_CUDA")
     return [*flags, *(f"-I{folder}" for folder in folders)]
 

@@ -6,6 +6,8 @@ from unittests.support.speculative_serving import Mtp, Speculative, SyncFree, Un
 
 
 class TestSpeculativeStep(PlaceCase):
+    cards = ()
+
     def setUp(self):
         super().setUp()
         self.requests = draw_requests(self.rng, 300, plain=True)

@@ -5,6 +5,8 @@ from unittests.support.serving import DeviceScheduled, HostScheduled, draw_reque
 
 
 class TestPlainStep(PlaceCase):
+    cards = ()
+
     def serve(self, scheduler, slots, steps):
         server = scheduler(self, slots, draw_requests(self.rng, 150))
         for _ in range(steps):
