@@ -16,13 +16,16 @@ if "paddle" not in _sys.modules:
 
 from fastdeploy_ops import _ops
 from fastdeploy_ops._drop_in.install import install as install
-from fastdeploy_ops._drop_in.shadow import shadow_report as shadow_report
+from fastdeploy_ops._drop_in.report import swap_report as swap_report
+from fastdeploy_ops._drop_in.shadow_report import shadow_report as shadow_report
 from fastdeploy_ops._errors import BuildError as BuildError
 from fastdeploy_ops._forms import set_upstream_version as set_upstream_version
 from fastdeploy_ops._ops import *  # noqa: F403
 from fastdeploy_ops._ops.model import NormResult as NormResult
 from fastdeploy_ops._ops.sampling import SampleResult as SampleResult
 from fastdeploy_ops._ops.sampling import VerifyResult as VerifyResult
+
+__version__ = "0.1.0"
 
 __all__ = [
     "BuildError",
@@ -32,5 +35,6 @@ __all__ = [
     "install",
     "set_upstream_version",
     "shadow_report",
+    "swap_report",
 ]
 __all__ += _ops.__all__

@@ -6,11 +6,12 @@ import signal
 import sys
 from pathlib import Path
 
-from fastdeploy_ops import BuildError, install
+from fastdeploy_ops import BuildError, __version__, install
 from fastdeploy_ops._commands import calibrate, generate, needle
 from fastdeploy_ops._commands.demo import run_demo
 from fastdeploy_ops._commands.doctor import run_doctor
 from fastdeploy_ops._commands.shared import positive
+from fastdeploy_ops._drop_in.dumps import replay
 from fastdeploy_ops._library import library
 
 _WITH_A_MODEL = {
@@ -38,12 +39,23 @@ def _run_program(parser: argparse.ArgumentParser, words: list[str]) -> None:
         runpy.run_path(words[0], run_name="__main__")
 
 
+def _run_replay(path: Path) -> bool:
+    try:
+        found = replay(path)
+    except (OSError, TypeError, ValueError) as error:
+        sys.exit(str(error))
+    print("\n".join(f"'{name}' {text}" for name, text in found.items()) or "Ours gives FastDeploy's outcome.")
+    return not found
+
+
 def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m fastdeploy_ops")
+    parser.add_argument("--version", action="version", version=f"fastdeploy-ops {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (module, summary) in _WITH_A_MODEL.items():
         module.add_arguments(commands.add_parser(name, help=summary))
     commands.add_parser("doctor", help="check the install, and show what would be swapped into FastDeploy")
+    commands.add_parser("replay", help="run a call that shadow mode saved").add_argument("file", type=Path)
     demo = commands.add_parser("demo", help="check and time one speculative step")
     demo.add_argument("--batch", type=positive, default=32, help="slots in the step (default: 32)")
     demo.add_argument("--vocab", type=positive, default=151_936, help="vocabulary size (default: 151936)")
@@ -65,6 +77,8 @@ def main(words: list[str]) -> None:
             sys.exit(128 + signal.SIGINT)
     elif options.command == "doctor":
         sys.exit(0 if run_doctor() else 1)
+    elif options.command == "replay":
+        sys.exit(0 if _run_replay(options.file) else 1)
     else:
         sys.exit(0 if run_demo(options.batch, options.vocab) else 1)
 

@@ -10,15 +10,16 @@ from paddle.base.data_feeder import convert_dtype
 
 from fastdeploy_ops._dispatch import Function, entry_points
 from fastdeploy_ops._library import declarations
+from fastdeploy_ops._releases import RELEASES, entry_name
 
 Form = dict[str, Any]
-_VERSIONS = ("earlier", "2.3", "later")
+_VERSIONS = ("earlier", "2.3", "2.5", "2.6", "later")
 _VARIABLE = "FASTDEPLOY_OPS_UPSTREAM_VERSION"
 _ATTRIBUTE_VALUES: dict[str, Any] = {"bool": int, "int": int, "float": int | float, "str": str}
 _chosen: str | None = None
 
 
-def set_upstream_version(version: Literal["earlier", "2.3", "later"]) -> str:
+def set_upstream_version(version: Literal["earlier", "2.3", "2.5", "2.6", "later"]) -> str:
     """Choose the meaning of the calls that look the same in several FastDeploy releases.
 
     The default is FASTDEPLOY_OPS_UPSTREAM_VERSION, or else "2.3". Returns the choice that held before.
@@ -69,11 +70,11 @@ def choose_form(op: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) 
         return forms[0], arguments
     fitting = []
     for form in forms:
-        names = _names(form)[len(arguments) :]
+        names = names_of(form)[len(arguments) :]
         if keywords.keys() == set(names):
             fitting.append((form, [*arguments, *(keywords[name] for name in names)]))
     if not fitting:
-        signatures = " or ".join(dict.fromkeys(f"({', '.join(_names(form))})" for form in _forms_of(op)))
+        signatures = " or ".join(dict.fromkeys(f"({', '.join(names_of(form))})" for form in forms_of(op)))
         given = f"{len(arguments)} positional arguments and the keywords {sorted(keywords)}"
         raise TypeError(f"{op}: expected {signatures}, got {given}")
     if len(fitting) == 1:
@@ -83,19 +84,35 @@ def choose_form(op: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) 
     return max(fitting, key=lambda fit: sum(_fits(fit[0]["params"][i], fit[1][i]) for i in telling))
 
 
-def _names(form: Form) -> list[str]:
+def in_order(form: Form, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    """The arguments of a call that must mean this form."""
+    names = names_of(form)
+    if len(arguments) > len(names) or keywords.keys() != set(names[len(arguments) :]):
+        given = f"{len(arguments)} positional arguments and the keywords {sorted(keywords)}"
+        raise TypeError(f"{form['name']}: expected ({', '.join(names)}), got {given}")
+    return [*arguments, *(keywords[name] for name in names[len(arguments) :])]
+
+
+def names_of(form: Form) -> list[str]:
     return [param["name"] for param in form["params"]]
 
 
-def _forms_of(op: str) -> list[Form]:
+def forms_of(op: str) -> list[Form]:
     return [form for form in declarations().values() if form["name"] == op]
+
+
+def _precedence(form: Form) -> tuple[bool, ...]:
+    """The form that the chosen release has comes first, then those of its version, then those of none."""
+    version = _version()
+    is_listed = form["entry"] == entry_name(form["name"], RELEASES.get(version, {}).get(form["name"], "-"))
+    return not is_listed, form["version"] != ("later" if version == "2.6" else version), bool(form["version"])
 
 
 @functools.cache
 def _forms_taking(op: str, count: int, has_keywords: bool) -> list[Form]:
-    """Of the forms that a call cannot tell apart, the chosen version's wins, and then that of no version."""
-    forms = [form for form in _forms_of(op) if len(form["params"]) == count]
-    forms.sort(key=lambda form: (form["version"] != _version(), bool(form["version"])))
+    """Of the forms that a call cannot tell apart, only the first is left."""
+    forms = [form for form in forms_of(op) if len(form["params"]) == count]
+    forms.sort(key=_precedence)
     if has_keywords:
         return forms
     return [
@@ -119,7 +136,7 @@ def _fits(param: Mapping[str, Any], value: Any) -> bool:
     if not param["dtype"]:
         return isinstance(value, _ATTRIBUTE_VALUES[param["kind"]])
     if not hasattr(value, "dtype"):
-        return False
+        return value is None and param["optional"]
     return _dtype_name(value.dtype) in param["dtype"].replace(",", " ").split()
 
 

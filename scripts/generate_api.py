@@ -10,9 +10,10 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from fastdeploy_ops._drop_in.plan import is_confirmed
-from fastdeploy_ops._drop_in.upstream import OPS
+from fastdeploy_ops._drop_in.documented import DOCUMENTED
+from fastdeploy_ops._drop_in.upstream import OPS, UNCOMPARED
 from fastdeploy_ops._library import declarations
+from fastdeploy_ops._releases import RELEASES
 
 ROOT = Path(__file__).resolve().parents[1]
 WIDTH = 110
@@ -47,8 +48,18 @@ FAMILIES = {
 IMPORTS = (
     {"typing": ("Any", "NamedTuple", "overload")},
     {"paddle": ("Tensor",)},
-    {"fastdeploy_ops._dispatch": ("entry_points", "op"), "fastdeploy_ops._forms": ("call_form", "shown_as")},
+    {
+        "fastdeploy_ops._dispatch": ("entry_points", "named_results", "op"),
+        "fastdeploy_ops._forms": ("call_form", "shown_as"),
+    },
 )
+CONDITIONS = {
+    "": "",
+    "earlier": ' with the upstream version "earlier"',
+    "2.5": ' with the upstream version "2.5"',
+    "later": ' with the upstream version "later" or as its release has it',
+    "probed": " in the swap, if FastDeploy's op is found to work so",
+}
 DEFAULTS = {"int": "0", "bool": "False", "float": "0.0", "str": '""'}
 
 
@@ -81,16 +92,18 @@ def type_text(form: Entry, param: Entry) -> str:
         f"None without `{'` or `'.join(param['requested_by'])}`": param["requested_by"],
         "written in place": param["written"] and is_argument,
         "returned": param["returned"],
+        "an attribute, not a field": param["is_attribute"],
     }
     return ", ".join(note for note, applies in notes.items() if applies)
 
 
 def other_form(base: Entry, form: Entry) -> tuple[str, list[Entry]]:
     """Return a sentence about the form, and the arguments and results that the 2.3 form lacks."""
-    condition = f' with the upstream version "{form["version"]}"' if form["version"] else ""
+    condition = CONDITIONS[form["version"]]
     arguments = "the same arguments" if names(form) == names(base) else f"`({', '.join(names(form))})`"
     own = [param for key in ("params", "results") for param in form[key] if param not in base[key]]
-    return f"Also takes {arguments}{condition}. {' '.join(form['doc'].split())}", own
+    label = form["entry"].partition("__")[2]
+    return f"The form `{label}` takes {arguments}{condition}. {' '.join(form['doc'].split())}", own
 
 
 def wrapped(text: str, indent: int, hanging: int = 0) -> list[str]:
@@ -130,13 +143,14 @@ def return_type(form: Entry) -> str:
 
 
 def result_class(form: Entry) -> list[str]:
-    fields = (f"    {result['name']}: {annotation(result)}" for result in form["results"])
-    return [
-        f"class {form['result_class']}(NamedTuple):",
-        f'    """What `{form["name"]}` returns."""',
-        "",
-        *fields,
-    ]
+    name, summary = form["result_class"], f'    """What `{form["name"]}` returns."""'
+    results = form["results"]
+    fields = [f"    {own['name']}: {annotation(own)}" for own in results if not own["is_attribute"]]
+    attributes = [f"    {own['name']}: {annotation(own)} = None" for own in results if own["is_attribute"]]
+    if not attributes:
+        return [f"class {name}(NamedTuple):", summary, "", *fields]
+    base = f"_{name}Fields"
+    return [f"class {base}(NamedTuple):", *fields, "", "", f"class {name}({base}):", summary, "", *attributes]
 
 
 def function(base: Entry, others: list[Entry]) -> list[str]:
@@ -148,7 +162,10 @@ def function(base: Entry, others: list[Entry]) -> list[str]:
     if len(signatures) == 1:
         arguments = wrapped(", ".join(names(base)) + ",", 8)
         start, end = (f'call_form("{name}", (', "), {})") if others else (f"entry_points().{name}(", ")")
-        if base["result_class"]:
+        if attributes := tuple(result["name"] for result in base["results"] if result["is_attribute"]):
+            start = f"named_results({base['result_class']}, {start}"
+            end = f"{end}, {attributes})".replace("'", '"')
+        elif base["result_class"]:
             start = f"{base['result_class']}._make({start}"
             end = f"{end})"
         return [
@@ -248,12 +265,13 @@ def reference(family: str, ops: Ops) -> str:
 def coverage(ops: Ops) -> str:
     """The page, with its first section written anew."""
     page = (ROOT / "docs/coverage.md").read_text()
-    lines = ["| Op | Swapped in 2.4 and 2.5 | In shadow mode |", "|---|---|---|"]
-    for name, known in OPS.items():
-        shadow = f"Skipped: {known.uncompared}" if known.uncompared else "Compared"
-        label = f". Label: {known.difference}" if known.difference else ""
-        later = "Yes" if is_confirmed(name, "2.5") else "No"
-        lines.append(f"| {link(ops[name][0], 'ops/')} | {later} | {shadow}{label} |")
+    lines = [f"| Op | {' | '.join(RELEASES)} | In shadow mode |", "|---" * (len(RELEASES) + 2) + "|"]
+    for name in OPS:
+        labels = (forms.get(name) for forms in RELEASES.values())
+        cells = " | ".join("" if label is None else f"`{label}`" if label else "first" for label in labels)
+        shadow = f"Skipped: {UNCOMPARED[name]}" if name in UNCOMPARED else "Compared"
+        known = f". Recognises: {DOCUMENTED[name][0]}" if name in DOCUMENTED else ""
+        lines.append(f"| {link(ops[name][0], 'ops/')} | {cells} | {shadow}{known} |")
     own = ", ".join(link(ops[name][0], "ops/") for name in ops if name not in OPS)
     lines += ["", *wrapped(f"These are our own, and are never swapped in: {own}.", 0), "", ""]
     return page[: page.index("| Op |")] + "\n".join(lines) + page[page.index("## Not covered") :]

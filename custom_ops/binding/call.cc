@@ -59,7 +59,7 @@ class BoundOp {
       case Kind::kCell:
         return Store(param, Cell<char>{data, tensor.on_gpu});
       case Kind::kSpan:
-        return Store(param, Span<char>{data, layout.Elements(), tensor.dtype, true});
+        return Store(param, Span<char>{data, layout.Elements(), tensor.dtype, true, data && !tensor.on_gpu});
       case Kind::kRows: {
         const int64_t stride = data && layout.rank == 2 ? layout.strides[0] : 0;
         return Store(param, Rows<char>{data, rows, width, stride, tensor.dtype, true});

@@ -147,10 +147,13 @@ class Checker {
     places_[i] = &Unpinned(tensor(i).place());
     call_.tensors[i].data = const_cast<void*>(tensor(i).data());
     call_.tensors[i].on_gpu = IsGpu(*places_[i]);
-    if ((param.written || param.may_stay_on_host) && !layout.IsContiguous()) {
-      Refuse(i, param.written ? "a contiguous tensor, since it is written in place" : "a contiguous tensor",
-             "shape " + Text(dims) + " with strides " + Text(strides));
-    }
+    if (param.written) RequireContiguous(i, "it is written in place");
+  }
+
+  void RequireContiguous(int i, const char* reason) const {
+    if (call_.tensors[i].layout.IsContiguous()) return;
+    Refuse(i, std::string("a contiguous tensor, since ") + reason,
+           "shape " + Text(tensor(i).dims()) + " with strides " + Text(tensor(i).strides()));
   }
 
   void CheckSizes(int i) const {
@@ -189,7 +192,11 @@ class Checker {
       const bool on_host = place.GetType() == phi::AllocationType::CPU;
       if (!on_host && op_.host_only) Refuse(i, "place cpu", Text(place));
       if (!on_host && !IsGpu(place)) Refuse(i, "a CPU or GPU tensor", "place " + Text(place));
-      if (Same(place, call_.place) || (on_host && op_.params[i].may_stay_on_host)) continue;
+      if (Same(place, call_.place)) continue;
+      if (on_host && op_.params[i].may_stay_on_host) {
+        RequireContiguous(i, "it stays on the CPU");
+        continue;
+      }
       const std::string peer = majority == kUnset ? "" : ", that of '" + op_.params[majority].name + "'";
       Refuse(i, "place " + Text(call_.place) + peer, Text(place));
     }

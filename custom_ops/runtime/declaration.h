@@ -36,8 +36,9 @@ enum class Kind : uint8_t {
   kString
 };
 
-// Which FastDeploy's meaning a form has, where a call cannot show it.
-enum class Version : uint8_t { kAny, kEarlier, kLater };
+// Which FastDeploy's meaning a form has, where a call cannot show it. No release is known to have a kProbed
+// form, so only the swap's probes choose one.
+enum class Version : uint8_t { kAny, kEarlier, k2_5, kLater, kProbed };
 
 // One axis of a declared shape: "B", "B+1", ">=B" or "1". Leading axes like "N?" may be left out, and
 // are then 1. A Span with several axes is read flat.
@@ -74,6 +75,8 @@ struct Param {
   std::vector<std::string> choices;
   // For a result that exists only if one of these arguments is neither 0 nor None.
   std::vector<size_t> requested_by;
+  // For a result that is an attribute of the named tuple, and not one of its fields.
+  bool is_attribute = false;
   // For a result whose dtype follows from the attributes.
   std::function<DType(const void* op)> choose_dtype;
 
@@ -272,7 +275,7 @@ class Declare {
     return *this;
   }
 
-  // Lets the Span before it be on the CPU in a GPU call. Only Device::Read may touch it.
+  // Lets the Span before it be on the CPU in a GPU call. Only Device::Read and Uploaded may touch it.
   Declare& OrOnHost() {
     last_->may_stay_on_host = true;
     return *this;
@@ -340,6 +343,12 @@ class Declare {
   // The result before it is None unless one of these integers, flags or optional tensors is set.
   Declare& RequestedBy(const char* names) {
     op_->results.back().requested_by = op_->PositionsOf(names);
+    return *this;
+  }
+
+  // The result before it is read by name alone, so that callers who unpack the tuple keep working.
+  Declare& AsAttribute() {
+    op_->results.back().is_attribute = true;
     return *this;
   }
 

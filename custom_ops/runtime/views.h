@@ -11,7 +11,8 @@ struct Span {
   T* data = nullptr;
   int64_t size = 0;
   DType dtype = {};
-  bool given = false;  // False for None, and for an argument that this form of the op lacks.
+  bool given = false;    // False for None, and for an argument that this form of the op lacks.
+  bool on_host = false;  // An argument's data is in the CPU's memory.
 
   FD_HD T& operator[](int64_t index) const { return data[index]; }
   // For indices that come from tensor contents: reads outside give `otherwise`, writes are dropped.

@@ -21,12 +21,17 @@ struct Workspace {
   int listed_words = 0, allowed_words = 0;
   int64_t bytes = 0;
   char* spilled = nullptr;  // In global memory, if no split makes it fit.
+  // Lists are usually far shorter than their buffers, so a block with many losses keeps them in global
+  // memory.
+  int64_t most_losses = 0;
+  Mark* overflow = nullptr;
 
   Workspace(RowSplit split, int pack_size, int64_t most_listed, bool has_mask) : split(split) {
     words = int64_t{split.slice_packs} * pack_size / 32;
     listed_words = most_listed > 0 ? words : 0;
     allowed_words = has_mask ? words : 0;
-    const int64_t losses = Min(most_listed, int64_t{words} * 32);
+    most_losses = Min(most_listed, int64_t{words} * 32);
+    const int64_t losses = Min(most_losses, kMostSharedLosses);
     bytes = CeilDiv(int64_t{8} * listed_words + int64_t{4} * allowed_words + 4 * losses, 16) * 16;
   }
 
@@ -45,10 +50,10 @@ struct Workspace {
            workspace.split.cluster.size < kMaxCluster) {
       workspace = under({workspace.split.cluster.size + 1, row_bytes});
     }
-    if (workspace.bytes > room) {
-      workspace.spilled =
-          device.Scratch<char>(workspace.GridFor(job.tokens.size).blocks * workspace.bytes).data;
-    }
+    const int64_t blocks = workspace.GridFor(job.tokens.size).blocks;
+    if (workspace.bytes > room) workspace.spilled = device.Scratch<char>(blocks * workspace.bytes).data;
+    if (workspace.most_losses > kMostSharedLosses)
+      workspace.overflow = device.Scratch<Mark>(blocks * workspace.most_losses).data;
     return workspace;
   }
 
@@ -130,7 +135,7 @@ class AdjustedRow : public SplitRow<T> {
     if (workspace.allowed_words > 0) allowed_ = allowed;
     __syncthreads();
     if (adjustments.listed() > 0)
-      ListLosses(adjustments, listed, workspace.words, allowed + workspace.allowed_words);
+      ListLosses(adjustments, listed, workspace, allowed + workspace.allowed_words);
   }
 
   // Calls `visit(offset in the slice, flag)` for the listed tokens that it holds, and waits for the block.
@@ -148,7 +153,9 @@ class AdjustedRow : public SplitRow<T> {
     __syncthreads();
   }
 
-  FD_DEVICE void ListLosses(const Adjustments& adjustments, Word* listed, int words, Mark* marks) {
+  FD_DEVICE void ListLosses(const Adjustments& adjustments, Word* listed, const Workspace& workspace,
+                            Mark* marks) {
+    const int words = workspace.words;
     ForEachListed(adjustments, words,
                   [&](uint32_t offset, Mark) { atomicOr(&listed[offset / 32].bits, 1u << offset % 32); });
 
@@ -158,22 +165,81 @@ class AdjustedRow : public SplitRow<T> {
     int own = 0;
     for (int i = begin; i < end; ++i) own += __popc(listed[i].bits);
     Prefix<int> counted = BlockTeam<kRowThreads>{}.Scan(own);
+    if (counted.total == 0) return;
     for (int i = begin; i < end; ++i) {
       listed[i].earlier = counted.before;
       counted.before += __popc(listed[i].bits);
     }
-    for (int i = threadIdx.x; i < counted.total; i += kRowThreads) marks[i] = 0;
+    if (counted.total <= kMostSharedLosses) {
+      CountMarks(adjustments, listed, words, {marks, counted.total});
+    } else {
+      marks = workspace.overflow + blockIdx.x * workspace.most_losses;
+      CountMarks(adjustments, listed, words, {marks, counted.total});
+    }
+    if (adjustments.biases.size > 0) {
+      StoreBiasedValues(*this, adjustments, listed, words, marks);
+      repetition_ = Overriding();
+    } else {
+      for (int i = threadIdx.x; i < counted.total; i += kRowThreads)
+        marks[i] = __float_as_uint(adjustments.LossOf(marks[i]));
+      repetition_ = adjustments.repetition;
+    }
+    listed_ = listed;
+    losses_ = reinterpret_cast<const float*>(marks);
     __syncthreads();
+  }
 
+  FD_DEVICE void CountMarks(const Adjustments& adjustments, const Word* listed, int words,
+                            Span<Mark> marks) const {
+    for (int i = threadIdx.x; i < marks.size; i += kRowThreads) marks[i] = 0;
+    __syncthreads();
     ForEachListed(adjustments, words, [&](uint32_t offset, Mark flag) {
       AddMark(marks[listed[offset / 32].Before(offset % 32)], flag);
     });
-    for (int i = threadIdx.x; i < counted.total; i += kRowThreads)
-      marks[i] = __float_as_uint(adjustments.LossOf(marks[i]));
-    listed_ = listed;
-    losses_ = reinterpret_cast<const float*>(marks);
-    repetition_ = adjustments.repetition;
+  }
+
+  // A bias comes before the repetition penalty, which a loss cannot express. So in a row with a bias, these
+  // factors drop the logit, and the loss is minus the finished value. The second is not 0, to keep +inf.
+  FD_DEVICE static Repetition Overriding() { return {0, FLT_MIN}; }
+
+  FD_DEVICE static Mark LossGiving(float value, float logit) {
+    return __float_as_uint(logit < INFINITY ? Overriding().Apply(logit, value) : value > 0 ? 0 : INFINITY);
+  }
+
+  // It is not inlined, so that rows without a bias pay no registers for it.
+  static __device__ __noinline__ void StoreBiasedValues(SplitRow<T> row, const Adjustments& adjustments,
+                                                        const Word* listed, int words, Mark* marks) {
+    const int first = row.slice_begin * kPackSize, lane = threadIdx.x % kWarp;
+    const auto logit_at = [&](int offset) {
+      return row.Holds(first + offset) ? ToFloat(static_cast<const T*>(row.AddressOf(0))[first + offset])
+                                       : NAN;
+    };
+    for (int word = threadIdx.x / kWarp; word < words; word += kRowWarps) {
+      if (!(listed[word].bits >> lane & 1)) continue;
+      Mark& mark = marks[listed[word].Before(lane)];
+      if (adjustments.IsBiased(mark)) continue;
+      const float logit = logit_at(word * 32 + lane);
+      mark = LossGiving(adjustments.repetition.Apply(logit, adjustments.LossOf(mark)), logit);
+    }
     __syncthreads();
+
+    // The first entry of each id sums all of that id's, in order.
+    const Span<const int64_t> ids = adjustments.lists[Adjustments::kBiasIds].tokens;
+    for (int entry = threadIdx.x; entry < ids.size; entry += kRowThreads) {
+      const int64_t token = ids[entry], offset = Bounded(token) - row.TokenAt(first);
+      if (token < 0 || !InRange(offset, int64_t{words} * 32)) continue;
+      float bias = 0;
+      bool is_first = true;
+      for (int other = 0; other < ids.size; ++other) {
+        if (ids[other] != token) continue;
+        is_first &= other >= entry;
+        bias += adjustments.biases[other];
+      }
+      if (!is_first) continue;
+      Mark& mark = marks[listed[offset / 32].Before(offset % 32)];
+      const float logit = logit_at(offset);
+      mark = LossGiving(adjustments.Biased(logit, bias, mark), logit);
+    }
   }
 
   const Word* listed_ = nullptr;

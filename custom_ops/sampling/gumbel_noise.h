@@ -29,6 +29,9 @@ struct GumbelNoise {
     return -Log2(Exponential(group) / kGroup + (is_first ? 0 : Exponential(own)));
   }
 
+  // A float in [0, 1), for a rule that needs one number and no token's noise.
+  FD_HD float Uniform() const { return (stream >> 40) * 0x1p-24f; }
+
   // An upper bound on the noise of the token's whole group, with room for the rounding of a score.
   FD_HD float Ceiling(int32_t token) const {
     return (32 + kGroupBits + kSlack) - Log2(Centered(WordsOfGroup(token)));

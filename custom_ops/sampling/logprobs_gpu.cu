@@ -44,18 +44,30 @@ struct LogprobKernel {
   LogprobJob job;
   Workspace workspace;
 
+  FD_DEVICE void PadTop(int64_t index, int first) const {
+    if (workspace.split.cluster.rank() != 0) return;
+    for (int column = first + threadIdx.x; column < job.top_count; column += kThreads)
+      job.WriteTop(index, column, -1, -INFINITY);
+  }
+
   FD_DEVICE void Run() const {
     __shared__ SelectionMemory memory;
     __shared__ RowRules rules;
     const Cluster cluster = workspace.split.cluster;
     const int64_t index = cluster.index();
-    const Draw draw{index, index, 0};
-    AdjustedRow<T> row(SplitRow<T>(job.logits.As<const T>()[index], workspace.split));
-    if (threadIdx.x == 0) rules = job.is_filtered ? job.RulesOf(draw) : job.RawRules();
+    const Draw draw = job.DrawAt(index);
+    const int64_t token = job.tokens[index];
+    const bool writes = threadIdx.x == 0 && cluster.rank() == 0;
+    if (draw.row < 0 || !InRange(token, job.logits.width)) {
+      if (writes) job.WriteDrawn(index, -INFINITY, 0);
+      return PadTop(index, 0);
+    }
+    AdjustedRow<T> row(SplitRow<T>(job.logits.As<const T>()[draw.row], workspace.split));
+    if (threadIdx.x == 0) rules = job.ReportedRulesOf(draw);
     if (workspace.bytes > 0) row.Adjust(job, draw, workspace);
     __syncthreads();
 
-    const int wanted = job.top_ids.width, listed = rules.top_k <= kMaxSelected ? rules.top_k : 0;
+    const int wanted = job.top_count, listed = rules.top_k <= kMaxSelected ? rules.top_k : 0;
     Support support{kNoCeiling, 0};
     Scale scale = rules.scale;
     float log_total = 0;
@@ -84,22 +96,27 @@ struct LogprobKernel {
       done += kept;
       if (listed > 0 || kept < kMaxSelected || done == wanted) break;
     }
-    for (int column = done + threadIdx.x; cluster.rank() == 0 && column < wanted; column += kThreads) {
-      job.WriteTop(index, column, -1, -INFINITY);
-    }
+    PadTop(index, done);
 
-    const int position = row.PositionOf(job.tokens[index]), pack = position / row.kPackSize;
-    if (threadIdx.x == 0 && row.InSlice(position)) {
-      const Key key = KeyAt(row.ValuesOf(row.Load(pack), pack), pack, position % row.kPackSize);
-      job.logprob[index] = keeps(key) ? scale.Logprob(ValueIn(key), log_total) : -INFINITY;
+    const int position = row.PositionOf(token), pack = position / row.kPackSize;
+    const bool holds_token = threadIdx.x == 0 && row.InSlice(position);
+    const Key key =
+        holds_token ? KeyAt(row.ValuesOf(row.Load(pack), pack), pack, position % row.kPackSize) : 0;
+    Weight rank = 0;
+    if (job.ranks.given) {
+      const Key lower = MakeKey(OrderIn(cluster.Reduce(key, Larger{})) - 1, 0);
+      rank = WeighAbove(row, lower, [](float) { return Weight{1}; });
     }
+    if (holds_token)
+      job.WriteDrawn(index, keeps(key) ? scale.Logprob(ValueIn(key), log_total) : -INFINITY,
+                     keeps(key) ? rank : 0);
   }
 };
 
 }  // namespace
 
 void LogprobsOnGpu(const Device& device, const LogprobJob& job) {
-  const Workspace workspace = Workspace::For(device, job, job.is_filtered);
+  const Workspace workspace = Workspace::For(device, job, job.adjusts());
   DispatchFloat(job.logits.dtype, [&](auto zero) {
     Launch(device, workspace.GridFor(job.tokens.size), LogprobKernel<decltype(zero)>{job, workspace});
   });

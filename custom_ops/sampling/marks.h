@@ -9,6 +9,8 @@ namespace fd {
 using Mark = uint32_t;
 constexpr Mark kBanned = 1u << 31, kEarlyEnd = 1u << 30, kInPrompt = 1u << 29, kCountMask = kInPrompt - 1;
 constexpr Mark kOccurs = 1;
+// A call with a logit bias takes the count's top bit for it.
+constexpr Mark kBiased = kInPrompt / 2;
 
 struct TokenList {
   Span<const int64_t> tokens;
@@ -40,10 +42,9 @@ FD_HD Mark AddMark(Mark& mark, Mark flag) {
 #endif
 }
 
-inline void CheckCountable(const char* argument, int64_t columns) {
-  if (columns <= kCountMask) return;
-  throw ArgumentError(argument, "at most " + std::to_string(kCountMask) + " columns",
-                      std::to_string(columns));
+inline void CheckCountable(const char* argument, int64_t columns, Mark most = kCountMask) {
+  if (columns <= most) return;
+  throw ArgumentError(argument, "at most " + std::to_string(most) + " columns", std::to_string(columns));
 }
 
 }  // namespace fd

@@ -18,7 +18,7 @@ struct PenalizeLogits : RowMap {
   Span<const int64_t> bad_tokens_len;
   Span<const int64_t> cur_len, min_len, end_ids;
   Span<const int32_t> this_time;
-  bool ids_follow_prompt;
+  bool ids_follow_prompt, counts_to_row_end;
 
   FD_HD bool is_speculative() const { return this_time.given; }
   FD_HD int64_t slots() const { return is_speculative() ? this_time.size : logits.count; }
@@ -38,7 +38,8 @@ struct PenalizeLogits : RowMap {
     penalties.banned =
         OwnOrShared(bad_tokens, slot).Part(0, bad_tokens_len.given ? bad_tokens_len[slot] : INT64_MAX);
     if (generated < 0) return penalties;
-    penalties.history = ids_follow_prompt ? ids[slot].Part(prompt_len, generated) : ids[slot];
+    penalties.history =
+        ids_follow_prompt ? ids[slot].Part(prompt_len, counts_to_row_end ? INT64_MAX : generated) : ids[slot];
     if (!is_speculative())
       penalties.prompt = (ids_follow_prompt ? ids : prompt_ids)[slot].Part(0, prompt_len);
     if (generated + guesses_before < least) penalties.early_ends = end_ids;
@@ -78,15 +79,26 @@ FD_BUILD_FORM(get_token_penalty_multi_scores, bad_tokens_len)
     .Arg("bad_tokens_len", &PenalizeLogits::bad_tokens_len, "[>=B]")
     .After("bad_tokens");
 
+void TakeTokenIdsAll(Declare<PenalizeLogits>& op) {
+  op.Arg("token_ids_all", &PenalizeLogits::ids, "[>=B, P]", "The prompt, then the output.")
+      .Arg("bad_tokens_len", &PenalizeLogits::bad_tokens_len, "[>=B]")
+      .Arg("prompt_lens", &PenalizeLogits::prompt_lens, "[>=B]")
+      .Sets(&PenalizeLogits::ids_follow_prompt)
+      .Takes(
+          "token_ids_all, logits, penalty_scores, frequency_scores, presence_scores, temperatures, "
+          "bad_tokens, "
+          "bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id");
+}
+
 FD_BUILD_FORM(get_token_penalty_multi_scores, token_ids_all)
+    .Doc("The history is the rest of the row after the prompt.")
+    .With(TakeTokenIdsAll)
+    .Sets(&PenalizeLogits::counts_to_row_end);
+
+FD_BUILD_FORM(get_token_penalty_multi_scores, up_to_cur_len)
     .Doc("The history is the `cur_len` entries after the prompt.")
-    .Arg("token_ids_all", &PenalizeLogits::ids, "[>=B, P]", "The prompt, then the output.")
-    .Arg("bad_tokens_len", &PenalizeLogits::bad_tokens_len, "[>=B]")
-    .Arg("prompt_lens", &PenalizeLogits::prompt_lens, "[>=B]")
-    .Sets(&PenalizeLogits::ids_follow_prompt)
-    .Takes(
-        "token_ids_all, logits, penalty_scores, frequency_scores, presence_scores, temperatures, bad_tokens, "
-        "bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id");
+    .For(Version::kProbed)
+    .With(TakeTokenIdsAll);
 
 FD_BUILD_OP_LIKE(speculate_get_token_penalty_multi_scores, get_token_penalty_multi_scores)
     .Doc(R"(`get_token_penalty_multi_scores` for a step with several rows of logits for each slot.

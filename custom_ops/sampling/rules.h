@@ -65,6 +65,22 @@ FD_HD Key PerturbedKey(Key key, float noise, const Scale& scale) {
   return MakeKey(OrderOf(Min(scale.Gap(ValueIn(key)), 0.f) + noise), PositionIn(key));
 }
 
+// FastDeploy's default rule for a row. Its candidates are the first of the `count` largest keys, up to the
+// one that takes their share of the `total` weight to top-p. Returns the candidate at position `guess` if
+// there is one, and else a drawn candidate.
+FD_HD Key ChooseCandidate(const Key* sorted, int count, Weight total, int64_t guess, const RowRules& rules) {
+  const Scale scale = rules.scale.Under(sorted[0]);
+  const float threshold = (1 - rules.noise.Uniform()) * rules.top_p;
+  Key drawn = 0;
+  float share = 0;
+  for (int i = 0; i < count && share < rules.top_p && scale.Gap(ValueIn(sorted[i])) >= rules.least_gap; ++i) {
+    if (PositionIn(sorted[i]) == guess) return sorted[i];
+    share += static_cast<float>(scale.WeightOf(ValueIn(sorted[i]))) / static_cast<float>(total);
+    if (drawn == 0 && share >= threshold) drawn = sorted[i];
+  }
+  return drawn != 0 ? drawn : sorted[0];
+}
+
 // Applies the repetition penalty to a logit, and then subtracts the token's other penalties, its `loss`.
 struct Repetition {
   float factor, inverse;
@@ -74,19 +90,34 @@ struct Repetition {
 
 // What changes a row's logits before the filters.
 struct Adjustments {
-  static constexpr int kLists = 4;
+  enum List { kHistory, kGuesses, kPrompt, kBans, kEarlyEnds, kBiasIds, kLists };
+  // It is finite so that an end token is still drawn where a grammar allows nothing else.
+  static constexpr float kEarlyEndLoss = 1e10f;
+
   TokenList lists[kLists];
+  Span<const float> biases;  // One for each of the bias ids.
   Span<const int32_t> allowed;
   Repetition repetition;
   float frequency, presence;
 
   FD_HD int64_t listed() const {
-    return lists[0].tokens.size + lists[1].tokens.size + lists[2].tokens.size + lists[3].tokens.size;
+    int64_t count = 0;
+    for (const TokenList& list : lists) count += list.tokens.size;
+    return count;
   }
+
+  FD_HD bool IsBiased(Mark mark) const { return biases.size > 0 && (mark & kBiased); }
 
   FD_HD float LossOf(Mark mark) const {
     if (mark & kBanned) return INFINITY;
+    if (mark & kEarlyEnd) return kEarlyEndLoss;
     return mark & kCountMask ? static_cast<float>(mark & kCountMask) * frequency + presence : 0;
+  }
+
+  // The value of a token with a bias.
+  FD_HD float Biased(float logit, float bias, Mark mark) const {
+    mark &= ~kBiased;
+    return mark == 0 ? logit + bias : repetition.Apply(logit + bias, LossOf(mark));
   }
 };
 

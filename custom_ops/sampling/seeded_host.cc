@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <unordered_map>
 
 #include "primitives/top_k_host.h"
 #include "sampling/seeded.h"
@@ -38,8 +39,14 @@ void Penalize(const Adjustments& adjustments, Span<float> values) {
       if (InRange(token, values.size) && AddMark(marks[token], flag) == 0) marked.push_back(token);
     });
   }
+  std::unordered_map<int64_t, float> biases;
+  const Span<const int64_t> bias_ids = adjustments.lists[Adjustments::kBiasIds].tokens;
+  for (int64_t i = 0; i < bias_ids.size; ++i) biases[bias_ids[i]] += adjustments.biases[i];
   for (const int64_t token : marked) {
-    values[token] = adjustments.repetition.Apply(values[token], adjustments.LossOf(marks[token]));
+    const Mark mark = marks[token];
+    values[token] = adjustments.IsBiased(mark)
+                        ? adjustments.Biased(values[token], biases[token], mark)
+                        : adjustments.repetition.Apply(values[token], adjustments.LossOf(mark));
   }
 }
 
@@ -82,6 +89,11 @@ class FilteredRow {
       }
     }
     return PositionIn(best);
+  }
+
+  int64_t CountReaching(Key key) const {
+    return std::count_if(values_.data, values_.data + values_.size,
+                         [&](float value) { return value >= ValueIn(key); });
   }
 
   Weight KeptWeight() const {
@@ -162,22 +174,39 @@ void DrawOnHost(const SamplingJob& job) {
   });
 }
 
+void ChooseCandidatesOnHost(const SamplingJob& job) {
+  ParallelFor(job.tokens.size, job.logits.width * sizeof(float), [&](int64_t index) {
+    const Draw draw = job.DrawAt(index);
+    if (draw.row < 0) return job.Write(index, SamplingJob::kNoRow);
+    const FilteredRow row(job.logits, draw.row, job.AdjustmentsOf(draw), job.UnfilteredRulesOf(draw));
+    if (!row.is_usable()) return job.Write(index, SamplingJob::kNoUsableLogit);
+    const std::vector<Key> keys = row.Largest(job.CandidatesOf(draw.slot));
+    const Key chosen = ChooseCandidate(keys.data(), keys.size(), row.KeptWeight(),
+                                       job.GuessAfter(index, draw), job.RulesOf(draw));
+    job.Write(index, PositionIn(chosen));
+  });
+}
+
 void LogprobsOnHost(const LogprobJob& job) {
   ParallelFor(job.tokens.size, job.logits.width * sizeof(float), [&](int64_t index) {
     const Draw draw = job.DrawAt(index);
-    const FilteredRow row(job.logits, index, job.is_filtered ? job.AdjustmentsOf(draw) : Adjustments{},
-                          job.is_filtered ? job.RulesOf(draw) : job.RawRules());
-    const float log_total = row.is_usable() ? row.scale().LogTotal(row.KeptWeight()) : 0;
-    const auto logprob_of = [&](Key key) {
-      return row.Keeps(key) ? row.scale().Logprob(ValueIn(key), log_total) : -INFINITY;
-    };
-    job.logprob[index] = logprob_of(row.KeyOf(job.tokens[index]));
-    if (job.top_ids.width == 0) return;
-    std::vector<Key> keys = row.Largest(job.top_ids.width);
-    keys.resize(job.top_ids.width);
-    for (size_t column = 0; column < keys.size(); ++column) {
-      const Key key = keys[column];
-      job.WriteTop(index, column, row.Keeps(key) ? int64_t{PositionIn(key)} : -1, logprob_of(key));
+    const int64_t token = job.tokens[index];
+    job.WriteDrawn(index, -INFINITY, 0);
+    for (int64_t column = 0; column < job.top_count; ++column) job.WriteTop(index, column, -1, -INFINITY);
+    if (draw.row < 0 || !InRange(token, job.logits.width)) return;
+    const FilteredRow row(job.logits, draw.row, job.adjusts() ? job.AdjustmentsOf(draw) : Adjustments{},
+                          job.ReportedRulesOf(draw));
+    if (!row.is_usable()) return;
+    const float log_total = row.scale().LogTotal(row.KeptWeight());
+    if (const Key key = row.KeyOf(token); row.Keeps(key)) {
+      job.WriteDrawn(index, row.scale().Logprob(ValueIn(key), log_total),
+                     job.ranks.given ? row.CountReaching(key) : 0);
+    }
+    if (job.top_count == 0) return;
+    const std::vector<Key> keys = row.Largest(job.top_count);
+    for (size_t column = 0; column < keys.size() && row.Keeps(keys[column]); ++column) {
+      job.WriteTop(index, column, PositionIn(keys[column]),
+                   row.scale().Logprob(ValueIn(keys[column]), log_total));
     }
   });
 }

@@ -14,6 +14,10 @@ constexpr int kOneWeightSumLoads = 6;
 constexpr int kSeveralWeightSumsLoads = 5;
 constexpr int kPenaltyLoads = 5;
 
+// The most penalised tokens whose losses a thread block keeps in shared memory. With the bitmap of a whole
+// vocabulary, two blocks still share a multiprocessor on Hopper.
+constexpr int kMostSharedLosses = 8192;
+
 // The seeded sampler computes more for each load than top-k does. So it splits a row as if it were this many
 // times as long.
 constexpr int kSamplerWorkPerLoad = 2;

@@ -123,7 +123,8 @@ less `base_model_seq_lens_this_time`. Writes outside a row are dropped.)")
     .Arg("pre_ids", &FollowTarget::history, "[>=B, P]", "Holds generated tokens from column 0.")
     .Arg("accept_tokens", &FollowTarget::accept_tokens, "[>=B, >=1]")
     .Arg("accept_num", &FollowTarget::accept_num, "[>=B]")
-    .Arg("base_model_seq_lens_this_time", &FollowTarget::target_this_time, "[>=B]")
+    .Arg("base_model_seq_lens_this_time", &FollowTarget::target_this_time, "[N]",
+         "Slots past its end count as 0.")
     .Ignores("base_model_seq_lens_encoder")
     .Arg("base_model_seq_lens_decoder", &FollowTarget::target_decoder, "[>=B]")
     .Arg("base_model_step_idx", &FollowTarget::target_step, "[>=B]")
@@ -288,6 +289,13 @@ guess. The flag is false only if every slot feeds tokens and is stopped.)")
     .InPlaceOf("output_cum_offsets")
     .Ignores("end_ids")
     .Sets(&RecordGuess::never_stops);
+
+FD_BUILD_FORM(draft_model_update, first_rows)
+    .Doc("Each slot's first row is given as it is.")
+    .For(Version::k2_5)
+    .Arg("cu_seqlens_q_output", &RecordGuess::slot_entries, "[>=B]", kFirstRowMeaning)
+    .InPlaceOf("output_cum_offsets")
+    .Sets(&RecordGuess::is_direct);
 
 struct RecordDrafts {
   Rows<const int64_t> draft_tokens;

@@ -123,7 +123,7 @@ struct AcceptedRows {
 
   FD_HD int64_t MostKept() const { return input.count; }
   FD_HD Selection Select(int64_t slot) const {
-    const int64_t prefill = encoder[slot], verified = Max(target_this_time[slot], 0);
+    const int64_t prefill = encoder[slot], verified = Max(target_this_time.Get(slot, 0), 0);
     const int64_t accepted = Max(accept_num[slot], 0);
     const bool runs = this_time[slot] != 0;
     return prefill > 0 ? Selection{prefill, 0, prefill} : Selection{verified, 0, runs ? accepted : 0};
@@ -163,7 +163,8 @@ Counting the M rows waits for the stream.)")
     .Ignores("seq_lens_decoder")
     .Ignores("stop_flags")
     .Arg("accept_nums", &SelectAccepted::accept_num, "[>=B]")
-    .Arg("base_model_seq_lens_this_time", &SelectAccepted::target_this_time, "[>=B]")
+    .Arg("base_model_seq_lens_this_time", &SelectAccepted::target_this_time, "[N]",
+         "Slots past its end count as 0.")
     .Ignores("base_model_seq_lens_encoder")
     .Arg("actual_draft_token_num", &SelectAccepted::unused, "", "Not read.")
     .Size("M", &SelectAccepted::RowCount)
@@ -194,6 +195,63 @@ FD_BUILD_FORM(eagle_get_self_hidden_states, padded)
     .Sets(&SelectLast::is_padded)
     .Result("out", &SelectLast::output, "[T, H]", kPaddedMeaning)
     .Result("output_token_num", &SelectLast::output_rows, "[1]");
+
+// Row i of the result is the last of the i-th run that is not empty.
+struct GatherLastRows {
+  Rows<const AnyFloat> input;
+  Span<const int32_t> this_time;
+  Rows<AnyFloat> output;
+  Span<int32_t> output_rows;
+  Span<int64_t> sources;
+
+  struct RowRun {
+    int64_t rows, to, from;
+  };
+
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t) const {
+    const auto counts = [&](int64_t slot) { return RowCounts{Max(this_time[slot], 0), this_time[slot] > 0}; };
+    const RowCounts total =
+        ScanEach(team, this_time.size, counts, [&](int64_t, RowCounts before, RowCounts own) {
+          if (own.kept) sources[before.kept] = before.owned + own.owned - 1;
+        });
+    for (int64_t row = total.kept + team.rank(); row < sources.size; row += Team::kSize)
+      sources[row] = kMissingRow;
+    if (team.rank() == 0) output_rows[0] = total.kept;
+  }
+
+  template <typename Team>
+  FD_HD RowRun Locate(const Team&, int64_t row, bool) const {
+    return {1, row, sources[row]};
+  }
+
+  FD_HD RowMove Move(const RowRun& run, int64_t) const {
+    return {RowOrNull(output, run.to), RowOrNull(input, run.from)};
+  }
+
+  void Run(const Device& device) const {
+    GatherLastRows op = *this;
+    op.sources = device.Scratch<int64_t>(output.count);
+    WithWholeBatch(device, this_time.size, op);
+    CopyRows(device, output.count, output.count, output.width * SizeOf(output.dtype), op);
+  }
+};
+
+PD_BUILD_STATIC_OP(eagle_gather_hidden_states, GatherLastRows)
+    .Doc(R"(Pack the last hidden state of each slot that feeds tokens, without waiting for the GPU.
+
+Slots own consecutive rows of `input`, `seq_lens_this_time` each. The rows past the count are zeros, and so is a
+row that `input` lacks.)")
+    .Arg("input", &GatherLastRows::input, "[T, H]")
+    .Ignores("cu_seqlens_q")
+    .Arg("seq_lens_this_time", &GatherLastRows::this_time, "[B]")
+    .Ignores("seq_lens_decoder")
+    .Ignores("seq_lens_encoder")
+    .Ignores("batch_id_per_token_output")
+    .Ignores("cu_seqlens_q_output")
+    .Ignores("real_output_token_num")
+    .Result("out", &GatherLastRows::output, "[B, H]")
+    .Result("output_token_num", &GatherLastRows::output_rows, "[1]", "The slots that feed tokens.");
 
 }  // namespace
 }  // namespace fd

@@ -55,7 +55,7 @@ struct StopInsideRun {
   Rows<int64_t> accept_tokens;
   Span<int32_t> accept_num;
   Rows<const int64_t> history;
-  Span<const int64_t> step_idx;
+  Span<const int64_t> prompt_lens, step_idx;
   Span<bool> stop;
   Span<const int32_t> unused;
   Cube<const int64_t> stop_seqs;
@@ -64,7 +64,9 @@ struct StopInsideRun {
 
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t slot) const {
-    const int64_t step = Bounded(step_idx[slot]), count = accept_num[slot], end = end_ids[0];
+    const bool precedes_update = prompt_lens.given;
+    const int64_t count = accept_num[slot], end = end_ids[0];
+    const int64_t step = Bounded(step_idx[slot]) + (precedes_update ? count : 0);
     const bool is_exempt = stop[slot] | (min_tokens.given && step < min_tokens[slot]);
     const Span<int64_t> run = accept_tokens[slot].Part(0, count);
     const Rows<const int64_t> sequences = OwnOrShared(stop_seqs, slot);
@@ -74,7 +76,7 @@ struct StopInsideRun {
     if (is_exempt) return;
 
     const int64_t earlier = Max(step - count, 0);
-    const Span<const int64_t> recorded = history[slot].Part(1);
+    const Span<const int64_t> recorded = history[slot].Part(prompt_lens.Get(slot, 1));
     const auto matches = [&](int64_t i, int64_t expected) {
       return i >= earlier ? run[i - earlier] == expected : i < recorded.size && recorded[i] == expected;
     };
@@ -87,7 +89,7 @@ struct StopInsideRun {
     if (hit == pairs || team.rank() != 0) return;
     run[hit / sequences.count] = end;
     accept_num[slot] = hit / sequences.count + 1;
-    stop[slot] = true;
+    if (!precedes_update) stop[slot] = true;
   }
 
   void Run(const Device& device) const {
@@ -115,6 +117,16 @@ run. One that ends with the run is noticed in the next step.)")
 FD_BUILD_FORM(speculate_set_stop_value_multi_seqs, min_tokens)
     .Doc("A slot with `step_idx < min_tokens` is skipped.")
     .Arg("min_tokens", &StopInsideRun::min_tokens, "[>=B]");
+
+FD_BUILD_FORM_LIKE(speculate_set_stop_value_multi_seqs, token_ids_all, min_tokens)
+    .Doc(
+        R"(The history is the `step_idx` entries after the prompt, and the run is not counted yet. A slot with
+`step_idx + accept_num < min_tokens` is skipped. The stop flag is left to `unified_update_model_status`.)")
+    .Arg("token_ids_all", &StopInsideRun::history, "[>=B, P]", "The prompt, then the output.")
+    .InPlaceOf("pre_ids")
+    .Arg("prompt_lens", &StopInsideRun::prompt_lens, "[>=B]")
+    .After("token_ids_all")
+    .Arg("step_idx", &StopInsideRun::step_idx, "[>=B]", "Without the run.");
 
 }  // namespace
 }  // namespace fd

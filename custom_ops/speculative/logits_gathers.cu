@@ -1,4 +1,5 @@
 // Gathers of the logits and tokens whose log-probabilities a speculative step reports.
+#include "primitives/batch_flag.h"
 #include "primitives/copy_rows.h"
 #include "runtime/declaration.h"
 #include "speculative/tuning.h"
@@ -186,6 +187,58 @@ Rows that fall outside a tensor, or into the next slot's run, are skipped.)")
     .Arg("seq_lens_this_time", &GatherTargetLogits::this_time, "[B]", "Gives B; not read.")
     .Arg("seq_lens_encoder", &GatherTargetLogits::encoder, "[>=B]")
     .Arg("accept_num", &GatherTargetLogits::accept_num, "[>=B]");
+
+struct GatherAccepted {
+  Span<int64_t> token_ids;
+  Rows<float> target_logits;
+  Rows<const float> logits;
+  Span<int32_t> cu_to;
+  Span<const int32_t> cu_from, this_time, accept_num;
+  Rows<const int64_t> accept_tokens;
+
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t) const {
+    const auto count = [&](int64_t slot) -> int64_t {
+      return Clamp(accept_num[slot], 0, accept_tokens.width);
+    };
+    ScanEach(team, this_time.size, count, [&](int64_t slot, int64_t before, int64_t own) {
+      cu_to[slot + 1] = SaturateToInt32(before + own);
+      CopyAt(token_ids, before, accept_tokens[slot].Part(0, own));
+    });
+    if (team.rank() == 0) cu_to[0] = 0;
+  }
+
+  template <typename Team>
+  FD_HD GatherTargetLogits::SlotRun Locate(const Team&, int64_t slot, bool) const {
+    return {FitRun(accept_num[slot], cu_to.As<const int32_t>(), slot, target_logits.count), cu_to[slot],
+            cu_from[slot]};
+  }
+
+  FD_HD RowMove Move(const GatherTargetLogits::SlotRun& run, int64_t row) const {
+    return MoveIfBothExist(RowOrNull(target_logits, run.to + row), RowOrNull(logits, run.from + row));
+  }
+
+  void Run(const Device& device) const {
+    WithWholeBatch(device, this_time.size, *this);
+    CopyRows(device, this_time.size, Min(target_logits.count, logits.count), logits.width * sizeof(float),
+             *this);
+  }
+};
+
+PD_BUILD_STATIC_OP(speculate_get_accept_tokens_and_logits, GatherAccepted)
+    .Doc(R"(Pack each slot's accepted tokens and their rows of logits, without waiting for the GPU.
+
+A count is limited to D. Tokens and rows that fall outside a tensor are skipped.)")
+    .Arg("token_ids", &GatherAccepted::token_ids, "[M]")
+    .Arg("target_logits", &GatherAccepted::target_logits, "[N, V]")
+    .Arg("logits", &GatherAccepted::logits, "[R, V]")
+    .Arg("cu_batch_token_offset", &GatherAccepted::cu_to, "[>=B+1]",
+         "Becomes the running sum of `accept_num`, from 0.")
+    .Arg("cu_seqlens_q_output", &GatherAccepted::cu_from, "[>=B]", "Each slot's first row.")
+    .Arg("seq_lens_this_time", &GatherAccepted::this_time, "[B]", "Gives B; not read.")
+    .Ignores("seq_lens_encoder")
+    .Arg("accept_num", &GatherAccepted::accept_num, "[>=B]")
+    .Arg("accept_tokens", &GatherAccepted::accept_tokens, "[>=B, D]");
 
 }  // namespace
 }  // namespace fd

@@ -30,7 +30,7 @@ struct Proposer {
   Rows<int64_t> draft_tokens;
   Span<int32_t> this_time;
   int64_t max_size, min_size = 1, max_draft_tokens;
-  bool is_hybrid, has_later_budget;
+  bool is_hybrid, has_later_budget, output_starts_at_zero, pads;
 
   // Run sets these. A slot's search has `parts`, each of which leaves its best match.
   int64_t threshold, parts;
@@ -54,14 +54,24 @@ struct Proposer {
     const Span<const int64_t> row = history[slot].Part(history_starts.Get(slot, 0));
     const Span<const int64_t> prompt = prompts[slot].Part(0, prompt_sizes[slot]);
     const int64_t step = step_idx[slot], size = Min(max_size, step);
-    if (role.limit <= 0 || size < min_size || step >= row.size) return {};
-    return {prompt, row.Part(0, step), row.Part(step - size + 1, size), min_size};
+    if (role.limit <= 0 || size < min_size) return {};
+    const int64_t newest = step - output_starts_at_zero;
+    if (newest >= row.size) return {};
+    return {prompt, row.Part(0, step), row.Part(newest - size + 1, size), min_size};
   }
 
   FD_HD Span<const int64_t> Found(int64_t slot, const Role& role) const {
     MatchRank best = 0;
     for (int64_t part = 0; part < parts; ++part) best = Max(best, matches[slot * parts + part]);
     return QueryOf(slot, role).TokensAfter(best).Part(0, role.limit);
+  }
+
+  // A graph needs every slot to feed as many tokens as it was captured with.
+  FD_HD void Pad(int64_t slot, int64_t length) const {
+    const Span<int64_t> row = draft_tokens[slot];
+    if (length <= 0 || length >= row.size) return;
+    for (int64_t column = length; column < row.size; ++column) row[column] = row[length - 1];
+    this_time[slot] = row.size;
   }
 
   // FastDeploy 2.3 gives each slot what the earlier ones left of the budget. That room never grows, and is
@@ -86,6 +96,7 @@ struct Proposer {
       const Span<const int64_t> drafts = found.Part(0, has_later_budget || room > 1 ? room : 0);
       CopyFitting(draft_tokens[slot].Part(role.held), drafts);
       if (drafts.size > 0 || (!is_hybrid && encoder[slot] <= 0)) this_time[slot] = role.held + drafts.size;
+      if (pads && (is_hybrid || encoder[slot] <= 0)) Pad(slot, role.held + drafts.size);
     });
   }
 
@@ -123,6 +134,10 @@ void Proposer::Run(const Device& device) const {
   CheckColumns("input_ids", prompts.width);
   CheckColumns(history_starts.given ? "token_ids_all" : "pre_ids", history.width);
   Proposer op = *this;
+  if (output_starts_at_zero) {
+    op.prompts = history;
+    op.prompt_sizes = history_starts;
+  }
   op.threshold = is_hybrid ? IntegerVariable("SPEC_TOKENUM_THRESHOLD", 1024)
                            : IntegerVariable("INFER_WITH_REFERENCE_TOKENUM_THRESHOLD", 128);
   const int64_t slots = this_time.size, columns = Max(prompts.width, history.width);
@@ -138,7 +153,7 @@ void Proposer::Run(const Device& device) const {
   op.parts = 1;
   op.matches = device.Scratch<MatchRank>(slots);
   ParallelFor(slots, columns * sizeof(int64_t),
-              [&](int64_t slot) { op.matches[slot] = SearchOnHost(QueryOf(slot, RoleOf(slot))); });
+              [&](int64_t slot) { op.matches[slot] = SearchOnHost(op.QueryOf(slot, RoleOf(slot))); });
   WithWholeBatch(device, slots, op);
 }
 
@@ -173,6 +188,19 @@ FD_BUILD_FORM(ngram_match, token_ids_all)
     .After("token_ids_all")
     .Sets(&Proposer::has_later_budget);
 
+FD_BUILD_FORM_LIKE(ngram_match, one_buffer, token_ids_all)
+    .Doc(
+        "In addition, the prompt is read from `token_ids_all`, whose column `prompt_lens + step_idx - 1` is "
+        "the newest token.")
+    .Without("input_ids, input_ids_len")
+    .Sets(&Proposer::output_starts_at_zero);
+
+constexpr char kPadMeaning[] = "A decoding slot feeds D tokens, by repeating its last one.";
+
+FD_BUILD_FORM_LIKE(ngram_match, padded, one_buffer)
+    .Doc("In addition, the drafts can be padded.")
+    .Arg("pad_to_max", &Proposer::pads, "", kPadMeaning);
+
 FD_BUILD_OP_LIKE(hybrid_mtp_ngram, ngram_match)
     .Doc(R"(Append the guesses of `ngram_match`'s lookup to those of the draft model.
 
@@ -196,6 +224,15 @@ FD_BUILD_FORM(hybrid_mtp_ngram, later_budget)
     .Doc("Only later slots that feed tokens reserve one, and all the room is used.")
     .For(Version::kLater)
     .Sets(&Proposer::has_later_budget);
+
+FD_BUILD_FORM(hybrid_mtp_ngram, padded)
+    .Doc("It has that budget too, and the drafts can be padded.")
+    .Sets(&Proposer::has_later_budget)
+    .Arg("token_ids_all", &Proposer::prompts, "[>=B, L]", "It starts with the prompt.")
+    .InPlaceOf("input_ids")
+    .Arg("prompt_lens", &Proposer::prompt_sizes, "[>=B]")
+    .InPlaceOf("input_ids_len")
+    .Arg("pad_to_max", &Proposer::pads, "", kPadMeaning);
 
 }  // namespace
 }  // namespace fd

@@ -130,8 +130,9 @@ struct PrepareStep : PackTokens {
 PD_BUILD_STATIC_OP(speculate_pre_process, PrepareStep)
     .Doc(R"(Pack a speculative step's tokens and lay out its rows of logits, without waiting for the GPU.
 
-T may exceed the sum of `seq_len`, as in a graph that is padded to B * D tokens. Positions and rows that no slot
-covers hold 0.)")
+T may exceed the sum of `seq_len`, as in a graph that is padded to B * D tokens. Positions that no slot covers
+hold token 0 and slot -1, and such rows hold 0.)")
+    .Sets(&PrepareStep::surplus_has_no_slot)
     .Arg("cpu_token_num", &PrepareStep::known_token_num, "T")
     .Range(0, INT32_MAX)
     .Arg("input_ids", &PrepareStep::input_ids, "[>=B, L]", "The tokens of slots that prefill.")

@@ -254,5 +254,32 @@ A slot's output is cut after the first end token, or where it reaches `max_dec_l
     .Arg("end_tokens", &FinishStep::end_ids, "[>=1]")
     .Arg("max_dec_len", &FinishStep::max_dec_len, "[>=S]");
 
+struct AcceptSample {
+  Rows<int64_t> accept_tokens;
+  Span<int32_t> accept_num, this_time;
+  Span<const int64_t> samples;
+  Span<const int32_t> first_rows;
+
+  FD_HD void operator()(int64_t slot) const {
+    const int64_t row = int64_t{first_rows[slot + 1]} - 1;
+    const bool accepts = this_time[slot] > 0 && InRange(row, samples.size);
+    if (accepts) accept_tokens[slot][0] = samples[row];
+    accept_num[slot] = this_time[slot] = accepts;
+  }
+
+  void Run(const Device& device) const { ForEach(device, this_time.size, *this); }
+};
+
+PD_BUILD_STATIC_OP(naive_update_model_status, AcceptSample)
+    .Doc(R"(Accept each slot's sample, in a speculative step that has no guesses.
+
+A slot that feeds tokens gets the sample of its last row, and both its lengths become 1. Those of any other slot
+below B become 0.)")
+    .Arg("accept_tokens", &AcceptSample::accept_tokens, "[>=B, >=1]", "Column 0 gets the token.")
+    .Arg("accept_num", &AcceptSample::accept_num, "[>=B]")
+    .Arg("seq_lens_this_time", &AcceptSample::this_time, "[B]")
+    .Arg("next_tokens", &AcceptSample::samples, "[R]", "One for each row.")
+    .Arg("cu_seqlens_q_output", &AcceptSample::first_rows, "[>=B+1]", "The running sum of rows, from 0.");
+
 }  // namespace
 }  // namespace fd

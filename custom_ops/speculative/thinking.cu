@@ -85,5 +85,52 @@ FD_BUILD_FORM(speculate_limit_thinking_content_length_v2, no_decoder)
     .Doc("The other results are the same.")
     .Without("seq_lens_decoder");
 
+struct LimitRunAndReply : ThinkingAndReplyLimit {
+  Rows<int64_t> tokens;
+  Span<int64_t> step_idx;
+  Span<int32_t> accept_num;
+  bool precedes_update;
+
+  FD_HD void operator()(int64_t slot) const {
+    Slot s = Load(slot);
+    const int64_t count = accept_num[slot],
+                  first_step = Bounded(step_idx[slot]) - (precedes_update ? 0 : count);
+    const Span<int64_t> run = tokens[slot].Part(0, count);
+    tokens[slot].Prefetch(0);
+    if (!s.is_limited || run.size == 0) return;
+    for (int64_t i = 0; i < run.size; ++i) {
+      if (!Step(s, first_step + i, run[i])) continue;
+      accept_num[slot] = i + 1;
+      if (!precedes_update) step_idx[slot] = first_step + i + 1;
+      break;
+    }
+    Store(slot, s);
+  }
+
+  void Run(const Device& device) const { ForEach(device, tokens.count, *this); }
+};
+
+PD_BUILD_STATIC_OP(speculate_limit_thinking_content_length, LimitRunAndReply)
+    .Doc(R"(`limit_thinking_content_length` for each slot's run of accepted tokens.
+
+Token j of n is at step `step_idx - n + j`. The first token that is replaced ends the run, and the number dropped is
+subtracted from `accept_num` and `step_idx`.)")
+    .Arg("next_tokens", &LimitRunAndReply::tokens, "[B, D]", "`accept_tokens`.")
+    .Arg("max_think_lens", &LimitRunAndReply::max_think_lens, "[>=B]", "Negative for no limit.")
+    .Arg("max_reply_lens", &LimitRunAndReply::max_reply_lens, "[>=B]", kReplyLimitMeaning)
+    .Arg("step_idx", &LimitRunAndReply::step_idx, "[>=B]")
+    .Arg("limit_status", &LimitRunAndReply::status, "[>=B]", kLimitStatusMeaning)
+    .Arg("accept_num", &LimitRunAndReply::accept_num, "[>=B]")
+    .Arg("stop_flags", &LimitRunAndReply::stop, "[>=B]")
+    .Arg("eos_token_ids", &LimitRunAndReply::end_ids, "[E]")
+    .Arg("inject_token_ids", &LimitRunAndReply::injected, "[I]")
+    .Arg("think_end_id", &LimitRunAndReply::think_end_id)
+    .Arg("splitwise_role_is_decode", &LimitRunAndReply::only_decodes, "", kOnlyDecodesMeaning);
+
+FD_BUILD_FORM(speculate_limit_thinking_content_length, before_update)
+    .Doc("Token j is at step `step_idx + j`, and `step_idx` is only read.")
+    .For(Version::kLater)
+    .Sets(&LimitRunAndReply::precedes_update);
+
 }  // namespace
 }  // namespace fd

@@ -11,15 +11,16 @@ struct RecordFedToken {
   Rows<int64_t> history;
   Rows<const int64_t> input_ids;
   Span<const int32_t> this_time, encoder, decoder;
-  Span<const int64_t> step_idx;
+  Span<const int64_t> prompt_lens, step_idx;
   Span<const bool> stop;
-  bool records_step_zero;
+  bool records_step_zero, leaves_no_hole;
 
   FD_HD void operator()(int64_t slot) const {
     const int64_t step = step_idx[slot], prefill = encoder[slot], column = prefill > 0 ? prefill - 1 : 0;
     const bool idle = stop[slot] || (prefill == 0 && decoder[slot] == 0);
     if (idle || (step == 0 && !records_step_zero) || column >= input_ids.width) return;
-    history[slot].Set(step, input_ids[slot][column]);
+    const int64_t start = Bounded(prompt_lens.Get(slot, 0)) - leaves_no_hole;
+    if (step >= 0) history[slot].Set(start + Bounded(step), input_ids[slot][column]);
   }
 
   void Run(const Device& device) const { ForEach(device, this_time.size, *this); }
@@ -42,6 +43,18 @@ FD_BUILD_FORM(set_value_by_flags_and_idx, step_zero)
     .Doc("Step 0 writes too.")
     .For(Version::kEarlier)
     .Sets(&RecordFedToken::records_step_zero);
+
+FD_BUILD_FORM(set_value_by_flags_and_idx, token_ids_all)
+    .Doc("The column is `prompt_lens + step_idx`, which leaves a hole after the prompt.")
+    .Arg("token_ids_all", &RecordFedToken::history, "[>=B, P]", "The prompt, then the output.")
+    .InPlaceOf("pre_ids_all")
+    .Arg("prompt_lens", &RecordFedToken::prompt_lens, "[>=B]")
+    .After("seq_lens_decoder");
+
+FD_BUILD_FORM_LIKE(set_value_by_flags_and_idx, no_hole, token_ids_all)
+    .Doc("The column is `prompt_lens + step_idx - 1`.")
+    .For(Version::kProbed)
+    .Sets(&RecordFedToken::leaves_no_hole);
 
 struct StopOnEnds {
   Span<int64_t> sampled;
@@ -111,6 +124,11 @@ token.)")
     .Arg("beam_search", &StopOnEnds::beam_search, "", "End tokens stop nothing.");
 
 FD_BUILD_FORM(set_stop_value_multi_ends, min_tokens)
+    .Doc("Nothing stops a slot while `step_idx < min_tokens`.")
+    .Arg("min_tokens", &StopOnEnds::min_tokens, "[>=B]")
+    .After("stop_seqs_len");
+
+FD_BUILD_FORM(set_stop_value_multi_ends, token_ids_all)
     .Doc("The history starts after the prompt, and nothing stops a slot before `min_tokens`.")
     .Arg("token_ids_all", &StopOnEnds::ids, "[>=B, P]", "The prompt, then the output.")
     .Arg("prompt_lens", &StopOnEnds::prompt_lens, "[>=B]")

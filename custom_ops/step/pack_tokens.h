@@ -24,6 +24,8 @@ struct PackTokens {
   Span<int32_t> slot_of_token;
   Span<int32_t> cu_seqlens_q;
   Span<int32_t> cu_seqlens_k;
+  // What a position past the last slot's holds. Attention would take slot 0 for a real token.
+  bool surplus_has_no_slot, surplus_is_token_two;
 
   int64_t TokenCount(const Device& device) const {
     return token_num.data ? CheckedCount("token_num", device.Read("token_num", token_num)) : known_token_num;
@@ -40,8 +42,8 @@ struct PackTokens {
     slot_of_token[position] = slot;
   }
   FD_HD void OnUnowned(int64_t position) const {
-    tokens[position] = 0;
-    slot_of_token[position] = 0;
+    tokens[position] = surplus_is_token_two ? 2 : 0;
+    slot_of_token[position] = surplus_has_no_slot ? -1 : 0;
   }
 
   void Run(const Device& device) const {

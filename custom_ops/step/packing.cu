@@ -25,7 +25,9 @@ Positions past the sum of the lengths hold 0, and tokens past T are dropped. A n
 FD_BUILD_FORM(get_padding_offset, no_cum_offsets).Doc("The results are the same.").Without("cum_offsets");
 
 FD_BUILD_FORM(get_padding_offset, sync_free)
-    .Doc("It never waits for the GPU.")
+    .Doc("It never waits for the GPU. Positions past the sum of the lengths hold token 2 and slot -1.")
+    .Sets(&PackTokens::surplus_has_no_slot)
+    .Sets(&PackTokens::surplus_is_token_two)
     .Arg("draft_tokens", &PackTokens::draft_tokens, "[>=B, D]",
          "The tokens of slots that are not prefilling.")
     .OrNone()
@@ -37,7 +39,7 @@ FD_BUILD_FORM(get_padding_offset, sync_free)
 
 struct GatherOutputRows {
   Rows<const AnyFloat> hidden;
-  Span<const int32_t> cu_seqlens, this_time, decoder, encoder, padding_offsets;
+  Span<const int32_t> cu_seqlens, this_time, decoder, encoder, padding_offsets, row_slots, first_rows;
   Rows<AnyFloat> first_token_out;
   int64_t max_input_length;
   bool enable_logprob;
@@ -50,7 +52,14 @@ struct GatherOutputRows {
 
   FD_HD int64_t slots() const { return cu_seqlens.size - 1; }
 
+  FD_HD bool has_row_map() const { return padding_offsets.given || row_slots.given; }
+
   int64_t RowCount(const Device& device) const {
+    if (row_slots.given && !first_rows.given) {
+      throw ArgumentError("cu_seqlens_q_output", "a tensor, since 'batch_id_per_token_output' is given",
+                          "None");
+    }
+    if (row_slots.given) return row_slots.size;
     if (!padding_offsets.given) return slots();
     int64_t rows = hidden.count;
     for (const int64_t prefill : device.Read("seq_lens_encoder", encoder.Part(0, slots())))
@@ -75,9 +84,16 @@ struct GatherOutputRows {
   }
 
   FD_HD int64_t SlotOf(int64_t row) const {
+    if (row_slots.given) return row_slots[row];
     if (!padding_offsets.given) return row;
     const int64_t padded = Padded(row);
     return padded < 0 ? -1 : padded / max_input_length;
+  }
+
+  // Which of its slot's tokens a row is, counted from the first that has logits.
+  FD_HD int64_t ColumnOf(int64_t row, int64_t slot, bool prefills) const {
+    if (row_slots.given) return prefills ? 0 : row - first_rows[slot];
+    return padding_offsets.given ? Padded(row) - slot * max_input_length : 0;
   }
 
   template <typename Team>
@@ -87,9 +103,9 @@ struct GatherOutputRows {
     const int64_t prefill = encoder[slot], start = cu_seqlens[slot];
     const bool is_empty = this_time[slot] == 0, has_cache = decoder[slot] != 0;
     if (is_empty || (prefill == 0 && !has_cache)) return {1, row, slot, -1};
-    const int64_t column = padding_offsets.given ? Padded(row) - slot * max_input_length : 0;
+    const int64_t column = ColumnOf(row, slot, prefill > 0);
     // If a prefilling slot has several rows, only its last one writes.
-    const bool keeps_first = padding_offsets.given && enable_logprob && prefill > 0 &&
+    const bool keeps_first = has_row_map() && enable_logprob && prefill > 0 &&
                              (row + 1 == gathered.count || SlotOf(row + 1) != slot);
     return {1 + keeps_first, row, slot, start + column + Max(prefill - 1, 0)};
   }
@@ -129,6 +145,16 @@ stream. Rows of idle slots, and rows that point outside `tmp_out`, are zeros.)")
 FD_BUILD_FORM(rebuild_padding, no_logprobs)
     .Doc("The result is the same.")
     .Without("first_token_out, enable_logprob");
+
+FD_BUILD_FORM(rebuild_padding, slot_ids)
+    .Doc("Each row names its slot, so it never waits for the GPU.")
+    .Arg("batch_id_per_token_output", &GatherOutputRows::row_slots, "[N]", "Each row's slot. It gives R.")
+    .OrNone()
+    .InPlaceOf("output_padding_offset")
+    .Arg("cu_seqlens_q_output", &GatherOutputRows::first_rows, "[>=B]", kFirstRowMeaning)
+    .OrNone()
+    .After("batch_id_per_token_output")
+    .Without("max_input_length");
 
 struct NumberPositions {
   Span<const int32_t> encoder, decoder, this_time;

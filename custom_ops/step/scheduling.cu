@@ -60,7 +60,7 @@ struct UpdateInputsV1 {
   Span<const int64_t> stop_nums, next_tokens;
   Span<bool> parked;
   int64_t block_size;
-  bool stops_after_prefill;
+  bool stops_after_prefill, hides_stopped_chunks;
 
   FD_HD int64_t IdleLimit() const { return IdleLimitOf(stop_nums, stop.size, this_time.size); }
 
@@ -70,7 +70,7 @@ struct UpdateInputsV1 {
     const bool was_running = !stop[slot], more_chunks = cached < prompt_lens[slot];
     const bool decodes = was_running && !more_chunks && !stops_after_prefill;
     const bool runs = decodes && HasBlockFor(block_tables[slot], cached, block_size);
-    if (was_running && more_chunks) sampled[slot] = -1;
+    if (more_chunks && (was_running || hides_stopped_chunks)) sampled[slot] = -1;
     if (decodes) input_ids[slot].Set(0, token);
     if (decodes && !runs) {
       parked[slot] = true;
@@ -113,7 +113,15 @@ parked. If PREFILL_NODE_ONE_STEP_STOP_V1 starts with 1, every slot stops. The ba
     .Range(1);
 
 FD_BUILD_FORM(update_inputs_v1, no_stop_nums)
-    .Doc("The threshold is the length of `stop_flags`.")
+    .Doc(
+        "The threshold is the length of `stop_flags`. A slot with more of its prompt to come reports -1 even "
+        "if it had stopped.")
+    .Without("stop_nums")
+    .Sets(&UpdateInputsV1::hides_stopped_chunks);
+
+FD_BUILD_FORM(update_inputs_v1, reports_stopped_chunks)
+    .Doc("The threshold is the length of `stop_flags`, and nothing else changes.")
+    .For(Version::kProbed)
     .Without("stop_nums");
 
 struct WakeParked {

@@ -62,5 +62,38 @@ FD_BUILD_FORM(limit_thinking_content_length_v2, no_stop_flags)
     .Doc("The result is the same.")
     .Without("stop_flags");
 
+struct LimitThinkingAndReply : ThinkingAndReplyLimit {
+  Span<int64_t> tokens;
+  Span<const int64_t> step_idx;
+
+  FD_HD void operator()(int64_t slot) const {
+    Slot s = Load(slot);
+    int64_t token = tokens[slot];
+    const int64_t step = step_idx[slot];
+    if (!s.is_limited) return;
+    if (Step(s, step, token)) tokens[slot] = token;
+    Store(slot, s);
+  }
+
+  void Run(const Device& device) const { ForEach(device, tokens.size, *this); }
+};
+
+PD_BUILD_STATIC_OP(limit_thinking_content_length, LimitThinkingAndReply)
+    .Doc(R"(End a slot's thinking with `inject_token_ids`, and its reply with an end token, at their limits.
+
+The injection replaces one sample in each step. It starts at the step that equals `max_think_lens`, at once if that
+is 0, or at an end token that is sampled while thinking. After `max_reply_lens` more tokens, each sample becomes
+`eos_token_ids[0]`. A slot that is stopped, or has neither limit, is untouched.)")
+    .Arg("next_tokens", &LimitThinkingAndReply::tokens, "[B]", "This step's samples.")
+    .Arg("max_think_lens", &LimitThinkingAndReply::max_think_lens, "[>=B]", "Negative for no limit.")
+    .Arg("max_reply_lens", &LimitThinkingAndReply::max_reply_lens, "[>=B]", kReplyLimitMeaning)
+    .Arg("step_idx", &LimitThinkingAndReply::step_idx, "[>=B]", "Before this step's increment.")
+    .Arg("limit_status", &LimitThinkingAndReply::status, "[>=B]", kLimitStatusMeaning)
+    .Arg("stop_flags", &LimitThinkingAndReply::stop, "[>=B]")
+    .Arg("eos_token_ids", &LimitThinkingAndReply::end_ids, "[E]")
+    .Arg("inject_token_ids", &LimitThinkingAndReply::injected, "[I]")
+    .Arg("think_end_id", &LimitThinkingAndReply::think_end_id)
+    .Arg("splitwise_role_is_decode", &LimitThinkingAndReply::only_decodes, "", kOnlyDecodesMeaning);
+
 }  // namespace
 }  // namespace fd

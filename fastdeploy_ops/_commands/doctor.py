@@ -1,5 +1,6 @@
 """The `doctor` command: what is installed, what would be swapped, and whether the ops work here."""
 
+import importlib
 import os
 import platform
 import textwrap
@@ -10,12 +11,17 @@ from typing import Any
 import numpy as np
 import paddle
 
+from fastdeploy_ops import __version__
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._build.cache import cache_root
 from fastdeploy_ops._build.stamp import check_architectures, check_stamp
 from fastdeploy_ops._build.target import local_architectures
-from fastdeploy_ops._drop_in import plan, plugin
-from fastdeploy_ops._drop_in.upstream import SAMPLER_NOTE
+from fastdeploy_ops._drop_in import plugin
+from fastdeploy_ops._drop_in.installed import fastdeploy_version, has_fastdeploy, is_2_3
+from fastdeploy_ops._drop_in.plan import Plan, by_reason
+from fastdeploy_ops._drop_in.samplers import Takeover
+from fastdeploy_ops._drop_in.settings import SWITCH, Settings, mode
+from fastdeploy_ops._drop_in.upstream import SAMPLERS, SAMPLERS_MODULE
 from fastdeploy_ops._errors import BuildError
 from fastdeploy_ops._library import library, library_path
 
@@ -23,6 +29,7 @@ Lines = Iterator[tuple[str, str]]
 
 
 def _machine() -> Lines:
+    yield "Version", f"fastdeploy-ops {__version__}"
     yield "Python", platform.python_version()
     yield "Paddle", paddle.__version__
     yield "CUDA", paddle.version.cuda() if paddle.is_compiled_with_cuda() else "none in this Paddle"
@@ -79,44 +86,64 @@ def _self_test(place: Any) -> None:
             )
 
 
-def _drop_in() -> Lines:
-    mode = plan.mode()
-    version = plan.fastdeploy_version()
-    is_installed = version is not None or plan.has_fastdeploy()
-    yield "FastDeploy", version or ("unknown version" if is_installed else "not installed")
-    yield "Switch", f"{mode}. {plan.SWITCH} can be swap, shadow or off."
-    chosen = plan.plan_for(version if is_installed else "2.3", shadow=mode == "shadow")
-    verb = "Would shadow" if mode == "shadow" else "Would swap"
-    assumed = "" if is_installed else " of FastDeploy 2.3"
-    yield verb, f"{len(chosen.chosen)} ops{assumed}: {', '.join(chosen.chosen) or 'none'}"
-    yield "Left alone", chosen.left_alone()
+def _inspection(settings: Settings) -> Lines:
+    """Does what the plugin and the first calls would, and replaces nothing."""
+    plan = Plan(settings)
+    has_gpu = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+    for meaning in plan.meanings.values():
+        meaning.settle_on(paddle.CUDAPlace(0) if has_gpu else paddle.CPUPlace())
+    try:
+        module = importlib.import_module(SAMPLERS_MODULE)
+        reasons = {name: Takeover(name, module, plan).why_left() for name in SAMPLERS}
+    except ImportError as error:
+        reasons = dict.fromkeys(SAMPLERS, f"cannot be imported: {error}")
+    forms = [meaning.form["entry"] for meaning in plan.chosen().values() if meaning.form]
+    samplers = [name for name, reason in reasons.items() if not reason]
     yield (
-        "Sampling",
-        f"{SAMPLER_NOTE} FD_SAMPLING_CLASS is {os.environ.get('FD_SAMPLING_CLASS') or 'not set'}.",
+        "Would shadow" if settings.mode == "shadow" else "Would swap",
+        f"{len(forms)} ops: {', '.join(forms) or 'none'}",
     )
-    if mode == "off":
+    yield "Samplers", ", ".join(samplers) or "none"
+    yield "Left alone", by_reason(plan.left() | {name: reason for name, reason in reasons.items() if reason})
+    if not forms and not samplers:
+        raise ValueError("Nothing would be replaced. Use FastDeploy 2.3, 2.5 or 2.6, or exclude less.")
+
+
+def _loading() -> Lines:
+    if fastdeploy_version() is None and not has_fastdeploy():
         return
-    names = [
-        point.name for point in metadata.entry_points(group=plugin.GROUP) if point.module == plugin.__name__
-    ]
-    if not is_installed:
-        raise ValueError(f"{plan.SWITCH} is set, but FastDeploy is not installed. Install it, or unset that.")
+    points = metadata.entry_points(group=plugin.GROUP)
+    names = [point.name for point in points if point.module == plugin.__name__]
+    listed = os.environ.get("FD_PLUGINS")
+    problem = ""
     if not names:
-        raise ValueError(
-            "FastDeploy cannot find our entry point. Install this package with pip, beside FastDeploy."
-        )
-    if "FD_PLUGINS" in os.environ and names[0] not in os.environ["FD_PLUGINS"].split(","):
-        raise ValueError(f"FD_PLUGINS keeps FastDeploy from loading this package. Add {names[0]} to it.")
-    if not chosen.chosen:
-        raise ValueError(
-            "No op would be replaced. Use FastDeploy 2.3 to 2.5, exclude fewer ops, or name this release's "
-            "meaning in FASTDEPLOY_OPS_UPSTREAM_VERSION and check it in shadow mode."
-        )
+        problem = "FastDeploy cannot find our entry point. Install this package with pip, beside FastDeploy."
+    elif listed is None and not is_2_3(fastdeploy_version()):
+        problem = f"This FastDeploy loads only the plugins in FD_PLUGINS. Add: export FD_PLUGINS={names[0]}"
+    elif listed is not None and names[0] not in listed.split(","):
+        wanted = ",".join(dict.fromkeys([*listed.replace(",", " ").split(), names[0]]))
+        problem = f"FD_PLUGINS leaves this package out. Add {names[0]} to it: export FD_PLUGINS={wanted}"
+    if problem and mode() != "off":
+        raise ValueError(problem)
+    unset = f"Some 2.3 builds need it named: export FD_PLUGINS={','.join(names[:1])}"
+    yield "Plugin", problem or (unset if listed is None else "named in FD_PLUGINS")
+
+
+def _drop_in() -> Lines:
+    settings = Settings.read()
+    version = fastdeploy_version()
+    is_installed = version is not None or has_fastdeploy()
+    yield "FastDeploy", version or ("unknown version" if is_installed else "not installed")
+    yield "Switch", f"{settings.mode}. {SWITCH} can be swap, shadow or off."
+    if is_installed:
+        yield from _inspection(settings)
+    elif settings.mode != "off":
+        raise ValueError(f"{SWITCH} is set, but FastDeploy is not installed. Install it, or unset that.")
 
 
 def run_doctor() -> bool:
     problems = []
-    sections: tuple[Callable[[], Lines], ...] = _machine, _library, _drop_in
+    sections: tuple[Callable[[], Lines], ...] = _machine, _library, _drop_in, _loading
     for section in sections:
         try:
             for label, text in section():

@@ -1,50 +1,54 @@
 """The entry point that FastDeploy calls in each process that loads its models."""
 
-import importlib
-import logging
+import functools
 import sys
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from fastdeploy_ops import _ops
 from fastdeploy_ops._build.stamp import check_architectures
-from fastdeploy_ops._drop_in import plan
-from fastdeploy_ops._drop_in.shadow import is_shadow, shadowed
-from fastdeploy_ops._drop_in.upstream import OPS, OPS_MODULE
+from fastdeploy_ops._drop_in import report, settings
+from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.installed import is_ours
+from fastdeploy_ops._drop_in.plan import Plan, by_reason
+from fastdeploy_ops._drop_in.samplers import take_over
+from fastdeploy_ops._drop_in.shadow import shadowed
+from fastdeploy_ops._drop_in.swap import swapped
+from fastdeploy_ops._drop_in.upstream import OPS_MODULE, SAMPLERS_MODULE
 from fastdeploy_ops._library import library, library_path
 
 GROUP = "fastdeploy.model_register_plugins"
-_log = logging.getLogger("fastdeploy_ops")
 
 
 def register() -> None:
-    if (mode := plan.mode()) == "off":
+    if settings.mode() == "off":
         return
-    chosen = plan.plan_for(plan.fastdeploy_version(), shadow=mode == "shadow")
-    module = importlib.import_module(OPS_MODULE)
-    theirs = {name: function for name in OPS if (function := getattr(module, name, None)) is not None}
-    names = [name for name in chosen.chosen if name in theirs]
-    if names:  # A library that cannot serve then stops the start, not a request.
-        check_architectures(library_path())
-        library()
-    fresh = [
-        name for name in names if theirs[name] is not getattr(_ops, name) and not is_shadow(theirs[name])
-    ]
-    _rebind(
-        theirs,
-        {name: shadowed(name, theirs[name]) if mode == "shadow" else getattr(_ops, name) for name in fresh},
-    )
-    left = {name: why for name, why in chosen.left.items() if name in theirs or not names}
+    chosen = settings.Settings.read()
+    # A library that cannot serve stops the start, not a request.
+    check_architectures(library_path())
+    library()
+    plan = Plan(chosen)
+    meanings = plan.chosen()
+    fresh = {op: own for op, own in meanings.items() if not is_ours(getattr(plan.installed.module, op))}
+    if chosen.mode == "shadow":
+        ours = {op: shadowed(meaning, chosen) for op, meaning in fresh.items()}
+    else:
+        if not report.tallies:
+            report.schedule_reports(chosen.report_seconds)
+        report.tallies |= {op: report.Tally(left_alone=reason) for op, reason in plan.left().items()}
+        report.tallies |= {op: report.Tally() for op in fresh}
+        ours = {op: swapped(meaning, report.tallies[op], chosen.is_strict) for op, meaning in fresh.items()}
+    _rebind(plan.installed.ops, ours)
     # A warning, so that it shows under any logging setup.
-    _log.warning(
+    report.log.warning(
         "fastdeploy-ops: %s %d ops of FastDeploy %s%s. Left alone: %s.",
-        "shadowing" if mode == "shadow" else "swapped",
-        len(names),
-        chosen.version or "(unknown version)",
-        f": {', '.join(names)}" * bool(names),
-        plan.Plan(chosen.version, names, left).left_alone(),
+        "shadowing" if chosen.mode == "shadow" else "swapped",
+        len(meanings),
+        plan.installed.version or "(unknown version)",
+        f": {', '.join(meanings)}" * bool(meanings),
+        by_reason(plan.left()),
     )
+    after_import(SAMPLERS_MODULE, functools.partial(take_over, plan=plan))
 
 
 def _rebind(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:

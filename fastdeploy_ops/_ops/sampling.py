@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, overload
 
 from paddle import Tensor
 
-from fastdeploy_ops._dispatch import entry_points, op
+from fastdeploy_ops._dispatch import entry_points, named_results, op
 from fastdeploy_ops._forms import call_form, shown_as
 
 
@@ -86,14 +86,21 @@ def get_token_penalty_multi_scores(*arguments: Any, **keywords: Any) -> Any:
         min_len: int64 [>=B].
         eos_token_id: int64 [E].
 
-    Also takes `(pre_ids, prompt_ids, prompt_len, logits, penalty_scores, frequency_scores, presence_scores,
-    temperatures, bad_tokens, bad_tokens_len, cur_len, min_len, eos_token_id)`. A slot's list of bad tokens
-    has a length.
+    The form `bad_tokens_len` takes `(pre_ids, prompt_ids, prompt_len, logits, penalty_scores,
+    frequency_scores, presence_scores, temperatures, bad_tokens, bad_tokens_len, cur_len, min_len,
+    eos_token_id)`. A slot's list of bad tokens has a length.
         bad_tokens_len: int64 [>=B].
 
-    Also takes `(token_ids_all, logits, penalty_scores, frequency_scores, presence_scores, temperatures,
-    bad_tokens, bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id)`. The history is the `cur_len`
-    entries after the prompt.
+    The form `token_ids_all` takes `(token_ids_all, logits, penalty_scores, frequency_scores, presence_scores,
+    temperatures, bad_tokens, bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id)`. The history is
+    the rest of the row after the prompt.
+        token_ids_all: int64 [>=B, P]. The prompt, then the output.
+        bad_tokens_len: int64 [>=B].
+        prompt_lens: int64 [>=B].
+
+    The form `up_to_cur_len` takes `(token_ids_all, logits, penalty_scores, frequency_scores, presence_scores,
+    temperatures, bad_tokens, bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id)` in the swap, if
+    FastDeploy's op is found to work so. The history is the `cur_len` entries after the prompt.
         token_ids_all: int64 [>=B, P]. The prompt, then the output.
         bad_tokens_len: int64 [>=B].
         prompt_lens: int64 [>=B].
@@ -151,14 +158,19 @@ def rejection_top_p_sampling(
     )
 
 
-class SampleResult(NamedTuple):
-    """What `sample_tokens` returns."""
-
+class _SampleResultFields(NamedTuple):
     tokens: Tensor
     logprob: Tensor | None
     top_ids: Tensor | None
     top_logprobs: Tensor | None
     invalid: Tensor
+
+
+class SampleResult(_SampleResultFields):
+    """What `sample_tokens` returns."""
+
+    rank: Tensor | None = None
+    probability: Tensor | None = None
 
 
 @op
@@ -179,21 +191,31 @@ def sample_tokens(
     prompt_ids: Tensor | None = None,
     prompt_lens: Tensor | None = None,
     banned_tokens: Tensor | None = None,
+    banned_lens: Tensor | None = None,
+    history_starts: Tensor | None = None,
+    history_slack: int = 0,
+    bias_ids: Tensor | None = None,
+    bias_values: Tensor | None = None,
+    min_dec_len: Tensor | int | None = None,
     allowed_mask: Tensor | None = None,
+    end_tokens: Tensor | None = None,
     num_logprobs: int = 0,
     return_logprob: bool = False,
     filtered_logprobs: bool = False,
+    penalized_logprobs: bool = False,
+    return_rank: bool = False,
+    return_probability: bool = False,
 ) -> SampleResult:
     """Draw one token from each row of logits, with the row's own settings, seed and position.
 
-    In order: penalties and masks, temperature, top-k, top-p, min-p. The filters are exact, and of equal
-    logits the lower token id counts as the larger. NaN counts as -inf. A row's token depends on nothing but
-    its logits, settings, seed and position. A setting is a tensor with an entry for each row, one number for
-    all, or None for off.
+    In order: the bias, penalties and masks, temperature, top-k, top-p, min-p. The filters are exact, and of
+    equal logits the lower token id counts as the larger. NaN counts as -inf. A row's token depends on nothing
+    but its logits, settings, seed and position. A setting is a tensor with an entry for each row, one number
+    for all, or None for off.
 
     Args:
         logits: float32, float16 or bfloat16 [B, V].
-        seeds: int64 [>=B].
+        seeds: int64 [>=B], on the CPU or GPU.
         positions: int64 [>=B]. Which of its request's tokens each row draws.
         temperature: float32 [>=B], one float, or None, by keyword. 0 is greedy. None is 1.
         top_k: int64 [>=B], one int, or None, by keyword. Keeps the k largest. 0 or less is off.
@@ -214,12 +236,27 @@ def sample_tokens(
         prompt_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
         banned_tokens: int64 [S?, K], or None, by keyword. A row for each request, or one for all. Pad with
             -1.
+        banned_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
+        history_starts: int64 [>=B], or None, by keyword. The first column of `history` that counts, such as
+            the prompt's length. None is 0.
+        history_slack: int, by keyword. Added to each of `history_lens`, for a history that starts with a
+            hole.
+        bias_ids: int64 [>=B, A], or None, by keyword. Tokens with a logit bias, at most 4,096. Pad with -1.
+            The biases of a repeated id add up.
+        bias_values: float32 [>=B, A], or None, by keyword. Added to their logits before the penalties.
+        min_dec_len: int64 [>=B], one int, or None, by keyword. Until a request has this many tokens, its end
+            tokens lose 1e10. None is 0.
         allowed_mask: int32 [>=B, W], or None, by keyword. A row for each row of logits. Token t is allowed if
             bit `t % 32` of column `t // 32` is set.
+        end_tokens: int64 [E], or None, by keyword. They are banned while `positions < min_dec_len`.
         num_logprobs: int N, by keyword. How many of the likeliest tokens to report, up to V.
         return_logprob: bool, by keyword. Reports the drawn token's even if N is 0.
         filtered_logprobs: bool, by keyword. Logprobs are those of the distribution that is drawn from, not of
             the logits as given.
+        penalized_logprobs: bool, by keyword. Logprobs are those after the bias, penalties, masks and
+            temperature, and before top-k, top-p and min-p.
+        return_rank: bool, by keyword.
+        return_probability: bool, by keyword.
 
     Returns:
         tokens: int64 [B].
@@ -228,12 +265,17 @@ def sample_tokens(
             possible.
         top_logprobs: float32 [B, N], None without `num_logprobs`. -inf where the id is -1.
         invalid: bool [B]. The row had no usable logit, and its token is 0.
+        rank: int64 [B], None without `return_rank`, an attribute, not a field. How many tokens are at least
+            as likely as the drawn one, by the logits that logprobs use. 0 if its logprob is -inf.
+        probability: float32 [B], None without `return_probability`, an attribute, not a field. The drawn
+            token's, as under `penalized_logprobs`.
     """
-    return SampleResult._make(entry_points().sample_tokens(
+    return named_results(SampleResult, entry_points().sample_tokens(
         logits, seeds, positions, temperature, top_k, top_p, min_p, repetition_penalty, frequency_penalty,
-        presence_penalty, history, history_lens, prompt_ids, prompt_lens, banned_tokens, allowed_mask,
-        num_logprobs, return_logprob, filtered_logprobs,
-    ))
+        presence_penalty, history, history_lens, prompt_ids, prompt_lens, banned_tokens, banned_lens,
+        history_starts, history_slack, bias_ids, bias_values, min_dec_len, allowed_mask, end_tokens,
+        num_logprobs, return_logprob, filtered_logprobs, penalized_logprobs, return_rank, return_probability,
+    ), ("rank", "probability"))
 
 
 @overload
@@ -321,18 +363,19 @@ def speculate_get_token_penalty_multi_scores(*arguments: Any, **keywords: Any) -
         output_cum_offsets: int32 [>=B]. Slot b's first row is `b * max_seq_len - offset[b]`.
         max_seq_len: int.
 
-    Also takes `(pre_ids, logits, penalty_scores, frequency_scores, presence_scores, temperatures, bad_tokens,
-    bad_tokens_len, cur_len, min_len, eos_token_id, seq_lens_this_time, batch_id_per_token_output,
-    cu_seqlens_q_output, max_seq_len)`. A slot's list of bad tokens has a length, and each row names its slot.
+    The form `bad_tokens_len` takes `(pre_ids, logits, penalty_scores, frequency_scores, presence_scores,
+    temperatures, bad_tokens, bad_tokens_len, cur_len, min_len, eos_token_id, seq_lens_this_time,
+    batch_id_per_token_output, cu_seqlens_q_output, max_seq_len)`. A slot's list of bad tokens has a length,
+    and each row names its slot.
         bad_tokens_len: int64 [>=B].
         batch_id_per_token_output: int32 [>=R].
         cu_seqlens_q_output: int32 [>=B]. Each slot's first row.
         max_seq_len: int. Not read.
 
-    Also takes `(token_ids_all, prompt_lens, logits, penalty_scores, frequency_scores, presence_scores,
-    temperatures, bad_tokens, bad_tokens_len, cur_len, min_len, eos_token_id, seq_lens_this_time,
-    batch_id_per_token_output, cu_seqlens_q_output, max_seq_len)`. In addition, the history is the `cur_len`
-    entries after the prompt.
+    The form `token_ids_all` takes `(token_ids_all, prompt_lens, logits, penalty_scores, frequency_scores,
+    presence_scores, temperatures, bad_tokens, bad_tokens_len, cur_len, min_len, eos_token_id,
+    seq_lens_this_time, batch_id_per_token_output, cu_seqlens_q_output, max_seq_len)`. In addition, the
+    history is the `cur_len` entries after the prompt.
         token_ids_all: int64 [>=B, P]. The prompt, then the output.
         prompt_lens: int64 [>=B].
         bad_tokens_len: int64 [>=B].
@@ -365,19 +408,27 @@ def top_k_renorm_probs(
     )
 
 
-class VerifyResult(NamedTuple):
-    """What `verify_tokens` returns."""
-
+class _VerifyResultFields(NamedTuple):
     accept_tokens: Tensor
     accept_num: Tensor
     invalid: Tensor
+
+
+class VerifyResult(_VerifyResultFields):
+    """What `verify_tokens` returns."""
+
+    logprob: Tensor | None = None
+    top_ids: Tensor | None = None
+    top_logprobs: Tensor | None = None
+    rank: Tensor | None = None
+    probability: Tensor | None = None
 
 
 @op
 def verify_tokens(
     logits: Tensor,
     draft_tokens: Tensor,
-    cu_seqlens_q_output: Tensor,
+    cu_seqlens_q_output: Tensor | None,
     seeds: Tensor,
     positions: Tensor,
     step_idx: Tensor,
@@ -397,8 +448,28 @@ def verify_tokens(
     prompt_ids: Tensor | None = None,
     prompt_lens: Tensor | None = None,
     banned_tokens: Tensor | None = None,
+    banned_lens: Tensor | None = None,
+    history_starts: Tensor | None = None,
+    history_slack: int = 0,
+    bias_ids: Tensor | None = None,
+    bias_values: Tensor | None = None,
+    min_dec_len: Tensor | int | None = None,
     allowed_mask: Tensor | None = None,
     is_block_step: Tensor | None = None,
+    output_cum_offsets: Tensor | None = None,
+    max_seq_len: int = 0,
+    reasoning_status: Tensor | None = None,
+    max_candidate_len: int = 0,
+    unpenalized_guesses: bool = False,
+    out_tokens: Tensor | None = None,
+    out_lens: Tensor | None = None,
+    leave_state: bool = False,
+    num_logprobs: int = 0,
+    return_logprob: bool = False,
+    filtered_logprobs: bool = False,
+    penalized_logprobs: bool = False,
+    return_rank: bool = False,
+    return_probability: bool = False,
 ) -> VerifyResult:
     """Accept each request's guesses for as long as `sample_tokens` would have drawn them, and add its next
     token.
@@ -411,16 +482,22 @@ def verify_tokens(
     becomes `end_tokens[0]`. If PREFILL_NODE_ONE_STEP_STOP starts with 1, every slot stops. A slot that is
     stopped, parked or without a row gets no tokens.
 
+    With `max_candidate_len` it applies FastDeploy's default rule instead, which accepts more guesses and does
+    not keep the model's distribution. A row's candidates are its likeliest tokens, up to that many, top-k,
+    min-p, or the one that takes their probability to top-p. Any candidate is accepted. Otherwise the token is
+    the candidate at which that sum passes a seeded, uniform share of top-p, or else the first.
+
     Args:
         logits: float32, float16 or bfloat16 [R, V]. The target model's, packed.
         draft_tokens: int64 [>=B, D]. The last committed token, which is not read, then the guesses.
-        cu_seqlens_q_output: int32 [B+1]. Each slot's first row, then the end of the last.
-        seeds: int64 [>=B].
+        cu_seqlens_q_output: int32 [B+1], or None. Each slot's first row, then the end of the last. None with
+            `output_cum_offsets`.
+        seeds: int64 [>=B], on the CPU or GPU.
         positions: int64 [>=B]. That of each slot's first row. It may be `step_idx` itself.
         step_idx: int64 [>=B], written in place. Grows by `accept_num`.
         stop_flags: bool [>=B], written in place.
         max_dec_len: int64 [>=B].
-        end_tokens: int64 [>=1].
+        end_tokens: int64 [>=1]. They are banned in row j while `step_idx + j < min_dec_len`.
         temperature: float32 [>=B], one float, or None, by keyword. 0 is greedy. None is 1.
         top_k: int64 [>=B], one int, or None, by keyword. Keeps the k largest. 0 or less is off.
         top_p: float32 [>=B], one float, or None, by keyword. Keeps the fewest largest that reach this share
@@ -440,17 +517,62 @@ def verify_tokens(
         prompt_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
         banned_tokens: int64 [S?, K], or None, by keyword. A row for each request, or one for all. Pad with
             -1.
+        banned_lens: int64 [>=B], or None, by keyword. How many columns count. None is all.
+        history_starts: int64 [>=B], or None, by keyword. The first column of `history` that counts, such as
+            the prompt's length. None is 0.
+        history_slack: int, by keyword. Added to each of `history_lens`, for a history that starts with a
+            hole.
+        bias_ids: int64 [>=B, A], or None, by keyword. Tokens with a logit bias, at most 4,096. Pad with -1.
+            The biases of a repeated id add up.
+        bias_values: float32 [>=B, A], or None, by keyword. Added to their logits before the penalties.
+        min_dec_len: int64 [>=B], one int, or None, by keyword. Until a request has this many tokens, its end
+            tokens lose 1e10. None is 0.
         allowed_mask: int32 [>=R, W], or None, by keyword. A row for each row of logits. Token t is allowed if
             bit `t % 32` of column `t // 32` is set.
         is_block_step: bool [>=B], or None, by keyword. Marks parked slots.
+        output_cum_offsets: int32 [B], or None, by keyword. Slot b's first row is `b * max_seq_len -
+            offset[b]`.
+        max_seq_len: int, by keyword. For `output_cum_offsets`.
+        reasoning_status: int32 [>=B], or None, by keyword. 1 refuses all of the slot's guesses.
+        max_candidate_len: int, by keyword. Up to 256. 0 is the exact rule.
+        unpenalized_guesses: bool, by keyword. The penalties do not count this step's guesses, as in
+            FastDeploy.
+        out_tokens: int64 [>=B, >=D], or None, by keyword, written in place. Also gets each slot's tokens. Its
+            other entries are kept.
+        out_lens: int32 [>=B], or None, by keyword, written in place. Also gets the count of each slot that is
+            neither stopped nor parked.
+        leave_state: bool, by keyword. As in `verify_draft_tokens`: `step_idx` and `stop_flags` are only read,
+            an end token at the length limit is kept, and the other entries of `out_lens` become 0.
+        num_logprobs: int N, by keyword. How many of the likeliest tokens to report, up to V.
+        return_logprob: bool, by keyword. Reports the drawn token's even if N is 0.
+        filtered_logprobs: bool, by keyword. Logprobs are those of the distribution that is drawn from, not of
+            the logits as given.
+        penalized_logprobs: bool, by keyword. Logprobs are those after the bias, penalties, masks and
+            temperature, and before top-k, top-p and min-p.
+        return_rank: bool, by keyword.
+        return_probability: bool, by keyword.
 
     Returns:
         accept_tokens: int64 [B, D]. -1 past each slot's count.
         accept_num: int32 [B].
         invalid: bool [B]. One of the tokens is from a row without a usable logit.
+        logprob: float32 [B, D], None without `num_logprobs` or `return_logprob`, an attribute, not a field.
+            Each token's, and -inf past the count.
+        top_ids: int64 [B, D, N], None without `num_logprobs`, an attribute, not a field. Likeliest first, and
+            then -1 if too few are possible.
+        top_logprobs: float32 [B, D, N], None without `num_logprobs`, an attribute, not a field. -inf where
+            the id is -1.
+        rank: int64 [B, D], None without `return_rank`, an attribute, not a field. How many tokens are at
+            least as likely as the drawn one, by the logits that logprobs use. 0 if its logprob is -inf.
+        probability: float32 [B, D], None without `return_probability`, an attribute, not a field. The drawn
+            token's, as under `penalized_logprobs`.
     """
-    return VerifyResult._make(entry_points().verify_tokens(
+    return named_results(VerifyResult, entry_points().verify_tokens(
         logits, draft_tokens, cu_seqlens_q_output, seeds, positions, step_idx, stop_flags, max_dec_len,
         end_tokens, temperature, top_k, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty,
-        history, history_lens, prompt_ids, prompt_lens, banned_tokens, allowed_mask, is_block_step,
-    ))
+        history, history_lens, prompt_ids, prompt_lens, banned_tokens, banned_lens, history_starts,
+        history_slack, bias_ids, bias_values, min_dec_len, allowed_mask, is_block_step, output_cum_offsets,
+        max_seq_len, reasoning_status, max_candidate_len, unpenalized_guesses, out_tokens, out_lens,
+        leave_state, num_logprobs, return_logprob, filtered_logprobs, penalized_logprobs, return_rank,
+        return_probability,
+    ), ("logprob", "top_ids", "top_logprobs", "rank", "probability"))

@@ -10,6 +10,62 @@ from fastdeploy_ops._forms import call_form, shown_as
 
 
 @op
+def build_sampling_params(
+    top_p: Tensor,
+    top_k: Tensor,
+    infer_seed: Tensor,
+    seq_lens_this_time: Tensor,
+    cu_seqlens_q_output: Tensor,
+    token_num_output_cpu: int,
+    increment_value: int,
+) -> list[Tensor]:
+    """Give each row of logits its slot's top-p and top-k and a seed, and advance the slots' seeds.
+
+    A slot's row j gets its seed plus 4j. Every slot below B then has the increment added. Both sums are
+    modulo 2^63 - 2. A row that no slot covers gets 1, 0 and 0.
+
+    Args:
+        top_p: float32 [>=B].
+        top_k: int64 [>=B].
+        infer_seed: int64 [>=B], written in place.
+        seq_lens_this_time: int32 [B]. Gives B; not read.
+        cu_seqlens_q_output: int32 [>=B+1]. The running sum of rows, from 0.
+        token_num_output_cpu: int R.
+        increment_value: int.
+
+    Returns:
+        top_p_padding: float32 [R, 1].
+        top_k_padding: int64 [R, 1].
+        topp_seed: int64 [R, 1].
+    """
+    return entry_points().build_sampling_params(
+        top_p, top_k, infer_seed, seq_lens_this_time, cu_seqlens_q_output, token_num_output_cpu,
+        increment_value,
+    )
+
+
+@op
+def build_sampling_params_logprob(
+    input_params: Tensor,
+    token_num_per_batch: Tensor,
+    token_num_output_cpu: int,
+) -> Tensor:
+    """Repeat each slot's setting for its accepted tokens. The result is cut at R, or padded with false or 1.
+
+    Args:
+        input_params: bool, int32 or float32 [>=B].
+        token_num_per_batch: int32 [B].
+        token_num_output_cpu: int R.
+
+    Returns:
+        output_params: bool, int32 or float32 [R].
+    """
+    return entry_points().build_sampling_params_logprob(
+        input_params, token_num_per_batch, token_num_output_cpu,
+    )
+
+
+@op
 def draft_model_postprocess(
     base_model_draft_tokens: Tensor,
     base_model_seq_lens_this_time: Tensor,
@@ -145,7 +201,7 @@ def draft_model_preprocess(*arguments: Any, **keywords: Any) -> Any:
         pre_ids: int64 [>=B, P], written in place. Holds generated tokens from column 0.
         accept_tokens: int64 [>=B, >=1].
         accept_num: int32 [>=B].
-        base_model_seq_lens_this_time: int32 [>=B].
+        base_model_seq_lens_this_time: int32 [N]. Slots past its end count as 0.
         base_model_seq_lens_encoder: any tensor. Not read.
         base_model_seq_lens_decoder: int32 [>=B].
         base_model_step_idx: int64 [>=B].
@@ -159,21 +215,21 @@ def draft_model_preprocess(*arguments: Any, **keywords: Any) -> Any:
             target's guesses are kept.
         kvcache_scheduler_v1: bool.
 
-    Also takes `(draft_tokens, input_ids, stop_flags, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder,
-    step_idx, not_need_stop, is_block_step, batch_drop, pre_ids, mask_rollback, recompute_token_num,
-    accept_tokens, accept_num, base_model_seq_lens_this_time, base_model_seq_lens_encoder,
-    base_model_seq_lens_decoder, base_model_step_idx, base_model_stop_flags, base_model_is_block_step,
-    base_model_draft_tokens, num_model_step, truncate_first_token, splitwise_prefill, kvcache_scheduler_v1)`.
-    A running slot falls back by its own count.
+    The form `recompute` takes `(draft_tokens, input_ids, stop_flags, seq_lens_this_time, seq_lens_encoder,
+    seq_lens_decoder, step_idx, not_need_stop, is_block_step, batch_drop, pre_ids, mask_rollback,
+    recompute_token_num, accept_tokens, accept_num, base_model_seq_lens_this_time,
+    base_model_seq_lens_encoder, base_model_seq_lens_decoder, base_model_step_idx, base_model_stop_flags,
+    base_model_is_block_step, base_model_draft_tokens, num_model_step, truncate_first_token,
+    splitwise_prefill, kvcache_scheduler_v1)`. A running slot falls back by its own count.
         mask_rollback: int32 [>=B], written in place. Grows by that count.
         recompute_token_num: int32 [>=B], written in place. The count. It becomes `num_model_step - 1`.
 
-    Also takes `(draft_tokens, input_ids, stop_flags, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder,
-    step_idx, not_need_stop, pre_ids, accept_tokens, accept_num, target_model_seq_lens_encoder,
-    target_model_seq_lens_decoder, target_model_step_idx, target_model_stop_flags, max_dec_len,
-    target_model_draft_tokens, num_model_step, is_splitwise_prefill)`. A decoding slot always restarts from
-    the target's values less `accept_num`. A prefill always truncates, and gets the target's step less 1. An
-    emptied slot gets step 0.
+    The form `from_target` takes `(draft_tokens, input_ids, stop_flags, seq_lens_this_time, seq_lens_encoder,
+    seq_lens_decoder, step_idx, not_need_stop, pre_ids, accept_tokens, accept_num,
+    target_model_seq_lens_encoder, target_model_seq_lens_decoder, target_model_step_idx,
+    target_model_stop_flags, max_dec_len, target_model_draft_tokens, num_model_step, is_splitwise_prefill)`. A
+    decoding slot always restarts from the target's values less `accept_num`. A prefill always truncates, and
+    gets the target's step less 1. An emptied slot gets step 0.
         target_model_seq_lens_encoder: any tensor. Not read.
         target_model_seq_lens_decoder: int32 [>=B].
         target_model_step_idx: int64 [>=B].
@@ -284,16 +340,58 @@ def draft_model_update(*arguments: Any, **keywords: Any) -> Any:
         max_seq_len: int.
         substep: int.
 
-    Also takes `(inter_next_tokens, draft_tokens, pre_ids, seq_lens_this_time, seq_lens_encoder,
-    seq_lens_decoder, step_idx, cu_seqlens_q_output, stop_flags, not_need_stop, max_dec_len, end_ids,
-    base_model_draft_tokens, max_seq_len, substep)` with the upstream version "later". Each slot that feeds
-    tokens has one sample, in slot order, and the others are untouched. No token stops a slot. One step from
-    `max_dec_len`, a decoding slot guesses -1 and does not advance, and a prefilling one makes no guess. The
-    flag is false only if every slot feeds tokens and is stopped.
+    The form `never_stops` takes `(inter_next_tokens, draft_tokens, pre_ids, seq_lens_this_time,
+    seq_lens_encoder, seq_lens_decoder, step_idx, cu_seqlens_q_output, stop_flags, not_need_stop, max_dec_len,
+    end_ids, base_model_draft_tokens, max_seq_len, substep)` with the upstream version "later" or as its
+    release has it. Each slot that feeds tokens has one sample, in slot order, and the others are untouched.
+    No token stops a slot. One step from `max_dec_len`, a decoding slot guesses -1 and does not advance, and a
+    prefilling one makes no guess. The flag is false only if every slot feeds tokens and is stopped.
         cu_seqlens_q_output: any tensor. Not read.
         end_ids: any tensor. Not read.
+
+    The form `first_rows` takes `(inter_next_tokens, draft_tokens, pre_ids, seq_lens_this_time,
+    seq_lens_encoder, seq_lens_decoder, step_idx, cu_seqlens_q_output, stop_flags, not_need_stop, max_dec_len,
+    end_ids, base_model_draft_tokens, max_seq_len, substep)` with the upstream version "2.5". Each slot's
+    first row is given as it is.
+        cu_seqlens_q_output: int32 [>=B]. Each slot's first row.
     """
     return call_form("draft_model_update", arguments, keywords)
+
+
+@op
+def eagle_gather_hidden_states(
+    input: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_encoder: Tensor,
+    batch_id_per_token_output: Tensor,
+    cu_seqlens_q_output: Tensor,
+    real_output_token_num: Tensor,
+) -> list[Tensor]:
+    """Pack the last hidden state of each slot that feeds tokens, without waiting for the GPU.
+
+    Slots own consecutive rows of `input`, `seq_lens_this_time` each. The rows past the count are zeros, and
+    so is a row that `input` lacks.
+
+    Args:
+        input: float32, float16 or bfloat16 [T, H].
+        cu_seqlens_q: any tensor. Not read.
+        seq_lens_this_time: int32 [B].
+        seq_lens_decoder: any tensor. Not read.
+        seq_lens_encoder: any tensor. Not read.
+        batch_id_per_token_output: any tensor. Not read.
+        cu_seqlens_q_output: any tensor. Not read.
+        real_output_token_num: any tensor. Not read.
+
+    Returns:
+        out: float32, float16 or bfloat16 [B, H].
+        output_token_num: int32 [1]. The slots that feed tokens.
+    """
+    return entry_points().eagle_gather_hidden_states(
+        input, cu_seqlens_q, seq_lens_this_time, seq_lens_decoder, seq_lens_encoder,
+        batch_id_per_token_output, cu_seqlens_q_output, real_output_token_num,
+    )
 
 
 @op
@@ -322,15 +420,15 @@ def eagle_get_hidden_states(
         seq_lens_decoder: any tensor. Not read.
         stop_flags: any tensor. Not read.
         accept_nums: int32 [>=B].
-        base_model_seq_lens_this_time: int32 [>=B].
+        base_model_seq_lens_this_time: int32 [N]. Slots past its end count as 0.
         base_model_seq_lens_encoder: any tensor. Not read.
         actual_draft_token_num: int. Not read.
 
     Returns:
         out: float16 or bfloat16 [M, H].
 
-    Also takes the same arguments with the upstream version "later". It never waits for the GPU, and also
-    returns how many rows it wrote.
+    The form `padded` takes the same arguments with the upstream version "later" or as its release has it. It
+    never waits for the GPU, and also returns how many rows it wrote.
         out: float16 or bfloat16 [T, H]. Rows from `output_token_num` on are uninitialised.
         output_token_num: int32 [1].
     """
@@ -362,8 +460,8 @@ def eagle_get_self_hidden_states(
     Returns:
         out: float16 or bfloat16 [M, H].
 
-    Also takes the same arguments with the upstream version "later". It never waits for the GPU, and also
-    returns how many rows it wrote.
+    The form `padded` takes the same arguments with the upstream version "later" or as its release has it. It
+    never waits for the GPU, and also returns how many rows it wrote.
         out: float16 or bfloat16 [T, H]. Rows from `output_token_num` on are uninitialised.
         output_token_num: int32 [1].
     """
@@ -372,7 +470,7 @@ def eagle_get_self_hidden_states(
     ), {})
 
 
-@op
+@overload
 def hybrid_mtp_ngram(
     input_ids: Tensor,
     input_ids_len: Tensor,
@@ -387,6 +485,30 @@ def hybrid_mtp_ngram(
     min_ngram_size: int,
     max_draft_tokens: int,
 ) -> list[Tensor]:
+    ...
+@overload
+def hybrid_mtp_ngram(
+    token_ids_all: Tensor,
+    prompt_lens: Tensor,
+    pre_ids: Tensor,
+    step_idx: Tensor,
+    draft_token_num: Tensor,
+    draft_tokens: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_decoder: Tensor,
+    max_dec_len: Tensor,
+    max_ngram_size: int,
+    min_ngram_size: int,
+    max_draft_tokens: int,
+    pad_to_max: bool,
+) -> list[Tensor]:
+    ...
+@op
+@shown_as("""
+    input_ids input_ids_len pre_ids step_idx draft_token_num draft_tokens seq_lens_this_time seq_lens_decoder
+    max_dec_len max_ngram_size min_ngram_size max_draft_tokens
+""")
+def hybrid_mtp_ngram(*arguments: Any, **keywords: Any) -> Any:
     """Append the guesses of `ngram_match`'s lookup to those of the draft model.
 
     A slot that feeds tokens grows to at most `max_draft_tokens + 1`. The budget is SPEC_TOKENUM_THRESHOLD
@@ -407,13 +529,17 @@ def hybrid_mtp_ngram(
         min_ngram_size: int.
         max_draft_tokens: int.
 
-    Also takes the same arguments with the upstream version "later". Only later slots that feed tokens reserve
-    one, and all the room is used.
+    The form `later_budget` takes the same arguments with the upstream version "later" or as its release has
+    it. Only later slots that feed tokens reserve one, and all the room is used.
+
+    The form `padded` takes `(token_ids_all, prompt_lens, pre_ids, step_idx, draft_token_num, draft_tokens,
+    seq_lens_this_time, seq_lens_decoder, max_dec_len, max_ngram_size, min_ngram_size, max_draft_tokens,
+    pad_to_max)`. It has that budget too, and the drafts can be padded.
+        token_ids_all: int64 [>=B, L]. It starts with the prompt.
+        prompt_lens: int64 [>=B].
+        pad_to_max: bool. A decoding slot feeds D tokens, by repeating its last one.
     """
-    return call_form("hybrid_mtp_ngram", (
-        input_ids, input_ids_len, pre_ids, step_idx, draft_token_num, draft_tokens, seq_lens_this_time,
-        seq_lens_decoder, max_dec_len, max_ngram_size, min_ngram_size, max_draft_tokens,
-    ), {})
+    return call_form("hybrid_mtp_ngram", arguments, keywords)
 
 
 @op
@@ -461,6 +587,31 @@ def mtp_step_paddle(
     )
 
 
+@op
+def naive_update_model_status(
+    accept_tokens: Tensor,
+    accept_num: Tensor,
+    seq_lens_this_time: Tensor,
+    next_tokens: Tensor,
+    cu_seqlens_q_output: Tensor,
+) -> None:
+    """Accept each slot's sample, in a speculative step that has no guesses.
+
+    A slot that feeds tokens gets the sample of its last row, and both its lengths become 1. Those of any
+    other slot below B become 0.
+
+    Args:
+        accept_tokens: int64 [>=B, >=1], written in place. Column 0 gets the token.
+        accept_num: int32 [>=B], written in place.
+        seq_lens_this_time: int32 [B], written in place.
+        next_tokens: int64 [R]. One for each row.
+        cu_seqlens_q_output: int32 [>=B+1]. The running sum of rows, from 0.
+    """
+    return entry_points().naive_update_model_status(
+        accept_tokens, accept_num, seq_lens_this_time, next_tokens, cu_seqlens_q_output,
+    )
+
+
 @overload
 def ngram_match(
     input_ids: Tensor,
@@ -494,6 +645,37 @@ def ngram_match(
     max_draft_tokens: int,
 ) -> None:
     ...
+@overload
+def ngram_match(
+    token_ids_all: Tensor,
+    prompt_lens: Tensor,
+    step_idx: Tensor,
+    draft_token_num: Tensor,
+    draft_tokens: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    max_dec_len: Tensor,
+    max_ngram_size: int,
+    max_draft_tokens: int,
+) -> None:
+    ...
+@overload
+def ngram_match(
+    token_ids_all: Tensor,
+    prompt_lens: Tensor,
+    step_idx: Tensor,
+    draft_token_num: Tensor,
+    draft_tokens: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    max_dec_len: Tensor,
+    max_ngram_size: int,
+    max_draft_tokens: int,
+    pad_to_max: bool,
+) -> None:
+    ...
 @op
 @shown_as("""
     input_ids input_ids_len pre_ids step_idx draft_token_num draft_tokens seq_lens_this_time seq_lens_encoder
@@ -524,12 +706,26 @@ def ngram_match(*arguments: Any, **keywords: Any) -> Any:
         max_ngram_size: int.
         max_draft_tokens: int. Not read.
 
-    Also takes `(input_ids, input_ids_len, token_ids_all, prompt_lens, step_idx, draft_token_num,
-    draft_tokens, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len, max_ngram_size,
-    max_draft_tokens)`. The history starts after the prompt. Only later slots reserve a token, and all the
-    room is used.
+    The form `token_ids_all` takes `(input_ids, input_ids_len, token_ids_all, prompt_lens, step_idx,
+    draft_token_num, draft_tokens, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len,
+    max_ngram_size, max_draft_tokens)`. The history starts after the prompt. Only later slots reserve a token,
+    and all the room is used.
         token_ids_all: int64 [>=B, P]. The prompt, then the history.
         prompt_lens: int64 [>=B].
+
+    The form `one_buffer` takes `(token_ids_all, prompt_lens, step_idx, draft_token_num, draft_tokens,
+    seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len, max_ngram_size, max_draft_tokens)`.
+    In addition, the prompt is read from `token_ids_all`, whose column `prompt_lens + step_idx - 1` is the
+    newest token.
+        token_ids_all: int64 [>=B, P]. The prompt, then the history.
+        prompt_lens: int64 [>=B].
+
+    The form `padded` takes `(token_ids_all, prompt_lens, step_idx, draft_token_num, draft_tokens,
+    seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len, max_ngram_size, max_draft_tokens,
+    pad_to_max)`. In addition, the drafts can be padded.
+        token_ids_all: int64 [>=B, P]. The prompt, then the history.
+        prompt_lens: int64 [>=B].
+        pad_to_max: bool. A decoding slot feeds D tokens, by repeating its last one.
     """
     return call_form("ngram_match", arguments, keywords)
 
@@ -547,6 +743,40 @@ def speculate_clear_accept_nums(
     """
     return entry_points().speculate_clear_accept_nums(
         accept_num, seq_lens_decoder,
+    )
+
+
+@op
+def speculate_get_accept_tokens_and_logits(
+    token_ids: Tensor,
+    target_logits: Tensor,
+    logits: Tensor,
+    cu_batch_token_offset: Tensor,
+    cu_seqlens_q_output: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    accept_num: Tensor,
+    accept_tokens: Tensor,
+) -> None:
+    """Pack each slot's accepted tokens and their rows of logits, without waiting for the GPU.
+
+    A count is limited to D. Tokens and rows that fall outside a tensor are skipped.
+
+    Args:
+        token_ids: int64 [M], written in place.
+        target_logits: float32 [N, V], written in place.
+        logits: float32 [R, V].
+        cu_batch_token_offset: int32 [>=B+1], written in place. Becomes the running sum of `accept_num`, from
+            0.
+        cu_seqlens_q_output: int32 [>=B]. Each slot's first row.
+        seq_lens_this_time: int32 [B]. Gives B; not read.
+        seq_lens_encoder: any tensor. Not read.
+        accept_num: int32 [>=B].
+        accept_tokens: int64 [>=B, D].
+    """
+    return entry_points().speculate_get_accept_tokens_and_logits(
+        token_ids, target_logits, logits, cu_batch_token_offset, cu_seqlens_q_output, seq_lens_this_time,
+        seq_lens_encoder, accept_num, accept_tokens,
     )
 
 
@@ -650,7 +880,7 @@ def speculate_get_output_padding_offset(
         output_padding_offset: int32 [R]. Row r belongs to slot `(r + offset[r]) // max_seq_len`.
         output_cum_offsets: int32 [B]. Slot b's first row is `b * max_seq_len - offset[b]`.
 
-    Also takes the same arguments. The count may be int32.
+    The form `int32_count` takes the same arguments. The count may be int32.
         out_token_num: int32 [1], on the CPU or GPU. R. Reading it from a GPU waits for the stream.
     """
     return call_form("speculate_get_output_padding_offset", (
@@ -703,8 +933,8 @@ def speculate_get_padding_offset(*arguments: Any, **keywords: Any) -> Any:
         cu_seqlens_q: int32 [B+1]. Where each slot starts.
         cu_seqlens_k: int32 [B+1]. The same, in a buffer of its own.
 
-    Also takes `(input_ids, draft_tokens, cum_offsets, seq_len, seq_lens_encoder, token_num)`. It never waits
-    for the GPU.
+    The form `sync_free` takes `(input_ids, draft_tokens, cum_offsets, seq_len, seq_lens_encoder, token_num)`.
+    It never waits for the GPU.
         token_num: int T.
     """
     return call_form("speculate_get_padding_offset", arguments, keywords)
@@ -792,6 +1022,49 @@ def speculate_insert_first_token(
     )
 
 
+@op
+def speculate_limit_thinking_content_length(
+    next_tokens: Tensor,
+    max_think_lens: Tensor,
+    max_reply_lens: Tensor,
+    step_idx: Tensor,
+    limit_status: Tensor,
+    accept_num: Tensor,
+    stop_flags: Tensor,
+    eos_token_ids: Tensor,
+    inject_token_ids: Tensor,
+    think_end_id: int,
+    splitwise_role_is_decode: bool,
+) -> None:
+    """`limit_thinking_content_length` for each slot's run of accepted tokens.
+
+    Token j of n is at step `step_idx - n + j`. The first token that is replaced ends the run, and the number
+    dropped is subtracted from `accept_num` and `step_idx`.
+
+    Args:
+        next_tokens: int64 [B, D], written in place. `accept_tokens`.
+        max_think_lens: int32 [>=B]. Negative for no limit.
+        max_reply_lens: int32 [>=B], written in place. Negative for no limit. It grows by 2 if the model ends
+            its own thinking.
+        step_idx: int64 [>=B], written in place.
+        limit_status: int32 [>=B], written in place. 0 thinking, 1 to I injecting, I + 1 done, and I + 2 + c
+            after c tokens of the reply.
+        accept_num: int32 [>=B], written in place.
+        stop_flags: bool [>=B].
+        eos_token_ids: int64 [E].
+        inject_token_ids: int64 [I].
+        think_end_id: int.
+        splitwise_role_is_decode: bool. A thinking limit of 0 starts at the second injected token.
+
+    The form `before_update` takes the same arguments with the upstream version "later" or as its release has
+    it. Token j is at step `step_idx + j`, and `step_idx` is only read.
+    """
+    return call_form("speculate_limit_thinking_content_length", (
+        next_tokens, max_think_lens, max_reply_lens, step_idx, limit_status, accept_num, stop_flags,
+        eos_token_ids, inject_token_ids, think_end_id, splitwise_role_is_decode,
+    ), {})
+
+
 @overload
 def speculate_limit_thinking_content_length_v1(
     next_tokens: Tensor,
@@ -851,11 +1124,11 @@ def speculate_limit_thinking_content_length_v1(*arguments: Any, **keywords: Any)
         eos_token_ids: int64 [E].
         think_end_id: int.
 
-    Also takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num, seq_lens_decoder,
-    think_end_id)`. End tokens pass through.
+    The form `no_end_tokens` takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num,
+    seq_lens_decoder, think_end_id)`. End tokens pass through.
 
-    Also takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num, stop_flags,
-    eos_token_ids, think_end_id)`. The other results are the same.
+    The form `no_decoder` takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num,
+    stop_flags, eos_token_ids, think_end_id)`. The other results are the same.
     """
     return call_form("speculate_limit_thinking_content_length_v1", arguments, keywords)
 
@@ -918,11 +1191,11 @@ def speculate_limit_thinking_content_length_v2(*arguments: Any, **keywords: Any)
         think_end_id: int.
         line_break_id: int.
 
-    Also takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num, seq_lens_decoder,
-    think_end_id, line_break_id)`. The results are the same.
+    The form `no_stop_flags` takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num,
+    seq_lens_decoder, think_end_id, line_break_id)`. The results are the same.
 
-    Also takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num, stop_flags,
-    think_end_id, line_break_id)`. The other results are the same.
+    The form `no_decoder` takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num,
+    stop_flags, think_end_id, line_break_id)`. The other results are the same.
     """
     return call_form("speculate_limit_thinking_content_length_v2", arguments, keywords)
 
@@ -938,8 +1211,8 @@ def speculate_pre_process(
 ) -> list[Tensor]:
     """Pack a speculative step's tokens and lay out its rows of logits, without waiting for the GPU.
 
-    T may exceed the sum of `seq_len`, as in a graph that is padded to B * D tokens. Positions and rows that
-    no slot covers hold 0.
+    T may exceed the sum of `seq_len`, as in a graph that is padded to B * D tokens. Positions that no slot
+    covers hold token 0 and slot -1, and such rows hold 0.
 
     Args:
         cpu_token_num: int T.
@@ -1017,11 +1290,12 @@ def speculate_save_output(*arguments: Any, **keywords: Any) -> Any:
         save_each_rank: bool. Without it, ranks above 0 do nothing.
         skip_prefill: bool. A slot with more of its prompt to come reports no tokens.
 
-    Also takes `(accept_tokens, accept_num, not_need_stop, rank_id, save_each_rank)`. Every slot reports its
-    tokens.
+    The form `no_chunks` takes `(accept_tokens, accept_num, not_need_stop, rank_id, save_each_rank)`. Every
+    slot reports its tokens.
 
-    Also takes `(accept_tokens, accept_num, not_need_stop, seq_lens_decoder, prompt_lens, preempted_idx,
-    rank_id, save_each_rank, skip_prefill)`. A slot whose `preempted_idx` is 1 reports the count -9.
+    The form `preempted` takes `(accept_tokens, accept_num, not_need_stop, seq_lens_decoder, prompt_lens,
+    preempted_idx, rank_id, save_each_rank, skip_prefill)`. A slot whose `preempted_idx` is 1 reports the
+    count -9.
         preempted_idx: int32 [>=B], on the CPU or GPU.
     """
     return call_form("speculate_save_output", arguments, keywords)
@@ -1083,12 +1357,12 @@ def speculate_save_output_dynamic(*arguments: Any, **keywords: Any) -> Any:
         save_each_rank: bool. Without it, ranks above 0 do nothing.
         skip_prefill: bool. A slot with more of its prompt to come reports no tokens.
 
-    Also takes `(accept_tokens, accept_num, not_need_stop, rank_id, msg_queue_id, save_each_rank)`. Every slot
-    reports its tokens.
+    The form `no_chunks` takes `(accept_tokens, accept_num, not_need_stop, rank_id, msg_queue_id,
+    save_each_rank)`. Every slot reports its tokens.
 
-    Also takes `(accept_tokens, accept_num, not_need_stop, seq_lens_decoder, prompt_lens, preempted_idx,
-    rank_id, msg_queue_id, save_each_rank, skip_prefill)`. A slot whose `preempted_idx` is 1 reports the count
-    -9.
+    The form `preempted` takes `(accept_tokens, accept_num, not_need_stop, seq_lens_decoder, prompt_lens,
+    preempted_idx, rank_id, msg_queue_id, save_each_rank, skip_prefill)`. A slot whose `preempted_idx` is 1
+    reports the count -9.
         preempted_idx: int32 [>=B], on the CPU or GPU.
     """
     return call_form("speculate_save_output_dynamic", arguments, keywords)
@@ -1188,14 +1462,14 @@ def speculate_schedule_cache(*arguments: Any, **keywords: Any) -> Any:
         block_size: int.
         max_draft_tokens: int.
 
-    Also takes `(draft_tokens, block_tables, stop_flags, seq_lens_this_time, seq_lens_decoder,
+    The form `no_chunks` takes `(draft_tokens, block_tables, stop_flags, seq_lens_this_time, seq_lens_decoder,
     step_seq_lens_decoder, step_draft_tokens, step_seq_lens_this_time, accept_num, accept_tokens,
     is_block_step, not_need_stop, stop_nums, block_size, max_draft_tokens)`. It only parks.
 
-    Also takes `(draft_tokens, block_tables, stop_flags, prompt_lens, seq_lens_this_time, seq_lens_encoder,
-    seq_lens_decoder, step_seq_lens_decoder, step_draft_tokens, step_seq_lens_this_time, accept_num,
-    accept_tokens, is_block_step, not_need_stop, block_size, max_draft_tokens)`. The threshold is the length
-    of `stop_flags`.
+    The form `no_stop_nums` takes `(draft_tokens, block_tables, stop_flags, prompt_lens, seq_lens_this_time,
+    seq_lens_encoder, seq_lens_decoder, step_seq_lens_decoder, step_draft_tokens, step_seq_lens_this_time,
+    accept_num, accept_tokens, is_block_step, not_need_stop, block_size, max_draft_tokens)`. The threshold is
+    the length of `stop_flags`.
     """
     return call_form("speculate_schedule_cache", arguments, keywords)
 
@@ -1227,6 +1501,21 @@ def speculate_set_stop_value_multi_seqs(
     min_tokens: Tensor,
 ) -> None:
     ...
+@overload
+def speculate_set_stop_value_multi_seqs(
+    accept_tokens: Tensor,
+    accept_num: Tensor,
+    token_ids_all: Tensor,
+    prompt_lens: Tensor,
+    step_idx: Tensor,
+    stop_flags: Tensor,
+    seq_lens: Tensor,
+    stop_seqs: Tensor,
+    stop_seqs_len: Tensor,
+    end_ids: Tensor,
+    min_tokens: Tensor,
+) -> None:
+    ...
 @op
 @shown_as("""
     accept_tokens accept_num pre_ids step_idx stop_flags seq_lens stop_seqs stop_seqs_len end_ids
@@ -1248,8 +1537,17 @@ def speculate_set_stop_value_multi_seqs(*arguments: Any, **keywords: Any) -> Any
         stop_seqs_len: int32 [M?, Q]. A length outside 1 to K never matches.
         end_ids: int64 [>=1].
 
-    Also takes `(accept_tokens, accept_num, pre_ids, step_idx, stop_flags, seq_lens, stop_seqs, stop_seqs_len,
-    end_ids, min_tokens)`. A slot with `step_idx < min_tokens` is skipped.
+    The form `min_tokens` takes `(accept_tokens, accept_num, pre_ids, step_idx, stop_flags, seq_lens,
+    stop_seqs, stop_seqs_len, end_ids, min_tokens)`. A slot with `step_idx < min_tokens` is skipped.
+        min_tokens: int64 [>=B].
+
+    The form `token_ids_all` takes `(accept_tokens, accept_num, token_ids_all, prompt_lens, step_idx,
+    stop_flags, seq_lens, stop_seqs, stop_seqs_len, end_ids, min_tokens)`. The history is the `step_idx`
+    entries after the prompt, and the run is not counted yet. A slot with `step_idx + accept_num < min_tokens`
+    is skipped. The stop flag is left to `unified_update_model_status`.
+        token_ids_all: int64 [>=B, P]. The prompt, then the output.
+        prompt_lens: int64 [>=B].
+        step_idx: int64 [>=B]. Without the run.
         min_tokens: int64 [>=B].
     """
     return call_form("speculate_set_stop_value_multi_seqs", arguments, keywords)
@@ -1300,8 +1598,9 @@ def speculate_set_value_by_flags_and_idx(*arguments: Any, **keywords: Any) -> An
         seq_lens_decoder: int32 [>=B], written in place.
         step_idx: int64 [>=B].
 
-    Also takes `(token_ids_all, prompt_lens, accept_tokens, accept_num, stop_flags, seq_lens_this_time,
-    seq_lens_encoder, seq_lens_decoder, step_idx)`. The columns move right by the prompt's length.
+    The form `token_ids_all` takes `(token_ids_all, prompt_lens, accept_tokens, accept_num, stop_flags,
+    seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_idx)`. The columns move right by the prompt's
+    length.
         token_ids_all: int64 [>=B, P], written in place. The prompt, then the output.
         prompt_lens: int64 [>=B].
     """
@@ -1381,17 +1680,18 @@ def speculate_update(*arguments: Any, **keywords: Any) -> Any:
         stop_nums: int64 [1].
         mask_rollback: int32 [>=B], written in place. Becomes a running slot's refused guesses.
 
-    Also takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop, draft_tokens, actual_draft_token_nums,
-    accept_tokens, accept_num, stop_flags, seq_lens_this_time, is_block_step, stop_nums)`. The other results
-    are the same.
+    The form `no_rollback` takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop, draft_tokens,
+    actual_draft_token_nums, accept_tokens, accept_num, stop_flags, seq_lens_this_time, is_block_step,
+    stop_nums)`. The other results are the same.
 
-    Also takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop, draft_tokens, actual_draft_token_nums,
-    accept_tokens, accept_num, stop_flags, seq_lens_this_time, is_block_step, stop_nums)` with the upstream
-    version "earlier". A stopped slot's `seq_lens_decoder` becomes 0, for `speculate_clear_accept_nums`.
+    The form `empties_stopped` takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop, draft_tokens,
+    actual_draft_token_nums, accept_tokens, accept_num, stop_flags, seq_lens_this_time, is_block_step,
+    stop_nums)` with the upstream version "earlier". A stopped slot's `seq_lens_decoder` becomes 0, for
+    `speculate_clear_accept_nums`.
 
-    Also takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop, draft_tokens, actual_draft_token_nums,
-    accept_tokens, accept_num, stop_flags, seq_lens_this_time, is_block_step, mask_rollback)`. The threshold
-    is the length of `stop_flags`.
+    The form `no_stop_nums` takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop, draft_tokens,
+    actual_draft_token_nums, accept_tokens, accept_num, stop_flags, seq_lens_this_time, is_block_step,
+    mask_rollback)`. The threshold is the length of `stop_flags`.
     """
     return call_form("speculate_update", arguments, keywords)
 
@@ -1427,8 +1727,8 @@ def speculate_update_v3(
         is_block_step: bool [>=B].
         stop_nums: int64 [1].
 
-    Also takes the same arguments with the upstream version "earlier". A stopped slot's `seq_lens_decoder`
-    becomes 0, for `speculate_clear_accept_nums`.
+    The form `empties_stopped` takes the same arguments with the upstream version "earlier". A stopped slot's
+    `seq_lens_decoder` becomes 0, for `speculate_clear_accept_nums`.
     """
     return call_form("speculate_update_v3", (
         seq_lens_encoder, seq_lens_decoder, not_need_stop, draft_tokens, actual_draft_token_nums,
@@ -1615,28 +1915,29 @@ def speculate_verify(*arguments: Any, **keywords: Any) -> Any:
         benchmark_mode: bool. Refuses every guess.
         accept_all_drafts: bool.
 
-    Also takes `(accept_tokens, accept_num, step_idx, stop_flags, seq_lens_encoder, seq_lens_decoder,
-    draft_tokens, seq_lens_this_time, verify_tokens, verify_scores, max_dec_len, end_tokens, is_block_step,
-    output_cum_offsets, actual_candidate_len, actual_draft_token_nums, topp, max_seq_len, verify_window,
-    enable_topp, benchmark_mode, accept_all_drafts)`. There is no target sampling.
-
-    Also takes `(accept_tokens, accept_num, step_idx, stop_flags, seq_lens_encoder, seq_lens_decoder,
-    draft_tokens, seq_lens_this_time, verify_tokens, verify_scores, max_dec_len, end_tokens, is_block_step,
-    output_cum_offsets, actual_candidate_len, actual_draft_token_nums, topp, max_seq_len, verify_window,
-    enable_topp, benchmark_mode)`. There is no target sampling.
-
-    Also takes `(sampled_token_ids, accept_tokens, accept_num, step_idx, stop_flags, seq_lens_encoder,
+    The form `no_samples` takes `(accept_tokens, accept_num, step_idx, stop_flags, seq_lens_encoder,
     seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens, verify_scores, max_dec_len, end_tokens,
-    is_block_step, output_cum_offsets, actual_candidate_len, actual_draft_token_nums, topp, reasoning_status,
-    max_seq_len, verify_window, enable_topp, benchmark_mode, accept_all_drafts)`. A slot can refuse all its
-    guesses.
+    is_block_step, output_cum_offsets, actual_candidate_len, actual_draft_token_nums, topp, max_seq_len,
+    verify_window, enable_topp, benchmark_mode, accept_all_drafts)`. There is no target sampling.
+
+    The form `no_accept_all` takes `(accept_tokens, accept_num, step_idx, stop_flags, seq_lens_encoder,
+    seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens, verify_scores, max_dec_len, end_tokens,
+    is_block_step, output_cum_offsets, actual_candidate_len, actual_draft_token_nums, topp, max_seq_len,
+    verify_window, enable_topp, benchmark_mode)`. There is no target sampling.
+
+    The form `reasoning` takes `(sampled_token_ids, accept_tokens, accept_num, step_idx, stop_flags,
+    seq_lens_encoder, seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens, verify_scores,
+    max_dec_len, end_tokens, is_block_step, output_cum_offsets, actual_candidate_len, actual_draft_token_nums,
+    topp, reasoning_status, max_seq_len, verify_window, enable_topp, benchmark_mode, accept_all_drafts)`. A
+    slot can refuse all its guesses.
         reasoning_status: int32 [>=B]. 1 refuses all of the slot's guesses.
 
-    Also takes `(sampled_token_ids, accept_tokens, accept_num, step_idx, stop_flags, seq_lens_encoder,
-    seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens, verify_scores, max_dec_len, end_tokens,
-    is_block_step, cu_seqlens_q_output, actual_candidate_len, actual_draft_token_nums, topp, reasoning_status,
-    max_seq_len, verify_window, enable_topp, benchmark_mode, accept_all_drafts)` with the upstream version
-    "later". In addition, each slot's first row is given as it is.
+    The form `first_rows` takes `(sampled_token_ids, accept_tokens, accept_num, step_idx, stop_flags,
+    seq_lens_encoder, seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens, verify_scores,
+    max_dec_len, end_tokens, is_block_step, cu_seqlens_q_output, actual_candidate_len,
+    actual_draft_token_nums, topp, reasoning_status, max_seq_len, verify_window, enable_topp, benchmark_mode,
+    accept_all_drafts)` with the upstream version "later" or as its release has it. In addition, each slot's
+    first row is given as it is.
         cu_seqlens_q_output: int32 [>=B]. Each slot's first row.
         reasoning_status: int32 [>=B]. 1 refuses all of the slot's guesses.
     """
@@ -1685,8 +1986,8 @@ def top_p_candidates(*arguments: Any, **keywords: Any) -> Any:
         verify_tokens: int64 [R, K].
         actual_candidate_lens: int32 [R].
 
-    Also takes `(probs, top_p, batch_id_per_token_output, candidates_len, max_seq_len)` with the upstream
-    version "later". Each row names its slot.
+    The form `slot_ids` takes `(probs, top_p, batch_id_per_token_output, candidates_len, max_seq_len)` with
+    the upstream version "later" or as its release has it. Each row names its slot.
         batch_id_per_token_output: int32 [>=R]. Clamped to the S slots.
         max_seq_len: int. Not read.
     """

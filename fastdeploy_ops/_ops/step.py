@@ -98,10 +98,10 @@ def get_padding_offset(*arguments: Any, **keywords: Any) -> Any:
         cu_seqlens_q: int32 [B+1]. The running sum of `seq_len`, from 0.
         cu_seqlens_k: int32 [B+1]. The same, in a buffer of its own.
 
-    Also takes `(input_ids, token_num, seq_len)`. The results are the same.
+    The form `no_cum_offsets` takes `(input_ids, token_num, seq_len)`. The results are the same.
 
-    Also takes `(input_ids, seq_len, draft_tokens, seq_lens_encoder, cpu_token_num)`. It never waits for the
-    GPU.
+    The form `sync_free` takes `(input_ids, seq_len, draft_tokens, seq_lens_encoder, cpu_token_num)`. It never
+    waits for the GPU. Positions past the sum of the lengths hold token 2 and slot -1.
         draft_tokens: int64 [>=B, D], or None. The tokens of slots that are not prefilling.
         seq_lens_encoder: int32 [>=B], or None.
         cpu_token_num: int T.
@@ -144,13 +144,53 @@ def get_position_ids_and_mask_encoder_batch(*arguments: Any, **keywords: Any) ->
         position_ids: int32 [T], written in place.
         mask_encoder_batch: int32 [N], written in place.
 
-    Also takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids)`. The positions are the
-    same.
+    The form `no_mask` takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids)`. The
+    positions are the same.
 
-    Also takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids)` with the upstream
-    version "later". A prefilling slot contributes only the positions after its cached tokens.
+    The form `after_cache` takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids)` with
+    the upstream version "later" or as its release has it. A prefilling slot contributes only the positions
+    after its cached tokens.
     """
     return call_form("get_position_ids_and_mask_encoder_batch", arguments, keywords)
+
+
+@op
+def limit_thinking_content_length(
+    next_tokens: Tensor,
+    max_think_lens: Tensor,
+    max_reply_lens: Tensor,
+    step_idx: Tensor,
+    limit_status: Tensor,
+    stop_flags: Tensor,
+    eos_token_ids: Tensor,
+    inject_token_ids: Tensor,
+    think_end_id: int,
+    splitwise_role_is_decode: bool,
+) -> None:
+    """End a slot's thinking with `inject_token_ids`, and its reply with an end token, at their limits.
+
+    The injection replaces one sample in each step. It starts at the step that equals `max_think_lens`, at
+    once if that is 0, or at an end token that is sampled while thinking. After `max_reply_lens` more tokens,
+    each sample becomes `eos_token_ids[0]`. A slot that is stopped, or has neither limit, is untouched.
+
+    Args:
+        next_tokens: int64 [B], written in place. This step's samples.
+        max_think_lens: int32 [>=B]. Negative for no limit.
+        max_reply_lens: int32 [>=B], written in place. Negative for no limit. It grows by 2 if the model ends
+            its own thinking.
+        step_idx: int64 [>=B]. Before this step's increment.
+        limit_status: int32 [>=B], written in place. 0 thinking, 1 to I injecting, I + 1 done, and I + 2 + c
+            after c tokens of the reply.
+        stop_flags: bool [>=B].
+        eos_token_ids: int64 [E].
+        inject_token_ids: int64 [I].
+        think_end_id: int.
+        splitwise_role_is_decode: bool. A thinking limit of 0 starts at the second injected token.
+    """
+    return entry_points().limit_thinking_content_length(
+        next_tokens, max_think_lens, max_reply_lens, step_idx, limit_status, stop_flags, eos_token_ids,
+        inject_token_ids, think_end_id, splitwise_role_is_decode,
+    )
 
 
 @overload
@@ -193,8 +233,8 @@ def limit_thinking_content_length_v1(*arguments: Any, **keywords: Any) -> Any:
         eos_token_ids: int64 [E].
         think_end_id: int.
 
-    Also takes `(next_tokens, max_think_lens, step_idx, limit_think_status, think_end_id)`. End tokens pass
-    through.
+    The form `no_end_tokens` takes `(next_tokens, max_think_lens, step_idx, limit_think_status,
+    think_end_id)`. End tokens pass through.
     """
     return call_form("limit_thinking_content_length_v1", arguments, keywords)
 
@@ -239,8 +279,8 @@ def limit_thinking_content_length_v2(*arguments: Any, **keywords: Any) -> Any:
         think_end_id: int.
         line_break_id: int.
 
-    Also takes `(next_tokens, max_think_lens, step_idx, limit_think_status, think_end_id, line_break_id)`. The
-    result is the same.
+    The form `no_stop_flags` takes `(next_tokens, max_think_lens, step_idx, limit_think_status, think_end_id,
+    line_break_id)`. The result is the same.
     """
     return call_form("limit_thinking_content_length_v2", arguments, keywords)
 
@@ -267,6 +307,19 @@ def rebuild_padding(
     seq_lens_encoder: Tensor,
     output_padding_offset: Tensor | None,
     max_input_length: int,
+) -> Tensor:
+    ...
+@overload
+def rebuild_padding(
+    tmp_out: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_len_this_time: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_encoder: Tensor,
+    batch_id_per_token_output: Tensor | None,
+    cu_seqlens_q_output: Tensor | None,
+    first_token_out: Tensor | None,
+    enable_logprob: bool,
 ) -> Tensor:
     ...
 @op
@@ -297,8 +350,14 @@ def rebuild_padding(*arguments: Any, **keywords: Any) -> Any:
     Returns:
         out: float32, float16 or bfloat16 [R, H].
 
-    Also takes `(tmp_out, cu_seqlens_q, seq_len_this_time, seq_lens_decoder, seq_lens_encoder,
-    output_padding_offset, max_input_length)`. The result is the same.
+    The form `no_logprobs` takes `(tmp_out, cu_seqlens_q, seq_len_this_time, seq_lens_decoder,
+    seq_lens_encoder, output_padding_offset, max_input_length)`. The result is the same.
+
+    The form `slot_ids` takes `(tmp_out, cu_seqlens_q, seq_len_this_time, seq_lens_decoder, seq_lens_encoder,
+    batch_id_per_token_output, cu_seqlens_q_output, first_token_out, enable_logprob)`. Each row names its
+    slot, so it never waits for the GPU.
+        batch_id_per_token_output: int32 [N], or None. Each row's slot. It gives R.
+        cu_seqlens_q_output: int32 [>=B], or None. Each slot's first row.
     """
     return call_form("rebuild_padding", arguments, keywords)
 
@@ -356,8 +415,8 @@ def recover_decode_task(*arguments: Any, **keywords: Any) -> Any:
         block_size: int.
         max_draft_tokens: int.
 
-    Also takes `(stop_flags, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_seq_lens_decoder,
-    block_tables, is_block_step, block_size)`. There are no drafts.
+    The form `no_drafts` takes `(stop_flags, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder,
+    step_seq_lens_decoder, block_tables, is_block_step, block_size)`. There are no drafts.
     """
     return call_form("recover_decode_task", arguments, keywords)
 
@@ -427,6 +486,21 @@ def set_stop_value_multi_ends(
     seq_lens: Tensor,
     end_ids: Tensor,
     next_tokens: Tensor,
+    pre_ids: Tensor,
+    step_idx: Tensor,
+    stop_seqs: Tensor,
+    stop_seqs_len: Tensor,
+    min_tokens: Tensor,
+    beam_search: bool,
+) -> None:
+    ...
+@overload
+def set_stop_value_multi_ends(
+    topk_ids: Tensor,
+    stop_flags: Tensor,
+    seq_lens: Tensor,
+    end_ids: Tensor,
+    next_tokens: Tensor,
     token_ids_all: Tensor,
     prompt_lens: Tensor,
     step_idx: Tensor,
@@ -459,9 +533,13 @@ def set_stop_value_multi_ends(*arguments: Any, **keywords: Any) -> Any:
         stop_seqs_len: int32 [>=B, N]. A length outside 1 to K never matches.
         beam_search: bool. End tokens stop nothing.
 
-    Also takes `(topk_ids, stop_flags, seq_lens, end_ids, next_tokens, token_ids_all, prompt_lens, step_idx,
-    stop_seqs, stop_seqs_len, min_tokens, beam_search)`. The history starts after the prompt, and nothing
-    stops a slot before `min_tokens`.
+    The form `min_tokens` takes `(topk_ids, stop_flags, seq_lens, end_ids, next_tokens, pre_ids, step_idx,
+    stop_seqs, stop_seqs_len, min_tokens, beam_search)`. Nothing stops a slot while `step_idx < min_tokens`.
+        min_tokens: int64 [>=B].
+
+    The form `token_ids_all` takes `(topk_ids, stop_flags, seq_lens, end_ids, next_tokens, token_ids_all,
+    prompt_lens, step_idx, stop_seqs, stop_seqs_len, min_tokens, beam_search)`. The history starts after the
+    prompt, and nothing stops a slot before `min_tokens`.
         token_ids_all: int64 [>=B, P]. The prompt, then the output.
         prompt_lens: int64 [>=B].
         min_tokens: int64 [>=B].
@@ -469,7 +547,7 @@ def set_stop_value_multi_ends(*arguments: Any, **keywords: Any) -> Any:
     return call_form("set_stop_value_multi_ends", arguments, keywords)
 
 
-@op
+@overload
 def set_value_by_flags_and_idx(
     pre_ids_all: Tensor,
     input_ids: Tensor,
@@ -479,6 +557,24 @@ def set_value_by_flags_and_idx(
     step_idx: Tensor,
     stop_flags: Tensor,
 ) -> None:
+    ...
+@overload
+def set_value_by_flags_and_idx(
+    token_ids_all: Tensor,
+    input_ids: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    prompt_lens: Tensor,
+    step_idx: Tensor,
+    stop_flags: Tensor,
+) -> None:
+    ...
+@op
+@shown_as("""
+    pre_ids_all input_ids seq_lens_this_time seq_lens_encoder seq_lens_decoder step_idx stop_flags
+""")
+def set_value_by_flags_and_idx(*arguments: Any, **keywords: Any) -> Any:
     """Record the token that each running slot has just fed, in column `step_idx` of its history.
 
     That is the last token of a prefill, and otherwise column 0 of `input_ids`. Nothing is written at step 0
@@ -493,11 +589,21 @@ def set_value_by_flags_and_idx(
         step_idx: int64 [>=B].
         stop_flags: bool [>=B].
 
-    Also takes the same arguments with the upstream version "earlier". Step 0 writes too.
+    The form `step_zero` takes the same arguments with the upstream version "earlier". Step 0 writes too.
+
+    The form `token_ids_all` takes `(token_ids_all, input_ids, seq_lens_this_time, seq_lens_encoder,
+    seq_lens_decoder, prompt_lens, step_idx, stop_flags)`. The column is `prompt_lens + step_idx`, which
+    leaves a hole after the prompt.
+        token_ids_all: int64 [>=B, P], written in place. The prompt, then the output.
+        prompt_lens: int64 [>=B].
+
+    The form `no_hole` takes `(token_ids_all, input_ids, seq_lens_this_time, seq_lens_encoder,
+    seq_lens_decoder, prompt_lens, step_idx, stop_flags)` in the swap, if FastDeploy's op is found to work so.
+    The column is `prompt_lens + step_idx - 1`.
+        token_ids_all: int64 [>=B, P], written in place. The prompt, then the output.
+        prompt_lens: int64 [>=B].
     """
-    return call_form("set_value_by_flags_and_idx", (
-        pre_ids_all, input_ids, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_idx, stop_flags,
-    ), {})
+    return call_form("set_value_by_flags_and_idx", arguments, keywords)
 
 
 @op
@@ -617,8 +723,8 @@ def update_inputs(*arguments: Any, **keywords: Any) -> Any:
         next_tokens: int64 [>=B].
         is_block_step: bool [>=B].
 
-    Also takes `(stop_flags, not_need_stop, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, input_ids,
-    next_tokens, is_block_step)`. The threshold is the length of `stop_flags`.
+    The form `no_stop_nums` takes `(stop_flags, not_need_stop, seq_lens_this_time, seq_lens_encoder,
+    seq_lens_decoder, input_ids, next_tokens, is_block_step)`. The threshold is the length of `stop_flags`.
     """
     return call_form("update_inputs", arguments, keywords)
 
@@ -687,8 +793,14 @@ def update_inputs_v1(*arguments: Any, **keywords: Any) -> Any:
         is_block_step: bool [>=B], written in place.
         block_size: int.
 
-    Also takes `(stop_flags, not_need_stop, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder,
-    step_seq_lens_decoder, prompt_lens, topk_ids, input_ids, block_tables, next_tokens, is_block_step,
-    block_size)`. The threshold is the length of `stop_flags`.
+    The form `no_stop_nums` takes `(stop_flags, not_need_stop, seq_lens_this_time, seq_lens_encoder,
+    seq_lens_decoder, step_seq_lens_decoder, prompt_lens, topk_ids, input_ids, block_tables, next_tokens,
+    is_block_step, block_size)`. The threshold is the length of `stop_flags`. A slot with more of its prompt
+    to come reports -1 even if it had stopped.
+
+    The form `reports_stopped_chunks` takes `(stop_flags, not_need_stop, seq_lens_this_time, seq_lens_encoder,
+    seq_lens_decoder, step_seq_lens_decoder, prompt_lens, topk_ids, input_ids, block_tables, next_tokens,
+    is_block_step, block_size)` in the swap, if FastDeploy's op is found to work so. The threshold is the
+    length of `stop_flags`, and nothing else changes.
     """
     return call_form("update_inputs_v1", arguments, keywords)

@@ -46,7 +46,7 @@ class Slots:
         self.this_time, self.encoder, self.decoder, self.draft_num = (each("int32") for _ in range(4))
         self.prompt_lens, self.step_idx, self.max_dec_len, self.seeds = (each("int64") for _ in range(4))
         self.stop_flags, self.parked = each("bool", value=True), each("bool")
-        self.filters = {name: each(dtype) for name, dtype in FILTERS.items()}
+        self.filters: dict[str, Any] = {name: each(dtype) for name, dtype in FILTERS.items()}
         self.rollback, self.has_work = each("int32"), paddle.to_tensor([True])
         self.slot_count = paddle.to_tensor([slots], "int64")
 

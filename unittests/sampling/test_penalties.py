@@ -66,8 +66,8 @@ class PenaltyCase(OpCase):
 class Penalties(PenaltyCase):
     op = staticmethod(ops.get_token_penalty_multi_scores)
 
-    @staticmethod
     def reference(
+        self,
         logits,
         penalty_scores,
         frequency_scores,
@@ -91,7 +91,7 @@ class Penalties(PenaltyCase):
                 history, prompt = pre_ids[slot], prompt_ids[slot, : prompt_len[slot]]
             else:
                 prompt, output = np.split(token_ids_all[slot], [prompt_lens[slot]])
-                history = output[: cur_len[slot]]
+                history = output[: cur_len[slot]] if self.form == "up_to_cur_len" else output
             ends = eos_token_id if 0 <= cur_len[slot] < min_len[slot] else []
             scores = penalty_scores[slot], frequency_scores[slot], presence_scores[slot], temperatures[slot]
             penalize_row(row, history, prompt, ends, banned_for(slot, bad_tokens, bad_tokens_len), *scores)
@@ -152,6 +152,21 @@ class TestPenaltiesWithBadTokenLengths(Penalties, PlaceCase):
 
 class TestPenaltiesOnTokenIdsAll(Penalties, PlaceCase):
     form = "token_ids_all"
+
+    def test_the_newest_token_counts_although_it_follows_a_hole(self):
+        scores = "penalty_scores", "frequency_scores", "presence_scores", "temperatures"
+        state = dict(zip(scores, f32([[1], [1], [0], [1]]), strict=True))
+        state |= {
+            "token_ids_all": i64([[0, -1, 1, -1]]),
+            "logits": f32([[0, 0, 0]]),
+            "bad_tokens": i64([[-1]]),
+        }
+        state |= {"prompt_lens": i64([1]), "cur_len": i64([1]), "min_len": i64([0])}
+        self.assertEqual(self.check(self.example(1) | state)["logits"].tolist(), [[0, -1, 0]])
+
+
+class TestPenaltiesUpToCurLen(Penalties, PlaceCase):
+    form = "up_to_cur_len"
 
 
 class SpeculativePenalties(PenaltyCase):

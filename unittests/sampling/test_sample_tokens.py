@@ -21,9 +21,11 @@ from unittests.support.seeded_inputs import (
     awkward_logits,
     draw_adjustments,
     draw_logits,
+    draw_reports,
     draw_seeds,
     draw_settings,
     mixed_filters,
+    unset,
 )
 from unittests.support.seeded_reference import distribution, pack_mask, philox2, philox4
 
@@ -33,29 +35,19 @@ class TestSampleTokens(OpCase, PlaceCase):
     reference = staticmethod(seeded_reference.sample_tokens)
 
     def assert_output(self, name, got, expected):
-        if name not in ("logprob", "top_logprobs"):
+        if name not in ("logprob", "top_logprobs", "probability"):
             return assert_same_bits(got, expected, name)
-        self.assertEqual((got.dtype, got.shape), (expected.dtype, expected.shape))
-        np.testing.assert_allclose(np.maximum(got, -1e30), np.maximum(expected, -1e30), 2e-6, 2e-6)
+        seeded_reference.assert_close_reports(got, expected)
 
     def case(self, logits, **settings):
         logits = logits if isinstance(logits, np.ndarray) else f32(logits)
-        off = {"num_logprobs": 0, "return_logprob": False, "filtered_logprobs": False}
-        return {
-            **dict.fromkeys(self.params),
-            **off,
-            "logits": logits,
-            **draw_seeds(self.rng, len(logits)),
-            **settings,
-        }
+        return {**unset(self.params), "logits": logits, **draw_seeds(self.rng, len(logits)), **settings}
 
     def example(self, batch):
         logits = draw_logits(self.rng, batch)
+        vocab = logits.shape[1]
         return self.case(
-            logits,
-            **draw_settings(self.rng, batch, batch, logits.shape[1]),
-            num_logprobs=int(self.rng.choice([1, 5, min(logits.shape[1], 300)])),
-            filtered_logprobs=bool(self.rng.integers(2)),
+            logits, **draw_settings(self.rng, batch, batch, vocab), **draw_reports(self.rng, vocab)
         )
 
     def tokens(self, arguments):
@@ -67,6 +59,68 @@ class TestSampleTokens(OpCase, PlaceCase):
         outcome = self.check(case)
         self.assertEqual(set(outcome["tokens"]), set(outcome["top_ids"][0]) - {-1})
         return sorted(set(outcome["tokens"].tolist()))
+
+    def test_the_result_unpacks_into_five(self):
+        result = self.op(
+            **self.tensors(self.taken(self.case([[1, 3, 3, 0]], temperature=0, return_rank=True)))
+        )
+        self.assertEqual((len(result), result.rank.numpy().tolist(), result.probability), (5, [2], None))
+
+    def test_a_minimum_length_bans_end_tokens_unless_nothing_else_is_allowed(self):
+        allowed = pack_mask(np.array([[1, 1, 1], [1, 1, 1], [0, 0, 1]], bool))
+        ends = {"min_dec_len": 3, "end_tokens": i64([2]), "positions": i64([2, 3, 2])}
+        outcome = self.check(self.case([[0, 1, 50]] * 3, temperature=0, allowed_mask=allowed, **ends))
+        self.assertEqual((outcome["tokens"].tolist(), outcome["invalid"].any()), ([1, 2, 2], False))
+
+    def test_a_bias_gives_the_tokens_of_logits_that_hold_it(self):
+        logits = f32(np.round(24 * self.rng.standard_normal((20, 151_937))) / 8)
+        logits[0, :3] = np.inf, -np.inf, np.nan
+        ids = np.array(
+            [[*range(20), *self.rng.choice(np.arange(20, 151_937), 280, replace=False)] for _ in logits]
+        )
+        values, biased = f32(self.rng.integers(-8, 14, ids.shape)), logits.copy()
+        np.put_along_axis(biased, ids, np.take_along_axis(logits, ids, 1) + values, 1)
+        settings = mixed_filters(20) | draw_adjustments(self.rng, 20, 20, 151_937, 3000)
+        case = self.case(logits, **settings, num_logprobs=50, penalized_logprobs=True)
+        plain = self.op(**self.tensors(case | {"logits": biased}))
+        sparse = self.op(**self.tensors(case | {"bias_ids": ids, "bias_values": values}))
+        for got, expected in zip(sparse, plain, strict=True):
+            assert_same_bits(got.numpy(), expected.numpy())
+
+    def test_lists_as_wide_as_the_vocabulary(self):
+        """A server's buffers are that wide. Some rows fill them, past what shared memory holds."""
+        for batch in (3, 70):
+            lists = self.rng.integers(100_000, size=(2, batch, 100_000))
+            lengths = np.resize([0, 90_000, 5], batch)
+            bans = {"banned_tokens": lists[0], "banned_lens": lengths}
+            history = {"history": lists[1], "history_lens": lengths[::-1].copy(), "presence_penalty": 2.0}
+            self.check(
+                self.case(self.rng.standard_normal((batch, 100_000), np.float32), top_k=20, **bans, **history)
+            )
+
+    def test_seeds_may_stay_on_the_cpu(self):
+        for batch in (1, 256, 700):
+            case = self.case(np.zeros((batch, 50), np.float32))
+            self.check(case | {"seeds": case["seeds"].view(OnHost)})
+
+    @gpu_only
+    def test_capture_refuses_seeds_on_the_cpu(self):
+        self.assert_capture_refused(self.tensors(self.case([[0, 1]], seeds=i64([1]).view(OnHost))), "seeds")
+
+    def test_serving_settings_without_their_partners(self):
+        ids, lengths = i64([[1]]), i64([1])
+        for missing, given in (
+            ("bias_values", {"bias_ids": ids}),
+            ("bias_ids", {"bias_values": f32(ids)}),
+            ("end_tokens", {"min_dec_len": 1}),
+            ("banned_tokens", {"banned_lens": lengths}),
+            ("history", {"history_starts": lengths}),
+            ("history_lens", {"history": ids, "history_slack": 1}),
+        ):
+            self.assert_refused(self.case([[0, 1]], **given), missing, None, "a tensor")
+        self.assert_refused(self.case([[0, 1]], filtered_logprobs=True), "penalized_logprobs", True, "False")
+        wide = np.zeros((1, 4097), np.int64)
+        self.assert_refused(self.case([[0, 1]], bias_values=f32(wide)), "bias_ids", wide, "at most 4096")
 
     def test_the_reference_gives_the_published_philox_values(self):
         self.assertEqual(philox4((0, 0), (0, 0, 0, 0)), (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8))

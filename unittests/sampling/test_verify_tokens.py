@@ -1,58 +1,96 @@
+from types import SimpleNamespace
+
 import numpy as np
 
 import fastdeploy_ops as ops
+from unittests.speculative.test_verification import accepted_by_candidates
 from unittests.support.frequencies import assert_frequencies
 from unittests.support.op_case import OpCase
 from unittests.support.places import PlaceCase, f32, flags, i32, i64, offsets, to_numpy
+from unittests.support.row_maps import row_map
 from unittests.support.seeded_inputs import (
     draw_adjustments,
     draw_logits,
+    draw_reports,
     draw_seeds,
     draw_settings,
     mixed_filters,
+    unset,
 )
-from unittests.support.seeded_reference import adjusted, distribution, draw, pack_mask
+from unittests.support.seeded_reference import (
+    Reports,
+    adjusted,
+    assert_close_reports,
+    choose_candidate,
+    distribution,
+    draw,
+    pack_mask,
+)
 
 
-def drawn_at(logits, row, slot, guesses, seeds, positions, settings):
-    tokens, logprobs = distribution(adjusted(logits, row, slot, settings, guesses), slot, settings)
-    return draw(tokens, logprobs, seeds[slot], int(positions[slot]) + len(guesses)), len(tokens) == 0
+def drawn_at(logits, row, slot, guesses, seeds, positions, settings, step=0, guess=None):
+    """Returns the token, and the row after its penalties."""
+    values, position = (
+        adjusted(logits, row, slot, settings, guesses, step),
+        int(positions[slot]) + len(guesses),
+    )
+    if settings.get("max_candidate_len"):
+        return choose_candidate(values, slot, settings, guess, seeds[slot], position), values
+    return draw(*distribution(values, slot, settings), seeds[slot], position), values
 
 
-class TestVerifyTokens(OpCase, PlaceCase):
+class VerifyTokens(OpCase):
     op = staticmethod(ops.verify_tokens)
+    sources = "raw", "filtered_logprobs", "penalized_logprobs"
 
     @staticmethod
-    def reference(
-        logits, draft_tokens, cu_seqlens_q_output, seeds, positions, step_idx, stop_flags, max_dec_len,
-        end_tokens, is_block_step, **settings,
-    ):  # fmt: skip
-        batch, width = len(cu_seqlens_q_output) - 1, draft_tokens.shape[1]
-        accepted, counts, invalid = (
-            np.full((batch, width), -1),
-            np.zeros(batch, np.int32),
-            np.zeros(batch, bool),
-        )
-        for slot in range(batch):
-            if stop_flags[slot] or (is_block_step is not None and is_block_step[slot]):
+    def reference(logits, **settings):
+        s = SimpleNamespace(**settings)
+        starts = s.cu_seqlens_q_output
+        if starts is None:
+            starts = [
+                *(np.arange(len(s.output_cum_offsets)) * s.max_seq_len - s.output_cum_offsets),
+                len(logits),
+            ]
+        shape = len(starts) - 1, s.draft_tokens.shape[1]
+        accepted, reports = np.full(shape, -1), Reports(shape, settings)
+        counts, invalid = np.zeros(shape[0], np.int32), np.zeros(shape[0], bool)
+        if s.leave_state and s.out_lens is not None:
+            s.out_lens[:] = 0
+        for slot, run in enumerate(accepted):
+            if s.stop_flags[slot] or (s.is_block_step is not None and s.is_block_step[slot]):
                 continue
-            for j, row in enumerate(range(*cu_seqlens_q_output[slot : slot + 2])[:width]):
-                if j > 0 and draft_tokens[slot, j] != accepted[slot, j - 1]:
+            rows, step, stops = range(*starts[slot : slot + 2])[: shape[1]], int(s.step_idx[slot]), False
+            refuses = s.reasoning_status is not None and s.reasoning_status[slot] == 1
+            guesses = [*s.draft_tokens[slot, 1 : 1 if refuses else len(rows)], None]
+            for j, (row, guess) in enumerate(zip(rows, guesses, strict=False)):
+                token, values = drawn_at(
+                    logits, row, slot, run[:j], s.seeds, s.positions, settings, step, guess
+                )
+                at_limit, is_end = step + j + 1 >= s.max_dec_len[slot], token in s.end_tokens
+                run[j] = s.end_tokens[0] if at_limit and not (s.leave_state and is_end) else token
+                counts[slot] += 1
+                invalid[slot] |= not (values > -np.inf).any()
+                reports.add((slot, j), run[j], logits[row], values, slot)
+                if (stops := at_limit or is_end) or token != guess:
                     break
-                token, unusable = drawn_at(logits, row, slot, accepted[slot, :j], seeds, positions, settings)
-                step_idx[slot] += 1
-                at_limit = step_idx[slot] >= max_dec_len[slot]
-                accepted[slot, j], counts[slot] = end_tokens[0] if at_limit else token, j + 1
-                invalid[slot] |= unusable
-                if at_limit or token in end_tokens:
-                    stop_flags[slot] = True
-                    break
-        return accepted, counts, invalid
+            if not s.leave_state:
+                s.step_idx[slot], s.stop_flags[slot] = step + counts[slot], stops
+            if s.out_tokens is not None:
+                s.out_tokens[slot, : counts[slot]] = run[: counts[slot]]
+            if s.out_lens is not None:
+                s.out_lens[slot] = counts[slot]
+        return accepted, counts, invalid, *reports.results()
+
+    def assert_output(self, name, got, expected):
+        if name not in ("logprob", "top_logprobs", "probability"):
+            return super().assert_output(name, got, expected)
+        assert_close_reports(got, expected)
 
     def case(self, logits, drafts, rows, **changes):
         batch = len(rows)
         return {
-            **dict.fromkeys(self.params),
+            **unset(self.params),
             "logits": logits,
             "draft_tokens": i64(drafts),
             "cu_seqlens_q_output": offsets(rows),
@@ -69,6 +107,16 @@ class TestVerifyTokens(OpCase, PlaceCase):
         rows = self.rng.integers(0, width + 2, batch)
         logits = draw_logits(self.rng, rows.sum() + 2)
         settings = draw_settings(self.rng, batch, len(logits), logits.shape[1])
+        settings |= {
+            "end_tokens": i64([2, 77]),
+            "reasoning_status": i32(self.rng.choice([0, 0, 0, 1, 2], batch)),
+            "unpenalized_guesses": bool(self.rng.integers(2)),
+            "out_tokens": np.full((batch + 1, width + batch % 2), -5),
+            "out_lens": i32(np.full(batch + 2, 77)),
+            "leave_state": bool(self.rng.integers(2)),
+        }
+        if batch < 40:
+            settings |= draw_reports(self.rng, logits.shape[1], self.sources)
         case = self.case(
             logits,
             self.rng.integers(-1, 7, (batch, width)),
@@ -78,7 +126,6 @@ class TestVerifyTokens(OpCase, PlaceCase):
             max_dec_len=self.rng.choice([3, 6, 99, 99], batch),
             stop_flags=self.rng.random(batch) < 0.1,
             is_block_step=self.rng.random(batch) < 0.1 if self.rng.integers(2) else None,
-            end_tokens=i64([2, 77]),
         )
         for slot, (first, drafts) in enumerate(
             zip(case["cu_seqlens_q_output"], case["draft_tokens"], strict=False)
@@ -89,6 +136,73 @@ class TestVerifyTokens(OpCase, PlaceCase):
                 )
         return case
 
+    def test_rows_from_padding_offsets(self):
+        case = self.example(30)
+        padding = row_map(np.diff(case["cu_seqlens_q_output"]))
+        del padding["cu_seqlens_q_output"]
+        self.check(case | padding | {"cu_seqlens_q_output": None})
+        self.assert_refused(case | padding, "cu_seqlens_q_output", case["cu_seqlens_q_output"], "it or")
+        self.assert_refused(case | padding | {"cu_seqlens_q_output": None}, "max_seq_len", 0, "at least 1")
+
+    def test_few_results_are_the_default(self):
+        result = self.op(**self.tensors(self.case(f32([[0, 1]]), [[0]], [1])))
+        self.assertEqual((len(result), result.logprob, result.rank), (3, None, None))
+
+    def test_logprobs_follow_the_state_before_the_call(self):
+        """The slot stops, and passes its minimum length. Its positions are `step_idx` itself."""
+        ends = {"end_tokens": i64([2]), "min_dec_len": 1, "positions": i64([0])}
+        case = self.case(
+            f32([[0, 9, 20]] * 2), [[0, 1]], [2], **ends, return_logprob=True, penalized_logprobs=True
+        )
+        tensors = self.tensors(case)
+        result = self.op(**tensors | {"positions": tensors["step_idx"]})
+        self.assertEqual(
+            (result.accept_tokens.numpy().tolist(), tensors["stop_flags"].numpy()[0]), ([[1, 2]], True)
+        )
+        np.testing.assert_allclose(result.logprob.numpy(), [[0, 0]], atol=1e-3)
+
+
+class TestCandidateRule(VerifyTokens, PlaceCase):
+    sources = "raw", "penalized_logprobs"
+
+    def example(self, batch):
+        return super().example(batch) | {"max_candidate_len": int(self.rng.choice([1, 5, 5, 256]))}
+
+    def test_it_accepts_what_fastdeploys_ops_accept(self):
+        batch, vocab, width = 24, 151_937, 4
+        logits = self.rng.standard_normal((batch * width, vocab), np.float32)
+        logits[:, 5:12] += 11
+        drafts, top_p = self.rng.integers(5, 12, (batch, width)), f32(self.rng.uniform(0.3, 1, batch))
+        outcome = self.check(self.case(logits, drafts, [width] * batch, top_p=top_p, max_candidate_len=5))
+        weights = np.exp(logits.astype(np.float64))
+        given = (
+            f32(weights / weights.sum(1, keepdims=True)),
+            top_p,
+            row_map([width] * batch)["output_padding_offset"],
+        )
+        _, candidates, lengths = (
+            own.numpy() for own in ops.top_p_candidates(*map(self.tensor, given), 5, 64)
+        )
+        for slot, count in enumerate(outcome["accept_num"]):
+            rows = slice(slot * width, None)
+            accepted = accepted_by_candidates(
+                drafts[slot, 1:], candidates[rows], lengths[rows], 2, resumes=True
+            )
+            self.assertEqual(count, accepted + 1)
+        self.assertEqual(set(outcome["accept_num"]), {1, 2, 3, 4})
+
+    def test_frequencies_of_the_added_token(self):
+        """The fifth of top-p that the two candidates leave goes to the first."""
+        batch = 40_000
+        logits = f32(np.log([[0.4, 0.24, 0.2, 0.16]] * batch))
+        case = self.case(logits, [[0]] * batch, [1] * batch, top_p=0.8, max_candidate_len=2)
+        assert_frequencies(self.op(**self.tensors(case)).accept_tokens.numpy()[:, 0], np.array([0.7, 0.3]))
+
+    def test_it_has_no_filtered_distribution(self):
+        self.assert_refused(self.example(2), "filtered_logprobs", True, "False")
+
+
+class TestVerifyTokens(VerifyTokens, PlaceCase):
     def test_worked_example(self):
         """All guesses right, one wrong, padding, an end token, the length limit, and a stopped slot."""
         logits = np.tile(np.eye(9, dtype=np.float32)[[1, 2, 3]], (6, 1))

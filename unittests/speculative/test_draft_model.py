@@ -71,7 +71,7 @@ class Preprocess(FlagCase, OpCase):
                 s.base_model_seq_lens_decoder[slot],
                 s.base_model_step_idx[slot],
             )
-            back = s.base_model_seq_lens_this_time[slot]
+            back = s.base_model_seq_lens_this_time[slot:][:1].sum()
         elif self.form == "recompute":
             back, s.recompute_token_num[slot] = s.recompute_token_num[slot], back
             s.mask_rollback[slot] += back
@@ -81,6 +81,12 @@ class Preprocess(FlagCase, OpCase):
         if s.kvcache_scheduler_v1:
             s.is_block_step[slot] &= s.base_model_is_block_step[slot]
         return True
+
+    def test_the_target_may_have_fewer_slots(self):
+        arguments = self.example(40)
+        self.check(
+            arguments | {"base_model_seq_lens_this_time": arguments["base_model_seq_lens_this_time"][:3]}
+        )
 
     def example(self, batch):
         rng, slots = self.rng, batch + 1
@@ -191,7 +197,7 @@ class Update(FlagCase, OpCase):
         return {**state, **row_map(rows), **ends, "inter_next_tokens": samples}
 
 
-class TestUpdate(Update, PlaceCase):
+class StoppingUpdate(Update):
     def reference(self, **arguments):
         s = SimpleNamespace(**arguments)
         samples = s.inter_next_tokens.ravel()
@@ -210,6 +216,27 @@ class TestUpdate(Update, PlaceCase):
                 self.stop(s, slot)
         s.not_need_stop[0] = s.seq_lens_this_time.any()
 
+
+class TestUpdateWithFirstRows(StoppingUpdate, PlaceCase):
+    form = "first_rows"
+
+    def test_worked_example(self):
+        state = {
+            "inter_next_tokens": i64([30, 31, 32]),
+            "cu_seqlens_q_output": i32([0, 2, 3]),
+            "stop_flags": flags([0, 0]),
+            "seq_lens_this_time": i32([2, 1]),
+            "seq_lens_encoder": i32([0, 0]),
+            "seq_lens_decoder": i32([5, 5]),
+            "max_dec_len": i64([99, 99]),
+            "substep": 0,
+        }
+        self.assertEqual(
+            self.check(self.example(2) | state)["base_model_draft_tokens"][:2, 1].tolist(), [31, 32]
+        )
+
+
+class TestUpdate(StoppingUpdate, PlaceCase):
     def test_worked_example(self):
         state = {
             "inter_next_tokens": i64([[70], [71], [2]]),

@@ -56,7 +56,7 @@ class AcceptedRows(HiddenStates):
     def selected(seq_lens_this_time, seq_lens_encoder, accept_nums, base_model_seq_lens_this_time, **_):
         rows, start = [], 0
         for slot, fed in enumerate(seq_lens_this_time):
-            owned = seq_lens_encoder[slot] or base_model_seq_lens_this_time[slot]
+            owned = seq_lens_encoder[slot] or base_model_seq_lens_this_time[slot:][:1].sum()
             kept = seq_lens_encoder[slot] or (accept_nums[slot] if fed else 0)
             rows += [start + i if i < owned else -1 for i in range(kept)]
             start += owned
@@ -74,6 +74,11 @@ class AcceptedRows(HiddenStates):
             **dict.fromkeys(("seq_lens_decoder", "stop_flags", "base_model_seq_lens_encoder"), encoder + 1),
             "actual_draft_token_num": np.int64(3),
         }
+
+    def test_the_target_may_have_fewer_slots(self):
+        lengths = {"seq_lens_this_time": i32([3, 0]), "base_model_seq_lens_this_time": i32([3])}
+        state = {"input": self.numbered(3), "seq_lens_encoder": i32([0, 0]), "accept_nums": i32([3, 0])}
+        self.assertEqual(self.check(self.example(2) | lengths | state)["out"].ravel().tolist(), [0, 1, 2])
 
 
 class TestAcceptedRows(AcceptedRows, PlaceCase):
@@ -125,3 +130,30 @@ class TestLastRows(LastRows, PlaceCase):
 
 class TestLastRowsPadded(LastRows, PlaceCase):
     form = "padded"
+
+
+class TestGatherLastRows(OpCase, PlaceCase):
+    op = staticmethod(ops.eagle_gather_hidden_states)
+
+    @staticmethod
+    def reference(input, seq_lens_this_time, **_):
+        rows = (np.cumsum(seq_lens_this_time) - 1)[seq_lens_this_time > 0]
+        out, present = (
+            np.zeros((len(seq_lens_this_time), input.shape[1]), input.dtype),
+            rows[rows < len(input)],
+        )
+        out[: len(present)] = input[present]
+        return out, i32([len(rows)])
+
+    def example(self, batch):
+        lengths = i32(self.rng.choice([0, 0, 1, 2, 9], batch))
+        shape = max(lengths.sum() - batch % 2, 0), self.rng.choice([1, 7, 130] + [7168] * (batch < 40))
+        states = self.rng.standard_normal(shape, np.float32).astype(FLOAT_DTYPES[self.rng.integers(3)])
+        return dict.fromkeys(self.params, lengths) | {"input": states}
+
+    def test_worked_example(self):
+        state = {"input": np.arange(1, 6, dtype=np.float16)[:, None], "seq_lens_this_time": i32([3, 0, 2])}
+        outcome = self.check(self.example(3) | state)
+        self.assertEqual(
+            [outcome[name].ravel().tolist() for name in ("out", "output_token_num")], [[3, 5, 0], [2]]
+        )

@@ -60,19 +60,21 @@ class StopInsideRun(OpCase):
     op = staticmethod(ops.speculate_set_stop_value_multi_seqs)
 
     @staticmethod
-    def reference(min_tokens=None, **arguments):
-        s = SimpleNamespace(**arguments)
+    def reference(min_tokens=None, token_ids_all=None, **arguments):
+        s, is_counted = SimpleNamespace(**arguments), token_ids_all is None
         for slot, run in enumerate(s.accept_tokens):
-            if s.stop_flags[slot] or (min_tokens is not None and s.step_idx[slot] < min_tokens[slot]):
+            step = s.step_idx[slot] + (0 if is_counted else s.accept_num[slot])
+            if s.stop_flags[slot] or (min_tokens is not None and step < min_tokens[slot]):
                 continue
             own = (slot,) if s.stop_seqs.ndim == 3 else ()
             pairs = zip(s.stop_seqs[own].tolist(), s.stop_seqs_len[own], strict=True)
             sequences = [tokens[:length] for tokens, length in pairs if 0 < length <= len(tokens)]
-            earlier = max(s.step_idx[slot] - s.accept_num[slot], 0)
-            text = [*s.pre_ids[slot, 1:], *[None] * earlier][:earlier]
+            earlier = max(step - s.accept_num[slot], 0)
+            history = s.pre_ids[slot, 1:] if is_counted else token_ids_all[slot, s.prompt_lens[slot] :]
+            text = [*history, *[None] * earlier][:earlier]
             for column in range(s.accept_num[slot]):
                 if any(text[-len(sequence) :] == sequence for sequence in sequences):
-                    run[column], s.accept_num[slot], s.stop_flags[slot] = s.end_ids[0], column + 1, True
+                    run[column], s.accept_num[slot], s.stop_flags[slot] = s.end_ids[0], column + 1, is_counted
                     break
                 text.append(run[column])
 
@@ -81,7 +83,8 @@ class StopInsideRun(OpCase):
         return {
             "accept_tokens": rng.integers(3, size=(batch, 4)),
             "accept_num": i32(rng.integers(5, size=slots)),
-            "pre_ids": rng.integers(3, size=(slots, 7)),
+            **dict.fromkeys(("pre_ids", "token_ids_all"), rng.integers(3, size=(slots, 7))),
+            "prompt_lens": np.arange(slots) % 3,
             "step_idx": rng.integers(13, size=slots),
             "stop_flags": rng.random(slots) < 0.1,
             "seq_lens": i32(rng.integers(3, size=slots)),
@@ -129,3 +132,24 @@ class TestStopInsideRun(StopInsideRun, PlaceCase):
 
 class TestStopInsideRunWithMinTokens(StopInsideRun, PlaceCase):
     form = "min_tokens"
+
+
+class TestStopInsideRunOnTokenIdsAll(StopInsideRun, PlaceCase):
+    form = "token_ids_all"
+
+    def test_worked_example_and_an_empty_run(self):
+        state = {
+            "accept_tokens": i64([[8, 9, 5]] * 2),
+            "accept_num": i32([3, 0]),
+            "token_ids_all": i64([[1, 4, 7], [1, 7, 8]]),
+            "prompt_lens": i64([1, 1]),
+            "step_idx": i64([2, 2]),
+            "stop_flags": flags([0, 0]),
+            "stop_seqs": i64([[[7, 8]]] * 2),
+            "stop_seqs_len": i32([[2]] * 2),
+            "end_ids": i64([2]),
+            "min_tokens": i64([5, 0]),
+        }
+        outcome = self.check(self.example(2) | state)
+        names = "accept_tokens", "accept_num", "stop_flags"
+        self.assertEqual([outcome[name].tolist() for name in names], [[[8, 2, 5], [8, 9, 5]], [2, 0], [0, 0]])

@@ -206,3 +206,46 @@ class TestSpeculateGetTargetLogits(OpCase, PlaceCase):
         for vocab in VOCABULARIES:
             with self.subTest(vocab=vocab):
                 self.check(self.example(7, vocab))
+
+
+class TestGetAcceptTokensAndLogits(OpCase, PlaceCase):
+    op = staticmethod(ops.speculate_get_accept_tokens_and_logits)
+
+    @staticmethod
+    def reference(
+        token_ids,
+        target_logits,
+        logits,
+        cu_batch_token_offset,
+        cu_seqlens_q_output,
+        seq_lens_this_time,
+        accept_num,
+        accept_tokens,
+        **_,
+    ):
+        counts = accept_num[: len(seq_lens_this_time)]
+        cu_batch_token_offset[: len(counts) + 1] = offsets(counts)
+        places = [(slot, j) for slot, count in enumerate(counts) for j in range(count)]
+        for row, (slot, j) in enumerate(places):
+            token_ids[row], target_logits[row] = accept_tokens[slot, j], logits[cu_seqlens_q_output[slot] + j]
+
+    def case(self, rows, counts, vocab):
+        return {
+            "token_ids": np.full(sum(rows) + 1, -5),
+            "target_logits": np.zeros((sum(counts) + 1, vocab), np.float32),
+            "logits": self.rng.standard_normal((sum(rows), vocab), np.float32),
+            "cu_batch_token_offset": i32(np.full(len(rows) + 2, 77)),
+            "cu_seqlens_q_output": offsets(rows),
+            "seq_lens_this_time": i32(rows),
+            "seq_lens_encoder": i32([0] * len(rows)),
+            "accept_num": i32([*counts, 3]),
+            "accept_tokens": self.rng.integers(99, size=(len(rows) + 1, 4)),
+        }
+
+    def example(self, batch):
+        rows = self.rng.integers(5, size=batch)
+        return self.case(rows, self.rng.integers(rows + 1), int(self.rng.choice([3, 8, 101])))
+
+    def test_worked_example(self):
+        outcome = self.check(self.case([2, 2, 2], [1, 2, 1], 151_936))
+        np.testing.assert_array_equal(outcome["target_logits"][:4], outcome["logits"][[0, 2, 3, 4]])

@@ -9,13 +9,20 @@ from unittests.support.places import PlaceCase, i32, i64
 
 
 def look_up(s, slot, min_size, limit):
-    history = s.token_ids_all[slot, s.prompt_lens[slot] :] if hasattr(s, "prompt_lens") else s.pre_ids[slot]
+    history = s.pre_ids[slot] if hasattr(s, "pre_ids") else s.token_ids_all[slot, s.prompt_lens[slot] :]
+    has_own_prompt = hasattr(s, "input_ids")
+    prompt = (
+        s.input_ids[slot, : s.input_ids_len[slot]]
+        if has_own_prompt
+        else s.token_ids_all[slot, : s.prompt_lens[slot]]
+    )
     step = s.step_idx[slot]
-    if limit <= 0 or step >= len(history):
+    end = step + (has_own_prompt or hasattr(s, "pre_ids"))
+    if limit <= 0 or end > len(history):
         return []
     for size in range(min(s.max_ngram_size, step), min_size - 1, -1):
-        key = history[step - size + 1 : step + 1]
-        for source in (s.input_ids[slot, : s.input_ids_len[slot]], history[:step]):
+        key = history[end - size : end]
+        for source in (prompt, history[:step]):
             if len(source) > size:
                 hits = (np.lib.stride_tricks.sliding_window_view(source[:-1], size) == key).all(1)
                 if hits.any():
@@ -31,6 +38,9 @@ def share_out_wishes(s, held, found, takes_part, threshold):
             left = threshold - sum(wishes[:slot]) - np.count_nonzero(takes_part[slot + 1 :])
             length = s.seq_lens_this_time[slot] = max(held[slot], min(wishes[slot], left))
             s.draft_tokens[slot, held[slot] : length] = tokens[: length - held[slot]]
+            if getattr(s, "pad_to_max", False) and 0 < length < s.draft_tokens.shape[1]:
+                s.draft_tokens[slot, length:] = s.draft_tokens[slot, length - 1]
+                s.seq_lens_this_time[slot] = s.draft_tokens.shape[1]
 
 
 class Lookup(OpCase):
@@ -54,6 +64,7 @@ class Lookup(OpCase):
             "seq_lens_encoder": encoder,
             "seq_lens_decoder": i32(rng.integers(6, size=slots)),
             "max_dec_len": step_idx + rng.integers(12, size=slots),
+            "pad_to_max": batch % 4 != 0,
             "max_ngram_size": int(rng.choice([1, 3, 5, 40])),
             "min_ngram_size": int(rng.choice([1, 1, 2])),
             "max_draft_tokens": int(rng.choice([3, 5, 7])),
@@ -152,6 +163,18 @@ class TestNgramMatchOnTokenIdsAll(NgramMatch, PlaceCase):
         self.assertEqual(self.lengths_under_a_threshold_of_eight(), [5, 2, 1])
 
 
+class TestNgramMatchOnOneBuffer(NgramMatch, PlaceCase):
+    form = "one_buffer"
+
+    def test_worked_example(self):
+        text = {"token_ids_all": i64([[1, 2, 3, 9, 1, 2, 3]]), "prompt_lens": i64([4]), "step_idx": i64([3])}
+        self.assertEqual(self.check(self.eager_slots(1, **text))["draft_tokens"][0, 1], 9)
+
+
+class TestNgramMatchPadded(NgramMatch, PlaceCase):
+    form = "padded"
+
+
 class Hybrid(Lookup):
     op, variable, default_threshold = staticmethod(ops.hybrid_mtp_ngram), "SPEC_TOKENUM_THRESHOLD", 1024
 
@@ -179,6 +202,8 @@ class Hybrid(Lookup):
             "step_idx": i64([2]),
             "input_ids": i64([[3, 5, 6, 9, 1, 4]]),
             "input_ids_len": i64([6]),
+            "token_ids_all": i64([[3, 5, 6, 9, 1, 4]]),
+            "prompt_lens": i64([6]),
         }
         outcome = self.check(self.eager_slots(1, **state, max_ngram_size=3, min_ngram_size=2))
         self.assertEqual(outcome["draft_tokens"].tolist(), [[2, 5, 6, 9, 1]])
@@ -190,3 +215,7 @@ class TestHybrid(Hybrid, PlaceCase):
 
 class TestHybridWithLaterBudget(Hybrid, PlaceCase):
     form = "later_budget"
+
+
+class TestHybridPadded(Hybrid, PlaceCase):
+    form = "padded"

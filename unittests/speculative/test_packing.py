@@ -6,8 +6,8 @@ from unittests.support.places import PlaceCase, i32, i64, offsets, on_host
 from unittests.support.row_maps import row_map, rows_per_slot
 
 
-def packed(starts, count, input_ids, draft_tokens, seq_len, seq_lens_encoder):
-    tokens, owners = np.zeros(count, np.int64), np.zeros(count, np.int32)
+def packed(starts, count, input_ids, draft_tokens, seq_len, seq_lens_encoder, no_slot=0):
+    tokens, owners = np.zeros(count, np.int64), np.full(count, no_slot, np.int32)
     for slot, length in enumerate(seq_len):
         source = (input_ids if seq_lens_encoder[slot] > 0 else draft_tokens)[slot]
         for index, position in enumerate(range(starts[slot], starts[slot] + length)):
@@ -138,7 +138,7 @@ class TestPreProcess(OpCase, PlaceCase):
         owners = np.zeros(len(rows) * step["draft_tokens"].shape[1], np.int32)
         owners[: rows.sum()] = np.arange(len(rows)).repeat(rows)
         return (
-            *packed(offsets(step["seq_len"]), cpu_token_num, **step),
+            *packed(offsets(step["seq_len"]), cpu_token_num, **step, no_slot=-1),
             offsets(rows),
             owners,
             i32([rows.sum()]),

@@ -6,7 +6,7 @@ import numpy as np
 import fastdeploy_ops as ops
 from unittests.step.test_scheduling import FlagCase, SlotState, has_work
 from unittests.support.op_case import OpCase
-from unittests.support.places import PlaceCase, flags, i32, i64, on_host
+from unittests.support.places import PlaceCase, flags, i32, i64, offsets, on_host
 
 
 class AcceptedState(SlotState):
@@ -203,3 +203,23 @@ class TestUnifiedUpdate(OpCase, PlaceCase):
 
     def test_more_slots_in_the_step_than_allocated(self):
         self.assert_refused(self.example(4), "stop_flags", flags([0] * 3), "an entry for each of 4")
+
+
+class TestNaiveUpdate(OpCase, PlaceCase):
+    op = staticmethod(ops.naive_update_model_status)
+
+    @staticmethod
+    def reference(accept_tokens, accept_num, seq_lens_this_time, next_tokens, cu_seqlens_q_output):
+        feeding = np.flatnonzero(seq_lens_this_time > 0)
+        accept_tokens[feeding, 0] = next_tokens[cu_seqlens_q_output[feeding + 1] - 1]
+        accept_num[: len(seq_lens_this_time)] = seq_lens_this_time[:] = seq_lens_this_time > 0
+
+    def example(self, batch):
+        rows = self.rng.integers(3, size=batch)
+        return {
+            "accept_tokens": np.full((batch + 1, 2), -5),
+            "accept_num": i32(np.full(batch + 1, 7)),
+            "seq_lens_this_time": i32(3 * rows),
+            "next_tokens": self.rng.integers(99, size=rows.sum() + 1),
+            "cu_seqlens_q_output": offsets(rows),
+        }

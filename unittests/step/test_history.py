@@ -12,24 +12,30 @@ class SetValue(OpCase):
 
     def reference(
         self,
-        pre_ids_all,
         input_ids,
         seq_lens_this_time,
         seq_lens_encoder,
         seq_lens_decoder,
         step_idx,
         stop_flags,
+        pre_ids_all=None,
+        token_ids_all=None,
+        prompt_lens=None,
     ):
         first_step = 0 if self.form == "step_zero" else 1
         for slot in range(len(seq_lens_this_time)):
             running = not stop_flags[slot] and (seq_lens_encoder[slot] or seq_lens_decoder[slot])
-            if running and first_step <= step_idx[slot] < pre_ids_all.shape[1]:
-                pre_ids_all[slot, step_idx[slot]] = input_ids[slot, max(seq_lens_encoder[slot] - 1, 0)]
+            row = pre_ids_all[slot] if token_ids_all is None else token_ids_all[slot, prompt_lens[slot] :]
+            if running and step_idx[slot] >= first_step:
+                row[step_idx[slot] - (self.form == "no_hole") :][:1] = input_ids[
+                    slot, max(seq_lens_encoder[slot] - 1, 0)
+                ]
 
     def example(self, batch):
         slots = batch + 1
         return {
-            "pre_ids_all": np.full((slots, 6), -1),
+            **dict.fromkeys(("pre_ids_all", "token_ids_all"), np.full((slots, 6), -1)),
+            "prompt_lens": self.rng.integers(4, size=slots),
             "input_ids": self.rng.integers(2**40, size=(slots, 5)),
             "seq_lens_this_time": i32(self.rng.integers(3, size=batch)),
             "seq_lens_encoder": i32(self.rng.choice([0, 0, 1, 5], slots)),
@@ -47,6 +53,25 @@ class TestSetValue(SetValue, PlaceCase):
 
 class TestSetValueAtStepZero(SetValue, PlaceCase):
     form = "step_zero"
+
+
+class TestSetValueOnTokenIdsAll(SetValue, PlaceCase):
+    form = "token_ids_all"
+
+    def test_the_first_token_follows_a_hole(self):
+        state = {
+            "input_ids": i64([[7]]),
+            "prompt_lens": i64([2]),
+            "step_idx": i64([1]),
+            "stop_flags": flags([0]),
+        }
+        lengths = {"seq_lens_encoder": i32([0]), "seq_lens_decoder": i32([2])}
+        outcome = self.check(self.example(1) | state | lengths | {"token_ids_all": i64([[9, 9, -1, -1, -1]])})
+        self.assertEqual(outcome["token_ids_all"].tolist(), [[9, 9, -1, 7, -1]])
+
+
+class TestSetValueWithoutHole(SetValue, PlaceCase):
+    form = "no_hole"
 
 
 class SetStopValue(OpCase):
@@ -156,3 +181,16 @@ class TestSetStopValue(SetStopValue, PlaceCase):
 
 class TestSetStopValueWithMinTokens(SetStopValue, PlaceCase):
     form = "min_tokens"
+
+    def test_an_early_end_token_stops_nothing(self):
+        state = {
+            "topk_ids": i64([2]),
+            "stop_flags": flags([0]),
+            "step_idx": i64([5]),
+            "min_tokens": i64([10]),
+        }
+        self.assertFalse(self.check(self.example(1) | state | {"beam_search": False})["stop_flags"][0])
+
+
+class TestSetStopValueOnTokenIdsAll(SetStopValue, PlaceCase):
+    form = "token_ids_all"

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 
 import fastdeploy_ops as ops
 from unittests.support.op_case import OpCase
 from unittests.support.places import FLOAT_DTYPES, PlaceCase, f32, gpu_only, i32, i64, offsets, on_host
+from unittests.support.row_maps import row_map, rows_per_slot
 
 
 class GetPaddingOffset(OpCase):
@@ -18,10 +21,13 @@ class GetPaddingOffset(OpCase):
         for slot, length in enumerate(lengths):
             source = input_ids if draft_tokens is None or seq_lens_encoder[slot] > 0 else draft_tokens
             tokens += [*source[slot], *[0] * length][:length]
-        owners, tail = np.arange(len(lengths)).repeat(lengths), [0] * total
+        owners, (token, owner) = (
+            np.arange(len(lengths)).repeat(lengths),
+            (2, -1) if token_num is None else (0, 0),
+        )
         return (
-            i64([*tokens, *tail][:total]),
-            i32([*owners, *tail][:total]),
+            i64([*tokens, *[token] * total][:total]),
+            i32([*owners, *[owner] * total][:total]),
             offsets(lengths),
             offsets(lengths),
         )
@@ -50,6 +56,13 @@ class TestGetPaddingOffsetWithoutCumOffsets(GetPaddingOffset, PlaceCase):
 
 class TestGetPaddingOffsetSyncFree(GetPaddingOffset, PlaceCase):
     form = "sync_free"
+
+    def test_surplus_positions_belong_to_no_slot(self):
+        outcome = self.check({**self.case([1], 2, total=2), "input_ids": i64([[5, 6]]), "draft_tokens": None})
+        self.assertEqual(
+            [outcome[name].tolist() for name in ("x_remove_padding", "batch_id_per_token")], [[5, 2], [0, -1]]
+        )
+        self.check(self.case([0, 0], 3, total=700))
 
     def test_without_drafts(self):
         self.check({**self.example(7), "draft_tokens": None, "seq_lens_encoder": None})
@@ -217,6 +230,45 @@ class TestRebuildPaddingWithOffsets(RebuildPadding, PlaceCase):
         arguments = self.case([5, 2], [0, 4], [5, 0], with_offsets=True)
         self.assert_refused(arguments, "tmp_out", arguments["tmp_out"][:2], "rows or more")
         self.assert_refused(arguments, "output_padding_offset", i32([0, 0]), "each of 3 rows")
+
+
+class TestRebuildPaddingWithSlotIds(RebuildPadding, PlaceCase):
+    form = "slot_ids"
+
+    @staticmethod
+    def reference(batch_id_per_token_output, cu_seqlens_q_output, **arguments):
+        s = SimpleNamespace(**arguments)
+        if batch_id_per_token_output is None:
+            return RebuildPadding.reference(**arguments, output_padding_offset=None, max_input_length=0)
+        out = np.zeros((len(batch_id_per_token_output), s.tmp_out.shape[1]), s.tmp_out.dtype)
+        for row, slot in enumerate(batch_id_per_token_output):
+            prefill = s.seq_lens_encoder[slot]
+            if slot < 0 or not s.seq_len_this_time[slot] or not (prefill or s.seq_lens_decoder[slot]):
+                continue
+            source = s.cu_seqlens_q[slot] + (prefill - 1 if prefill else row - cu_seqlens_q_output[slot])
+            out[row] = s.tmp_out[source]
+            if prefill and source and s.enable_logprob and s.first_token_out is not None:
+                s.first_token_out[slot] = s.tmp_out[source - 1]
+        return out
+
+    def case(self, this_time, decoder, encoder):
+        rows = row_map(rows_per_slot(i32(this_time), i32(encoder)))
+        return super().case(this_time, decoder, encoder, with_offsets=True) | rows
+
+    def test_worked_examples(self):
+        states = self.tensor(f32([[10], [11], [12]]))
+        lengths = (self.tensor(i32(own)) for own in ([0, 3], [3], [0], [3]))
+        self.assertEqual(self.op(states, *lengths, None, None, None, False).numpy().tolist(), [[12]])
+        arguments = self.case([3, 2], [0, 9], [3, 0]) | {"first_token_out": None}
+        outcome = self.check(arguments | {"tmp_out": f32(np.arange(5)[:, None])})
+        self.assertEqual(outcome["out"].ravel().tolist(), [2, 3, 4])
+
+    def test_rows_of_no_slot_are_zeros(self):
+        arguments = self.case([3, 2], [0, 9], [3, 0])
+        self.check(arguments | {"batch_id_per_token_output": i32([0, 1, 1, -1, -1])})
+
+    def test_slots_need_their_first_rows(self):
+        self.assert_refused(self.example(3), "cu_seqlens_q_output", None, "a tensor")
 
 
 class PositionIds(OpCase):

@@ -98,8 +98,8 @@ class TestUpdateInputsWithoutStopNums(UpdateInputs, PlaceCase):
 class UpdateInputsV1(FlagCase, SlotState):
     op = staticmethod(ops.update_inputs_v1)
 
-    @staticmethod
     def reference(
+        self,
         stop_flags,
         not_need_stop,
         seq_lens_this_time,
@@ -119,6 +119,8 @@ class UpdateInputsV1(FlagCase, SlotState):
             was_stopped, stop_flags[slot] = stop_flags[slot], True
             seq_lens_this_time[slot] = seq_lens_encoder[slot] = seq_lens_decoder[slot] = 0
             if was_stopped:
+                if self.form == "no_stop_nums" and cached < prompt_lens[slot]:
+                    topk_ids[slot] = -1
                 continue
             if cached < prompt_lens[slot]:
                 topk_ids[slot] = -1
@@ -153,6 +155,10 @@ class TestUpdateInputsV1(UpdateInputsV1, PlaceCase):
 
 class TestUpdateInputsV1WithoutStopNums(UpdateInputsV1, PlaceCase):
     form = "no_stop_nums"
+
+
+class TestUpdateInputsV1ReportingStoppedChunks(UpdateInputsV1, PlaceCase):
+    form = "reports_stopped_chunks"
 
 
 class RecoverDecodeTask(SlotState):

@@ -69,6 +69,33 @@ def draw_adjustments(rng, batch, rows, vocab, width=40):
     }
 
 
+def unset(params):
+    """The value that leaves each argument off."""
+    return {name: {"int": 0, "bool": False}.get(param["kind"]) for name, param in params.items()}
+
+
+def draw_serving_settings(rng, batch, vocab):
+    """What a server's buffers need, and a logit bias with repeated ids."""
+    return {
+        "banned_lens": rng.integers(-1, 4, batch),
+        "history_starts": rng.integers(0, 9, batch),
+        "history_slack": int(rng.integers(3)),
+        "bias_ids": rng.integers(-1, rng.choice([5, vocab + 2]), (batch, 6)),
+        "bias_values": f32(rng.choice([-np.inf, -2, 0, 0.5, 0.3, 6], (batch, 6))),
+        "min_dec_len": rng.choice([0, 4, 50], batch),
+        "end_tokens": i64([2, 77]),
+    }
+
+
+def draw_reports(rng, vocab, sources=("raw", "filtered_logprobs", "penalized_logprobs")):
+    return {
+        "num_logprobs": int(rng.choice([1, 5, min(vocab, 300)])),
+        "return_rank": True,
+        "return_probability": True,
+        str(rng.choice(sources)): True,
+    }
+
+
 def draw_settings(rng, batch, rows, vocab):
     """Every setting, each as a tensor, a number or None."""
     choices = {
@@ -85,5 +112,7 @@ def draw_settings(rng, batch, rows, vocab):
         elif name not in ("history", "prompt_ids") and rng.random() < 0.2:
             settings[name] = None
     if rng.random() < 0.3:
-        settings = {name: value if name in choices else None for name, value in settings.items()}
+        return {name: value if name in choices else None for name, value in settings.items()}
+    if settings["banned_tokens"] is not None and settings["history_lens"] is not None:
+        settings |= draw_serving_settings(rng, batch + 1, vocab)
     return settings

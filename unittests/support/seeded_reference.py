@@ -22,16 +22,18 @@ def philox2(c0, c1):
     return c0, c1
 
 
+def stream_of(seed, position):
+    seed, position = int(seed), int(position)
+    return philox4((seed & WORD, seed >> 32 & WORD), (position & WORD, position >> 32 & WORD, 0, 0))[:2]
+
+
 def waits(seed, position, tokens):
     """An exponential wait for each token."""
 
     def wait(words):
         return -np.log1p(-np.minimum((words + 0.5) / 2**32, 1 - 2**-24))
 
-    seed, position, tokens = int(seed), int(position), tokens.astype(np.uint64)
-    low, high, _, _ = philox4(
-        (seed & WORD, seed >> 32 & WORD), (position & WORD, position >> 32 & WORD, 0, 0)
-    )
+    (low, high), tokens = stream_of(seed, position), tokens.astype(np.uint64)
     shortest, holder = philox2(low ^ tokens >> 3, high)
     own, _ = philox2(low ^ tokens, high ^ 1)
     return wait(shortest) / 8 + np.where(tokens % 8 == holder % 8, 0, wait(own))
@@ -45,36 +47,45 @@ def pack_mask(allowed):
 def setting(settings, name, slot, off):
     value = settings.get(name)
     value = off if value is None else np.ravel(value)[slot if np.ndim(value) else 0]
-    return int(value) if name == "top_k" else np.float32(value)
+    return int(value) if name in ("top_k", "min_dec_len") else np.float32(value)
 
 
-def listed(settings, name, lengths, slot):
-    if settings.get(name) is None:
+def entry(settings, name, slot, off):
+    return off if settings.get(name) is None else int(np.ravel(settings[name])[slot])
+
+
+def listed(settings, name, lengths, slot, start=0, slack=0):
+    if settings.get(name) is None or start < 0:
         return np.zeros(0, np.int64)
-    return settings[name][slot][: max(setting_length(settings, lengths, slot), 0)]
+    rows = np.atleast_2d(settings[name])
+    return rows[slot if len(rows) > 1 else 0, start:][: max(entry(settings, lengths, slot, 2**62) + slack, 0)]
 
 
-def setting_length(settings, name, slot):
-    return 2**62 if settings.get(name) is None else int(np.ravel(settings[name])[slot])
-
-
-def adjusted(logits, row, slot, settings, guesses=()):
-    """One row after its penalties and masks."""
+def adjusted(logits, row, slot, settings, guesses=(), length=0):
+    """One row after its bias, penalties and masks. `length` counts the tokens before its guesses."""
     values = logits[row].astype(np.float32)
 
     def counts(tokens):
         return np.bincount(tokens[(tokens >= 0) & (tokens < len(values))], minlength=len(values))
 
-    generated = counts(np.append(listed(settings, "history", "history_lens", slot), np.int64(guesses)))
+    if settings.get("bias_ids") is not None:
+        ids, biases = settings["bias_ids"][slot], np.zeros_like(values)
+        exists = (ids >= 0) & (ids < len(values))
+        np.add.at(biases, ids[exists], settings["bias_values"][slot][exists])
+        values[ids[exists]] += biases[ids[exists]]
+    start, slack = entry(settings, "history_starts", slot, 0), settings.get("history_slack") or 0
+    counted = np.int64([] if settings.get("unpenalized_guesses") else guesses)
+    generated = counts(np.append(listed(settings, "history", "history_lens", slot, start, slack), counted))
     seen = generated + counts(listed(settings, "prompt_ids", "prompt_lens", slot)) > 0
     repetition = setting(settings, "repetition_penalty", slot, 1)
     if 0 < repetition < np.inf:
         values[seen] *= np.where(values[seen] < 0, repetition, 1 / repetition)
     loss = generated.astype(np.float32) * setting(settings, "frequency_penalty", slot, 0)
-    values -= np.where(generated > 0, loss + setting(settings, "presence_penalty", slot, 0), 0)
-    if settings.get("banned_tokens") is not None:
-        banned = np.atleast_2d(settings["banned_tokens"])
-        values[counts(banned[slot if len(banned) > 1 else 0]) > 0] = -np.inf
+    loss = np.where(generated > 0, loss + setting(settings, "presence_penalty", slot, 0), 0)
+    if length + len(guesses) < setting(settings, "min_dec_len", slot, 0):
+        loss[counts(settings["end_tokens"]) > 0] = 1e10
+    values -= loss
+    values[counts(listed(settings, "banned_tokens", "banned_lens", slot)) > 0] = -np.inf
     if settings.get("allowed_mask") is not None:
         bits = np.unpackbits(settings["allowed_mask"][row].copy().view(np.uint8), bitorder="little")
         values[bits[: len(values)] == 0] = -np.inf
@@ -105,18 +116,75 @@ def draw(tokens, logprobs, seed, position):
     return tokens[np.argmax(logprobs - np.log(waits(seed, position, tokens)))]
 
 
-def sample_tokens(logits, seeds, positions, num_logprobs=0, return_logprob=False, **settings):
+def unfiltered(values, slot, settings):
+    temperature = setting(settings, "temperature", slot, 1)
+    return distribution(values, slot, {"temperature": temperature if temperature > 0 else 1})
+
+
+def choose_candidate(values, slot, settings, guess, seed, position):
+    """FastDeploy's default rule: the guess if it is a candidate, and else a drawn candidate."""
+    tokens, logprobs = unfiltered(values, slot, settings)
+    top_p = min(setting(settings, "top_p", slot, 1), 1)
+    kept, _ = distribution(values, slot, settings | {"top_p": 1 if top_p > 0 else 0})
+    sums = np.cumsum(np.exp(logprobs))[: min(len(kept), settings["max_candidate_len"])]
+    candidates = tokens[: min(np.count_nonzero(sums < top_p) + 1, len(sums))].tolist()
+    if guess in candidates or not candidates:
+        return guess if candidates else 0
+    passes = sums[: len(candidates)] >= (1 - (stream_of(seed, position)[1] >> 8) / 2**24) * top_p
+    return candidates[passes.argmax()]
+
+
+class Reports:
+    """The optional results that describe each drawn token."""
+
+    def __init__(self, shape, settings):
+        self.settings, self.count = settings, settings.get("num_logprobs") or 0
+        self.logprob, self.rank = np.full(shape, -np.inf, np.float32), np.zeros(shape, np.int64)
+        self.top_ids = np.full((*shape, self.count), -1)
+        self.top_logprobs = np.full(self.top_ids.shape, -np.inf, np.float32)
+        self.probability = np.zeros(shape, np.float32)
+
+    def add(self, index, token, raw, values, slot):
+        if not 0 <= token < len(raw):
+            return
+        if self.settings.get("return_probability"):
+            tokens, logprobs = unfiltered(values, slot, self.settings)
+            self.probability[index] = np.exp(logprobs[tokens == token]).sum()
+        if not (self.count or self.settings.get("return_logprob") or self.settings.get("return_rank")):
+            return
+        if self.settings.get("filtered_logprobs"):
+            tokens, logprobs = distribution(values, slot, self.settings)
+        elif self.settings.get("penalized_logprobs"):
+            tokens, logprobs = unfiltered(values, slot, self.settings)
+        else:
+            tokens, logprobs = distribution(values := raw.astype(np.float32), slot, {})
+        self.logprob[index] = logprobs[tokens == token].max(initial=-np.inf)
+        self.rank[index] = np.count_nonzero(values >= values[token]) * (token in tokens)
+        count = min(self.count, len(tokens))
+        self.top_ids[index][:count], self.top_logprobs[index][:count] = tokens[:count], logprobs[:count]
+
+    def results(self):
+        wanted = self.settings.get
+        return (
+            self.logprob if self.count or wanted("return_logprob") else None,
+            *((self.top_ids, self.top_logprobs) if self.count else (None, None)),
+            self.rank if wanted("return_rank") else None,
+            self.probability if wanted("return_probability") else None,
+        )
+
+
+def sample_tokens(logits, seeds, positions, **settings):
     batch = len(logits)
-    drawn, invalid, logprob = np.zeros(batch, np.int64), np.zeros(batch, bool), np.full(batch, -np.inf)
-    top_ids, top_logprobs = np.full((batch, num_logprobs), -1), np.full((batch, num_logprobs), -np.inf)
-    wants_logprob = num_logprobs or return_logprob
+    drawn, invalid, reports = np.zeros(batch, np.int64), np.zeros(batch, bool), Reports((batch,), settings)
     for row in range(batch):
-        tokens, logprobs = distribution(adjusted(logits, row, row, settings), row, settings)
+        values = adjusted(logits, row, row, settings, length=positions[row])
+        tokens, logprobs = distribution(values, row, settings)
         drawn[row], invalid[row] = draw(tokens, logprobs, seeds[row], positions[row]), len(tokens) == 0
-        if wants_logprob and not settings.get("filtered_logprobs"):
-            tokens, logprobs = distribution(logits[row].astype(np.float32), row, {})
-        logprob[row] = logprobs[tokens == drawn[row]].max(initial=-np.inf)
-        count = min(num_logprobs, len(tokens))
-        top_ids[row, :count], top_logprobs[row, :count] = tokens[:count], logprobs[:count]
-    top = (top_ids, top_logprobs.astype(np.float32)) if num_logprobs else (None, None)
-    return drawn, logprob.astype(np.float32) if wants_logprob else None, *top, invalid
+        reports.add(row, drawn[row], logits[row], values, row)
+    *fields, rank, probability = reports.results()
+    return drawn, *fields, invalid, rank, probability
+
+
+def assert_close_reports(got, expected):
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_allclose(np.maximum(got, -1e30), np.maximum(expected, -1e30), 2e-6, 2e-6)

@@ -1,0 +1,203 @@
+"""Time FastDeploy's own calls under the swap, eagerly, on the tests' stand-in for its worker."""
+
+import argparse
+import importlib
+import json
+import logging
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+import fastdeploy_ops
+from benchmarks.support import timing
+from benchmarks.support.case import tensor
+from benchmarks.support.inputs import VOCAB
+from fastdeploy_ops._drop_in import plugin
+from fastdeploy_ops._drop_in.upstream import OPS_MODULE
+from fastdeploy_ops._library import library
+
+STAND_IN = Path(__file__).resolve().parents[1] / "unittests/drop_in/stand_in"
+MAX_LENGTH, PROMPT, GENERATED, HIDDEN = 32_768, 1024, 1024, 4096
+CALLS, RUNS = 100, 9
+
+
+def start(release: str, is_exact: bool) -> Any:
+    """Returns the worker's module, in a FastDeploy that has just been imported and swapped."""
+    for name in [name for name in sys.modules if name.split(".")[0] == "fastdeploy"]:
+        del sys.modules[name]
+    os.environ.update(
+        STAND_IN_RELEASE=release, FD_PLUGINS="", FASTDEPLOY_OPS="swap", FASTDEPLOY_OPS_STRICT="1"
+    )
+    os.environ["FASTDEPLOY_OPS_EXACT_VERIFY"] = str(int(is_exact))
+    plugin.register()
+    worker: Any = importlib.import_module("fastdeploy.worker.worker_process")
+    worker.input_batch.VOCAB = VOCAB
+    return worker
+
+
+class Batch:
+    """Requests in mid-generation, each with every penalty, top-k 50 and top-p 0.9. None of them stops."""
+
+    def __init__(self, worker: Any, slots: int, rows_per_slot: int) -> None:
+        rng = np.random.default_rng(0)
+        self.runner = worker.gpu_model_runner.GPUModelRunner(
+            "plain" if rows_per_slot == 1 else "ngram", slots, MAX_LENGTH
+        )
+        self.state = state = self.runner.share_inputs
+        self.assign = importlib.import_module("fastdeploy").assign
+        self.runner.use_slots(slots)
+        text = np.full((slots, MAX_LENGTH), -1)
+        text[:, : PROMPT + GENERATED] = rng.integers(3, VOCAB, (slots, PROMPT + GENERATED))
+        texts = {"token_ids_all": text, "prompt_ids": text, "pre_ids": np.roll(text, -PROMPT, 1)}
+        contents = {name: own for name, own in texts.items() if name in self.runner.tensors}
+        settings = {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "infer_seed": np.arange(slots)[:, None]}
+        penalties = {"penalty_score": 1.1, "frequency_score": 0.2, "presence_score": 0.1}
+        lengths = {
+            "prompt_lens": PROMPT,
+            "seq_lens_decoder": PROMPT + GENERATED,
+            "seq_lens_this_time": rows_per_slot,
+        }
+        for name, value in (
+            contents | settings | penalties | lengths | {"stop_flags": 0, "block_tables": 0}
+        ).items():
+            self.assign(state[name], value)
+        state["draft_tokens"] = tensor(rng.integers(3, VOCAB, (slots, 2)), "int64")
+        state["cu_seqlens_q_output"] = tensor(np.arange(slots + 1) * rows_per_slot)
+        logits = 2 * rng.standard_normal((slots * rows_per_slot, VOCAB), np.float32)
+        logits[:, :3] = -np.inf  # The end token is among these.
+        self.logits = tensor(logits, "float32")
+        self.metadata = worker.input_batch.sampling_metadata(state)
+
+    def timed(self, call: timing.Call, calls: int = CALLS) -> float:
+        """Calls in a row, and one wait."""
+        times = []
+        for _ in range(1 + RUNS):
+            self.assign(self.state["step_idx"], GENERATED)
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            if timing.on_gpu():
+                paddle.device.synchronize()
+            times.append((time.perf_counter() - start) * 1e6 / calls)
+        if self.state["stop_flags"].numpy().any():
+            raise RuntimeError("A request stopped, so later calls did less work.")
+        return statistics.median(times[1:])
+
+    def sampler_call(self, release: str) -> timing.Call:
+        rest: tuple[Any, ...] = ()
+        if self.runner.guesses:
+            rest = MAX_LENGTH, self.state, *((self.logits.shape[0], 8) if release == "2.6" else ())
+        return partial(self.runner.sampler.forward_cuda, self.logits, self.metadata, *rest)
+
+
+def plain_step(batch: Batch) -> dict[str, timing.Call]:
+    """The calls of a 2.5 step that reach our ops, in order."""
+    gpu: Any = importlib.import_module(OPS_MODULE)
+    pick: Callable[[str], list[Any]] = partial(
+        importlib.import_module("fastdeploy.worker.gpu_model_runner").pick, batch.state
+    )
+    slots = batch.logits.shape[0]
+    hidden, starts = tensor(np.zeros((slots, HIDDEN)), "bfloat16"), tensor(np.arange(slots + 1))
+    tokens = tensor(np.full((slots, 1), 5), "int64")
+    arguments = {
+        "recover_decode_task": (
+            *pick("stop this enc dec step_seq_lens_decoder block_tables parked"),
+            None,
+            None,
+            None,
+            64,
+            0,
+        ),
+        "get_padding_offset": (*pick("input_ids this"), None, None, slots),
+        "rebuild_padding": (hidden, starts, *pick("this dec enc"), None, None, None, False),
+        "set_value_by_flags_and_idx": pick("pre_ids input_ids this enc dec step stop"),
+        "Sampler": (),
+        "limit_thinking_content_length": (
+            tokens,
+            *pick("max_think_lens max_reply_lens step limit_think_status stop eos inject_token_ids"),
+            11,
+            False,
+        ),
+        "set_stop_value_multi_ends": (
+            tokens,
+            *pick("stop this eos next_tokens pre_ids step stop_seqs stop_seqs_len min_dec_len"),
+            False,
+        ),
+        "update_inputs_v1": (
+            *pick("stop not_need_stop_device this enc dec step_seq_lens_decoder prompt_lens"),
+            tokens,
+            *pick("input_ids block_tables next_tokens parked"),
+            64,
+        ),
+    }
+    return {
+        name: partial(getattr(gpu, name), *own) if own else batch.sampler_call("2.5")
+        for name, own in arguments.items()
+    }
+
+
+def wrapper_cost(call: Any) -> float:
+    """On the CPU and with no slots, where the op itself takes least."""
+    arguments = [own.cpu()[:0] if isinstance(own, paddle.Tensor) else own for own in call.args]
+    direct = getattr(library(), fastdeploy_ops.swap_report()[call.func.__name__]["form"])
+    pairs = (
+        (timing.eager(partial(call.func, *arguments)), timing.eager(partial(direct, *arguments)))
+        for _ in range(5)
+    )
+    return statistics.median(wrapped - bare for wrapped, bare in pairs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.swap", description=__doc__)
+    parser.add_argument(
+        "--rows", nargs="+", type=int, default=[2, 8, 32, 256], help="rows of logits, each even"
+    )
+    parser.add_argument("--output", type=Path, default=Path("benchmark-results/swap.json"))
+    options = parser.parse_args()
+    sys.path.insert(0, str(STAND_IN))
+    logging.getLogger("fastdeploy_ops").setLevel(logging.ERROR)
+    bandwidth = timing.bandwidth()
+    figures: dict[str, float] = {}
+
+    def record(name: str, microseconds: float) -> None:
+        figures[name] = round(microseconds, 2)
+        print(f"{name:72}{microseconds:8.1f}", flush=True)
+
+    for rows in options.rows:
+        record(f"one read of {rows} rows", rows * VOCAB * 4 / bandwidth)
+        for release in ("2.5", "2.6"):
+            for name, rows_per_slot, is_exact in (
+                ("Sampler", 1, False),
+                ("SpeculativeSampler, default rule", 2, False),
+                ("SpeculativeSampler, exact rule", 2, True),
+            ):
+                batch = Batch(start(release, is_exact), rows // rows_per_slot, rows_per_slot)
+                record(f"{name}, {release}, {rows} rows", batch.timed(batch.sampler_call(release)))
+                record(
+                    f"{name}, {release}, {rows} rows, with a wait each",
+                    batch.timed(batch.sampler_call(release), 1),
+                )
+
+    batch = Batch(start("2.5", False), 32, 1)
+    calls = plain_step(batch)
+    record("a plain 2.5 step, B = 32", batch.timed(lambda: [call() for call in calls.values()]))
+    for name, call in calls.items():
+        record(f"of that, {name} alone", batch.timed(call))
+    record("the swap's wrapper", wrapper_cost(calls["set_value_by_flags_and_idx"]))
+
+    device = paddle.device.cuda.get_device_name() if timing.on_gpu() else "CPU"
+    title = f"{device}, Paddle {paddle.__version__}, copies at {bandwidth / 1e3:,.0f} GB/s read plus written"
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    options.output.write_text(json.dumps({"device": title, "figures": figures}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Runs one of our forms on copies of a call's arguments, and compares the outcome with FastDeploy's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from fastdeploy_ops._forms import Form, names_of
+from fastdeploy_ops._library import library
+
+# By name: the results, and the tensors among the arguments.
+Outcome = dict[str, NDArray[Any]]
+# Relative and absolute. Division and the order of sums can change the last bits.
+_TOLERANCES = {"float32": (1e-5, 1e-6), "float16": (2e-3, 1e-4), "uint16": (1.6e-2, 1e-4)}
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    kind: str  # What differs. Mismatches of one kind are detailed once.
+    detail: str
+    documented: str = ""
+
+
+def copied(values: Sequence[Any]) -> list[Any]:
+    """A tensor that is passed twice stays one tensor."""
+    twins: dict[Any, Tensor] = {}
+
+    def twin(value: Any) -> Any:
+        if not isinstance(value, Tensor) or 0 in value.shape:
+            return value
+        key = value.data_ptr(), tuple(value.shape), tuple(value.strides), value.dtype
+        if key not in twins:
+            twins[key] = value._copy_to(value.place, True)
+        return twins[key]
+
+    return list(map(twin, values))
+
+
+def arrays_of(form: Form, values: Sequence[Any]) -> Outcome:
+    named = zip(names_of(form), values, strict=True)
+    return {name: value.numpy() for name, value in named if isinstance(value, Tensor)}
+
+
+def outcome_of(form: Form, values: Sequence[Any], returned: Any) -> Outcome:
+    """Leaves out what FastDeploy leaves uninitialised."""
+    results = [] if returned is None else returned if isinstance(returned, list | tuple) else [returned]
+    outcome = {own["name"]: result.numpy() for own, result in zip(form["results"], results, strict=False)}
+    outcome |= arrays_of(form, values)
+
+    def keep(count: Any, *names: str) -> None:
+        outcome.update({name: outcome[name][: int(count)] for name in names})
+
+    if form["entry"].startswith("eagle_get") and "output_token_num" in outcome:
+        keep(outcome["output_token_num"].item(), "out")
+    elif form["name"] == "speculate_pre_process":
+        keep(outcome["seq_len"].sum(), "ids_remove_padding", "batch_id_per_token")
+        keep(outcome["real_output_token_num"].item(), "batch_id_per_token_output")
+    elif form["name"] == "build_sampling_params":
+        rows = outcome["cu_seqlens_q_output"].ravel()[len(outcome["seq_lens_this_time"])]
+        keep(rows, "top_p_padding", "top_k_padding", "topp_seed")
+    return outcome
+
+
+def run_on_copies(form: Form, values: Sequence[Any]) -> Outcome:
+    copies = copied(values)
+    return outcome_of(form, copies, getattr(library(), form["entry"])(*copies))
+
+
+def as_numbers(array: NDArray[Any]) -> NDArray[Any]:
+    """Paddle gives bfloat16 as uint16."""
+    return (array.astype(np.uint32) << 16).view(np.float32) if array.dtype == np.uint16 else array
+
+
+def differs(theirs: NDArray[Any], ours: NDArray[Any]) -> NDArray[np.bool_]:
+    if tolerance := _TOLERANCES.get(ours.dtype.name):
+        return np.asarray(~np.isclose(as_numbers(ours), as_numbers(theirs), *tolerance, equal_nan=True))
+    return np.asarray(ours != theirs)
+
+
+def difference(theirs: NDArray[Any], ours: NDArray[Any]) -> str:
+    if (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
+        return f"is {theirs.dtype} {list(theirs.shape)}, and ours {ours.dtype} {list(ours.shape)}"
+    if theirs.tobytes() == ours.tobytes() or not (places := differs(theirs, ours)).any():
+        return ""
+    first = tuple(np.argwhere(places)[0].tolist())
+    values = f"{as_numbers(theirs)[first]}, and ours {as_numbers(ours)[first]}"
+    return f"at {places.sum()} of {places.size} places, first {list(first)}: {values}"
+
+
+def differences(theirs: Outcome, ours: Outcome) -> dict[str, str]:
+    found = {
+        name: difference(theirs[name], own) if name in theirs else "is missing" for name, own in ours.items()
+    }
+    return {name: text for name, text in found.items() if text}

@@ -1,0 +1,193 @@
+import os
+
+import numpy as np
+import paddle
+
+from fastdeploy import RELEASE, assign, flat, tensor
+from fastdeploy.worker.output import LogprobsTensors, SamplerOutput
+
+
+def _log_softmax(logits):
+    shifted = logits.numpy().astype(np.float64) - logits.numpy().max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
+def _softmax(logits):
+    return tensor(np.exp(_log_softmax(logits)), "float32")
+
+
+def _scores(m):
+    return (
+        m.repetition_penalties,
+        m.frequency_penalties,
+        m.presence_penalties,
+        m.temperature,
+        m.bad_words_token_ids,
+    )
+
+
+def _penalize(logits, m):
+    from fastdeploy.model_executor.ops.gpu import get_token_penalty_multi_scores as op
+
+    limits = m.step_idx, m.min_dec_lens, m.eos_token_ids
+    if RELEASE == "2.6":
+        return op(m.token_ids_all, logits, *_scores(m), m.bad_words_token_len, m.prompt_lens, *limits)
+    lengths = (m.bad_words_token_len,) if RELEASE == "2.5" else ()
+    return op(m.pre_token_ids, m.prompt_ids, m.prompt_lens, logits, *_scores(m), *lengths, *limits)
+
+
+def _row_map(state):
+    if RELEASE == "2.3":
+        return state["output_padding_offset"], state["output_cum_offsets"]
+    return state["batch_id_per_token_output"], state["cu_seqlens_q_output"]
+
+
+def penalize_rows(logits, m, state, length):
+    from fastdeploy.model_executor.ops.gpu import speculate_get_token_penalty_multi_scores as op
+
+    history = (m.token_ids_all, m.prompt_lens) if RELEASE == "2.6" else (m.pre_token_ids,)
+    lengths = () if RELEASE == "2.3" else (m.bad_words_token_len,)
+    limits = m.step_idx, m.min_dec_lens, m.eos_token_ids
+    op(
+        *history,
+        logits,
+        *_scores(m),
+        *lengths,
+        *limits,
+        state["seq_lens_this_time"],
+        *_row_map(state),
+        length,
+    )
+
+
+def _draw(probs, top_p, top_k):
+    from fastdeploy.model_executor.ops.gpu import rejection_top_p_sampling, top_k_renorm_probs
+
+    return rejection_top_p_sampling(top_k_renorm_probs(probs, top_k), top_p, None, -1)
+
+
+class GuidedDecoding:
+    allowed = True
+    steps = 0
+
+    def apply_token_mask(self, logits, p_done_idxs):
+        self.steps += 1
+        if self.allowed is not True:
+            assign(logits, np.where(self.allowed, logits.numpy(), -np.inf))
+        return logits
+
+
+class Sampler(paddle.nn.Layer):
+    def __init__(self, fd_config=None, logprobs_mode="raw_logprobs"):
+        super().__init__()
+        self.forward = self.forward_cuda
+        self.guided_decoding = GuidedDecoding()
+        self.logprobs_mode = logprobs_mode
+
+    def compute_logprobs(self, logits, sampling_metadata):
+        return tensor(_log_softmax(logits), "float32")
+
+    def gather_logprobs(self, logprobs, num_logprobs, token_ids):
+        values = logprobs.numpy()
+        ids = np.concatenate([token_ids.numpy(), np.argsort(-values, axis=1)[:, :num_logprobs]], axis=1)
+        chosen = np.take_along_axis(values, ids, 1)
+        return LogprobsTensors(
+            *(tensor(own, on_host=True) for own in (ids, chosen, (values >= chosen[:, :1]).sum(1)))
+        )
+
+    def forward_cuda(self, logits, sampling_metadata, p_done_idxs=()):
+        from fastdeploy.model_executor.ops.gpu import min_p_sampling
+
+        m, count = sampling_metadata, sampling_metadata.max_num_logprobs
+        logits = self.guided_decoding.apply_token_mask(logits, p_done_idxs)
+        values = self.compute_logprobs(logits, m) if count is not None else None
+        for processor in m.logits_processors or ():
+            logits = processor.apply(logits)
+        logits = _penalize(logits, m)
+        if count is not None and self.logprobs_mode == "processed_logprobs":
+            values = self.compute_logprobs(logits, m)
+        tokens = _draw(min_p_sampling(_softmax(logits), m.min_p), m.top_p, m.top_k)
+        return SamplerOutput(
+            tokens, None if count is None else self.gather_logprobs(values, count, token_ids=tokens)
+        )
+
+
+class SpeculativeSampler(paddle.nn.Layer):
+    def __init__(self, fd_config):
+        super().__init__()
+        self.forward = self.forward_cuda
+        self.speculative_verify_window = fd_config.speculative_config.verify_window
+        self.speculative_max_candidate_len = fd_config.speculative_config.max_candidate_len
+        self.speculative_benchmark_mode = self.enf_gen_phase_tag = False
+        self.verify_strategy = int(os.environ.get("STAND_IN_STRATEGY", "0"))
+
+    def _candidates(self, probs, m, s, length):
+        from fastdeploy.model_executor.ops.gpu import top_p_candidates
+
+        return top_p_candidates(probs, m.top_p, _row_map(s)[0], self.speculative_max_candidate_len, length)
+
+    if RELEASE == "2.6":
+
+        def forward_cuda(
+            self,
+            logits,
+            sampling_metadata,
+            max_model_len,
+            share_inputs,
+            token_num_output_cpu,
+            increment_value,
+            accept_all_drafts=False,
+            reject_all_drafts=False,
+            real_bsz=0,
+        ):
+            from fastdeploy.model_executor.ops.gpu import build_sampling_params, verify_draft_tokens
+
+            m, s = sampling_metadata, share_inputs
+            penalize_rows(logits, m, s, max_model_len)
+            probs, targets, scores, ids, lengths = _softmax(logits), None, None, None, None
+            if self.verify_strategy == 0:
+                scores, ids, lengths = self._candidates(probs, m, s, max_model_len)
+            elif self.verify_strategy == 1:
+                targets = tensor(probs.numpy().argmax(1))
+            else:
+                rows = s["seq_lens_this_time"], s["cu_seqlens_q_output"], token_num_output_cpu
+                targets = _draw(
+                    probs, *build_sampling_params(m.top_p, m.top_k, m.seed, *rows, increment_value)[:2]
+                )
+            verify_draft_tokens(
+                s["accept_tokens"], s["accept_num"], s["draft_tokens"], targets, ids, scores, lengths,
+                m.top_p, s["stop_flags"], s["seq_lens_encoder"], s["seq_lens_this_time"], m.eos_token_ids,
+                s["is_block_step"], s["cu_seqlens_q_output"], s["reasoning_status"], s["max_dec_len"],
+                s["step_idx"], max_model_len, self.speculative_verify_window, self.verify_strategy,
+                reject_all_drafts, accept_all_drafts,
+            )  # fmt: skip
+            return SamplerOutput(s["accept_tokens"], None, s["accept_num"])
+
+    else:
+
+        def forward_cuda(
+            self,
+            logits,
+            sampling_metadata,
+            max_model_len,
+            share_inputs,
+            accept_all_drafts=False,
+            reject_all_drafts=False,
+        ):
+            from fastdeploy.model_executor.ops.gpu import speculate_verify
+
+            m, s = sampling_metadata, share_inputs
+            penalize_rows(logits, m, s, max_model_len)
+            probs, slots = _softmax(logits), flat(_row_map(s)[0])
+            if RELEASE == "2.3":
+                slots = (np.arange(len(slots)) + slots) // max_model_len
+            sampled = _draw(probs, tensor(m.top_p.numpy()[slots]), tensor(m.top_k.numpy()[slots]))
+            scores, ids, lengths = self._candidates(probs, m, s, max_model_len)
+            speculate_verify(
+                sampled, s["accept_tokens"], s["accept_num"], s["step_idx"], s["stop_flags"],
+                s["seq_lens_encoder"], s["seq_lens_decoder"], s["draft_tokens"], s["seq_lens_this_time"],
+                ids, scores, s["max_dec_len"], m.eos_token_ids, s["is_block_step"], _row_map(s)[1], lengths,
+                s["actual_draft_token_num"], m.top_p, *[s["reasoning_status"]] if RELEASE == "2.5" else [],
+                max_model_len, self.speculative_verify_window, True, reject_all_drafts, accept_all_drafts,
+            )  # fmt: skip
+            return SamplerOutput(s["accept_tokens"], None, s["accept_num"])
