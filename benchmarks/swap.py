@@ -181,6 +181,11 @@ def main() -> None:
             ):
                 batch = Batch(start(release, is_exact), rows // rows_per_slot, rows_per_slot)
                 record(f"{name}, {release}, {rows} rows", batch.timed(batch.sampler_call(release)))
+                if timing.on_gpu() and release == "2.6":  # Its seeds are on the GPU.
+                    record(
+                        f"{name}, {release}, {rows} rows, in a graph",
+                        timing.replayed(batch.sampler_call(release), 20, 2),
+                    )
                 record(
                     f"{name}, {release}, {rows} rows, with a wait each",
                     batch.timed(batch.sampler_call(release), 1),

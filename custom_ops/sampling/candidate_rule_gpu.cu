@@ -8,27 +8,44 @@
 namespace fd {
 namespace {
 
-// A thread's sum of weights, relative to the largest logit that it has seen.
+// A thread's sum of weights, relative to a logit that it has seen.
 struct RunningSum {
-  Scale scale;
+  // The reference logit moves only when weights grow past this, which keeps the rescaling out of the pass.
+  static constexpr float kMostPackWeight = 0x1p32f;
+  Scale scale{0, 1, -FLT_MAX};
   float sum = 0;
-
-  FD_DEVICE explicit RunningSum(float bits_per_logit) : scale{bits_per_logit, 1, -FLT_MAX} {}
-
-  // NaN saturates to 0.
-  FD_DEVICE float WeightOf(float logit) const { return __saturatef(PowerOfTwo(scale.Gap(logit))); }
 
   template <typename Values>
   FD_DEVICE void Add(const Values& values) {
+    float added = 0;
+    FD_UNROLL
+    for (const float value : values.at) added += PowerOfTwo(scale.Gap(value));
+    if (added < kMostPackWeight) {
+      sum += added;
+      return;
+    }
     const float before = scale.top;
     scale.top = fminf(fmaxf(before, Largest(values)), FLT_MAX);
-    sum *= WeightOf(before);
+    sum *= PowerOfTwo(scale.Gap(before));
     FD_UNROLL
-    for (const float value : values.at) sum += WeightOf(value);
+    for (const float value : values.at) sum += __saturatef(PowerOfTwo(scale.Gap(value)));  // NaN gives 0.
   }
 
   FD_DEVICE Weight Under(const Scale& row) const {
     return __float2ull_rn(sum * PowerOfTwo(row.Gap(scale.top)) * row.unit);
+  }
+};
+
+// The selection's pass asks once for the largest value of each pack. This row sums the weights meanwhile.
+template <typename T>
+struct SummingRow : AdjustedRow<T> {
+  using AdjustedRow<T>::AdjustedRow;
+  mutable RunningSum running;
+
+  FD_DEVICE float LargestOf(const Pack<T>& pack, int index) const {
+    const auto values = this->ValuesOf(pack, index);
+    running.Add(values);
+    return Largest(values);
   }
 };
 
@@ -50,7 +67,7 @@ struct CandidateRuleKernel {
       if (writes) job.Write(index, SamplingJob::kNoRow);
       return;
     }
-    AdjustedRow<T> row(SplitRow<T>(job.logits.As<const T>()[draw.row], workspace.split));
+    SummingRow<T> row(SplitRow<T>(job.logits.As<const T>()[draw.row], workspace.split));
     row.PrefetchStart();
     const int k = job.CandidatesOf(draw.slot);
     if (threadIdx.x == kThreads - 1) rules = job.RulesOf(draw);
@@ -58,15 +75,14 @@ struct CandidateRuleKernel {
     if (workspace.bytes > 0) row.Adjust(job, draw, workspace);
     __syncthreads();
 
-    RunningSum running(rules.scale.bits_per_logit);
-    const auto summary = SummarizeAbove(
-        row, -INFINITY, [&](const Pack<T>& pack, int at) { running.Add(row.ValuesOf(pack, at)); });
-    const int count = SelectLargest(row, summary, k, kUnusable + 1, kNoCeiling, memory);
+    row.running.scale.bits_per_logit = rules.scale.bits_per_logit;
+    const int count =
+        SelectLargest(row, SummarizeAbove(row, -INFINITY), k, kUnusable + 1, kNoCeiling, memory);
     if (count == 0) {
       if (writes) job.Write(index, SamplingJob::kNoUsableLogit);
       return;
     }
-    const Weight total = cluster.Reduce(running.Under(rules.scale.Under(memory.sorted[0])));
+    const Weight total = cluster.Reduce(row.running.Under(rules.scale.Under(memory.sorted[0])));
     if (!writes) return;
     const int64_t position = InRange(guess, job.logits.width) ? row.PositionOf(guess) : -1;
     job.Write(index, row.TokenAt(PositionIn(ChooseCandidate(memory.sorted, count, total, position, rules))));

@@ -19,6 +19,10 @@ struct SamplingJob {
 
   Rows<const AnyFloat> logits;
   Span<const int64_t> seeds, positions;
+  // A small batch's seeds from the CPU travel with the kernel's arguments, which saves a launch.
+  static constexpr int kMostCarriedSeeds = 64;
+  bool carries_seeds;
+  int64_t carried_seeds[kMostCarriedSeeds];
   PerRow<float> temperature = 1, top_p = 1, min_p = 0, repetition = 1, frequency = 0, presence = 0;
   PerRow<int64_t> top_k = 0;
   Rows<const int64_t> history, prompt, banned, bias_ids;
@@ -94,8 +98,8 @@ struct SamplingJob {
     rules.top_k = TopKOf(draw.slot);
     if (0 < p && p < 1) rules.top_p = p;
     if (least > 0) rules.least_gap = least < 1 ? log2f(least) : 0;
-    rules.noise =
-        GumbelNoise::For(seeds[draw.slot], static_cast<uint64_t>(positions[draw.slot]) + draw.guesses);
+    const int64_t seed = carries_seeds ? carried_seeds[draw.slot] : seeds[draw.slot];
+    rules.noise = GumbelNoise::For(seed, static_cast<uint64_t>(positions[draw.slot]) + draw.guesses);
     return rules;
   }
 

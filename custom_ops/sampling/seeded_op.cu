@@ -65,7 +65,12 @@ void SeededOp::Prepare(const Device& device, int64_t slots) {
   CheckSettings(*this, slots);
   if (is_filtered && is_penalized)
     throw ArgumentError("penalized_logprobs", "False, since 'filtered_logprobs' is set", "True");
-  seeds = Uploaded(device, "seeds", seeds, slots);
+  carries_seeds = seeds.on_host && slots <= kMostCarriedSeeds && !device.IsCapturing();
+  if (carries_seeds) {
+    std::copy_n(seeds.data, slots, carried_seeds);
+  } else {
+    seeds = Uploaded(device, "seeds", seeds, slots);
+  }
 }
 
 void SeededOp::DrawTokens([[maybe_unused]] const Device& device) const {

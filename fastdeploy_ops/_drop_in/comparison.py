@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
@@ -33,7 +34,9 @@ def copied(values: Sequence[Any]) -> list[Any]:
             return value
         key = value.data_ptr(), tuple(value.shape), tuple(value.strides), value.dtype
         if key not in twins:
-            twins[key] = value._copy_to(value.place, True)
+            # Paddle 2 copies a view with gaps wrongly on some GPUs.
+            source = value if value.is_contiguous() else paddle.to_tensor(value.numpy().copy(), place="cpu")
+            twins[key] = source._copy_to(value.place, True)
         return twins[key]
 
     return list(map(twin, values))

@@ -11,8 +11,8 @@ from typing import Any
 
 from paddle import Tensor
 
-from fastdeploy_ops import _ops
 from fastdeploy_ops._drop_in import sampler_calls as calls
+from fastdeploy_ops._drop_in import sampler_limits as limits
 from fastdeploy_ops._drop_in import shadow, shadow_draws
 from fastdeploy_ops._drop_in.installed import is_ours, parameter_names, standing_in_for
 from fastdeploy_ops._drop_in.plan import Plan
@@ -48,7 +48,7 @@ class Takeover:
         self.theirs: Any = getattr(self.owner, "forward_cuda", None)
         self.names = parameter_names(self.theirs) or []
         self.ops = _SIGNATURES[name].get(" ".join(self.names), ())
-        self.labels: dict[str, str] = {}  # The forms of those ops, once all are settled.
+        self.call: Any = None  # It is made once the forms of those ops are settled.
         self.tally = Tally()
 
     def why_left(self) -> str:
@@ -76,8 +76,12 @@ class Takeover:
             return "left alone"
         if any(meaning.probe for meaning in meanings):
             return "not probed yet"
-        self.labels = {meaning.op: meaning.label or "" for meaning in meanings}
         self.output = importlib.import_module(OUTPUTS_MODULE).SamplerOutput
+        labels = {meaning.op: meaning.label or "" for meaning in meanings}
+        is_exact = self.plan.settings.verifies_exactly
+        self.call = (
+            calls.PlainCall(labels) if self.name == "Sampler" else calls.SpeculativeCall(labels, is_exact)
+        )
         return ""
 
     def refuse(self, error: Exception) -> None:
@@ -93,8 +97,8 @@ def _plain(takeover: Takeover) -> Callable[..., Any]:
     def forward_cuda(self: Any, logits: Tensor, sampling_metadata: Any, p_done_idxs: Any = no_indices) -> Any:
         metadata = sampling_metadata
         try:
-            reason = "" if takeover.labels else takeover.settle(logits)
-            reason = reason or calls.why_not_plain(self, metadata, vars(self).get(_CONFIG))
+            reason = "" if takeover.call else takeover.settle(logits)
+            reason = reason or limits.why_not_plain(self, metadata, vars(self).get(_CONFIG))
             processors = metadata.logits_processors
         except _REFUSALS as error:
             takeover.refuse(error)
@@ -113,7 +117,7 @@ def _plain(takeover: Takeover) -> Callable[..., Any]:
         for processor in processors or ():
             logits = processor.apply(logits)
         try:
-            tokens = calls.draw_plain(logits, metadata, takeover.labels[calls.PLAIN_PENALTY])
+            tokens = takeover.call.draw(logits, metadata)
         except _REFUSALS as error:
             takeover.refuse(error)
             # A second mask changes nothing, but the processors must not run twice.
@@ -130,41 +134,30 @@ def _plain(takeover: Takeover) -> Callable[..., Any]:
     return forward_cuda
 
 
-def _speculative(takeover: Takeover) -> Callable[..., Any]:
-    theirs, tally, is_exact = takeover.theirs, takeover.tally, takeover.plan.settings.verifies_exactly
-    names = takeover.names[1:]
-    leaves_state = "increment_value" in names
-    is_shadow = takeover.plan.settings.mode == "shadow"
+def _verification(
+    takeover: Takeover, sampler: Any, given: dict[str, Any]
+) -> tuple[str, Any, tuple[Any, ...]]:
+    """Returns why FastDeploy's method must serve the call, or else its strategy and our op's arguments."""
+    if given.get("accept_all_drafts") or given.get("reject_all_drafts"):
+        return "all drafts accepted or refused", None, ()
+    if reason := "" if takeover.call else takeover.settle(given["logits"]):
+        return reason, None, ()
+    config, strategy = vars(sampler).get(_CONFIG), limits.strategy_of(sampler, "increment_value" in given)
+    metadata, state = given["sampling_metadata"], given["share_inputs"]
+    if reason := limits.why_not_speculative(sampler, metadata, config, state, strategy):
+        return reason, None, ()
+    return "", strategy, takeover.call.arguments_for(sampler, config, strategy, given)
 
-    def serve(self: Any, given: dict[str, Any]) -> str:
-        """Returns why FastDeploy's method must serve the call, or else nothing."""
-        logits, metadata, state = given["logits"], given["sampling_metadata"], given["share_inputs"]
-        config = vars(self).get(_CONFIG)
-        if given.get("accept_all_drafts") or given.get("reject_all_drafts"):
-            return "all drafts accepted or refused"
-        reason = "" if takeover.labels else takeover.settle(logits)
-        if reason := reason or calls.why_not_speculative(self, metadata, config, state, leaves_state):
-            return reason
-        length = given["max_model_len"]
-        keywords = calls.speculative_keywords(
-            self, metadata, config, state, length, takeover.labels, is_exact
-        )
-        if is_shadow:
-            penalty = takeover.plan.meanings[calls.SPECULATIVE_PENALTY]
-            shadow_draws.check_verification(penalty, logits, metadata, state, length, keywords)
-            return ""
-        _ops.verify_tokens(logits, **keywords)
-        return ""
+
+def _speculative(takeover: Takeover) -> Callable[..., Any]:
+    theirs, tally, names = takeover.theirs, takeover.tally, takeover.names[1:]
 
     def forward_cuda(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        given = dict(zip(names, arguments, strict=False)) | keywords
-        if is_shadow:
-            shadow.compare(
-                takeover.name, takeover.plan.settings, [given.get("logits")], lambda: serve(self, given)
-            )
-            return theirs(self, *arguments, **keywords)
+        given = dict(zip(names, arguments, strict=False), **keywords)
         try:
-            reason = serve(self, given)
+            reason, strategy, ours = _verification(takeover, self, given)
+            if not reason:
+                takeover.call.op(*ours)
         except _REFUSALS as error:
             takeover.refuse(error)
             return theirs(self, *arguments, **keywords)
@@ -173,8 +166,8 @@ def _speculative(takeover: Takeover) -> Callable[..., Any]:
             return theirs(self, *arguments, **keywords)
         tally.served += 1
         state = given["share_inputs"]
-        if leaves_state:
-            calls.advance_seeds(self, given["sampling_metadata"], state, given["increment_value"])
+        if strategy == limits.TARGET_MATCH and "increment_value" in given:
+            calls.advance_seeds(given["sampling_metadata"], state, given["increment_value"])
         return takeover.output(
             sampled_token_ids=state["accept_tokens"],
             logprobs_tensors=None,
@@ -184,20 +177,36 @@ def _speculative(takeover: Takeover) -> Callable[..., Any]:
     return forward_cuda
 
 
-def _shadowed_plain(takeover: Takeover) -> Callable[..., Any]:
-    def forward_cuda(self: Any, logits: Tensor, sampling_metadata: Any, *rest: Any, **keywords: Any) -> Any:
-        def check() -> str:
-            reason = "" if takeover.labels else takeover.settle(logits)
-            if not (
-                reason := reason or calls.why_not_plain(self, sampling_metadata, vars(self).get(_CONFIG))
-            ):
-                shadow_draws.check_sampling(
-                    takeover.plan.meanings[calls.PLAIN_PENALTY], logits, sampling_metadata
-                )
-            return reason
+def _check_sampling(takeover: Takeover, sampler: Any, given: dict[str, Any]) -> str:
+    logits, metadata = given["logits"], given["sampling_metadata"]
+    reason = "" if takeover.call else takeover.settle(logits)
+    reason = reason or limits.why_not_plain(sampler, metadata, vars(sampler).get(_CONFIG))
+    if not reason:
+        penalty = takeover.plan.meanings[calls.PLAIN_PENALTY]
+        shadow_draws.check_sampling(penalty, logits, metadata, takeover.call.draw(logits, metadata))
+    return reason
 
-        shadow.compare(takeover.name, takeover.plan.settings, [logits], check)
-        return takeover.theirs(self, logits, sampling_metadata, *rest, **keywords)
+
+def _check_verification(takeover: Takeover, sampler: Any, given: dict[str, Any]) -> str:
+    reason, _, ours = _verification(takeover, sampler, given)
+    if not reason:
+        penalty, keywords = (
+            takeover.plan.meanings[calls.SPECULATIVE_PENALTY],
+            dict(zip(takeover.call.names, ours, strict=True)),
+        )
+        shadow_draws.check_verification(penalty, given["sampling_metadata"], given["share_inputs"], keywords)
+    return reason
+
+
+def _shadowed(takeover: Takeover) -> Callable[..., Any]:
+    check = _check_sampling if takeover.name == "Sampler" else _check_verification
+
+    def forward_cuda(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(takeover.names[1:], arguments, strict=False), **keywords)
+        shadow.compare(
+            takeover.name, takeover.plan.settings, [given.get("logits")], lambda: check(takeover, self, given)
+        )
+        return takeover.theirs(self, *arguments, **keywords)
 
     return forward_cuda
 
@@ -236,7 +245,7 @@ def take_over(module: ModuleType, plan: Plan) -> None:
         if reason := takeover.why_left():
             takeover.tally.leave_alone(name, reason)
             continue
-        make = _speculative if name == "SpeculativeSampler" else _shadowed_plain if is_shadow else _plain
+        make = _shadowed if is_shadow else _plain if name == "Sampler" else _speculative
         takeover.owner.forward_cuda = ours = standing_in_for(takeover.theirs, make(takeover), "forward_cuda")
         takeover.tally.form = "sample_tokens" if name == "Sampler" else "verify_tokens"
         _keep_config(takeover.owner)

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_ops import _ops
-from fastdeploy_ops._drop_in import sampler_calls
 from fastdeploy_ops._drop_in.comparison import Mismatch, Outcome, as_numbers, copied
 from fastdeploy_ops._drop_in.meaning import Meaning
 from fastdeploy_ops._drop_in.shadow_report import findings
@@ -94,8 +93,8 @@ def _their_probs(
         return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
-def check_sampling(penalty: Meaning, logits: Tensor, metadata: Any) -> None:
-    tokens = sampler_calls.draw_plain(logits, metadata, penalty.label or "").numpy().ravel().tolist()
+def check_sampling(penalty: Meaning, logits: Tensor, metadata: Any, drawn: Tensor) -> None:
+    tokens = drawn.numpy().ravel().tolist()
     probs = _their_probs(penalty, logits, metadata, None, 0)
     top_k, top_p, min_p = (
         _column(own, len(probs)) for own in (metadata.top_k, metadata.top_p, metadata.min_p)
@@ -114,12 +113,12 @@ def check_sampling(penalty: Meaning, logits: Tensor, metadata: Any) -> None:
     findings.count("Sampler", _outside(outside, _MIN_P_LAST if only_by_order else ""))
 
 
-def check_verification(
-    penalty: Meaning, logits: Tensor, metadata: Any, state: Any, max_seq_len: int, keywords: dict[str, Any]
-) -> None:
+def check_verification(penalty: Meaning, metadata: Any, state: Any, keywords: dict[str, Any]) -> None:
+    """`keywords` are those of our call of `verify_tokens`."""
+    logits, max_seq_len = keywords["logits"], keywords["max_seq_len"]
     written = "step_idx", "stop_flags", "out_tokens", "out_lens"
     result = _ops.verify_tokens(
-        logits, **keywords | dict(zip(written, copied([keywords[name] for name in written]), strict=True))
+        **keywords | dict(zip(written, copied([keywords[name] for name in written]), strict=True))
     )
     probs = _their_probs(penalty, logits, metadata, state, max_seq_len)
     runs, counts = result.accept_tokens.numpy(), result.accept_num.numpy()
@@ -130,7 +129,7 @@ def check_verification(
     top_k, top_p = (_column(own, len(runs)) for own in (metadata.top_k, metadata.top_p))
     # The token that reaches the length limit is replaced, not drawn.
     room = _column(keywords["max_dec_len"], 0) - _column(keywords["step_idx"], 0) - 1
-    candidates = keywords.get("max_candidate_len")
+    candidates = keywords["max_candidate_len"]
     outside = (
         (row, token)
         for slot, run in enumerate(runs)

@@ -11,7 +11,7 @@ import paddle
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 import fastdeploy_ops as ops
-from fastdeploy_ops._drop_in import comparison, documented, dumps, sampler_calls, shadow_report
+from fastdeploy_ops._drop_in import comparison, documented, dumps, shadow_draws, shadow_report
 from fastdeploy_ops._library import declarations
 from unittests.drop_in.test_samplers import SLOTS, SamplerCase
 from unittests.speculative import test_candidates, test_hidden_states, test_scheduling
@@ -149,10 +149,12 @@ class TestShadow(SamplerCase):
                 self.set(infer_seed=seed, stop_flags=False, step_idx=1)
                 call(self.logits(rows))
             self.assertEqual((self.counts(name), self.counts("rejection_top_p_sampling")), ([20, 0, 0],) * 2)
-            wrong = sampler_calls._shared_settings(self.metadata, "") | {
-                "banned_tokens": self.tensor(i64(range(30)))
-            }
-            with mock.patch.object(sampler_calls, "_shared_settings", return_value=wrong):
+            # Their penalty op now bans tokens that ours allows.
+            with mock.patch.dict(shadow_draws._FIELDS, bad_tokens="others", bad_tokens_len="count"):
+                self.metadata.others, self.metadata.count = (
+                    self.tensor(i64([range(30)])),
+                    self.tensor(i64([30] * SLOTS)),
+                )
                 self.set(top_p=1e-5, stop_flags=False, step_idx=1)
                 call(self.logits(rows))
             self.assertRegex(self.lines_with(f" {name} differs")[0], "not documented.*outside their filters")

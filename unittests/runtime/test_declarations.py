@@ -6,11 +6,14 @@ from fastdeploy_ops._build.cache import objects_folder
 from fastdeploy_ops._build.library import LIBRARY_NAME, build_library
 from fastdeploy_ops._build.sources import compiled_files
 from fastdeploy_ops._build.target import find_target
+from unittests.support.places import runs_to_static
 from unittests.support.processes import ProcessCase
 
 
 class TestDeclarations(ProcessCase):
     def test_probe_ops(self):
+        if not runs_to_static("cpu"):
+            self.skipTest("this Paddle cannot run to_static")
         core = [path for path in compiled_files() if path.parent.name in ("runtime", "binding")]
         library = self.folder / LIBRARY_NAME
         build_library(

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from fastdeploy_ops._library import declarations, library
-from unittests.support.declared import axes_of, draw, dtypes_of, is_queue_op
+from unittests.support.declared import axes_of, draw, dtypes_of, is_alternative, is_queue_op
 from unittests.support.places import (
     OnHost,
     PlaceCase,
@@ -52,7 +52,9 @@ class TestEveryOp(PlaceCase):
     def accepted(self, declaration, call):
         for _ in range(500):
             arguments = draw(self.rng, declaration, hostile=False)
-            if all(value is not None for value in arguments.values()):
+            if all(
+                value is not None or is_alternative(declaration, name) for name, value in arguments.items()
+            ):
                 with contextlib.suppress(ValueError):
                     call(self.tensors(arguments))
                     return arguments
@@ -67,7 +69,7 @@ class TestEveryOp(PlaceCase):
         for param in params:
             name, value = param["name"], arguments[param["name"]]
             yield name, "text"
-            if not param["dtype"] or param["kind"] == "ignored":
+            if value is None or not param["dtype"] or param["kind"] == "ignored":
                 continue
             for dtype in map(np.dtype, ("float64", "float32", "int64", "int32", "uint8", "bool")):
                 if dtype not in dtypes_of(param):

@@ -15,6 +15,7 @@ from unittests.support.places import (
     gpu_only,
     i32,
     i64,
+    runs_to_static,
 )
 from unittests.support.seeded_inputs import (
     FILTERS,
@@ -99,7 +100,7 @@ class TestSampleTokens(OpCase, PlaceCase):
             )
 
     def test_seeds_may_stay_on_the_cpu(self):
-        for batch in (1, 256, 700):
+        for batch in (1, 64, 65, 256, 700):
             case = self.case(np.zeros((batch, 50), np.float32))
             self.check(case | {"seeds": case["seeds"].view(OnHost)})
 
@@ -168,7 +169,7 @@ class TestSampleTokens(OpCase, PlaceCase):
         for return_logprob in (False, True):
             case = self.case([[1, 2, 3]], return_logprob=return_logprob)
             self.assertEqual("logprob" in self.check(case), return_logprob)
-            if not self.on_gpu:
+            if runs_to_static(self.device()):
                 tensors = self.tensors(case)
                 self.assert_outcome(case, tensors, static("sample_tokens", tensors))
 

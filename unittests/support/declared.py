@@ -13,6 +13,11 @@ _CACHE_SIZES = {"S": 16, "D": 64, "W": 16, "G": 4, "H": 2, "E": 128, "C": 256}
 _HOSTILE_INTEGERS = (-(2**63), -(2**31), -1000, -2, -1, 0, 1000, 2**31 - 2, 2**31 - 1, 2**62, 2**63 - 1)
 
 
+def is_alternative(declaration, name):
+    """Whether the argument can be given only in place of another."""
+    return (declaration["name"], name) == ("verify_tokens", "output_cum_offsets")
+
+
 def is_queue_op(declaration):
     return bool(re.search("(save|get)_output($|_dynamic)", declaration["name"]))
 
@@ -65,7 +70,7 @@ def draw(rng, declaration, hostile):
             # An integer that sizes a result gets as much memory as it asks for.
             is_wild = hostile and not shape and rng.random() < 0.2
             arguments[name] = shape[0] if shape else int(rng.choice(_HOSTILE_INTEGERS if is_wild else pool))
-        elif param["optional"] and skips_all:
+        elif is_alternative(declaration, name) or (param["optional"] and skips_all):
             arguments[name] = None
         else:
             dtypes = dtypes_of(param)

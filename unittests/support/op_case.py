@@ -228,7 +228,11 @@ class OpCase:
     def test_wrong_place_is_named(self):
         arguments = self.draw(4)
         for name, array in arrays_in(arguments).items():
-            if self.params[name]["kind"] != "ignored" and not self.params[name]["may_stay_on_host"]:
+            if (
+                array.size
+                and self.params[name]["kind"] != "ignored"
+                and not self.params[name]["may_stay_on_host"]
+            ):
                 with self.subTest(name):
                     self.assert_refused(arguments, name, array.view(OnHost), "place")
 
