@@ -26,7 +26,7 @@ from fastdeploy_ops._library import library
 
 STAND_IN = Path(__file__).resolve().parents[1] / "unittests/drop_in/stand_in"
 MAX_LENGTH, PROMPT, GENERATED, HIDDEN = 32_768, 1024, 1024, 4096
-CALLS, RUNS = 100, 9
+CALLS, RUNS = 100, 41
 
 
 def start(release: str, is_exact: bool) -> Any:

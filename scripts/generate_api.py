@@ -273,7 +273,7 @@ def coverage(ops: Ops) -> str:
         known = f". Recognises: {DOCUMENTED[name][0]}" if name in DOCUMENTED else ""
         lines.append(f"| {link(ops[name][0], 'ops/')} | {cells} | {shadow}{known} |")
     own = ", ".join(link(ops[name][0], "ops/") for name in ops if name not in OPS)
-    lines += ["", *wrapped(f"These are our own, and are never swapped in: {own}.", 0), "", ""]
+    lines += ["", *wrapped(f"These are our own, and replace no op: {own}.", 0), "", ""]
     return page[: page.index("| Op |")] + "\n".join(lines) + page[page.index("## Not covered") :]
 
 

@@ -177,6 +177,9 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
   module.def("describe", fd::DescribeOps);
   module.def("thread_limit", fd::ThreadLimit);
   module.def("share_threads_with_paddle", fd::ShareThreadsWithPaddle);
+  // `os.environ.get` takes a microsecond for a variable that is not set, and a sampler's call reads several.
+  module.def("getenv",
+             [](const char* name) { return py::bytes(std::getenv(name) ? std::getenv(name) : ""); });
   module.def("is_capturing", fd::IsCapturing);
   module.def("impose_gpu_traits", [](int multiprocessors, int shared_per_block, int shared_per_sm,
                                      bool has_clusters) {

@@ -72,4 +72,5 @@ class Installed:
     def names(self, op: str) -> list[str]:
         """Empty if they cannot be read."""
         registered = getattr(self.module, f"static_op_{op}", None)
-        return parameter_names(self.ops.get(op)) or parameter_names(registered) or []
+        own = None if is_ours(self.ops.get(op)) else self.ops.get(op)  # `install` may have replaced it.
+        return parameter_names(own) or parameter_names(registered) or []

@@ -1,15 +1,23 @@
 """The calls of FastDeploy's samplers that only its own method can serve. Nothing here waits for the GPU."""
 
-import os
+import functools
+from collections.abc import Callable
 from typing import Any
+
+from fastdeploy_ops._library import library
 
 TOP_P, GREEDY, TARGET_MATCH = range(3)
 _FIRST_CANDIDATE = -1
 _SWITCHES = "enf_gen_phase_tag", "speculative_benchmark_mode", "config_accept_all", "config_reject_all"
 
 
+@functools.cache
+def _getenv() -> Callable[[str], bytes]:
+    return library().getenv  # type: ignore[no-any-return]
+
+
 def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "0") not in ("", "0")
+    return _getenv()(variable) not in (b"", b"0")
 
 
 def _why_not_either(metadata: Any, config: Any) -> str:
@@ -19,7 +27,7 @@ def _why_not_either(metadata: Any, config: Any) -> str:
         return "sampling mask"
     if _is_set("FD_DETERMINISTIC_LOG_MODE"):
         return "FD_DETERMINISTIC_LOG_MODE"
-    if os.environ.get("FD_SAMPLING_CLASS", "").lower() in ("base_non_truncated", "air"):
+    if _getenv()("FD_SAMPLING_CLASS").lower() in (b"base_non_truncated", b"air"):
         return "FD_SAMPLING_CLASS"
     return ""
 
