@@ -116,12 +116,35 @@ void CloseGaps(const Param& param, CheckedTensor& tensor, const Device& device) 
   SetContiguousStrides(tensor.layout);
 }
 
-paddle::Tensor AllocateResult(BoundOp& op, const Param& result, const CheckedCall& call, bool on_gpu) {
+CheckedTensor LayOutResult(const BoundOp& op, const Param& result, const CheckedCall& call, bool on_gpu) {
   CheckedTensor bound{
       nullptr, on_gpu, op.DTypeOf(result, call.dtypes), {static_cast<int>(result.axes.size())}};
   Strided& layout = bound.layout;
   for (int axis = 0; axis < layout.rank; ++axis) layout.sizes[axis] = call.SizeOf(result.axes[axis]);
   SetContiguousStrides(layout);
+  return bound;
+}
+
+// Results that nobody reads share one allocation.
+void BindResultsToScratch(BoundOp& op, const Declaration& declaration, const Arguments& arguments,
+                          const CheckedCall& call, const Device& device) {
+  const auto place_each = [&](char* scratch) {
+    int64_t bytes = 0;
+    for (const Param& result : declaration.results) {
+      if (!IsRequested(result, arguments)) continue;
+      CheckedTensor bound = LayOutResult(op, result, call, device.is_gpu());
+      bound.data = scratch ? scratch + bytes : nullptr;
+      op.BindTensor(result, bound);
+      bytes += CeilDiv(bound.layout.Elements() * SizeOf(bound.dtype), 16) * 16;
+    }
+    return bytes;
+  };
+  place_each(device.Scratch<char>(place_each(nullptr)).data);
+}
+
+paddle::Tensor AllocateResult(BoundOp& op, const Param& result, const CheckedCall& call, bool on_gpu) {
+  CheckedTensor bound = LayOutResult(op, result, call, on_gpu);
+  const Strided& layout = bound.layout;
   const std::vector<int64_t> shape(layout.sizes, layout.sizes + layout.rank);
   paddle::Tensor tensor = paddle::experimental::empty(shape, ToPaddle(bound.dtype), call.place);
   if (layout.Elements() > 0) bound.data = tensor.data();
@@ -129,7 +152,7 @@ paddle::Tensor AllocateResult(BoundOp& op, const Param& result, const CheckedCal
   return tensor;
 }
 
-std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments& arguments) {
+std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments& arguments, Results kept) {
   CheckedCall call = Check(declaration, arguments);
   const PaddleDevice device(call.place, arguments);
   BoundOp op(declaration, arguments);
@@ -143,10 +166,14 @@ std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments&
     call.symbols[extent.symbol] = extent.compute(op.get(), device);
 
   std::vector<paddle::Tensor> results;
-  results.reserve(declaration.results.size());
-  for (const Param& result : declaration.results) {
-    results.push_back(IsRequested(result, arguments) ? AllocateResult(op, result, call, device.is_gpu())
-                                                     : paddle::Tensor());
+  if (kept == Results::kDiscarded) {
+    BindResultsToScratch(op, declaration, arguments, call, device);
+  } else {
+    results.reserve(declaration.results.size());
+    for (const Param& result : declaration.results) {
+      results.push_back(IsRequested(result, arguments) ? AllocateResult(op, result, call, device.is_gpu())
+                                                       : paddle::Tensor());
+    }
   }
   declaration.run(op.get(), device);
   return results;
@@ -178,9 +205,9 @@ bool IsCapturing(const paddle::Tensor& tensor) {
   return PaddleDevice(tensor.place(), arguments).IsCapturing();
 }
 
-std::vector<paddle::Tensor> Call(const Declaration& op, const Arguments& arguments) {
+std::vector<paddle::Tensor> Call(const Declaration& op, const Arguments& arguments, Results kept) {
   try {
-    return Run(op, arguments);
+    return Run(op, arguments, kept);
   } catch (const std::invalid_argument& error) {
     throw std::invalid_argument(op.name + ": " + error.what());
   } catch (const std::runtime_error& error) {

@@ -4,8 +4,11 @@
 
 namespace fd {
 
+enum class Results { kReturned, kDiscarded };
+
 // Checks the arguments, allocates the results and runs the op. Both entry points come here.
-std::vector<paddle::Tensor> Call(const Declaration& op, const Arguments& arguments);
+std::vector<paddle::Tensor> Call(const Declaration& op, const Arguments& arguments,
+                                 Results kept = Results::kReturned);
 
 // The results' dtypes, for a static graph. `input_types` has an entry for each tensor argument, which is
 // UNDEFINED for None.

@@ -116,10 +116,11 @@ PyObject* ToPython(const Declaration& op, PyObject* const* objects,
 }
 
 // A bare CPython function, since pybind11's dispatch would be a visible part of a call.
+template <Results kKept>
 PyObject* CallEagerly(PyObject* index, PyObject* const* objects, Py_ssize_t count) {
   const Declaration& op = Declarations()[PyLong_AsSize_t(index)];
   try {
-    return ToPython(op, objects, Call(op, ToArguments(op, objects, count)));
+    return ToPython(op, objects, Call(op, ToArguments(op, objects, count), kKept));
   } catch (py::error_already_set& error) {
     error.restore();
   } catch (const py::builtin_exception& error) {
@@ -130,6 +131,16 @@ PyObject* CallEagerly(PyObject* index, PyObject* const* objects, Py_ssize_t coun
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }
   return nullptr;
+}
+
+template <Results kKept>
+void AddEntryPoint(const py::module_& module, size_t index) {
+  static std::deque<PyMethodDef> methods;
+  const Declaration& op = Declarations()[index];
+  const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(&CallEagerly<kKept>));
+  methods.push_back({op.name.c_str(), function, METH_FASTCALL, nullptr});
+  module.attr(op.EntryName().c_str()) =
+      py::reinterpret_steal<py::object>(PyCFunction_New(&methods.back(), py::int_(index).ptr()));
 }
 
 py::list Describe(const Declaration& op, const std::vector<Param>& params) {
@@ -186,12 +197,10 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
     fd::ImposeGpuTraits(fd::GpuTraits{multiprocessors, shared_per_block, shared_per_sm, has_clusters});
   });
   module.def("restore_gpu_traits", [] { fd::ImposeGpuTraits(std::nullopt); });
-  static std::deque<PyMethodDef> methods;
-  for (const fd::Declaration& op : fd::Declarations()) {
-    const py::int_ index(methods.size());
-    const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(fd::CallEagerly));
-    methods.push_back({op.name.c_str(), function, METH_FASTCALL, nullptr});
-    module.attr(op.EntryName().c_str()) =
-        py::reinterpret_steal<py::object>(PyCFunction_New(&methods.back(), index.ptr()));
+  // The second set of entry points is for callers who read only what an op writes in place.
+  const py::module_ without_results = module.def_submodule("without_results");
+  for (size_t index = 0; index < fd::Declarations().size(); ++index) {
+    fd::AddEntryPoint<fd::Results::kReturned>(module, index);
+    fd::AddEntryPoint<fd::Results::kDiscarded>(without_results, index);
   }
 }

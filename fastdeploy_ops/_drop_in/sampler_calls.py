@@ -24,7 +24,6 @@ class _Gatherer:
         """`given` names the arguments of each call, and `fields` those in the sampling metadata."""
         form = declarations()[op]
         self.names = names_of(form)
-        self.op = getattr(library(), op)
         defaults = {param["name"]: None if param["dtype"] else 0 for param in form["params"]} | dict(
             constants
         )
@@ -71,9 +70,11 @@ class PlainCall(_Gatherer):
             {"history_slack": int(labels[PLAIN_PENALTY] != "up_to_cur_len")},
         )
 
+        self._op = library().sample_tokens
+
     def draw(self, logits: Tensor, metadata: Any) -> Tensor:
         """Returns the tokens as [B, 1]."""
-        tokens: Tensor = self.op(*self.arguments(metadata, logits))[0]
+        tokens: Tensor = self._op(*self.arguments(metadata, logits))[0]
         # The method `reshape_` takes longer than the whole op.
         paddle._C_ops.reshape_(tokens, [0, 1])  # type: ignore[attr-defined]
         return tokens
@@ -92,6 +93,7 @@ class SpeculativeCall(_Gatherer):
         self._has_first_rows = leaves_state or verify_label == "first_rows"
         self._row_map = "cu_seqlens_q_output" if self._has_first_rows else "output_cum_offsets"
         self._is_exact = is_exact
+        self.op = library().without_results.verify_tokens
         constants = {
             "history_slack": int(labels[SPECULATIVE_PENALTY] != "token_ids_all"),
             "unpenalized_guesses": True,
@@ -129,4 +131,6 @@ class SpeculativeCall(_Gatherer):
 def advance_seeds(metadata: Any, state: Any, increment: int) -> None:
     """From 2.6 the sampler advances the seeds, and only when it draws from them."""
     slots = state["seq_lens_this_time"], state["cu_seqlens_q_output"]
-    library().build_sampling_params(metadata.top_p, metadata.top_k, metadata.seed, *slots, 0, increment)
+    library().without_results.build_sampling_params(
+        metadata.top_p, metadata.top_k, metadata.seed, *slots, 0, increment
+    )

@@ -187,10 +187,16 @@ class TestCompilers(BuildCase):
             variables = {"CXX": compiler, "FASTDEPLOY_OPS_CACHE": str(self.folder), "MAX_JOBS": "2"}
             command = [sys.executable, ROOT / "setup_ops.py"]
             with subprocess.Popen(
-                command, env=self.environment(**variables), stderr=subprocess.DEVNULL
+                command,
+                env=self.environment(**variables),
+                stderr=subprocess.DEVNULL,
+                preexec_fn=lambda: signal.signal(
+                    signal.SIGINT, signal.SIG_DFL
+                ),  # A background job ignores it.
             ) as build:
                 self.wait_until(lambda pids=pids: len(pids.read_text().split()) == 4)
                 build.send_signal(ending)
+                build.wait(60)
             self.wait_until(lambda pids=pids: not any(map(is_running, pids.read_text().split())))
 
     def test_missing_compiler_gives_one_message(self):
