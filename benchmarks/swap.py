@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,13 @@ def start(release: str, is_exact: bool) -> Any:
     return worker
 
 
+@cache
+def logits_of(rows: int) -> paddle.Tensor:
+    logits = 2 * np.random.default_rng(0).standard_normal((rows, VOCAB), np.float32)
+    logits[:, :3] = -np.inf  # The end token is among these.
+    return tensor(logits, "float32")
+
+
 class Batch:
     """Requests in mid-generation, each with every penalty, top-k 50 and top-p 0.9. None of them stops."""
 
@@ -71,9 +78,7 @@ class Batch:
             self.assign(state[name], value)
         state["draft_tokens"] = tensor(rng.integers(3, VOCAB, (slots, 2)), "int64")
         state["cu_seqlens_q_output"] = tensor(np.arange(slots + 1) * rows_per_slot)
-        logits = 2 * rng.standard_normal((slots * rows_per_slot, VOCAB), np.float32)
-        logits[:, :3] = -np.inf  # The end token is among these.
-        self.logits = tensor(logits, "float32")
+        self.logits = logits_of(slots * rows_per_slot)
         self.metadata = worker.input_batch.sampling_metadata(state)
 
     def timed(self, call: timing.Call, calls: int = CALLS) -> float:

@@ -77,33 +77,25 @@ class AdjustedRow : public SplitRow<T> {
 
   // The whole block must call it.
   FD_DEVICE void Adjust(const SamplingJob& job, Draw draw, const Workspace& workspace) {
-    extern __shared__ uint4 shared_workspace[];
     __shared__ cub::Uninitialized<Adjustments> adjustments;
     if (threadIdx.x == 0) adjustments.Alias() = job.AdjustmentsOf(draw);
-    // Separate calls let the compiler use shared-memory atomics in the usual case.
-    if (workspace.spilled) {
-      Prepare(adjustments.Alias(), job.allowed[draw.row], workspace,
-              workspace.spilled + blockIdx.x * workspace.bytes);
-    } else {
-      Prepare(adjustments.Alias(), job.allowed[draw.row], workspace,
-              reinterpret_cast<char*>(shared_workspace));
-    }
+    tables_ = BuildTables(*this, adjustments.Alias(), job.allowed[draw.row], workspace);
   }
 
   FD_DEVICE Values ValuesOf(const Stored& pack, int index) const {
     Values values = SplitRow<T>::ValuesOf(pack, index);
     const uint32_t offset = max(index - this->slice_begin, 0) * kPackSize;
-    if (listed_) {
-      const Word word = listed_[offset / 32];
-      const float* loss = losses_ + word.Before(offset % 32);
+    if (tables_.listed) {
+      const Word word = tables_.listed[offset / 32];
+      const float* loss = tables_.losses + word.Before(offset % 32);
       const uint32_t bits = word.bits >> offset % 32;
       FD_UNROLL
       for (int j = 0; j < kPackSize; ++j) {
-        if (bits >> j & 1) values.at[j] = repetition_.Apply(values.at[j], *loss++);
+        if (bits >> j & 1) values.at[j] = tables_.repetition.Apply(values.at[j], *loss++);
       }
     }
-    if (allowed_) {
-      const uint32_t bits = allowed_[offset / 32] >> offset % 32;
+    if (tables_.allowed) {
+      const uint32_t bits = tables_.allowed[offset / 32] >> offset % 32;
       FD_UNROLL
       for (int j = 0; j < kPackSize; ++j) values.at[j] = bits >> j & 1 ? values.at[j] : -INFINITY;
     }
@@ -120,6 +112,28 @@ class AdjustedRow : public SplitRow<T> {
     FD_DEVICE uint32_t Before(int bit) const { return earlier + __popc(bits & ((1u << bit) - 1)); }
   };
 
+  struct Tables {
+    const Word* listed = nullptr;
+    const float* losses = nullptr;
+    const uint32_t* allowed = nullptr;
+    Repetition repetition{};
+  };
+
+  // It is not inlined, so that the passes over the row get their registers without regard to it.
+  static __device__ __noinline__ Tables BuildTables(SplitRow<T> slice, const Adjustments& adjustments,
+                                                    Span<const int32_t> mask, Workspace workspace) {
+    extern __shared__ uint4 shared_workspace[];
+    __builtin_assume(__isShared(&adjustments));
+    AdjustedRow row(slice);
+    // Separate calls let the compiler use shared-memory atomics in the usual case.
+    if (workspace.spilled) {
+      row.Prepare(adjustments, mask, workspace, workspace.spilled + blockIdx.x * workspace.bytes);
+    } else {
+      row.Prepare(adjustments, mask, workspace, reinterpret_cast<char*>(shared_workspace));
+    }
+    return row.tables_;
+  }
+
   FD_DEVICE int first_token() const { return this->TokenAt(this->slice_begin * kPackSize); }
 
   FD_DEVICE void Prepare(const Adjustments& adjustments, Span<const int32_t> mask, const Workspace& workspace,
@@ -132,7 +146,7 @@ class AdjustedRow : public SplitRow<T> {
       const int word = (first_token() >> 5) + i;
       allowed[i] = __funnelshift_r(mask.Get(word, 0), mask.Get(word + 1, 0), first_token());
     }
-    if (workspace.allowed_words > 0) allowed_ = allowed;
+    if (workspace.allowed_words > 0) tables_.allowed = allowed;
     __syncthreads();
     if (adjustments.listed() > 0)
       ListLosses(adjustments, listed, workspace, allowed + workspace.allowed_words);
@@ -178,14 +192,14 @@ class AdjustedRow : public SplitRow<T> {
     }
     if (adjustments.biases.size > 0) {
       StoreBiasedValues(*this, adjustments, listed, words, marks);
-      repetition_ = Overriding();
+      tables_.repetition = Overriding();
     } else {
       for (int i = threadIdx.x; i < counted.total; i += kRowThreads)
         marks[i] = __float_as_uint(adjustments.LossOf(marks[i]));
-      repetition_ = adjustments.repetition;
+      tables_.repetition = adjustments.repetition;
     }
-    listed_ = listed;
-    losses_ = reinterpret_cast<const float*>(marks);
+    tables_.listed = listed;
+    tables_.losses = reinterpret_cast<const float*>(marks);
     __syncthreads();
   }
 
@@ -242,10 +256,7 @@ class AdjustedRow : public SplitRow<T> {
     }
   }
 
-  const Word* listed_ = nullptr;
-  const float* losses_ = nullptr;
-  const uint32_t* allowed_ = nullptr;
-  Repetition repetition_{};
+  Tables tables_;
 };
 
 }  // namespace fd

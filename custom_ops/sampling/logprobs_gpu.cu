@@ -38,8 +38,9 @@ FD_DEVICE Support SupportOfRow(const Row& row, const RowRules& rules, Scale scal
                             [&](float value) { return scale.Gap(value) >= least_gap ? weigh(value) : 0; })};
 }
 
-template <typename T>
+template <typename T, bool kAdjusts>
 struct LogprobKernel {
+  using Row = std::conditional_t<kAdjusts, AdjustedRow<T>, SplitRow<T>>;
   static constexpr int kThreads = kRowThreads, kBlocksPerSm = kRowBlocksPerSm;
   LogprobJob job;
   Workspace workspace;
@@ -62,9 +63,9 @@ struct LogprobKernel {
       if (writes) job.WriteDrawn(index, -INFINITY, 0);
       return PadTop(index, 0);
     }
-    AdjustedRow<T> row(SplitRow<T>(job.logits.As<const T>()[draw.row], workspace.split));
+    Row row(SplitRow<T>(job.logits.As<const T>()[draw.row], workspace.split));
     if (threadIdx.x == 0) rules = job.ReportedRulesOf(draw);
-    if (workspace.bytes > 0) row.Adjust(job, draw, workspace);
+    if constexpr (kAdjusts) row.Adjust(job, draw, workspace);
     __syncthreads();
 
     const int wanted = job.top_count, listed = rules.top_k <= kMaxSelected ? rules.top_k : 0;
@@ -117,8 +118,11 @@ struct LogprobKernel {
 
 void LogprobsOnGpu(const Device& device, const LogprobJob& job) {
   const Workspace workspace = Workspace::For(device, job, job.adjusts());
+  const Grid grid = workspace.GridFor(job.tokens.size);
   DispatchFloat(job.logits.dtype, [&](auto zero) {
-    Launch(device, workspace.GridFor(job.tokens.size), LogprobKernel<decltype(zero)>{job, workspace});
+    using T = decltype(zero);
+    if (workspace.bytes > 0) return Launch(device, grid, LogprobKernel<T, true>{job, workspace});
+    Launch(device, grid, LogprobKernel<T, false>{job, workspace});
   });
 }
 
