@@ -48,20 +48,24 @@ class Meaning:
 
     def settle_for(self, arguments: Sequence[Any]) -> None:
         """A probe waits for the GPU, so a call inside either kind of graph settles nothing."""
-        tensors = [value for value in arguments if isinstance(value, Tensor)]
+        tensors = list(filter(_has_data, arguments))
+        gpu = next((x.place for x in tensors if x.place.is_gpu_place()), None)
         if self.probe and tensors and not is_in_graph(tensors):
-            self.settle_on(next((x.place for x in tensors if x.place.is_gpu_place()), paddle.CPUPlace()))
-        if self.op == "draft_model_update" and self.label and len(tensors) > _FLAG_OF_DRAFT_UPDATE:
+            self.settle_on(paddle.CPUPlace() if gpu is None else gpu)
+        if self.op == "draft_model_update" and self.label and gpu is not None:
             # It is never probed, since a flag in the wrong place crashes FastDeploy's op.
-            first, flag = (tensors[i].place.is_gpu_place() for i in (0, _FLAG_OF_DRAFT_UPDATE))
-            if first and flag != (self.label == "never_stops"):
+            flags = filter(_has_data, arguments[_FLAG_OF_DRAFT_UPDATE:][:1])
+            if any(flag.place.is_gpu_place() != (self.label == "never_stops") for flag in flags):
                 self.form, self.left_because = None, "its flag's place does not fit draft_model_preprocess"
 
 
+def _has_data(value: Any) -> bool:
+    """An empty tensor may have no place."""
+    return isinstance(value, Tensor) and 0 not in value.shape
+
+
 def is_in_graph(values: Sequence[Any]) -> bool:
-    return not paddle.in_dynamic_mode() or any(
-        isinstance(x, Tensor) and 0 not in x.shape and library().is_capturing(x) for x in values
-    )
+    return not paddle.in_dynamic_mode() or any(map(library().is_capturing, filter(_has_data, values)))
 
 
 def identify(op: str, installed: Installed) -> Meaning:
