@@ -68,15 +68,9 @@ def choose_form(op: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) 
     forms = _forms_taking(op, len(arguments) + len(keywords), bool(keywords))
     if len(forms) == 1 and not keywords:
         return forms[0], arguments
-    fitting = []
-    for form in forms:
-        names = names_of(form)[len(arguments) :]
-        if keywords.keys() == set(names):
-            fitting.append((form, [*arguments, *(keywords[name] for name in names)]))
+    fitting = _fitting(forms, arguments, keywords)
     if not fitting:
-        signatures = " or ".join(dict.fromkeys(f"({', '.join(names_of(form))})" for form in forms_of(op)))
-        given = f"{len(arguments)} positional arguments and the keywords {sorted(keywords)}"
-        raise TypeError(f"{op}: expected {signatures}, got {given}")
+        raise _no_such_call(forms_of(op), arguments, keywords)
     if len(fitting) == 1:
         return fitting[0]
     # The closest form, not only an exact one, so that its checks can name a wrong dtype.
@@ -86,11 +80,31 @@ def choose_form(op: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) 
 
 def in_order(form: Form, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
     """The arguments of a call that must mean this form."""
-    names = names_of(form)
-    if len(arguments) > len(names) or keywords.keys() != set(names[len(arguments) :]):
-        given = f"{len(arguments)} positional arguments and the keywords {sorted(keywords)}"
-        raise TypeError(f"{form['name']}: expected ({', '.join(names)}), got {given}")
-    return [*arguments, *(keywords[name] for name in names[len(arguments) :])]
+    if not (fitting := _fitting([form], arguments, keywords)):
+        raise _no_such_call([form], arguments, keywords)
+    return fitting[0][1]
+
+
+def _fitting(
+    forms: list[Form], arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> list[tuple[Form, list[Any]]]:
+    """The forms that take these names, each with the arguments in its order."""
+    fitting = []
+    for form in forms:
+        names = names_of(form)[len(arguments) :]
+        if len(arguments) <= len(form["params"]) and keywords.keys() == set(names):
+            fitting.append((form, [*arguments, *(keywords[name] for name in names)]))
+    return fitting
+
+
+def _no_such_call(forms: list[Form], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> TypeError:
+    signatures = " or ".join(dict.fromkeys(f"({', '.join(names_of(form))})" for form in forms))
+    given = f"{len(arguments)} positional arguments and the keywords {sorted(keywords)}"
+    return TypeError(f"{forms[0]['name']}: expected {signatures}, got {given}")
+
+
+def label_of(form: Form) -> str:
+    return str(form["entry"]).partition("__")[2]
 
 
 def names_of(form: Form) -> list[str]:

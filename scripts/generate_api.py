@@ -12,6 +12,7 @@ from typing import Any
 
 from fastdeploy_ops._drop_in.documented import DOCUMENTED
 from fastdeploy_ops._drop_in.upstream import OPS, UNCOMPARED
+from fastdeploy_ops._forms import label_of
 from fastdeploy_ops._library import declarations
 from fastdeploy_ops._releases import RELEASES
 
@@ -102,8 +103,7 @@ def other_form(base: Entry, form: Entry) -> tuple[str, list[Entry]]:
     condition = CONDITIONS[form["version"]]
     arguments = "the same arguments" if names(form) == names(base) else f"`({', '.join(names(form))})`"
     own = [param for key in ("params", "results") for param in form[key] if param not in base[key]]
-    label = form["entry"].partition("__")[2]
-    return f"The form `{label}` takes {arguments}{condition}. {' '.join(form['doc'].split())}", own
+    return f"The form `{label_of(form)}` takes {arguments}{condition}. {' '.join(form['doc'].split())}", own
 
 
 def wrapped(text: str, indent: int, hanging: int = 0) -> list[str]:

@@ -10,7 +10,7 @@ from paddle import Tensor
 from fastdeploy_ops._drop_in.installed import Installed, is_2_3
 from fastdeploy_ops._drop_in.probes import PROBES, Inputs, Probe
 from fastdeploy_ops._drop_in.upstream import OLD_SCHEDULER_OPS, QUEUE_OPS
-from fastdeploy_ops._forms import Form, explicit_version, forms_of, names_of
+from fastdeploy_ops._forms import Form, explicit_version, forms_of, label_of, names_of
 from fastdeploy_ops._library import declarations, library
 from fastdeploy_ops._releases import entry_name
 from fastdeploy_ops._releases.signatures import SIGNATURES, SIGNS, UNCONFIRMED
@@ -30,7 +30,7 @@ class Meaning:
 
     @property
     def label(self) -> str | None:
-        return self.form["entry"].partition("__")[2] if self.form else None
+        return label_of(self.form) if self.form else None
 
     def settle_on(self, place: Any) -> None:
         if (probe := self.probe) is None:
@@ -77,7 +77,7 @@ def identify(op: str, installed: Installed) -> Meaning:
         return Meaning(
             op, theirs, left_because=f"unknown signature ({', '.join(names)})" if names else "no signature"
         )
-    labels = {form["entry"].partition("__")[2]: form for form in forms}
+    labels = {label_of(form): form for form in forms}
     if (probe := PROBES.get((op, len(names)))) and labels.keys() & probe.labels.values():
         return Meaning(op, theirs, probe=probe)
     chosen = _by_neighbours(op, names, installed, labels)

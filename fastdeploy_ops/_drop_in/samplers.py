@@ -66,6 +66,8 @@ class Takeover:
 
     def settle(self, logits: Tensor) -> str:
         """Returns why FastDeploy's method must serve this call, or else nothing."""
+        if self.call:
+            return ""
         if self.tally.left_alone:
             return "left alone"
         meanings = [self.plan.meanings[op] for op in self.ops if op in self.plan.meanings]
@@ -90,6 +92,10 @@ class Takeover:
         self.tally.pass_back(self.name, error)
 
 
+def _why_not_plain(takeover: Takeover, sampler: Any, logits: Tensor, metadata: Any) -> str:
+    return takeover.settle(logits) or limits.why_not_plain(sampler, metadata, vars(sampler).get(_CONFIG))
+
+
 def _plain(takeover: Takeover) -> Callable[..., Any]:
     theirs, tally = takeover.theirs, takeover.tally
     no_indices = inspect.signature(theirs).parameters["p_done_idxs"].default
@@ -97,8 +103,7 @@ def _plain(takeover: Takeover) -> Callable[..., Any]:
     def forward_cuda(self: Any, logits: Tensor, sampling_metadata: Any, p_done_idxs: Any = no_indices) -> Any:
         metadata = sampling_metadata
         try:
-            reason = "" if takeover.call else takeover.settle(logits)
-            reason = reason or limits.why_not_plain(self, metadata, vars(self).get(_CONFIG))
+            reason = _why_not_plain(takeover, self, logits, metadata)
             processors = metadata.logits_processors
         except _REFUSALS as error:
             takeover.refuse(error)
@@ -140,7 +145,7 @@ def _verification(
     """Returns why FastDeploy's method must serve the call, or else its strategy and our op's arguments."""
     if given.get("accept_all_drafts") or given.get("reject_all_drafts"):
         return "all drafts accepted or refused", None, ()
-    if reason := "" if takeover.call else takeover.settle(given["logits"]):
+    if reason := takeover.settle(given["logits"]):
         return reason, None, ()
     config, strategy = vars(sampler).get(_CONFIG), limits.strategy_of(sampler, "increment_value" in given)
     metadata, state = given["sampling_metadata"], given["share_inputs"]
@@ -179,8 +184,7 @@ def _speculative(takeover: Takeover) -> Callable[..., Any]:
 
 def _check_sampling(takeover: Takeover, sampler: Any, given: dict[str, Any]) -> str:
     logits, metadata = given["logits"], given["sampling_metadata"]
-    reason = "" if takeover.call else takeover.settle(logits)
-    reason = reason or limits.why_not_plain(sampler, metadata, vars(sampler).get(_CONFIG))
+    reason = _why_not_plain(takeover, sampler, logits, metadata)
     if not reason:
         penalty = takeover.plan.meanings[calls.PLAIN_PENALTY]
         shadow_draws.check_sampling(penalty, logits, metadata, takeover.call.draw(logits, metadata))
@@ -190,10 +194,8 @@ def _check_sampling(takeover: Takeover, sampler: Any, given: dict[str, Any]) -> 
 def _check_verification(takeover: Takeover, sampler: Any, given: dict[str, Any]) -> str:
     reason, _, ours = _verification(takeover, sampler, given)
     if not reason:
-        penalty, keywords = (
-            takeover.plan.meanings[calls.SPECULATIVE_PENALTY],
-            dict(zip(takeover.call.names, ours, strict=True)),
-        )
+        penalty = takeover.plan.meanings[calls.SPECULATIVE_PENALTY]
+        keywords = dict(zip(takeover.call.names, ours, strict=True))
         shadow_draws.check_verification(penalty, given["sampling_metadata"], given["share_inputs"], keywords)
     return reason
 

@@ -13,7 +13,7 @@ from fastdeploy_ops._forms import in_order
 from fastdeploy_ops._library import library
 
 # An op raises these only before it writes anything.
-REFUSALS = (TypeError, ValueError)
+_REFUSALS = (TypeError, ValueError)
 
 
 def swapped(meaning: Meaning, tally: Tally, is_strict: bool) -> Callable[..., Any]:
@@ -25,7 +25,7 @@ def swapped(meaning: Meaning, tally: Tally, is_strict: bool) -> Callable[..., An
             return serve_slowly(arguments, keywords)
         try:
             result = ours(*arguments)
-        except REFUSALS:
+        except _REFUSALS:
             # The eager entry point also refuses the values of a static graph.
             pass
         else:
@@ -47,7 +47,7 @@ def swapped(meaning: Meaning, tally: Tally, is_strict: bool) -> Callable[..., An
             ours = getattr(library(), form["entry"])
         try:
             result = getattr(entry_points(), form["entry"])(*in_order(form, arguments, keywords))
-        except REFUSALS as error:
+        except _REFUSALS as error:
             if is_strict:
                 raise
             tally.pass_back(meaning.op, error)
