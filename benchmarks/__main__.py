@@ -11,7 +11,7 @@ from paddle.base import core
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 import fastdeploy_ops
-from benchmarks import attention, compression, kv_cache, model, step
+from benchmarks import append_attention, attention, compression, kv_cache, model, step
 from benchmarks.sampling import filters, seeded
 from benchmarks.speculative import gathers, proposers
 from benchmarks.speculative import step as speculative_step
@@ -29,6 +29,7 @@ MODULES = (
     seeded,
     kv_cache,
     attention,
+    append_attention,
     compression,
     model,
 )

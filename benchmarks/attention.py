@@ -11,7 +11,16 @@ import fastdeploy_ops as ops
 from benchmarks.kv_cache import pool_for, rope_tables
 from benchmarks.model import MLP_WIDTH
 from benchmarks.support.case import Case, normal, tensor
-from benchmarks.support.inputs import BLOCK_SIZE, CONTEXTS, HEAD_SIZE, KV_HEADS, QUERY_HEADS, VOCAB, logits
+from benchmarks.support.inputs import (
+    BLOCK_SIZE,
+    CHUNK,
+    CONTEXTS,
+    HEAD_SIZE,
+    KV_HEADS,
+    QUERY_HEADS,
+    VOCAB,
+    logits,
+)
 from benchmarks.support.timing import on_gpu
 
 LAYERS = 32
@@ -51,10 +60,13 @@ def decode_attention(batch: int) -> Iterator[Case]:
 
 
 def prefill_attention(batch: int) -> Iterator[Case]:
-    if batch <= (8 if on_gpu() else 1):
-        yield attention(
-            f"prefill, {CONTEXTS[0]} tokens", np.full((batch, KV_HEADS), CONTEXTS[0]), CONTEXTS[0]
-        )
+    long = CONTEXTS[-1]
+    for tokens in (tokens for tokens in CONTEXTS if batch * tokens <= (long if on_gpu() else CONTEXTS[0])):
+        yield attention(f"prefill, {tokens} tokens", np.full((batch, KV_HEADS), tokens), tokens)
+    if batch == 1 and on_gpu():
+        yield attention("prefill, 512 tokens", np.full((1, KV_HEADS), 512), 512)
+        for run in (CHUNK, 64):
+            yield attention(f"a chunk of {run}, {long} tokens", np.full((1, KV_HEADS), long), run)
 
 
 def decode_step(calls: list[Any]) -> None:

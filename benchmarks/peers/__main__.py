@@ -1,7 +1,7 @@
 """Time PyTorch and FlashInfer on the same rows, for `python -m benchmarks --peers FILE`.
 
 This needs no Paddle, so it can run in an environment of its own:
-python -m benchmarks.peers FILE [sampling] [attention] [compression]
+python -m benchmarks.peers FILE [sampling] [attention] [prefill] [compression]
 """
 
 import itertools
@@ -17,7 +17,7 @@ import torch
 from benchmarks.peers import Call
 from benchmarks.support.inputs import BATCHES
 
-GROUPS = ("sampling", "attention", "compression")
+GROUPS = ("sampling", "attention", "prefill", "compression")
 
 
 def replayed(call: Call, calls: int = 20, replays: int = 10) -> float:

@@ -1,11 +1,10 @@
-"""FlashInfer's paged decode and PyTorch's flash attention."""
+"""FlashInfer's paged decode."""
 
 from collections.abc import Iterator
 from functools import partial
 
 import flashinfer
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.peers import Call
 from benchmarks.support.inputs import (
@@ -15,11 +14,6 @@ from benchmarks.support.inputs import (
     KV_HEADS,
     QUERY_HEADS,
 )
-
-
-def flash_attention(*qkv: torch.Tensor) -> object:
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
 
 
 def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
@@ -41,10 +35,3 @@ def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
         q = normal(batch, QUERY_HEADS, HEAD_SIZE)
         pool = normal(batch * held, 2, KV_HEADS, BLOCK_SIZE, HEAD_SIZE)
         yield f"paged_attention, decode, {context} tokens", "FlashInfer", partial(wrapper.run, q, pool)
-    if batch <= 8:
-        qkv = (normal(batch, heads, CONTEXTS[0], HEAD_SIZE) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS))
-        yield (
-            f"paged_attention, prefill, {CONTEXTS[0]} tokens",
-            "PyTorch flash",
-            partial(flash_attention, *qkv),
-        )

@@ -1,9 +1,10 @@
 // A multi-stage `cp.async` pipeline that streams a head's keys and values through shared memory to the tensor
 // cores, in chunks of 16 tokens.
-// Places past the last token are zeroed, since a weight of 0 would not cancel a stale NaN.
+// Places outside the tokens are zeroed, since a weight of 0 would not cancel a stale NaN.
 #pragma once
 
 #include "attention/tuning.h"
+#include "attention/visibility.h"
 #include "kv_cache/int4.h"
 #include "primitives/exponential.h"
 #include "primitives/mma.cuh"
@@ -32,39 +33,53 @@ FD_DEVICE void LoadQueryFragments(const T* upper, const T* lower, bool is_aligne
   }
 }
 
-// A chunk of one pool. Its 16-byte pieces are XOR-swizzled, so that `ldmatrix` has no bank conflicts.
-template <int kRowBytes>
+// A chunk of one pool, whose rows are kPitch bytes apart there. Its 16-byte pieces are XOR-swizzled, so that
+// `ldmatrix` has no bank conflicts.
+template <int kRowBytes, int kRows = kChunkTokens, int kPitch = kRowBytes>
 struct SwizzledRows {
-  static constexpr int kBytes = kChunkTokens * kRowBytes, kRowPieces = kRowBytes / 16;
+  static constexpr int kBytes = kRows * kRowBytes, kRowPieces = kRowBytes / 16;
 
   static FD_DEVICE int OffsetOf(int piece) {
-    if constexpr (kRowPieces < 4) return 16 * piece;
-    return 16 * (piece ^ (kRowPieces == 4 ? piece >> 3 & 3 : piece / Max(kRowPieces, 1) & 7));
+    if constexpr (kRowPieces < 2) return 16 * piece;
+    return 16 * (piece ^ (piece / Max(kRowPieces, 8) & Min(kRowPieces, 8) - 1));
   }
   static FD_DEVICE int OffsetOf(int row, int column) { return OffsetOf(row * kRowPieces + column); }
 
+  // Other rows become zeros, but for those that share a piece with the first.
   template <int kThreads, bool kIsAligned>
-  static FD_DEVICE void Load(char* to, const void* pool, int64_t first_row, int rows) {
-    const char* from = static_cast<const char*>(pool) + first_row * kRowBytes;
-    const int rank = threadIdx.x % kThreads, bytes = rows * kRowBytes;
+  static FD_DEVICE void Load(char* to, const void* pool, int64_t first_row, KeyRange rows) {
+    LoadPieces<kThreads, kIsAligned>(to, static_cast<const char*>(pool) + first_row * kPitch, [&](int at) {
+      const int left = rows.end * kRowBytes - at;
+      return left <= 0 || at + 16 <= rows.first * kRowBytes ? 0 : kRowPieces > 0 ? 16 : Min(left, 16);
+    });
+  }
+
+  template <int kThreads, bool kIsAligned>
+  static FD_DEVICE void LoadAll(char* to, const char* from, bool exists) {
+    LoadPieces<kThreads, kIsAligned>(to, from, [&](int) { return exists ? 16 : 0; });
+  }
+
+ private:
+  static FD_DEVICE int SourceOf(int at) {
+    return kPitch == kRowBytes ? at : at / kRowBytes * kPitch + at % kRowBytes;
+  }
+
+  // `bytes_at(offset)` says how much of the piece there is copied.
+  template <int kThreads, bool kIsAligned, typename BytesAt>
+  static FD_DEVICE void LoadPieces(char* to, const char* from, const BytesAt& bytes_at) {
+    const int rank = threadIdx.x % kThreads;
     if constexpr (kIsAligned) {
       FD_UNROLL
       for (int first = 0; first < kBytes / 16; first += kThreads) {
         if (kBytes / 16 < kThreads && rank >= kBytes / 16) break;
         // The swizzle is linear over XOR, so all but the rank's part is a constant.
         char* const piece = to + (OffsetOf(rank) ^ OffsetOf(first) % 128) + 16 * first;
-        const int left = bytes - 16 * rank;
-        CopyAsync(piece, from + 16 * rank + 16 * first,
-                  left <= 16 * first ? 0
-                  : kRowPieces > 0   ? 16
-                                     : Min(left, 16));
+        CopyAsync(piece, from + SourceOf(16 * rank) + SourceOf(16 * first), bytes_at(16 * rank + 16 * first));
       }
     } else {
 #pragma unroll 1
-      for (int at = 2 * rank; at < kBytes; at += 2 * kThreads) {
-        *reinterpret_cast<uint16_t*>(to + OffsetOf(at / 16) + at % 16) =
-            at < bytes ? *reinterpret_cast<const uint16_t*>(from + at) : 0;
-      }
+      for (int at = rank; at < kBytes; at += kThreads)
+        to[OffsetOf(at / 16) + at % 16] = at % 16 < bytes_at(at / 16 * 16) ? from[SourceOf(at)] : 0;
     }
   }
 };
@@ -72,17 +87,18 @@ struct SwizzledRows {
 template <typename T, int kSize, bool kHasValues = true>
 struct PlainChunk {
   using Staged = SwizzledRows<2 * kSize>;
-  static constexpr int kBytes = (1 + kHasValues) * Staged::kBytes;
+  static constexpr int kTokens = kChunkTokens, kBytes = (1 + kHasValues) * Staged::kBytes;
+  static constexpr bool kHasHeadScales = false, kHasZeroPoints = false, kFollowsPacked = true;
 
   template <int kThreads, bool kIsAligned, typename Job>
-  static FD_DEVICE void Load(const Job& job, char* chunk, int64_t first_row, int rows) {
+  static FD_DEVICE void Load(const Job& job, char* chunk, int64_t first_row, KeyRange rows) {
     Staged::template Load<kThreads, kIsAligned>(chunk, job.keys.data, first_row, rows);
     if (kHasValues)
       Staged::template Load<kThreads, kIsAligned>(chunk + Staged::kBytes, job.values.data, first_row, rows);
   }
 
   template <bool kValues>
-  static FD_DEVICE void Read(const char* chunk, int group, Fragments& to) {
+  static FD_DEVICE void Read(const char* chunk, int group, Fragments& to, int /*slice*/ = 0) {
     const int lane = threadIdx.x % kWarp, own = Staged::OffsetOf(lane % 8, lane / 8);
     FD_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -98,20 +114,17 @@ struct Int4Chunk {
   static constexpr int kGroups = 2 * kSize / kGroupChannels;
   using Codes = SwizzledRows<2 * kGroupWords * kGroups>;
   using Ranges = SwizzledRows<4 * kGroups>;
-  static constexpr int kBytes = Codes::kBytes + Ranges::kBytes;
+  static constexpr int kTokens = kChunkTokens, kBytes = Codes::kBytes + Ranges::kBytes;
 
   template <int kThreads, bool kIsAligned, typename Job>
-  static FD_DEVICE void Load(const Job& job, char* chunk, int64_t first_row, int rows) {
+  static FD_DEVICE void Load(const Job& job, char* chunk, int64_t first_row, KeyRange rows) {
     Codes::template Load<kThreads, kIsAligned>(chunk, job.codes.data, first_row, rows);
     Ranges::template Load<kThreads, kIsAligned>(chunk + Codes::kBytes, job.ranges.data, first_row, rows);
   }
 
   template <bool kValues>
-  static FD_DEVICE void Read(const char* chunk, int channel_group, Fragments& to) {
-    // kBias is 1024 in float16 and 128 in bfloat16, where the last bit is worth 1. So putting a code in its
-    // low bits and subtracting kBias converts the code exactly.
-    constexpr bool kIsHalf = std::is_same_v<T, Half>;
-    constexpr uint32_t kBias = kIsHalf ? 0x64006400 : 0x43004300, kOne = kIsHalf ? 0x3c003c00 : 0x3f803f80;
+  static FD_DEVICE void Read(const char* chunk, int channel_group, Fragments& to, int /*slice*/ = 0) {
+    constexpr uint32_t kBias = kIntegerBias<T>, kOne = kPairOfOnes<T>;
     const int lane = threadIdx.x % kWarp, group = channel_group + kValues * kGroups / 2;
     const uint32_t* ranges = reinterpret_cast<const uint32_t*>(chunk + Codes::kBytes) + group;
     uint32_t words[4];
@@ -126,7 +139,7 @@ struct Int4Chunk {
       for (int column = 0; column < 8; ++column) {
         const uint32_t biased =
             MaskAndSet(words[2 * half + column / 4] >> CodeShift(8 * column), 0x000f000f, kBias);
-        to[half][column] = FmaPairs<T>(FmaPairs<T>(biased, kOne, kBias | 0x80008000), scales, minima);
+        to[half][column] = FmaPairs<T>(FmaPairs<T>(biased, kOne, kSignBits | kBias), scales, minima);
       }
     }
   }
@@ -141,24 +154,24 @@ struct Steps {
   int first, end, stride;
 };
 
-// kThreads threads, a warp or the block, load each step's kChunks chunks of the head's first `tokens` tokens
+// kThreads threads, a warp or the block, load each step's kChunks chunks of the head's `tokens`
 // into kBytes at `stages`, several steps ahead. Each of them calls `on_start()` while the first loads are
 // in flight, and then `use(chunks, first token)`.
 template <typename Chunk, int kChunks, int kThreads, int kBytes, typename Job, typename OnStart, typename Use>
-FD_DEVICE void StreamChunks(const Job& job, const PagedHead& head, int tokens, Steps steps, char* stages,
+FD_DEVICE void StreamChunks(const Job& job, const PagedHead& head, KeyRange tokens, Steps steps, char* stages,
                             const OnStart& on_start, const Use& use) {
   constexpr int kStageBytes = kChunks * Chunk::kBytes,
                 kStages = Min(kBytes / kStageBytes, int{kMostPipelineStages});
   static_assert(kStages >= 2);
   if (steps.first >= steps.end) return;
   const auto sync = [] { kThreads == kWarp ? __syncwarp() : __syncthreads(); };
-  const auto token_at = [](int step, int chunk) { return (step * kChunks + chunk) * kChunkTokens; };
+  const auto token_at = [](int step, int chunk) { return (step * kChunks + chunk) * Chunk::kTokens; };
 
   // Each lane holds the address of one of the next 32 chunks, and prefetches the block-table entry for one of
   // the 32 after those.
   constexpr int kStepsAhead = kWarp / kChunks;
   const int lane = threadIdx.x % kWarp;
-  const int end = Min(tokens, token_at(steps.end, 0));
+  const int end = Min(tokens.end, token_at(steps.end, 0));
   int own_token = token_at(steps.first + lane / kChunks * steps.stride, lane % kChunks);
   const auto look_up = [&] { return own_token < end ? head.blocks[own_token >> head.shift] : -1; };
   int32_t next_block = look_up(), own_chunk = -1;
@@ -172,12 +185,17 @@ FD_DEVICE void StreamChunks(const Job& job, const PagedHead& head, int tokens, S
     }
     const auto load_chunk = [&](int chunk, auto is_aligned, bool is_whole) {
       const int32_t found = __shfl_sync(kAllLanes, own_chunk, turn + chunk);
-      const int rows = found < 0 ? 0 : Min(tokens - token_at(loading, chunk), int{kChunkTokens});
-      Chunk::template Load<kThreads, is_aligned()>(
-          job, stages + free_stage * kStageBytes + chunk * Chunk::kBytes,
-          int64_t{is_whole ? found : Max(found, 0)} * kChunkTokens, is_whole ? kChunkTokens : rows);
+      const auto row_of = [&](int token) {
+        return Min(Max(token - token_at(loading, chunk), 0), int{Chunk::kTokens});
+      };
+      const KeyRange rows{row_of(tokens.first), found < 0 ? 0 : row_of(tokens.end)};
+      Chunk::template Load<kThreads, is_aligned()>(job,
+                                                   stages + free_stage * kStageBytes + chunk * Chunk::kBytes,
+                                                   int64_t{is_whole ? found : Max(found, 0)} * kChunkTokens,
+                                                   is_whole ? KeyRange{0, Chunk::kTokens} : rows);
     };
-    // 4-bit decoding is bound by instruction issue, so its whole steps skip the bounds checks.
+    // Decoding packed tokens, which start at 0, is bound by instruction issue. So its whole steps skip the
+    // bounds checks.
     if (kChunks > 1 && kThreads == kWarp && job.has_aligned_pools && token_at(loading + 1, 0) <= end &&
         !__any_sync(kAllLanes, own_chunk < 0 && InRange(lane - turn, kChunks))) {
       FD_UNROLL

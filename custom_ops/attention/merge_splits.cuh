@@ -2,38 +2,17 @@
 // keys.
 #pragma once
 
-#include "attention/paged_attention.h"
-#include "primitives/exponential.h"
-#include "primitives/mma.cuh"
+#include "attention/results.cuh"
 
 namespace fd {
-
-// For each part, its normalised output and its log-sum-exp, in base 2.
-struct Partials {
-  float *averages, *log_sums;
-};
-
-FD_DEVICE float4 Scaled(float4 a, float factor) {
-  return {a.x * factor, a.y * factor, a.z * factor, a.w * factor};
-}
-FD_DEVICE float4 AddScaled(float4 sum, float4 a, float factor) {
-  return {fmaf(a.x, factor, sum.x), fmaf(a.y, factor, sum.y), fmaf(a.z, factor, sum.z),
-          fmaf(a.w, factor, sum.w)};
-}
-
-template <typename T, int kSize>
-FD_DEVICE void StoreResult(const AttentionJob& job, int64_t output, int channel, float4 result) {
-  *reinterpret_cast<uint2*>(job.out.As<T>().data + output * kSize + channel) = {
-      PackPair<T>(result.x, result.y), PackPair<T>(result.z, result.w)};
-}
 
 // Log2 of how many neighbouring lanes share the parts of four channels, so that one round of loads is enough.
 FD_DEVICE int MergeShift(int parts) { return Min(32 - __clz((parts - 1) / kPartsInFlight), 5); }
 
-template <typename T, int kSize, typename PartialAt>
+template <typename T, int kSize>
 FD_DEVICE void MergeParts(const AttentionJob& job, const Partials& partials, int64_t output, int channel,
-                          int parts, const PartialAt& partial_at) {
-  const int lanes = 1 << MergeShift(parts), rank = threadIdx.x & (lanes - 1);
+                          const SplitTile& tile, int row) {
+  const int parts = tile.parts, lanes = 1 << MergeShift(parts), rank = threadIdx.x & (lanes - 1);
   float largest = kNoScore, sum = 0;
   float4 total = {};
   const auto raise_to = [&](float next) {
@@ -48,7 +27,7 @@ FD_DEVICE void MergeParts(const AttentionJob& job, const Partials& partials, int
     float log_sums[kPartsInFlight], next = largest;
     FD_UNROLL
     for (int i = 0; i < kPartsInFlight; ++i) {
-      const int64_t partial = partial_at(Min(first + i * lanes, parts - 1));
+      const int64_t partial = tile.PartialOf(Min(first + i * lanes, parts - 1)) + row;
       averages[i] = *reinterpret_cast<const float4*>(partials.averages + partial * kSize + channel);
       log_sums[i] = partials.log_sums[partial];
       next = fmaxf(next, log_sums[i]);
@@ -73,5 +52,39 @@ FD_DEVICE void MergeParts(const AttentionJob& job, const Partials& partials, int
   }
   if (rank == 0) StoreResult<T, kSize>(job, output, channel, Scaled(total, InverseOfSum(sum)));
 }
+
+// The blocks of a tile's later parts merge it together. Padding tokens get their zeros here too.
+template <typename T, int kSize>
+struct MergeSplits {
+  static constexpr int kThreads = 256, kBlocksPerSm = 4;
+  AttentionJob job;
+  const SplitTile* tiles;  // One for each thread block.
+  Partials partials;
+
+  FD_DEVICE void ZeroTokens(int64_t first, int64_t end) const {
+    const int64_t last = end * job.out.width;
+#pragma unroll 1
+    for (int64_t i = first * job.out.width + 4 * (blockIdx.x * kThreads + threadIdx.x); i < last;
+         i += 4 * gridDim.x * kThreads) {
+      StoreResult<T, kSize>(job, i / kSize, i % kSize, {});
+    }
+  }
+
+  FD_DEVICE void Run() const {
+    const SplitTile tile = tiles[blockIdx.x];
+    const int first_token = job.is_served() ? 0 : job.starts[0];
+    const int end_token = job.is_served() ? job.q.count : job.starts[job.slots()];
+    const HeadWork work{{}, {}, tile.first_token, tile.head, 0, 0, -1, job.group};
+#pragma unroll 1
+    for (int i = (tile.part - 1) * kThreads + threadIdx.x; tile.rows > 0; i += (tile.parts - 1) * kThreads) {
+      const int element = 4 * (i >> MergeShift(tile.parts)), row = element / kSize;
+      if (row >= tile.rows) break;
+      MergeParts<T, kSize>(job, partials, job.OutputOf(work, tile.first_row + row), element % kSize, tile,
+                           row);
+    }
+    ZeroTokens(0, Min(first_token, job.q.count));
+    ZeroTokens(Max(end_token, 0), job.q.count);
+  }
+};
 
 }  // namespace fd

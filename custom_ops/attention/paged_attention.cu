@@ -3,28 +3,42 @@
 #include "primitives/pieces.h"
 
 namespace fd {
+
+void CheckAttention(const Device& device, const AttentionJob& job, const char* queries) {
+  const int64_t group = job.q.width / (job.heads() * job.head_size());
+  if (Max(job.q.count, 1) > kMaxQueryRows / group) {
+    throw ArgumentError(queries, "at most 2^30 rows for each KV head", std::to_string(job.q.count * group));
+  }
+  if (device.is_gpu()) job.CheckForTensorCores(queries);
+}
+
+void Attend([[maybe_unused]] const Device& device, AttentionJob job) {
+  if (job.q.count == 0) return;
+  job.group = Divisor(job.q.width / (job.heads() * job.head_size()));
+  job.has_aligned_pools = job.PoolsAreAligned() && StartsAligned(job.key_side.token_scales) &&
+                          StartsAligned(job.value_side.token_scales);
+  job.has_aligned_queries = HaveWidePieces(job.q);
+  job.has_aligned_results = StartsAligned(job.out.data);
+  job.scale = M_LOG2E / std::sqrt(job.head_size());
+#ifdef __CUDACC__
+  if (device.is_gpu()) return AttendOnGpu(device, job);
+#endif
+  AttendOnHost(job);
+}
+
 namespace {
 
 struct PagedAttention : AttentionJob {
-  void Run([[maybe_unused]] const Device& device) const {
+  int64_t max_query_len;
+
+  void Run(const Device& device) const {
     CheckPlain();
     CheckInt4(head_size());
-    const int64_t query_heads = GroupOf(q.width);
-    if (Max(q.count, 1) > kMaxQueryRows / query_heads) {
-      throw ArgumentError("q", "at most 2^30 rows for each KV head", std::to_string(q.count * query_heads));
-    }
+    const int64_t longest = max_query_len > 0 ? Min(max_query_len, q.count) : q.count;
     AttentionJob job = *this;
-    job.group = Divisor(query_heads);
-    job.has_aligned_pools = PoolsAreAligned();
-    job.has_aligned_queries = HaveWidePieces(q);
-    job.scale = M_LOG2E / std::sqrt(head_size());
-#ifdef __CUDACC__
-    if (device.is_gpu()) {
-      CheckForTensorCores();
-      return AttendOnGpu(device, job);
-    }
-#endif
-    AttendOnHost(job);
+    job.expects_prefill = longest * GroupOf(q.width) > kMostDecodeRows;
+    CheckAttention(device, job, "q");
+    Attend(device, job);
   }
 };
 

@@ -1,11 +1,13 @@
-// What one call of paged attention computes. With grouped-query attention (GQA), the query heads that share a
-// KV head are rows of one matrix, so its keys are read once. Row r of a (slot, KV head) is the slot's token
-// r / group, in the group's query head r % group.
+// What one call of attention over a paged cache computes. With grouped-query attention (GQA), the query heads
+// that share a KV head are rows of one matrix, so its keys are read once. Row r of a (slot, KV head) is the
+// slot's token r / group, in the group's query head r % group.
 #pragma once
 
 #include "attention/tuning.h"
+#include "attention/visibility.h"
+#include "kv_cache/quantized.h"
+#include "kv_cache/served_batch.h"
 #include "kv_cache/stored.h"
-#include "primitives/divisor.h"
 
 namespace fd {
 
@@ -13,34 +15,40 @@ constexpr int64_t kMaxQueryRows = int64_t{1} << 30;
 // The running maximum starts finite, so that a row without keys never meets inf - inf.
 constexpr float kNoScore = -1e30f;
 
-// The rows of one (slot, KV head), and the tokens that they read.
-struct HeadWork {
-  PagedHead int4_part, plain;
-  int64_t first_token, head;
-  int rows;
-  Divisor group;
-
-  FD_HD int64_t TokenOf(int row) const { return first_token + group.Quotient(row); }
-  FD_HD int64_t QueryHeadOf(int row) const { return head * group + group.Remainder(row); }
-  // How many of the plain tokens a row sees. It sees all the 4-bit ones.
-  FD_HD int LimitOf(int row) const {
-    return Min(plain.length + group.Quotient(Min(row, rows - 1)) + 1, plain.capacity);
-  }
-};
-
+// The batch and its tables are those of `paged_attention`, or else `served` describes them. The sizes of
+// `keys` and `tables` are set either way.
 struct AttentionJob : RaggedBatch, StoredTokens {
-  int64_t max_query_len;
+  ServedBatch served;
+  CacheFormat format;
+  Dequantization key_side, value_side;
+  Visibility visibility;
+  const void* sinks;  // A logit for each query head, which joins the softmax and has no value.
+  // It may be `q` itself. The rows of no slot become zeros, unless the batch is served.
   Rows<AnyFloat> out;
+  // False if long runs are so unlikely that a kernel for them is not worth its launch.
+  bool expects_prefill;
+
+  // Attend sets these.
   Divisor group;
-  bool has_aligned_pools, has_aligned_queries;
+  bool has_aligned_pools, has_aligned_queries, has_aligned_results;
   float scale;  // It includes log2(e), since the softmax uses exp2.
 
-  FD_HD HeadWork WorkOf(const TokenRun& run, int64_t head) const {
+  FD_HD bool is_served() const { return served.step_lens.given; }
+  FD_HD int64_t slots() const { return is_served() ? served.step_lens.size : RaggedBatch::slots(); }
+  FD_HD TokenRun RunOf(int64_t slot) const {
+    return is_served() ? served.RunOf(slot) : RaggedBatch::RunOf(slot);
+  }
+
+  FD_HD HeadWork WorkOf(const TokenRun& run, int head) const {
+    const PagedHead paged = is_served() ? served.HeadOf(run.slot, head) : PlainHead(run.slot, head);
+    const int count = run.count;
     return {Int4Head(run.slot, head),
-            PlainHead(run.slot, head),
-            run.first,
+            paged,
+            static_cast<int>(run.first),
             head,
-            static_cast<int>(run.count * group),
+            count * group,
+            Min(paged.length + count, paged.capacity),
+            visibility.tree.given && !served.IsPrefill(run.slot) ? static_cast<int>(run.slot) : -1,
             group};
   }
   template <typename T>
@@ -51,9 +59,18 @@ struct AttentionJob : RaggedBatch, StoredTokens {
   FD_HD int64_t OutputOf(const HeadWork& work, int row) const {
     return work.TokenOf(row) * heads() * group + work.QueryHeadOf(row);
   }
+  // In base 2. Without sinks it has no weight.
+  template <typename T>
+  FD_HD float SinkOf(const HeadWork& work, int row) const {
+    return sinks ? ToFloat(static_cast<const T*>(sinks)[work.QueryHeadOf(row)]) * float{M_LOG2E} : -INFINITY;
+  }
 };
 
 FD_HD float InverseOfSum(float sum) { return sum == 0 ? 0 : 1 / sum; }
+
+// Throws for what Attend cannot compute. `queries` names their argument.
+void CheckAttention(const Device& device, const AttentionJob& job, const char* queries);
+void Attend(const Device& device, AttentionJob job);
 
 void AttendOnHost(const AttentionJob& job);
 void AttendOnGpu(const Device& device, const AttentionJob& job);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "attention/paged_attention.h"
+#include "kv_cache/restore.h"
 #include "primitives/exponential.h"
 
 namespace fd {
@@ -28,13 +29,19 @@ class ChunkReader {
   int64_t width() const { return width_; }
 
   FD_HD Chunk Read(const PagedHead& head, bool is_int4, int first, int end) {
-    const int count = Min(end - first, Min(kChunkTokens, 1 << head.shift));
+    const int most = Min(kChunkTokens, 1 << head.shift), count = Min(end - first, most - first % most);
     const int64_t row = head.RowOf(first);
-    if (row >= 0 && !is_int4 && job_.keys.dtype == DType::kFloat32 && size_ == width_) {
+    const bool is_plain = !is_int4 && job_.format == CacheFormat::kPlain;
+    // Whole tiles of keys are read, so a chunk that starts inside a block could end past the pool.
+    if (row >= 0 && is_plain && first % kPadding == 0 && job_.keys.dtype == DType::kFloat32 &&
+        size_ == width_) {
       return {job_.keys.Flat<const float>()[row].data, job_.values.Flat<const float>()[row].data, count};
     }
     buffer_.resize(2 * kChunkTokens * width_);
-    if (row < 0) {
+    if (job_.format != CacheFormat::kPlain) {
+      DispatchFloat(job_.keys.dtype,
+                    [&](auto zero) { Restore<decltype(zero)>(head.head_in_block, row, count); });
+    } else if (row < 0) {
       std::fill(buffer_.begin(), buffer_.end(), 0.0f);
     } else if (job_.keys.dtype == DType::kFloat16) {
       Widen<Half>(is_int4, row, count);
@@ -47,6 +54,13 @@ class ChunkReader {
   }
 
  private:
+  template <typename T>
+  void Restore(int head, int64_t first_row, int count) {
+    RestoreTokens<T>(job_.format, job_.keys.data, job_.key_side, false, head, first_row, count, &buffer_[0]);
+    RestoreTokens<T>(job_.format, job_.values.data, job_.value_side, true, head, first_row, count,
+                     &buffer_[kChunkTokens * width_]);
+  }
+
   template <typename T>
   FD_HD void Widen(bool is_int4, int64_t first_row, int count) {
     for (int side = 0; side < 2; ++side) {
@@ -91,7 +105,6 @@ class ChunkReader {
 template <int kLanes, int kVectors>
 class QueryTile {
   using Floats = typename Lanes<kLanes>::Floats;
-  using Ints = typename Lanes<kLanes>::Ints;
   using Bits = typename Lanes<kLanes>::Bits;
   struct alignas(4 * kLanes) Line {
     Floats parts[kVectors];
@@ -112,14 +125,13 @@ class QueryTile {
   FD_HD void Run() {
     DispatchFloat(job_.q.dtype, [&](auto zero) { Load<decltype(zero)>(); });
     for (const bool is_int4 : {true, false}) {
-      const PagedHead& head = is_int4 ? work_.int4_part : work_.plain;
-      const int end = is_int4 ? head.length : work_.LimitOf(first_row_ + rows_ - 1);
-      const int seen_by_all = is_int4 ? end : work_.LimitOf(first_row_);
-      for (int first = 0; first < end;) {
+      const PagedHead& head = is_int4 ? work_.int4_part : work_.paged;
+      const auto [begin, end] = is_int4 ? KeyRange{0, head.length} : reach_.any;
+      for (int first = begin; first < end;) {
         const Chunk chunk = reader_.Read(head, is_int4, first, end);
         Multiply<false>(chunk.keys, reader_.width(), 1, chunk.count, job_.head_size(), queries_.data(),
                         scores_);
-        for (int key = Max(seen_by_all - first, 0); key < chunk.count; ++key) Mask(first + key, scores_[key]);
+        if (!is_int4 && !reach_.every.Holds(first, chunk.count)) Mask(first, chunk.count);
         UpdateOnlineSoftmax(chunk.count);
         Multiply<true>(chunk.values, 1, reader_.width(), job_.head_size(), chunk.count, scores_,
                        outputs_.data());
@@ -134,10 +146,14 @@ class QueryTile {
 
   template <typename T>
   void Load() {
-    for (int row = 0; row < kRows; ++row) {
-      At(largest_, row) = kNoScore;
-      limits_[row / kLanes][row % kLanes] = work_.LimitOf(first_row_ + row);
-      if (row >= rows_) continue;
+    for (int row = 0; row < kRows; ++row) At(largest_, row) = kNoScore;
+    reach_ = job_.visibility.ReachOf(work_, first_row_);
+    for (int row = 0; row < rows_; ++row) {
+      reach_.Add(job_.visibility.ReachOf(work_, first_row_ + row));
+      // The sink is the softmax's first logit.
+      const float sink = job_.SinkOf<T>(work_, first_row_ + row);
+      At(largest_, row) = Max(kNoScore, sink);
+      At(sums_, row) = sink > kNoScore;
       const T* query = job_.QueryOf<T>(work_, first_row_ + row);
       for (int64_t i = 0; i < job_.head_size(); ++i) At(queries_[i], row) = ToFloat(query[i]) * job_.scale;
     }
@@ -179,9 +195,10 @@ class QueryTile {
     }
   }
 
-  FD_HD void Mask(int token, Line& scores) const {
-    for (int v = 0; v < kVectors; ++v) {
-      scores.parts[v] = limits_[v] > token ? scores.parts[v] : Floats{} - INFINITY;
+  FD_HD void Mask(int first, int count) {
+    for (int row = 0; row < rows_; ++row) {
+      uint64_t hidden = ~job_.visibility.BitsOf(work_, first_row_ + row, first) & KeyRange::LowBits(count);
+      for (; hidden != 0; hidden &= hidden - 1) At(scores_[__builtin_ctzll(hidden)], row) = -INFINITY;
     }
   }
 
@@ -208,7 +225,7 @@ class QueryTile {
   ChunkReader reader_;
   std::vector<Line> queries_, outputs_;
   Line scores_[kChunkTokens], largest_, decay_, sums_ = {};
-  Ints limits_[kVectors];
+  Reach reach_;
 };
 
 struct Task {
@@ -217,7 +234,7 @@ struct Task {
 };
 
 template <int kLanes, int kVectors>
-FD_HD void RunTask(const AttentionJob& job, const Task& task) {
+FD_HD void RunTiles(const AttentionJob& job, const Task& task) {
   static_assert(kCpuTaskRows % (kLanes * kVectors) == 0);
   const int end = Min(task.first_row + kCpuTaskRows, task.work.rows);
   for (int row = task.first_row; row < end; row += kLanes * kVectors) {
@@ -228,37 +245,37 @@ FD_HD void RunTask(const AttentionJob& job, const Task& task) {
 
 // The tile fills the registers that each instruction set has. The loader picks the version.
 #if defined(__x86_64__) && !defined(__clang__)
-__attribute__((target("avx512f"))) void Attend(const AttentionJob& job, const Task& task) {
-  RunTask<16, 4>(job, task);
+__attribute__((target("avx512f"))) void RunTask(const AttentionJob& job, const Task& task) {
+  RunTiles<16, 4>(job, task);
 }
-__attribute__((target("avx2,fma"))) void Attend(const AttentionJob& job, const Task& task) {
-  RunTask<8, 3>(job, task);
+__attribute__((target("avx2,fma"))) void RunTask(const AttentionJob& job, const Task& task) {
+  RunTiles<8, 3>(job, task);
 }
 __attribute__((target("default")))
 #endif
-void Attend(const AttentionJob& job, const Task& task) {
-  RunTask<4, 3>(job, task);
+void RunTask(const AttentionJob& job, const Task& task) {
+  RunTiles<4, 3>(job, task);
 }
 
 }  // namespace
 
 void AttendOnHost(const AttentionJob& job) {
-  if (job.q.count == 0) return;
-  std::memset(job.out.data, 0, job.out.count * job.out.width * SizeOf(job.out.dtype));
+  if (!job.is_served()) std::memset(job.out.data, 0, job.out.count * job.out.width * SizeOf(job.out.dtype));
   std::vector<Task> tasks;
   int64_t tokens_read = 0;
   for (int64_t slot = 0; slot < job.slots(); ++slot) {
-    for (int64_t head = 0; head < job.heads(); ++head) {
+    for (int head = 0; head < job.heads(); ++head) {
       const HeadWork work = job.WorkOf(job.RunOf(slot), head);
       // Late rows cost more, so they alternate with early ones.
       for (int count = CeilDiv(work.rows, kCpuTaskRows), i = 0; i < count; ++i) {
         tasks.push_back({work, kCpuTaskRows * (i % 2 ? i / 2 : count - 1 - i / 2)});
-        tokens_read += work.int4_part.length + work.LimitOf(tasks.back().first_row + kCpuTaskRows);
+        const KeyRange keys = job.visibility.ReachOf(work, tasks.back().first_row + kCpuTaskRows).any;
+        tokens_read += work.int4_part.length + Max(keys.end - keys.first, 0);
       }
     }
   }
   const int64_t count = tasks.size(), bytes_per_task = 32 * job.head_size() * (tokens_read / Max(count, 1));
-  ParallelFor(count, bytes_per_task, [&](int64_t task) { Attend(job, tasks[task]); });
+  ParallelFor(count, bytes_per_task, [&](int64_t task) { RunTask(job, tasks[task]); });
 }
 
 }  // namespace fd

@@ -9,35 +9,49 @@ namespace fd {
 
 constexpr int kTileRows = 16;
 
-template <typename T, int kSize>
+// The steps of `step_tokens` that cover a head's packed tokens, `packed_step_tokens` at a time, and then
+// `keys`. A head with packed tokens sees all its keys from the first.
+FD_DEVICE Steps StepsOver(const HeadWork& work, KeyRange keys, uint32_t packed_step_tokens,
+                          uint32_t step_tokens) {
+  const int first = keys.first / step_tokens;
+  const int packed = (work.int4_part.length + packed_step_tokens - 1) / packed_step_tokens;
+  return {first, Max<int, int>(packed + (keys.end + step_tokens - 1) / step_tokens, first), 1};
+}
+
+template <typename T, int kSize, typename Chunk>
 class QueryTile {
  public:
   FD_DEVICE QueryTile(const AttentionJob& job, const HeadWork& work, int first_row)
       : job_(job), work_(work), first_row_(first_row) {}
 
-  // Attends to the head's steps from `first` up to `end`, where the 4-bit steps come first. The threads that
-  // share `stages` hold rows up to `last_row`, and take every `stride`-th step from `first + offset` on.
+  // Attends to some of StepsOver's steps. The threads that share `stages` see no key outside `keys`. They
+  // take every `steps.stride`-th step from `steps.first + offset` on.
   template <int kInt4Chunks, int kChunks, int kThreads, int kBytes>
-  FD_DEVICE void Attend(int last_row, int first, int end, int offset, int stride, char* stages) {
+  FD_DEVICE void Attend(KeyRange keys, Steps steps, int offset, char* stages) {
     const auto load_queries = [this] { LoadQueries(); };
-    const int int4_part = work_.int4_part.length, int4_steps = StepsFor(int4_part, kInt4Chunks);
-    const int plain = work_.LimitOf(last_row), plain_steps = StepsFor(plain, kChunks);
-    StreamChunks<Int4Chunk<T, kSize>, kInt4Chunks, kThreads, kBytes>(
-        job_, work_.int4_part, int4_part, {first + offset, Min(end, int4_steps), stride}, stages,
+    int int4_steps = 0;
+    if constexpr (Chunk::kFollowsPacked) {
+      const int length = work_.int4_part.length;
+      int4_steps = StepsFor(length, kInt4Chunks);
+      StreamChunks<Int4Chunk<T, kSize>, kInt4Chunks, kThreads, kBytes>(
+          job_, work_.int4_part, {0, length},
+          {steps.first + offset, Min(steps.end, int4_steps), steps.stride}, stages, load_queries,
+          [&](const char* chunks, int token) {
+            if (first_row_ >= work_.rows) return;
+            AttendToChunks<Int4Chunk<T, kSize>, kInt4Chunks>(
+                chunks, token + kInt4Chunks * kChunkTokens <= length,
+                [&](int) { return KeyRange::LowBits(length - token); });
+          });
+    }
+    constexpr int kStepTokens = kChunks * Chunk::kTokens;
+    const Reach reach = ReachOfWarp(job_.visibility.ReachOf(work_, first_row_ + threadIdx.x % kTileRows));
+    const int end = Min(steps.end - int4_steps, StepsFor(keys.end, kStepTokens / kChunkTokens));
+    StreamChunks<Chunk, kChunks, kThreads, kBytes>(
+        job_, work_.paged, keys, {Max(steps.first - int4_steps, 0) + offset, end, steps.stride}, stages,
         load_queries, [&](const char* chunks, int token) {
-          if (first_row_ >= work_.rows) return;
-          AttendToChunks<Int4Chunk<T, kSize>, kInt4Chunks>(chunks, int4_part - token,
-                                                           {int4_part - token, int4_part - token});
-        });
-    const int least = work_.LimitOf(first_row_), most = work_.LimitOf(first_row_ + kTileRows - 1);
-    const int limits[2] = {work_.LimitOf(RowOf(0)), work_.LimitOf(RowOf(1))};
-    StreamChunks<PlainChunk<T, kSize>, kChunks, kThreads, kBytes>(
-        job_, work_.plain, plain,
-        {Max(first - int4_steps, 0) + offset, Min(end - int4_steps, plain_steps), stride}, stages,
-        load_queries, [&](const char* chunks, int token) {
-          if (first_row_ >= work_.rows || token >= most) return;
-          AttendToChunks<PlainChunk<T, kSize>, kChunks>(chunks, least - token,
-                                                        {limits[0] - token, limits[1] - token});
+          if (first_row_ >= work_.rows || token >= reach.any.end) return;
+          AttendToChunks<Chunk, kChunks>(chunks, reach.every.Holds(token, kStepTokens),
+                                         [&](int row) { return job_.visibility.BitsOf(work_, row, token); });
         });
   }
 
@@ -47,16 +61,23 @@ class QueryTile {
   FD_DEVICE void Finish(const OnRow& on_row) const {
     FD_UNROLL
     for (int own = 0; own < 2; ++own) {
-      float sum = sums_[own];
-      sum += __shfl_xor_sync(kAllLanes, sum, 1);
-      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      const float sum = SumOfQuad(sums_[own]);
+      const float shift = Chunk::kHasZeroPoints && job_.sinks ? ZeroPointShift(own) : 0;
       if (RowOf(own) >= work_.rows) continue;
-      const auto on_pair = on_row(RowOf(own), largest_[own], sum);
+      const auto on_pair = on_row(RowOf(own), largest_[own] - shift, sum);
       FD_UNROLL
       for (int column = 0; column < kSize / 8; ++column) {
         on_pair(ChannelOf(column), outputs_[column][2 * own], outputs_[column][2 * own + 1]);
       }
     }
+  }
+
+  // Turns an average of what the chunks hold into one of values. The keys have `key_share` of all weight.
+  static FD_DEVICE float AverageOfValues(const AttentionJob& job, int head, int channel, float average,
+                                         float key_share) {
+    if constexpr (Chunk::kHasZeroPoints)
+      average -= key_share * job.value_side.zero_points.At<T>(head, channel);
+    return Chunk::kHasHeadScales ? average * job.value_side.scales.At<T>(head, channel) : average;
   }
 
  private:
@@ -67,39 +88,71 @@ class QueryTile {
   FD_DEVICE void LoadQueries() {
     const auto query = [&](int own) { return job_.QueryOf<T>(work_, Min(RowOf(own), work_.rows - 1)); };
     LoadQueryFragments<kSize>(query(0), query(1), job_.has_aligned_queries, queries_);
+    if constexpr (Chunk::kHasHeadScales) {
+      const HeadScales& scales = job_.key_side.scales;
+      FD_UNROLL
+      for (int column = 0; column < kSize / 8; ++column) {
+        const uint32_t pair = PackPair<T>(scales.At<T>(work_.head, ChannelOf(column)),
+                                          scales.At<T>(work_.head, ChannelOf(column) + 1));
+        FD_UNROLL
+        for (int own = 0; own < 2; ++own) {
+          uint32_t& both = queries_[column / 2][column % 2 * 2 + own];
+          both = MultiplyPairs<T>(both, pair);
+        }
+      }
+    }
   }
 
-  // Every row sees at least `seen_by_all` of the tokens, and this lane's rows see `seen`.
-  template <typename Chunk, int kChunks>
-  FD_DEVICE void AttendToChunks(const char* chunks, int seen_by_all, const int (&seen)[2]) {
-    float scores[2 * kChunks][4] = {};
+  // The keys' zero points raise all of a row's scores by this much, which matters only beside a sink.
+  FD_DEVICE float ZeroPointShift(int own) const {
+    const T* const query = job_.QueryOf<T>(work_, Min(RowOf(own), work_.rows - 1));
+    const Dequantization& side = job_.key_side;
+    float shift = 0;
+#pragma unroll 4
+    for (int channel = threadIdx.x % 4; channel < kSize; channel += 4) {
+      shift += RoundedTo<T>(ToFloat(query[channel]) * side.scales.At<T>(work_.head, channel)) *
+               side.zero_points.At<T>(work_.head, channel);
+    }
+    return SumOfQuad(shift) * job_.scale;
+  }
+
+  // Unless every row sees all the tokens, `bits_of(row)` has a bit for each that the row sees.
+  template <typename Kind, int kChunks, typename BitsOf>
+  FD_DEVICE void AttendToChunks(const char* chunks, bool are_all_seen, const BitsOf& bits_of) {
+    constexpr int kSlicesInChunk = Kind::kTokens / kChunkTokens, kSlices = kChunks * kSlicesInChunk;
+    const auto chunk_with = [&](int slice) { return chunks + slice / kSlicesInChunk * Kind::kBytes; };
+    float scores[2 * kSlices][4] = {};
     FD_UNROLL
-    for (int part = 0; part < kChunks * kGroups; ++part) {
-      const int chunk = part % kChunks, group = part / kChunks;
+    for (int part = 0; part < kSlices * kGroups; ++part) {
+      const int slice = part % kSlices, group = part / kSlices;
       Fragments keys;
-      Chunk::template Read<false>(chunks + chunk * Chunk::kBytes, group, keys);
+      Kind::template Read<false>(chunk_with(slice), group, keys, slice % kSlicesInChunk);
       FD_UNROLL
       for (int i = 0; i < 8; ++i) {
         const int half = i % 2, step = i / 2;
-        MmaAccumulate<T>(scores[2 * chunk + half], queries_[4 * group + step], keys[half][2 * step],
+        MmaAccumulate<T>(scores[2 * slice + half], queries_[4 * group + step], keys[half][2 * step],
                          keys[half][2 * step + 1]);
       }
     }
-    if (seen_by_all < kChunks * kChunkTokens) {
+    if (!are_all_seen) {
       FD_UNROLL
-      for (int i = 0; i < 8 * kChunks; ++i) {
-        if (ChannelOf(i / 4) + i % 2 >= seen[i / 2 % 2]) scores[i / 4][i % 4] = -INFINITY;
+      for (int own = 0; own < 2; ++own) {
+        const uint64_t bits = bits_of(RowOf(own)) >> ChannelOf(0);
+        FD_UNROLL
+        for (int i = 0; i < 4 * kSlices; ++i) {
+          if (!(bits >> (i / 2 * 8 + i % 2) & 1)) scores[i / 2][2 * own + i % 2] = -INFINITY;
+        }
       }
     }
     UpdateOnlineSoftmax(scores);
     FD_UNROLL
-    for (int part = 0; part < kChunks * kGroups; ++part) {
-      const int chunk = part / kGroups, group = part % kGroups;
-      const float (&early)[4] = scores[2 * chunk], (&late)[4] = scores[2 * chunk + 1];
+    for (int part = 0; part < kSlices * kGroups; ++part) {
+      const int slice = part / kGroups, group = part % kGroups;
+      const float (&early)[4] = scores[2 * slice], (&late)[4] = scores[2 * slice + 1];
       const uint32_t weights[4] = {PackPair<T>(early[0], early[1]), PackPair<T>(early[2], early[3]),
                                    PackPair<T>(late[0], late[1]), PackPair<T>(late[2], late[3])};
       Fragments values;
-      Chunk::template Read<true>(chunks + chunk * Chunk::kBytes, group, values);
+      Kind::template Read<true>(chunk_with(slice), group, values, slice % kSlicesInChunk);
       FD_UNROLL
       for (int column = 0; column < 8; ++column) {
         MmaAccumulate<T>(outputs_[8 * group + column], weights, values[0][column], values[1][column]);
@@ -116,9 +169,7 @@ class QueryTile {
       float best = -INFINITY;
       FD_UNROLL
       for (int i = 0; i < 2 * kColumns; ++i) best = fmaxf(best, scores[i / 2][2 * own + i % 2]);
-      best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 1));
-      best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 2));
-      largest[own] = fmaxf(largest_[own], __fmul_rn(best, job_.scale));
+      largest[own] = fmaxf(largest_[own], __fmul_rn(LargestOfQuad(best), job_.scale));
     }
     if (__any_sync(kAllLanes, largest[0] != largest_[0] || largest[1] != largest_[1])) {
       FD_UNROLL

@@ -12,7 +12,8 @@ constexpr int kMostDecodeRows = 32;
 // Each decoding warp has its own pipeline. These sizes keep enough bytes in flight to saturate memory, and
 // one thread block still fits the smallest supported GPU.
 constexpr int kDecodeWarps = 4;
-constexpr int kDecodeBytesPerWarp = 24 << 10;
+constexpr int kDecodeStages = 3;
+constexpr int kLeastDecodeStageBytes = 8 << 10;
 constexpr int kDecodeBlocksPerSm = 2;
 // A step over this many 4-bit chunks takes about as long as one over a single 16-bit chunk.
 constexpr int kInt4ChunksPerStep = 4;
@@ -23,21 +24,33 @@ constexpr int kTileStartSteps = 2 * kDecodeWarps;
 // Launch up to 5% fewer thread blocks if their shares of the work then line up with the heads.
 constexpr double kLeastAlignedGridShare = 0.95;
 
-// A prefill's thread block has eight warps of 16 query rows. They share steps of 64 keys, in three stages for
-// heads of 128.
+// A prefill's thread block has eight warps of 16 query rows.
 constexpr int kPrefillTileRows = 128;
-constexpr int kPrefillChunksPerStep = 4;
+// With `mma.sync` they share steps of 64 keys, in three stages for heads of 128.
+constexpr int kPrefillStepTokens = 64;
 constexpr int kPrefillSharedBytes = 96 << 10;
-// A short prefill splits its keys (split-K) until there are this many thread blocks for each multiprocessor.
-constexpr int kPrefillWaves = 2;
-// Smaller or more splits than these cost more in the merge than they save.
-constexpr int kLeastSplitTokens = 512;
-constexpr int kMostSplits = 32;
+// With `wgmma` a step has 128 keys. The keys and the values each have this many stages.
+constexpr int kWgmmaStages = 2;
+// Its three warpgroups share a multiprocessor's 512 registers for each lane.
+constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+// Outputs are rescaled only when a row's largest weight would pass 2 to this power.
+constexpr float kMostWeightExponent = 8;
+// Heads whose keys and values fit in this part of the L2 cache are worked on together.
+constexpr int64_t kHeadGroupBytes = 24 << 20;
+// A short prefill splits its keys (split-K) into one wave of work if that keeps this share of the GPU busy,
+// and else into this many waves.
+constexpr float kLeastWaveShare = 0.8f;
+constexpr int kMostSplitWaves = 2;
+// A smaller split costs more in the merge than it saves.
+constexpr int kLeastSplitTokens = 1024;
 
 // A deeper pipeline hides no more latency.
 constexpr int kMostPipelineStages = 8;
 // The partial results that each lane of a merge loads at once.
 constexpr int kPartsInFlight = 4;
+
+// A team writes this many entries of one of FastDeploy's lists of tiles.
+constexpr int kTileListSlice = 8192, kTileListThreads = 256;
 
 // The query rows of one CPU task. It is a multiple of the tile of every instruction set.
 constexpr int kCpuTaskRows = 192;

@@ -81,12 +81,12 @@ struct WindowPass : WindowPlan {
     const int share = splits.Quotient(steps + splits - 1), first = splits.Remainder(blockIdx.x) * share;
     const int end = Min(first + share, steps);
     StreamChunks<Int4Chunk<T, kSize>, kStepChunks, kThreads, kStageBytes>(
-        job, head.int4_part, int4_part, {first, Min(end, int4_steps), 1}, DynamicShared(), on_start,
+        job, head.int4_part, {0, int4_part}, {first, Min(end, int4_steps), 1}, DynamicShared(), on_start,
         [&](const char* chunks, int token) { use(Int4Chunk<T, kSize>{}, chunks, token, int4_part); });
     using Keys = PlainChunk<T, kSize, false>;
     StreamChunks<Keys, kStepChunks, kThreads, kStageBytes>(
-        job, head.plain, plain, {Max(first - int4_steps, 0), end - int4_steps, 1}, DynamicShared(), on_start,
-        [&](const char* chunks, int token) { use(Keys{}, chunks, int4_part + token, tokens); });
+        job, head.plain, {0, plain}, {Max(first - int4_steps, 0), end - int4_steps, 1}, DynamicShared(),
+        on_start, [&](const char* chunks, int token) { use(Keys{}, chunks, int4_part + token, tokens); });
   }
 };
 

@@ -14,6 +14,8 @@ struct PagedHead {
   const int32_t* blocks = nullptr;
   int64_t pool_blocks = 0;
   int shift = 0, capacity = 0, length = 0;
+  // In FastDeploy's pools, a block holds the tokens of all KV heads, one head after the other.
+  int heads_in_block = 1, head_in_block = 0;
 
   template <typename T>
   FD_HD static PagedHead In(const Cube<T>& pool, Span<const int32_t> table, int32_t length) {
@@ -27,7 +29,8 @@ struct PagedHead {
   }
 
   FD_HD int64_t RowIn(int32_t block, int64_t token) const {
-    return InRange(block, pool_blocks) ? (int64_t{block} << shift) + (token & ((1 << shift) - 1)) : -1;
+    if (!InRange(block, pool_blocks)) return -1;
+    return ((int64_t{block} * heads_in_block + head_in_block) << shift) + (token & ((1 << shift) - 1));
   }
   // The token's row in the flattened pool, or -1 if it has no block.
   FD_HD int64_t RowOf(int64_t token) const {

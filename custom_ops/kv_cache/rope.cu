@@ -1,8 +1,8 @@
 // Rotary position embeddings, alone or with the write to a paged KV cache.
 #include "kv_cache/paged.h"
+#include "kv_cache/rotation.h"
 #include "kv_cache/tuning.h"
 #include "primitives/divisor.h"
-#include "primitives/pieces.h"
 #include "runtime/for_each.h"
 
 namespace fd {
@@ -33,29 +33,9 @@ struct Rotation {
   // Copies two pieces of a head. It rotates them by row `angles` of the tables, unless that is negative.
   template <int kWidth, typename T>
   FD_HD void MovePieces(int piece, int64_t angles, const T* from, T* to) const {
-    const int64_t pair = int64_t{piece} * kWidth;
-    const bool rotates = angles >= 0 && pair < cos.width, has_halves = rotates && !is_interleaved;
-    const int64_t first = has_halves ? pair : 2 * pair;
-    const int64_t second = Min(first + (has_halves ? cos.width : kWidth), size - kWidth);
-    Piece<T, kWidth> pieces[2] = {LoadPiece<kWidth>(from + first), LoadPiece<kWidth>(from + second)};
-    if (rotates) {
-      const auto c = LoadPiece<kWidth>(&cos[angles][pair]), s = LoadPiece<kWidth>(&sin[angles][pair]);
-      const auto rotate = [&](int j, T& a, T& b) {
-        const float x = ToFloat(a), y = ToFloat(b);
-        a = FromFloat<T>(x * c.at[j] - y * s.at[j]);
-        b = FromFloat<T>(y * c.at[j] + x * s.at[j]);
-      };
-      const auto nth = [&](int i) -> T& { return pieces[i / kWidth].at[i % kWidth]; };
-      if (is_interleaved) {
-        FD_UNROLL
-        for (int j = 0; j < kWidth; ++j) rotate(j, nth(2 * j), nth(2 * j + 1));
-      } else {
-        FD_UNROLL
-        for (int j = 0; j < kWidth; ++j) rotate(j, nth(j), nth(kWidth + j));
-      }
-    }
-    StorePiece(to + first, pieces[0]);
-    StorePiece(to + second, pieces[1]);
+    const int64_t row = Max(angles, 0);
+    const Angles own{cos[row].data, sin[row].data, angles < 0 ? 0 : cos.width, is_interleaved};
+    LoadRotated<T, kWidth>(from, size, piece, own).StoreIn(to);
   }
 };
 

@@ -50,9 +50,9 @@ struct StoredTokens : PlainCache<const AnyFloat>, Int4Cache<const int32_t, const
            StartsAligned(ranges.data);
   }
 
-  void CheckForTensorCores() const {
+  void CheckForTensorCores(const char* queries = "q") const {
     if (keys.dtype == DType::kFloat32)
-      throw ArgumentError("q", "dtype float16 or bfloat16 on a GPU", "float32");
+      throw ArgumentError(queries, "dtype float16 or bfloat16 on a GPU", "float32");
     if (head_size() == 64 || head_size() == 128) return;
     throw ArgumentError("key_cache", "a head size of 64 or 128 on a GPU", std::to_string(head_size()));
   }

@@ -55,6 +55,29 @@ FD_DEVICE uint32_t FmaPairs(uint32_t a, uint32_t b, uint32_t c) {
   return a;
 }
 
+constexpr uint32_t kSignBits = 0x80008000;
+template <typename T>
+constexpr uint32_t kPairOfOnes = std::is_same_v<T, Half> ? 0x3c003c00 : 0x3f803f80;
+// Twice 1024 in float16, or 128 in bfloat16, where the last bit is worth 1. So putting a small integer in its
+// low bits and subtracting it again converts the integer exactly.
+template <typename T>
+constexpr uint32_t kIntegerBias = std::is_same_v<T, Half> ? 0x64006400 : 0x43004300;
+
+template <typename T>
+FD_DEVICE uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
+  return FmaPairs<T>(a, b, kSignBits);
+}
+
+// Over the four lanes that share a row of a fragment.
+FD_DEVICE float SumOfQuad(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+FD_DEVICE float LargestOfQuad(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
 // (bits & mask) | set, in one instruction. Given two constants, the compiler would use two.
 FD_DEVICE uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));

@@ -63,6 +63,9 @@ GpuTraits Device::traits() const {
     cudaFuncAttributes probe;
     CheckCuda(cudaFuncGetAttributes(&probe, ArchitectureProbe));
     real.has_clusters = probe.ptxVersion >= 90;
+    int major;
+    CheckCuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu_));
+    real.has_wgmma = major == 9 && probe.ptxVersion == 90;
     CheckCuda(cudaDeviceGetAttribute(&real.multiprocessors, cudaDevAttrMultiProcessorCount, gpu_));
     CheckCuda(
         cudaDeviceGetAttribute(&real.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu_));
@@ -73,7 +76,7 @@ GpuTraits Device::traits() const {
   return {imposed_traits->multiprocessors,
           Min(imposed_traits->shared_bytes_per_block, real.shared_bytes_per_block),
           Min(imposed_traits->shared_bytes_per_sm, real.shared_bytes_per_sm),
-          imposed_traits->has_clusters && real.has_clusters};
+          imposed_traits->has_clusters && real.has_clusters, imposed_traits->has_clusters && real.has_wgmma};
 }
 
 bool Device::IsCapturing() const {

@@ -19,6 +19,8 @@ struct GpuTraits {
   int shared_bytes_per_sm = 0;
   // Thread-block clusters and programmatic dependent launch need code compiled for sm_90 or later.
   bool has_clusters = false;
+  // `wgmma` needs a Hopper card, and code compiled for it.
+  bool has_wgmma = false;
 
   // The shared memory that each of `blocks` thread blocks can have on one multiprocessor.
   int SharedBytesForEachOf(int blocks) const {

@@ -17,15 +17,22 @@ constexpr int kMaxGpus = 64;
 void CheckCuda(cudaError_t status);
 [[noreturn]] void RefuseLaunch(const char* resource, int needed, int available);
 
+// Programmatic dependent launch (PDL) starts a kernel while the stream's previous one is still running. So no
+// memory may be touched before this wait.
+FD_DEVICE void AwaitPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The base of a Body that calls AwaitPreviousKernel itself, since it knows what that kernel writes.
+struct StartsEarly {};
+
 // A Body has `kThreads`, `kBlocksPerSm` and a device method `Run()`.
 template <typename Body>
 __global__ void __launch_bounds__(Body::kThreads, Body::kBlocksPerSm)
     Kernel(const __grid_constant__ Body body) {
-#if __CUDA_ARCH__ >= 900
-  // Programmatic dependent launch (PDL) starts this kernel while the stream's previous one is still running.
-  // So no memory may be touched before this wait.
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  if constexpr (!std::is_base_of_v<StartsEarly, Body>) AwaitPreviousKernel();
   body.Run();
 }
 

@@ -61,10 +61,11 @@ template <int kLanes>
 struct LaneTeam {
   static constexpr int kSize = kLanes;
   FD_DEVICE int rank() const { return threadIdx.x % kLanes; }
-  FD_DEVICE float Reduce(float value) const {
+  template <typename Combine = Plus>
+  FD_DEVICE float Reduce(float value, Combine combine = {}) const {
     const unsigned members = ((1u << kLanes) - 1) << (threadIdx.x % kWarp - rank());
     FD_UNROLL
-    for (int gap = 1; gap < kLanes; gap *= 2) value += __shfl_xor_sync(members, value, gap);
+    for (int gap = 1; gap < kLanes; gap *= 2) value = combine(value, __shfl_xor_sync(members, value, gap));
     return value;
   }
 };

@@ -2,6 +2,9 @@
 
 # fmt: off
 from fastdeploy_ops._ops.attention import (
+    append_attention,
+    append_attention_with_output,
+    get_block_shape_and_split_kv_block,
     paged_attention,
 )
 from fastdeploy_ops._ops.compression import (
@@ -106,6 +109,8 @@ from fastdeploy_ops._ops.step import (
 
 __all__ = [
     "add_rows",
+    "append_attention",
+    "append_attention_with_output",
     "apply_rope",
     "assign_cache_blocks",
     "build_sampling_params",
@@ -123,6 +128,7 @@ __all__ = [
     "eagle_get_self_hidden_states",
     "embedding_lookup",
     "gated_silu",
+    "get_block_shape_and_split_kv_block",
     "get_output",
     "get_output_dynamic",
     "get_padding_offset",

@@ -1,9 +1,554 @@
 """The ops of custom_ops/attention. scripts/generate_api.py writes this file from their declarations."""
 
 # fmt: off
+from typing import Any, overload
+
 from paddle import Tensor
 
 from fastdeploy_ops._dispatch import entry_points, op
+from fastdeploy_ops._forms import call_form, shown_as
+
+
+@overload
+def append_attention(
+    qkv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    batch_id_per_token: Tensor,
+    cu_seqlens_q: Tensor,
+    block_tables: Tensor,
+    encoder_batch_ids: Tensor,
+    encoder_tile_ids_per_batch: Tensor,
+    encoder_num_blocks: Tensor,
+    kv_batch_ids: Tensor,
+    kv_tile_ids_per_batch: Tensor,
+    kv_num_blocks: Tensor,
+    decoder_batch_ids: Tensor,
+    decoder_tile_ids_per_batch: Tensor,
+    decoder_num_blocks: Tensor,
+    set_max_lengths: Tensor,
+    rotary_embs: Tensor | None,
+    attn_mask: Tensor | None,
+    qkv_bias: Tensor | None,
+    qkv_out_scales: Tensor | None,
+    cache_k_quant_scales: Tensor | None,
+    cache_v_quant_scales: Tensor | None,
+    cache_k_dequant_scales: Tensor | None,
+    cache_v_dequant_scales: Tensor | None,
+    cache_k_zp: Tensor | None,
+    cache_v_zp: Tensor | None,
+    out_linear_shifts: Tensor | None,
+    out_linear_smooths: Tensor | None,
+    mask_offset: Tensor | None,
+    kv_signal_data: Tensor | None,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    sinks: Tensor | None,
+    rms_norm_eps: float,
+    compute_type: str,
+    cache_quant_type: str,
+    use_neox_rotary_style: bool,
+    rope_3d: bool,
+    max_input_length: int,
+    quant_max_bound: float,
+    quant_min_bound: float,
+    out_linear_in_scale: float,
+    encoder_block_shape_q: int,
+    decoder_block_shape_q: int,
+    max_partition_size: int,
+    encoder_max_partition_size: int,
+    speculate_max_draft_token_num: int,
+    causal: bool,
+    speculate_decoder: bool,
+    sliding_window: int,
+) -> Tensor:
+    ...
+@overload
+def append_attention(
+    qkv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    batch_id_per_token: Tensor,
+    cu_seqlens_q: Tensor,
+    block_tables: Tensor,
+    encoder_batch_ids: Tensor,
+    encoder_tile_ids_per_batch: Tensor,
+    encoder_num_blocks: Tensor,
+    kv_batch_ids: Tensor,
+    kv_tile_ids_per_batch: Tensor,
+    kv_num_blocks: Tensor,
+    decoder_batch_ids: Tensor,
+    decoder_tile_ids_per_batch: Tensor,
+    decoder_num_blocks: Tensor,
+    set_max_lengths: Tensor,
+    rotary_embs: Tensor | None,
+    attn_mask: Tensor | None,
+    qkv_bias: Tensor | None,
+    qkv_out_scales: Tensor | None,
+    cache_k_quant_scales: Tensor | None,
+    cache_v_quant_scales: Tensor | None,
+    cache_k_dequant_scales: Tensor | None,
+    cache_v_dequant_scales: Tensor | None,
+    cache_k_zp: Tensor | None,
+    cache_v_zp: Tensor | None,
+    out_linear_shifts: Tensor | None,
+    out_linear_smooths: Tensor | None,
+    mask_offset: Tensor | None,
+    kv_signal_data: Tensor | None,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    sinks: Tensor | None,
+    rms_norm_eps: float,
+    compute_type: str,
+    cache_quant_type: str,
+    use_neox_rotary_style: bool,
+    rope_3d: bool,
+    max_input_length: int,
+    quant_max_bound: float,
+    quant_min_bound: float,
+    out_linear_in_scale: float,
+    encoder_block_shape_q: int,
+    decoder_block_shape_q: int,
+    max_partition_size: int,
+    encoder_max_partition_size: int,
+    speculate_max_draft_token_num: int,
+    causal: bool,
+    speculate_decoder: bool,
+    sliding_window: int,
+    sink_size: int,
+) -> Tensor:
+    ...
+@op
+@shown_as("""
+    qkv key_cache value_cache seq_lens_encoder seq_lens_decoder seq_lens_this_time batch_id_per_token
+    cu_seqlens_q block_tables encoder_batch_ids encoder_tile_ids_per_batch encoder_num_blocks kv_batch_ids
+    kv_tile_ids_per_batch kv_num_blocks decoder_batch_ids decoder_tile_ids_per_batch decoder_num_blocks
+    set_max_lengths rotary_embs attn_mask qkv_bias qkv_out_scales cache_k_quant_scales cache_v_quant_scales
+    cache_k_dequant_scales cache_v_dequant_scales cache_k_zp cache_v_zp out_linear_shifts out_linear_smooths
+    mask_offset kv_signal_data q_norm_weight k_norm_weight sinks rms_norm_eps compute_type cache_quant_type
+    use_neox_rotary_style rope_3d max_input_length quant_max_bound quant_min_bound out_linear_in_scale
+    encoder_block_shape_q decoder_block_shape_q max_partition_size encoder_max_partition_size
+    speculate_max_draft_token_num causal speculate_decoder sliding_window
+""")
+def append_attention(*arguments: Any, **keywords: Any) -> Any:
+    """Rotate a packed batch's queries and keys, append the keys and values to the cache, and attend.
+
+    A slot takes part if its `seq_lens_encoder` or `seq_lens_decoder` is positive. Its token i has the
+    position `seq_lens_decoder + i`, and sees the cached keys up to there, with scores scaled by 1 / sqrt(D).
+    Other rows get zeros. On a GPU, the dtype must be float16 or bfloat16, and D 64 or 128. A quantised cache
+    is uint8, in FastDeploy's layout, with S = 64 and D = 128. int32 input, quantised output and the signal of
+    disaggregated serving are refused.
+
+    Args:
+        qkv: float32, float16 or bfloat16 [T, C]. All query heads, then the H key heads, then the values. It
+            is left unchanged.
+        key_cache: uint8, float32, float16 or bfloat16 [N, H, S, E], written in place. N blocks of S tokens. E
+            is the head size D, or D / 2 for 4-bit codes.
+        value_cache: uint8, float32, float16 or bfloat16 [N, H, S, E], written in place.
+        seq_lens_encoder: int32 [>=B]. Positive for a slot that prefills.
+        seq_lens_decoder: int32 [>=B]. Each slot's cached tokens before this step.
+        seq_lens_this_time: int32 [B]. Each slot's new tokens.
+        batch_id_per_token: int32 [>=T]. Each row's slot, or -1 for padding.
+        cu_seqlens_q: int32 [>=B]. Each slot's first row.
+        block_tables: int32 [>=B, W].
+        encoder_batch_ids: any tensor. Not read.
+        encoder_tile_ids_per_batch: any tensor. Not read.
+        encoder_num_blocks: any tensor. Not read.
+        kv_batch_ids: any tensor. Not read.
+        kv_tile_ids_per_batch: any tensor. Not read.
+        kv_num_blocks: any tensor. Not read.
+        decoder_batch_ids: any tensor. Not read.
+        decoder_tile_ids_per_batch: any tensor. Not read.
+        decoder_num_blocks: any tensor. Not read.
+        set_max_lengths: any tensor. Not read.
+        rotary_embs: float32 [M?, 2, 1, L, 1, R], or None. Cosines, then sines, for L positions. With R below
+            D / 2, channels from 2 * R on are not rotated.
+        attn_mask: bool [>=B, I, J], or None. For decoding slots: a true `[b, i, j]` hides new key j from
+            token i, unless j is 0.
+        qkv_bias: float32, float16 or bfloat16 [A], or None. Must be None.
+        qkv_out_scales: float32 [A], or None. Must be None.
+        cache_k_quant_scales: float32, float16 or bfloat16 [P?, Q?, X], or None, written in place. One for
+            each KV head, or for each of its channels. For `block_wise_fp8` it is [N, H, S], and gets the
+            inverse of each token's scale.
+        cache_v_quant_scales: float32, float16 or bfloat16 [P?, Q?, X], or None, written in place.
+        cache_k_dequant_scales: float32, float16 or bfloat16 [U?, Y], or None. The inverses of the scales.
+        cache_v_dequant_scales: float32, float16 or bfloat16 [U?, Y], or None.
+        cache_k_zp: float32, float16 or bfloat16 [V?, Z], or None. The zero points of `cache_int4_zp`.
+        cache_v_zp: float32, float16 or bfloat16 [V?, Z], or None.
+        out_linear_shifts: any tensor, or None. Not read.
+        out_linear_smooths: any tensor, or None. Not read.
+        mask_offset: int32 [K], or None. Two for each row: its first visible key, and the end of them. It
+            replaces causality and the window.
+        kv_signal_data: any tensor, or None. Not read.
+        q_norm_weight: float32 [D], or None. With both weights, each head is RMS-normalised after its
+            rotation.
+        k_norm_weight: float32 [D], or None.
+        sinks: float32, float16 or bfloat16 [G], or None. For each query head, a logit that joins the softmax
+            and has no value.
+        rms_norm_eps: float.
+        compute_type: str. Not read.
+        cache_quant_type: str, one of `none`, `cache_int8`, `cache_fp8`, `block_wise_fp8`, `cache_int4_zp`.
+        use_neox_rotary_style: bool. A pair is channels j and j + R, and not 2j and 2j + 1.
+        rope_3d: bool. Each slot has its own table in `rotary_embs`.
+        max_input_length: int. Not read.
+        quant_max_bound: float. Not read.
+        quant_min_bound: float. Not read.
+        out_linear_in_scale: float. Must not be positive.
+        encoder_block_shape_q: int. Not read.
+        decoder_block_shape_q: int. Not read.
+        max_partition_size: int. Not read.
+        encoder_max_partition_size: int. Not read.
+        speculate_max_draft_token_num: int. With `speculate_decoder`, the most rows of a decoding slot. A
+            wrong one only costs time.
+        causal: bool. If false, each row sees all its slot's keys, whatever the window.
+        speculate_decoder: bool. It affects only speed.
+        sliding_window: int. If positive, a row sees this many keys, its own included.
+
+    Returns:
+        fmha_out: float32, float16 or bfloat16 [T, F]. F is the width of the queries.
+
+    The form `sink_size` takes `(qkv, key_cache, value_cache, seq_lens_encoder, seq_lens_decoder,
+    seq_lens_this_time, batch_id_per_token, cu_seqlens_q, block_tables, encoder_batch_ids,
+    encoder_tile_ids_per_batch, encoder_num_blocks, kv_batch_ids, kv_tile_ids_per_batch, kv_num_blocks,
+    decoder_batch_ids, decoder_tile_ids_per_batch, decoder_num_blocks, set_max_lengths, rotary_embs,
+    attn_mask, qkv_bias, qkv_out_scales, cache_k_quant_scales, cache_v_quant_scales, cache_k_dequant_scales,
+    cache_v_dequant_scales, cache_k_zp, cache_v_zp, out_linear_shifts, out_linear_smooths, mask_offset,
+    kv_signal_data, q_norm_weight, k_norm_weight, sinks, rms_norm_eps, compute_type, cache_quant_type,
+    use_neox_rotary_style, rope_3d, max_input_length, quant_max_bound, quant_min_bound, out_linear_in_scale,
+    encoder_block_shape_q, decoder_block_shape_q, max_partition_size, encoder_max_partition_size,
+    speculate_max_draft_token_num, causal, speculate_decoder, sliding_window, sink_size)`. Rotate a packed
+    batch's queries and keys, append the keys and values to the cache, and attend. A slot takes part if its
+    `seq_lens_encoder` or `seq_lens_decoder` is positive. Its token i has the position `seq_lens_decoder + i`,
+    and sees the cached keys up to there, with scores scaled by 1 / sqrt(D). Other rows get zeros. On a GPU,
+    the dtype must be float16 or bfloat16, and D 64 or 128. A quantised cache is uint8, in FastDeploy's
+    layout, with S = 64 and D = 128. int32 input, quantised output and the signal of disaggregated serving are
+    refused.
+        sink_size: int. With `mask_offset` and a window, a row sees this many keys at the start of its range,
+            and the window at its end.
+    """
+    return call_form("append_attention", arguments, keywords)
+
+
+@overload
+def append_attention_with_output(
+    qkv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    batch_id_per_token: Tensor,
+    cu_seqlens_q: Tensor,
+    block_tables: Tensor,
+    encoder_batch_ids: Tensor,
+    encoder_tile_ids_per_batch: Tensor,
+    encoder_num_blocks: Tensor,
+    kv_batch_ids: Tensor,
+    kv_tile_ids_per_batch: Tensor,
+    kv_num_blocks: Tensor,
+    decoder_batch_ids: Tensor,
+    decoder_tile_ids_per_batch: Tensor,
+    decoder_num_blocks: Tensor,
+    set_max_lengths: Tensor,
+    fmha_out: Tensor,
+    rotary_embs: Tensor | None,
+    attn_mask: Tensor | None,
+    qkv_bias: Tensor | None,
+    qkv_out_scales: Tensor | None,
+    cache_k_quant_scales: Tensor | None,
+    cache_v_quant_scales: Tensor | None,
+    cache_k_dequant_scales: Tensor | None,
+    cache_v_dequant_scales: Tensor | None,
+    cache_k_zp: Tensor | None,
+    cache_v_zp: Tensor | None,
+    out_linear_shifts: Tensor | None,
+    out_linear_smooths: Tensor | None,
+    mask_offset: Tensor | None,
+    kv_signal_data: Tensor | None,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    sinks: Tensor | None,
+    rms_norm_eps: float,
+    compute_type: str,
+    cache_quant_type: str,
+    use_neox_rotary_style: bool,
+    rope_3d: bool,
+    max_input_length: int,
+    quant_max_bound: float,
+    quant_min_bound: float,
+    out_linear_in_scale: float,
+    encoder_block_shape_q: int,
+    decoder_block_shape_q: int,
+    max_partition_size: int,
+    encoder_max_partition_size: int,
+    speculate_max_draft_token_num: int,
+    causal: bool,
+    speculate_decoder: bool,
+    sliding_window: int,
+) -> Tensor:
+    ...
+@overload
+def append_attention_with_output(
+    qkv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    batch_id_per_token: Tensor,
+    cu_seqlens_q: Tensor,
+    block_tables: Tensor,
+    encoder_batch_ids: Tensor,
+    encoder_tile_ids_per_batch: Tensor,
+    encoder_num_blocks: Tensor,
+    kv_batch_ids: Tensor,
+    kv_tile_ids_per_batch: Tensor,
+    kv_num_blocks: Tensor,
+    decoder_batch_ids: Tensor,
+    decoder_tile_ids_per_batch: Tensor,
+    decoder_num_blocks: Tensor,
+    set_max_lengths: Tensor,
+    fmha_out: Tensor,
+    rotary_embs: Tensor | None,
+    attn_mask: Tensor | None,
+    qkv_bias: Tensor | None,
+    qkv_out_scales: Tensor | None,
+    cache_k_quant_scales: Tensor | None,
+    cache_v_quant_scales: Tensor | None,
+    cache_k_dequant_scales: Tensor | None,
+    cache_v_dequant_scales: Tensor | None,
+    cache_k_zp: Tensor | None,
+    cache_v_zp: Tensor | None,
+    out_linear_shifts: Tensor | None,
+    out_linear_smooths: Tensor | None,
+    mask_offset: Tensor | None,
+    kv_signal_data: Tensor | None,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    sinks: Tensor | None,
+    rms_norm_eps: float,
+    compute_type: str,
+    cache_quant_type: str,
+    use_neox_rotary_style: bool,
+    rope_3d: bool,
+    max_input_length: int,
+    quant_max_bound: float,
+    quant_min_bound: float,
+    out_linear_in_scale: float,
+    encoder_block_shape_q: int,
+    decoder_block_shape_q: int,
+    max_partition_size: int,
+    encoder_max_partition_size: int,
+    speculate_max_draft_token_num: int,
+    causal: bool,
+    speculate_decoder: bool,
+    sliding_window: int,
+    sink_size: int,
+) -> Tensor:
+    ...
+@op
+@shown_as("""
+    qkv key_cache value_cache seq_lens_encoder seq_lens_decoder seq_lens_this_time batch_id_per_token
+    cu_seqlens_q block_tables encoder_batch_ids encoder_tile_ids_per_batch encoder_num_blocks kv_batch_ids
+    kv_tile_ids_per_batch kv_num_blocks decoder_batch_ids decoder_tile_ids_per_batch decoder_num_blocks
+    set_max_lengths fmha_out rotary_embs attn_mask qkv_bias qkv_out_scales cache_k_quant_scales
+    cache_v_quant_scales cache_k_dequant_scales cache_v_dequant_scales cache_k_zp cache_v_zp out_linear_shifts
+    out_linear_smooths mask_offset kv_signal_data q_norm_weight k_norm_weight sinks rms_norm_eps compute_type
+    cache_quant_type use_neox_rotary_style rope_3d max_input_length quant_max_bound quant_min_bound
+    out_linear_in_scale encoder_block_shape_q decoder_block_shape_q max_partition_size
+    encoder_max_partition_size speculate_max_draft_token_num causal speculate_decoder sliding_window
+""")
+def append_attention_with_output(*arguments: Any, **keywords: Any) -> Any:
+    """`append_attention` into a given tensor, which it returns. Rows of no slot are left as they are.
+
+    Args:
+        qkv: float32, float16 or bfloat16 [T, C]. All query heads, then the H key heads, then the values. It
+            is left unchanged.
+        key_cache: uint8, float32, float16 or bfloat16 [N, H, S, E], written in place. N blocks of S tokens. E
+            is the head size D, or D / 2 for 4-bit codes.
+        value_cache: uint8, float32, float16 or bfloat16 [N, H, S, E], written in place.
+        seq_lens_encoder: int32 [>=B]. Positive for a slot that prefills.
+        seq_lens_decoder: int32 [>=B]. Each slot's cached tokens before this step.
+        seq_lens_this_time: int32 [B]. Each slot's new tokens.
+        batch_id_per_token: int32 [>=T]. Each row's slot, or -1 for padding.
+        cu_seqlens_q: int32 [>=B]. Each slot's first row.
+        block_tables: int32 [>=B, W].
+        encoder_batch_ids: any tensor. Not read.
+        encoder_tile_ids_per_batch: any tensor. Not read.
+        encoder_num_blocks: any tensor. Not read.
+        kv_batch_ids: any tensor. Not read.
+        kv_tile_ids_per_batch: any tensor. Not read.
+        kv_num_blocks: any tensor. Not read.
+        decoder_batch_ids: any tensor. Not read.
+        decoder_tile_ids_per_batch: any tensor. Not read.
+        decoder_num_blocks: any tensor. Not read.
+        set_max_lengths: any tensor. Not read.
+        fmha_out: float32, float16 or bfloat16 [T, F], written in place, returned. F is the width of the
+            queries.
+        rotary_embs: float32 [M?, 2, 1, L, 1, R], or None. Cosines, then sines, for L positions. With R below
+            D / 2, channels from 2 * R on are not rotated.
+        attn_mask: bool [>=B, I, J], or None. For decoding slots: a true `[b, i, j]` hides new key j from
+            token i, unless j is 0.
+        qkv_bias: float32, float16 or bfloat16 [A], or None. Must be None.
+        qkv_out_scales: float32 [A], or None. Must be None.
+        cache_k_quant_scales: float32, float16 or bfloat16 [P?, Q?, X], or None, written in place. One for
+            each KV head, or for each of its channels. For `block_wise_fp8` it is [N, H, S], and gets the
+            inverse of each token's scale.
+        cache_v_quant_scales: float32, float16 or bfloat16 [P?, Q?, X], or None, written in place.
+        cache_k_dequant_scales: float32, float16 or bfloat16 [U?, Y], or None. The inverses of the scales.
+        cache_v_dequant_scales: float32, float16 or bfloat16 [U?, Y], or None.
+        cache_k_zp: float32, float16 or bfloat16 [V?, Z], or None. The zero points of `cache_int4_zp`.
+        cache_v_zp: float32, float16 or bfloat16 [V?, Z], or None.
+        out_linear_shifts: any tensor, or None. Not read.
+        out_linear_smooths: any tensor, or None. Not read.
+        mask_offset: int32 [K], or None. Two for each row: its first visible key, and the end of them. It
+            replaces causality and the window.
+        kv_signal_data: any tensor, or None. Not read.
+        q_norm_weight: float32 [D], or None. With both weights, each head is RMS-normalised after its
+            rotation.
+        k_norm_weight: float32 [D], or None.
+        sinks: float32, float16 or bfloat16 [G], or None. For each query head, a logit that joins the softmax
+            and has no value.
+        rms_norm_eps: float.
+        compute_type: str. Not read.
+        cache_quant_type: str, one of `none`, `cache_int8`, `cache_fp8`, `block_wise_fp8`, `cache_int4_zp`.
+        use_neox_rotary_style: bool. A pair is channels j and j + R, and not 2j and 2j + 1.
+        rope_3d: bool. Each slot has its own table in `rotary_embs`.
+        max_input_length: int. Not read.
+        quant_max_bound: float. Not read.
+        quant_min_bound: float. Not read.
+        out_linear_in_scale: float. Must not be positive.
+        encoder_block_shape_q: int. Not read.
+        decoder_block_shape_q: int. Not read.
+        max_partition_size: int. Not read.
+        encoder_max_partition_size: int. Not read.
+        speculate_max_draft_token_num: int. With `speculate_decoder`, the most rows of a decoding slot. A
+            wrong one only costs time.
+        causal: bool. If false, each row sees all its slot's keys, whatever the window.
+        speculate_decoder: bool. It affects only speed.
+        sliding_window: int. If positive, a row sees this many keys, its own included.
+
+    The form `sink_size` takes `(qkv, key_cache, value_cache, seq_lens_encoder, seq_lens_decoder,
+    seq_lens_this_time, batch_id_per_token, cu_seqlens_q, block_tables, encoder_batch_ids,
+    encoder_tile_ids_per_batch, encoder_num_blocks, kv_batch_ids, kv_tile_ids_per_batch, kv_num_blocks,
+    decoder_batch_ids, decoder_tile_ids_per_batch, decoder_num_blocks, set_max_lengths, fmha_out, rotary_embs,
+    attn_mask, qkv_bias, qkv_out_scales, cache_k_quant_scales, cache_v_quant_scales, cache_k_dequant_scales,
+    cache_v_dequant_scales, cache_k_zp, cache_v_zp, out_linear_shifts, out_linear_smooths, mask_offset,
+    kv_signal_data, q_norm_weight, k_norm_weight, sinks, rms_norm_eps, compute_type, cache_quant_type,
+    use_neox_rotary_style, rope_3d, max_input_length, quant_max_bound, quant_min_bound, out_linear_in_scale,
+    encoder_block_shape_q, decoder_block_shape_q, max_partition_size, encoder_max_partition_size,
+    speculate_max_draft_token_num, causal, speculate_decoder, sliding_window, sink_size)`. `append_attention`
+    into a given tensor, which it returns. Rows of no slot are left as they are.
+        sink_size: int. With `mask_offset` and a window, a row sees this many keys at the start of its range,
+            and the window at its end.
+    """
+    return call_form("append_attention_with_output", arguments, keywords)
+
+
+@overload
+def get_block_shape_and_split_kv_block(
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    decoder_batch_ids: Tensor,
+    decoder_tile_ids_per_batch: Tensor,
+    decoder_num_blocks_cpu: Tensor,
+    decoder_num_blocks_device: Tensor,
+    decoder_chunk_size_device: Tensor,
+    max_len_tensor_cpu: Tensor,
+    encoder_batch_ids: Tensor,
+    encoder_tile_ids_per_batch: Tensor,
+    encoder_num_blocks_x_cpu: Tensor,
+    kv_batch_ids: Tensor,
+    kv_tile_ids_per_batch: Tensor,
+    kv_num_blocks_x_cpu: Tensor,
+    encoder_block_shape_q: int,
+    decoder_block_shape_q: int,
+    group_size: int,
+    block_size: int,
+) -> None:
+    ...
+@overload
+def get_block_shape_and_split_kv_block(
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    decoder_batch_ids: Tensor,
+    decoder_tile_ids_per_batch: Tensor,
+    decoder_num_blocks_cpu: Tensor,
+    decoder_num_blocks_device: Tensor,
+    decoder_chunk_size_device: Tensor,
+    max_len_tensor_cpu: Tensor,
+    encoder_batch_ids: Tensor,
+    encoder_tile_ids_per_batch: Tensor,
+    encoder_num_blocks_x_cpu: Tensor,
+    kv_batch_ids: Tensor,
+    kv_tile_ids_per_batch: Tensor,
+    kv_num_blocks_x_cpu: Tensor,
+    encoder_block_shape_q: int,
+    decoder_block_shape_q: int,
+    group_size: int,
+    block_size: int,
+    decoder_step_token_num: int,
+) -> None:
+    ...
+@op
+@shown_as("""
+    seq_lens_encoder seq_lens_decoder seq_lens_this_time decoder_batch_ids decoder_tile_ids_per_batch
+    decoder_num_blocks_cpu decoder_num_blocks_device decoder_chunk_size_device max_len_tensor_cpu
+    encoder_batch_ids encoder_tile_ids_per_batch encoder_num_blocks_x_cpu kv_batch_ids kv_tile_ids_per_batch
+    kv_num_blocks_x_cpu encoder_block_shape_q decoder_block_shape_q group_size block_size
+""")
+def get_block_shape_and_split_kv_block(*arguments: Any, **keywords: Any) -> Any:
+    """Plan the launches of FastDeploy's own attention kernels. Our `append_attention` does not read the plan.
+
+    Each of three lists gets a (slot, tile number) for every tile, and then zeros. The decoder's list and
+    count are rewritten only if some slot has cached tokens, and the other two only if some slot prefills. On
+    a GPU the call waits for one copy to the host. In a CUDA graph it skips that, and tensors on the CPU keep
+    their values. If a list is too short, nothing is written, and outside a graph the call raises.
+
+    Args:
+        seq_lens_encoder: int32 [>=B].
+        seq_lens_decoder: int32 [>=B].
+        seq_lens_this_time: int32 [B].
+        decoder_batch_ids: int32 [X], written in place. Tiles of the query rows of slots that do not prefill.
+        decoder_tile_ids_per_batch: int32 [>=X], written in place.
+        decoder_num_blocks_cpu: int32 [1], on the CPU or GPU, written in place.
+        decoder_num_blocks_device: int32 [1], on the CPU or GPU, written in place.
+        decoder_chunk_size_device: any tensor. Not read.
+        max_len_tensor_cpu: int32 [>=6], on the CPU or GPU, written in place. With `this`, `enc` and `dec` for
+            the lengths, it gets the maxima of: this; enc; dec; dec + this where this is positive; dec of
+            decoding slots; dec + this where both are positive.
+        encoder_batch_ids: int32 [Y], written in place. Tiles of the query rows of slots that prefill.
+        encoder_tile_ids_per_batch: int32 [>=Y], written in place.
+        encoder_num_blocks_x_cpu: int32 [1], on the CPU or GPU, written in place.
+        kv_batch_ids: int32 [Z], written in place. The blocks that those slots write.
+        kv_tile_ids_per_batch: int32 [>=Z], written in place.
+        kv_num_blocks_x_cpu: int32 [1], on the CPU or GPU, written in place.
+        encoder_block_shape_q: int. The rows of a tile. A token has `group_size` rows.
+        decoder_block_shape_q: int.
+        group_size: int.
+        block_size: int.
+
+    The form `step_tokens` takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, decoder_batch_ids,
+    decoder_tile_ids_per_batch, decoder_num_blocks_cpu, decoder_num_blocks_device, decoder_chunk_size_device,
+    max_len_tensor_cpu, encoder_batch_ids, encoder_tile_ids_per_batch, encoder_num_blocks_x_cpu, kv_batch_ids,
+    kv_tile_ids_per_batch, kv_num_blocks_x_cpu, encoder_block_shape_q, decoder_block_shape_q, group_size,
+    block_size, decoder_step_token_num)`. Plan the launches of FastDeploy's own attention kernels. Our
+    `append_attention` does not read the plan. Each of three lists gets a (slot, tile number) for every tile,
+    and then zeros. The decoder's list and count are rewritten only if some slot has cached tokens, and the
+    other two only if some slot prefills. On a GPU the call waits for one copy to the host. In a CUDA graph it
+    skips that, and tensors on the CPU keep their values. If a list is too short, nothing is written, and
+    outside a graph the call raises.
+        decoder_step_token_num: int. Not read.
+    """
+    return call_form("get_block_shape_and_split_kv_block", arguments, keywords)
 
 
 @op

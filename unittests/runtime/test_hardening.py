@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from fastdeploy_ops._library import declarations, library
-from unittests.support.declared import axes_of, draw, dtypes_of, is_alternative, is_queue_op
+from unittests.support.declared import axes_of, draw, dtypes_of, is_left_out, is_queue_op
 from unittests.support.places import (
     OnHost,
     PlaceCase,
@@ -52,9 +52,7 @@ class TestEveryOp(PlaceCase):
     def accepted(self, declaration, call):
         for _ in range(500):
             arguments = draw(self.rng, declaration, hostile=False)
-            if all(
-                value is not None or is_alternative(declaration, name) for name, value in arguments.items()
-            ):
+            if all(value is not None or is_left_out(declaration, name) for name, value in arguments.items()):
                 with contextlib.suppress(ValueError):
                     call(self.tensors(arguments))
                     return arguments
@@ -68,7 +66,7 @@ class TestEveryOp(PlaceCase):
         )
         for param in params:
             name, value = param["name"], arguments[param["name"]]
-            yield name, "text"
+            yield name, 1 if param["kind"] == "str" else "text"
             if value is None or not param["dtype"] or param["kind"] == "ignored":
                 continue
             for dtype in map(np.dtype, ("float64", "float32", "int64", "int32", "uint8", "bool")):
@@ -144,7 +142,10 @@ class TestEveryOp(PlaceCase):
                     call(tensors if i % 20 else wrong)
             return usage(tensors) - before
 
+        # Python 3.11 keeps up to 2,000 freed tuples of 20 items, and never reuses them.
         for entry, declaration, call in self.each_form():
+            for _ in range(2000):
+                (*range(20),)
             with self.subTest(entry):
                 drawn = (self.accepted(declaration, call) for _ in range(4))
                 tensors = self.tensors(

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 
 import fastdeploy_ops as ops
+from unittests.attention.served_inputs import served_batch
 from unittests.support import paged
 from unittests.support.places import PlaceCase, assert_same_bits, f32, i32, i64, on_host, to_numpy
 
@@ -131,3 +132,20 @@ class TestPastTwoToThe31(PlaceCase):
         ops.copy_cache_blocks(*pools, self.tensor(i32([blocks - 1])), self.tensor(i32([blocks - 2])))
         keys, _ = ops.read_cache(*pools, self.tensor(i32([[[blocks - 2]]])), self.tensor(i32([[64]])), 64)
         assert_same_bits(to_numpy(keys)[0], k[:64])
+
+    def test_append_attention(self):
+        for kind in ("none", "block_wise_fp8", "cache_int4_zp"):
+            arguments = served_batch(self.rng, [70, 1], [100, 200], kind=kind)
+            del arguments["fmha_out"]
+            near, far = self.tensors(arguments), self.tensors(arguments)
+            unused, tables = 2**31 // arguments["key_cache"][0].size, arguments["block_tables"]
+            far["block_tables"] = self.tensor(i32(np.where(tables < 0, -1, tables + unused)))
+            pools = [name for name, own in arguments.items() if np.shape(own)[1:3] == (2, 64)]
+            for name in pools:
+                far[name] = paddle.empty(
+                    [unused + near[name].shape[0], *near[name].shape[1:]], near[name].dtype
+                )
+                far[name][unused:].copy_(near[name], True)
+            assert_same_bits(ops.append_attention(**far).numpy(), ops.append_attention(**near).numpy())
+            for name in pools:
+                assert_same_bits(to_numpy(far[name][unused:]), to_numpy(near[name]), name)

@@ -10,12 +10,17 @@ _AXIS = re.compile(r"(>=)?([A-Za-z]*)\+?(\d*)(\?)?")
 _SMALL, _ROUND = (1, 2, 3, 5, 9, 33), (1, 1, 2, 2, 4, 16, 16, 16, 64, 64)
 # What the shapes cannot say: a cache's head size and blocks, and the widths that follow from them.
 _CACHE_SIZES = {"S": 16, "D": 64, "W": 16, "G": 4, "H": 2, "E": 128, "C": 256}
+# The same for `append_attention`, by its cache type.
+_SERVED_SIZES = {"H": 2, "S": 64, "E": 128, "C": 1024, "F": 512, "G": 4, "D": 128, "K": 200, "R": 64, "M": 64}
+_SERVED_SIZES |= {"P": 1, "Q": 1, "U": 1, "V": 1, "X": 256, "Y": 2, "Z": 256}
+_SERVED_SIZES_OF = {"block_wise_fp8": {"N": 3, "P": 3, "Q": 2, "X": 64}, "cache_int4_zp": {"E": 64}}
 _HOSTILE_INTEGERS = (-(2**63), -(2**31), -1000, -2, -1, 0, 1000, 2**31 - 2, 2**31 - 1, 2**62, 2**63 - 1)
 
 
-def is_alternative(declaration, name):
-    """Whether the argument can be given only in place of another."""
-    return (declaration["name"], name) == ("verify_tokens", "output_cum_offsets")
+def is_left_out(declaration, name):
+    """Whether the argument is refused, or can be given only in place of another."""
+    is_alternative = (declaration["name"], name) == ("verify_tokens", "output_cum_offsets")
+    return is_alternative or name in ("qkv_bias", "qkv_out_scales")
 
 
 def is_queue_op(declaration):
@@ -51,6 +56,9 @@ def draw(rng, declaration, hostile):
     if is_cache and "C" in sizes and declaration["name"].startswith("write"):
         sizes |= {"B": 2, "R": 4}
     precision, skips_all = rng.integers(6), rng.random() < 0.3
+    texts = {own["name"]: str(rng.choice(own["choices"])) for own in params if own["choices"]}
+    if kind := texts.get("cache_quant_type"):
+        sizes |= _SERVED_SIZES | _SERVED_SIZES_OF.get(kind, {}) if rng.random() < 0.9 else {}
 
     def size_of(at_least, symbol, offset, _):
         size = (
@@ -64,16 +72,22 @@ def draw(rng, declaration, hostile):
         name, shape = param["name"], [size_of(*axis) for axis in axes_of(param)]
         if param["kind"] == "bool":
             arguments[name] = bool(rng.integers(2))
+        elif param["kind"] == "str":
+            arguments[name] = texts.get(name, "")
+        elif name == "out_linear_in_scale":
+            arguments[name] = -1.0
         elif param["kind"] == "float":
             arguments[name] = float(rng.choice([1e-6, 0, -1, np.nan, np.inf] if hostile else [1e-6, 0.5]))
         elif param["kind"] == "int":
             # An integer that sizes a result gets as much memory as it asks for.
             is_wild = hostile and not shape and rng.random() < 0.2
             arguments[name] = shape[0] if shape else int(rng.choice(_HOSTILE_INTEGERS if is_wild else pool))
-        elif is_alternative(declaration, name) or (param["optional"] and skips_all):
+        elif is_left_out(declaration, name) or (param["optional"] and skips_all):
             arguments[name] = None
         else:
             dtypes = dtypes_of(param)
+            if kind and name.endswith("_cache"):
+                dtypes = [arguments["qkv"].dtype if kind == "none" else np.dtype("uint8")]
             dtype, shape = dtypes[-1 - precision % len(dtypes)], shape or [1]
             numbers = (
                 rng.random(shape)

@@ -200,7 +200,9 @@ class OpCase:
         arguments = self.draw(4)
         for name, value in arguments.items():
             with self.subTest(name):
-                self.assert_refused(arguments, name, "text", "expected a", TypeError)
+                self.assert_refused(
+                    arguments, name, 1 if isinstance(value, str) else "text", "expected a", TypeError
+                )
                 if isinstance(value, np.ndarray) and self.params[name]["kind"] != "ignored":
                     self.assert_refused(arguments, name, value.astype("float64"), "dtype")
                     self.assert_refused(

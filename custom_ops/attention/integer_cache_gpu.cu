@@ -1,0 +1,20 @@
+// The attention kernels for FastDeploy's int8 and int4 caches.
+#ifdef __CUDACC__
+
+#include "attention/launch.cuh"
+#include "attention/quantized_chunk.cuh"
+
+namespace fd {
+
+void AttendToIntegerCache(const Device& device, const AttentionJob& job) {
+  DispatchHalf(job.q.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    if (job.format == CacheFormat::kInt8)
+      return LaunchAttention<T, kTileChannels, QuantizedChunk<T, CacheFormat::kInt8>>(device, job);
+    LaunchAttention<T, kTileChannels, QuantizedChunk<T, CacheFormat::kInt4>>(device, job);
+  });
+}
+
+}  // namespace fd
+
+#endif

@@ -1,0 +1,95 @@
+// The kernels of one call: a prefill if the shapes allow one, a decode, and the merge of what they split.
+#pragma once
+
+#include "attention/decode_stream_k.cuh"
+#include "attention/prefill_sm80.cuh"
+
+namespace fd {
+
+// These have files of their own, which compile in parallel.
+bool CanPrefillOnHopper(const GpuTraits& traits, const AttentionJob& job);
+void PrefillOnHopper(const Device& device, const AttentionJob& job, const PrefillSchedule& schedule);
+void AttendToIntegerCache(const Device& device, const AttentionJob& job);
+void AttendToFp8Cache(const Device& device, const AttentionJob& job);
+void Merge(const Device& device, const AttentionJob& job, Span<const SplitTile> tiles,
+           const Partials& partials);
+
+template <typename Visit>
+void DispatchHalf(DType dtype, const Visit& visit) {
+  dtype == DType::kFloat16 ? visit(Half{}) : visit(BFloat16{});
+}
+
+// Calls `visit` with a value of the dtype's C++ type, and the head size as a constant.
+template <typename Visit>
+void DispatchHeads(const AttentionJob& job, const Visit& visit) {
+  DispatchHalf(job.q.dtype, [&](auto zero) {
+    if (job.head_size() == 128) return visit(zero, std::integral_constant<int, 128>{});
+    visit(zero, std::integral_constant<int, 64>{});
+  });
+}
+
+// If the heads are equally long and shares end where heads do, no thread block has to start a second tile.
+inline int SharesFor(int blocks, int64_t heads) {
+  const int aligned = heads <= blocks ? blocks / heads * heads : CeilDiv(heads, CeilDiv(heads, blocks));
+  return aligned >= kLeastAlignedGridShare * blocks ? aligned : blocks;
+}
+
+// One allocation, whose size depends on the GPU and the slots, and not on the tokens. The prefill's entries
+// follow the decode's.
+struct Workspace {
+  Partials partials;
+  Span<SplitTile> splits;
+  int64_t* counters;
+
+  Workspace(const Device& device, int64_t partial_rows, int64_t head_size, int64_t split_tiles,
+            int64_t counter_count) {
+    const int64_t floats = partial_rows * (head_size + 1);
+    const int64_t bytes =
+        floats * sizeof(float) + split_tiles * sizeof(SplitTile) + counter_count * sizeof(int64_t);
+    float* const averages = reinterpret_cast<float*>(device.Scratch<char>(bytes).data);
+    partials = {averages, averages + partial_rows * head_size};
+    splits = {reinterpret_cast<SplitTile*>(averages + floats), split_tiles};
+    counters = reinterpret_cast<int64_t*>(splits.data + split_tiles);
+  }
+};
+
+template <typename T, int kSize, typename Chunk>
+void LaunchAttention(const Device& device, const AttentionJob& job) {
+  using Decode = DecodeStreamK<T, kSize, Chunk>;
+  using Prefill = PrefillSm80<T, kSize, Chunk>;
+  const GpuTraits traits = device.traits();
+  const uint32_t items = job.slots() * job.heads();
+  const int blocks = traits.ResidentBlocks(Decode::kSharedBytes, Decode::kBlocksPerSm);
+  // Dequantising packed tokens is bound by arithmetic, so it gives up no thread block for alignment.
+  const int shares = job.codes.given || items == 0 ? blocks : SharesFor(blocks, items);
+  const int decode_partials = StreamKPlan::PartialOf(shares, false);
+
+  PrefillSchedule prefill{kPrefillTileRows, job.expects_prefill ? traits.multiprocessors : 0,
+                          decode_partials};
+  const Workspace workspace(device, decode_partials + prefill.most_split_items() * kPrefillTileRows, kSize,
+                            shares + prefill.most_split_items(), job.slots() + 2);
+  if (job.expects_prefill) {
+    prefill.taken = reinterpret_cast<unsigned long long*>(workspace.counters);
+    prefill.tile_starts = workspace.counters + 1;
+    prefill.splits = workspace.splits.data + shares;
+    prefill.partials = workspace.partials;
+    if (CanPrefillOnHopper(traits, job)) {
+      PrefillOnHopper(device, job, prefill);
+    } else {
+      Launch(device, {1}, CountPrefillTiles{job, prefill});
+      Launch(device, {prefill.workers, 1, Prefill::kSharedBytes}, Prefill{job, prefill});
+    }
+  }
+
+  const StreamKPlan decode{job.expects_prefill ? kMostDecodeRows : INT32_MAX,
+                           Divisor(job.heads()),
+                           items,
+                           static_cast<uint32_t>(CeilDiv(items, Decode::kThreads)),
+                           workspace.splits.data,
+                           workspace.partials,
+                           job.is_served() || job.expects_prefill};
+  Launch(device, {shares, 1, Decode::kSharedBytes}, Decode{{}, job, decode});
+  Merge(device, job, workspace.splits.As<const SplitTile>(), workspace.partials);
+}
+
+}  // namespace fd

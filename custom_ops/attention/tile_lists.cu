@@ -1,0 +1,179 @@
+// The launch plan of FastDeploy's own attention kernels. Ours need none.
+#include "attention/tuning.h"
+#include "runtime/declaration.h"
+#include "runtime/for_each.h"
+
+namespace fd {
+namespace {
+
+enum List { kDecoder, kEncoder, kKv, kLists };
+constexpr int kMaxima = 6;
+
+// All that the host needs, so that one copy brings it.
+struct Summary {
+  int64_t counts[kLists];
+  int32_t maxima[kMaxima];
+
+  FD_HD Summary operator+(const Summary& other) const {
+    Summary both;
+    FD_UNROLL
+    for (int i = 0; i < kLists; ++i) both.counts[i] = Bounded(counts[i] + other.counts[i]);
+    FD_UNROLL
+    for (int i = 0; i < kMaxima; ++i) both.maxima[i] = Max(maxima[i], other.maxima[i]);
+    return both;
+  }
+  FD_HD bool Rewrites(int list) const { return maxima[list == kDecoder ? 2 : 1] > 0; }
+};
+
+struct TileLists {
+  Span<const int32_t> encoder_lens, decoder_lens, step_lens;
+  Span<int32_t> decoder_slots, decoder_tiles, encoder_slots, encoder_tiles, kv_slots, kv_tiles;
+  Span<int32_t> decoder_count, encoder_count, kv_count, maxima, decoder_count_on_device;
+  int64_t encoder_tile_rows, decoder_tile_rows, group, block_size, unread;
+  Summary* summary;
+
+  FD_HD Span<int32_t> SlotsOf(int list) const {
+    return list == kDecoder ? decoder_slots : list == kEncoder ? encoder_slots : kv_slots;
+  }
+  FD_HD Span<int32_t> TilesOf(int list) const {
+    return list == kDecoder ? decoder_tiles : list == kEncoder ? encoder_tiles : kv_tiles;
+  }
+  FD_HD int64_t RoomIn(int list) const { return Min(SlotsOf(list).size, INT32_MAX); }
+  FD_HD bool Overflows(const Summary& all, int list) const {
+    return all.Rewrites(list) && all.counts[list] > RoomIn(list);
+  }
+
+  FD_HD int64_t CountOf(int list, int64_t slot) const {
+    const int64_t prefilled = encoder_lens[slot];
+    if ((list == kDecoder) == (prefilled > 0)) return 0;
+    if (list == kKv) return CeilDiv(prefilled + Max(decoder_lens[slot], 0) % block_size, block_size);
+    if (list == kEncoder) return Min(CeilDiv(prefilled * group, encoder_tile_rows), int64_t{1} << 31);
+    return Min(CeilDiv(Max(step_lens[slot], 0) * group, decoder_tile_rows), int64_t{1} << 31);
+  }
+
+  FD_HD Summary SummaryOf(int64_t slot) const {
+    const int32_t prefilled = encoder_lens[slot], cached = decoder_lens[slot], added = step_lens[slot];
+    const int32_t total = added > 0 ? SaturateToInt32(int64_t{cached} + added) : 0;
+    return {
+        {CountOf(kDecoder, slot), CountOf(kEncoder, slot), CountOf(kKv, slot)},
+        {added, prefilled, cached, total, added > 0 && prefilled <= 0 ? cached : 0, cached > 0 ? total : 0}};
+  }
+
+  // Writes the counts and maxima that are, or are not, in the CPU's memory.
+  FD_HD void Report(const Summary& all, bool on_host) const {
+    const auto set = [&](const Span<int32_t>& to, int index, int64_t value) {
+      if (to.on_host == on_host) to.Set(index, value);
+    };
+    FD_UNROLL
+    for (int i = 0; i < kMaxima; ++i) set(maxima, i, all.maxima[i]);
+    if (all.Rewrites(kDecoder)) {
+      set(decoder_count, 0, all.counts[kDecoder]);
+      set(decoder_count_on_device, 0, all.counts[kDecoder]);
+    }
+    if (all.Rewrites(kEncoder)) {
+      set(encoder_count, 0, all.counts[kEncoder]);
+      set(kv_count, 0, all.counts[kKv]);
+    }
+  }
+
+  // An item is a slice of one list. Each sums up the batch again, which costs less than a second kernel.
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t item) const {
+    const Summary all = SumEach(team, step_lens.size, [&](int64_t slot) { return SummaryOf(slot); });
+    const bool fits = !Overflows(all, kDecoder) && !Overflows(all, kEncoder) && !Overflows(all, kKv);
+    if (item == 0 && team.rank() == 0) {
+      *summary = all;
+      if (fits) Report(all, false);
+    }
+    const int list = item % kLists;
+    if (!fits || !all.Rewrites(list)) return;
+    const int64_t first = item / kLists * kTileListSlice, end = first + kTileListSlice;
+    const auto set = [&](int64_t entry, int64_t slot, int64_t tile) {
+      SlotsOf(list).Set(entry, slot);
+      TilesOf(list).Set(entry, tile);
+    };
+    for (int64_t entry = Max(first, all.counts[list]) + team.rank(); entry < end; entry += Team::kSize)
+      set(entry, 0, 0);
+    if (first >= all.counts[list]) return;
+    ScanEach(
+        team, step_lens.size, [&](int64_t slot) { return CountOf(list, slot); },
+        [&](int64_t slot, int64_t start, int64_t count) {
+          for (int64_t entry = Max(start, first); entry < Min(start + count, end); ++entry)
+            set(entry, slot, entry - start);
+        });
+  }
+
+  void Run(const Device& device) const {
+    if (const char* backend = std::getenv("FD_ATTENTION_BACKEND"); backend && !strcmp(backend, "MLA_ATTN")) {
+      throw ArgumentError("decoder_batch_ids", "a list of query tiles",
+                          "FD_ATTENTION_BACKEND=MLA_ATTN, which needs one of KV chunks");
+    }
+    int64_t longest = 1;
+    for (int list = 0; list < kLists; ++list) longest = Max(longest, TilesOf(list).size);
+    Summary all;
+    TileLists op = *this;
+    op.summary = device.is_gpu() ? device.Scratch<Summary>(1).data : &all;
+    ForEachInTeams<kTileListThreads>(device, kLists * CeilDiv(longest, kTileListSlice), 8 * kTileListSlice,
+                                     op);
+    // As in FastDeploy, the host's tensors keep their values in a graph.
+    if (device.IsCapturing()) return;
+    if (device.is_gpu()) device.CopyToHost("max_len_tensor_cpu", &all, op.summary, sizeof(all));
+    constexpr const char* kNames[kLists] = {"decoder_batch_ids", "encoder_batch_ids", "kv_batch_ids"};
+    for (int list = 0; list < kLists; ++list) {
+      if (!Overflows(all, list)) continue;
+      throw ArgumentError(kNames[list], "room for " + std::to_string(all.counts[list]) + " tiles",
+                          std::to_string(RoomIn(list)));
+    }
+    Report(all, true);
+  }
+};
+
+using Op = TileLists;
+
+PD_BUILD_STATIC_OP(get_block_shape_and_split_kv_block, TileLists)
+    .Doc(
+        R"(Plan the launches of FastDeploy's own attention kernels. Our `append_attention` does not read the plan.
+
+Each of three lists gets a (slot, tile number) for every tile, and then zeros. The decoder's list and count are
+rewritten only if some slot has cached tokens, and the other two only if some slot prefills. On a GPU the call waits
+for one copy to the host. In a CUDA graph it skips that, and tensors on the CPU keep their values. If a list is too
+short, nothing is written, and outside a graph the call raises.)")
+    .Arg("seq_lens_encoder", &Op::encoder_lens, "[>=B]")
+    .Arg("seq_lens_decoder", &Op::decoder_lens, "[>=B]")
+    .Arg("seq_lens_this_time", &Op::step_lens, "[B]")
+    .Arg("decoder_batch_ids", &Op::decoder_slots, "[X]",
+         "Tiles of the query rows of slots that do not prefill.")
+    .Arg("decoder_tile_ids_per_batch", &Op::decoder_tiles, "[>=X]")
+    .Arg("decoder_num_blocks_cpu", &Op::decoder_count, "[1]")
+    .OrOnHost()
+    .Arg("decoder_num_blocks_device", &Op::decoder_count_on_device, "[1]")
+    .OrOnHost()
+    .Ignores("decoder_chunk_size_device")
+    .Arg("max_len_tensor_cpu", &Op::maxima, "[>=6]",
+         "With `this`, `enc` and `dec` for the lengths, it gets the maxima of: this; enc; dec; dec + this "
+         "where this "
+         "is positive; dec of decoding slots; dec + this where both are positive.")
+    .OrOnHost()
+    .Arg("encoder_batch_ids", &Op::encoder_slots, "[Y]", "Tiles of the query rows of slots that prefill.")
+    .Arg("encoder_tile_ids_per_batch", &Op::encoder_tiles, "[>=Y]")
+    .Arg("encoder_num_blocks_x_cpu", &Op::encoder_count, "[1]")
+    .OrOnHost()
+    .Arg("kv_batch_ids", &Op::kv_slots, "[Z]", "The blocks that those slots write.")
+    .Arg("kv_tile_ids_per_batch", &Op::kv_tiles, "[>=Z]")
+    .Arg("kv_num_blocks_x_cpu", &Op::kv_count, "[1]")
+    .OrOnHost()
+    .Arg("encoder_block_shape_q", &Op::encoder_tile_rows, "",
+         "The rows of a tile. A token has `group_size` rows.")
+    .Range(1, INT32_MAX)
+    .Arg("decoder_block_shape_q", &Op::decoder_tile_rows)
+    .Range(1, INT32_MAX)
+    .Arg("group_size", &Op::group)
+    .Range(1, INT32_MAX)
+    .Arg("block_size", &Op::block_size)
+    .Range(1, INT32_MAX);
+
+FD_BUILD_FORM(get_block_shape_and_split_kv_block, step_tokens)
+    .Arg("decoder_step_token_num", &Op::unread, "", "Not read.");
+
+}  // namespace
+}  // namespace fd

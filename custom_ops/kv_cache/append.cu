@@ -1,0 +1,192 @@
+#include "kv_cache/append.h"
+
+#include "kv_cache/rotation.h"
+#include "kv_cache/tuning.h"
+#include "primitives/divisor.h"
+#include "runtime/for_each.h"
+
+namespace fd {
+namespace {
+
+// Two tokens share each byte of a 4-bit key, so the write is atomic.
+FD_HD void StoreNibble(uint8_t* pool, int64_t index, uint32_t code) {
+  uint8_t* const byte = pool + (index >> 1);
+  const int shift = (index & 1) * 4;
+#ifdef __CUDA_ARCH__
+  const int offset = reinterpret_cast<uintptr_t>(byte) % 4;
+  uint32_t* const word = reinterpret_cast<uint32_t*>(byte - offset);
+  atomicAnd(word, ~(15u << (8 * offset + shift)));
+  atomicOr(word, code << (8 * offset + shift));
+#else
+  __atomic_fetch_and(byte, ~(15u << shift), __ATOMIC_RELAXED);
+  __atomic_fetch_or(byte, code << shift, __ATOMIC_RELAXED);
+#endif
+}
+
+// One head of one token, as it is stored or attended with: rotated, normalised and rounded once.
+template <typename T, int kWidth, typename Team>
+struct FinishedHead {
+  const Team& team;
+  const T* from;
+  int size;
+  Angles angles;
+  const float* weights;
+  float gain = 1;
+
+  // Calls `visit` with each of the member's pairs of pieces.
+  template <typename Visit>
+  FD_HD void ForEachRotated(const Visit& visit) const {
+    for (int index = team.rank(); index * 2 * kWidth < size; index += Team::kSize) {
+      auto pair = LoadRotated<float, kWidth>(from, size, index, angles);
+      visit(pair);
+    }
+  }
+
+  FD_HD void Normalize(float epsilon) {
+    float squares = 0;
+    ForEachRotated([&](auto& pair) {
+      FD_UNROLL
+      for (int i = 0; i < pair.kSize; ++i) squares += pair[i] * pair[i];
+    });
+    gain = 1 / sqrtf(team.Reduce(squares) / size + epsilon);
+  }
+
+  template <typename Visit>
+  FD_HD void ForEachPair(const Visit& visit) const {
+    ForEachRotated([&](auto& pair) {
+      if (weights) {
+        FD_UNROLL
+        for (int i = 0; i < pair.kSize; ++i) pair[i] = pair[i] * gain * weights[pair.ChannelOf(i)];
+      }
+      PiecePair<T, kWidth> rounded{{pair.starts[0], pair.starts[1]}};
+      FD_UNROLL
+      for (int i = 0; i < pair.kSize; ++i) rounded[i] = FromFloat<T>(pair[i]);
+      visit(rounded);
+    });
+  }
+};
+
+struct Append : AppendJob {
+  Divisor all_heads;
+  int query_heads;
+
+  // An item is one head of one token.
+  template <typename T, int kWidth, typename Team>
+  FD_HD void Apply(const Team& team, int64_t item) const {
+#ifdef __CUDA_ARCH__
+    TriggerDependentLaunch();
+#endif
+    const int token = all_heads.Quotient(item), head = all_heads.Remainder(item), slot = token_slots[token];
+    const bool is_query = head < query_heads, is_value = head >= query_heads + batch.kv_heads;
+    const int64_t column = int64_t{head} * head_size;
+    const TokenRun run = InRange(slot, batch.step_lens.size) ? batch.RunOf(slot) : TokenRun{};
+    if (!InRange(token - run.first, run.count)) {
+      if (!is_query || !zeroes_idle_queries) return;
+      for (int i = team.rank() * kWidth; i < head_size; i += Team::kSize * kWidth)
+        StorePiece(&queries.As<T>()[token][column + i], Piece<T, kWidth>{});
+      return;
+    }
+
+    const int kv_head = head - query_heads - is_value * batch.kv_heads;
+    const PagedHead paged = batch.HeadOf(slot, kv_head);
+    const int64_t position = paged.length + token - run.first, row = is_query ? 0 : paged.RowOf(position);
+    FinishedHead<T, kWidth, Team> finished{team, &qkv.As<const T>()[token][column], head_size,
+                                           is_value ? Angles{} : AnglesAt(slot, position),
+                                           is_value   ? nullptr
+                                           : is_query ? query_norm
+                                                      : key_norm};
+    if (finished.weights) finished.Normalize(epsilon);
+    if (is_query || format == CacheFormat::kPlain) {
+      T* const to = is_query ? &queries.As<T>()[token][column]
+                             : static_cast<T*>(pools[is_value].data) + Max(row, 0) * head_size;
+      finished.ForEachPair([&](auto& pair) {
+        if (row >= 0) pair.StoreIn(to);
+      });
+    } else if (row >= 0) {
+      Quantize(finished, is_value, kv_head, row);
+    }
+  }
+
+  FD_HD Angles AnglesAt(int slot, int64_t position) const {
+    const float* const cos =
+        rotary.data + slot * rotary.slot_stride + Min(position, rotary.length - 1) * rotary.width;
+    return {cos, cos + rotary.length * rotary.width, rotary.pairs, rotary.is_interleaved};
+  }
+
+  // Products and sums are rounded to the model's dtype, as FastDeploy's are.
+  template <typename T, int kWidth, typename Team>
+  FD_HD void Quantize(const FinishedHead<T, kWidth, Team>& finished, bool is_value, int head,
+                      int64_t row) const {
+    const AppendedPool& pool = pools[is_value];
+    uint8_t* const codes = static_cast<uint8_t*>(pool.data);
+    const bool is_blockwise = format == CacheFormat::kBlockwiseFp8;
+    const float token_scale = is_blockwise ? ChooseScale(finished, pool, row) : 0;
+    finished.ForEachPair([&](auto& pair) {
+      float scaled[2 * kWidth];
+      FD_UNROLL
+      for (int i = 0; i < pair.kSize; ++i) {
+        const float scale = is_blockwise ? token_scale : pool.quant_scales.At<T>(head, pair.ChannelOf(i));
+        scaled[i] = RoundedTo<T>(ToFloat(pair[i]) * scale);
+      }
+      if (format != CacheFormat::kInt4) {
+        FD_UNROLL
+        for (int i = 0; i < pair.kSize; ++i) {
+          codes[CodeIndex<8>(is_value, row, pair.ChannelOf(i))] =
+              format == CacheFormat::kInt8 ? static_cast<uint8_t>(RoundInto(scaled[i], -127, 127) + 128)
+                                           : Fp8CodeOf(RoundInto(scaled[i], -kLargestFp8, kLargestFp8));
+        }
+        return;
+      }
+      uint32_t nibbles[2 * kWidth];
+      FD_UNROLL
+      for (int i = 0; i < pair.kSize; ++i) {
+        const float zero_point = pool.dequantization.zero_points.At<T>(head, pair.ChannelOf(i));
+        nibbles[i] = RoundInto(RoundedTo<T>(scaled[i] + zero_point), -8, 7) + 8;
+      }
+      const auto index_of = [&](int i) { return CodeIndex<4>(is_value, row, pair.ChannelOf(i)); };
+      if (kWidth == kWidePiece && is_value) {
+        // A value's byte holds channels that are 8 apart, which are in the two pieces.
+        FD_UNROLL
+        for (int i = 0; i < kWidth; ++i) codes[index_of(i) >> 1] = nibbles[i] | nibbles[kWidth + i] << 4;
+      } else {
+        FD_UNROLL
+        for (int i = 0; i < pair.kSize; ++i) StoreNibble(codes, index_of(i), nibbles[i]);
+      }
+    });
+  }
+
+  // Stores the inverse of the scale. The limit keeps both finite for a head of zeros or tiny numbers.
+  template <typename T, int kWidth, typename Team>
+  static FD_HD float ChooseScale(const FinishedHead<T, kWidth, Team>& finished, const AppendedPool& pool,
+                                 int64_t row) {
+    constexpr float kLargestScale = std::is_same_v<T, Half> ? 65504 : 0x1p126f;
+    float largest = 0;
+    finished.ForEachPair([&](auto& pair) {
+      FD_UNROLL
+      for (int i = 0; i < pair.kSize; ++i) largest = Max(largest, fabsf(ToFloat(pair[i])));
+    });
+    const float scale =
+        RoundedTo<T>(Min(kLargestFp8 / finished.team.Reduce(largest, Larger{}), kLargestScale));
+    if (finished.team.rank() == 0)
+      static_cast<T*>(pool.dequantization.token_scales)[row] = FromFloat<T>(1 / scale);
+    return scale;
+  }
+};
+
+}  // namespace
+
+void AppendTokens(const Device& device, const AppendJob& job) {
+  const int all_heads = job.qkv.width / job.head_size;
+  const Append append{job, Divisor(all_heads), all_heads - 2 * job.batch.kv_heads};
+  const bool has_wide_pools = job.format != CacheFormat::kPlain ||
+                              (StartsAligned(job.pools[0].data) && StartsAligned(job.pools[1].data));
+  const bool has_wide_tables = StartsAligned(job.rotary.data) && job.rotary.width % kWidePiece == 0;
+  const bool are_wide = job.head_size % (2 * kWidePiece) == 0 && HaveWidePieces(job.qkv, job.queries) &&
+                        has_wide_pools && has_wide_tables;
+  DispatchPieces(job.qkv.dtype, are_wide, [&](auto zero, auto width) {
+    ForEachInTeams<kLanesPerRotatedHead>(device, job.qkv.count * all_heads, 16 * job.head_size,
+                                         Typed<Append, decltype(zero), width()>{append});
+  });
+}
+
+}  // namespace fd

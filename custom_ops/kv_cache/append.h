@@ -1,0 +1,41 @@
+// The first half of `append_attention`: rotates and normalises a batch's queries and keys, and writes its
+// keys and values to FastDeploy's cache.
+#pragma once
+
+#include "kv_cache/quantized.h"
+#include "kv_cache/served_batch.h"
+
+namespace fd {
+
+// Each slot's table of cosines, and `length` rows later its sines.
+struct RotaryTables {
+  const float* data = nullptr;
+  int64_t slot_stride = 0, length = 1, width = 0, pairs = 0;
+  bool is_interleaved = false;
+};
+
+// The keys or the values.
+struct AppendedPool {
+  void* data;
+  HeadScales quant_scales;
+  Dequantization dequantization;
+};
+
+struct AppendJob {
+  ServedBatch batch;
+  const int32_t* token_slots;
+  Rows<const AnyFloat> qkv;
+  Rows<AnyFloat> queries;  // Where the rotated ones go.
+  bool zeroes_idle_queries;
+  int head_size;
+  RotaryTables rotary;
+  const float *query_norm, *key_norm;  // Both or neither.
+  float epsilon;
+  CacheFormat format;
+  AppendedPool pools[2];
+};
+
+// On a GPU, the stream's next kernel may start early. It can then read all but the queries and the cache.
+void AppendTokens(const Device& device, const AppendJob& job);
+
+}  // namespace fd

@@ -1,0 +1,119 @@
+// Hopper's bulk tensor copies (TMA), and the barriers in shared memory that they complete on.
+#pragma once
+
+#include <cuda.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "primitives/async_copy.cuh"
+
+namespace fd {
+
+// A tile's rows are this wide in shared memory. Its 16-byte pieces are XOR-swizzled in groups of eight rows,
+// which must start at a multiple of kSwizzleGroupBytes.
+constexpr int kSwizzleRowBytes = 128, kSwizzleGroupBytes = 8 * kSwizzleRowBytes;
+
+// Describes a tensor of 16-bit numbers, whose innermost axis comes first. `strides` are in bytes, for the
+// other axes. A copy moves one `box`, and fills what lies outside the tensor with zeros.
+template <int kRank>
+CUtensorMap TensorMapOf(const void* data, const int64_t (&sizes)[kRank], const int64_t (&strides)[kRank - 1],
+                        const int (&box)[kRank]) {
+  // The library does not link the driver, so that it loads on a machine without one.
+  static const auto encode = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    CheckCuda(
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+#else
+    CheckCuda(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
+#endif
+    if (!function) throw std::runtime_error("the driver lacks cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  cuuint32_t steps[kRank];
+  for (cuuint32_t& step : steps) step = 1;
+  CUtensorMap map;
+  const CUresult status = encode(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data),
+      reinterpret_cast<const cuuint64_t*>(sizes), reinterpret_cast<const cuuint64_t*>(strides),
+      reinterpret_cast<const cuuint32_t*>(box), steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
+  return map;
+}
+
+// An `mbarrier`. A phase ends when all its arrivals, and the bytes that they announced, have come.
+class Barrier {
+ public:
+  FD_DEVICE void Init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+  FD_DEVICE void Arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  FD_DEVICE void ArriveExpecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+  // Waits for the end of a phase, which must be the current one or the one before. Phase -1 has ended.
+  FD_DEVICE void Await(uint32_t phase) {
+    asm volatile(
+        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra "
+        "AGAIN; }" ::"r"(address()),
+        "r"(phase % 2)
+        : "memory");
+  }
+  FD_DEVICE uint32_t address() const { return SharedAddress(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+FD_DEVICE void CopyBox(char* to, const CUtensorMap& map, int x, int y, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
+      "[%4];" ::"r"(SharedAddress(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(barrier.address())
+      : "memory");
+}
+
+FD_DEVICE void CopyBox(char* to, const CUtensorMap& map, int x, int y, int z, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
+      "[%5];" ::"r"(SharedAddress(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.address())
+      : "memory");
+}
+
+// Orders a thread's own accesses to shared memory before later bulk copies and `wgmma`.
+FD_DEVICE void FenceForAsyncUnits() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Guards the stages of a ring buffer that one producer fills for several consumer warps. A turn counts the
+// fills from 0.
+template <int kStages>
+struct Ring {
+  Barrier filled[kStages], emptied[kStages];
+
+  static FD_DEVICE int StageOf(uint32_t turn) { return turn % kStages; }
+
+  FD_DEVICE void Init(int consumer_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      filled[stage].Init(1);
+      emptied[stage].Init(consumer_warps);
+    }
+  }
+  // Returns the barrier that the fill must complete.
+  FD_DEVICE Barrier& AwaitEmpty(uint32_t turn) {
+    emptied[StageOf(turn)].Await(turn / kStages - 1);
+    return filled[StageOf(turn)];
+  }
+  FD_DEVICE void AwaitFilled(uint32_t turn) { filled[StageOf(turn)].Await(turn / kStages); }
+  // All lanes call it, after they are done with the stage.
+  FD_DEVICE void Release(uint32_t turn) {
+    if (threadIdx.x % kWarp == 0) emptied[StageOf(turn)].Arrive();
+  }
+};
+
+}  // namespace fd

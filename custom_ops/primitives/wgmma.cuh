@@ -1,0 +1,107 @@
+// Hopper's asynchronous matrix products (`wgmma`, sm_90a only). A warpgroup of four warps multiplies 64 rows.
+// Each warp has 16 of them, in the registers that `mma.sync` would use.
+#pragma once
+
+#include "primitives/tma.cuh"
+
+namespace fd {
+
+constexpr int kWarpgroup = 4 * kWarp, kWarpgroupRows = 64;
+
+// A tile as TMA leaves it. If the matrix is transposed and wider than one tile, the next is `tile_bytes`
+// further.
+FD_DEVICE uint64_t MatrixDescriptor(uint32_t address, int tile_bytes = 16) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  return kSwizzle128 | uint64_t{kSwizzleGroupBytes >> 4} << 32 |
+         uint32_t(address >> 4 | tile_bytes >> 4 << 16);
+}
+// The same tile from `bytes` further on.
+FD_DEVICE uint64_t Advanced(uint64_t descriptor, int bytes) {
+  return descriptor & ~uint64_t{UINT32_MAX} | static_cast<uint32_t>(descriptor + (bytes >> 4));
+}
+
+#define FD_SUMS_8(i)                                                                          \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
+      "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FD_SUMS_32(i) FD_SUMS_8(i), FD_SUMS_8(i + 8), FD_SUMS_8(i + 16), FD_SUMS_8(i + 24)
+#define FD_OPERANDS \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}), "n"(int{kIsTransposed})
+#define FD_FIRST_32                                                                                      \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
+  "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FD_SECOND_32                                                                                     \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
+  "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FD_WGMMA_64(type)                                                                             \
+  asm volatile(                                                                                       \
+      "{ .reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." type \
+      "." type " {" FD_FIRST_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38; }"                    \
+      : FD_SUMS_32(0)                                                                                 \
+      : FD_OPERANDS)
+#define FD_WGMMA_128(type)                                                                             \
+  asm volatile(                                                                                        \
+      "{ .reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." type \
+      "." type " {" FD_FIRST_32 ", " FD_SECOND_32 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70; }"   \
+      : FD_SUMS_32(0), FD_SUMS_32(32)                                                                  \
+      : FD_OPERANDS)
+
+// Starts d = a b, or d += a b, for 16 columns of a. The rows of b's tile are its columns, unless it is
+// transposed.
+template <typename T, bool kIsTransposed, int kSums>
+FD_DEVICE void StartProduct(float (&d)[kSums], const uint32_t (&a)[4], uint64_t b, bool adds) {
+  static_assert(kSums == 32 || kSums == 64);
+  constexpr bool kIsHalf = std::is_same_v<T, Half>;
+  if constexpr (kSums == 32 && kIsHalf) FD_WGMMA_64("f16");
+  if constexpr (kSums == 32 && !kIsHalf) FD_WGMMA_64("bf16");
+  if constexpr (kSums == 64 && kIsHalf) FD_WGMMA_128("f16");
+  if constexpr (kSums == 64 && !kIsHalf) FD_WGMMA_128("bf16");
+}
+
+#undef FD_SUMS_8
+#undef FD_SUMS_32
+#undef FD_OPERANDS
+#undef FD_FIRST_32
+#undef FD_SECOND_32
+#undef FD_WGMMA_64
+#undef FD_WGMMA_128
+
+// Keeps the compiler from moving any use of these registers across this point.
+template <int kCount>
+FD_DEVICE void Pin(float (&sums)[kCount]) {
+  FD_UNROLL
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// A group of products lies between these two calls.
+template <int kCount>
+FD_DEVICE void BeginProducts(float (&sums)[kCount]) {
+  Pin(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+FD_DEVICE void CommitProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until only the latest kPending groups still run. `sums` are those of an earlier one.
+template <int kPending, int kCount>
+FD_DEVICE void AwaitProducts(float (&sums)[kCount]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  Pin(sums);
+}
+
+// Moves registers from a warpgroup that needs few to those that need many.
+template <int kRegisters>
+FD_DEVICE void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+FD_DEVICE void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// The inverse of LoadMatrices.
+FD_DEVICE void StoreMatrices(char* row, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(SharedAddress(row)),
+               "r"(a), "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
+}  // namespace fd

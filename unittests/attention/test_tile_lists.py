@@ -1,0 +1,114 @@
+import numpy as np
+
+import fastdeploy_ops as ops
+from unittests.support.op_case import OpCase
+from unittests.support.places import PlaceCase, gpu_only, i32, on_host, to_numpy
+
+ON_HOST = "decoder_num_blocks_cpu", "encoder_num_blocks_x_cpu", "kv_num_blocks_x_cpu", "max_len_tensor_cpu"
+
+
+class TestTileLists(OpCase, PlaceCase):
+    op = staticmethod(ops.get_block_shape_and_split_kv_block)
+    refuses_some_contents = True
+    cards = ()
+
+    @staticmethod
+    def reference(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, group_size, block_size, **plan):
+        this = seq_lens_this_time.astype(np.int64)
+        enc, dec = (lens[: len(this)].astype(np.int64) for lens in (seq_lens_encoder, seq_lens_decoder))
+        total = (dec + this) * (this > 0)
+        lengths = this, enc, dec, total, dec * (this > 0) * (enc == 0), total * (dec > 0)
+        plan["max_len_tensor_cpu"][:6] = [own.max(initial=0) for own in lengths]
+        for name, rows, size, is_due, counts in (
+            (
+                "decoder",
+                this * group_size * (enc == 0),
+                plan["decoder_block_shape_q"],
+                dec.any(),
+                ("cpu", "device"),
+            ),
+            ("encoder", enc * group_size, plan["encoder_block_shape_q"], enc.any(), ("x_cpu",)),
+            ("kv", (enc + dec % block_size) * (enc > 0), block_size, enc.any(), ("x_cpu",)),
+        ):
+            if not is_due:
+                continue
+            tiles = [(slot, tile) for slot, own in enumerate(rows) for tile in range(-(-own // size))]
+            for column, entries in enumerate((plan[f"{name}_batch_ids"], plan[f"{name}_tile_ids_per_batch"])):
+                entries[:] = 0
+                entries[: len(tiles)] = [pair[column] for pair in tiles]
+            for count in counts:
+                plan[f"{name}_num_blocks_{count}"][:] = len(tiles)
+
+    def plan(self, enc, dec, this, room=100, group=4):
+        def stale(size):
+            return i32(self.rng.integers(1, 99, size))
+
+        arguments = {
+            "seq_lens_encoder": i32(enc),
+            "seq_lens_decoder": i32(dec),
+            "seq_lens_this_time": i32(this),
+        }
+        for name in ("decoder", "encoder", "kv"):
+            arguments |= {f"{name}_batch_ids": stale(room), f"{name}_tile_ids_per_batch": stale(room)}
+        arguments |= {name: stale(9 if name.startswith("max") else 1) for name in ON_HOST}
+        arguments |= {"decoder_num_blocks_device": stale(1), "decoder_chunk_size_device": stale(1)}
+        sizes = {
+            "encoder_block_shape_q": 64,
+            "decoder_block_shape_q": 16,
+            "group_size": group,
+            "block_size": 64,
+        }
+        return arguments | sizes | {"decoder_step_token_num": 1}
+
+    def example(self, batch):
+        pick = self.rng.choice
+        enc = pick([0, 0, 1, 20, 300], batch + 1) * pick(2)
+        dec = pick([0, 5, 64, 1000], batch + 1) * (pick(4) > 0)
+        this = np.where(enc > 0, enc, pick([0, 1, 6], batch + 1))[:batch]
+        return self.plan(enc, dec, this, room=40 * batch + 3, group=int(pick([1, 4, 7])))
+
+    def as_served(self, arguments):
+        return arguments | {name: on_host(arguments[name], np.int32) for name in ON_HOST}
+
+    def test_known_plan(self):
+        plan = self.check(self.as_served(self.plan([20, 0], [60, 9], [20, 1], room=3)))
+        self.assertEqual(plan["max_len_tensor_cpu"][:6].tolist(), [20, 20, 60, 80, 9, 80])
+        for name, slots, tiles in (
+            ("decoder", [1, 0, 0], [0] * 3),
+            ("encoder", [0] * 3, [0, 1, 0]),
+            ("kv", [0] * 3, [0, 1, 0]),
+        ):
+            self.assertEqual(
+                (plan[f"{name}_batch_ids"].tolist(), plan[f"{name}_tile_ids_per_batch"].tolist()),
+                (slots, tiles),
+            )
+
+    def test_lists_of_many_slices(self):
+        self.check(
+            self.as_served(
+                self.plan([131_072, 0, 70_000], [0, 9, 5], [131_072, 1, 70_000], room=300_000, group=16)
+            )
+        )
+
+    def test_a_short_list_is_named(self):
+        arguments = self.as_served(self.plan([100, 0], [0, 9], [100, 1]))
+        self.assert_refused(arguments, "encoder_batch_ids", i32([0] * 6), "room for 7 tiles")
+
+    def test_the_plan_of_mla_is_refused(self):
+        self.set_environment(FD_ATTENTION_BACKEND="MLA_ATTN")
+        self.assert_refused(self.plan([0], [9], [1]), "decoder_batch_ids", i32([0]), "query tiles")
+
+    @gpu_only
+    def test_a_graph_leaves_the_host_alone(self):
+        arguments = self.taken(self.as_served(self.plan([0, 0], [9, 70], [1, 5])))
+        tensors = self.tensors(arguments)
+        with self.capture() as graph:
+            self.op(**tensors)
+        graph.replay()
+        self.assertEqual(to_numpy(tensors["decoder_batch_ids"])[:4].tolist(), [0, 1, 1, 0])
+        for name in ON_HOST:
+            self.assertEqual(to_numpy(tensors[name]).tolist(), arguments[name].tolist())
+
+
+class TestTileListsWithStepTokens(TestTileLists):
+    form = "step_tokens"
