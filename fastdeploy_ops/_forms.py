@@ -59,6 +59,8 @@ def shown_as(names: str) -> Callable[[Function], Function]:
 
 
 def call_form(op: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if not keywords and len(forms := _forms_taking(op, len(arguments), False)) == 1:
+        return getattr(entry_points(), forms[0]["entry"])(*arguments)
     form, values = choose_form(op, arguments, keywords)
     return getattr(entry_points(), form["entry"])(*values)
 

@@ -114,6 +114,8 @@ struct AppendAttention : ServedBatch {
     const int64_t half = head_size() / 2, needed = has_slot_tables ? step_lens.size : 1;
     if (tables < needed) Refuse("rotary_embs", "at least " + std::to_string(needed) + " tables", tables);
     if (length == 0) throw ArgumentError("rotary_embs", "at least one position", "none");
+    if (format() != CacheFormat::kPlain && width % kQuantizedPiece != 0)
+      Refuse("rotary_embs", "an even number of columns" + ForFormat(), width);
     if (width > half && !(is_neox && width == head_size())) {
       Refuse("rotary_embs", "at most D / 2 = " + std::to_string(half) + " columns, or D in the neox style",
              width);
@@ -130,8 +132,8 @@ struct AppendAttention : ServedBatch {
   template <typename T>
   HeadScales ScalesOfHeads(const char* name, const Span<T>& scales) const {
     RequireGiven(name, scales);
-    if (scales.size == heads() || scales.size == heads() * kTileChannels)
-      return {scales.data, scales.size > heads()};
+    if (scales.size == heads()) return {scales.data, 1, 0};
+    if (scales.size == heads() * kTileChannels) return {scales.data, kTileChannels, 1};
     Refuse(name, "H = " + std::to_string(heads()) + " or H * D entries", scales.size);
   }
 

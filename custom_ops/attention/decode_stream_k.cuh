@@ -42,7 +42,7 @@ struct DecodeStreamK : StartsEarly {
   static FD_DEVICE WarpResult& ResultOf(int warp) { return *reinterpret_cast<WarpResult*>(SharedOf(warp)); }
 
   FD_DEVICE HeadWork WorkOf(uint32_t item) const {
-    return job.WorkOf(job.RunOf(plan.heads.Quotient(item)), plan.heads.Remainder(item));
+    return job.WorkOf(plan.heads.Quotient(item), plan.heads.Remainder(item));
   }
   FD_DEVICE Steps StepsOfTile(const HeadWork& work) const {
     const Steps steps =

@@ -88,7 +88,9 @@ template <typename T, int kSize, bool kHasValues = true>
 struct PlainChunk {
   using Staged = SwizzledRows<2 * kSize>;
   static constexpr int kTokens = kChunkTokens, kBytes = (1 + kHasValues) * Staged::kBytes;
-  static constexpr bool kHasHeadScales = false, kHasZeroPoints = false, kFollowsPacked = true;
+  static constexpr bool kHasHeadScales = false, kFollowsPacked = true;
+  using Operand = T;
+  static FD_DEVICE constexpr float UnitOf(int /*octet*/) { return 1; }
 
   template <int kThreads, bool kIsAligned, typename Job>
   static FD_DEVICE void Load(const Job& job, char* chunk, int64_t first_row, KeyRange rows) {
@@ -124,7 +126,9 @@ struct Int4Chunk {
 
   template <bool kValues>
   static FD_DEVICE void Read(const char* chunk, int channel_group, Fragments& to, int /*slice*/ = 0) {
-    constexpr uint32_t kBias = kIntegerBias<T>, kOne = kPairOfOnes<T>;
+    // kBias is 1024 in float16 and 128 in bfloat16, where the last bit is worth 1. So putting a code in its
+    // low bits and subtracting kBias converts the code exactly.
+    constexpr uint32_t kBias = std::is_same_v<T, Half> ? 0x64006400 : 0x43004300, kOne = kPairOfOnes<T>;
     const int lane = threadIdx.x % kWarp, group = channel_group + kValues * kGroups / 2;
     const uint32_t* ranges = reinterpret_cast<const uint32_t*>(chunk + Codes::kBytes) + group;
     uint32_t words[4];

@@ -39,17 +39,16 @@ struct AttentionJob : RaggedBatch, StoredTokens {
     return is_served() ? served.RunOf(slot) : RaggedBatch::RunOf(slot);
   }
 
-  FD_HD HeadWork WorkOf(const TokenRun& run, int head) const {
-    const PagedHead paged = is_served() ? served.HeadOf(run.slot, head) : PlainHead(run.slot, head);
-    const int count = run.count;
-    return {Int4Head(run.slot, head),
-            paged,
-            static_cast<int>(run.first),
-            head,
-            count * group,
-            Min(paged.length + count, paged.capacity),
-            visibility.tree.given && !served.IsPrefill(run.slot) ? static_cast<int>(run.slot) : -1,
-            group};
+  // With one branch, all loads of lengths are in flight together.
+  FD_HD HeadWork WorkOf(int slot, int head) const {
+    const auto work = [&](const TokenRun& run, const PagedHead& int4_part, const PagedHead& paged,
+                          int tree_slot) {
+      const int first = run.first, count = run.count, keys = Min(paged.length + count, paged.capacity);
+      return HeadWork{int4_part, paged, first, head, count * group, keys, tree_slot, group};
+    };
+    if (!is_served()) return work(RaggedBatch::RunOf(slot), Int4Head(slot, head), PlainHead(slot, head), -1);
+    const bool has_tree = visibility.tree.given && !served.IsPrefill(slot);
+    return work(served.RunOf(slot), {}, served.HeadOf(slot, head), has_tree ? slot : -1);
   }
   template <typename T>
   FD_HD const T* QueryOf(const HeadWork& work, int row) const {

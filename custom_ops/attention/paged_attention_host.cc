@@ -265,7 +265,7 @@ void AttendOnHost(const AttentionJob& job) {
   int64_t tokens_read = 0;
   for (int64_t slot = 0; slot < job.slots(); ++slot) {
     for (int head = 0; head < job.heads(); ++head) {
-      const HeadWork work = job.WorkOf(job.RunOf(slot), head);
+      const HeadWork work = job.WorkOf(slot, head);
       // Late rows cost more, so they alternate with early ones.
       for (int count = CeilDiv(work.rows, kCpuTaskRows), i = 0; i < count; ++i) {
         tasks.push_back({work, kCpuTaskRows * (i % 2 ? i / 2 : count - 1 - i / 2)});

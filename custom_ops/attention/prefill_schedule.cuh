@@ -87,10 +87,10 @@ struct PrefillSchedule {
     const uint32_t in_slot = index - tile_starts[slot], heads = job.heads(), per_head = TilesOfHead(job, run);
     const uint32_t cached_tokens =
         static_cast<uint32_t>(kHeadGroupBytes / 4) / static_cast<uint32_t>(job.head_size());
-    const uint32_t full_group = Clamp(cached_tokens / Max(job.WorkOf(run, 0).keys, 1), 1, heads);
+    const uint32_t full_group = Clamp(cached_tokens / Max(job.WorkOf(slot, 0).keys, 1), 1, heads);
     const uint32_t first_head = in_slot / (full_group * per_head) * full_group;
     const uint32_t group = Min(full_group, heads - first_head), in_group = in_slot - first_head * per_head;
-    tile.work = job.WorkOf(run, first_head + in_group % group);
+    tile.work = job.WorkOf(slot, first_head + in_group % group);
     tile.first_row = (per_head - 1 - in_group / group) * tile_rows;
     tile.work.rows = Min(tile.work.rows, tile.first_row + tile_rows);
   }

@@ -1,8 +1,9 @@
 // Chunks of FastDeploy's quantised caches, for StreamChunks. Their codes are laid out so that each word of an
 // `ldmatrix` unpacks into tensor-core operands.
 //
-// A scale that does not depend on the token stays out of the loop: the keys' goes into the queries, and the
-// values' into the result.
+// Scales that do not depend on the token stay out of the loop: the keys' go into the queries, and the values'
+// into the result. The products are then in float16, whatever the model's dtype, since an integer code is a
+// subnormal float16 as it is. So one instruction unpacks two codes.
 #pragma once
 
 #include "attention/kv_pipeline.cuh"
@@ -14,7 +15,16 @@ template <typename T, CacheFormat kFormat>
 struct QuantizedChunk {
   static constexpr bool kIsInt4 = kFormat == CacheFormat::kInt4;
   static constexpr bool kHasTokenScales = kFormat == CacheFormat::kBlockwiseFp8;
-  static constexpr bool kHasHeadScales = !kHasTokenScales, kHasZeroPoints = kIsInt4, kFollowsPacked = false;
+  static constexpr bool kHasHeadScales = !kHasTokenScales, kFollowsPacked = false;
+  using Operand = std::conditional_t<kHasHeadScales, Half, T>;
+  // A number is operand * unit or, with head scales, (operand * unit - kCodeOfZero - zero point) * scale.
+  static constexpr float kCodeOfZero = kIsInt4 ? 8 : kFormat == CacheFormat::kInt8 ? 128 : 0;
+  static constexpr bool kHasZeroPoints = kIsInt4;
+  // `octet` counts runs of eight keys, or of eight channels of the values. The odd ones are high nibbles.
+  static FD_DEVICE constexpr float UnitOf(int octet) {
+    if (kHasTokenScales) return std::is_same_v<T, Half> ? 1 : 0x1p56f;
+    return kCodeOfZero == 0 ? 0x1p8f : kIsInt4 && octet % 2 ? 0x1p20f : 0x1p24f;
+  }
   // The fewest tokens whose values fill whole 32-byte sectors.
   static constexpr int kTokens = kIsInt4 ? 64 : 32, kKeyBytes = kIsInt4 ? 64 : 128;
   using Keys = SwizzledRows<kKeyBytes, kTokens>;
@@ -40,7 +50,8 @@ struct QuantizedChunk {
     }
   }
 
-  // `slice` counts the chunk's runs of 16 tokens.
+  // `slice` counts the chunk's runs of 16 tokens. With head scales, the lane's two registers for a product's
+  // entries 2t, 2t + 1, 2t + 8 and 2t + 9 hold the first and third, and then the second and fourth.
   template <bool kValues>
   static FD_DEVICE void Read(const char* chunk, int group, Fragments& to, int slice) {
     const int lane = threadIdx.x % kWarp, matrix = lane / 8;
@@ -58,7 +69,7 @@ struct QuantizedChunk {
       for (int i = 0; i < 16; ++i) {
         const int word = i / 4, nibble = i % 2, pair = i / 2 % 2;
         (kValues ? to[pair][2 * word + nibble] : to[nibble][2 * word + pair]) =
-            Int4Pair(words[word], pair, nibble);
+            words[word] >> 8 * pair & 0x000f000f << 4 * nibble;
       }
     } else {
       FD_UNROLL
@@ -69,7 +80,8 @@ struct QuantizedChunk {
         for (int i = 0; i < 8; ++i) {
           const int word = i / 2, pair = i % 2;
           (kValues ? to[pair][4 * half + word] : to[half][i]) =
-              kFormat == CacheFormat::kInt8 ? Int8Pair(words[word], pair) : Fp8Pair(words[word], pair);
+              kFormat == CacheFormat::kInt8 ? __byte_perm(words[word], 0, pair ? 0x4341 : 0x4240)
+                                            : Fp8Pair(words[word], pair);
         }
       }
     }
@@ -78,29 +90,12 @@ struct QuantizedChunk {
   }
 
  private:
-  static constexpr bool kIsHalf = std::is_same_v<T, Half>;
-  static constexpr uint32_t kBias = kIntegerBias<T>, kOne = kPairOfOnes<T>;
-
-  // Each of these converts the codes of a word's bytes 2 * pair and 2 * pair + 1, exactly.
-  static FD_DEVICE uint32_t Int4Pair(uint32_t word, int pair, int nibble) {
-    const uint32_t biased =
-        MaskAndSet(__byte_perm(word, 0, 0x3120) >> (8 * pair + 4 * nibble), 0x000f000f, kBias);
-    return FmaPairs<T>(biased, kOne, kSignBits | kBias | 0x00080008);
-  }
-
-  static FD_DEVICE uint32_t Int8Pair(uint32_t word, int pair) {
-    const uint32_t biased = __byte_perm(word, kBias, pair ? 0x5352 : 0x5150);
-    if (kIsHalf) return FmaPairs<T>(biased, kOne, kSignBits | kBias | 0x00800080);
-    // bfloat16 has room for seven bits. The eighth chooses between subtracting 128 and 256.
-    return FmaPairs<T>(biased & 0xff7fff7f, kOne, (biased & 0xff80ff80) ^ 0x80808080);
-  }
-
   static FD_DEVICE uint32_t Fp8Pair(uint32_t word, int pair) {
+    const uint32_t bytes = kHasHeadScales ? (pair ? 0xb391 : 0xa280) : (pair ? 0xb3a2 : 0x9180);
     uint32_t sign_extended;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(sign_extended) : "r"(word), "r"(pair ? 0xb3a2 : 0x9180));
-    // With the fields in place, only the exponent's bias is wrong.
-    if (kIsHalf) return MultiplyPairs<T>(sign_extended << 7 & 0xbf80bf80, 0x5c005c00);
-    return MultiplyPairs<T>(sign_extended << 4 & 0x87f087f0, 0x7b807b80);
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(sign_extended) : "r"(word), "r"(bytes));
+    // With the fields in place, only the exponent's bias is wrong. The code of NaN becomes a finite number.
+    return std::is_same_v<Operand, Half> ? sign_extended << 7 & 0xbf80bf80 : sign_extended << 4 & 0x87f087f0;
   }
 
   template <bool kValues>
@@ -112,8 +107,10 @@ struct QuantizedChunk {
       const int token = kChunkTokens * slice + 8 * half;
       const uint32_t pair = kValues ? reinterpret_cast<const uint32_t*>(scales)[token / 2 + lane % 4]
                                     : reinterpret_cast<const uint16_t*>(scales)[token + lane / 4] * 0x10001u;
+      // The bias is short by 2^8 in float16. Of bfloat16's 2^120, the scale has room for 2^64.
+      const uint32_t factors = MultiplyPairs<T>(pair, std::is_same_v<T, Half> ? 0x5c005c00 : 0x5f805f80);
       FD_UNROLL
-      for (uint32_t& both : numbers[half]) both = MultiplyPairs<T>(both, pair);
+      for (uint32_t& both : numbers[half]) both = MultiplyPairs<T>(both, factors);
     }
   }
 };

@@ -28,14 +28,13 @@ class QueryTile {
   // take every `steps.stride`-th step from `steps.first + offset` on.
   template <int kInt4Chunks, int kChunks, int kThreads, int kBytes>
   FD_DEVICE void Attend(KeyRange keys, Steps steps, int offset, char* stages) {
-    const auto load_queries = [this] { LoadQueries(); };
     int int4_steps = 0;
     if constexpr (Chunk::kFollowsPacked) {
       const int length = work_.int4_part.length;
       int4_steps = StepsFor(length, kInt4Chunks);
       StreamChunks<Int4Chunk<T, kSize>, kInt4Chunks, kThreads, kBytes>(
           job_, work_.int4_part, {0, length},
-          {steps.first + offset, Min(steps.end, int4_steps), steps.stride}, stages, load_queries,
+          {steps.first + offset, Min(steps.end, int4_steps), steps.stride}, stages, [&] { LoadQueries(); },
           [&](const char* chunks, int token) {
             if (first_row_ >= work_.rows) return;
             AttendToChunks<Int4Chunk<T, kSize>, kInt4Chunks>(
@@ -44,11 +43,15 @@ class QueryTile {
           });
     }
     constexpr int kStepTokens = kChunks * Chunk::kTokens;
-    const Reach reach = ReachOfWarp(job_.visibility.ReachOf(work_, first_row_ + threadIdx.x % kTileRows));
+    Reach reach;
+    const auto start = [&] {
+      LoadQueries();
+      reach = ReachOfWarp(job_.visibility.ReachOf(work_, first_row_ + threadIdx.x % kTileRows));
+    };
     const int end = Min(steps.end - int4_steps, StepsFor(keys.end, kStepTokens / kChunkTokens));
     StreamChunks<Chunk, kChunks, kThreads, kBytes>(
         job_, work_.paged, keys, {Max(steps.first - int4_steps, 0) + offset, end, steps.stride}, stages,
-        load_queries, [&](const char* chunks, int token) {
+        start, [&](const char* chunks, int token) {
           if (first_row_ >= work_.rows || token >= reach.any.end) return;
           AttendToChunks<Chunk, kChunks>(chunks, reach.every.Holds(token, kStepTokens),
                                          [&](int row) { return job_.visibility.BitsOf(work_, row, token); });
@@ -58,13 +61,13 @@ class QueryTile {
   // For each live row, calls `on_row(row, largest score, sum of weights)` in four lanes. That returns a
   // function, which gets `(channel, its weighted sum, the next channel's)` for the lane's channels.
   template <typename OnRow>
-  FD_DEVICE void Finish(const OnRow& on_row) const {
+  FD_DEVICE void Finish(const OnRow& on_row) {
     FD_UNROLL
     for (int own = 0; own < 2; ++own) {
-      const float sum = SumOfQuad(sums_[own]);
-      const float shift = Chunk::kHasZeroPoints && job_.sinks ? ZeroPointShift(own) : 0;
+      float largest = largest_[own];
+      if constexpr (Chunk::kHasHeadScales) largest -= job_.sinks ? ShiftOfScores(own) : 0;
       if (RowOf(own) >= work_.rows) continue;
-      const auto on_pair = on_row(RowOf(own), largest_[own] - shift, sum);
+      const auto on_pair = on_row(RowOf(own), largest, sums_[2 * own]);
       FD_UNROLL
       for (int column = 0; column < kSize / 8; ++column) {
         on_pair(ChannelOf(column), outputs_[column][2 * own], outputs_[column][2 * own + 1]);
@@ -75,12 +78,22 @@ class QueryTile {
   // Turns an average of what the chunks hold into one of values. The keys have `key_share` of all weight.
   static FD_DEVICE float AverageOfValues(const AttentionJob& job, int head, int channel, float average,
                                          float key_share) {
-    if constexpr (Chunk::kHasZeroPoints)
-      average -= key_share * job.value_side.zero_points.At<T>(head, channel);
-    return Chunk::kHasHeadScales ? average * job.value_side.scales.At<T>(head, channel) : average;
+    if constexpr (Chunk::kHasHeadScales) {
+      const float code =
+          average * Chunk::UnitOf(channel / 8) - key_share * ZeroOf(job.value_side, head, channel);
+      return code * job.value_side.scales.At<T>(head, channel);
+    } else {
+      return average * Chunk::UnitOf(0);
+    }
   }
 
  private:
+  using Operand = typename Chunk::Operand;
+
+  static FD_DEVICE float ZeroOf(const Dequantization& side, int head, int channel) {
+    return Chunk::kCodeOfZero + (Chunk::kHasZeroPoints ? side.zero_points.At<T>(head, channel) : 0);
+  }
+
   FD_DEVICE int RowOf(int own) const { return first_row_ + threadIdx.x % kWarp / 4 + 8 * own; }
   static FD_DEVICE int ChannelOf(int column) { return 8 * column + threadIdx.x % 4 * 2; }
 
@@ -88,32 +101,57 @@ class QueryTile {
   FD_DEVICE void LoadQueries() {
     const auto query = [&](int own) { return job_.QueryOf<T>(work_, Min(RowOf(own), work_.rows - 1)); };
     LoadQueryFragments<kSize>(query(0), query(1), job_.has_aligned_queries, queries_);
-    if constexpr (Chunk::kHasHeadScales) {
-      const HeadScales& scales = job_.key_side.scales;
+    if constexpr (Chunk::kHasHeadScales) FoldKeyScales();
+  }
+
+  // The lane's channel for entry `i` of a row of the queries, in the order that they have after
+  // FoldKeyScales.
+  static FD_DEVICE int FoldedChannelOf(int i) { return ChannelOf(i / 4 * 2 + i % 2) + i / 2 % 2; }
+  FD_DEVICE uint32_t& PairOf(int own, int i) { return queries_[i / 4][i / 2 % 2 * 2 + own]; }
+
+  // Multiplies the queries by the keys' scales, and brings each row into float16's range. One scale for the
+  // whole head costs no rounding.
+  FD_DEVICE void FoldKeyScales() {
+    const HeadScales& scales = job_.key_side.scales;
+    const float first = fabsf(scales.At<T>(work_.head, 0)), head_scale = first > 0x1p-100f ? first : 1;
+    const float inverse = __frcp_rn(head_scale);
+    float ratios[kSize / 4];
+    if (scales.channel_step == 0) {
       FD_UNROLL
-      for (int column = 0; column < kSize / 8; ++column) {
-        const uint32_t pair = PackPair<T>(scales.At<T>(work_.head, ChannelOf(column)),
-                                          scales.At<T>(work_.head, ChannelOf(column) + 1));
-        FD_UNROLL
-        for (int own = 0; own < 2; ++own) {
-          uint32_t& both = queries_[column / 2][column % 2 * 2 + own];
-          both = MultiplyPairs<T>(both, pair);
-        }
+      for (float& ratio : ratios) ratio = scales.At<T>(work_.head, 0) * inverse;
+    } else {
+      const T* const own = scales.Of<T>(work_.head) + FoldedChannelOf(0);
+      FD_UNROLL
+      for (int i = 0; i < kSize / 4; ++i)
+        ratios[i] = ToFloat(own[FoldedChannelOf(i) - FoldedChannelOf(0)]) * inverse;
+    }
+    FD_UNROLL
+    for (int own = 0; own < 2; ++own) {
+      float numbers[kSize / 4], largest = 0x1p-100f;
+      FD_UNROLL
+      for (int i = 0; i < kSize / 4; ++i) {
+        const uint16_t bits = PairOf(own, i / 4 * 4 + i % 2 * 2) >> i / 2 % 2 * 16;
+        numbers[i] = ToFloat(T{bits}) * ratios[i];
+        largest = fmaxf(largest, fabsf(numbers[i]));
       }
+      const float unit = BitCast<float>(BitCast<uint32_t>(LargestOfQuad(largest)) & 0x7f800000) * 0x1p-13f;
+      const float factor = __frcp_rn(unit);
+      FD_UNROLL
+      for (int i = 0; i < kSize / 4; i += 2)
+        PairOf(own, i) = PackPair<Half>(numbers[i] * factor, numbers[i + 1] * factor);
+      scales_[own] = job_.scale * head_scale * (unit * Chunk::UnitOf(0));
     }
   }
 
-  // The keys' zero points raise all of a row's scores by this much, which matters only beside a sink.
-  FD_DEVICE float ZeroPointShift(int own) const {
-    const T* const query = job_.QueryOf<T>(work_, Min(RowOf(own), work_.rows - 1));
-    const Dequantization& side = job_.key_side;
+  // The codes of zero raise all of a row's scores by this much, which matters only beside a sink.
+  FD_DEVICE float ShiftOfScores(int own) {
     float shift = 0;
-#pragma unroll 4
-    for (int channel = threadIdx.x % 4; channel < kSize; channel += 4) {
-      shift += RoundedTo<T>(ToFloat(query[channel]) * side.scales.At<T>(work_.head, channel)) *
-               side.zero_points.At<T>(work_.head, channel);
+    FD_UNROLL
+    for (int i = 0; i < kSize / 4; ++i) {
+      const uint16_t bits = PairOf(own, i) >> i % 2 * 16;
+      shift += ToFloat(Half{bits}) * ZeroOf(job_.key_side, work_.head, FoldedChannelOf(i));
     }
-    return SumOfQuad(shift) * job_.scale;
+    return SumOfQuad(shift) * (scales_[own] / Chunk::UnitOf(0));
   }
 
   // Unless every row sees all the tokens, `bits_of(row)` has a bit for each that the row sees.
@@ -130,9 +168,13 @@ class QueryTile {
       FD_UNROLL
       for (int i = 0; i < 8; ++i) {
         const int half = i % 2, step = i / 2;
-        MmaAccumulate<T>(scores[2 * slice + half], queries_[4 * group + step], keys[half][2 * step],
-                         keys[half][2 * step + 1]);
+        MmaAccumulate<Operand>(scores[2 * slice + half], queries_[4 * group + step], keys[half][2 * step],
+                               keys[half][2 * step + 1]);
       }
+    }
+    if constexpr (Chunk::kHasHeadScales) {
+      FD_UNROLL
+      for (int i = 0; i < 8 * kSlices; ++i) scores[i / 4][i % 4] *= Chunk::UnitOf(i / 4) / Chunk::UnitOf(0);
     }
     if (!are_all_seen) {
       FD_UNROLL
@@ -149,13 +191,20 @@ class QueryTile {
     for (int part = 0; part < kSlices * kGroups; ++part) {
       const int slice = part / kGroups, group = part % kGroups;
       const float (&early)[4] = scores[2 * slice], (&late)[4] = scores[2 * slice + 1];
-      const uint32_t weights[4] = {PackPair<T>(early[0], early[1]), PackPair<T>(early[2], early[3]),
-                                   PackPair<T>(late[0], late[1]), PackPair<T>(late[2], late[3])};
+      uint32_t weights[4];
+      FD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int row = i % 2 * 2, second = i / 2;
+        const float (&half)[4] = second ? late : early;
+        weights[i] = Chunk::kHasHeadScales ? PackPair<Operand>(early[row + second], late[row + second])
+                                           : PackPair<Operand>(half[row], half[row + 1]);
+      }
+      if (group == 0) MmaAccumulate<Operand>(sums_, weights, kPairOfOnes<Operand>, kPairOfOnes<Operand>);
       Fragments values;
       Kind::template Read<true>(chunk_with(slice), group, values, slice % kSlicesInChunk);
       FD_UNROLL
       for (int column = 0; column < 8; ++column) {
-        MmaAccumulate<T>(outputs_[8 * group + column], weights, values[0][column], values[1][column]);
+        MmaAccumulate<Operand>(outputs_[8 * group + column], weights, values[0][column], values[1][column]);
       }
     }
   }
@@ -169,14 +218,14 @@ class QueryTile {
       float best = -INFINITY;
       FD_UNROLL
       for (int i = 0; i < 2 * kColumns; ++i) best = fmaxf(best, scores[i / 2][2 * own + i % 2]);
-      largest[own] = fmaxf(largest_[own], __fmul_rn(LargestOfQuad(best), job_.scale));
+      largest[own] = fmaxf(largest_[own], __fmul_rn(LargestOfQuad(best), scales_[own]));
     }
     if (__any_sync(kAllLanes, largest[0] != largest_[0] || largest[1] != largest_[1])) {
       FD_UNROLL
       for (int own = 0; own < 2; ++own) {
         const float decay = PowerOfTwo(largest_[own] - largest[own]);
         largest_[own] = largest[own];
-        sums_[own] *= decay;
+        sums_[2 * own] *= decay;
         FD_UNROLL
         for (int i = 0; i < kSize / 4; ++i) outputs_[i / 2][2 * own + i % 2] *= decay;
       }
@@ -186,8 +235,7 @@ class QueryTile {
       // The product must round as the maximum did above. With a fused multiply-add, a huge score would
       // overflow.
       float& score = scores[i / 4][i % 4];
-      score = PowerOfTwo(__fmul_rn(score, job_.scale) - largest[i / 2 % 2]);
-      sums_[i / 2 % 2] += score;
+      score = PowerOfTwo(__fmul_rn(score, scales_[i / 2 % 2]) - largest[i / 2 % 2]);
     }
   }
 
@@ -195,8 +243,12 @@ class QueryTile {
   const AttentionJob& job_;
   const HeadWork& work_;
   const int first_row_;
-  uint32_t queries_[kSize / 16][4];
-  float outputs_[kSize / 8][4] = {}, largest_[2] = {kNoScore, kNoScore}, sums_[2] = {};
+  uint32_t queries_[kSize / 16][4] = {};
+  float outputs_[kSize / 8][4] = {}, largest_[2] = {kNoScore, kNoScore};
+  // The tensor cores add up the rounded weights, so that the codes of zero cancel exactly. Row i has entry
+  // 2i.
+  float sums_[4] = {};
+  float scales_[2] = {job_.scale * Chunk::UnitOf(0), job_.scale * Chunk::UnitOf(0)};
 };
 
 }  // namespace fd

@@ -96,15 +96,13 @@ struct Append : AppendJob {
                                            : is_query ? query_norm
                                                       : key_norm};
     if (finished.weights) finished.Normalize(epsilon);
-    if (is_query || format == CacheFormat::kPlain) {
-      T* const to = is_query ? &queries.As<T>()[token][column]
-                             : static_cast<T*>(pools[is_value].data) + Max(row, 0) * head_size;
-      finished.ForEachPair([&](auto& pair) {
-        if (row >= 0) pair.StoreIn(to);
-      });
-    } else if (row >= 0) {
-      Quantize(finished, is_value, kv_head, row);
+    if (row < 0) return;
+    if constexpr (kWidth == kQuantizedPiece) {
+      if (!is_query) return Quantize(finished, is_value, kv_head, row);
     }
+    T* const to =
+        is_query ? &queries.As<T>()[token][column] : static_cast<T*>(pools[is_value].data) + row * head_size;
+    finished.ForEachPair([&](auto& pair) { pair.StoreIn(to); });
   }
 
   FD_HD Angles AnglesAt(int slot, int64_t position) const {
@@ -122,35 +120,19 @@ struct Append : AppendJob {
     const bool is_blockwise = format == CacheFormat::kBlockwiseFp8;
     const float token_scale = is_blockwise ? ChooseScale(finished, pool, row) : 0;
     finished.ForEachPair([&](auto& pair) {
-      float scaled[2 * kWidth];
       FD_UNROLL
       for (int i = 0; i < pair.kSize; ++i) {
-        const float scale = is_blockwise ? token_scale : pool.quant_scales.At<T>(head, pair.ChannelOf(i));
-        scaled[i] = RoundedTo<T>(ToFloat(pair[i]) * scale);
-      }
-      if (format != CacheFormat::kInt4) {
-        FD_UNROLL
-        for (int i = 0; i < pair.kSize; ++i) {
-          codes[CodeIndex<8>(is_value, row, pair.ChannelOf(i))] =
-              format == CacheFormat::kInt8 ? static_cast<uint8_t>(RoundInto(scaled[i], -127, 127) + 128)
-                                           : Fp8CodeOf(RoundInto(scaled[i], -kLargestFp8, kLargestFp8));
+        const int channel = pair.ChannelOf(i);
+        const float scale = is_blockwise ? token_scale : pool.quant_scales.At<T>(head, channel);
+        const float scaled = RoundedTo<T>(ToFloat(pair[i]) * scale);
+        if (format == CacheFormat::kInt4) {
+          const float shifted = RoundedTo<T>(scaled + pool.dequantization.zero_points.At<T>(head, channel));
+          StoreNibble(codes, CodeIndex<4>(is_value, row, channel), RoundInto(shifted, -8, 7) + 8);
+        } else {
+          codes[CodeIndex<8>(is_value, row, channel)] =
+              format == CacheFormat::kInt8 ? static_cast<uint8_t>(RoundInto(scaled, -127, 127) + 128)
+                                           : Fp8CodeOf(RoundInto(scaled, -kLargestFp8, kLargestFp8));
         }
-        return;
-      }
-      uint32_t nibbles[2 * kWidth];
-      FD_UNROLL
-      for (int i = 0; i < pair.kSize; ++i) {
-        const float zero_point = pool.dequantization.zero_points.At<T>(head, pair.ChannelOf(i));
-        nibbles[i] = RoundInto(RoundedTo<T>(scaled[i] + zero_point), -8, 7) + 8;
-      }
-      const auto index_of = [&](int i) { return CodeIndex<4>(is_value, row, pair.ChannelOf(i)); };
-      if (kWidth == kWidePiece && is_value) {
-        // A value's byte holds channels that are 8 apart, which are in the two pieces.
-        FD_UNROLL
-        for (int i = 0; i < kWidth; ++i) codes[index_of(i) >> 1] = nibbles[i] | nibbles[kWidth + i] << 4;
-      } else {
-        FD_UNROLL
-        for (int i = 0; i < pair.kSize; ++i) StoreNibble(codes, index_of(i), nibbles[i]);
       }
     });
   }
@@ -178,15 +160,19 @@ struct Append : AppendJob {
 void AppendTokens(const Device& device, const AppendJob& job) {
   const int all_heads = job.qkv.width / job.head_size;
   const Append append{job, Divisor(all_heads), all_heads - 2 * job.batch.kv_heads};
-  const bool has_wide_pools = job.format != CacheFormat::kPlain ||
-                              (StartsAligned(job.pools[0].data) && StartsAligned(job.pools[1].data));
+  const auto run = [&](auto zero, auto width) {
+    constexpr int kLanes =
+        width() == kQuantizedPiece ? kTileChannels / (2 * kQuantizedPiece) : kLanesPerRotatedHead;
+    ForEachInTeams<kLanes>(device, job.qkv.count * all_heads, 16 * job.head_size,
+                           Typed<Append, decltype(zero), width()>{append});
+  };
+  if (job.format != CacheFormat::kPlain)
+    return DispatchFloat(job.qkv.dtype,
+                         [&](auto zero) { run(zero, std::integral_constant<int, kQuantizedPiece>{}); });
+  const bool has_wide_pools = StartsAligned(job.pools[0].data) && StartsAligned(job.pools[1].data);
   const bool has_wide_tables = StartsAligned(job.rotary.data) && job.rotary.width % kWidePiece == 0;
-  const bool are_wide = job.head_size % (2 * kWidePiece) == 0 && HaveWidePieces(job.qkv, job.queries) &&
-                        has_wide_pools && has_wide_tables;
-  DispatchPieces(job.qkv.dtype, are_wide, [&](auto zero, auto width) {
-    ForEachInTeams<kLanesPerRotatedHead>(device, job.qkv.count * all_heads, 16 * job.head_size,
-                                         Typed<Append, decltype(zero), width()>{append});
-  });
+  const bool has_wide_heads = job.head_size % (2 * kWidePiece) == 0 && HaveWidePieces(job.qkv, job.queries);
+  DispatchPieces(job.qkv.dtype, has_wide_pools && has_wide_tables && has_wide_heads, run);
 }
 
 }  // namespace fd

@@ -7,6 +7,10 @@
 
 namespace fd {
 
+// Codes are scattered one by one, so many threads share a quantised head, in pieces of this many channels.
+// The rotated pairs must be a multiple of it.
+constexpr int kQuantizedPiece = 2;
+
 // Each slot's table of cosines, and `length` rows later its sines.
 struct RotaryTables {
   const float* data = nullptr;

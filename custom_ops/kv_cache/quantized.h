@@ -48,11 +48,15 @@ FD_HD float RoundedTo(float value) {
 // A number of the model's dtype for each KV head, or for each of its channels.
 struct HeadScales {
   const void* data = nullptr;
-  bool is_per_channel = false;
+  int head_step = 0, channel_step = 0;
 
   template <typename T>
-  FD_HD float At(int64_t head, int channel) const {
-    return ToFloat(static_cast<const T*>(data)[is_per_channel ? head * kTileChannels + channel : head]);
+  FD_HD const T* Of(int head) const {
+    return static_cast<const T*>(data) + head * head_step;
+  }
+  template <typename T>
+  FD_HD float At(int head, int channel) const {
+    return ToFloat(Of<T>(head)[channel * channel_step]);
   }
 };
 

@@ -58,10 +58,6 @@ FD_DEVICE uint32_t FmaPairs(uint32_t a, uint32_t b, uint32_t c) {
 constexpr uint32_t kSignBits = 0x80008000;
 template <typename T>
 constexpr uint32_t kPairOfOnes = std::is_same_v<T, Half> ? 0x3c003c00 : 0x3f803f80;
-// Twice 1024 in float16, or 128 in bfloat16, where the last bit is worth 1. So putting a small integer in its
-// low bits and subtracting it again converts the integer exactly.
-template <typename T>
-constexpr uint32_t kIntegerBias = std::is_same_v<T, Half> ? 0x64006400 : 0x43004300;
 
 template <typename T>
 FD_DEVICE uint32_t MultiplyPairs(uint32_t a, uint32_t b) {

@@ -9,6 +9,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from fastdeploy_ops._drop_in.upstream import PLAN_OP
 from fastdeploy_ops._forms import Form, names_of
 from fastdeploy_ops._library import library
 
@@ -64,6 +65,15 @@ def outcome_of(form: Form, values: Sequence[Any], returned: Any) -> Outcome:
     elif form["name"] == "build_sampling_params":
         rows = outcome["cu_seqlens_q_output"].ravel()[len(outcome["seq_lens_this_time"])]
         keep(rows, "top_p_padding", "top_k_padding", "topp_seed")
+    elif form["name"] == PLAN_OP:
+        keep(6, "max_len_tensor_cpu")
+        keep(0, "decoder_chunk_size_device")
+        for name, count in (("decoder", "cpu"), ("encoder", "x_cpu"), ("kv", "x_cpu")):
+            keep(
+                outcome[f"{name}_num_blocks_{count}"].item(),
+                f"{name}_batch_ids",
+                f"{name}_tile_ids_per_batch",
+            )
     return outcome
 
 

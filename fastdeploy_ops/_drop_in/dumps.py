@@ -11,7 +11,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fastdeploy_ops._drop_in.comparison import Outcome, arrays_of, differences, run_on_copies
+from fastdeploy_ops._drop_in.attention_comparison import differences_in_call
+from fastdeploy_ops._drop_in.comparison import Outcome, arrays_of, run_on_copies
 from fastdeploy_ops._forms import Form, names_of
 from fastdeploy_ops._library import declarations
 
@@ -57,4 +58,5 @@ def replay(path: Path) -> dict[str, str]:
     theirs = {
         name.removeprefix("theirs/"): array for name, array in arrays.items() if name.startswith("theirs/")
     }
-    return differences(theirs, run_on_copies(form, list(map(value_of, names_of(form)))))
+    values = list(map(value_of, names_of(form)))
+    return differences_in_call(form, values, theirs, run_on_copies(form, values))

@@ -9,12 +9,13 @@ from typing import Any
 from fastdeploy_ops._build.stamp import check_architectures
 from fastdeploy_ops._drop_in import report, settings
 from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.attention_swap import swapped_attention
 from fastdeploy_ops._drop_in.installed import is_ours
 from fastdeploy_ops._drop_in.plan import Plan, by_reason
 from fastdeploy_ops._drop_in.samplers import take_over
 from fastdeploy_ops._drop_in.shadow import shadowed
 from fastdeploy_ops._drop_in.swap import swapped
-from fastdeploy_ops._drop_in.upstream import OPS_MODULE, SAMPLERS_MODULE
+from fastdeploy_ops._drop_in.upstream import ATTENTION_OPS, OPS_MODULE, SAMPLERS_MODULE
 from fastdeploy_ops._library import library, library_path
 
 GROUP = "fastdeploy.model_register_plugins"
@@ -37,7 +38,13 @@ def register() -> None:
             report.schedule_reports(chosen.report_seconds)
         report.tallies |= {op: report.Tally(left_alone=reason) for op, reason in plan.left().items()}
         report.tallies |= {op: report.Tally() for op in fresh}
-        ours = {op: swapped(meaning, report.tallies[op], chosen.is_strict) for op, meaning in fresh.items()}
+        after_trial = functools.partial(swapped_attention, installed=plan.installed)
+        ours = {
+            op: (after_trial if op in ATTENTION_OPS else swapped)(
+                meaning, report.tallies[op], chosen.is_strict
+            )
+            for op, meaning in fresh.items()
+        }
     _rebind(plan.installed.ops, ours)
     # A warning, so that it shows under any logging setup.
     report.log.warning(

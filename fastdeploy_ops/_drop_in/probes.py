@@ -30,6 +30,9 @@ class Inputs:
     def f32(self, *rows: Any) -> Tensor:
         return self.of("float32", *rows)
 
+    def zeros(self, size: int, on_host: bool = False) -> Tensor:
+        return paddle.to_tensor(np.zeros(size, np.int32), place=paddle.CPUPlace() if on_host else self._place)
+
     def flags(self, *rows: bool) -> Tensor:
         return self.of("bool", *rows)
 
@@ -124,6 +127,22 @@ def _number_positions(op: Op, x: Inputs) -> tuple[Any, ...]:
     return _flat(positions)
 
 
+def _plan_tiles(op: Op, x: Inputs, *step_tokens: int) -> tuple[Any, ...]:
+    """FastDeploy clears 1,024 entries a slot. Some builds keep the longest context in a later entry."""
+    decoder, encoder, kv = ((x.zeros(4096), x.zeros(4096), x.zeros(1, on_host=True)) for _ in range(3))
+    maxima, lengths = x.zeros(9, on_host=True), (x.i32(20, 0), x.i32(60, 9), x.i32(20, 1))
+    op(*lengths, *decoder, x.zeros(1), x.zeros(1), maxima, *encoder, *kv, 64, 16, 4, 64, *step_tokens)
+    lists = (
+        _flat(slots)[:count] + _flat(tiles)[:count]
+        for slots, tiles, own in (decoder, encoder, kv)
+        for count in _flat(own)
+    )
+    return *lists, _flat(maxima)[:6], 80 in _flat(maxima)[6:]
+
+
+_PLAN = (1, 0), (0, 0, 0, 1), (0, 0, 0, 1), (20, 20, 60, 80, 9, 80), False
+
+
 @dataclass(frozen=True)
 class Probe:
     run: Callable[[Op, Inputs], tuple[Any, ...]]
@@ -134,6 +153,10 @@ class Probe:
 PROBES = {
     ("eagle_get_hidden_states", 9): Probe(_select_accepted, {((1, 2), None): "", ((1, 2), 2): "padded"}),
     ("eagle_get_self_hidden_states", 4): Probe(_select_last, {((2,), None): "", ((2,), 1): "padded"}),
+    ("get_block_shape_and_split_kv_block", 19): Probe(_plan_tiles, {_PLAN: ""}),
+    ("get_block_shape_and_split_kv_block", 20): Probe(
+        lambda op, x: _plan_tiles(op, x, 1), {_PLAN: "step_tokens"}
+    ),
     ("get_padding_offset", 5): Probe(_pack_surplus, {(5, 2, 0, -1, 0, 1, 0, 1): "sync_free"}),
     ("get_position_ids_and_mask_encoder_batch", 4): Probe(
         _number_positions, {(0, 1, 8, 9): "no_mask", (8, 9, -1, -1): "after_cache"}

@@ -5,11 +5,12 @@ from typing import Any
 
 from fastdeploy_ops._dispatch import op
 from fastdeploy_ops._drop_in import dumps, shadow_draws
+from fastdeploy_ops._drop_in.attention_calls import narrowed
+from fastdeploy_ops._drop_in.attention_comparison import differences_in_call
 from fastdeploy_ops._drop_in.comparison import (
     Mismatch,
     Outcome,
     copied,
-    differences,
     outcome_of,
     run_on_copies,
 )
@@ -48,7 +49,7 @@ def compare(name: str, settings: Settings, values: Sequence[Any], check: Callabl
 def _mismatch(call: Call) -> Mismatch | None:
     if call.form["name"] == "rejection_top_p_sampling":
         return shadow_draws.rejection_mismatch(call.ours, call.ours[call.form["results"][0]["name"]])
-    if not (found := differences(call.theirs, call.ours)):
+    if not (found := differences_in_call(call.form, call.values, call.theirs, call.ours)):
         return None
     detail = "; ".join(f"'{name}' {text}" for name, text in found.items())
     return Mismatch(", ".join(found), detail, documented_difference(call))
@@ -81,7 +82,7 @@ def shadowed(meaning: Meaning, settings: Settings) -> Callable[..., Any]:
             return theirs(*arguments, **keywords)
         try:
             values = in_order(form, arguments, keywords)
-            before = copied(values)
+            before = copied(narrowed(form, values))
         except Exception as error:  # Nothing of ours may disturb the server.
             findings.count(name, _raised("ours", error))
             return theirs(*arguments, **keywords)
@@ -90,7 +91,7 @@ def shadowed(meaning: Meaning, settings: Settings) -> Callable[..., Any]:
         outcome: Outcome = {}
         who = "reading their outcome"
         try:
-            outcome = outcome_of(form, values, served)
+            outcome = outcome_of(form, narrowed(form, values), served)
             who = "ours"
             ours = run_on_copies(form, before)
             who = "the comparison"

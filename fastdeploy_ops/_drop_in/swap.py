@@ -9,6 +9,7 @@ from fastdeploy_ops._dispatch import entry_points, op
 from fastdeploy_ops._drop_in.installed import standing_in_for
 from fastdeploy_ops._drop_in.meaning import Meaning
 from fastdeploy_ops._drop_in.report import Tally
+from fastdeploy_ops._drop_in.upstream import PLAN_OP
 from fastdeploy_ops._forms import in_order
 from fastdeploy_ops._library import library
 
@@ -45,6 +46,10 @@ def swapped(meaning: Meaning, tally: Tally, is_strict: bool) -> Callable[..., An
         tally.form = form["entry"]
         if paddle.in_dynamic_mode():
             ours = getattr(library(), form["entry"])
+        elif meaning.op == PLAN_OP:
+            # FastDeploy keeps it out of CUDA graphs by its registered name, which ours lacks.
+            tally.delegate("static graph")
+            return meaning.theirs(*arguments, **keywords)
         try:
             result = getattr(entry_points(), form["entry"])(*in_order(form, arguments, keywords))
         except _REFUSALS as error:

@@ -10,6 +10,9 @@ OUTPUTS_MODULE = "fastdeploy.worker.output"
 OPS = sorted({"speculate_update_v3", *(op for forms in RELEASES.values() for op in forms)})
 SAMPLERS = ("Sampler", "SpeculativeSampler")
 
+ATTENTION_OPS = frozenset({"append_attention", "append_attention_with_output"})
+PLAN_OP = "get_block_shape_and_split_kv_block"
+
 # Their keys and messages changed under the same signatures, and no probe can show that without sending.
 QUEUE_OPS = frozenset(
     f"{prefix}{verb}_output{suffix}"

@@ -36,6 +36,8 @@ UNCONFIRMED = (Signature(is_confirmed=False),)
 
 # By the form's entry point. Our own names are always accepted, and any other form is UNCONFIRMED.
 SIGNATURES = {
+    "append_attention": _AS_OURS,
+    "append_attention_with_output": _AS_OURS,
     "build_sampling_params": (Signature((("cu_seqlens_q_output", "cur_seq_lens_q_output"),)),),
     "draft_model_preprocess__from_target": _AS_OURS,
     "draft_model_preprocess__recompute": _AS_OURS,

@@ -1,12 +1,15 @@
 """FastDeploy 2.3, as of November 2025."""
 
 FORMS = {
+    "append_attention": "",
+    "append_attention_with_output": "",
     "draft_model_postprocess": "",
     "draft_model_preprocess": "",
     "draft_model_set_value_by_flags": "",
     "draft_model_update": "",
     "eagle_get_hidden_states": "",
     "eagle_get_self_hidden_states": "",
+    "get_block_shape_and_split_kv_block": "step_tokens",
     "get_output": "",
     "get_output_dynamic": "",
     "get_padding_offset": "no_cum_offsets",

@@ -1,11 +1,14 @@
 """FastDeploy 2.5, as of its release branch in February 2026."""
 
 FORMS = {
+    "append_attention": "sink_size",
+    "append_attention_with_output": "sink_size",
     "draft_model_postprocess": "",
     "draft_model_preprocess": "recompute",
     "draft_model_update": "first_rows",
     "eagle_get_hidden_states": "",
     "eagle_get_self_hidden_states": "",
+    "get_block_shape_and_split_kv_block": "",
     "get_padding_offset": "sync_free",
     "get_token_penalty_multi_scores": "bad_tokens_len",
     "hybrid_mtp_ngram": "",

@@ -1,6 +1,8 @@
 """FastDeploy 2.6, as of its release branch in June 2026."""
 
 FORMS = {
+    "append_attention": "sink_size",
+    "append_attention_with_output": "sink_size",
     "build_sampling_params": "",
     "build_sampling_params_logprob": "",
     "draft_model_postprocess": "",
@@ -8,6 +10,7 @@ FORMS = {
     "draft_model_update": "never_stops",
     "eagle_gather_hidden_states": "",
     "eagle_get_hidden_states": "padded",
+    "get_block_shape_and_split_kv_block": "",
     "get_padding_offset": "sync_free",
     "get_token_penalty_multi_scores": "token_ids_all",
     "hybrid_mtp_ngram": "later_budget",

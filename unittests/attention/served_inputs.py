@@ -6,6 +6,7 @@ from fastdeploy_ops._library import declarations
 from unittests.support import paged, served
 from unittests.support.places import BFLOAT16, i32, offsets
 
+ON_HOST = "decoder_num_blocks_cpu", "encoder_num_blocks_x_cpu", "kv_num_blocks_x_cpu", "max_len_tensor_cpu"
 _ATTRIBUTES = {
     "rms_norm_eps": 1e-6,
     "compute_type": "bf16",
@@ -128,3 +129,27 @@ def rotary_options(arguments, style):
 
 def norm_weights(rng, size):
     return {name: rng.uniform(0.5, 2, size).astype(np.float32) for name in ("q_norm_weight", "k_norm_weight")}
+
+
+def tile_lists(rng, enc, dec, this, room=100, group=4):
+    """The arguments of the plan op, with stale contents."""
+
+    def stale(size):
+        return i32(rng.integers(1, 99, size))
+
+    arguments = {
+        "seq_lens_encoder": i32(enc),
+        "seq_lens_decoder": i32(dec),
+        "seq_lens_this_time": i32(this),
+    }
+    for name in ("decoder", "encoder", "kv"):
+        arguments |= {f"{name}_batch_ids": stale(room), f"{name}_tile_ids_per_batch": stale(room)}
+    arguments |= {name: stale(9 if name.startswith("max") else 1) for name in ON_HOST}
+    arguments |= {"decoder_num_blocks_device": stale(1), "decoder_chunk_size_device": stale(1)}
+    sizes = {
+        "encoder_block_shape_q": 64,
+        "decoder_block_shape_q": 16,
+        "group_size": group,
+        "block_size": 64,
+    }
+    return arguments | sizes | {"decoder_step_token_num": 1}

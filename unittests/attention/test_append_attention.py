@@ -44,11 +44,14 @@ class AppendCase(OpCase):
 
     def assert_outcome(self, arguments, *others, **keywords):
         self.is_normalised = arguments["k_norm_weight"] is not None
+        # A GPU rounds restored keys, or queries times a scale for each channel, to 16 bits.
+        kind, is_half = arguments["cache_quant_type"], arguments["qkv"].dtype == np.float16
+        self.slack = 4 if self.on_gpu and (kind == "block_wise_fp8" or (is_half and kind != "none")) else 1
         return super().assert_outcome(arguments, *others, **keywords)
 
     def assert_output(self, name, got, expected):
         if name == "fmha_out":
-            paged.assert_attention_close(got, expected)
+            paged.assert_attention_close(got, expected, self.slack)
         elif self.is_normalised and name in ("key_cache", "cache_k_quant_scales") and got.dtype != np.float32:
             # The order of a norm's sum moves a few numbers across a rounding boundary.
             self.assertLessEqual(
@@ -254,7 +257,7 @@ class TestAppendAttention(AppendCase, PlaceCase):
             expected = self.reference(**arguments)
             arguments["qkv"][own] = value
             out = to_numpy(self.op(**tensors | {"qkv": self.tensor(arguments["qkv"])}))
-            paged.assert_attention_close(np.delete(out, own, 0), np.delete(expected, own, 0))
+            paged.assert_attention_close(np.delete(out, own, 0), np.delete(expected, own, 0), 4)
             self.assertTrue(np.isnan(out[own]).all())
 
     @gpu_only
@@ -343,6 +346,7 @@ class TestAppendAttention(AppendCase, PlaceCase):
             (plain | {"cache_quant_type": "cache_int8"}, "key_cache", plain["key_cache"], "dtype uint8"),
             (int4 | {"cache_quant_type": "none"}, "key_cache", int4["key_cache"], "the dtype of 'qkv'"),
             (int4 | {"cache_quant_type": "cache_fp8"}, "key_cache", int4["key_cache"], "head size of 128"),
+            (int4, "rotary_embs", table[..., :5], "an even number of columns"),
             (int4, "cache_v_zp", None, "a tensor, for the cache type 'cache_int4_zp'"),
             (int4 | {"cache_v_zp": five}, "cache_k_zp", five, r"H = 2 or H \* D"),
             (blockwise | {"cache_v_quant_scales": five}, "cache_k_quant_scales", five, r"N \* H \* S"),

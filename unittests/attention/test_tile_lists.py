@@ -1,10 +1,9 @@
 import numpy as np
 
 import fastdeploy_ops as ops
+from unittests.attention.served_inputs import ON_HOST, tile_lists
 from unittests.support.op_case import OpCase
 from unittests.support.places import PlaceCase, gpu_only, i32, on_host, to_numpy
-
-ON_HOST = "decoder_num_blocks_cpu", "encoder_num_blocks_x_cpu", "kv_num_blocks_x_cpu", "max_len_tensor_cpu"
 
 
 class TestTileLists(OpCase, PlaceCase):
@@ -39,39 +38,18 @@ class TestTileLists(OpCase, PlaceCase):
             for count in counts:
                 plan[f"{name}_num_blocks_{count}"][:] = len(tiles)
 
-    def plan(self, enc, dec, this, room=100, group=4):
-        def stale(size):
-            return i32(self.rng.integers(1, 99, size))
-
-        arguments = {
-            "seq_lens_encoder": i32(enc),
-            "seq_lens_decoder": i32(dec),
-            "seq_lens_this_time": i32(this),
-        }
-        for name in ("decoder", "encoder", "kv"):
-            arguments |= {f"{name}_batch_ids": stale(room), f"{name}_tile_ids_per_batch": stale(room)}
-        arguments |= {name: stale(9 if name.startswith("max") else 1) for name in ON_HOST}
-        arguments |= {"decoder_num_blocks_device": stale(1), "decoder_chunk_size_device": stale(1)}
-        sizes = {
-            "encoder_block_shape_q": 64,
-            "decoder_block_shape_q": 16,
-            "group_size": group,
-            "block_size": 64,
-        }
-        return arguments | sizes | {"decoder_step_token_num": 1}
-
     def example(self, batch):
         pick = self.rng.choice
         enc = pick([0, 0, 1, 20, 300], batch + 1) * pick(2)
         dec = pick([0, 5, 64, 1000], batch + 1) * (pick(4) > 0)
         this = np.where(enc > 0, enc, pick([0, 1, 6], batch + 1))[:batch]
-        return self.plan(enc, dec, this, room=40 * batch + 3, group=int(pick([1, 4, 7])))
+        return tile_lists(self.rng, enc, dec, this, room=40 * batch + 3, group=int(pick([1, 4, 7])))
 
     def as_served(self, arguments):
         return arguments | {name: on_host(arguments[name], np.int32) for name in ON_HOST}
 
     def test_known_plan(self):
-        plan = self.check(self.as_served(self.plan([20, 0], [60, 9], [20, 1], room=3)))
+        plan = self.check(self.as_served(tile_lists(self.rng, [20, 0], [60, 9], [20, 1], room=3)))
         self.assertEqual(plan["max_len_tensor_cpu"][:6].tolist(), [20, 20, 60, 80, 9, 80])
         for name, slots, tiles in (
             ("decoder", [1, 0, 0], [0] * 3),
@@ -86,21 +64,23 @@ class TestTileLists(OpCase, PlaceCase):
     def test_lists_of_many_slices(self):
         self.check(
             self.as_served(
-                self.plan([131_072, 0, 70_000], [0, 9, 5], [131_072, 1, 70_000], room=300_000, group=16)
+                tile_lists(
+                    self.rng, [131_072, 0, 70_000], [0, 9, 5], [131_072, 1, 70_000], room=300_000, group=16
+                )
             )
         )
 
     def test_a_short_list_is_named(self):
-        arguments = self.as_served(self.plan([100, 0], [0, 9], [100, 1]))
+        arguments = self.as_served(tile_lists(self.rng, [100, 0], [0, 9], [100, 1]))
         self.assert_refused(arguments, "encoder_batch_ids", i32([0] * 6), "room for 7 tiles")
 
     def test_the_plan_of_mla_is_refused(self):
         self.set_environment(FD_ATTENTION_BACKEND="MLA_ATTN")
-        self.assert_refused(self.plan([0], [9], [1]), "decoder_batch_ids", i32([0]), "query tiles")
+        self.assert_refused(tile_lists(self.rng, [0], [9], [1]), "decoder_batch_ids", i32([0]), "query tiles")
 
     @gpu_only
     def test_a_graph_leaves_the_host_alone(self):
-        arguments = self.taken(self.as_served(self.plan([0, 0], [9, 70], [1, 5])))
+        arguments = self.taken(self.as_served(tile_lists(self.rng, [0, 0], [9, 70], [1, 5])))
         tensors = self.tensors(arguments)
         with self.capture() as graph:
             self.op(**tensors)

@@ -81,12 +81,12 @@ class StandInCase(PlaceCase, ProcessCase):
     def worker(self):
         return importlib.import_module("fastdeploy.worker.worker_process")
 
-    def serve(self, method, requests=9):
+    def serve(self, method, requests=9, **runner_options):
         """In 2.3 our queue ops carry the tokens, on a queue of this test's own."""
         queue, number = Queue.create_unused("/dev/shm" if method == "plain" else ".")
         try:
             with mock.patch.dict(os.environ, INFERENCE_MSG_QUEUE_ID=str(number)):
-                return self.worker().Engine(method, requests).serve()
+                return self.worker().Engine(method, requests, **runner_options).serve()
         finally:
             queue.remove()
 

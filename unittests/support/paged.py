@@ -111,9 +111,9 @@ def rotate(heads, cos, sin, interleaved=False):
     return turned.astype(heads.dtype)
 
 
-def assert_attention_close(got, expected):
+def assert_attention_close(got, expected, slack=1):
     # Two units in the last place, or a small share of a value of 1, since a GPU rounds the weights too.
-    tolerance = {"float32": 3e-5, "float16": 2e-3, "bfloat16": 1.6e-2}[got.dtype.name]
+    tolerance = slack * {"float32": 3e-5, "float16": 2e-3, "bfloat16": 1.6e-2}[got.dtype.name]
     assert got.shape == expected.shape
     np.testing.assert_allclose(
         got.astype(np.float64), expected.astype(np.float64), tolerance, tolerance / 2, equal_nan=False

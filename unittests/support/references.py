@@ -9,7 +9,7 @@ from unittests.support.processes import ROOT
 
 @functools.cache
 def reference_of(entry):
-    for family in ("step", "speculative", "sampling"):
+    for family in ("step", "speculative", "sampling", "attention"):
         for path in sorted((ROOT / "unittests" / family).glob("test_*.py")):
             for name, case in vars(importlib.import_module(f"unittests.{family}.{path.stem}")).items():
                 is_case = name.startswith("Test") and issubclass(case, OpCase)

@@ -11,7 +11,7 @@ from fastdeploy.model_executor.ops.gpu import (
     speculate_set_stop_value_multi_seqs,
     update_inputs_v1,
 )
-from fastdeploy.worker.input_batch import BLOCK, THINK_END
+from fastdeploy.worker.input_batch import THINK_END
 
 if RELEASE == "2.3":
     from fastdeploy.model_executor.ops.gpu import (
@@ -116,7 +116,8 @@ def post_process(tokens, state, sends):
     flag = state["not_need_stop" if RELEASE == "2.3" else "not_need_stop_device"]
     update_inputs_v1(
         stop, flag, *pick(state, "this enc dec step_seq_lens_decoder prompt_lens"), tokens,
-        *pick(state, "input_ids block_tables"), *stop_nums(state), *pick(state, "next_tokens parked"), BLOCK,
+        *pick(state, "input_ids block_tables"), *stop_nums(state),
+        *pick(state, "next_tokens parked block_size"),
     )  # fmt: skip
     assign(state["not_need_stop"], flag.numpy())
     if sends:

@@ -4,8 +4,9 @@ import numpy as np
 
 from fastdeploy import RELEASE, assign, flat, tensor
 from fastdeploy.model_executor import pre_and_post_process as pp
+from fastdeploy.model_executor.layers import attention
 from fastdeploy.model_executor.layers.sample.sampler import Sampler, SpeculativeSampler
-from fastdeploy.model_executor.models import Model
+from fastdeploy.model_executor.models import Llama, Model
 from fastdeploy.model_executor.ops.gpu import (
     get_output,
     recover_decode_task,
@@ -19,6 +20,7 @@ from fastdeploy.spec_decode.mtp import MTPProposer
 from fastdeploy.spec_decode.ngram import NgramProposer
 from fastdeploy.worker.input_batch import (
     BLOCK,
+    CHUNK,
     InputBatch,
     new_tensors,
     sampling_metadata,
@@ -34,13 +36,15 @@ class FDConfig:
 
 
 class GPUModelRunner:
-    def __init__(self, method, slots=6, length=64):
+    def __init__(self, method, slots=6, length=64, weights=None):
+        """With the engine's `weights`, it serves that model in place of the toy."""
+        self.block, self.chunk = (attention.BLOCK, 8 * CHUNK) if weights else (BLOCK, CHUNK)
         self.slots, self.length, self.guesses = slots, length, 0 if method == "plain" else 2
         self.fd_config = FDConfig()
         self.sampler = (SpeculativeSampler if self.guesses else Sampler)(self.fd_config)
-        self.tensors = new_tensors(slots, length, self.guesses)
+        self.tensors = new_tensors(slots, length, self.guesses, self.block, self.chunk)
         self.share_inputs = self.tensors if RELEASE == "2.3" else InputBatch(self.tensors)
-        self.model = Model(slots, length)
+        self.model = Llama(weights, slots, length, self.guesses) if weights else Model(slots, length)
         proposer = {"mtp": MTPProposer, "ngram": NgramProposer}.get(method)
         self.proposer = proposer and proposer(self.share_inputs, slots, length, self.guesses)
 
@@ -49,7 +53,8 @@ class GPUModelRunner:
 
     def give_blocks(self, slot, count):
         write(self.share_inputs, slot, block_tables=-1)
-        write(self.share_inputs, slot, block_tables=list(range(count)))
+        width = self.share_inputs["block_tables"].shape[1]
+        write(self.share_inputs, slot, block_tables=[slot * width + i for i in range(min(count, width))])
 
     def prefill(self, slot, request, start, end):
         state, text = self.share_inputs, request.prompt + request.output
@@ -130,7 +135,7 @@ class GPUModelRunner:
             else [None] * 3
         )
         lengths = pick(state, "stop this enc dec step_seq_lens_decoder block_tables parked")
-        recover_decode_task(*lengths, *saved, BLOCK, self.guesses)
+        recover_decode_task(*lengths, *saved, self.block, self.guesses)
         if self.guesses and not flat(state["seq_lens_this_time"]).any():
             return []
         self._run_model()
@@ -140,7 +145,7 @@ class GPUModelRunner:
         names = """draft_tokens block_tables stop prompt_lens this enc dec step_seq_lens_decoder
             step_draft_tokens step_seq_lens_this_time accept_num accept_tokens parked"""
         flag = state["not_need_stop_device" if RELEASE == "2.6" else "not_need_stop"]
-        speculate_schedule_cache(*pick(state, names), flag, *pp.stop_nums(state), BLOCK, self.guesses)
+        speculate_schedule_cache(*pick(state, names), flag, *pp.stop_nums(state), self.block, self.guesses)
         speculate_get_output(message := tensor(np.zeros(1794, np.int64), on_host=True), 0, True, False)
         counts, runs = flat(message)[2:][: self.slots], flat(message)[258:].reshape(-1, 6)
         return [run[:count].tolist() for run, count in zip(runs, counts, strict=False)]

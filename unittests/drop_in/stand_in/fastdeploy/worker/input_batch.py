@@ -24,11 +24,11 @@ class InputBatch:
         self.__dict__[name] = value
 
 
-def new_tensors(slots, length, guesses):
+def new_tensors(slots, length, guesses, block=BLOCK, chunk=CHUNK):
     column, width = (slots, 1), guesses + 1
     lengths = (slots,) if RELEASE == "2.6" else column
     layout = {
-        "input_ids": (-1, "int64", (slots, CHUNK if RELEASE == "2.6" else length)),
+        "input_ids": (-1, "int64", (slots, chunk if RELEASE == "2.6" else length)),
         "token_ids_all" if RELEASE == "2.6" else "prompt_ids pre_ids": (-1, "int64", (slots, length)),
         "seq_lens_this_time_buffer seq_lens_encoder seq_lens_decoder": (0, "int32", lengths),
         "step_seq_lens_decoder step_seq_lens_this_time mask_rollback": (0, "int32", column),
@@ -47,7 +47,7 @@ def new_tensors(slots, length, guesses):
         "bad_tokens_len": (1, "int64", (slots,)),
         "stop_seqs": (-1, "int64", (slots, 2, 3)),
         "stop_seqs_len": (0, "int32", (slots, 2)),
-        "block_tables": (-1, "int32", (slots, length // BLOCK + 2)),
+        "block_tables": (-1, "int32", (slots, length // block + 2)),
         "max_think_lens max_reply_lens": (-1, "int32", column),
         "inject_token_ids": ([[12], [THINK_END]], "int64", (2, 1)),
         "not_need_stop not_need_stop_device": (False, "bool", (1,)),
@@ -59,7 +59,7 @@ def new_tensors(slots, length, guesses):
         "actual_draft_token_num": (guesses, "int32", (slots,)),
     }
     on_host = {"not_need_stop", "preempted_idx", "" if RELEASE == "2.6" else "infer_seed"}
-    return {
+    return {"block_size": block} | {
         name: tensor(np.full(shape, value), dtype, name in on_host)
         for names, (value, dtype, shape) in layout.items()
         for name in names.split()

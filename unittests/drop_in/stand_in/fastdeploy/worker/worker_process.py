@@ -31,6 +31,10 @@ def _settings(**changes):
     return off | {"max_think_lens": -1, "max_reply_lens": -1, "top_p": input_batch.GREEDY_TOP_P} | changes
 
 
+def greedy_request(prompt, new_tokens):
+    return Request(prompt, _settings(max_dec_len=new_tokens, min_dec_len=0))
+
+
 def draw_requests(count):
     rng, requests = np.random.default_rng(3), []
     for number in range(count):
@@ -55,12 +59,13 @@ def draw_requests(count):
 class Engine:
     """Requests arrive over time, and never fill the slots. Blocks come late at times, which parks a slot."""
 
-    def __init__(self, method, count):
-        self.runner = gpu_model_runner.GPUModelRunner(method)
+    def __init__(self, method, requests, **runner_options):
+        """`requests` is a list, or how many to draw."""
+        self.runner = gpu_model_runner.GPUModelRunner(method, **runner_options)
         self.runner.warm_up(
             Request([5] * 3, _settings(min_dec_len=2, max_dec_len=2 + 2 * self.runner.guesses))
         )
-        self.requests, self.running = draw_requests(count), {}
+        self.requests, self.running = draw_requests(requests) if isinstance(requests, int) else requests, {}
         self.waiting, self.events, self.states = list(self.requests), Counter(), []
 
     def _schedule(self, step):
@@ -76,9 +81,9 @@ class Engine:
         for slot, request in running.items():
             size = len(request.prompt) + len(request.output)
             if request.computed >= 0 or step % 8 == 0:
-                runner.give_blocks(slot, (size + 2 * runner.guesses + 2) // input_batch.BLOCK + 1)
+                runner.give_blocks(slot, (size + 2 * runner.guesses + 2) // runner.block + 1)
             if request.computed >= 0:
-                end = min(request.computed + input_batch.CHUNK, size)
+                end = min(request.computed + runner.chunk, size)
                 runner.prefill(slot, request, request.computed, end)
                 request.computed = end if end < size else -1
                 self.events["chunks"] += end < size

@@ -1,4 +1,4 @@
-"""Two toy models, and the plugin hook that runs once they are imported."""
+"""Two toy models, a real one, and the plugin hook that runs once they are imported."""
 
 import os
 from importlib.metadata import entry_points
@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 import numpy as np
 
 from fastdeploy import RELEASE, flat, tensor
+from fastdeploy.model_executor.models.llama import Llama as Llama
 
 VOCAB, STATES, HIDDEN, END = 40, 53, 8, 2
 LOGITS = np.random.default_rng(7).standard_normal((STATES, VOCAB)).astype(np.float32)

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 
 from fastdeploy import RELEASE, assign, flat, tensor
+from fastdeploy.model_executor.ops.gpu.attention import attention_op
 from fastdeploy_ops._library import declarations
 from fastdeploy_ops._releases import RELEASES, entry_name
 from unittests.support.op_case import as_list
@@ -58,7 +59,8 @@ def from_reference(entry):
         return results[0] if len(results) == 1 else results or None
 
     ours = [param["name"] for param in form["params"]]
-    return with_names(op, _NAMES[entry].split() if entry in _NAMES else ours)
+    own = attention_op(entry) if entry.startswith("append_attention") else op
+    return with_names(own, _NAMES[entry].split() if entry in _NAMES else ours)
 
 
 globals().update({op: from_reference(entry_name(op, label)) for op, label in RELEASES[RELEASE].items()})
