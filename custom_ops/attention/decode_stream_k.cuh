@@ -125,9 +125,9 @@ struct DecodeStreamK : StartsEarly {
       plan.splits[blockIdx.x] = {work.first_token,
                                  work.head,
                                  first_row,
-                                 rows,
-                                 part,
-                                 parts,
+                                 static_cast<int16_t>(rows),
+                                 static_cast<int16_t>(part),
+                                 static_cast<int16_t>(parts),
                                  plan.PartialOf(blockIdx.x - part, true),
                                  plan.PartialOf(blockIdx.x, false),
                                  2 * kTileRows};

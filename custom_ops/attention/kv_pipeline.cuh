@@ -48,15 +48,21 @@ struct SwizzledRows {
   // Other rows become zeros, but for those that share a piece with the first.
   template <int kThreads, bool kIsAligned>
   static FD_DEVICE void Load(char* to, const void* pool, int64_t first_row, KeyRange rows) {
-    LoadPieces<kThreads, kIsAligned>(to, static_cast<const char*>(pool) + first_row * kPitch, [&](int at) {
-      const int left = rows.end * kRowBytes - at;
-      return left <= 0 || at + 16 <= rows.first * kRowBytes ? 0 : kRowPieces > 0 ? 16 : Min(left, 16);
-    });
+    const auto bytes_at = [&](uint32_t own, uint32_t first) {
+      if constexpr (kRowPieces > 0) {
+        const uint32_t loaded = ((1u << rows.end) - 1) & ~0u << rows.first;
+        return loaded >> own / kRowPieces >> first / kRowPieces & 1 ? 16 : 0;
+      } else {
+        const int at = 16 * (own + first);
+        return at + 16 <= rows.first * kRowBytes ? 0 : Min(Max(rows.end * kRowBytes - at, 0), 16);
+      }
+    };
+    LoadPieces<kThreads, kIsAligned>(to, static_cast<const char*>(pool) + first_row * kPitch, bytes_at);
   }
 
   template <int kThreads, bool kIsAligned>
   static FD_DEVICE void LoadAll(char* to, const char* from, bool exists) {
-    LoadPieces<kThreads, kIsAligned>(to, from, [&](int) { return exists ? 16 : 0; });
+    LoadPieces<kThreads, kIsAligned>(to, from, [&](int, int) { return exists ? 16 : 0; });
   }
 
  private:
@@ -64,22 +70,25 @@ struct SwizzledRows {
     return kPitch == kRowBytes ? at : at / kRowBytes * kPitch + at % kRowBytes;
   }
 
-  // `bytes_at(offset)` says how much of the piece there is copied.
+  // `bytes_at(a, b)` says how much of piece a + b is copied. `b` starts a row.
   template <int kThreads, bool kIsAligned, typename BytesAt>
   static FD_DEVICE void LoadPieces(char* to, const char* from, const BytesAt& bytes_at) {
     const int rank = threadIdx.x % kThreads;
     if constexpr (kIsAligned) {
+      const char* own = from + SourceOf(16 * rank);
+      // Else the compiler adds the constants to the rank, and not to the instructions.
+      asm("" : "+l"(own));
       FD_UNROLL
       for (int first = 0; first < kBytes / 16; first += kThreads) {
         if (kBytes / 16 < kThreads && rank >= kBytes / 16) break;
         // The swizzle is linear over XOR, so all but the rank's part is a constant.
         char* const piece = to + (OffsetOf(rank) ^ OffsetOf(first) % 128) + 16 * first;
-        CopyAsync(piece, from + SourceOf(16 * rank) + SourceOf(16 * first), bytes_at(16 * rank + 16 * first));
+        CopyAsync(piece, own + SourceOf(16 * first), bytes_at(rank, first));
       }
     } else {
 #pragma unroll 1
       for (int at = rank; at < kBytes; at += kThreads)
-        to[OffsetOf(at / 16) + at % 16] = at % 16 < bytes_at(at / 16 * 16) ? from[SourceOf(at)] : 0;
+        to[OffsetOf(at / 16) + at % 16] = at % 16 < bytes_at(at / 16, 0) ? from[SourceOf(at)] : 0;
     }
   }
 };
@@ -177,6 +186,7 @@ FD_DEVICE void StreamChunks(const Job& job, const PagedHead& head, KeyRange toke
   const int lane = threadIdx.x % kWarp;
   const int end = Min(tokens.end, token_at(steps.end, 0));
   int own_token = token_at(steps.first + lane / kChunks * steps.stride, lane % kChunks);
+  __builtin_assume(__isGlobal(head.blocks));
   const auto look_up = [&] { return own_token < end ? head.blocks[own_token >> head.shift] : -1; };
   int32_t next_block = look_up(), own_chunk = -1;
 

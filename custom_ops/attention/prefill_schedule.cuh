@@ -63,9 +63,15 @@ struct PrefillSchedule {
     tile.has_sink = part == 0;
     if (part > 0 && threadIdx.x == 0) {
       const int stride = tiles * kPrefillTileRows;
-      splits[item] = {tile.work.first_token,           tile.work.head, tile.first_row,
-                      tile.work.rows - tile.first_row, part,           parts,
-                      tile.partial - part * stride,    tile.partial,   stride};
+      splits[item] = {tile.work.first_token,
+                      tile.work.head,
+                      tile.first_row,
+                      static_cast<int16_t>(tile.work.rows - tile.first_row),
+                      static_cast<int16_t>(part),
+                      static_cast<int16_t>(parts),
+                      tile.partial - part * stride,
+                      tile.partial,
+                      stride};
     }
     return true;
   }

@@ -1,9 +1,9 @@
 // FlashAttention-3 on Hopper, over a paged 16-bit cache.
 //
-// One warp is the producer: it takes tiles from the schedule, and has TMA load their queries, keys and
-// values. Two warpgroups are the consumers, with 64 of a tile's rows each. A consumer computes one step's
-// softmax while the tensor cores multiply the previous step's weights, and the two take turns to start their
-// products.
+// Two warps are producers. One takes tiles from the schedule and has TMA load their queries, and the other
+// their keys and values. Two warpgroups are the consumers, with 64 of a tile's rows each. A consumer computes
+// one step's softmax while the tensor cores multiply the previous step's weights, and the two take turns to
+// start their products.
 #pragma once
 
 #include "attention/prefill_schedule.cuh"
@@ -33,7 +33,7 @@ struct PrefillBuffers {
   PrefillTile tiles[kTiles];  // One without rows ends the work.
   Ring<kTiles> tile_ring;
   Ring<kWgmmaStages> key_ring, value_ring;
-  Barrier edge_loaded;
+  Barrier edge_loaded, nearly_loaded;
 };
 
 struct PrefillMaps {
@@ -41,49 +41,60 @@ struct PrefillMaps {
   int box_shift;  // A copy of keys or values moves 2^box_shift tokens, which lie in one block.
 };
 
+// For the block's first warp. Rows of the buffer past the slot's hold anything, and affect no other row.
 template <int kSize>
-class PrefillProducer {
- public:
-  FD_DEVICE PrefillProducer(const AttentionJob& job, const PrefillMaps& maps, PrefillBuffers<kSize>& buffers)
-      : job_(job), maps_(maps), buffers_(buffers) {}
-
-  FD_DEVICE void Run(const PrefillSchedule& schedule) {
-    uint32_t turn = 0;
-    for (int64_t item = blockIdx.x; item < schedule.CountItems(job_);) {
-      if (PrefillTile found; schedule.Find<kWgmmaStepTokens>(job_, item, found))
-        LoadSteps(Publish(found, turn++, schedule.tile_rows));
-      item = __shfl_sync(kAllLanes, lane() == 0 ? schedule.TakeItem() : 0, 0);
+FD_DEVICE void ProduceTiles(const AttentionJob& job, const PrefillSchedule& schedule,
+                            const CUtensorMap& queries, PrefillBuffers<kSize>& buffers) {
+  const bool is_leader = threadIdx.x == 0;
+  uint32_t turn = 0;
+  for (int64_t item = blockIdx.x; item < schedule.CountItems(job);) {
+    if (PrefillTile tile; schedule.Find<kWgmmaStepTokens>(job, item, tile)) {
+      const int stage = buffers.tile_ring.StageOf(turn);
+      if (is_leader) {
+        Barrier& filled = buffers.tile_ring.AwaitEmpty(turn);
+        buffers.tiles[stage] = tile;
+        filled.ArriveExpecting(schedule.tile_rows * kSize * 2);
+        for (int panel = 0; panel < Panels<kSize>::kCount; ++panel) {
+          CopyBox(buffers.queries[stage].RowOf(panel, 0), queries, panel * kPanelChannels,
+                  tile.work.head * job.group, tile.work.TokenOf(tile.first_row), filled);
+        }
+        buffers.nearly_loaded.Await(turn);
+      }
+      ++turn;
     }
-    Barrier& filled = buffers_.tile_ring.AwaitEmpty(turn);
-    if (lane() > 0) return;
-    buffers_.tiles[buffers_.tile_ring.StageOf(turn)].work.rows = 0;
-    filled.Arrive();
+    item = __shfl_sync(kAllLanes, is_leader ? schedule.TakeItem() : 0, 0);
+  }
+  if (!is_leader) return;
+  Barrier& filled = buffers.tile_ring.AwaitEmpty(turn);
+  buffers.tiles[buffers.tile_ring.StageOf(turn)].work.rows = 0;
+  filled.Arrive();
+}
+
+template <int kSize>
+class StepProducer {
+ public:
+  FD_DEVICE StepProducer(const PrefillMaps& maps, PrefillBuffers<kSize>& buffers)
+      : maps_(maps), buffers_(buffers) {}
+
+  FD_DEVICE void Run() {
+    for (uint32_t turn = 0;; ++turn) {
+      buffers_.tile_ring.AwaitFilled(turn);
+      const PrefillTile& tile = buffers_.tiles[buffers_.tile_ring.StageOf(turn)];
+      if (tile.work.rows == 0) return;
+      LoadSteps(tile);
+      __syncwarp();
+      buffers_.tile_ring.Release(turn);
+    }
   }
 
  private:
   using Step = Panels<kSize>;
-  static FD_DEVICE int lane() { return threadIdx.x; }
-
-  // Rows of the buffer past the slot's hold anything, and affect no other row.
-  FD_DEVICE const PrefillTile& Publish(const PrefillTile& tile, uint32_t turn, int tile_rows) {
-    const int stage = buffers_.tile_ring.StageOf(turn);
-    Barrier& filled = buffers_.tile_ring.AwaitEmpty(turn);
-    __syncwarp();
-    if (lane() == 0) {
-      buffers_.tiles[stage] = tile;
-      filled.ArriveExpecting(tile_rows * kSize * 2);
-      for (int panel = 0; panel < Step::kCount; ++panel) {
-        CopyBox(buffers_.queries[stage].RowOf(panel, 0), maps_.queries, panel * kPanelChannels,
-                tile.work.head * job_.group, tile.work.TokenOf(tile.first_row), filled);
-      }
-    }
-    __syncwarp();
-    return buffers_.tiles[stage];
-  }
+  static FD_DEVICE int lane() { return threadIdx.x % kWarp; }
 
   // The keys stay a step ahead of the values, as the consumers need them.
   FD_DEVICE void LoadSteps(const PrefillTile& tile) {
     const int first = tile.steps.first, end = tile.steps.end;
+    if (end - first <= kLookaheadSteps && lane() == 0) buffers_.nearly_loaded.Arrive();
     if (first == end) return;
     int row = BoxRowOf(tile, first);
     LoadKeys(row, turn_);
@@ -92,6 +103,7 @@ class PrefillProducer {
       if (step + 1 < end) LoadKeys(next_row, turn_ + 1);
       const int key = step * kWgmmaStepTokens;
       LoadValues(row, {tile.reach.any.first - key, tile.work.keys - key});
+      if (end - step == kLookaheadSteps + 1 && lane() == 0) buffers_.nearly_loaded.Arrive();
       row = next_row;
     }
   }
@@ -134,7 +146,6 @@ class PrefillProducer {
     if (lane() == 0) filled.Arrive();
   }
 
-  const AttentionJob& job_;
   const PrefillMaps& maps_;
   PrefillBuffers<kSize>& buffers_;
   uint32_t turn_ = 0, edges_ = 0;
@@ -376,16 +387,18 @@ struct PrefillSm90 {
         *reinterpret_cast<Buffers*>(DynamicShared() + -SharedAddress(DynamicShared()) % alignof(Buffers));
     if (threadIdx.x == 0) {
       constexpr int kConsumerWarps = kPrefillTileRows / kTileRows;
-      buffers.tile_ring.Init(kConsumerWarps);
+      buffers.tile_ring.Init(kConsumerWarps + 1);
       buffers.key_ring.Init(kConsumerWarps);
       buffers.value_ring.Init(kConsumerWarps);
       buffers.edge_loaded.Init(1);
+      buffers.nearly_loaded.Init(1);
       FenceForAsyncUnits();
     }
     __syncthreads();
     if (threadIdx.x < kWarpgroup) {
       ShrinkRegisters<kProducerRegisters>();
-      if (threadIdx.x < kWarp) PrefillProducer<kSize>(job, maps, buffers).Run(schedule);
+      if (threadIdx.x < kWarp) ProduceTiles(job, schedule, maps.queries, buffers);
+      if (threadIdx.x / kWarp == 1) StepProducer<kSize>(maps, buffers).Run();
     } else {
       GrowRegisters<kConsumerRegisters>();
       PrefillConsumer<T, kSize>(job, buffers).Run(schedule.partials);

@@ -14,8 +14,9 @@ struct Partials {
 };
 
 // Part `part`, which is not the first, of a tile whose keys were split. Without `rows` there is no such part.
-struct alignas(16) SplitTile {
-  int first_token, head, first_row, rows, part, parts;
+struct alignas(32) SplitTile {
+  int first_token, head, first_row;
+  int16_t rows, part, parts;
   // Rows of the Partials: where the first part starts, where this one does, and the gap between later ones.
   int first_partial, own_partial, stride;
 

@@ -31,6 +31,9 @@ constexpr int kPrefillStepTokens = 64;
 constexpr int kPrefillSharedBytes = 96 << 10;
 // With `wgmma` a step has 128 keys. The keys and the values each have this many stages.
 constexpr int kWgmmaStages = 2;
+// The next tile is taken this many steps before the loads of the current one end. That hides the latency of
+// finding it, and is late enough to balance the work.
+constexpr int kLookaheadSteps = 3;
 // Its three warpgroups share a multiprocessor's 512 registers for each lane.
 constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 // Outputs are rescaled only when a row's largest weight would pass 2 to this power.
@@ -42,7 +45,7 @@ constexpr int64_t kHeadGroupBytes = 24 << 20;
 constexpr float kLeastWaveShare = 0.8f;
 constexpr int kMostSplitWaves = 2;
 // A smaller split costs more in the merge than it saves.
-constexpr int kLeastSplitTokens = 1024;
+constexpr int kLeastSplitTokens = 512;
 
 // A deeper pipeline hides no more latency.
 constexpr int kMostPipelineStages = 8;
