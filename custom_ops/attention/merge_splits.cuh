@@ -71,6 +71,7 @@ struct MergeSplits {
   }
 
   FD_DEVICE void Run() const {
+    TriggerDependentLaunch();
     const SplitTile tile = tiles[blockIdx.x];
     const int first_token = job.is_served() ? 0 : job.starts[0];
     const int end_token = job.is_served() ? job.q.count : job.starts[job.slots()];

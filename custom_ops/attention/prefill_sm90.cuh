@@ -22,7 +22,9 @@ struct alignas(kSwizzleGroupBytes) Panels {
 
   FD_DEVICE char* RowOf(int panel, int row) { return bytes + panel * kBytesOfOne + row * kSwizzleRowBytes; }
   // A piece has eight channels.
-  FD_DEVICE char* PieceOf(int row, int piece) { return RowOf(piece / 8, row) + 16 * ((piece ^ row) % 8); }
+  FD_DEVICE char* PieceOf(uint32_t row, uint32_t piece) {
+    return RowOf(piece / 8, row) + 16 * ((piece ^ row) % 8);
+  }
 };
 
 template <int kSize>
@@ -177,7 +179,12 @@ class PrefillConsumer {
 
  private:
   static constexpr int kScores = kWgmmaStepTokens / 2, kOutputs = kSize / 2;
-  static FD_DEVICE int lane() { return threadIdx.x % kWarp; }
+  // Read anew each time, so that what follows from it takes no registers during the products.
+  static FD_DEVICE uint32_t lane() {
+    uint32_t own;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(own));
+    return own;
+  }
   FD_DEVICE int warpgroup() const { return warp_ / 4; }
   FD_DEVICE int RowInTile(int own) const { return warp_ * kTileRows + lane() / 4 + 8 * own; }
 
@@ -186,14 +193,15 @@ class PrefillConsumer {
   FD_DEVICE void PassTurn() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup()) : "memory"); }
 
   // The lane's address for `ldmatrix` or `stmatrix` of the warp's rows in 16 channels.
-  FD_DEVICE char* MatrixRow(Panels<kSize>& staged, int slice) const {
-    return staged.PieceOf(warp_ * kTileRows + lane() % 16, 2 * slice + lane() / 16);
+  FD_DEVICE char* MatrixRow(Panels<kSize>& staged, uint32_t lane, int slice) const {
+    return staged.PieceOf(warp_ * kTileRows + lane % 16, 2 * slice + lane / 16 % 2);
   }
 
   FD_DEVICE void Start(Panels<kSize>& staged) {
+    const uint32_t own_lane = lane();
     FD_UNROLL
     for (int slice = 0; slice < kSize / 16; ++slice)
-      LoadMatrices<false>(MatrixRow(staged, slice), queries_[slice]);
+      LoadMatrices<false>(MatrixRow(staged, own_lane, slice), queries_[slice]);
     FD_UNROLL
     for (float& output : outputs_) output = 0;
     largest_[0] = largest_[1] = kNoScore;
@@ -340,22 +348,22 @@ class PrefillConsumer {
       for (int i = 2 * own; i < kOutputs; i += 4) to[i / 4 * 4] = {outputs_[i], outputs_[i + 1]};
     }
     if (tile.partial >= 0) return;
-
+    const uint32_t own_lane = lane();
     FD_UNROLL
     for (int slice = 0; slice < kSize / 16; ++slice) {
       const auto pair = [&](int i) {
         return PackPair<T>(outputs_[8 * slice + 2 * i], outputs_[8 * slice + 2 * i + 1]);
       };
-      StoreMatrices(MatrixRow(staged, slice), pair(0), pair(1), pair(2), pair(3));
+      StoreMatrices(MatrixRow(staged, own_lane, slice), pair(0), pair(1), pair(2), pair(3));
     }
     FenceForAsyncUnits();
     __syncwarp();
     constexpr int kPieces = kSize / 8;
-    const int piece = lane() % kPieces, first = warp_ * kTileRows;
-    const int64_t own_output = job_.OutputOf(tile.work, tile.first_row + first + lane() % kTileRows);
+    const int piece = own_lane % kPieces, first = warp_ * kTileRows;
+    const int64_t own_output = job_.OutputOf(tile.work, tile.first_row + first + own_lane % kTileRows);
     FD_UNROLL
     for (int i = 0; i < kTileRows; i += kWarp / kPieces) {
-      const int row = i + lane() / kPieces;
+      const int row = i + own_lane / kPieces;
       uint4* const to =
           reinterpret_cast<uint4*>(job_.out.data) + __shfl_sync(kAllLanes, own_output, row) * kPieces;
       const uint4 result = *reinterpret_cast<const uint4*>(staged.PieceOf(first + row, piece));

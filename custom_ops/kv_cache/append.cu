@@ -77,6 +77,8 @@ struct Append : AppendJob {
     TriggerDependentLaunch();
 #endif
     const int token = all_heads.Quotient(item), head = all_heads.Remainder(item), slot = token_slots[token];
+    // While all slots decode, a token's slot is its own index.
+    batch.Prefetch(token);
     const bool is_query = head < query_heads, is_value = head >= query_heads + batch.kv_heads;
     const int64_t column = int64_t{head} * head_size;
     const TokenRun run = InRange(slot, batch.step_lens.size) ? batch.RunOf(slot) : TokenRun{};

@@ -15,6 +15,13 @@ struct ServedBatch {
 
   FD_HD bool IsPrefill(int64_t slot) const { return encoder_lens[slot] > 0; }
 
+  FD_HD void Prefetch(int64_t slot) const {
+    encoder_lens.Prefetch(slot);
+    decoder_lens.Prefetch(slot);
+    step_lens.Prefetch(slot);
+    first_tokens.Prefetch(slot);
+  }
+
   // Empty for a slot that neither prefills nor decodes.
   FD_HD TokenRun RunOf(int64_t slot) const {
     const int64_t first = Clamp(first_tokens[slot], 0, tokens),

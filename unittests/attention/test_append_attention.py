@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 
 import fastdeploy_ops as ops
+from benchmarks.support.timing import extra_bytes
 from unittests.attention.served_inputs import (
     norm_weights,
     positions_of,
@@ -22,6 +23,7 @@ from unittests.support.places import (
     gpu_only,
     i32,
     real_device_only,
+    real_gpu_only,
     to_numpy,
 )
 
@@ -280,6 +282,15 @@ class TestAppendAttention(AppendCase, PlaceCase):
                 tensors[name].copy_(self.tensor(arguments[name]), True)
             graph.replay()
             self.assert_outcome(arguments, tensors, returned)
+
+    @real_gpu_only
+    def test_scratch_memory_does_not_grow_with_the_batch(self):
+        def scratch(count):
+            tensors = self.tensors(self.taken(self.batch([count], [0], group=16, heads=1)))
+            return extra_bytes(lambda: self.op(**tensors)) - count * 16 * 128 * 2
+
+        # The queries of the longer one take 32 MiB.
+        self.assertLess(max(scratch(64), scratch(8192)), 24 << 20)
 
     @cpu_only
     def test_known_rotations(self):
