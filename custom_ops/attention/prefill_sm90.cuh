@@ -84,7 +84,6 @@ class StepProducer {
       const PrefillTile& tile = buffers_.tiles[buffers_.tile_ring.StageOf(turn)];
       if (tile.work.rows == 0) return;
       LoadSteps(tile);
-      __syncwarp();
       buffers_.tile_ring.Release(turn);
     }
   }
@@ -171,7 +170,6 @@ class PrefillConsumer {
       Start(staged);
       if (tile.steps.first < tile.steps.end) AttendTo(tile);
       Finish(tile, staged, partials);
-      __syncwarp();
       buffers_.tile_ring.Release(turn);
     }
     if (warpgroup() == 0) AwaitTurn();
@@ -214,7 +212,7 @@ class PrefillConsumer {
     float scores[kScores], decays[2];
     uint32_t weights[kScores / 8][4];
     const auto weigh = [&](int step, uint32_t turn) {
-      buffers_.key_ring.Release(turn);
+      buffers_.key_ring.ReleaseForWarp(turn);
       if (!every.Holds(step * kWgmmaStepTokens, kWgmmaStepTokens)) Mask(tile, step, scores);
       return UpdateOnlineSoftmax(scores, decays);
     };
@@ -239,7 +237,7 @@ class PrefillConsumer {
       AwaitProducts<1>(scores);
       const bool has_decayed = weigh(step, turn_ + 1);
       AwaitProducts<0>(outputs_);
-      buffers_.value_ring.Release(turn_);
+      buffers_.value_ring.ReleaseForWarp(turn_);
       round_weights();
       if (has_decayed) {
         FD_UNROLL
@@ -248,7 +246,7 @@ class PrefillConsumer {
     }
     StartOutputs(weights);
     AwaitProducts<0>(outputs_);
-    buffers_.value_ring.Release(turn_++);
+    buffers_.value_ring.ReleaseForWarp(turn_++);
   }
 
   FD_DEVICE void StartScores(float (&scores)[kScores], uint32_t turn) const {
@@ -395,7 +393,7 @@ struct PrefillSm90 {
         *reinterpret_cast<Buffers*>(DynamicShared() + -SharedAddress(DynamicShared()) % alignof(Buffers));
     if (threadIdx.x == 0) {
       constexpr int kConsumerWarps = kPrefillTileRows / kTileRows;
-      buffers.tile_ring.Init(kConsumerWarps + 1);
+      buffers.tile_ring.Init((kConsumerWarps + 1) * kWarp);
       buffers.key_ring.Init(kConsumerWarps);
       buffers.value_ring.Init(kConsumerWarps);
       buffers.edge_loaded.Init(1);

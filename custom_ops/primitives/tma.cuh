@@ -90,7 +90,7 @@ FD_DEVICE void CopyBox(char* to, const CUtensorMap& map, int x, int y, int z, Ba
 // Orders a thread's own accesses to shared memory before later bulk copies and `wgmma`.
 FD_DEVICE void FenceForAsyncUnits() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Guards the stages of a ring buffer that one producer fills for several consumer warps. A turn counts the
+// Guards the stages of a ring buffer that one producer fills for several consumers. A turn counts the
 // fills from 0.
 template <int kStages>
 struct Ring {
@@ -98,10 +98,10 @@ struct Ring {
 
   static FD_DEVICE int StageOf(uint32_t turn) { return turn % kStages; }
 
-  FD_DEVICE void Init(int consumer_warps) {
+  FD_DEVICE void Init(int releases) {
     for (int stage = 0; stage < kStages; ++stage) {
       filled[stage].Init(1);
-      emptied[stage].Init(consumer_warps);
+      emptied[stage].Init(releases);
     }
   }
   // Returns the barrier that the fill must complete.
@@ -110,9 +110,10 @@ struct Ring {
     return filled[StageOf(turn)];
   }
   FD_DEVICE void AwaitFilled(uint32_t turn) { filled[StageOf(turn)].Await(turn / kStages); }
-  // All lanes call it, after they are done with the stage.
-  FD_DEVICE void Release(uint32_t turn) {
-    if (threadIdx.x % kWarp == 0) emptied[StageOf(turn)].Arrive();
+  FD_DEVICE void Release(uint32_t turn) { emptied[StageOf(turn)].Arrive(); }
+  // One release for the whole warp, of a stage that only its finished products have read.
+  FD_DEVICE void ReleaseForWarp(uint32_t turn) {
+    if (threadIdx.x % kWarp == 0) Release(turn);
   }
 };
 
