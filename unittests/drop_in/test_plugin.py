@@ -49,7 +49,7 @@ class TestSwap(StandInCase):
         self.assertEqual(self.swapped(), set(RELEASES["2.5"]))
         self.assertRegex(
             self.logged[0],
-            r"swapped \d+ ops of FastDeploy 2.5.0: draft.*save_output.*step_paddle \(replaced in 2.3 only",
+            r"swapped \d+ ops of FastDeploy 2.5.0: append.*save_output.*step_paddle \(replaced in 2.3 only",
         )
 
     def test_single_ops(self):
