@@ -1,9 +1,8 @@
 // Root-mean-square normalisation of hidden states and of attention heads.
-#include <cmath>
+#include "model/norm.h"
 
 #include "model/tuning.h"
 #include "primitives/pieces.h"
-#include "runtime/declaration.h"
 #include "runtime/for_each.h"
 
 namespace fd {
@@ -100,12 +99,6 @@ struct RmsNorm {
   }
 };
 
-void DeclareEpsilon(Declare<RmsNorm>& op) {
-  op.Arg("epsilon", &RmsNorm::epsilon).Requires("a finite number, 0 or more", [](double value) {
-    return 0 <= value && std::isfinite(value);
-  });
-}
-
 PD_BUILD_STATIC_OP(rms_norm, RmsNorm)
     .Doc(R"(Normalise each row by its root mean square, after adding a residual if there is one.
 
@@ -130,4 +123,10 @@ PD_BUILD_STATIC_OP(rms_norm_per_head, RmsNorm)
     .Result("out", &RmsNorm::out, "[T, C]");
 
 }  // namespace
+
+void NormalizeRows(const Device& device, Rows<const AnyFloat> x, Span<const AnyFloat> weight, float epsilon,
+                   Rows<AnyFloat> out) {
+  RmsNorm{x, {}, weight, epsilon, out}.Run(device);
+}
+
 }  // namespace fd

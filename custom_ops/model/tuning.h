@@ -15,4 +15,8 @@ constexpr int kNormHeadThreads = 8;
 constexpr int kNormSmallThreads = 128;
 constexpr int kNormLargeThreads = 512;
 
+// A CPU task of a product has this many tokens, which stay in the L2 cache, and this many results of each.
+constexpr int kCpuLinearTokens = 96;
+constexpr int kCpuLinearColumns = 48;
+
 }  // namespace fd
