@@ -1,4 +1,4 @@
-"""A small reference engine that runs Llama and Qwen checkpoints on this package's ops."""
+"""A small reference engine that runs Llama, Qwen and ERNIE checkpoints on this package's ops."""
 
 from importlib.util import find_spec as _find_spec
 

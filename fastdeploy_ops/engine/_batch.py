@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
-from fastdeploy_ops.engine._model import Model
+from fastdeploy_ops.engine._models.transformer import Model
 from fastdeploy_ops.engine._pressing import Framing, Pressing
 from fastdeploy_ops.engine._request import Delta, Request
 from fastdeploy_ops.engine._sizes import Limits, Sizes

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 _INDEX = "model.safetensors.index.json"
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_PIECE_NUMBERS = 1 << 23
 
 
 class CheckpointError(ValueError):
@@ -74,6 +77,25 @@ class Checkpoint:
         self.folder, self._commit = Path(folder), Path(folder).name
 
 
+class StoredTensor:
+    """A tensor in a mapped file, which is read a few rows at a time."""
+
+    def __init__(self, path: Path, name: str, stored: Any) -> None:
+        self._path, self._name, self._stored = path, name, stored
+        self.shape: list[int] = stored.get_shape()
+        self.dtype = _DTYPES[stored.get_dtype()]
+
+    def rows(self, first: int, count: int) -> NDArray[np.floating]:
+        rows: NDArray[np.floating] = self._stored[first : min(first + count, self.shape[0])]
+        if not np.isfinite(rows).all():
+            raise CheckpointError(f"{self._path} is damaged: {self._name} holds numbers that are not finite")
+        return rows
+
+    def in_pieces(self) -> Iterator[NDArray[np.floating]]:
+        count = max(_PIECE_NUMBERS // math.prod(self.shape[1:]), 1)
+        return (self.rows(first, count) for first in range(0, self.shape[0], count))
+
+
 class Weights:
     """Hands out each tensor once, so that what the model did not use can be reported."""
 
@@ -90,20 +112,17 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def take(self, name: str, *shape: int) -> NDArray[np.float32]:
+    def take(self, name: str, *shape: int) -> StoredTensor:
         if name not in self._unread:
             raise CheckpointError(f"{self._folder}: the weights lack {name}")
         path, file = self._unread.pop(name)
         stored = file.get_slice(name)
-        if stored.get_dtype() not in ("F32", "F16", "BF16") or stored.get_shape() != list(shape):
+        if stored.get_dtype() not in _DTYPES or stored.get_shape() != list(shape):
             raise CheckpointError(
                 f"{path}: {name}: expected F32, F16 or BF16 {list(shape)}, from config.json, "
                 f"got {stored.get_dtype()} {stored.get_shape()}"
             )
-        tensor: NDArray[np.float32] = file.get_tensor(name).astype(np.float32, copy=False)
-        if not np.isfinite(tensor).all():
-            raise CheckpointError(f"{path} is damaged: {name} holds numbers that are not finite")
-        return tensor
+        return StoredTensor(path, name, stored)
 
     def check_all_taken(self) -> None:
         # Old checkpoints store RoPE's frequencies, which follow from the config.

@@ -1,10 +1,10 @@
 """What config.json says about the model. A setting that the engine would get wrong is refused."""
 
 from fastdeploy_ops.engine._checkpoint import Checkpoint, CheckpointError
+from fastdeploy_ops.engine._models import FAMILIES
 from fastdeploy_ops.engine._rope import Rope
 from fastdeploy_ops.engine._settings import Settings
 
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _GPU_HEAD_SIZES = (64, 128)
 
 
@@ -15,8 +15,9 @@ def _read(checkpoint: Checkpoint, name: str, *, required: bool = False) -> Setti
 class Config:
     def __init__(self, checkpoint: Checkpoint, on_gpu: bool) -> None:
         config = _read(checkpoint, "config.json", required=True)
-        family = config.choice("model_type", *_ARCHITECTURES, required=True)
-        config.choice("architectures", [_ARCHITECTURES[family]])
+        self.family = FAMILIES[config.choice("model_type", *FAMILIES, required=True)]
+        config = config.with_defaults(self.family.defaults)
+        config.choice("architectures", [self.family.architecture])
         config.choice("hidden_act", "silu", "swish")
         config.choice("quantization_config", None)
 
@@ -24,7 +25,7 @@ class Config:
         self.width, self.mlp_width = config.count("hidden_size"), config.count("intermediate_size")
         self.heads = config.count("num_attention_heads")
         self.kv_heads = config.count("num_key_value_heads", self.heads)
-        self.head_size = config.count("head_dim", 128 if family == "qwen3" else self.width // self.heads)
+        self.head_size = config.count("head_dim", self.width // self.heads)
         if self.heads % self.kv_heads:
             config.refuse("num_key_value_heads", f"a divisor of the {self.heads} query heads")
         if self.head_size % 2:
@@ -43,10 +44,7 @@ class Config:
             config.choice("use_sliding_window", False)
 
         self.epsilon = config.number("rms_norm_eps", 1e-6)
-        self.output_bias = family != "qwen2" and config.choice("attention_bias", False, True)
-        self.qkv_bias = family == "qwen2" or self.output_bias
-        self.mlp_bias = family == "llama" and config.choice("mlp_bias", False, True)
-        self.norms_heads = family == "qwen3"
+        self.biases = self.family.biases(config)
         self.ties_embeddings = config.choice("tie_word_embeddings", False, True)
         self.stored_dtype = config.get("dtype", config.get("torch_dtype"))
         self.rope = Rope(config, self.head_size)

@@ -15,7 +15,8 @@ from fastdeploy_ops._library import library
 from fastdeploy_ops.engine._batch import run_batch
 from fastdeploy_ops.engine._checkpoint import Checkpoint
 from fastdeploy_ops.engine._config import Config
-from fastdeploy_ops.engine._model import Model, to_float32
+from fastdeploy_ops.engine._models.layers import to_float32
+from fastdeploy_ops.engine._models.transformer import Model
 from fastdeploy_ops.engine._pressing import Framing
 from fastdeploy_ops.engine._prompts import Prompts
 from fastdeploy_ops.engine._questions import ask
@@ -30,7 +31,7 @@ _MOST_GUESSES = 64
 
 
 class LLM:
-    """A Llama, Qwen2 or Qwen3 model on Paddle's current device.
+    """A Llama, Qwen2, Qwen3 or ERNIE 4.5 model on Paddle's current device.
 
     Args:
         model: A Hugging Face name, or a folder with config.json and safetensors weights.

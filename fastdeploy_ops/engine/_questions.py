@@ -6,7 +6,7 @@ from typing import Any
 
 from fastdeploy_ops._checks import checked_integer, refuse
 from fastdeploy_ops.engine._batch import run_batch
-from fastdeploy_ops.engine._model import Model
+from fastdeploy_ops.engine._models.transformer import Model
 from fastdeploy_ops.engine._pressing import Framing
 from fastdeploy_ops.engine._prompts import Prompts
 from fastdeploy_ops.engine._request import Request, Sampling, completions

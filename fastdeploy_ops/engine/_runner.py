@@ -1,14 +1,15 @@
 """A model with a cache, which knows where each slot's next token goes."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from fastdeploy_ops.cache import PagedCache, _blocks
-from fastdeploy_ops.engine._model import Model, Rows
+from fastdeploy_ops.engine._models.layers import Rows
+from fastdeploy_ops.engine._models.transformer import Model
 from fastdeploy_ops.presses._context import Inputs, Observer
 
 BLOCK_SIZE = 64
@@ -44,11 +45,16 @@ class Runner:
         runs = [start + np.arange(count) for start, count in zip(self.positions, counts, strict=True)]
         positions, starts = paddle.to_tensor(np.concatenate(runs)), np.cumsum([0, *counts]).tolist()
 
-        def attend(layer: int, hidden: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(layer: int, normed: Callable[[], Tensor], qkv: Tensor) -> Tensor:
+            q, k, v = self.model.layers[layer].split(qkv)
             with self.cache.step(counts, layer) if observers else contextlib.nullcontext():
-                attended = self.cache.attend(layer, q, k, v, positions, *self._angles)
-            for slot, observe in (observers or {}).items():
-                observe(layer, Inputs(q, k, hidden).part(starts[slot], starts[slot + 1]))
+                attended = self.cache.attend(
+                    layer, q, k, v, positions, *self._angles, interleaved=self.model.info.interleaved
+                )
+            if observers:
+                inputs = Inputs(q, k, normed())
+                for slot, observe in observers.items():
+                    observe(layer, inputs.part(starts[slot], starts[slot + 1]))
             return attended
 
         with contextlib.nullcontext() if observers else self.cache.step(counts):

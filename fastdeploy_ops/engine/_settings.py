@@ -1,6 +1,7 @@
 """Typed reading of a checkpoint's JSON settings."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from fastdeploy_ops.engine._checkpoint import CheckpointError
@@ -35,6 +36,9 @@ class Settings:
         """The first choice is the default."""
         value = self.get(name, None if required else supported[0])
         return value if value in supported else self.refuse(name, " or ".join(map(repr, supported)))
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        return Settings(self._source, {**defaults, **self._values})
 
     def section(self, name: str, **defaults: Any) -> "Settings":
         values = self.get(name, {})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.cache._paged import FULL_RESIDUAL
 from fastdeploy_ops.engine._config import Config
-from fastdeploy_ops.engine._model import Model
+from fastdeploy_ops.engine._models.transformer import Model
 from fastdeploy_ops.engine._pressing import Framing
 from fastdeploy_ops.engine._request import Request
 from fastdeploy_ops.engine._runner import BLOCK_SIZE, Runner, blocks_for

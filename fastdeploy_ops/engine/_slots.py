@@ -10,7 +10,7 @@ from paddle import Tensor
 from paddle.base.data_feeder import convert_dtype
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops.engine._model import Rows
+from fastdeploy_ops.engine._models.layers import Rows
 from fastdeploy_ops.engine._request import FILTERS, Request
 
 _LONGEST_NGRAM = 5

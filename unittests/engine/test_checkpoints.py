@@ -1,5 +1,6 @@
 import json
 import re
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -35,7 +36,7 @@ class TestCheckpoints(EngineCase):
     def test_logits_match_transformers(self):
         for name, config in tiny.CONFIGS.items():
             with self.subTest(name):
-                if self.on_gpu and config.get("head_dim") not in (64, 128):
+                if self.on_gpu and tiny.head_size_of(tiny.COMMON | config) not in (64, 128):
                     self.assert_named("heads of 64 or 128", "runs on the CPU", call=partial(self.tiny, name))
                 else:
                     self.assert_transformers_logits(self.tiny(name), name)
@@ -115,6 +116,20 @@ class TestCheckpoints(EngineCase):
         for value, words in ((np.full(48, np.nan, "float32"), "not finite"), (np.ones(48, "int8"), "got I8")):
             save_file(self.weights | {"model.norm.weight": value}, self.folder / "model.safetensors")
             self.assert_named("model.norm.weight", words)
+
+    def test_loading_holds_only_a_piece_of_a_tensor(self):
+        rows = 700_000
+        tiny.write_checkpoint(self.folder, "qwen3", {"vocab_size": rows, "tie_word_embeddings": True})
+        embeddings = np.resize(self.weights["model.embed_tokens.weight"], (rows, 48))
+        del self.weights["lm_head.weight"]
+        save_file(self.weights | {"model.embed_tokens.weight": embeddings}, self.folder / "model.safetensors")
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        llm = self.load(self.folder)
+        self.assertLess(tracemalloc.get_traced_memory()[1], 1.5 * embeddings.nbytes)
+        # The vocabulary repeats, through all the pieces.
+        logits = llm.logits([1, 2, 3])
+        np.testing.assert_allclose(logits[:, tiny.VOCAB :], logits[:, : -tiny.VOCAB], atol=1e-2)
 
     def test_a_missing_model_is_named(self):
         self.assert_named("absent/x/y' is not a folder", call=lambda: LLM(self.folder / "absent/x/y"))

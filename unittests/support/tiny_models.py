@@ -41,6 +41,14 @@ CONFIGS = {
         "head_dim": 32,
         "rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED},
     },
+    "ernie4_5": {"model_type": "ernie4_5"},
+    "ernie4_5_bias": {
+        "model_type": "ernie4_5",
+        "head_dim": 64,
+        "use_bias": True,
+        "tie_word_embeddings": False,
+        "rope_theta": 1e4,
+    },
     "llama_linear": {
         "model_type": "llama",
         "attention_bias": True,
@@ -57,21 +65,28 @@ TEMPLATE = (
 )
 
 
+def head_size_of(config):
+    is_ernie = config["model_type"] == "ernie4_5"
+    return config.get("head_dim", 128 if is_ernie else config["hidden_size"] // config["num_attention_heads"])
+
+
 def weights_of(config):
     width, inner, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
-    size = config.get("head_dim", width // config["num_attention_heads"])
+    size = head_size_of(config)
     q, kv = size * config["num_attention_heads"], size * config["num_key_value_heads"]
     matrices = {"self_attn.q": (q, width), "self_attn.k": (kv, width), "self_attn.v": (kv, width)}
     matrices |= {"self_attn.o": (width, q), "mlp.gate": (inner, width), "mlp.up": (inner, width)}
     matrices |= {"mlp.down": (width, inner)}
     shapes = {"model.embed_tokens.weight": (VOCAB, width), "model.norm.weight": (width,)}
-    shapes |= {} if config.get("tie_word_embeddings") else {"lm_head.weight": (VOCAB, width)}
+    shapes |= (
+        {} if config.get("tie_word_embeddings", family == "ernie4_5") else {"lm_head.weight": (VOCAB, width)}
+    )
     for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
         shapes |= {f"{layer}.{name}_layernorm.weight": (width,) for name in ("input", "post_attention")}
         shapes |= {f"{layer}.self_attn.{name}_norm.weight": (size,) for name in "qk" if family == "qwen3"}
         for name, shape in matrices.items():
             shapes[f"{layer}.{name}_proj.weight"] = shape
-            has_bias = config.get("mlp_bias" if "mlp" in name else "attention_bias")
+            has_bias = config.get("mlp_bias" if "mlp" in name else "attention_bias", config.get("use_bias"))
             if has_bias or (family == "qwen2" and name[-2:] in (".q", ".k", ".v")):
                 shapes[f"{layer}.{name}_proj.bias"] = shape[:1]
     # RandomState's numbers stay the same in every NumPy.

@@ -1,12 +1,10 @@
 """A real checkpoint. Its attention is FastDeploy's backend, and the rest is the engine's layers."""
 
 import numpy as np
-import paddle
 
-import fastdeploy_ops as ops
 from fastdeploy import tensor
 from fastdeploy.model_executor.layers.attention import BLOCK, AppendAttentionBackend
-from fastdeploy_ops.engine._model import to_float32
+from fastdeploy_ops.engine._models.layers import to_float32
 
 
 class Llama:
@@ -21,13 +19,11 @@ class Llama:
         self.caches = [(tensor(zeros), tensor(zeros)) for _ in weights.layers]
 
     def forward(self, state):
-        hidden, residual = ops.embedding_lookup(state["ids_remove_padding"], self.weights.embeddings), None
-        for index, layer in enumerate(self.weights.layers):
-            normed, residual = layer.attention_norm(hidden, residual)
-            attended = self.backend.forward(index, layer.qkv(normed), self.caches[index], state)
-            normed, residual = layer.mlp_norm(layer.output(attended), residual)
-            hidden = layer.mlp(normed)
-        return self.weights.norm(hidden, residual)[0]
+        def attend(layer, _, qkv):
+            return self.backend.forward(layer, qkv, self.caches[layer], state)
+
+        stream = self.weights.hidden_states(state["ids_remove_padding"], attend, lambda rows: rows)
+        return stream.normalized(self.weights.norm)
 
     def compute_logits(self, hidden):
-        return tensor(to_float32(paddle.matmul(hidden, self.weights.head, transpose_y=True)))
+        return tensor(to_float32(self.weights.head(hidden)))

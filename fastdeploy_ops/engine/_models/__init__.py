@@ -1,0 +1,5 @@
+"""The families of models, by `model_type`. Each has a file that says what is particular to it."""
+
+from fastdeploy_ops.engine._models import ernie4_5, llama, qwen2, qwen3
+
+FAMILIES = {"llama": llama.FAMILY, "qwen2": qwen2.FAMILY, "qwen3": qwen3.FAMILY, "ernie4_5": ernie4_5.FAMILY}

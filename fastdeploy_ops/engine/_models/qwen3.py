@@ -1,0 +1,12 @@
+"""The dense Qwen3 models."""
+
+from fastdeploy_ops.engine._models.family import Biases, Family
+from fastdeploy_ops.engine._settings import Settings
+
+
+def _biases(config: Settings) -> Biases:
+    in_attention = config.choice("attention_bias", False, True)
+    return Biases(qkv=in_attention, output=in_attention)
+
+
+FAMILY = Family("Qwen3ForCausalLM", _biases, {"head_dim": 128}, norms_heads=True)

@@ -1,0 +1,135 @@
+"""The transformer that all the families share. Only its products of many rows on a GPU are Paddle's."""
+
+import copy
+import functools
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._checks import refuse
+from fastdeploy_ops.engine._checkpoint import Weights
+from fastdeploy_ops.engine._config import Config
+from fastdeploy_ops.engine._models.layers import (
+    Linear,
+    ResidualStream,
+    RmsNorm,
+    Rows,
+    load,
+    matrix_dtype,
+    to_tensor,
+)
+from fastdeploy_ops.presses import ModelInfo
+
+# Takes the layer's index, a function that gives the attention block's input, and the layer's QKV.
+Attend = Callable[[int, Callable[[], Tensor], Tensor], Tensor]
+_FINGERPRINT_ROWS = 1024
+
+
+class Layer:
+    def __init__(self, config: Config, weights: Weights, dtype: str, index: int) -> None:
+        def linear(block: str, inputs: int, bias: bool, **outputs: int) -> Linear:
+            names = {f"{prefix}.{block}.{name}_proj": size for name, size in outputs.items()}
+            return Linear.read(weights, dtype, inputs, names, bias)
+
+        def norm(name: str, size: int) -> RmsNorm:
+            return RmsNorm(weights, dtype, f"{prefix}.{name}", size, config.epsilon)
+
+        prefix, width, inner, biases = f"model.layers.{index}", config.width, config.mlp_width, config.biases
+        q, kv = config.heads * config.head_size, config.kv_heads * config.head_size
+        self.q_end, self.k_end = q, q + kv
+        self.attention_norm = norm("input_layernorm", width)
+        self.qkv = linear("self_attn", width, biases.qkv, q=q, k=kv, v=kv)
+        self.head_norms = [
+            norm(f"self_attn.{x}_norm", config.head_size) for x in "qk" if config.family.norms_heads
+        ]
+        self.output = linear("self_attn", q, biases.output, o=width)
+        self.mlp_norm = norm("post_attention_layernorm", width)
+        self.gate_up = linear("mlp", width, biases.mlp, gate=inner, up=inner)
+        self.down = linear("mlp", inner, biases.mlp, down=width)
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values, ready for RoPE."""
+        q, k, v = qkv[:, : self.q_end], qkv[:, self.q_end : self.k_end], qkv[:, self.k_end :]
+        if self.head_norms:
+            q = self.head_norms[0].per_head(q)
+            k = self.head_norms[1].per_head(k)
+        return q, k, v
+
+
+class _OutputWeights(Sequence[Tensor]):
+    """Transposed, in the compute dtype, when a press asks."""
+
+    def __init__(self, layers: list[Layer], dtype: str) -> None:
+        self._weights, self._dtype = [layer.output.weight for layer in layers], dtype
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        weight = self._weights[index]
+        return (weight.astype("float32") if self._dtype == "float32" else weight).transpose([1, 0])
+
+
+class Model:
+    def __init__(self, config: Config, weights: Weights, dtype: str, name: str) -> None:
+        self.config, self._dtype = config, dtype
+        shape = config.vocab, config.width
+        embeddings = weights.take("model.embed_tokens.weight", *shape)
+        self.embeddings = load([embeddings], dtype)
+        self.layers = [Layer(config, weights, dtype, index) for index in range(config.layers)]
+        self.norm = RmsNorm(weights, dtype, "model.norm", config.width, config.epsilon)
+        is_tied = config.ties_embeddings and "lm_head.weight" not in weights
+        head = embeddings if is_tied else weights.take("lm_head.weight", *shape)
+        head_dtype = matrix_dtype([head], dtype)
+        self.head = Linear(self.embeddings if is_tied and head_dtype == dtype else load([head], head_dtype))
+        weights.check_all_taken()
+        first_rows = embeddings.rows(0, _FINGERPRINT_ROWS).astype(np.float32)
+        self.info = ModelInfo(
+            frequencies=config.rope.frequencies,
+            rope_gain=config.rope.gain,
+            interleaved=config.family.interleaves_rope,
+            output_weights=_OutputWeights(self.layers, dtype),
+            name=name,
+            fingerprint=f"{zlib.crc32(first_rows.tobytes()):08x}",
+        )
+
+    def adapted(
+        self, caller: str, embeddings: NDArray[np.float32], adapter: Mapping[str, NDArray[np.float32]]
+    ) -> "Model":
+        """The model with other embeddings, and a LoRA adapter under PEFT's names."""
+        unused = {name.removeprefix("base_model.model."): array for name, array in adapter.items()}
+        if (scale := unused.pop("lora_scale", np.ones(1))).size != 1:
+            refuse(caller, "data", "one number in 'lora_scale'", scale.shape)
+        model = copy.copy(self)
+        model.embeddings, model.layers = to_tensor(embeddings, self._dtype), list(map(copy.copy, self.layers))
+        for parts in map(vars, model.layers):
+            linears = {name: part for name, part in parts.items() if isinstance(part, Linear)}
+            parts |= {
+                name: own.adapted(caller, unused, scale.item(), self._dtype) for name, own in linears.items()
+            }
+        if unused:
+            refuse(caller, "data", "LoRA weights of this model's projections", min(unused))
+        return model
+
+    def hidden_states(self, tokens: Tensor, attend: Attend, wanted: Rows) -> ResidualStream:
+        """Run a packed batch. `wanted` picks the rows that need logits."""
+        stream = ResidualStream(ops.embedding_lookup(tokens, self.embeddings))
+        for index, layer in enumerate(self.layers):
+            qkv = stream.project(layer.attention_norm, layer.qkv)
+            attended = attend(index, functools.partial(stream.normalized, layer.attention_norm), qkv)
+            if layer is self.layers[-1]:
+                stream.keep(wanted)
+                attended = wanted(attended)
+            stream.add(layer.output, attended)
+            stream.add(layer.down, stream.project(layer.mlp_norm, layer.gate_up, gated=True))
+        return stream
+
+    def logits(self, tokens: Tensor, attend: Attend, wanted: Rows) -> Tensor:
+        return self.hidden_states(tokens, attend, wanted).project(self.norm, self.head)
