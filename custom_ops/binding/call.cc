@@ -199,10 +199,10 @@ std::vector<paddle::DataType> ResultDataTypes(const Declaration& declaration, co
   return types;
 }
 
-bool IsCapturing(const paddle::Tensor& tensor) {
+void OnDeviceOf(const paddle::Tensor& tensor, const std::function<void(const Device&)>& body) {
   Arguments arguments{};
   arguments[0].tensor = &tensor;
-  return PaddleDevice(tensor.place(), arguments).IsCapturing();
+  body(PaddleDevice(tensor.place(), arguments));
 }
 
 std::vector<paddle::Tensor> Call(const Declaration& op, const Arguments& arguments, Results kept) {

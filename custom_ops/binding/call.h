@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "binding/checks.h"
 
 namespace fd {
@@ -15,7 +17,7 @@ std::vector<paddle::Tensor> Call(const Declaration& op, const Arguments& argumen
 std::vector<paddle::DataType> ResultDataTypes(const Declaration& op, const Arguments& attributes,
                                               const std::vector<paddle::DataType>& input_types);
 
-// Whether the current stream of the tensor's GPU is being captured in a graph.
-bool IsCapturing(const paddle::Tensor& tensor);
+// Calls `body` with the tensor's device and its current stream.
+void OnDeviceOf(const paddle::Tensor& tensor, const std::function<void(const Device&)>& body);
 
 }  // namespace fd

@@ -2,6 +2,7 @@
 #include "binding/call.h"
 #include "binding/registered.h"
 #include "runtime/host.h"
+#include "runtime/transfers.h"
 
 // With CUDA, Paddle 3.3's pybind.h adds casters for ATen, whose headers need cuBLAS. The tensor's own header
 // has been included above, so hiding the macro cannot change its layout.
@@ -180,6 +181,42 @@ py::list DescribeOps() {
   return described;
 }
 
+bool IsCapturing(const paddle::Tensor& tensor) {
+  bool is_capturing;
+  OnDeviceOf(tensor, [&](const Device& device) { is_capturing = device.IsCapturing(); });
+  return is_capturing;
+}
+
+size_t BytesOf(const paddle::Tensor& tensor) { return tensor.numel() * phi::SizeOf(tensor.dtype()); }
+
+// The package's own classes use these, on contiguous tensors.
+void AddTransfers(py::module_& module) {
+  module.def("upload", [](const paddle::Tensor& to, size_t offset, const py::bytes& bytes) {
+    const std::string_view from(PyBytes_AS_STRING(bytes.ptr()), PyBytes_GET_SIZE(bytes.ptr()));
+    if (offset > BytesOf(to) || from.size() > BytesOf(to) - offset)
+      throw std::out_of_range("upload: the bytes pass the tensor's end");
+    char* const start = static_cast<char*>(const_cast<void*>(to.data())) + offset;
+    OnDeviceOf(to, [&](const Device& device) { Upload(device, start, from.data(), from.size()); });
+  });
+  module.def("free_gpu_bytes", [](const paddle::Tensor& beside) {
+    size_t bytes;
+    OnDeviceOf(beside, [&](const Device& device) { bytes = FreeGpuBytes(device); });
+    return bytes;
+  });
+  py::class_<Download>(module, "Download", py::module_local())
+      .def(py::init())
+      .def("start",
+           [](Download& download, const paddle::Tensor& from) {
+             const auto* const words = static_cast<const uint32_t*>(from.data());
+             OnDeviceOf(from,
+                        [&](const Device& device) { download.Start(device, words, BytesOf(from) / 4); });
+           })
+      .def("wait", [](const Download& download) {
+        const Span<const uint32_t> words = download.Wait();
+        return py::bytes(reinterpret_cast<const char*>(words.data), 4 * words.size);
+      });
+}
+
 }  // namespace
 }  // namespace fd
 
@@ -192,6 +229,7 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
   module.def("getenv",
              [](const char* name) { return py::bytes(std::getenv(name) ? std::getenv(name) : ""); });
   module.def("is_capturing", fd::IsCapturing);
+  fd::AddTransfers(module);
   module.def("impose_gpu_traits", [](int multiprocessors, int shared_per_block, int shared_per_sm,
                                      bool has_clusters) {
     fd::ImposeGpuTraits(fd::GpuTraits{multiprocessors, shared_per_block, shared_per_sm, has_clusters});

@@ -98,6 +98,9 @@ struct RopeAndCache : RaggedBatch, PlainCache<AnyFloat>, Rotation {
   // An item is one KV head of one token, or the query heads that read it.
   template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
+#ifdef __CUDA_ARCH__
+    TriggerDependentLaunch();
+#endif
     const int64_t token = item / 2 / heads(), head = item / 2 % heads();
     const int64_t position = PositionOf(token);
     if (item % 2 == 0) {

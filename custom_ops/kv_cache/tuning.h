@@ -13,4 +13,7 @@ constexpr int64_t kTokensPerQuantizeWarp = 8;
 // Eight lanes rotate a head of 128 channels with two 16-byte loads each.
 constexpr int kLanesPerRotatedHead = 8;
 
+// The lanes that look for missing blocks in one head's table.
+constexpr int kLanesPerCheckedHead = 8;
+
 }  // namespace fd

@@ -54,6 +54,25 @@ def assign_cache_blocks(
 
 
 @op
+def assign_cache_pages(
+    block_tables: Tensor,
+    pages: Tensor,
+    count: int,
+) -> None:
+    """Change one column of a slot's tables in all layers and heads at once. Those blocks are a page.
+
+    Args:
+        block_tables: int32 [R, H, M], written in place. The tables of L layers, one after the other.
+        pages: int32 [N, W]. A slot, a column, and then each layer's H blocks. A place outside the tables is
+            skipped, and none may come twice.
+        count: int. How many rows of `pages` to use.
+    """
+    return entry_points().assign_cache_pages(
+        block_tables, pages, count,
+    )
+
+
+@op
 def copy_cache_blocks(
     key_cache: Tensor,
     value_cache: Tensor,
@@ -211,6 +230,40 @@ def rope_and_cache(
     return entry_points().rope_and_cache(
         q, k, v, positions, cos, sin, cu_seqlens_q, key_cache, value_cache, block_tables, cache_lens,
         interleaved,
+    )
+
+
+@op
+def set_cache_lens(
+    cache_lens: Tensor,
+    lengths: Tensor,
+    shortfalls: Tensor,
+    *,
+    added: Tensor | None = None,
+    block_tables: Tensor | None = None,
+    pool_blocks: int = 0,
+    block_size: int = 0,
+    missing_blocks: Tensor | None = None,
+) -> None:
+    """Write every head's length before a step, and count the blocks that its tables lack.
+
+    A head has `lengths - shortfalls` tokens, clamped to 0 and 2^29. Its entry of `cache_lens` leaves out the
+    newest `added` of them.
+
+    Args:
+        cache_lens: int32 [L, B, H], written in place. For L layers.
+        lengths: int32 [>=B]. The tokens of each slot's longest head.
+        shortfalls: int32 [B, L, H]. How many fewer each head has.
+        added: int32 [>=B], or None, by keyword. The step's tokens. The tables of a slot with none are not
+            checked.
+        block_tables: int32 [R, H, M], or None, by keyword. R is L * B.
+        pool_blocks: int, by keyword. An entry below 0, or this or more, is missing.
+        block_size: int, by keyword.
+        missing_blocks: int32 [>=1], or None, by keyword, written in place. Its first entry grows by the
+            count.
+    """
+    return entry_points().set_cache_lens(
+        cache_lens, lengths, shortfalls, added, block_tables, pool_blocks, block_size, missing_blocks,
     )
 
 

@@ -10,6 +10,57 @@ from fastdeploy_ops._forms import call_form, shown_as
 
 
 @op
+def append_step_tokens(
+    history: Tensor,
+    history_lens: Tensor,
+    accept_tokens: Tensor,
+    invalid: Tensor,
+) -> None:
+    """Write the tokens from `verify_tokens` after each slot's history, as far as its row has room.
+
+    Args:
+        history: int64 [>=B, P], written in place.
+        history_lens: int64 [>=B].
+        accept_tokens: int64 [B, D], written in place. Negative ones are skipped. An invalid slot's then
+            become -1, so one read tells the host all.
+        invalid: bool [>=B].
+    """
+    return entry_points().append_step_tokens(
+        history, history_lens, accept_tokens, invalid,
+    )
+
+
+@op
+def gather_step_tokens(
+    history: Tensor,
+    history_lens: Tensor,
+    draft_tokens: Tensor,
+    cu_seqlens_q: Tensor,
+    first_columns: Tensor,
+    position_shifts: Tensor,
+    rows: int,
+) -> list[Tensor]:
+    """Pack a run of each slot's tokens. A run that passes the history's end goes on with the guesses.
+
+    Args:
+        history: int64 [>=B, P]. The prompt, then the output.
+        history_lens: int64 [>=B].
+        draft_tokens: int64 [>=B, D]. The guesses come after column 0.
+        cu_seqlens_q: int32 [B+1]. Each slot's first row, then the end of the last.
+        first_columns: int64 [>=B]. Where each run starts.
+        position_shifts: int64 [>=B]. Added to a token's column.
+        rows: int T.
+
+    Returns:
+        tokens: int64 [T]. -1 in padding rows, and past a row's width.
+        positions: int64 [T]. 0 in padding rows.
+    """
+    return entry_points().gather_step_tokens(
+        history, history_lens, draft_tokens, cu_seqlens_q, first_columns, position_shifts, rows,
+    )
+
+
+@op
 def get_output(
     x: Tensor,
     rank_id: int,

@@ -6,90 +6,152 @@ from typing import Any
 import numpy as np
 import paddle
 from numpy.typing import NDArray
+from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops.cache._blocks import BlockLedger, Growth, Ints, blocks_for
+from fastdeploy_ops._transfers import Mirror, empty
+from fastdeploy_ops.cache._blocks import Blocks, Ints, blocks_for
+from fastdeploy_ops.cache._ledger import Ledger
 
-
-class Uploaded:
-    """An int32 tensor that keeps its address, so that a captured graph sees each update."""
-
-    def __init__(self, values: NDArray[Any], place: Any) -> None:
-        self.tensor = paddle.to_tensor(values.astype(np.int32), place=place)
-
-    def update(self, values: NDArray[Any]) -> None:
-        fresh = paddle.to_tensor(values.astype(np.int32), place=self.tensor.place)
-        self.tensor.copy_(fresh, False)  # type: ignore[call-arg]
+# CUDA may wait for the stream before a larger upload.
+_MOST_UPLOAD_BYTES = 64 << 10
 
 
 class Pool:
+    """If its ledger outgrows the tensors or the tables, they are replaced, and `generation` counts that.
+
+    Attributes:
+        layers: The four arguments that the ops take for each layer.
+        enlarged_size: Given the blocks that are needed, says how many to allocate.
+    """
+
     def __init__(
         self,
         name: str,
-        tensors: tuple[paddle.Tensor, paddle.Tensor],
+        tensors: tuple[Tensor, Tensor],
         copy_blocks: Callable[..., None],
         heads: tuple[int, int, int],
         max_length: int,
     ) -> None:
-        blocks, block_size, _ = tensors[0].shape
-        self.tensors = tensors
-        self._copy_blocks = copy_blocks
+        self.capacity, block_size, _ = tensors[0].shape
+        self.tensors, self._copy_blocks, self._heads = tensors, copy_blocks, heads
         self._place = tensors[0].place
         self.block_bytes = sum(block_size * part.shape[2] * part.element_size() for part in tensors)
-        self.ledger = BlockLedger(name, blocks, block_size, heads, blocks_for(max_length, block_size))
-        self._lengths = Uploaded(self.ledger.lengths, self._place)
-        self._tables = self._upload(self.ledger.tables.reshape(-1, *self.ledger.tables.shape[2:]))
-        slots = heads[1]
-        # The four arguments that the ops take for each layer.
-        self.layers = [
-            (*tensors, self._tables[layer * slots : (layer + 1) * slots], self._lengths.tensor[layer])
-            for layer in range(heads[0])
-        ]
-        if self.layers[0][3].data_ptr() != self._lengths.tensor.data_ptr():
+        self.ledger = Ledger(Blocks(name, self.capacity), block_size, *heads)
+        self.enlarged_size: Callable[[int], int] = int
+        self.generation = 0
+
+        layers, slots, kv_heads = heads
+        self._lens = self._tensor(np.zeros(heads, np.int32))
+        self.shortfalls = Mirror((slots, layers, kv_heads), np.int32, self._place)
+        page_width = 2 + self.ledger.page_blocks
+        self._pages = Mirror(
+            (max(_MOST_UPLOAD_BYTES // 4 // page_width, 1), page_width), np.int32, self._place
+        )
+        self._make_tables(blocks_for(max_length, block_size))
+        if self.layers[0][3].data_ptr() != self._lens.data_ptr():
             raise RuntimeError("PagedCache needs slices to be views. Leave FLAGS_use_stride_kernel on.")
 
-    def grow(self, growth: Growth) -> None:
-        """The device keeps the lengths from before the growth, as the ops expect."""
-        self._lengths.update(self.ledger.lengths)
-        before, after = self.ledger.grow(growth)
-        if (copied := before >= 0).any():
-            self._copy_blocks(*self.tensors, self._upload(before[copied]), self._upload(after[copied]))
-        self._publish(growth.entries)
+    def publish(self) -> None:
+        """Queue the ledger's changes on the device."""
+        ledger = self.ledger
+        self._fit_ledger()
+        for sources, targets in ledger.copies:
+            self._copy_blocks(*self.tensors, self._tensor(sources), self._tensor(targets))
+        ledger.copies.clear()
+        while ledger.changed_shortfalls:
+            slot = ledger.changed_shortfalls.pop()
+            self.shortfalls.array[slot] = ledger.shortfalls.get(slot, 0)
+            self.shortfalls.upload(slot, slot + 1)
+        while count := min(len(ledger.changed_pages), len(self._pages.array)):
+            for row in self._pages.array[:count]:
+                slot, column = ledger.changed_pages.pop()
+                row[0], row[1], row[2:] = slot, column, ledger.tables[slot][column]
+            self._pages.upload(0, count)
+            ops.assign_cache_pages(self._tables, self._pages.tensor, count)
 
-    def share(self, source: int, target: int) -> None:
-        self._publish(self.ledger.share(source, target))
+    def set_lens(self, lengths: Tensor, added: Tensor | None, missing_blocks: Tensor) -> None:
+        """Give `layers` the lengths from before a step, as the ops expect."""
+        ops.set_cache_lens(
+            self._lens,
+            lengths,
+            self.shortfalls.tensor,
+            added=added,
+            block_tables=self._tables,
+            pool_blocks=self.capacity,
+            block_size=self.ledger.block_size,
+            missing_blocks=missing_blocks,
+        )
 
-    def truncate(self, slot: int, limits: Ints) -> None:
-        lengths = self.ledger.lengths.copy()
-        lengths[:, slot] = limits.clip(0, lengths[:, slot])
-        self.ledger.shrink(lengths)
+    def lengths_of(self, layer: int, slots: range) -> Ints:
+        return np.array([self.ledger.head_lengths(slot)[layer] for slot in slots])
 
-    def tensors_of(self, layer: int, slots: slice) -> tuple[paddle.Tensor, ...]:
+    def tensors_of(self, layer: int, slots: range) -> tuple[Tensor, ...]:
         """The ops' four arguments for some slots, between steps."""
-        lengths = self._upload(self.ledger.lengths[layer, slots].astype(np.int32))
-        return *self.tensors, self.layers[layer][2][slots], lengths
+        self.publish()
+        return self._arguments(layer, slots)
 
-    def plan_rewrite(self, method: str, layer: int, slots: slice, first: Ints, end: Ints) -> Growth:
-        bounds = np.zeros((2, *self.ledger.lengths.shape), np.int64)
-        bounds[:, layer, slots] = first, end
-        return self.ledger.plan_rewrite(method, *bounds)
+    def plan_rewrite(self, method: str, layer: int, slots: range, first: Ints, end: Ints) -> dict[int, Ints]:
+        """Each slot's entries that need a block of their own before these tokens change. It may raise."""
+        bounds = np.zeros((2, len(slots), *self.ledger.heads_shape), np.int64)
+        bounds[:, :, layer] = first, end
+        entries = {slot: self.ledger.shared_entries(slot, *bounds[:, i]) for i, slot in enumerate(slots)}
+        self.ledger.blocks.require(method, sum(map(len, entries.values())))
+        return entries
 
-    def compact(self, layer: int, slots: slice, growth: Growth, kept: Ints, move: Callable[..., Any]) -> None:
+    def compact(
+        self, layer: int, slots: range, rewritten: dict[int, Ints], kept: Ints, move: Callable[..., Any]
+    ) -> None:
         """`move` is the compaction op. It reads the old tables, so shared blocks need no copy."""
-        arguments = self.tensors_of(layer, slots)
-        self.ledger.grow(growth)
-        targets = self._upload(self.ledger.tables[layer, slots]) if growth.blocks else None
-        move(*arguments, target_tables=targets)
-        self._publish(growth.entries)
-        lengths = self.ledger.lengths.copy()
-        lengths[layer, slots] = kept
-        self.ledger.shrink(lengths)
+        self.publish()
+        self.ledger.replace(rewritten, copy=False)
+        self._fit_ledger()
+        targets = self._tables_of(layer, slots) if any(map(len, rewritten.values())) else None
+        move(*self._arguments(layer, slots), target_tables=targets)
+        for slot, own in zip(slots, kept, strict=True):
+            limits = self.ledger.head_lengths(slot)
+            limits[layer] = own
+            self.ledger.truncate(slot, limits)
 
-    def _publish(self, entries: Ints) -> None:
-        # Entries past a head's length are never read, so freed ones need no update.
-        if len(entries):
-            blocks = self.ledger.tables.flat[entries]
-            ops.assign_cache_blocks(self._tables, self._upload(entries), self._upload(blocks))
+    def _arguments(self, layer: int, slots: range) -> tuple[Tensor, ...]:
+        lengths = self._tensor(self.lengths_of(layer, slots).astype(np.int32))
+        return *self.tensors, self.layers[layer][2][slots.start : slots.stop], lengths
 
-    def _upload(self, values: NDArray[Any]) -> paddle.Tensor:
+    def _tables_of(self, layer: int, slots: range) -> Tensor:
+        tables = np.full((len(slots), self._heads[2], self._columns), -1, np.int32)
+        for own, slot in zip(tables, slots, strict=True):
+            pages = self.ledger.tables[slot][: self._columns].reshape(-1, *self.ledger.heads_shape)
+            own[:, : len(pages)] = pages[:, layer].T
+        return self._tensor(tables)
+
+    def _fit_ledger(self) -> None:
+        ledger = self.ledger
+        if ledger.blocks.touched > self.capacity:
+            blocks = self.enlarged_size(ledger.blocks.touched)
+            first, second = (empty([blocks, *old.shape[1:]], old.dtype, self._place) for old in self.tensors)
+            for new, old in zip((first, second), self.tensors, strict=True):
+                new[: self.capacity].copy_(old, True)  # type: ignore[call-arg]
+            self.tensors, self.capacity = (first, second), blocks
+            self._make_layers()
+        if ledger.columns > self._columns:
+            self._make_tables(2 * ledger.columns)
+            for slot, table in enumerate(ledger.tables):
+                columns = np.flatnonzero(table.max(1) >= 0).tolist()
+                ledger.changed_pages.update((slot, column) for column in columns)
+
+    def _make_tables(self, columns: int) -> None:
+        layers, slots, kv_heads = self._heads
+        self._columns = columns
+        self._tables = self._tensor(np.full((layers * slots, kv_heads, columns), -1, np.int32))
+        self._make_layers()
+
+    def _make_layers(self) -> None:
+        layers, slots, _ = self._heads
+        self.layers = [
+            (*self.tensors, self._tables[layer * slots : (layer + 1) * slots], self._lens[layer])
+            for layer in range(layers)
+        ]
+        self.generation += 1
+
+    def _tensor(self, values: NDArray[Any]) -> Tensor:
         return paddle.to_tensor(values, place=self._place)

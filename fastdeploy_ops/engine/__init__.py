@@ -1,4 +1,4 @@
-"""A small reference engine that runs Llama, Qwen and ERNIE checkpoints on this package's ops."""
+"""An engine that serves Llama, Qwen and ERNIE checkpoints on this package's ops."""
 
 from importlib.util import find_spec as _find_spec
 
@@ -10,6 +10,7 @@ for _name in ("huggingface_hub", "jinja2", "ml_dtypes", "safetensors", "tokenize
 
 from fastdeploy_ops.engine._checkpoint import CheckpointError
 from fastdeploy_ops.engine._llm import LLM
-from fastdeploy_ops.engine._request import Completion, Delta, Sampling
+from fastdeploy_ops.engine._outputs import Completion, Delta, Stats
+from fastdeploy_ops.engine._sampling import Sampling
 
-__all__ = ["LLM", "CheckpointError", "Completion", "Delta", "Sampling"]
+__all__ = ["LLM", "CheckpointError", "Completion", "Delta", "Sampling", "Stats"]

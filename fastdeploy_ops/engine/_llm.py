@@ -1,7 +1,5 @@
 """The engine's public face: prompts in, text out."""
 
-import copy
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, overload
@@ -12,22 +10,28 @@ from numpy.typing import NDArray
 
 from fastdeploy_ops._checks import checked_integer, refuse
 from fastdeploy_ops._library import library
-from fastdeploy_ops.engine._batch import run_batch
+from fastdeploy_ops.engine import _calls
 from fastdeploy_ops.engine._checkpoint import Checkpoint
 from fastdeploy_ops.engine._config import Config
-from fastdeploy_ops.engine._models.layers import to_float32
+from fastdeploy_ops.engine._core import Core, Limits
+from fastdeploy_ops.engine._intake import Intake, each, naming
+from fastdeploy_ops.engine._logits import all_logits
 from fastdeploy_ops.engine._models.transformer import Model
-from fastdeploy_ops.engine._pressing import Framing
+from fastdeploy_ops.engine._outputs import Completion, Delta, Stats
+from fastdeploy_ops.engine._pressing import check_press, counts_steps
 from fastdeploy_ops.engine._prompts import Prompts
-from fastdeploy_ops.engine._questions import ask
-from fastdeploy_ops.engine._request import Completion, Delta, Request, Sampling, completions
-from fastdeploy_ops.engine._runner import Runner, blocks_for
-from fastdeploy_ops.engine._sizes import Limits
+from fastdeploy_ops.engine._questions import Question, requests_for
+from fastdeploy_ops.engine._request import Outbox, Request
+from fastdeploy_ops.engine._sampling import Sampling
 from fastdeploy_ops.engine._text import Chat, Text
 from fastdeploy_ops.presses import ModelInfo, Press
 
 Prompt = str | Sequence[int] | Chat
-_MOST_GUESSES = 64
+CacheKind = Literal["dynamic", "quantized"] | None
+Samplings = Sampling | Sequence[Sampling] | None
+Presses = Press | Sequence[Press | None] | None
+_STEP_TOKENS = 2048
+_ANSWER_TOKENS = 50
 
 
 class LLM:
@@ -37,7 +41,11 @@ class LLM:
         model: A Hugging Face name, or a folder with config.json and safetensors weights.
         dtype: "float32" on the CPU. On a GPU "bfloat16" or "float16", by default the checkpoint's.
         max_batch: The most requests that run at once.
-        max_cache_tokens: The most tokens that running requests may come to hold. None makes room for all.
+        max_cache_tokens: The most tokens in the cache. None means what fits in a GPU's free memory, and on the
+            CPU what running requests need.
+        max_batched_tokens: The most tokens of a step. A longer prompt is prefilled in chunks. None is 2,048,
+            or `max_batch` if that is more.
+        prefix_caching: Keep the cache of earlier tokens, for prompts that start with them.
     """
 
     def __init__(
@@ -47,12 +55,19 @@ class LLM:
         dtype: str | None = None,
         max_batch: int = 32,
         max_cache_tokens: int | None = None,
+        max_batched_tokens: int | None = None,
+        prefix_caching: bool = True,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             refuse("LLM", "model", "a Hugging Face name or a folder", model, TypeError)
         if max_cache_tokens is not None:
             max_cache_tokens = checked_integer("LLM", "max_cache_tokens", max_cache_tokens, 1)
-        self._limits = Limits(checked_integer("LLM", "max_batch", max_batch, 1), max_cache_tokens)
+        max_batch = checked_integer("LLM", "max_batch", max_batch, 1)
+        if max_batched_tokens is None:
+            max_batched_tokens = max(_STEP_TOKENS, max_batch)
+        max_batched_tokens = checked_integer("LLM", "max_batched_tokens", max_batched_tokens, 1)
+        if not isinstance(prefix_caching, bool | np.bool_):
+            refuse("LLM", "prefix_caching", "True or False", prefix_caching, TypeError)
         on_cpu = paddle.get_device() == "cpu"
         dtypes = ["float32"] if on_cpu else ["bfloat16", "float16"]
         if dtype not in (None, *dtypes):
@@ -60,7 +75,7 @@ class LLM:
 
         checkpoint = Checkpoint(model)
         self._config, self._text = Config(checkpoint, on_gpu=not on_cpu), Text(checkpoint)
-        self._prompts = Prompts(self._config, self._text, self._limits)
+        self._prompts = Prompts(self._config, self._text)
         stored = self._config.stored_dtype
         self._model = Model(
             self._config,
@@ -72,6 +87,13 @@ class LLM:
             # Importing Paddle limits its matrix products to one thread.
             paddle.base.core.set_num_threads(library().thread_limit())
             library().share_threads_with_paddle()
+        self._core = Core(
+            self._model, Limits(max_batch, max_batched_tokens, max_cache_tokens, prefix_caching)
+        )
+        # Of the requests from `add_request`: their deltas, and those that `step` has yet to see end.
+        self._outbox = Outbox()
+        self._added: dict[int, list[Request]] = {}
+        self._next_id = 0
 
     @property
     def has_chat_template(self) -> bool:
@@ -88,15 +110,67 @@ class LLM:
             refuse("LLM.encode", "text", "a string", text, TypeError)
         return self._text.encode(text)
 
-    @overload
-    def generate(
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The tokens' text, without that of special ones."""
+        return self._text.decode(self._prompts.ids("LLM.decode", "tokens", tokens))
+
+    def add_request(
         self,
-        prompts: str | Iterable[Prompt],
-        sampling: Sampling | Sequence[Sampling] | None = None,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
         *,
         guesses: int = 0,
         end_tokens: Sequence[int] | None = None,
         press: Press | None = None,
+        cache: CacheKind = "dynamic",
+        **settings: Any,
+    ) -> int:
+        """Queue a prompt for `step`, and return its id. The arguments are those of `generate`."""
+        intake = self._intake("LLM.add_request", self._outbox, guesses, end_tokens, cache, settings)
+        with self._core.lock:
+            request_id = self._next_id
+            with naming(f"request {request_id}"):
+                requests = intake.for_prompt(request_id, "prompt", prompt, intake.sampling(sampling), press)
+            self._added[request_id], self._next_id = requests, request_id + 1
+            _calls.submit(self._core, requests)
+        return request_id
+
+    def step(self) -> list[Delta]:
+        """Run one step, and return what the requests from `add_request` have gained since the last call.
+
+        An error from a request's press or `token_mask` aborts that request alone, and is raised here. The
+        next call returns this one's deltas too.
+        """
+        with self._core.lock:
+            if self._added and not any(isinstance(delta, Exception) for delta in self._outbox):
+                self._core.step()
+            return _calls.take_deltas(self._outbox, self._added)
+
+    def abort(self, id: int) -> None:
+        """End a request, unless it has ended. The next `step` has its last delta, with the reason "abort"."""
+        if checked_integer("LLM.abort", "id", id, 0, 2**63) >= self._next_id:
+            refuse("LLM.abort", "id", "one that add_request has returned", id)
+        self._core.abort(self._added.get(id, ()))
+
+    def has_unfinished_requests(self) -> bool:
+        """Whether `step` has yet to return the completion of any request."""
+        return bool(self._added)
+
+    def stats(self) -> Stats:
+        """Counters of speed, cache use, prefix hits and preemptions, over all calls."""
+        return self._core.stats()
+
+    @overload
+    def generate(
+        self,
+        prompts: str | Iterable[Prompt],
+        sampling: Samplings = None,
+        *,
+        guesses: int = 0,
+        end_tokens: Sequence[int] | None = None,
+        press: Presses = None,
+        cache: CacheKind = "dynamic",
+        progress: bool | None = None,
         stream: Literal[False] = False,
         **settings: Any,
     ) -> list[Completion]: ...
@@ -104,26 +178,30 @@ class LLM:
     def generate(
         self,
         prompts: str | Iterable[Prompt],
-        sampling: Sampling | Sequence[Sampling] | None = None,
+        sampling: Samplings = None,
         *,
         guesses: int = 0,
         end_tokens: Sequence[int] | None = None,
-        press: Press | None = None,
+        press: Presses = None,
+        cache: CacheKind = "dynamic",
+        progress: bool | None = None,
         stream: Literal[True],
         **settings: Any,
     ) -> Iterator[Delta]: ...
     def generate(
         self,
         prompts: str | Iterable[Prompt],
-        sampling: Sampling | Sequence[Sampling] | None = None,
+        sampling: Samplings = None,
         *,
         guesses: int = 0,
         end_tokens: Sequence[int] | None = None,
-        press: Press | None = None,
+        press: Presses = None,
+        cache: CacheKind = "dynamic",
+        progress: bool | None = None,
         stream: bool = False,
         **settings: Any,
     ) -> list[Completion] | Iterator[Delta]:
-        """Continue each prompt. Returns a Completion for each, in order.
+        """Continue each prompt. Returns a Completion for each, or its `n`, in order.
 
         Args:
             prompts: Each is plain text, a list of token ids, or a list of chat messages. One string counts
@@ -131,7 +209,9 @@ class LLM:
             sampling: The settings of all prompts, or a list with those of each.
             guesses: The most tokens that n-gram speculation guesses in a step. They change no output.
             end_tokens: Replaces the checkpoint's. With none, only a stop or the length ends a request.
-            press: Compresses each prompt's cache after its prefill.
+            press: Compresses each prompt's cache after its prefill. One for all, or a list.
+            cache: "quantized" keeps the cache at 4 bits a number.
+            progress: Whether to show a bar. None shows one on a terminal, for a batch that takes long.
             stream: Return an iterator of each step's Delta instead. Steps run as it is consumed.
             **settings: Fields of Sampling, which apply to all prompts.
         """
@@ -139,35 +219,20 @@ class LLM:
         if not isinstance(prompts, Iterable):
             refuse(caller, "prompts", "a string or a list of prompts", prompts, TypeError)
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        samplings = (
-            sampling
-            if isinstance(sampling, Sequence)
-            else [Sampling() if sampling is None else sampling] * len(prompts)
+        samplings, presses = (
+            each(caller, "sampling", sampling, len(prompts)),
+            each(caller, "press", press, len(prompts)),
         )
-        if len(samplings) != len(prompts) or not all(isinstance(one, Sampling) for one in samplings):
-            refuse(caller, "sampling", f"a Sampling, or a list of {len(prompts)}", sampling)
-        if unknown := settings.keys() - {field.name for field in dataclasses.fields(Sampling)}:
-            refuse(caller, min(unknown), "a field of Sampling", "an unknown keyword", TypeError)
-        guesses = checked_integer(caller, "guesses", guesses, 0, _MOST_GUESSES)
-        if _watches_steps(caller, "press", press) and guesses:
-            refuse(caller, "guesses", "0, since DecodingPress counts steps", guesses)
-        ends = (
-            self._config.end_tokens
-            if end_tokens is None
-            else self._prompts.ids(caller, "end_tokens", end_tokens)
-        )
-
-        requests = []
-        for index, (prompt, own) in enumerate(zip(prompts, samplings, strict=True)):
-            tokens = self._prompts.tokens(caller, f"prompts[{index}]", prompt)
-            room = self._config.rope.window + 1 - len(tokens)
-            own = dataclasses.replace(own, **settings)
-            own = dataclasses.replace(own, stop=[self._prompts.findable(stop) for stop in own.stop])
-            request = Request(index, tokens, own, room, self._text.decode, press)
-            self._prompts.check_cache_room(caller, f"prompts[{index}]", len(tokens) + request.limit)
-            requests.append(request)
-        deltas = run_batch(self._model, requests, self._limits, ends, Framing(self._text.encode), guesses)
-        return deltas if stream else completions(deltas)
+        intake, requests = self._intake(caller, Outbox(), guesses, end_tokens, cache, settings), []
+        for index, prompt in enumerate(prompts):
+            with naming(name := f"prompts[{index}]"):
+                requests += intake.for_prompt(
+                    index, name, prompt, intake.sampling(samplings[index]), presses[index]
+                )
+        deltas = _calls.stream(self._core, requests, intake.outbox)
+        if stream:
+            return deltas
+        return _calls.completions(deltas, len(requests), progress)
 
     def answer(
         self,
@@ -175,58 +240,76 @@ class LLM:
         question: str | None = None,
         questions: Sequence[str] | None = None,
         answer_prefix: str = "",
-        press: Press | None = None,
-        cache: Literal["dynamic", "quantized"] | None = "dynamic",
-        max_new_tokens: int = 50,
+        press: Presses = None,
+        cache: CacheKind = "dynamic",
+        max_new_tokens: int | None = None,
         *,
         max_context_length: int | None = None,
         enable_thinking: bool = False,
         seed: int | None = None,
+        sampling: Samplings = None,
+        guesses: int = 0,
+        end_tokens: Sequence[int] | None = None,
+        progress: bool | None = None,
+        **settings: Any,
     ) -> dict[str, Any]:
-        """Answer greedily about a context, which is computed once. Returns {"answer"} or {"answers"}.
+        """Answer about a context, which is computed once. Returns {"answer"} or {"answers"}.
+
+        The other arguments are those of `generate`. With `n` or logprobs, the result also has its
+        "completions", and an answer is that of a question's first sample.
 
         Args:
             context: It and a question form one user message, with nothing between them.
             question: Without it and `questions`, there is one empty question.
             questions: Each is answered as if it were the only one.
             answer_prefix: The answer is made to start after this text, which is not returned.
-            press: Compresses the context. The result then has "cache_bytes_before" and "cache_bytes_after".
-            cache: "quantized" keeps the context at 4 bits a number.
+            press: Compresses the context. The result then has "cache_bytes_before" and "cache_bytes_after",
+                which are lists if there is a press for each question.
+            max_new_tokens: None is 50, or that of `sampling`.
             max_context_length: In tokens. A longer context loses its end, with a warning.
             enable_thinking: Goes to the chat template.
-            seed: Of a random press, together with the context.
+            seed: Of the draws and, together with the context, of a random press.
         """
         caller = "LLM.answer"
         if question is not None and questions is not None:
             refuse(caller, "questions", "None, since 'question' is set", questions)
         if not isinstance(question, str | None):
             refuse(caller, "question", "a string", question, TypeError)
-        asked = [question or ""] if questions is None else questions
+        texts = [question or ""] if questions is None else questions
         if (
-            isinstance(asked, str)
-            or not isinstance(asked, Sequence)
-            or not all(isinstance(q, str) for q in asked)
+            isinstance(texts, str)
+            or not isinstance(texts, Sequence)
+            or not all(isinstance(q, str) for q in texts)
         ):
             refuse(caller, "questions", "a list of strings", questions, TypeError)
-        if _watches_steps(caller, "press", press) and len(asked) > 1:
-            refuse(caller, "questions", "one question, since DecodingPress changes the context", len(asked))
-        jobs = [(text, press) for text in asked]
-        results = ask(
-            self._model,
-            self._prompts,
-            caller,
-            context,
-            jobs,
-            answer_prefix,
-            cache,
-            max_new_tokens,
-            max_context_length,
-            enable_thinking,
-            seed,
+        if max_new_tokens is None and sampling is None:
+            max_new_tokens = _ANSWER_TOKENS
+        settings |= _answer_settings(caller, max_new_tokens, seed)
+        intake, asked = self._intake(caller, Outbox(), guesses, end_tokens, cache, settings), []
+        samplings, presses = (
+            each(caller, "sampling", sampling, len(texts)),
+            each(caller, "press", press, len(texts)),
         )
-        answers = [result.pop("answer") for result in results]
-        sizes = results[0] if press and results else {}
-        return ({"answer": answers[0]} if questions is None else {"answers": answers}) | sizes
+        for index, text in enumerate(texts):
+            with naming(f"question {index}"):
+                check_press(caller, "press", presses[index], guesses)
+                asked.append(Question(text, intake.sampling(samplings[index]), presses[index]))
+        if isinstance(press, Press) and counts_steps(press) and len(asked) > 1:
+            refuse(caller, "questions", "one question, since DecodingPress changes the context", len(asked))
+
+        firsts, completions = self._ask(
+            intake, context, asked, answer_prefix, max_context_length, enable_thinking, progress
+        )
+        answers = [first.pop("answer") for first in firsts]
+        result: dict[str, Any] = {"answer": answers[0]} if questions is None else {"answers": answers}
+        if any(presses):
+            sizes = {name: [first[name] for first in firsts] for name in firsts[0]}
+            result |= firsts[0] if isinstance(press, Press) else sizes
+        if len(completions) > len(asked) or any(
+            c.logprobs is not None or c.prompt_logprobs for c in completions
+        ):
+            result["completions"] = completions
+        return result
 
     def compare(
         self,
@@ -234,8 +317,8 @@ class LLM:
         presses: Sequence[Press | None],
         question: str = "",
         answer_prefix: str = "",
-        cache: Literal["dynamic", "quantized"] | None = "dynamic",
-        max_new_tokens: int = 50,
+        cache: CacheKind = "dynamic",
+        max_new_tokens: int = _ANSWER_TOKENS,
         *,
         max_context_length: int | None = None,
         enable_thinking: bool = False,
@@ -246,38 +329,65 @@ class LLM:
         if not isinstance(presses, Sequence):
             refuse(caller, "presses", "a list of presses", presses, TypeError)
         for press in presses:
-            _watches_steps(caller, "presses", press)
+            check_press(caller, "presses", press)
         if not isinstance(question, str):
             refuse(caller, "question", "a string", question, TypeError)
-        # One press object for all would compress once, and every request would continue from that state.
-        jobs = [
-            (question, copy.copy(press) if i and press is presses[0] else press)
-            for i, press in enumerate(presses)
-        ]
-        return ask(
-            self._model,
-            self._prompts,
-            caller,
-            context,
-            jobs,
-            answer_prefix,
-            cache,
-            max_new_tokens,
-            max_context_length,
-            enable_thinking,
-            seed,
+        intake = self._intake(
+            caller, Outbox(), 0, None, cache, _answer_settings(caller, max_new_tokens, seed)
         )
+        asked = [Question(question, intake.sampling(None), press) for press in presses]
+        return self._ask(intake, context, asked, answer_prefix, max_context_length, enable_thinking, False)[0]
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The next token's logits after each token of the prompt, as [tokens, vocabulary]."""
-        tokens = self._prompts.tokens("LLM.logits", "prompt", prompt)
-        blocks = self._config.layers * self._config.kv_heads * blocks_for(len(tokens))
-        runner = Runner(self._model, 1, len(tokens), blocks)
-        logits = runner.feed(paddle.to_tensor(tokens, "int64"), [len(tokens)], lambda rows: rows)
-        return to_float32(logits)
+        with self._core.lock:
+            return all_logits(self._model, self._prompts.tokens("LLM.logits", "prompt", prompt))
+
+    def _intake(
+        self,
+        caller: str,
+        outbox: Outbox,
+        guesses: int,
+        end_tokens: Any,
+        cache: CacheKind,
+        settings: dict[str, Any],
+    ) -> Intake:
+        return Intake(caller, self._prompts, self._core, outbox, guesses, end_tokens, cache, settings)
+
+    def _ask(
+        self,
+        intake: Intake,
+        context: str,
+        questions: list[Question],
+        answer_prefix: str,
+        max_context_length: int | None,
+        enable_thinking: bool,
+        progress: bool | None,
+    ) -> tuple[list[dict[str, Any]], list[Completion]]:
+        """Each question's answer and bytes, and all the completions."""
+        requests = requests_for(
+            intake, context, questions, answer_prefix, max_context_length, enable_thinking
+        )
+        # A press runs even for no tokens, to report its bytes.
+        always_runs = any(question.press for question in questions)
+        deltas = _calls.stream(self._core, requests, intake.outbox, always_runs)
+        done = _calls.completions(deltas, len(requests), progress)
+        firsts = [
+            {
+                "answer": own.text if request.sampling.stop else self._text.decode(own.tokens),
+                "cache_bytes_before": own.cache_bytes_before,
+                "cache_bytes_after": own.cache_bytes_after,
+            }
+            for request, own in zip(requests, done, strict=True)
+            if not request.sample
+        ]
+        return firsts, done
 
 
-def _watches_steps(caller: str, argument: str, press: Any) -> bool:
-    if not isinstance(press, Press | None):
-        refuse(caller, argument, "a press from fastdeploy_ops.presses, or None", press, TypeError)
-    return press is not None and press._any("_watches_steps")
+def _answer_settings(caller: str, max_new_tokens: int | None, seed: int | None) -> dict[str, Any]:
+    settings = {}
+    if max_new_tokens is not None:
+        settings["max_new_tokens"] = checked_integer(caller, "max_new_tokens", max_new_tokens, 0)
+    if seed is not None:
+        settings["seed"] = checked_integer(caller, "seed", seed, -(2**63), 2**63 - 1)
+    return settings

@@ -8,7 +8,6 @@ import numpy as np
 
 from fastdeploy_ops._checks import checked_integer, refuse
 from fastdeploy_ops.engine._config import Config
-from fastdeploy_ops.engine._sizes import Limits
 from fastdeploy_ops.engine._text import Text
 
 
@@ -16,7 +15,6 @@ from fastdeploy_ops.engine._text import Text
 class Prompts:
     config: Config
     text: Text
-    limits: Limits
 
     def tokens(self, caller: str, argument: str, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -33,17 +31,21 @@ class Prompts:
             refuse(caller, argument, f"1 to {self.config.rope.window:,} tokens", len(prompt))
         return self.ids(caller, argument, prompt)
 
-    def findable(self, stop: str | Sequence[int]) -> str | Sequence[int]:
+    def findable(self, caller: str, stop: str | Sequence[int]) -> str | Sequence[int]:
         """Special tokens never show in the text, so a string with one stops by its ids."""
         if not isinstance(stop, str):
-            return self.ids("LLM.generate", "stop", stop)
+            return self.ids(caller, "stop", stop)
         tokens = self.text.encode(stop)
         return tokens if self.text.special_ids.intersection(tokens) else stop
 
     def ids(self, caller: str, argument: str, ids: Iterable[int]) -> list[int]:
         if not isinstance(ids, Iterable):
             refuse(caller, argument, "a list of token ids", ids, TypeError)
-        return [checked_integer(caller, argument, token, 0, self.config.vocab - 1) for token in ids]
+        tokens = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
+        # Checking a long prompt's ids one by one would delay its first token.
+        if {*map(type, tokens)} == {int} and min(tokens) >= 0 and max(tokens) < self.config.vocab:
+            return tokens
+        return [checked_integer(caller, argument, token, 0, self.config.vocab - 1) for token in tokens]
 
     def longest_context(self, caller: str, given: int | None) -> int:
         if given is not None:
@@ -51,7 +53,3 @@ class Prompts:
         # Tokenizers without a limit store a huge number.
         stated = self.text.longest
         return stated if isinstance(stated, int) and 0 < stated < 2**29 else self.config.rope.window
-
-    def check_cache_room(self, caller: str, argument: str, tokens: int) -> None:
-        if (most := self.limits.cache_tokens) and tokens > most:
-            refuse(caller, argument, f"at most max_cache_tokens = {most:,} tokens with its output", tokens)

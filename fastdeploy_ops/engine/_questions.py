@@ -2,73 +2,77 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastdeploy_ops._checks import checked_integer, refuse
-from fastdeploy_ops.engine._batch import run_batch
-from fastdeploy_ops.engine._models.transformer import Model
-from fastdeploy_ops.engine._pressing import Framing
-from fastdeploy_ops.engine._prompts import Prompts
-from fastdeploy_ops.engine._request import Request, Sampling, completions
-from fastdeploy_ops.presses import Press
+from fastdeploy_ops._checks import refuse
+from fastdeploy_ops.engine._intake import Intake, naming, seeds_of
+from fastdeploy_ops.engine._pressing import Framing, counts_steps
+from fastdeploy_ops.engine._request import Request
+from fastdeploy_ops.engine._sampling import Sampling
 
 
-def ask(
-    model: Model,
-    prompts: Prompts,
-    caller: str,
+class Question(NamedTuple):
+    text: str
+    sampling: Sampling
+    press: Any
+
+
+def requests_for(
+    intake: Intake,
     context: str,
-    jobs: Sequence[tuple[str, Press | None]],
+    questions: Sequence[Question],
     answer_prefix: str,
-    cache: str | None,
-    max_new_tokens: int,
     max_context_length: int | None,
     enable_thinking: bool,
-    seed: int | None,
-) -> list[dict[str, Any]]:
-    """Each job is a question and a press."""
-    for name, text in (("context", context), ("answer_prefix", answer_prefix)):
-        if not isinstance(text, str):
-            refuse(caller, name, "a string", text, TypeError)
-    if cache not in ("dynamic", "quantized", None):
-        refuse(caller, "cache", "'dynamic' or 'quantized'", cache)
-    if cache == "quantized" and prompts.config.head_size % 64:
-        refuse(
-            caller,
-            "cache",
-            f"'dynamic', since heads of {prompts.config.head_size} are no multiple of 64",
-            cache,
-        )
-    limit = checked_integer(caller, "max_new_tokens", max_new_tokens, 0)
-    seed = checked_integer(caller, "seed", 0 if seed is None else seed, -(2**63), 2**63 - 1)
-    has_press = any(press for _, press in jobs)
-    # A press runs even for no tokens, to report its bytes.
-    sampling = Sampling(max_new_tokens=max(limit, int(has_press)), seed=seed)
-
-    opening, suffix = prompts.text.around_question(context, enable_thinking=enable_thinking)
-    shared = prompts.ids(caller, "context", prompts.text.encode(opening))
+) -> list[Request]:
+    caller, prompts, text = intake.caller, intake.prompts, intake.prompts.text
+    for name, given in (("context", context), ("answer_prefix", answer_prefix)):
+        if not isinstance(given, str):
+            refuse(caller, name, "a string", given, TypeError)
+    opening, suffix = text.around_question(context, enable_thinking=enable_thinking)
+    shared = prompts.ids(caller, "context", text.encode(opening))
     longest = prompts.longest_context(caller, max_context_length)
     if len(shared) > longest:
-        warnings.warn(f"The context is cut from {len(shared):,} to {longest:,} tokens.", stacklevel=3)
+        warnings.warn(f"The context is cut from {len(shared):,} to {longest:,} tokens.", stacklevel=4)
         shared = shared[:longest]
-    requests = []
-    for index, (text, press) in enumerate(jobs):
-        tokens = prompts.tokens(caller, "question", prompts.text.encode(text + suffix + answer_prefix))
-        requests.append(
-            Request(index, tokens, sampling, prompts.config.rope.window, prompts.text.decode, press)
-        )
-        prompts.check_cache_room(caller, "context", len(shared) + len(tokens) + requests[-1].limit)
+    if not questions:
+        return []
+
     # Only presses need to know where the template's opening ends.
-    before = prompts.text.around_question("", enable_thinking=enable_thinking)[0] if has_press else ""
-    framing = Framing(prompts.text.encode, len(prompts.text.encode(before)), suffix)
-    ends, quantized = prompts.config.end_tokens, cache == "quantized"
-    return [
-        {
-            "answer": prompts.text.decode(done.tokens[:limit]),
-            "cache_bytes_before": done.cache_bytes_before,
-            "cache_bytes_after": done.cache_bytes_after,
-        }
-        for done in completions(
-            run_batch(model, requests, prompts.limits, ends, framing, 0, shared, quantized)
+    has_press = any(question.press for question in questions)
+    before = text.around_question("", enable_thinking=enable_thinking)[0] if has_press else ""
+    framing = Framing(text.encode, len(text.encode(before)), suffix)
+    first = questions[0]
+    is_alone = len(questions) == first.sampling.n == 1
+    # A press that counts steps changes the context as it goes, so it can serve only one request.
+    has_one_press = is_alone or (
+        all(own.press is first.press for own in questions) and not counts_steps(first.press)
+    )
+    pressing = None
+    if has_press and shared:
+        pressing = intake.pressing(
+            first.press if has_one_press else None, shared, framing, first.sampling.seed or 0
         )
-    ]
+    fields = pressing.request_fields() if pressing else {}
+    parent = intake.context(shared, **fields) if shared else None
+
+    requests = []
+    for index, (question, sampling, press) in enumerate(questions):
+        with naming(f"question {index}"):
+            tokens = shared + prompts.tokens(
+                caller, "question", text.encode(question + suffix + answer_prefix)
+            )
+            limit = intake.limit("context", len(tokens), sampling, prompts.config.rope.window)
+            for sample, seed in enumerate(seeds_of(sampling)):
+                fields = {} if shared else {"cache_bytes": (0, 0)}
+                if not shared and counts_steps(press):
+                    fields = intake.pressing(press, tokens, framing, sampling.seed or 0).request_fields()
+                elif pressing and has_one_press and counts_steps(press):
+                    fields = pressing.request_fields(follows_context=True)
+                elif pressing and press and not has_one_press:
+                    own = intake.pressing(press, shared, framing, sampling.seed or 0)
+                    fields = own.request_fields(follows_context=True)
+                requests.append(
+                    intake.request(tokens, index, sample, seed, sampling, limit, context=parent, **fields)
+                )
+    return requests

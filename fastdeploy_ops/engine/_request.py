@@ -1,162 +1,165 @@
-"""A request: its settings, and its output as tokens arrive."""
+"""One sequence in the engine: what was asked, how far it has come, and its output."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING
 
-from fastdeploy_ops._checks import checked_integer, checked_number, refuse
-from fastdeploy_ops.presses import Press
+from fastdeploy_ops.engine._detokenizer import Detokenizer, Pieces
+from fastdeploy_ops.engine._guesses import NgramGuesser
+from fastdeploy_ops.engine._outputs import Completion, Delta, FinishReason, Logprobs
+from fastdeploy_ops.engine._sampling import Sampling
 
-FinishReason = Literal["stop", "length", "invalid"]
+if TYPE_CHECKING:
+    from fastdeploy_ops.engine._prefix_cache import CachedPage
+    from fastdeploy_ops.engine._pressing import Pressing
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_FLOAT32_MAX = 3.4e38
-_RANGES = {
-    "temperature": (0, _FLOAT32_MAX),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (1.2e-38, _FLOAT32_MAX),
-    "frequency_penalty": (-_FLOAT32_MAX, _FLOAT32_MAX),
-    "presence_penalty": (-_FLOAT32_MAX, _FLOAT32_MAX),
-}
-# What `verify_tokens` takes for each request, under these names.
-FILTERS = {**dict.fromkeys(_RANGES, "float32"), "top_k": "int64"}
+# Where the deltas of a call's requests wait for it. An error in it ended one of them.
+Outbox = deque[Delta | Exception]
+NO_SLOT = -1
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """One request's settings. The filters and penalties are those of `sample_tokens`; the default is greedy.
+@dataclass(eq=False, slots=True)
+class Request:
+    """A request's sample. Or a context that several follow, which is computed once and draws nothing.
 
     Attributes:
-        seed: The same seed, prompt and settings give the same tokens. None draws a seed.
-        stop: Strings, which end the text and are left out of it, or lists of token ids, which are kept.
+        tokens: The prompt, with any context before it, and then the output as far as the host has it.
+        limit: The most tokens of output.
+        is_compressed: A press or the 4-bit cache changes its blocks. Both depend on how a prompt is cut, so
+            it is fed in one piece, and the prefix cache is not used.
+        extra_tokens: What a press adds to each head: in one layer at a time, and for good.
+        watched_until: A press sees its forward passes while `fed` is below this.
+        length: Its tokens, including one that the device is still drawing.
+        end: The length at which it stops.
+        fed: The tokens that have gone through the model, or are on their way.
+        is_simple: Decoding it takes nothing but a token a step.
     """
 
-    max_new_tokens: int = 128
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    seed: int | None = None
-    stop: str | Sequence[str | Sequence[int]] = ()
+    tokens: list[int]
+    pieces: Pieces
+    outbox: Outbox
+    index: int = 0
+    sample: int = 0
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    limit: int = 0
+    end_tokens: frozenset[int] = frozenset()
+    most_guesses: int = 0
+    context: "Request | None" = None
+    is_context: bool = False
+    is_quantized: bool = False
+    pressing: "Pressing | None" = None
+    extra_tokens: tuple[int, int] = (0, 0)
+    watched_until: int = 0
+    cache_bytes: tuple[int, int] = (0, 0)
+
+    prompt_length: int = field(init=False)
+    is_compressed: bool = field(init=False)
+    is_simple: bool = field(init=False)
+    length: int = field(init=False)
+    end: int = field(init=False)
+    slot: int = field(default=NO_SLOT, init=False)
+    fed: int = field(default=0, init=False)
+    position_shift: int = field(default=0, init=False)
+    guesser: NgramGuesser = field(default_factory=NgramGuesser, init=False)
+    guesses: list[int] = field(default_factory=list, init=False)
+
+    # Its place in the prefix cache: a key for each full page, how many it has offered, and those that it holds.
+    page_keys: list[bytes] = field(default_factory=list, init=False)
+    offered_pages: int = field(default=0, init=False)
+    cached_pages: "list[CachedPage]" = field(default_factory=list, init=False)
+
+    admissions: int = field(default=0, init=False)
+    cached_tokens: int = field(default=0, init=False)
+    steps: int = field(default=0, init=False)
+    finish_reason: FinishReason | None = field(default=None, init=False)
+    logprobs: list[Logprobs] | None = field(init=False)
+    prompt_logprobs: list[Logprobs | None] | None = field(init=False)
+    _text: Detokenizer = field(init=False)
+    _stop_tokens: list[list[int]] = field(init=False)
+    _least_length: int = field(init=False)
 
     def __post_init__(self) -> None:
-        checked_integer("Sampling", "max_new_tokens", self.max_new_tokens, 0)
-        checked_integer("Sampling", "top_k", self.top_k, -1)
-        if self.seed is not None:
-            checked_integer("Sampling", "seed", self.seed, -(2**63), 2**63 - 1)
-        for name, (lowest, highest) in _RANGES.items():
-            checked_number("Sampling", name, getattr(self, name), lowest, highest)
-        stops: Any = [self.stop] if isinstance(self.stop, str) else self.stop
-        if not isinstance(stops, Sequence) or not all(isinstance(one, Sequence) and one for one in stops):
-            refuse("Sampling", "stop", "strings or lists of token ids, none of them empty", self.stop)
-        frozen = [
-            one if isinstance(one, str) else tuple(checked_integer("Sampling", "stop", t, 0) for t in one)
-            for one in stops
-        ]
-        object.__setattr__(self, "stop", tuple(frozen))
+        sampling, context = self.sampling, self.context
+        self.prompt_length = self.length = len(self.tokens)
+        self.end = self.length + self.limit
+        self.is_compressed = bool(self.is_quantized or self.pressing or (context and context.is_compressed))
+        self.is_simple = not (self.most_guesses or self.is_quantized or self.watched_until > self.length)
+        self.logprobs = None if sampling.logprobs is None else []
+        unscored = 1 + (context.length if context else 0)
+        self.prompt_logprobs = None if sampling.prompt_logprobs is None else [None] * unscored
+        self._text = Detokenizer(self.pieces, self.tokens, [s for s in sampling.stop if isinstance(s, str)])
+        self._stop_tokens = [list(stop) for stop in sampling.stop if not isinstance(stop, str)]
+        self._least_length = self.length + sampling.min_tokens
 
+    @property
+    def unfed(self) -> int:
+        return self.length - self.fed
 
-@dataclass(frozen=True)
-class Completion:
-    """A finished request.
+    @property
+    def unscored(self) -> range:
+        """The columns whose logits `prompt_logprobs` still needs."""
+        if self.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.prompt_logprobs) - 1, self.prompt_length - 1)
 
-    Attributes:
-        tokens: Without the end token. They include those of a stop string.
-        finish_reason: "invalid" means that the model gave a row without a usable logit.
-        steps: The forward passes that it took part in. Accepted guesses make them fewer than its tokens.
-        cache_bytes_before: The size of the prompt's blocks without a press.
-        cache_bytes_after: With it. Under DecodingPress, both are those of the last step.
-    """
+    def restart(self) -> None:
+        """Forget its place in a cache that is gone, and any token that was on its way."""
+        self.slot, self.length, self.guesses = NO_SLOT, len(self.tokens), []
+        self.fed, self.offered_pages, self.cached_pages = 0, 0, []
+        if self.context:
+            self.context.restart()
 
-    text: str
-    tokens: list[int]
-    finish_reason: FinishReason
-    prompt_tokens: int
-    steps: int
-    cache_bytes_before: int = field(default=0, compare=False)
-    cache_bytes_after: int = field(default=0, compare=False)
+    def add(self, drawn: list[int], logprobs: list[Logprobs] | None = None) -> None:
+        """Take a step's tokens, up to the first that ends the request, and send its delta.
 
+        Without tokens, the model gave no usable logit.
+        """
+        tokens = self.tokens
+        known = length = len(tokens)
+        self.steps += 1
+        reason: FinishReason | None = "length" if not self.limit else None if drawn else "invalid"
+        for token in drawn:
+            if reason:
+                break
+            if token in self.end_tokens:
+                reason = "stop"
+                break
+            tokens.append(token)
+            length += 1
+            may_stop = length >= self._least_length
+            if self._text.add(token, may_stop) or (self._stop_tokens and may_stop and self._ends_in_stop()):
+                reason = "stop"
+            elif length == self.end:
+                reason = "length"
+        if logprobs is not None and self.logprobs is not None:
+            logprobs = logprobs[: length - known]
+            self.logprobs += logprobs
+        if reason:
+            self.finish(reason, tokens[known:], logprobs)
+        else:
+            self.outbox.append(Delta(self.index, self._text.take(), drawn, None, self.sample, logprobs))
 
-@dataclass(frozen=True)
-class Delta:
-    """What one step added to the prompt numbered `index`. Its last delta has the `completion`."""
-
-    index: int
-    text: str
-    tokens: list[int]
-    completion: Completion | None
-
-
-def completions(deltas: Iterator[Delta]) -> list[Completion]:
-    finished = {delta.index: delta.completion for delta in deltas if delta.completion}
-    return [finished[index] for index in sorted(finished)]
-
-
-class Request:
-    def __init__(
-        self,
-        index: int,
-        prompt: list[int],
-        sampling: Sampling,
-        room: int,
-        decode: Callable[[list[int]], str],
-        press: Press | None = None,
+    def finish(
+        self, reason: FinishReason, newest: list[int] | None = None, logprobs: list[Logprobs] | None = None
     ) -> None:
-        self.press, self.cache_bytes = press, (0, 0)
-        self.index, self.prompt, self.sampling, self._decode = index, prompt, sampling, decode
-        self.limit = min(sampling.max_new_tokens, room)
-        self.stop_strings = [stop for stop in sampling.stop if isinstance(stop, str)]
-        self.stop_tokens = [stop for stop in sampling.stop if not isinstance(stop, str)]
-        self.tokens: list[int] = []
-        self.finish_reason: FinishReason | None = None if self.limit else "length"
-        self.steps = self.fed = 0
-        self._text, self._sent = "", 0
-        # A token's text can depend on those before it, so new ones are decoded after some settled ones.
-        self._settled, self._pending = prompt[-4:], list[int]()
+        self.finish_reason = reason
+        rest, text = self._text.finish()
+        completion = Completion(
+            text,
+            self.tokens[self.prompt_length :],
+            reason,
+            self.prompt_length,
+            self.steps,
+            *self.cache_bytes,
+            cached_tokens=self.cached_tokens,
+            seed=self.seed,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+        )
+        logprobs = None if self.logprobs is None else logprobs or []
+        self.outbox.append(Delta(self.index, rest, newest or [], completion, self.sample, logprobs))
 
-    def add(self, tokens: list[int], ends: list[int], otherwise: FinishReason | None = None) -> Delta:
-        """Take a step's tokens, up to the first that ends the request. `otherwise` ends it after them."""
-        known = len(self.tokens)
-        for token in tokens:
-            if self.finish_reason is None:
-                self._append(token, ends)
-        self.finish_reason = self.finish_reason or otherwise
-        completion = None
-        if self.finish_reason:
-            self._settle(force=True)
-            completion = Completion(
-                self._text, self.tokens, self.finish_reason, len(self.prompt), self.steps, *self.cache_bytes
-            )
-        start, self._sent = self._sent, len(self._text) - (0 if completion else self._possible_stop())
-        return Delta(self.index, self._text[start : self._sent], self.tokens[known:], completion)
-
-    def _append(self, token: int, ends: list[int]) -> None:
-        if token in ends:
-            self.finish_reason = "stop"
-            return
-        self.tokens.append(token)
-        self._pending.append(token)
-        self._settle()
-        if self.finish_reason is None and len(self.tokens) == self.limit:
-            self.finish_reason = "length"
-
-    def _settle(self, force: bool = False) -> None:
-        """Move the pending tokens' text to the output, unless it ends inside a character."""
-        before, after = self._decode(self._settled), self._decode(self._settled + self._pending)
-        # A prompt of token ids can end inside a character.
-        new = after[len(before if after.startswith(before) else before.rstrip(_INCOMPLETE)) :]
-        text = self._text + new
-        found = [at for stop in self.stop_strings if (at := text.find(stop, self._sent)) >= 0]
-        if found:
-            self._text, self._pending, self.finish_reason = text[: min(found)], [], "stop"
-        elif force or (new and not new.endswith(_INCOMPLETE)):
-            self._text, self._settled, self._pending = text, self._pending, []
-
-    def _possible_stop(self) -> int:
-        """How much of the text's end could still grow into a stop string."""
-        sizes = (n for stop in self.stop_strings for n in range(len(stop)) if self._text.endswith(stop[:n]))
-        return max(sizes, default=0)
+    def _ends_in_stop(self) -> bool:
+        generated = len(self.tokens) - self.prompt_length
+        return any(len(stop) <= generated and self.tokens[-len(stop) :] == stop for stop in self._stop_tokens)

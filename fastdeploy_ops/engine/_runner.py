@@ -1,77 +1,171 @@
-"""A model with a cache, which knows where each slot's next token goes."""
+"""Runs a planned batch through the model, from buffers that keep their addresses. It waits for nothing."""
 
-import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from fastdeploy_ops.cache import PagedCache, _blocks
-from fastdeploy_ops.engine._models.layers import Rows
-from fastdeploy_ops.engine._models.transformer import Model
-from fastdeploy_ops.presses._context import Inputs, Observer
+from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._ops.sampling import VerifyResult
+from fastdeploy_ops._transfers import Mirror
+from fastdeploy_ops.cache._blocks import Ints
+from fastdeploy_ops.engine._draws import Downloads, Draws
+from fastdeploy_ops.engine._graphs import MOST_GRAPH_ROWS, Graphs, padded_rows
+from fastdeploy_ops.engine._kv_cache import FIRST_LENGTH, KVCache
+from fastdeploy_ops.engine._logprobs import score_prompt
+from fastdeploy_ops.engine._models.layers import ResidualStream
+from fastdeploy_ops.engine._models.transformer import Attend, Model
+from fastdeploy_ops.engine._request import Request
+from fastdeploy_ops.engine._sampler import Fail, Features, Sampler
+from fastdeploy_ops.engine._scheduler import Batch
 
-BLOCK_SIZE = 64
-
-
-def blocks_for(tokens: _blocks.Count) -> _blocks.Count:
-    return _blocks.blocks_for(tokens, BLOCK_SIZE)
-
-
-def last_row(rows: Tensor) -> Tensor:
-    return rows[-1:]
+# It is called after each layer's attention with the layer's index, and with the slot's rows of q, k and the
+# attention block's input. It may change that layer's cache.
+Watcher = Callable[[int, Tensor, Tensor, Tensor], None]
+# Two steps can be in flight, with two batches each.
+_BATCHES_IN_FLIGHT = 4
 
 
 class Runner:
-    def __init__(self, model: Model, slots: int, longest: int, blocks: int, packed_blocks: int = 0) -> None:
-        config, self.model = model.config, model
-        shape, dtype = [blocks, BLOCK_SIZE, config.head_size], model.embeddings.dtype
-        keys, values = paddle.empty(shape, dtype), paddle.empty(shape, dtype)
-        sizes = {"layers": config.layers, "kv_heads": config.kv_heads, "slots": slots, "max_length": longest}
-        self.cache = PagedCache(keys, values, **sizes, packed_blocks=packed_blocks)
-        self._angles = [paddle.to_tensor(table) for table in config.rope.tables(longest)]
-        self.positions = np.zeros(slots, np.int64)
+    def __init__(self, model: Model, cache: KVCache, fail: Fail) -> None:
+        self.model, self.cache, self.fail = model, cache, fail
+        self._place, self._slots = model.embeddings.place, len(cache.ledger.lengths)
+        self.sampler = Sampler(self._slots, model.config.vocab, self._place)
+        self.graphs: Graphs[VerifyResult] | None = Graphs(self._place) if self._place.is_gpu_place() else None
+        self._downloads = itertools.cycle([Downloads() for _ in range(_BATCHES_IN_FLIGHT)])
+        self._first_rows = Mirror((self._slots + 1,), np.int32, self._place)
+        self._wanted = Mirror((1,), np.int64, self._place)
+        self._positions = 0
+        self._reserve_positions(FIRST_LENGTH // 2)
 
-    def feed(
-        self,
-        tokens: Tensor,
-        counts: Sequence[int],
-        wanted: Rows,
-        observers: Mapping[int, Observer] | None = None,
-        model: Model | None = None,
-    ) -> Tensor:
-        """A slot's observer is called after each layer's attention, and may change that layer's cache."""
-        runs = [start + np.arange(count) for start, count in zip(self.positions, counts, strict=True)]
-        positions, starts = paddle.to_tensor(np.concatenate(runs)), np.cumsum([0, *counts]).tolist()
+    def place(self, request: Request) -> None:
+        self.cache.steps.is_quantized[request.slot] = request.is_quantized
+        self.sampler.place(request)
+
+    def launch(self, batch: Batch, watchers: Mapping[int, Watcher] | None = None) -> Draws | None:
+        slots = np.array([request.slot for request in batch.requests])
+        counts = np.zeros(self._slots, np.int64)
+        counts[slots] = batch.counts
+        features, positions = self.sampler.prepare(batch.requests, slots)
+        self._reserve_positions(positions)
+        if batch.has_prefill or watchers:
+            return self._launch_mixed(batch, counts, features, watchers)
+
+        # Every row of a decode step is drawn from, so its shape is all that tells it from another.
+        rows = sum(batch.counts)
+        graphs = self.graphs if rows <= MOST_GRAPH_ROWS else None
+        rows, used_slots = padded_rows(rows) if graphs else rows, padded_rows(slots.max().item() + 1)
+        if features.masks:
+            self.sampler.prepare_masks(sorted(batch.requests, key=lambda r: r.slot), rows, self.fail)
+        with self.cache.steps.step(counts, slots=used_slots) as step:
+            decode = functools.partial(self._decode, step.starts, rows, features)
+            layout = self.cache.generation, self.sampler.generation, self._positions
+            shape = rows, used_slots, step.longest.bit_length(), step.reads_packed, features
+            result = graphs.run(layout, shape, decode) if graphs else decode()
+            return Draws(batch.requests, slots, features, result, next(self._downloads))
+
+    def run_aside(
+        self, slot: int, tokens: Sequence[int], position: int, watcher: Watcher | None, model: Model
+    ) -> None:
+        """Feed one slot some tokens that are not its request's."""
+        counts = np.zeros(self._slots, np.int64)
+        counts[slot] = len(tokens)
+        self._reserve_positions(position + len(tokens))
+        ids, positions = (
+            paddle.to_tensor(np.array(values, np.int64), place=self._place)
+            for values in (tokens, range(position, position + len(tokens)))
+        )
+        attend = self._attend_by_layer(counts, positions, {slot: watcher} if watcher else {})
+        model.hidden_states(ids, attend, lambda rows: rows[-1:])
+
+    def _decode(self, starts: Tensor, rows: int, features: Features) -> VerifyResult:
+        tokens, positions = self.sampler.tokens(starts, rows)
+        logits = self.model.logits(tokens, functools.partial(self._attend, positions), lambda rows: rows)
+        return self.sampler.draw(logits, starts, features)
+
+    def _launch_mixed(
+        self, batch: Batch, counts: Ints, features: Features, watchers: Mapping[int, Watcher] | None
+    ) -> Draws | None:
+        """Only some rows need logits: those that are drawn from, and those that score a prompt."""
+        starts, drawn_rows = np.cumsum([0, *counts]), np.zeros_like(counts)
+        drawing, scored, wanted = [], [], []
+        for request in batch.requests:
+            if counts[request.slot] >= request.unfed and not request.is_context:
+                drawing.append(request)
+                drawn_rows[request.slot] = 1 + len(request.guesses)
+        in_row_order = sorted(drawing, key=lambda request: request.slot)
+        for request in in_row_order:
+            wanted += range(starts[request.slot + 1] - drawn_rows[request.slot], starts[request.slot + 1])
+        drawn = len(wanted)
+        for request in batch.requests:
+            if columns := range(
+                request.unscored.start, min(request.unscored.stop, request.fed + counts[request.slot])
+            ):
+                first = starts[request.slot] + columns.start - request.fed
+                scored.append((request, columns, len(wanted)))
+                wanted += range(first, first + len(columns))
+        if features.masks and drawing:
+            self.sampler.prepare_masks(in_row_order, drawn, self.fail)
+
+        stream = self._hidden_states(counts, starts, wanted or [0], watchers)
+        model = self.model
+        if scored:
+            normed = stream.normalized(model.norm)
+            for request, columns, first in scored:
+                score_prompt(
+                    request, columns, normed[first : first + len(columns)], model.head, model.config.vocab
+                )
+        if not drawing:
+            return None
+        logits = model.head(normed[:drawn]) if scored else stream.project(model.norm, model.head)
+        self._first_rows.array[1:] = drawn_rows.cumsum()
+        self._first_rows.upload()
+        result = self.sampler.draw(logits, self._first_rows.tensor, features)
+        slots = np.array([request.slot for request in drawing])
+        return Draws(drawing, slots, features, result, next(self._downloads))
+
+    def _hidden_states(
+        self, counts: Ints, starts: Ints, wanted: list[int], watchers: Mapping[int, Watcher] | None
+    ) -> ResidualStream:
+        if len(wanted) > len(self._wanted.array):
+            self._wanted = Mirror((2 * len(wanted),), np.int64, self._place)
+        self._wanted.array[: len(wanted)] = wanted
+        self._wanted.upload(0, len(wanted))
+        pick = functools.partial(ops.embedding_lookup, self._wanted.tensor[: len(wanted)])
+        if watchers:
+            on_device = paddle.to_tensor(starts.astype(np.int32), place=self._place)
+            tokens, positions = self.sampler.tokens(on_device, starts.item(-1))
+            return self.model.hidden_states(tokens, self._attend_by_layer(counts, positions, watchers), pick)
+        with self.cache.steps.step(counts, slots=padded_rows(np.flatnonzero(counts).item(-1) + 1)) as step:
+            tokens, positions = self.sampler.tokens(step.starts, step.tokens)
+            return self.model.hidden_states(tokens, functools.partial(self._attend, positions), pick)
+
+    def _attend(self, positions: Tensor, layer: int, _: object, qkv: Tensor) -> Tensor:
+        q, k, v = self.model.layers[layer].split(qkv)
+        return self.cache.steps.attend(layer, q, k, v, positions, *self._angles, self.model.info.interleaved)
+
+    def _attend_by_layer(self, counts: Ints, positions: Tensor, watchers: Mapping[int, Watcher]) -> Attend:
+        """Each layer is a step of its own, so that its watchers can shrink it before the next one grows."""
+        starts = np.cumsum([0, *counts]).tolist()
 
         def attend(layer: int, normed: Callable[[], Tensor], qkv: Tensor) -> Tensor:
             q, k, v = self.model.layers[layer].split(qkv)
-            with self.cache.step(counts, layer) if observers else contextlib.nullcontext():
+            with self.cache.step(counts, layer):
                 attended = self.cache.attend(
                     layer, q, k, v, positions, *self._angles, interleaved=self.model.info.interleaved
                 )
-            if observers:
-                inputs = Inputs(q, k, normed())
-                for slot, observe in observers.items():
-                    observe(layer, inputs.part(starts[slot], starts[slot + 1]))
+            inputs = (q, k, normed()) if watchers else ()
+            for slot, watch in watchers.items():
+                watch(layer, *(rows[starts[slot] : starts[slot + 1]] for rows in inputs))
             return attended
 
-        with contextlib.nullcontext() if observers else self.cache.step(counts):
-            logits = (model or self.model).logits(tokens, attend, wanted)
-        self.positions += counts
-        return logits
+        return attend
 
-    def feed_slot(
-        self, slot: int, tokens: Tensor, observe: Observer | None, model: Model | None = None
-    ) -> None:
-        counts = [tokens.shape[0] * (other == slot) for other in range(len(self.positions))]
-        self.feed(tokens, counts, last_row, {slot: observe} if observe else None, model)
-
-    def fork(self, source: int, target: int) -> None:
-        self.cache.fork(source, target)
-        self.positions[target] = self.positions[source]
-
-    def rewind(self, slot: int, tokens: int) -> None:
-        self.cache.truncate(slot, self.cache.lengths(slot) - tokens)
-        self.positions[slot] -= tokens
+    def _reserve_positions(self, positions: int) -> None:
+        if positions > self._positions:
+            self._positions = 2 * positions
+            cos, sin = self.model.config.rope.tables(self._positions)
+            self._angles = paddle.to_tensor(cos, place=self._place), paddle.to_tensor(sin, place=self._place)

@@ -12,12 +12,17 @@ import jinja2.sandbox
 from tokenizers import Tokenizer
 
 from fastdeploy_ops.engine._checkpoint import Checkpoint, CheckpointError, blaming
+from fastdeploy_ops.engine._detokenizer import Pieces
 
 Chat = Sequence[Mapping[str, Any]]
 
 
 def _reject(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _decode(tokenizer: Any, tokens: list[int]) -> str:
+    return str(tokenizer.decode(tokens, skip_special_tokens=True)) if tokenizer else ""
 
 
 class Text:
@@ -33,6 +38,7 @@ class Text:
                 # From tokenizers 1.0, a compiled object encodes. Transformers pins an earlier release.
                 self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
+        self.pieces = Pieces(functools.partial(_decode, self._tokenizer), self._tokenizer is not None)
         self.special_ids = {token["id"] for token in definition.get("added_tokens", []) if token["special"]}
         settings = checkpoint.settings("special_tokens_map.json") | checkpoint.settings(
             "tokenizer_config.json"
@@ -59,7 +65,7 @@ class Text:
         )
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True)) if self._tokenizer else ""
+        return _decode(self._require_tokenizer(), tokens)
 
     def render(self, chat: Chat, **options: Any) -> str:
         template = self._template

@@ -8,7 +8,7 @@ from fastdeploy_ops.presses._calibrated import (
     QFilterPress,
 )
 from fastdeploy_ops.presses._compactor import CompactorPress, LeverageScorePress, NonCausalAttnPress
-from fastdeploy_ops.presses._context import Context, ModelInfo
+from fastdeploy_ops.presses._context import Context, Inputs, ModelInfo
 from fastdeploy_ops.presses._decoding import DecodingPress
 from fastdeploy_ops.presses._expected import CapPress, ExpectedAttentionPress
 from fastdeploy_ops.presses._keys import (
@@ -47,6 +47,7 @@ __all__ = [
     "ExpectedAttentionPress",
     "ExpectedAttentionStatsPress",
     "FastKVzipPress",
+    "Inputs",
     "KVComposePress",
     "KVzapPress",
     "KVzipPress",

@@ -86,7 +86,7 @@ class DuoRecipe(Recipe):
 class LUKVRecipe(Recipe):
     """Measures how much the text after a context uses each token, in the order of LUKV's default scorer."""
 
-    def _room(self, tokens: int) -> Room:
+    def extra_room(self, tokens: int) -> Room:
         return Room(len(self.sequel.encode()))
 
     def _after_prefill(self, layer: Layer) -> None:
@@ -142,8 +142,8 @@ class KVzapRecipe(Recipe):
     _BATCH = 256
     _teacher = KVzipPress(kvzip_plus_normalization=True)
 
-    def _room(self, tokens: int) -> Room:
-        return self._teacher._room(tokens)
+    def extra_room(self, tokens: int) -> Room:
+        return self._teacher.extra_room(tokens)
 
     def _after_prefill(self, layer: Layer) -> None:
         assert layer.context.replay

@@ -60,12 +60,30 @@ class Press:
         elif tokens := int(context.cache.lengths(context.slot)[layer].max()):
             if inputs.rows > tokens or (inputs.rows < tokens and self._any("_reads_every_input")):
                 refuse(caller, "q", f"a row for each of the {tokens} tokens in q, k and hidden", inputs.rows)
-            self._check_request(context, tokens)
+            self.check_request(context, tokens)
             history.fed = tokens
             self._after_prefill(Layer(context, layer, inputs))
 
     def finish(self, context: Context) -> None:
         """Call it after the prefill's last layer. Presses with one budget for the whole model evict here."""
+
+    def check_request(self, context: Context, tokens: int) -> None:
+        """Raise if the press cannot act on this many tokens, or on this model. It changes nothing."""
+        for press in self._walk():
+            if press._uses_paddle_kernels:
+                context._require_paddle_kernels(type(press).__name__)
+        self._check(context, tokens)
+
+    def extra_room(self, tokens: int) -> Room:
+        """What the cache must have free beside a context of this length."""
+        return Room(
+            *np.max([Room(), *(press.extra_room(tokens) for press in self._inner())], axis=0).tolist()
+        )
+
+    @property
+    def acts_while_decoding(self) -> bool:
+        """Whether `compress` must also be called in the steps after the prefill."""
+        return self._any("_watches_steps")
 
     def _after_prefill(self, layer: Layer) -> None:
         pass
@@ -73,20 +91,10 @@ class Press:
     def _after_step(self, layer: Layer) -> None:
         pass
 
-    def _check_request(self, context: Context, tokens: int) -> None:
-        """Refuse what the press cannot do, before anything is changed."""
-        for press in self._walk():
-            if press._uses_paddle_kernels:
-                context._require_paddle_kernels(type(press).__name__)
-        self._check(context, tokens)
-
     def _check(self, context: Context, tokens: int) -> None:
         """Refuse a context of this length, or this model."""
         for press in self._inner():
             press._check(context, tokens)
-
-    def _room(self, tokens: int) -> Room:
-        return Room(*np.max([Room(), *(press._room(tokens) for press in self._inner())], axis=0).tolist())
 
     def _inner(self) -> Sequence["Press"]:
         return ()

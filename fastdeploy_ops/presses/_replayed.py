@@ -113,7 +113,7 @@ class KVzipPress(WholeModelPress):
         if self._ratio_of(tokens):
             self._replay(context)
 
-    def _room(self, tokens: int) -> Room:
+    def extra_room(self, tokens: int) -> Room:
         wording = max(len(text.encode()) for text in (self.instruction, self.later_instruction))
         return Room(min(tokens, self.chunk_size) + wording + _QUOTED_TOKENS)
 
@@ -169,7 +169,7 @@ class KVComposePress(WholeModelPress):
 
     _check = KVzipPress._check
 
-    def _room(self, tokens: int) -> Room:
+    def extra_room(self, tokens: int) -> Room:
         return Room(tokens)
 
     def _evict(self, context: Context) -> None:

@@ -106,9 +106,9 @@ class RestoreKVPress(KVzipPress):
         if self._ratio_of(tokens):
             self._embeddings(context)
 
-    def _room(self, tokens: int) -> Room:
+    def extra_room(self, tokens: int) -> Room:
         embeddings = getattr(self.data, "arrays", {}).get("embeddings", ())
-        return Room(super()._room(tokens).passing, len(np.atleast_1d(embeddings)))
+        return Room(super().extra_room(tokens).passing, len(np.atleast_1d(embeddings)))
 
     def _evict(self, context: Context) -> None:
         scores = self._scores(context)

@@ -161,7 +161,7 @@ class TestPressing(EngineCase):
 
     def test_freed_blocks_let_more_requests_run_at_once(self):
         def first_to_speak(press):
-            deltas = self.tiny(max_cache_tokens=320).generate(
+            deltas = self.tiny(max_cache_tokens=320, prefix_caching=False).generate(
                 [TOKENS] * 3, press=press, max_new_tokens=9, end_tokens=[], stream=True
             )
             return {delta.index for delta in itertools.islice(deltas, 6)}

@@ -1,0 +1,74 @@
+"""A request's text as its tokens arrive, up to a stop string."""
+
+from collections.abc import Callable, Sequence
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+Decode = Callable[[list[int]], str]
+
+
+class Pieces(dict[int, str | None]):
+    """Each token's text in the middle of a sentence, or None if that is not whole characters."""
+
+    def __init__(self, decode: Decode, has_text: bool) -> None:
+        self.decode, self.has_text = decode, has_text
+
+    def __missing__(self, token: int) -> str | None:
+        # A tokenizer may drop the space before the first word.
+        piece = self.decode([token, token])[len(self.decode([token])) :]
+        self[token] = None if _INCOMPLETE in piece or _INCOMPLETE in self.decode([token]) else piece
+        return self[token]
+
+
+class Detokenizer:
+    def __init__(self, pieces: Pieces, prompt: list[int], stops: Sequence[str]) -> None:
+        self._pieces, self._stops = pieces, stops
+        self._sent: list[str] = []
+        self._unsent = ""
+        # A token's text can depend on those before it, so new ones are decoded after some settled ones.
+        self._settled, self._pending = prompt[-4:], list[int]()
+        self._is_between_characters = not pieces.has_text
+
+    def add(self, token: int, may_stop: bool) -> bool:
+        """Return whether a stop string is complete."""
+        piece = self._pieces[token]
+        if piece is None or not self._is_between_characters:
+            self._pending.append(token)
+            piece = self._pending_text()
+            self._is_between_characters = bool(piece) and not piece.endswith(_INCOMPLETE)
+            if may_stop and self._cut_at_stop(piece):
+                return True
+            if self._is_between_characters:
+                self._unsent, self._settled, self._pending = self._unsent + piece, self._pending, []
+        elif piece:
+            if self._stops and may_stop and self._cut_at_stop(piece):
+                return True
+            self._unsent += piece
+            self._settled = [token]
+        return False
+
+    def take(self) -> str:
+        """The new text, without an end that could still grow into a stop string."""
+        text, self._unsent = self._unsent, ""
+        if self._stops:
+            held = max(n for stop in self._stops for n in range(len(stop)) if text.endswith(stop[:n]))
+            text, self._unsent = text[: len(text) - held], text[len(text) - held :]
+        self._sent.append(text)
+        return text
+
+    def finish(self) -> tuple[str, str]:
+        """The rest of the text, and all of it."""
+        rest = self._unsent + (self._pending_text() if self._pending else "")
+        return rest, "".join(self._sent) + rest
+
+    def _pending_text(self) -> str:
+        decode = self._pieces.decode
+        before, after = decode(self._settled), decode(self._settled + self._pending)
+        # A prompt of token ids can end inside a character.
+        return after[len(before if after.startswith(before) else before.rstrip(_INCOMPLETE)) :]
+
+    def _cut_at_stop(self, piece: str) -> bool:
+        text, known = self._unsent + piece, len(self._unsent)
+        found = [at for stop in self._stops if (at := text.find(stop, max(known + 1 - len(stop), 0))) >= 0]
+        if found:
+            self._unsent, self._pending = text[: min(found)], []
+        return bool(found)
