@@ -63,8 +63,8 @@ class Steps:
             # This waits for the work before the step, and not for the step's own.
             if missing := self._missing_on_host.wait().item():
                 raise RuntimeError(
-                    f"PagedCache.step: expected a block for every token, got {missing:,} missing blocks in the "
-                    "device's tables. Something other than the cache has written to them."
+                    f"PagedCache.step: expected a block for every token, got {missing:,} missing blocks in "
+                    "the device's tables. Something other than the cache has written to them."
                 )
         except BaseException:
             self._undo(counts, layers, to_pack)

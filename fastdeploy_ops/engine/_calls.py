@@ -54,7 +54,7 @@ def stream(
 
 
 def completions(deltas: Iterator[Delta], total: int, progress: bool | None) -> list[Completion]:
-    """In order of prompt, and then of sample. With `progress` None, a long batch shows a bar on a terminal."""
+    """In order of prompt, and then of sample. By default, a long batch shows a bar on a terminal."""
     finished, tokens = {}, 0
     delay = 0 if progress else _SECONDS_BEFORE_A_BAR
     hidden = None if progress is None and total > 1 else not progress

@@ -37,7 +37,7 @@ class KVCache(PagedCache):
         super().__init__(keys, values, **sizes, max_length=FIRST_LENGTH, packed_blocks=int(can_pack))
         self._max_length, self.steps = MAX_LENGTH, self._steps
         self.steps.is_quantized[:] = False
-        self.ledger, self.packed_ledger = self._plain.ledger, self._packed and self._packed.ledger
+        self.ledger, self.packed_ledger = self._plain.ledger, self._packed.ledger if self._packed else None
 
         on_gpu, page_blocks = like.place.is_gpu_place(), self.ledger.page_blocks
         room = _gpu_room(like) if on_gpu else sys.maxsize

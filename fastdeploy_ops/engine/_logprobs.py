@@ -1,6 +1,7 @@
 """Logprobs of the model's own distribution, before any setting changes it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import paddle
@@ -36,7 +37,7 @@ def score_prompt(request: Request, columns: range, normed: Tensor, head: Linear,
         assert result.logprob is not None
         # A token whose logit is NaN or -inf cannot be drawn.
         logprobs = np.where(result.tokens.numpy() == targets, result.logprob.numpy(), -np.inf).tolist()
-        tops = [
+        tops: list[Any] = [
             [()] * len(part) if top is None else top.tolist() for top in (result.top_ids, result.top_logprobs)
         ]
         request.prompt_logprobs += map(as_dict, targets, logprobs, *tops)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "invalid", "abort"]
-# For one place in a text: the logprobs of the likeliest tokens, likeliest first, and of the token that is there.
+# For one place in a text: the logprobs of the likeliest tokens, in order, and of the token that is there.
 Logprobs = dict[int, float]
 
 

@@ -64,7 +64,7 @@ class Request:
     guesser: NgramGuesser = field(default_factory=NgramGuesser, init=False)
     guesses: list[int] = field(default_factory=list, init=False)
 
-    # Its place in the prefix cache: a key for each full page, how many it has offered, and those that it holds.
+    # Its place in the prefix cache: a key for each full page, how many it has offered, and those it holds.
     page_keys: list[bytes] = field(default_factory=list, init=False)
     offered_pages: int = field(default=0, init=False)
     cached_pages: "list[CachedPage]" = field(default_factory=list, init=False)

@@ -91,7 +91,7 @@ class Runner:
     ) -> Draws | None:
         """Only some rows need logits: those that are drawn from, and those that score a prompt."""
         starts, drawn_rows = np.cumsum([0, *counts]), np.zeros_like(counts)
-        drawing, scored, wanted = [], [], []
+        drawing, scored, wanted = [], [], list[int]()
         for request in batch.requests:
             if counts[request.slot] >= request.unfed and not request.is_context:
                 drawing.append(request)

@@ -1,24 +1,12 @@
 import json
 
 import numpy as np
-import paddle
-from safetensors.numpy import save_file
 
 import fastdeploy_ops as ops
 from fastdeploy_ops.engine import Sampling
 from unittests.support import tiny_models as tiny
 from unittests.support.engine_case import EngineCase
 from unittests.support.numpy_model import text_of
-
-FILTERS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-)
 
 
 class TestGenerate(EngineCase):
@@ -37,19 +25,6 @@ class TestGenerate(EngineCase):
             Sampling(max_new_tokens=int(rng.integers(0, 45)), seed=2**62 + i, **kinds[i % 5])
             for i in range(count)
         ]
-
-    def assert_drawn_as_in_a_plain_loop(self, llm, prompt, sampling, tokens):
-        """Each token must be the one drawn from the logits of one pass, without a batch or guesses."""
-        settings = {name: getattr(sampling, name) for name in FILTERS}
-        logits = llm.logits(prompt + tokens)[len(prompt) - 1 :]
-        for position, token in enumerate([*tokens, tiny.END][: sampling.max_new_tokens]):
-            row = logits[position].copy()
-            row[token] += self.near_tie
-            values = row[None], [sampling.seed], [position], [[-1, *tokens[:position]]], [prompt]
-            *arguments, history, prompt_ids = map(paddle.to_tensor, values)
-            drawn = ops.sample_tokens(*arguments, history=history, prompt_ids=prompt_ids, **settings)
-            self.assertEqual(drawn.tokens.tolist(), [token], position)
-        self.assertLessEqual(len(tokens), sampling.max_new_tokens)
 
     def test_each_request_gets_the_tokens_of_a_plain_loop(self):
         prompts, samplings = self.traffic(15)
@@ -89,21 +64,6 @@ class TestGenerate(EngineCase):
         drawn = [tuple(one.tokens) for one in llm.generate(["a"] * 5, samplings, end_tokens=[])]
         self.assertEqual(drawn[0], drawn[1])
         self.assertEqual(len({*drawn}), 4)
-
-    def cycling(self, text):
-        """A model that always gives the token after its last one in `text`, whose tokens must differ."""
-        config, cycle = (
-            tiny.COMMON | tiny.CONFIGS["qwen3"],
-            list(text.encode() if isinstance(text, str) else text),
-        )
-        weights = {
-            name: np.zeros(w.shape, "float32") + ("norm" in name)
-            for name, w in tiny.weights_of(config).items()
-        }
-        weights["model.embed_tokens.weight"][cycle, range(len(cycle))] = 1
-        weights["lm_head.weight"][np.roll(cycle, -1), range(len(cycle))] = 1
-        save_file(weights, tiny.write_checkpoint(self.folder, "qwen3") / "model.safetensors")
-        return self.load(self.folder)
 
     def test_stops_at_every_place_in_a_speculative_run(self):
         text = "abcdefghij"

@@ -268,6 +268,15 @@ class TestPagedCache(PlaceCase):
                 expected = self.dense.step(counts, inputs, positions)
                 paged.assert_attention_close(np.stack([to_numpy(out) for out in outs]), expected)
 
+    def test_a_missing_block_is_an_error(self):
+        self.start(99)
+        self.step(40, 3, 0, 0)
+        ops.assign_cache_blocks(self.cache._plain.layers[1][2], self.tensor(i64([1])), self.tensor(i32([-1])))
+        self.step(0, 1, 0, 0)
+        with self.assertRaisesRegex(RuntimeError, "got 1 missing blocks"), self.cache.step([1, 1, 0, 0]):
+            pass
+        self.assertEqual([self.cache.lengths(slot).max() for slot in (0, 1)], [40, 4])
+
     def test_bad_arguments_are_named(self):
         self.start(99)
         self.step(10, 0, 0, 0)

@@ -1,10 +1,17 @@
+import numpy as np
+import paddle
+from safetensors.numpy import save_file
+
+import fastdeploy_ops as ops
 from fastdeploy_ops._paddle_kernels import has_paddle_kernels
 from fastdeploy_ops.engine import LLM
+from unittests.support import tiny_models as tiny
 from unittests.support.places import PlaceCase
 from unittests.support.processes import ROOT, ProcessCase
-from unittests.support.tiny_models import write_checkpoint
 
 FIXTURES = ROOT / "unittests/fixtures"
+FILTERS = "temperature", "top_k", "top_p", "min_p"
+PENALTIES = "repetition_penalty", "frequency_penalty", "presence_penalty"
 
 
 class EngineCase(PlaceCase, ProcessCase):
@@ -21,7 +28,22 @@ class EngineCase(PlaceCase, ProcessCase):
         return LLM(folder, **{"dtype": "float16" if self.on_gpu else None} | options)
 
     def tiny(self, name="qwen3", changes=None, **options):
-        return self.load(write_checkpoint(self.folder / name, name, changes), **options)
+        return self.load(tiny.write_checkpoint(self.folder / name, name, changes), **options)
+
+    def cycling(self, text, **options):
+        """A model that always gives the token after its last one in `text`, whose tokens must differ."""
+        config, cycle = (
+            tiny.COMMON | tiny.CONFIGS["qwen3"],
+            list(text.encode() if isinstance(text, str) else text),
+        )
+        weights = {
+            name: np.zeros(w.shape, "float32") + ("norm" in name)
+            for name, w in tiny.weights_of(config).items()
+        }
+        weights["model.embed_tokens.weight"][cycle, range(len(cycle))] = 1
+        weights["lm_head.weight"][np.roll(cycle, -1), range(len(cycle))] = 1
+        save_file(weights, tiny.write_checkpoint(self.folder, "qwen3") / "model.safetensors")
+        return self.load(self.folder, **options)
 
     def runnable(self, presses):
         has_kernels = has_paddle_kernels(self.device())
@@ -34,3 +56,40 @@ class EngineCase(PlaceCase, ProcessCase):
         else:
             start = expected.text_before(self.near_tie)
             self.assertEqual(text[: len(start)], start)
+
+    def assert_drawn_as_in_a_plain_loop(self, llm, prompt, sampling, tokens, is_whole=True):
+        """Each token must be the one drawn from the logits of one pass, without a batch or guesses."""
+        settings = {name: getattr(sampling, name) for name in FILTERS + PENALTIES}
+        logits = llm.logits(prompt + tokens)[len(prompt) - 1 :]
+        for position, token in enumerate((tokens + [tiny.END] * is_whole)[: sampling.max_new_tokens]):
+            row = logits[position].copy()
+            row[token] += self.near_tie
+            for biased, bias in (sampling.logit_bias or {}).items():
+                row[biased] += bias
+            row[[*sampling.banned_tokens, *[tiny.END] * (position < sampling.min_tokens)]] = -np.inf
+            if sampling.token_mask:
+                row[~sampling.token_mask(tokens[:position])] = -np.inf
+            values = row[None], [sampling.seed], [position], [[-1, *tokens[:position]]], [prompt]
+            *arguments, history, prompt_ids = map(paddle.to_tensor, values)
+            drawn = ops.sample_tokens(*arguments, history=history, prompt_ids=prompt_ids, **settings)
+            self.assertEqual(drawn.tokens.tolist(), [token], position)
+        self.assertLessEqual(len(tokens), sampling.max_new_tokens)
+
+    def assert_logprobs(self, llm, tokens, logprobs, likeliest):
+        """`logprobs` are those of the last tokens."""
+        logits = llm.logits(tokens)[len(tokens) - 1 - len(logprobs) : -1].astype(np.float64)
+        expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        slack = self.near_tie or 1e-4
+        for token, own, row in zip(tokens[len(tokens) - len(logprobs) :], logprobs, expected, strict=True):
+            self.assertEqual(own.keys(), {*list(own)[:likeliest], token})
+            np.testing.assert_allclose(list(own.values()), row[list(own)], atol=slack)
+            np.testing.assert_allclose(
+                list(own.values())[:likeliest], np.sort(row)[::-1][:likeliest], atol=slack
+            )
+
+    def finish(self, llm):
+        """Step until all added requests have ended, and return their completions by id."""
+        completions = {}
+        while llm.has_unfinished_requests():
+            completions |= {delta.index: delta.completion for delta in llm.step() if delta.completion}
+        return completions

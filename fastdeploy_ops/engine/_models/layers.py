@@ -121,7 +121,7 @@ class Linear:
 class ResidualStream:
     """The hidden states between blocks.
 
-    With few rows, each norm and addition is part of a product. With many, the next norm adds a block's output.
+    With few rows, each norm and addition is part of a product. With many, the next norm does the adding.
     """
 
     def __init__(self, hidden: Tensor) -> None:

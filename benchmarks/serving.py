@@ -1,0 +1,129 @@
+"""Time `LLM.step` on a GPU, with random bfloat16 weights: python -m benchmarks.serving"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from benchmarks.support import timing
+from benchmarks.support.random_models import SHAPES, Shape, load_peak_bytes, random_llm
+from fastdeploy_ops.engine import LLM
+
+BATCHES = (1, 8, 32, 128)
+CONTEXT, LONG_PROMPT = 1024, 4096
+WARM_STEPS, TIMED_STEPS = 8, 32
+_rng = np.random.default_rng(0)
+
+
+def random_prompt(length: int) -> list[int]:
+    tokens: list[int] = _rng.integers(100, 30_000, length).tolist()
+    return tokens
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e6
+
+
+def start_decoding(llm: LLM, batch: int) -> list[int]:
+    """The newest request's context averages CONTEXT over the timed steps. Older ones' are a little longer."""
+    length = CONTEXT - WARM_STEPS - TIMED_STEPS // 2
+    ids = [llm.add_request(random_prompt(length), max_new_tokens=10**6, end_tokens=[]) for _ in range(batch)]
+    while len(llm.step()) < batch:
+        pass
+    for _ in range(WARM_STEPS):
+        llm.step()
+    return ids
+
+
+def stop(llm: LLM, ids: list[int]) -> None:
+    for request in ids:
+        llm.abort(request)
+    while llm.has_unfinished_requests():
+        llm.step()
+
+
+def decode_times(llm: LLM, batch: int) -> tuple[float, float]:
+    """The mean wall time of a step, and the host's part: a step's time when the GPU has caught up."""
+    ids = start_decoding(llm, batch)
+    wall = statistics.mean(microseconds(llm.step) for _ in range(TIMED_STEPS))
+    host = []
+    for _ in range(TIMED_STEPS):
+        paddle.device.synchronize()
+        host.append(microseconds(llm.step))
+    stop(llm, ids)
+    return wall, statistics.median(host)
+
+
+def first_token_time(llm: LLM, prompt: Callable[[], list[int]]) -> float:
+    def once() -> float:
+        tokens = prompt()
+        paddle.device.synchronize()
+        return microseconds(lambda: llm.generate([tokens], max_new_tokens=1))
+
+    return statistics.median([once() for _ in range(2 + timing.RUNS)][2:])
+
+
+def products_time(shape: Shape, rows: int) -> float:
+    """Of cuBLAS alone, for all the layers."""
+    pairs = [
+        (shape.random(rows, inputs), shape.random(outputs, inputs)) for outputs, inputs in shape.matrices
+    ]
+
+    def multiply() -> None:
+        for x, weight in pairs * shape.layers:
+            paddle.matmul(x, weight, transpose_y=True)
+
+    return timing.eager(multiply)
+
+
+def measure(llm: LLM, shape: Shape, batches: list[int]) -> dict[str, Any]:
+    figures: dict[str, Any] = {"step": {}, "host": {}, "bytes a step": {}}
+    for batch in batches:
+        decode_times(llm, batch)  # The cache grows to its size.
+        figures["step"][batch], figures["host"][batch] = decode_times(llm, batch)
+        figures["bytes a step"][batch] = shape.bytes_read(batch * CONTEXT)
+    prefix = random_prompt(LONG_PROMPT)
+    return figures | {
+        "prefill": first_token_time(llm, lambda: random_prompt(LONG_PROMPT)),
+        "prefill's cuBLAS products": products_time(shape, LONG_PROMPT),
+        "first token after a prefix hit": first_token_time(llm, lambda: prefix + random_prompt(16)),
+        "first token of a repeated prompt": first_token_time(llm, lambda: prefix),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--batches", nargs="+", type=int, default=list(BATCHES))
+    parser.add_argument("--load", action="store_true", help="measure the host's memory in a load instead")
+    parser.add_argument("--output", type=Path, default=Path("serving.json"))
+    options = parser.parse_args()
+
+    results: dict[str, Any] = {
+        "device": f"{paddle.device.cuda.get_device_name()}, Paddle {paddle.__version__}"
+    }
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as folder:
+            if options.load:
+                results[name] = load_peak_bytes(SHAPES[name], Path(folder))
+            else:
+                llm = random_llm(
+                    SHAPES[name], Path(folder), max_batch=max(options.batches), max_batched_tokens=LONG_PROMPT
+                )
+                results[name] = measure(llm, SHAPES[name], options.batches)
+                del llm
+        print(name, json.dumps(results[name]), flush=True)
+        options.output.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
