@@ -34,13 +34,13 @@ def mask_rows(request: Request, vocab: int) -> Iterator[Words]:
 
 
 def _as_bits(given: Any, vocab: int) -> NDArray[np.bool_]:
-    """A tokenizer can have fewer tokens than the model has logits. The others are not allowed."""
+    """Tokens past a mask's end are not allowed. Spare bits, such as llguidance's, are ignored."""
     bits = np.zeros(32 * words_for(vocab), bool)
     mask = np.ones(vocab, bool) if given is None else np.asarray(given)
-    if mask.dtype in (np.int32, np.uint32) and mask.ndim == 1 and len(mask) <= words_for(vocab):
+    if mask.dtype in (np.int32, np.uint32) and mask.ndim == 1:
         mask = np.unpackbits(np.ascontiguousarray(mask).view(np.uint8), bitorder="little")[:vocab]
     elif mask.dtype != bool or mask.ndim != 1 or len(mask) > vocab:
-        expected = f"a result of None, up to {vocab:,} bools, or up to {words_for(vocab):,} int32 words"
+        expected = f"a result of None, up to {vocab:,} bools, or a row of int32 words"
         refuse("Sampling", "token_mask", expected, f"{mask.dtype} {list(mask.shape)}")
     bits[: len(mask)] = mask
     return bits

@@ -88,7 +88,7 @@ class TestSettings(EngineCase):
             return allowing([[*b"abcdxabcd", tiny.END][len(output)]])
 
         def bits(output):
-            return np.packbits(np.pad(spelled(output), (0, 30)), bitorder="little").view(np.int32)
+            return np.packbits(np.pad(spelled(output), (0, 62)), bitorder="little").view(np.int32)
 
         llm = self.cycling("abcd")
         for guesses in GUESSES:

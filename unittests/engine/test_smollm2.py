@@ -17,6 +17,7 @@ from unittests.support import paged
 from unittests.support.engine_case import FIXTURES, EngineCase
 from unittests.support.places import cpu_only
 from unittests.support.presses import default_presses, set_ratio, stand_in_data
+from unittests.support.processes import ROOT
 
 RECORDED = json.loads((FIXTURES / "transformers_smollm2.json").read_bytes())
 CASES = RECORDED["generate"]
@@ -157,6 +158,12 @@ class TestSmolLM2(EngineCase):
     @cpu_only
     def test_every_press_on_the_4_bit_cache(self):
         self.check_presses("quantized")
+
+    @cpu_only
+    def test_json_example(self):
+        printed = self.python(ROOT / "examples/json_output.py")
+        self.assertIn("0 {'city': 'Paris', 'continent': 'Europe'}", printed)
+        self.assertRegex(printed, r"1 \{'city': '.*', 'continent': '\w+'\}")
 
     @cpu_only
     def test_examples_in_the_docs_run(self):

@@ -25,9 +25,9 @@ KINDS = (
 )
 COMPRESSIONS = (
     {"cache": "quantized"},
-    {"press": p.StreamingLLMPress(0.5)},
+    {"press": p.StreamingLLMPress(0.5, n_sink=0)},
     {"press": p.AdaKVPress(p.KnormPress(0.4))},
-    {"press": p.StreamingLLMPress(0.3), "cache": "quantized"},
+    {"press": p.StreamingLLMPress(0.3, n_sink=0), "cache": "quantized"},
     {"press": p.DecodingPress(p.StreamingLLMPress(), 7, 30), "guesses": 0},
 )
 
