@@ -43,7 +43,7 @@ def main() -> None:
     tokenizer = LLTokenizer(hf_hub_download(MODEL, "tokenizer.json"), eos_token=llm.encode("<|im_end|>")[0])
     grammar = LLMatcher.grammar_from_json_schema(SCHEMA, defaults={"whitespace_pattern": " ?"})
     for country in ("France", "Japan"):
-        question = f'Give the capital of {country} as JSON, such as {{"city": "Cairo", "continent": "Africa"}}.'
+        question = f"Which city is the capital of {country}, and on which continent is it? Answer in JSON."
         chat = [{"role": "user", "content": question}]
         llm.add_request(chat, token_mask=GrammarMask(tokenizer, grammar), guesses=3)
     while llm.has_unfinished_requests():

@@ -1,6 +1,7 @@
 """A call that waits for its own requests, while those of other calls share its steps."""
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from tqdm import tqdm
 
@@ -20,13 +21,18 @@ def submit(core: Core, requests: Sequence[Request], always_runs: bool = False) -
     core.add(request for request in requests if not request.finish_reason)
 
 
+def first_error(outbox: Outbox) -> Exception | None:
+    if {*map(type, outbox)} <= {Delta}:
+        return None
+    return next(error for error in outbox if isinstance(error, Exception))
+
+
 def take_deltas(outbox: Outbox, unfinished: dict[int, list[Request]]) -> list[Delta]:
     """Empty the outbox and forget the ids that have ended, or else raise its first error."""
-    deltas = [delta for delta in outbox if isinstance(delta, Delta)]
-    if len(deltas) < len(outbox):
-        error = next(error for error in outbox if isinstance(error, Exception))
+    if error := first_error(outbox):
         outbox.remove(error)
         raise error
+    deltas = cast("list[Delta]", list(outbox))
     outbox.clear()
     for index in {delta.index for delta in deltas if delta.completion}:
         if all(request.finish_reason for request in unfinished[index]):

@@ -46,6 +46,16 @@ class Detokenizer:
             self._settled = [token]
         return False
 
+    def pass_on(self, token: int) -> str | None:
+        """A shortcut for `add` and `take` without stops. None means that this token needs those."""
+        piece = self._pieces[token]
+        if piece is None or not self._is_between_characters:
+            return None
+        if piece:
+            self._sent.append(piece)
+            self._settled = [token]
+        return piece
+
     def take(self) -> str:
         """The new text, without an end that could still grow into a stop string."""
         text, self._unsent = self._unsent, ""

@@ -142,7 +142,7 @@ class LLM:
         next call returns this one's deltas too.
         """
         with self._core.lock:
-            if self._added and not any(isinstance(delta, Exception) for delta in self._outbox):
+            if self._added and not _calls.first_error(self._outbox):
                 self._core.step()
             return _calls.take_deltas(self._outbox, self._added)
 

@@ -78,6 +78,7 @@ class Request:
     _text: Detokenizer = field(init=False)
     _stop_tokens: list[list[int]] = field(init=False)
     _least_length: int = field(init=False)
+    _plain_until: int = field(init=False)  # Below this length, a token needs no check but for the end tokens.
 
     def __post_init__(self) -> None:
         sampling, context = self.sampling, self.context
@@ -91,6 +92,7 @@ class Request:
         self._text = Detokenizer(self.pieces, self.tokens, [s for s in sampling.stop if isinstance(s, str)])
         self._stop_tokens = [list(stop) for stop in sampling.stop if not isinstance(stop, str)]
         self._least_length = self.length + sampling.min_tokens
+        self._plain_until = 0 if sampling.stop or sampling.logprobs is not None else self.end - 1
 
     @property
     def unfed(self) -> int:
@@ -115,9 +117,19 @@ class Request:
 
         Without tokens, the model gave no usable logit.
         """
+        self.steps += 1
+        # Nearly every token takes this path, so it is much of a step's time on the host.
+        if len(drawn) == 1 and len(self.tokens) < self._plain_until and drawn[0] not in self.end_tokens:
+            text = self._text.pass_on(drawn[0])
+            if text is not None:
+                self.tokens += drawn
+                self.outbox.append(Delta(self.index, text, drawn, None, self.sample))
+                return
+        self._add_and_check(drawn, logprobs)
+
+    def _add_and_check(self, drawn: list[int], logprobs: list[Logprobs] | None) -> None:
         tokens = self.tokens
         known = length = len(tokens)
-        self.steps += 1
         reason: FinishReason | None = "length" if not self.limit else None if drawn else "invalid"
         for token in drawn:
             if reason:
