@@ -27,11 +27,18 @@ FD_DEVICE void PrefetchToL2([[maybe_unused]] const void* from, [[maybe_unused]] 
 }
 
 // Weights are read once, so they leave L1 to the tokens.
-FD_DEVICE uint4 LoadOnce(const void* from) {
+FD_DEVICE uint64_t EvictionPolicy(bool first) {
+  uint64_t policy;
+  if (first) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+FD_DEVICE uint4 LoadOnce(const void* from, uint64_t policy) {
   uint4 words;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "l"(from));
+               : "l"(from), "l"(policy));
   return words;
 }
 
@@ -39,26 +46,26 @@ struct ProductPlan {
   Divisor column_tiles;
   int splits, split_columns;  // Of the weight.
   int prefetched_columns;
-  int rolls;
+  int rolls, evicts, trigger;
 };
 
 // A block has kOctets runs of eight weight rows, and kTiles of 16 tokens. A warp's turn is kChunks of 32
 // columns.
-template <typename T, int kOctets, int kTiles, int kChunks>
+template <typename T, int kOctets, int kTiles, int kChunks, int kRowWarps = 1>
 struct SkinnyProduct : StartsEarly {
   static constexpr int kWarps = 8, kThreads = kWarps * kWarp, kBlocksPerSm = 2;
-  static constexpr int kRows = 8 * kOctets, kTokens = kTiles * kTileTokens;
-  static constexpr int kTurnColumns = kChunks * kChunkColumns, kRoundColumns = kWarps * kTurnColumns;
+  static constexpr int kColumnWarps = kWarps / kRowWarps, kRows = 8 * kOctets * kRowWarps, kTokens = kTiles * kTileTokens;
+  static constexpr int kTurnColumns = kChunks * kChunkColumns, kRoundColumns = kColumnWarps * kTurnColumns;
   // Entry kRows is the sum of the token's squares. The rest keeps the stores free of bank conflicts.
   using Sums = float[kTokens][kRows + 8];
-  static constexpr int kSharedBytes = kWarps * sizeof(Sums);
+  static constexpr int kSharedBytes = kColumnWarps * sizeof(Sums);
   LinearJob job;
   ProductPlan plan;
 
   FD_DEVICE int columns() const { return job.is_gated ? kRows / 2 : kRows; }
 
   FD_DEVICE void Run() const {
-    TriggerDependentLaunch();
+    if (plan.trigger == 0) TriggerDependentLaunch();
     const Cluster cluster{plan.splits};
     const int first_token = plan.column_tiles.Quotient(cluster.index()) * kTokens;
     const int tokens = Min<int64_t, int>(job.x.count - first_token, kTokens);
@@ -67,14 +74,14 @@ struct SkinnyProduct : StartsEarly {
         Min(plan.column_tiles.Remainder(cluster.index()) * columns(), job.out.width - columns());
     Sums* const sums = reinterpret_cast<Sums*>(DynamicShared());
     Multiply(first_token, tokens, first_column, cluster.rank() * plan.split_columns,
-             sums[threadIdx.x / kWarp]);
+             sums[threadIdx.x / kWarp % kColumnWarps]);
     __syncthreads();
 
     for (int i = threadIdx.x; i < tokens * (kRows + 1); i += kThreads) {
       const int token = i / (kRows + 1), row = i % (kRows + 1);
       float sum = 0;
       FD_UNROLL
-      for (int warp = 0; warp < kWarps; ++warp) sum += sums[warp][token][row];
+      for (int warp = 0; warp < kColumnWarps; ++warp) sum += sums[warp][token][row];
       sums[0][token][row] = sum;
     }
     cluster.Sync();
@@ -110,13 +117,18 @@ struct SkinnyProduct : StartsEarly {
     };
     prefetch(begin, plan.prefetched_columns);
     AwaitPreviousKernel();
+    if (plan.trigger == 1) TriggerDependentLaunch();
+    const uint64_t policy = EvictionPolicy(plan.evicts);
+    const int first_row = kRowWarps > 1 ? threadIdx.x / kWarp / kColumnWarps * 8 * kOctets : 0;
+    const T* const own_rows = row_of(first_row) + lane / 4 * stride;
 
     float sums[kTiles][kOctets][4] = {}, squares[kTiles][2] = {};
     const T* const x = job.x.As<const T>()[first_token + lane / 4].data;
 #pragma unroll 1
     for (int round = begin; round < end; round += kRoundColumns) {
       if (plan.rolls) prefetch(round + plan.prefetched_columns, kRoundColumns);
-      const int own = round + threadIdx.x / kWarp * kTurnColumns + lane % 4 * kWidePiece;
+      if (plan.trigger == 2 && round + 2 * kRoundColumns >= end) TriggerDependentLaunch();
+      const int own = round + threadIdx.x / kWarp % kColumnWarps * kTurnColumns + lane % 4 * kWidePiece;
       uint4 weights[kChunks][kOctets] = {}, inputs[kChunks][kTiles][2] = {}, gains[kChunks] = {};
       FD_UNROLL
       for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -124,7 +136,7 @@ struct SkinnyProduct : StartsEarly {
         if (column >= end) continue;
         FD_UNROLL
         for (int octet = 0; octet < kOctets; ++octet)
-          weights[chunk][octet] = LoadOnce(row_of(8 * octet) + lane / 4 * stride + column);
+          weights[chunk][octet] = LoadOnce(own_rows + (row_of(8 * octet) - tile) + column, policy);
         FD_UNROLL
         for (int i = 0; i < 2 * kTiles; ++i) {
           if (8 * i + lane / 4 < tokens)
@@ -154,11 +166,11 @@ struct SkinnyProduct : StartsEarly {
     for (int i = 0; i < 2 * kTiles; ++i) {
       float* const row = to[8 * i + lane / 4];
       const float all_squares = SumOfQuad(squares[i / 2][i % 2]);
-      if (lane % 4 == 0) row[kRows] = all_squares;
+      if (lane % 4 == 0 && first_row == 0) row[kRows] = all_squares;
       FD_UNROLL
       for (int octet = 0; octet < kOctets; ++octet) {
         const float* const pair = sums[i / 2][octet] + i % 2 * 2;
-        *reinterpret_cast<float2*>(row + 8 * octet + lane % 4 * 2) = {pair[0], pair[1]};
+        *reinterpret_cast<float2*>(row + first_row + 8 * octet + lane % 4 * 2) = {pair[0], pair[1]};
       }
     }
   }
@@ -177,6 +189,10 @@ struct SkinnyProduct : StartsEarly {
   }
 };
 
+int Knob(const LinearJob& job, const char* name, int otherwise) {
+  return IntegerVariable((std::string("L_") + name + "_" + std::to_string(job.weight.count) + "_" + std::to_string(job.x.width)).c_str(), IntegerVariable((std::string("L_") + name).c_str(), otherwise));
+}
+
 template <typename Body>
 void LaunchProduct(const Device& device, const LinearJob& job) {
   const GpuTraits traits = device.traits();
@@ -184,15 +200,15 @@ void LaunchProduct(const Device& device, const LinearJob& job) {
   const int64_t tiles = column_tiles * CeilDiv(job.x.count, Body::kTokens),
                 rounds = CeilDiv(job.x.width, Body::kRoundColumns);
   int splits = 1;
-  const int64_t most_blocks = IntegerVariable("L_BLOCKS", 1) * traits.multiprocessors;
+  const int64_t most_blocks = Knob(job, "BLOCKS", 1) * traits.multiprocessors;
   while (traits.has_clusters && splits < kMaxCluster && 2 * splits <= rounds &&
          2 * splits * tiles <= most_blocks)
     splits *= 2;
   const int64_t resident = Min(tiles * splits, Body::kBlocksPerSm * traits.multiprocessors);
-  const int prefetched = (IntegerVariable("L_MB", 8) << 20) / (2 * resident * Body::kRows) / 64 * 64;
+  const int prefetched = (Knob(job, "MB", 8) << 20) / (2 * resident * Body::kRows) / 64 * 64;
   const ProductPlan plan{Divisor(column_tiles), splits,
                          static_cast<int>(CeilDiv(rounds, splits) * Body::kRoundColumns), prefetched,
-                         (int)IntegerVariable("L_ROLL", 0)};
+                         Knob(job, "ROLL", 0), Knob(job, "EVICT", 1), Knob(job, "TRIGGER", 0)};
   Launch(device, {tiles * splits, splits, Body::kSharedBytes}, Body{{}, job, plan});
 }
 
@@ -224,13 +240,18 @@ bool SuitsTensorCores(const LinearJob& job) {
 
 template <typename T>
 void MultiplyOnTensorCores(const Device& device, const LinearJob& job) {
-  const int shape = IntegerVariable("L_SHAPE", 0);
+  const int shape = Knob(job, "SHAPE", 0);
   if (job.x.count <= kTileTokens) {
     if (shape == 1) return LaunchProduct<SkinnyProduct<T, 2, 1, 4>>(device, job);
     if (shape == 2) return LaunchProduct<SkinnyProduct<T, 8, 1, 1>>(device, job);
+    if (shape == 3) return LaunchProduct<SkinnyProduct<T, 2, 1, 4, 2>>(device, job);
+    if (shape == 4) return LaunchProduct<SkinnyProduct<T, 2, 1, 2>>(device, job);
     return LaunchProduct<SkinnyProduct<T, 4, 1, 2>>(device, job);
   }
   if (shape == 0) return LaunchProduct<SkinnyProduct<T, 4, 2, 2>>(device, job);
+  if (shape == 2) return LaunchProduct<SkinnyProduct<T, 4, 2, 2, 2>>(device, job);
+  if (shape == 3 && job.weight.count >= 128) return LaunchProduct<SkinnyProduct<T, 4, 2, 2, 4>>(device, job);
+  if (shape == 4) return LaunchProduct<SkinnyProduct<T, 2, 2, 2, 4>>(device, job);
   LaunchProduct<SkinnyProduct<T, 8, 2, 1>>(device, job);
 }
 
