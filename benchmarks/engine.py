@@ -20,7 +20,7 @@ def ours() -> Generate:
     from fastdeploy_ops.engine import LLM
 
     paddle.set_device("cpu")
-    llm = LLM(MODEL)
+    llm = LLM(MODEL, prefix_caching=False)  # The runs repeat their prompts.
 
     def generate(prompts: list[list[int]], tick: Callable[[], None]) -> None:
         for delta in llm.generate(prompts, max_new_tokens=1 + NEW_TOKENS, end_tokens=[], stream=True):

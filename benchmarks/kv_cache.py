@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 import fastdeploy_ops as ops
 from benchmarks.support.case import Case, normal, tensor
 from benchmarks.support.inputs import BLOCK_SIZE, CONTEXTS, HEAD_SIZE, KV_HEADS, QUERY_HEADS
+from fastdeploy_ops.cache import PagedCache
 
 _DISTINCT_BLOCKS = 64
 
@@ -55,4 +56,19 @@ def cache_writes(batch: int) -> Iterator[Case]:
         )
 
 
-GROUPS = (cache_writes,)
+def paged_cache_step(cache: PagedCache, counts: NDArray[Any]) -> None:
+    with cache.step(counts):
+        pass
+
+
+def cache_steps(batch: int) -> Iterator[Case]:
+    """The bookkeeping of a decode step, in which one slot in 64 needs new blocks. Nothing reads the pools."""
+    layers, longest = 32, CONTEXTS[0]
+    shape = [batch * layers * KV_HEADS * longest // BLOCK_SIZE, BLOCK_SIZE, 2]
+    pools = (paddle.empty(shape, "bfloat16") for _ in range(2))
+    cache = PagedCache(*pools, layers=layers, kv_heads=KV_HEADS, slots=batch, max_length=longest)
+    paged_cache_step(cache, 1 + np.arange(batch) % BLOCK_SIZE)
+    yield Case(paged_cache_step, f"{layers} layers", (cache, np.ones(batch, int)), capturable=False)
+
+
+GROUPS = (cache_writes, cache_steps)

@@ -1,16 +1,21 @@
 """Cases for the model's own ops, in bfloat16."""
 
+import itertools
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
+import paddle
 
 import fastdeploy_ops as ops
 from benchmarks.support.case import Case, normal, tensor
 from benchmarks.support.inputs import CONTEXTS, HEAD_SIZE, QUERY_HEADS, SMALL_VOCAB
-from benchmarks.support.timing import copier
+from benchmarks.support.random_models import SHAPES, Shape
+from benchmarks.support.timing import Call, copier, on_gpu
 
 HIDDEN = 7168
 MLP_WIDTH = 12_288
+_COLD_BYTES = 160 << 20
 
 
 def norms(batch: int) -> Iterator[Case]:
@@ -66,4 +71,20 @@ def embeddings(batch: int) -> Iterator[Case]:
     )
 
 
-GROUPS = (norms, activations, embeddings)
+def cublas(x: paddle.Tensor, weights: Iterator[paddle.Tensor]) -> None:
+    paddle.matmul(x, next(weights), transpose_y=True)
+
+
+def products(batch: int) -> Iterator[Case]:
+    """Calls take turns among enough weights that none is still in L2."""
+    if not on_gpu():
+        return
+    for outputs, inputs in (matrix for shape in SHAPES.values() for matrix in shape.matrices):
+        x, size = normal(batch, inputs), 2 * outputs * inputs
+        weights = [Shape.random(outputs, inputs) for _ in range(1 + _COLD_BYTES // size)]
+        rivals: dict[str, Call] = {"cuBLAS": partial(cublas, x, itertools.cycle(weights))}
+        turns = [{"weight": weight} for weight in weights]
+        yield Case(ops.fused_linear, f"{inputs} to {outputs}", (x,), size, rivals, keywords=turns)
+
+
+GROUPS = (norms, activations, embeddings, products)

@@ -1,7 +1,8 @@
 """Make a model answer in JSON that fits a schema, with llguidance: python examples/json_output.py"""
 
 import json
-import os
+import operator
+from itertools import takewhile
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -30,7 +31,7 @@ class GrammarMask:
         self._consumed: list[int] = []
 
     def __call__(self, output: list[int]) -> NDArray[np.int32]:
-        common = len(os.path.commonprefix([self._consumed, output]))
+        common = sum(takewhile(bool, map(operator.eq, self._consumed, output)))
         self._matcher.rollback(len(self._consumed) - common)
         if not self._matcher.consume_tokens(output[common:]):
             raise RuntimeError(self._matcher.get_error())
