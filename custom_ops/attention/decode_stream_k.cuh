@@ -19,6 +19,7 @@ struct StreamKPlan {
   Partials partials;
   // The previous kernel is ours and writes no lengths, so the shares can be found while it runs.
   bool starts_early;
+  int early;
 
   static FD_HD int PartialOf(int share, bool starts_in_share) {
     return (2 * share + starts_in_share) * kTileRows;
@@ -57,7 +58,8 @@ struct DecodeStreamK : StartsEarly {
   }
 
   FD_DEVICE void Run() const {
-    if (!plan.starts_early) AwaitPreviousKernel();
+    if (plan.early) TriggerDependentLaunch();
+    if (!plan.starts_early && plan.early < 2) AwaitPreviousKernel();
     TriggerDependentLaunch();
     // Each thread counts the steps of a few heads, and later finds the head that holds a given step.
     const uint32_t own_first = threadIdx.x * plan.items_per_thread;

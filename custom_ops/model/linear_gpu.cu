@@ -1,39 +1,19 @@
-// `fused_linear` on the GPU.
+// `fused_linear` on the GPU, with `mma.sync`.
 //
 // A thread block takes a few rows of the weight, and its warps take turns along them. Each lane loads 16
 // bytes straight into tensor-core operands: the order of a sum's terms is free, so long as the tokens follow
-// it. The block starts while the previous kernel runs, and has L2 fetch its first weights then. That is safe
-// even if the previous kernel writes them. With few rows to share out, a cluster of blocks splits the sums.
+// it.
 #ifdef __CUDACC__
 
-#include "model/linear.h"
-#include "model/tuning.h"
-#include "primitives/cluster.cuh"
-#include "primitives/divisor.h"
-#include "primitives/mma.cuh"
-#include "primitives/pieces.h"
-#include "runtime/environment.h"
+#include "model/linear_tile.cuh"
 #include "runtime/for_each.h"
 
 namespace fd {
 namespace {
 
-constexpr int kChunkColumns = 4 * kWidePiece, kTileTokens = 16;
+constexpr int kChunkWidth = 4 * kWidePiece, kTileTokens = 16;
 
-FD_DEVICE void PrefetchToL2([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-}
-
-// Weights are read once, so they leave L1 to the tokens.
-FD_DEVICE uint64_t EvictionPolicy(bool first) {
-  uint64_t policy;
-  if (first) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
+// Weights leave L1 to the tokens.
 FD_DEVICE uint4 LoadOnce(const void* from, uint64_t policy) {
   uint4 words;
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
@@ -42,116 +22,76 @@ FD_DEVICE uint4 LoadOnce(const void* from, uint64_t policy) {
   return words;
 }
 
-struct ProductPlan {
-  Divisor column_tiles;
-  int splits, split_columns;  // Of the weight.
-  int prefetched_columns;
-  int rolls, evicts, trigger;
-};
-
 // A block has kOctets runs of eight weight rows, and kTiles of 16 tokens. A warp's turn is kChunks of 32
 // columns.
-template <typename T, int kOctets, int kTiles, int kChunks, int kRowWarps = 1>
-struct SkinnyProduct : StartsEarly {
+template <typename T, int kOctets, int kTiles, int kChunks>
+struct ProductSm80 : StartsEarly {
   static constexpr int kWarps = 8, kThreads = kWarps * kWarp, kBlocksPerSm = 2;
-  static constexpr int kColumnWarps = kWarps / kRowWarps, kRows = 8 * kOctets * kRowWarps, kTokens = kTiles * kTileTokens;
-  static constexpr int kTurnColumns = kChunks * kChunkColumns, kRoundColumns = kColumnWarps * kTurnColumns;
-  // Entry kRows is the sum of the token's squares. The rest keeps the stores free of bank conflicts.
-  using Sums = float[kTokens][kRows + 8];
-  static constexpr int kSharedBytes = kColumnWarps * sizeof(Sums);
+  static constexpr int kRows = 8 * kOctets, kTokens = kTiles * kTileTokens;
+  static constexpr int kTurnWidth = kChunks * kChunkWidth, kRoundWidth = kWarps * kTurnWidth;
+  using Tile = ProductTile<T, kRows, kTokens>;
+  using Sums = typename Tile::Sums;
+  static constexpr int kSharedBytes = kWarps * sizeof(Sums);
   LinearJob job;
   ProductPlan plan;
 
-  FD_DEVICE int columns() const { return job.is_gated ? kRows / 2 : kRows; }
-
   FD_DEVICE void Run() const {
     if (plan.trigger == 0) TriggerDependentLaunch();
-    const Cluster cluster{plan.splits};
-    const int first_token = plan.column_tiles.Quotient(cluster.index()) * kTokens;
-    const int tokens = Min<int64_t, int>(job.x.count - first_token, kTokens);
-    // The last tile overlaps the one before it, so that all its rows exist.
-    const int first_column =
-        Min(plan.column_tiles.Remainder(cluster.index()) * columns(), job.out.width - columns());
+    const Tile tile(job, plan);
+    tile.PrefetchWeights(tile.begin, plan.prefetched_width);
     Sums* const sums = reinterpret_cast<Sums*>(DynamicShared());
-    Multiply(first_token, tokens, first_column, cluster.rank() * plan.split_columns,
-             sums[threadIdx.x / kWarp % kColumnWarps]);
+    Multiply(tile, sums[threadIdx.x / kWarp]);
     __syncthreads();
 
-    for (int i = threadIdx.x; i < tokens * (kRows + 1); i += kThreads) {
+    for (int i = threadIdx.x; i < tile.tokens * (kRows + 1); i += kThreads) {
       const int token = i / (kRows + 1), row = i % (kRows + 1);
       float sum = 0;
       FD_UNROLL
-      for (int warp = 0; warp < kColumnWarps; ++warp) sum += sums[warp][token][row];
+      for (int warp = 0; warp < kWarps; ++warp) sum += sums[warp][token][row];
       sums[0][token][row] = sum;
     }
-    cluster.Sync();
-    for (int i = cluster.rank() * kThreads + threadIdx.x; i < tokens * kRows; i += plan.splits * kThreads) {
-      const int token = i / kRows, row = i % kRows;
-      if (row >= columns()) continue;
-      float sum = 0, up = 0, squares = 0;
-#pragma unroll 2
-      for (int rank = 0; rank < plan.splits; ++rank) {
-        const float* const theirs = cluster.In(rank, sums[0][token]);
-        sum += theirs[row];
-        up += theirs[row | kRows / 2];
-        squares += theirs[kRows];
-      }
-      const float gain = job.norm_weight.given ? rsqrtf(squares / job.x.width + job.epsilon) : 1;
-      job.Finish<T>(first_token + token, first_column + row, sum * gain, up * gain);
-    }
-    cluster.DoneReading();
-    cluster.AwaitReaders();
+    tile.template Finish<1>(sums[0]);
   }
 
-  FD_DEVICE void Multiply(int first_token, int tokens, int first_column, int begin, Sums& to) const {
-    const int lane = threadIdx.x % kWarp, end = Min(begin + plan.split_columns, job.x.width);
-    const int stride = job.weight.stride;
-    const int64_t second_half = (job.is_gated ? job.out.width : kRows / 2) * stride;
-    const T* const tile = job.weight.As<const T>()[first_column].data;
-    const auto row_of = [&](int row) {
-      return tile + row / (kRows / 2) * second_half + row % (kRows / 2) * stride;
-    };
-    const auto prefetch = [&](int first, int count) {
-      if (threadIdx.x < kRows && first < end && count > 0)
-        PrefetchToL2(row_of(threadIdx.x) + first, Min(count, end - first) * sizeof(T));
-    };
-    prefetch(begin, plan.prefetched_columns);
+  FD_DEVICE void Multiply(const Tile& tile, Sums& to) const {
+    const int lane = threadIdx.x % kWarp, stride = job.weight.stride;
+    const T* const own_rows = job.weight.As<const T>()[tile.first_column + lane / 4].data;
+    const int64_t second_half = int64_t{tile.WeightRowOf(kRows / 2) - tile.first_column} * stride;
+    const T* const x = job.x.As<const T>()[tile.first_token + lane / 4].data;
+    const uint64_t policy = EvictionPolicy(plan.evicts);
+    float sums[kTiles][kOctets][4] = {}, squares[kTiles][2] = {};
     AwaitPreviousKernel();
     if (plan.trigger == 1) TriggerDependentLaunch();
-    const uint64_t policy = EvictionPolicy(plan.evicts);
-    const int first_row = kRowWarps > 1 ? threadIdx.x / kWarp / kColumnWarps * 8 * kOctets : 0;
-    const T* const own_rows = row_of(first_row) + lane / 4 * stride;
-
-    float sums[kTiles][kOctets][4] = {}, squares[kTiles][2] = {};
-    const T* const x = job.x.As<const T>()[first_token + lane / 4].data;
 #pragma unroll 1
-    for (int round = begin; round < end; round += kRoundColumns) {
-      if (plan.rolls) prefetch(round + plan.prefetched_columns, kRoundColumns);
-      if (plan.trigger == 2 && round + 2 * kRoundColumns >= end) TriggerDependentLaunch();
-      const int own = round + threadIdx.x / kWarp % kColumnWarps * kTurnColumns + lane % 4 * kWidePiece;
+    for (int round = tile.begin; round < tile.end; round += kRoundWidth) {
+      if (plan.rolls) tile.PrefetchWeights(round + plan.prefetched_width, kRoundWidth);
+      if (plan.trigger == 2 && round + 2 * kRoundWidth >= tile.end) TriggerDependentLaunch();
+      const int own = round + threadIdx.x / kWarp * kTurnWidth + lane % 4 * kWidePiece;
       uint4 weights[kChunks][kOctets] = {}, inputs[kChunks][kTiles][2] = {}, gains[kChunks] = {};
       FD_UNROLL
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const int column = own + chunk * kChunkColumns;
-        if (column >= end) continue;
+        const int column = own + chunk * kChunkWidth;
+        if (column >= tile.end) continue;
         FD_UNROLL
-        for (int octet = 0; octet < kOctets; ++octet)
-          weights[chunk][octet] = LoadOnce(own_rows + (row_of(8 * octet) - tile) + column, policy);
+        for (int octet = 0; octet < kOctets; ++octet) {
+          const T* const rows = own_rows + octet / (kOctets / 2) * second_half;
+          weights[chunk][octet] = LoadOnce(rows + octet % (kOctets / 2) * 8 * stride + column, policy);
+        }
         FD_UNROLL
         for (int i = 0; i < 2 * kTiles; ++i) {
-          if (8 * i + lane / 4 < tokens)
+          if (8 * i + lane / 4 < tile.tokens)
             inputs[chunk][i / 2][i % 2] = *reinterpret_cast<const uint4*>(x + 8 * i * job.x.stride + column);
         }
-        if (job.norm_weight.given)
+        if (tile.has_norm())
           gains[chunk] = *reinterpret_cast<const uint4*>(&job.norm_weight.As<const T>()[column]);
       }
       FD_UNROLL
       for (int i = 0; i < kChunks * kTiles; ++i) {
         const int chunk = i / kTiles, token_tile = i % kTiles;
         auto& [upper, lower] = inputs[chunk][token_tile];
-        if (std::is_same_v<T, BFloat16> && job.norm_weight.given) {
-          Weigh(upper, gains[chunk], squares[token_tile][0]);
-          Weigh(lower, gains[chunk], squares[token_tile][1]);
+        if (tile.has_norm()) {
+          WeighPiece(upper, gains[chunk], squares[token_tile][0]);
+          WeighPiece(lower, gains[chunk], squares[token_tile][1]);
         }
         FD_UNROLL
         for (int octet = 0; octet < kOctets; ++octet) {
@@ -166,50 +106,27 @@ struct SkinnyProduct : StartsEarly {
     for (int i = 0; i < 2 * kTiles; ++i) {
       float* const row = to[8 * i + lane / 4];
       const float all_squares = SumOfQuad(squares[i / 2][i % 2]);
-      if (lane % 4 == 0 && first_row == 0) row[kRows] = all_squares;
+      if (lane % 4 == 0) row[kRows] = all_squares;
       FD_UNROLL
       for (int octet = 0; octet < kOctets; ++octet) {
         const float* const pair = sums[i / 2][octet] + i % 2 * 2;
-        *reinterpret_cast<float2*>(row + first_row + 8 * octet + lane % 4 * 2) = {pair[0], pair[1]};
+        *reinterpret_cast<float2*>(row + 8 * octet + lane % 4 * 2) = {pair[0], pair[1]};
       }
     }
   }
 
-  // The norm's weight is applied here, and its root mean square to the sums.
-  static FD_DEVICE void Weigh(uint4& numbers, const uint4& gains, float& squares) {
-    const auto weigh = [&](uint32_t& pair, uint32_t gain) {
-      const float low = BitCast<float>(pair << 16), high = BitCast<float>(pair & 0xffff0000);
-      squares = fmaf(low, low, fmaf(high, high, squares));
-      pair = MultiplyPairs<T>(pair, gain);
-    };
-    weigh(numbers.x, gains.x);
-    weigh(numbers.y, gains.y);
-    weigh(numbers.z, gains.z);
-    weigh(numbers.w, gains.w);
+  static FD_DEVICE void WeighPiece(uint4& numbers, const uint4& gains, float& squares) {
+    Weigh(numbers.x, gains.x, squares);
+    Weigh(numbers.y, gains.y, squares);
+    Weigh(numbers.z, gains.z, squares);
+    Weigh(numbers.w, gains.w, squares);
   }
 };
 
-int Knob(const LinearJob& job, const char* name, int otherwise) {
-  return IntegerVariable((std::string("L_") + name + "_" + std::to_string(job.weight.count) + "_" + std::to_string(job.x.width)).c_str(), IntegerVariable((std::string("L_") + name).c_str(), otherwise));
-}
-
 template <typename Body>
 void LaunchProduct(const Device& device, const LinearJob& job) {
-  const GpuTraits traits = device.traits();
-  const int column_tiles = CeilDiv(job.weight.count, Body::kRows);
-  const int64_t tiles = column_tiles * CeilDiv(job.x.count, Body::kTokens),
-                rounds = CeilDiv(job.x.width, Body::kRoundColumns);
-  int splits = 1;
-  const int64_t most_blocks = Knob(job, "BLOCKS", 1) * traits.multiprocessors;
-  while (traits.has_clusters && splits < kMaxCluster && 2 * splits <= rounds &&
-         2 * splits * tiles <= most_blocks)
-    splits *= 2;
-  const int64_t resident = Min(tiles * splits, Body::kBlocksPerSm * traits.multiprocessors);
-  const int prefetched = (Knob(job, "MB", 8) << 20) / (2 * resident * Body::kRows) / 64 * 64;
-  const ProductPlan plan{Divisor(column_tiles), splits,
-                         static_cast<int>(CeilDiv(rounds, splits) * Body::kRoundColumns), prefetched,
-                         Knob(job, "ROLL", 0), Knob(job, "EVICT", 1), Knob(job, "TRIGGER", 0)};
-  Launch(device, {tiles * splits, splits, Body::kSharedBytes}, Body{{}, job, plan});
+  const ProductPlan plan = PlanProduct<Body>(device.traits(), job);
+  Launch(device, GridOf<Body>(job, plan), Body{{}, job, plan});
 }
 
 // For any dtypes and alignment. An item is one result.
@@ -241,18 +158,15 @@ bool SuitsTensorCores(const LinearJob& job) {
 template <typename T>
 void MultiplyOnTensorCores(const Device& device, const LinearJob& job) {
   const int shape = Knob(job, "SHAPE", 0);
+  if (shape >= 5 && SuitsHopper(device.traits(), job)) return MultiplyOnHopper(device, job);
   if (job.x.count <= kTileTokens) {
-    if (shape == 1) return LaunchProduct<SkinnyProduct<T, 2, 1, 4>>(device, job);
-    if (shape == 2) return LaunchProduct<SkinnyProduct<T, 8, 1, 1>>(device, job);
-    if (shape == 3) return LaunchProduct<SkinnyProduct<T, 2, 1, 4, 2>>(device, job);
-    if (shape == 4) return LaunchProduct<SkinnyProduct<T, 2, 1, 2>>(device, job);
-    return LaunchProduct<SkinnyProduct<T, 4, 1, 2>>(device, job);
+    if (shape == 1) return LaunchProduct<ProductSm80<T, 2, 1, 4>>(device, job);
+    if (shape == 2) return LaunchProduct<ProductSm80<T, 8, 1, 1>>(device, job);
+    if (shape == 3) return LaunchProduct<ProductSm80<T, 2, 1, 2>>(device, job);
+    return LaunchProduct<ProductSm80<T, 4, 1, 2>>(device, job);
   }
-  if (shape == 0) return LaunchProduct<SkinnyProduct<T, 4, 2, 2>>(device, job);
-  if (shape == 2) return LaunchProduct<SkinnyProduct<T, 4, 2, 2, 2>>(device, job);
-  if (shape == 3 && job.weight.count >= 128) return LaunchProduct<SkinnyProduct<T, 4, 2, 2, 4>>(device, job);
-  if (shape == 4) return LaunchProduct<SkinnyProduct<T, 2, 2, 2, 4>>(device, job);
-  LaunchProduct<SkinnyProduct<T, 8, 2, 1>>(device, job);
+  if (shape == 0) return LaunchProduct<ProductSm80<T, 4, 2, 2>>(device, job);
+  LaunchProduct<ProductSm80<T, 8, 2, 1>>(device, job);
 }
 
 }  // namespace

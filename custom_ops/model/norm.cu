@@ -29,6 +29,9 @@ struct RmsNorm {
 
   template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
+#ifdef __CUDA_ARCH__
+    TriggerDependentLaunch();
+#endif
     constexpr int kKept = kNormPiecesPerThread, kStride = Team::kSize * kWidth;
     const int64_t size = weight.size, row = heads == 1 ? item : item / heads, first = team.rank() * kWidth;
     const T* const from = x.As<const T>()[row].data + (item - row * heads) * size;

@@ -15,6 +15,9 @@ constexpr int kNormHeadThreads = 8;
 constexpr int kNormSmallThreads = 128;
 constexpr int kNormLargeThreads = 512;
 
+// Hopper's product has as many stages as fit in this, which leaves room for a second thread block.
+constexpr int kLinearStagesBytes = 106 << 10;
+
 // A CPU task of a product has this many tokens, which stay in the L2 cache, and this many results of each.
 constexpr int kCpuLinearTokens = 96;
 constexpr int kCpuLinearColumns = 48;

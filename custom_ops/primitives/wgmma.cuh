@@ -72,6 +72,12 @@ FD_DEVICE void Pin(float (&sums)[kCount]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
+template <int kCount>
+FD_DEVICE void Pin(uint32_t (&operands)[kCount][4]) {
+  FD_UNROLL
+  for (int i = 0; i < 4 * kCount; ++i) asm volatile("" : "+r"(operands[i / 4][i % 4])::"memory");
+}
+
 // A group of products lies between these two calls.
 template <int kCount>
 FD_DEVICE void BeginProducts(float (&sums)[kCount]) {

@@ -63,15 +63,16 @@ class TestFusedLinear(OpCase, PlaceCase):
         )
 
     def test_every_combination_of_parts(self):
-        for dtype, tokens, used in itertools.product(
-            FLOAT_DTYPES[1:], (1, 20), itertools.product((0, 1), repeat=4)
+        sizes = (1, 75), (20, 75), (1, 136), (70, 136)
+        for dtype, (tokens, columns), used in itertools.product(
+            FLOAT_DTYPES[1:], sizes, itertools.product((0, 1), repeat=4)
         ):
-            with self.subTest(dtype=dtype, tokens=tokens, used=used):
-                self.check(self.layer(tokens, 75, 1032, list(itertools.compress(PARTS, used)), dtype))
+            with self.subTest(dtype=dtype, tokens=tokens, columns=columns, used=used):
+                self.check(self.layer(tokens, columns, 1032, list(itertools.compress(PARTS, used)), dtype))
 
     def test_long_rows_and_many_of_them(self):
         for tokens, (columns, width) in itertools.product(
-            (2, 9, 32), ((70, 14_336), (1000, 2056), (9001, 576))
+            (2, 9, 32, 49, 131), ((70, 14_336), (128, 14_336), (1000, 2056), (9001, 576), (9000, 576))
         ):
             with self.subTest(tokens=tokens, columns=columns):
                 self.check(self.layer(tokens, columns, width, PARTS[: 2 + tokens % 3]))
@@ -86,7 +87,7 @@ class TestFusedLinear(OpCase, PlaceCase):
         self.check(arguments)
 
     def test_a_bad_row_harms_no_other(self):
-        arguments = self.layer(5, 70, 264)
+        arguments = self.layer(5, 72, 264)
         expected = to_numpy(self.op(**self.tensors(arguments)))
         arguments["x"][2, 7] = np.inf
         out = to_numpy(self.op(**self.tensors(arguments)))
