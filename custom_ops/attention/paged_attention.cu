@@ -1,6 +1,7 @@
 // Attention over a paged KV cache.
 #include "attention/paged_attention.h"
 #include "primitives/pieces.h"
+#include "runtime/environment.h"
 
 namespace fd {
 
@@ -19,6 +20,7 @@ void Attend([[maybe_unused]] const Device& device, AttentionJob job) {
                           StartsAligned(job.value_side.token_scales);
   job.has_aligned_queries = HaveWidePieces(job.q);
   job.has_aligned_results = StartsAligned(job.out.data);
+  job.evicts = IntegerVariable("L_KVEVICT", 1);
   job.scale = M_LOG2E / std::sqrt(job.head_size());
 #ifdef __CUDACC__
   if (device.is_gpu()) return AttendOnGpu(device, job);
@@ -57,6 +59,7 @@ tokens get zeros. On a GPU, the dtype must be float16 or bfloat16, and D 64 or 1
          "The most tokens of a slot, or 0 if unknown. A small one saves a kernel, and a wrong one only costs "
          "time.")
     .Range(0)
+    .Arg("starts_early", &PagedAttention::starts_early, "", kStartsEarlyMeaning)
     .Result("out", &PagedAttention::out, "[T, C]");
 
 }  // namespace

@@ -36,9 +36,8 @@ struct ProductSm80 : StartsEarly {
   ProductPlan plan;
 
   FD_DEVICE void Run() const {
-    if (plan.trigger == 0) TriggerDependentLaunch();
     const Tile tile(job, plan);
-    tile.PrefetchWeights(tile.begin, plan.prefetched_width);
+    Prefetch(tile, tile.begin, plan.prefetched_width);
     Sums* const sums = reinterpret_cast<Sums*>(DynamicShared());
     Multiply(tile, sums[threadIdx.x / kWarp]);
     __syncthreads();
@@ -53,6 +52,12 @@ struct ProductSm80 : StartsEarly {
     tile.template Finish<1>(sums[0]);
   }
 
+  FD_DEVICE void Prefetch(const Tile& tile, int first, int width) const {
+    const int row = threadIdx.x % kWarp * kWarps + threadIdx.x / kWarp;
+    if (row >= kRows || first >= tile.end || width == 0) return;
+    PrefetchToL2(&job.weight.As<const T>()[tile.WeightRowOf(row)][first], Min(width, tile.end - first) * sizeof(T));
+  }
+
   FD_DEVICE void Multiply(const Tile& tile, Sums& to) const {
     const int lane = threadIdx.x % kWarp, stride = job.weight.stride;
     const T* const own_rows = job.weight.As<const T>()[tile.first_column + lane / 4].data;
@@ -61,11 +66,9 @@ struct ProductSm80 : StartsEarly {
     const uint64_t policy = EvictionPolicy(plan.evicts);
     float sums[kTiles][kOctets][4] = {}, squares[kTiles][2] = {};
     AwaitPreviousKernel();
-    if (plan.trigger == 1) TriggerDependentLaunch();
 #pragma unroll 1
     for (int round = tile.begin; round < tile.end; round += kRoundWidth) {
-      if (plan.rolls) tile.PrefetchWeights(round + plan.prefetched_width, kRoundWidth);
-      if (plan.trigger == 2 && round + 2 * kRoundWidth >= tile.end) TriggerDependentLaunch();
+      if (round + (plan.trigger + 1) * kRoundWidth >= tile.end) TriggerDependentLaunch();
       const int own = round + threadIdx.x / kWarp * kTurnWidth + lane % 4 * kWidePiece;
       uint4 weights[kChunks][kOctets] = {}, inputs[kChunks][kTiles][2] = {}, gains[kChunks] = {};
       FD_UNROLL
@@ -85,6 +88,7 @@ struct ProductSm80 : StartsEarly {
         if (tile.has_norm())
           gains[chunk] = *reinterpret_cast<const uint4*>(&job.norm_weight.As<const T>()[column]);
       }
+      if (round < tile.begin + plan.rolls * kRoundWidth) Prefetch(tile, round + Max(plan.prefetched_width, int{kRoundWidth}), kRoundWidth);
       FD_UNROLL
       for (int i = 0; i < kChunks * kTiles; ++i) {
         const int chunk = i / kTiles, token_tile = i % kTiles;

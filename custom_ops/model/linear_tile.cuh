@@ -8,6 +8,7 @@
 #include "model/tuning.h"
 #include "primitives/cluster.cuh"
 #include "primitives/divisor.h"
+#include "primitives/l2.cuh"
 #include "primitives/mma.cuh"
 #include "primitives/pieces.h"
 #include "runtime/environment.h"
@@ -75,15 +76,6 @@ struct ProductTile {
     return first_column + row / (kRows / 2) * second_half + row % (kRows / 2);
   }
 
-  FD_DEVICE void PrefetchWeights([[maybe_unused]] int first, [[maybe_unused]] int width) const {
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x >= kRows || first >= end || width == 0) return;
-    const T* const from = job.weight.As<const T>()[WeightRowOf(threadIdx.x)].data + first;
-    const int bytes = Min(width, end - first) * sizeof(T);
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-  }
-
   // The cluster's blocks share out the results, in pieces of kWidth columns.
   template <int kWidth>
   FD_DEVICE void Finish(Sums& sums) const {
@@ -129,14 +121,6 @@ FD_DEVICE void Weigh(uint32_t& pair, uint32_t gains, float& squares) {
   const float low = BitCast<float>(pair << 16), high = BitCast<float>(pair & 0xffff0000);
   squares = fmaf(low, low, fmaf(high, high, squares));
   pair = MultiplyPairs<BFloat16>(pair, gains);
-}
-
-// Weights are read once, so they are the first to leave L2.
-FD_DEVICE uint64_t EvictionPolicy(bool first) {
-  uint64_t policy;
-  if (first) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
 }
 
 bool SuitsHopper(const GpuTraits& traits, const LinearJob& job);

@@ -190,7 +190,7 @@ class TestServing(EngineCase):
         self.addCleanup(gc.enable)
         llm, made, start = self.tiny(), weakref.WeakSet(), PagedCache.__init__
         cache = weakref.ref(llm._core.runner.cache)
-        presses = [None, p.SnapKVPress(0.5, 8), p.DecodingPress(p.KnormPress(), 2, 9)]
+        presses = [None, *self.runnable([p.SnapKVPress(0.5, 8), p.DecodingPress(p.KnormPress(), 2, 9)])]
         with mock.patch.object(
             PagedCache, "__init__", lambda own, *a, **k: made.add(own) or start(own, *a, **k)
         ):

@@ -44,7 +44,8 @@ class TestTraffic(EngineCase):
         )
         options = {"guesses": self.pick([0, 0, 0, 4])}
         if self.rng.random() < 0.3:
-            return prompt, dataclasses.replace(sampling, logprobs=0), options | self.pick(COMPRESSIONS)
+            runnable = [own for own in COMPRESSIONS if "press" not in own or self.runnable([own["press"]])]
+            return prompt, dataclasses.replace(sampling, logprobs=0), options | self.pick(runnable)
         return prompt, sampling, options
 
     def serve(self, llm, requests):

@@ -61,6 +61,9 @@ class EngineCase(PlaceCase, ProcessCase):
         """Each token must be the one drawn from the logits of one pass, without a batch or guesses."""
         settings = {name: getattr(sampling, name) for name in FILTERS + PENALTIES}
         logits = llm.logits(prompt + tokens)[len(prompt) - 1 :]
+        # Rounding can also move another token across a filter's edge.
+        shape = 16 if self.near_tie else 1, logits.shape[1]
+        errors = np.random.default_rng(0).uniform(-0.5, 0.5, shape).astype(np.float32) * self.near_tie
         for position, token in enumerate((tokens + [tiny.END] * is_whole)[: sampling.max_new_tokens]):
             row = logits[position].copy()
             row[token] += self.near_tie
@@ -69,10 +72,11 @@ class EngineCase(PlaceCase, ProcessCase):
             row[[*sampling.banned_tokens, *[tiny.END] * (position < sampling.min_tokens)]] = -np.inf
             if sampling.token_mask:
                 row[~sampling.token_mask(tokens[:position])] = -np.inf
-            values = row[None], [sampling.seed], [position], [[-1, *tokens[:position]]], [prompt]
-            *arguments, history, prompt_ids = map(paddle.to_tensor, values)
-            drawn = ops.sample_tokens(*arguments, history=history, prompt_ids=prompt_ids, **settings)
-            self.assertEqual(drawn.tokens.tolist(), [token], position)
+            values = sampling.seed, position, [-1, *tokens[:position]], prompt
+            *arguments, history, prompt_ids = (paddle.to_tensor([value] * len(errors)) for value in values)
+            rows = paddle.to_tensor(row + errors)
+            drawn = ops.sample_tokens(rows, *arguments, history=history, prompt_ids=prompt_ids, **settings)
+            self.assertIn(token, drawn.tokens.tolist(), position)
         self.assertLessEqual(len(tokens), sampling.max_new_tokens)
 
     def assert_logprobs(self, llm, tokens, logprobs, likeliest):

@@ -143,6 +143,8 @@ class ResidualStream:
                 epsilon=norm.epsilon,
                 gated=gated,
             )
+        if gated and linear.fuses(self._hidden):
+            return ops.fused_linear(self.normalized(norm), linear.weight, bias=linear.bias, gated=True)
         y = linear(self.normalized(norm))
         return ops.gated_silu(y) if gated else y
 
