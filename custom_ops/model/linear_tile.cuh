@@ -32,11 +32,8 @@ ProductPlan PlanProduct(const GpuTraits& traits, const LinearJob& job) {
   const int column_tiles = CeilDiv(job.weight.count, Body::kRows);
   const int64_t tiles = column_tiles * CeilDiv(job.x.count, Body::kTokens);
   const int64_t rounds = CeilDiv(job.x.width, Body::kRoundWidth);
-  int splits = 1;
-  const int64_t most_blocks = Knob(job, "BLOCKS", 1) * traits.multiprocessors;
-  while (traits.has_clusters && splits < kMaxCluster && 2 * splits <= rounds &&
-         2 * splits * tiles <= most_blocks)
-    splits *= 2;
+  const int64_t most_blocks = Knob(job, "BLOCKS", 3) * traits.multiprocessors / 4;
+  int splits = traits.has_clusters ? Max<int64_t, int64_t>(Min(Min(most_blocks / tiles, rounds), 6), 1) : 1;
   if (const int given = Knob(job, "SPLITS", 0)) splits = given;
   const int64_t resident = Min(tiles * splits, Body::kBlocksPerSm * traits.multiprocessors);
   const int prefetched = (Knob(job, "MB", 8) << 20) / (2 * resident * Body::kRows) / 64 * 64;

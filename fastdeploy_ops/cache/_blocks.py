@@ -47,13 +47,13 @@ class Blocks:
             self._touch(self.used + count)
         top = self.touched - self.used
         blocks = self._returned[top - count : top][::-1].copy()
-        self.holders[blocks] = 1
+        self.holders.put(blocks, 1)
         self.used += count
         return blocks
 
     def share(self, blocks: BlockIds) -> None:
         """Add a holder to each of some distinct blocks."""
-        self.holders[blocks] += 1
+        self.holders.put(blocks, self.holders.take(blocks) + 1)
 
     def release(self, blocks: BlockIds, holders: Ints | int = 1) -> None:
         """Take holders from each of some distinct blocks."""

@@ -12,7 +12,7 @@ from fastdeploy_ops.engine._draws import Draws
 from fastdeploy_ops.engine._kv_cache import KVCache
 from fastdeploy_ops.engine._models.transformer import Model
 from fastdeploy_ops.engine._outputs import FinishReason, Stats
-from fastdeploy_ops.engine._request import Request
+from fastdeploy_ops.engine._request import Request, pass_on_plain_tokens
 from fastdeploy_ops.engine._runner import Runner
 from fastdeploy_ops.engine._scheduler import Scheduler
 
@@ -121,7 +121,7 @@ class Core:
 
     def _collect(self, step: list[Draws]) -> None:
         for draws in step:
-            for request, tokens, logprobs in draws.wait():
+            for request, tokens, logprobs in pass_on_plain_tokens(draws.wait()):
                 if request.finish_reason:
                     continue
                 if request.guesses:

@@ -26,18 +26,18 @@ class Detokenizer:
         self._unsent = ""
         # A token's text can depend on those before it, so new ones are decoded after some settled ones.
         self._settled, self._pending = prompt[-4:], list[int]()
-        self._is_between_characters = not pieces.has_text
+        self.is_between_characters = not pieces.has_text
 
     def add(self, token: int, may_stop: bool) -> bool:
         """Return whether a stop string is complete."""
         piece = self._pieces[token]
-        if piece is None or not self._is_between_characters:
+        if piece is None or not self.is_between_characters:
             self._pending.append(token)
             piece = self._pending_text()
-            self._is_between_characters = bool(piece) and not piece.endswith(_INCOMPLETE)
+            self.is_between_characters = bool(piece) and not piece.endswith(_INCOMPLETE)
             if may_stop and self._cut_at_stop(piece):
                 return True
-            if self._is_between_characters:
+            if self.is_between_characters:
                 self._unsent, self._settled, self._pending = self._unsent + piece, self._pending, []
         elif piece:
             if self._stops and may_stop and self._cut_at_stop(piece):
@@ -46,15 +46,10 @@ class Detokenizer:
             self._settled = [token]
         return False
 
-    def pass_on(self, token: int) -> str | None:
-        """A shortcut for `add` and `take` without stops. None means that this token needs those."""
-        piece = self._pieces[token]
-        if piece is None or not self._is_between_characters:
-            return None
-        if piece:
-            self._sent.append(piece)
-            self._settled = [token]
-        return piece
+    def note_sent(self, tokens: list[int]) -> None:
+        """The caller has sent these tokens' pieces itself, from between two characters."""
+        self._sent += filter(None, map(self._pieces.__getitem__, tokens))
+        self._settled = next(([token] for token in reversed(tokens) if self._pieces[token]), self._settled)
 
     def take(self) -> str:
         """The new text, without an end that could still grow into a stop string."""

@@ -9,11 +9,8 @@ from fastdeploy_ops._transfers import Download
 from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.engine._logprobs import as_dict
 from fastdeploy_ops.engine._outputs import Logprobs
-from fastdeploy_ops.engine._request import Request
+from fastdeploy_ops.engine._request import Drawn, Request
 from fastdeploy_ops.engine._sampler import Features
-
-# A request without tokens had no usable logit.
-Drawn = tuple[Request, list[int], list[Logprobs] | None]
 
 
 class Downloads:
@@ -39,7 +36,7 @@ class Draws:
             into.top_logprobs.start(result.top_logprobs)
 
     def wait(self) -> Iterator[Drawn]:
-        drawn = self._downloads.tokens.wait().reshape(self._shape)[self._slots]
+        drawn = self._downloads.tokens.wait().reshape(self._shape).take(self._slots, 0)
         runs = drawn.tolist()
         if drawn.min() < 0:
             runs = [[token for token in run if token >= 0] for run in runs]

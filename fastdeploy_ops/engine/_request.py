@@ -1,6 +1,7 @@
 """One sequence in the engine: what was asked, how far it has come, and its output."""
 
 from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,7 @@ class Request:
         end: The length at which it stops.
         fed: The tokens that have gone through the model, or are on their way.
         is_simple: Decoding it takes nothing but a token a step.
+        plain_until: Below this length, only an end token or part of a character needs `add`.
     """
 
     tokens: list[int]
@@ -71,18 +73,19 @@ class Request:
 
     admissions: int = field(default=0, init=False)
     cached_tokens: int = field(default=0, init=False)
-    steps: int = field(default=0, init=False)
+    plain_until: int = field(default=0, init=False)
+    _steps: int = field(default=0, init=False)
     finish_reason: FinishReason | None = field(default=None, init=False)
     logprobs: list[Logprobs] | None = field(init=False)
     prompt_logprobs: list[Logprobs | None] | None = field(init=False)
     _text: Detokenizer = field(init=False)
     _stop_tokens: list[list[int]] = field(init=False)
     _least_length: int = field(init=False)
-    _plain_until: int = field(init=False)  # Below this length, a token needs no check but for the end tokens.
+    _checked_length: int = field(init=False)  # Later tokens came through `pass_on_plain_tokens`.
 
     def __post_init__(self) -> None:
         sampling, context = self.sampling, self.context
-        self.prompt_length = self.length = len(self.tokens)
+        self.prompt_length = self.length = self._checked_length = len(self.tokens)
         self.end = self.length + self.limit
         self.is_compressed = bool(self.is_quantized or self.pressing or (context and context.is_compressed))
         self.is_simple = not (self.most_guesses or self.is_quantized or self.watched_until > self.length)
@@ -92,7 +95,6 @@ class Request:
         self._text = Detokenizer(self.pieces, self.tokens, [s for s in sampling.stop if isinstance(s, str)])
         self._stop_tokens = [list(stop) for stop in sampling.stop if not isinstance(stop, str)]
         self._least_length = self.length + sampling.min_tokens
-        self._plain_until = 0 if sampling.stop or sampling.logprobs is not None else self.end - 1
 
     @property
     def unfed(self) -> int:
@@ -117,17 +119,8 @@ class Request:
 
         Without tokens, the model gave no usable logit.
         """
-        self.steps += 1
-        # Nearly every token takes this path, so it is much of a step's time on the host.
-        if len(drawn) == 1 and len(self.tokens) < self._plain_until and drawn[0] not in self.end_tokens:
-            text = self._text.pass_on(drawn[0])
-            if text is not None:
-                self.tokens += drawn
-                self.outbox.append(Delta(self.index, text, drawn, None, self.sample))
-                return
-        self._add_and_check(drawn, logprobs)
-
-    def _add_and_check(self, drawn: list[int], logprobs: list[Logprobs] | None) -> None:
+        self._catch_up()
+        self._steps += 1
         tokens = self.tokens
         known = length = len(tokens)
         reason: FinishReason | None = "length" if not self.limit else None if drawn else "invalid"
@@ -147,22 +140,26 @@ class Request:
         if logprobs is not None and self.logprobs is not None:
             logprobs = logprobs[: length - known]
             self.logprobs += logprobs
+        self._checked_length = length
         if reason:
             self.finish(reason, tokens[known:], logprobs)
-        else:
-            self.outbox.append(Delta(self.index, self._text.take(), drawn, None, self.sample, logprobs))
+            return
+        self.outbox.append(Delta(self.index, self._text.take(), drawn, None, self.sample, logprobs))
+        needs_checks = self.most_guesses or self.sampling.stop or self.logprobs is not None
+        self.plain_until = self.end - 1 if self._text.is_between_characters and not needs_checks else 0
 
     def finish(
         self, reason: FinishReason, newest: list[int] | None = None, logprobs: list[Logprobs] | None = None
     ) -> None:
-        self.finish_reason = reason
+        self._catch_up()
+        self.finish_reason, self.plain_until = reason, 0
         rest, text = self._text.finish()
         completion = Completion(
             text,
             self.tokens[self.prompt_length :],
             reason,
             self.prompt_length,
-            self.steps,
+            self._steps,
             *self.cache_bytes,
             cached_tokens=self.cached_tokens,
             seed=self.seed,
@@ -172,6 +169,31 @@ class Request:
         logprobs = None if self.logprobs is None else logprobs or []
         self.outbox.append(Delta(self.index, rest, newest or [], completion, self.sample, logprobs))
 
+    def _catch_up(self) -> None:
+        if passed := self.tokens[self._checked_length :]:
+            self._text.note_sent(passed)
+            self._steps, self._checked_length = self._steps + len(passed), len(self.tokens)
+
     def _ends_in_stop(self) -> bool:
         generated = len(self.tokens) - self.prompt_length
         return any(len(stop) <= generated and self.tokens[-len(stop) :] == stop for stop in self._stop_tokens)
+
+
+# A request without tokens had no usable logit.
+Drawn = tuple[Request, list[int], list[Logprobs] | None]
+
+
+def pass_on_plain_tokens(drawn: Iterable[Drawn]) -> Iterator[Drawn]:
+    """Yield what needs `Request.add`. Nearly all tokens do not, and this loop is much of a step's host time."""
+    for request, run, logprobs in drawn:
+        tokens = request.tokens
+        if (
+            run
+            and len(tokens) < request.plain_until
+            and (token := run[0]) not in request.end_tokens
+            and (text := request.pieces[token]) is not None
+        ):
+            tokens.append(token)
+            request.outbox.append(Delta(request.index, text, run, None, request.sample))
+        else:
+            yield request, run, logprobs

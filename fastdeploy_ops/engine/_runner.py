@@ -46,16 +46,16 @@ class Runner:
         self.sampler.place(request)
 
     def launch(self, batch: Batch, watchers: Mapping[int, Watcher] | None = None) -> Draws | None:
-        slots = np.array([request.slot for request in batch.requests])
+        slots = np.fromiter([request.slot for request in batch.requests], np.int64)
         counts = np.zeros(self._slots, np.int64)
-        counts[slots] = batch.counts
-        features, positions = self.sampler.prepare(batch.requests, slots)
+        rows = sum(batch.counts)
+        counts[slots] = batch.counts if rows > len(slots) else 1
+        features, positions = self.sampler.prepare(batch.requests, slots, batch.has_prefill)
         self._reserve_positions(positions)
         if batch.has_prefill or watchers:
             return self._launch_mixed(batch, counts, features, watchers)
 
         # Every row of a decode step is drawn from, so its shape is all that tells it from another.
-        rows = sum(batch.counts)
         graphs = self.graphs if rows <= MOST_GRAPH_ROWS else None
         rows, used_slots = padded_rows(rows) if graphs else rows, padded_rows(slots.max().item() + 1)
         if features.masks:

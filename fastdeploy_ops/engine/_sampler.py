@@ -94,11 +94,11 @@ class Sampler:
     def shift_positions(self, request: Request) -> None:
         self._integers.array[_SHIFTS, request.slot] = request.position_shift
 
-    def prepare(self, requests: list[Request], slots: Ints) -> tuple[Features, int]:
+    def prepare(self, requests: list[Request], slots: Ints, has_prefill: bool) -> tuple[Features, int]:
         """Upload a step's numbers. Also returns a bound on its positions."""
-        features, numbers = Features(*self._features[:, slots].max(1).tolist()), self._integers.array
-        numbers[_FIRST_COLUMNS, slots] = [request.fed for request in requests]
-        numbers[_LENGTHS, slots] = lengths = [request.length for request in requests]
+        features, numbers = Features(*self._features.take(slots, 1).max(1).tolist()), self._integers.array
+        numbers[_LENGTHS][slots] = lengths = np.fromiter([request.length for request in requests], np.int64)
+        numbers[_FIRST_COLUMNS][slots] = [request.fed for request in requests] if has_prefill else lengths - 1
         drawn = np.subtract(numbers[_LENGTHS], numbers[_PROMPT_LENS], out=numbers[_DRAWN])
         if features.bans:
             numbers[_BANNED_LENS] = self._own_bans + self._end_bans * (drawn < self._min_tokens)
@@ -110,7 +110,7 @@ class Sampler:
             for request in requests:
                 self._drafts.array[request.slot, 1 : 1 + len(request.guesses)] = request.guesses
             self._drafts.upload()
-        columns = max(lengths) + self._drafts.array.shape[1]
+        columns = lengths.max().item() + self._drafts.array.shape[1]
         self._reserve_history(columns)
         return features, columns + max(numbers[_SHIFTS].max().item(), 0)
 

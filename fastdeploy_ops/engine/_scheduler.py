@@ -98,7 +98,7 @@ class Scheduler:
             fed = request.fed
             if fed < request.prompt_length or fed + 1 < request.length:
                 prefilling.append(request)
-            elif request.is_simple and slack[request.slot]:
+            elif request.is_simple and (slack[request.slot] or self._blocks.take_next_page(request)):
                 requests.append(request)
                 counts.append(1)
             else:
