@@ -7,7 +7,6 @@
 #include "attention/visibility.h"
 #include "kv_cache/int4.h"
 #include "primitives/exponential.h"
-#include "primitives/l2.cuh"
 #include "primitives/mma.cuh"
 
 namespace fd {
@@ -47,8 +46,8 @@ struct SwizzledRows {
   static FD_DEVICE int OffsetOf(int row, int column) { return OffsetOf(row * kRowPieces + column); }
 
   // Other rows become zeros, but for those that share a piece with the first.
-  template <int kThreads, bool kIsAligned, typename... Policy>
-  static FD_DEVICE void Load(char* to, const void* pool, int64_t first_row, KeyRange rows, Policy... policy) {
+  template <int kThreads, bool kIsAligned>
+  static FD_DEVICE void Load(char* to, const void* pool, int64_t first_row, KeyRange rows) {
     const auto bytes_at = [&](uint32_t own, uint32_t first) {
       if constexpr (kRowPieces > 0) {
         const uint32_t loaded = ((1u << rows.end) - 1) & ~0u << rows.first;
@@ -58,7 +57,7 @@ struct SwizzledRows {
         return at + 16 <= rows.first * kRowBytes ? 0 : Min(Max(rows.end * kRowBytes - at, 0), 16);
       }
     };
-    LoadPieces<kThreads, kIsAligned>(to, static_cast<const char*>(pool) + first_row * kPitch, bytes_at, policy...);
+    LoadPieces<kThreads, kIsAligned>(to, static_cast<const char*>(pool) + first_row * kPitch, bytes_at);
   }
 
   template <int kThreads, bool kIsAligned>
@@ -72,8 +71,8 @@ struct SwizzledRows {
   }
 
   // `bytes_at(a, b)` says how much of piece a + b is copied. `b` starts a row.
-  template <int kThreads, bool kIsAligned, typename BytesAt, typename... Policy>
-  static FD_DEVICE void LoadPieces(char* to, const char* from, const BytesAt& bytes_at, Policy... policy) {
+  template <int kThreads, bool kIsAligned, typename BytesAt>
+  static FD_DEVICE void LoadPieces(char* to, const char* from, const BytesAt& bytes_at) {
     const int rank = threadIdx.x % kThreads;
     if constexpr (kIsAligned) {
       const char* own = from + SourceOf(16 * rank);
@@ -84,7 +83,7 @@ struct SwizzledRows {
         if (kBytes / 16 < kThreads && rank >= kBytes / 16) break;
         // The swizzle is linear over XOR, so all but the rank's part is a constant.
         char* const piece = to + (OffsetOf(rank) ^ OffsetOf(first) % 128) + 16 * first;
-        CopyAsync(piece, own + SourceOf(16 * first), bytes_at(rank, first), policy...);
+        CopyAsync(piece, own + SourceOf(16 * first), bytes_at(rank, first));
       }
     } else {
 #pragma unroll 1
@@ -104,17 +103,9 @@ struct PlainChunk {
 
   template <int kThreads, bool kIsAligned, typename Job>
   static FD_DEVICE void Load(const Job& job, char* chunk, int64_t first_row, KeyRange rows) {
-    const auto load = [&](auto... policy) {
-      Staged::template Load<kThreads, kIsAligned>(chunk, job.keys.data, first_row, rows, policy...);
-      if (kHasValues)
-        Staged::template Load<kThreads, kIsAligned>(chunk + Staged::kBytes, job.values.data, first_row, rows, policy...);
-    };
-    // Only a decode has a pipeline for each warp, and it reads the cache once.
-    if constexpr (kHasValues && kThreads == kWarp) {
-      load(EvictionPolicy(job.evicts));
-    } else {
-      load();
-    }
+    Staged::template Load<kThreads, kIsAligned>(chunk, job.keys.data, first_row, rows);
+    if (kHasValues)
+      Staged::template Load<kThreads, kIsAligned>(chunk + Staged::kBytes, job.values.data, first_row, rows);
   }
 
   template <bool kValues>

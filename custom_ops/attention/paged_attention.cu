@@ -1,7 +1,6 @@
 // Attention over a paged KV cache.
 #include "attention/paged_attention.h"
 #include "primitives/pieces.h"
-#include "runtime/environment.h"
 
 namespace fd {
 
@@ -20,7 +19,6 @@ void Attend([[maybe_unused]] const Device& device, AttentionJob job) {
                           StartsAligned(job.value_side.token_scales);
   job.has_aligned_queries = HaveWidePieces(job.q);
   job.has_aligned_results = StartsAligned(job.out.data);
-  job.evicts = IntegerVariable("L_KVEVICT", 1);
   job.scale = M_LOG2E / std::sqrt(job.head_size());
 #ifdef __CUDACC__
   if (device.is_gpu()) return AttendOnGpu(device, job);

@@ -28,7 +28,6 @@ struct AttentionJob : RaggedBatch, StoredTokens {
   // False if long runs are so unlikely that a kernel for them is not worth its launch.
   bool expects_prefill;
   bool starts_early;  // See kStartsEarlyMeaning.
-  bool evicts;
 
   // Attend sets these.
   Divisor group;

@@ -18,11 +18,6 @@ FD_DEVICE void CopyAsync(char* to, const char* from, int bytes) {
                "r"(bytes)
                : "memory");
 }
-FD_DEVICE void CopyAsync(char* to, const char* from, int bytes, uint64_t l2_policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(SharedAddress(to)),
-               "l"(from), "r"(bytes), "l"(l2_policy)
-               : "memory");
-}
 FD_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPendingGroups>
 FD_DEVICE void AwaitCopies() {
