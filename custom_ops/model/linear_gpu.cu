@@ -120,10 +120,14 @@ struct ProductSm80 : StartsEarly {
   }
 
   static FD_DEVICE void WeighPiece(uint4& numbers, const uint4& gains, float& squares) {
-    Weigh(numbers.x, gains.x, squares);
-    Weigh(numbers.y, gains.y, squares);
-    Weigh(numbers.z, gains.z, squares);
-    Weigh(numbers.w, gains.w, squares);
+    const auto weigh = [&](uint32_t& pair, uint32_t gain) {
+      AddSquares(pair, squares);
+      pair = MultiplyPairs<T>(pair, gain);
+    };
+    weigh(numbers.x, gains.x);
+    weigh(numbers.y, gains.y);
+    weigh(numbers.z, gains.z);
+    weigh(numbers.w, gains.w);
   }
 };
 

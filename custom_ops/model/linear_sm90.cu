@@ -61,7 +61,7 @@ struct ProductSm90 : StartsEarly {
     // The shuffle tells the compiler that whole warps take each branch.
     if (__shfl_sync(kAllLanes, threadIdx.x < kConsumers, 0)) {
       AwaitPreviousKernel();
-      Consume(tile, buffers, rounds);
+      tile.has_norm() ? Consume<true>(tile, buffers, rounds) : Consume<false>(tile, buffers, rounds);
     } else {
       if (IsElected()) Produce(tile, buffers, rounds);
       __syncwarp();
@@ -105,6 +105,7 @@ struct ProductSm90 : StartsEarly {
   static FD_DEVICE uint32_t lane() { return threadIdx.x % kWarp; }
   static FD_DEVICE int first_token() { return threadIdx.x / kWarp * 16; }
 
+  template <bool kHasNorm>
   static FD_DEVICE void Consume(const Tile& tile, Buffers& buffers, int rounds) {
     Sums sums = {};
     float squares[2] = {};
@@ -114,7 +115,7 @@ struct ProductSm90 : StartsEarly {
       __syncwarp();
       FD_UNROLL
       for (int slice = 0; slice < kRoundWidth / 16; slice += kSlices)
-        Multiply(tile, buffers.rounds[buffers.ring.StageOf(turn)], slice, sums, squares);
+        Multiply<kHasNorm>(buffers.rounds[buffers.ring.StageOf(turn)], slice, sums, squares);
       buffers.ring.ReleaseForWarp(turn);
     }
     // The sums take the place of rounds that other warps may still read.
@@ -122,19 +123,23 @@ struct ProductSm90 : StartsEarly {
     if (first_token() < tile.tokens) Store(sums, squares, buffers.sums);
   }
 
-  // A warp past the tile's tokens multiplies zeros.
-  static FD_DEVICE void Multiply(const Tile& tile, const Round& round, int first_slice, Sums& sums, float (&squares)[2]) {
-    uint32_t x[kSlices][4] = {};
-    if (first_token() < tile.tokens) {
+  template <bool kHasNorm>
+  static FD_DEVICE void Multiply(const Round& round, int first_slice, Sums& sums, float (&squares)[2]) {
+    // A warp past the round's tokens repeats the last ones, and stores nothing.
+    const char* const row = round.x[Min(first_token(), kTokens - 16) + lane() % 16];
+    uint32_t x[kSlices][4], unweighed[4 * kSlices];
+    FD_UNROLL
+    for (int i = 0; i < kSlices; ++i) {
+      const uint32_t piece = 2 * (first_slice + i) + lane() / 16;
+      LoadMatrices<false>(row + 16 * ((piece ^ lane()) % 8), x[i]);
+    }
+    if constexpr (kHasNorm) {
       FD_UNROLL
-      for (int i = 0; i < kSlices; ++i) {
-        const uint32_t piece = 2 * (first_slice + i) + lane() / 16;
-        LoadMatrices<false>(round.x[first_token() + lane() % 16] + 16 * ((piece ^ lane()) % 8), x[i]);
-      }
-      if (tile.has_norm()) {
-        FD_UNROLL
-        for (int i = 0; i < 4 * kSlices; ++i)
-          Weigh(x[i / 4][i % 4], round.gains[8 * first_slice + i / 2 * 4 + lane() % 4], squares[i % 2]);
+      for (int i = 0; i < 4 * kSlices; ++i) {
+        uint32_t& pair = x[i / 4][i % 4];
+        if (kPanels > 1) AddSquares(pair, squares[i % 2]);
+        unweighed[i] = pair;
+        pair = MultiplyPairs<T>(pair, round.gains[8 * first_slice + i / 2 * 4 + lane() % 4]);
       }
     }
     __syncwarp();
@@ -149,6 +154,11 @@ struct ProductSm90 : StartsEarly {
       StartProduct<T, false>(sums[panel], x[slice], Advanced(weights, offset), true);
     }
     CommitProducts();
+    // With one panel, there are registers to put this off until the tensor cores are busy.
+    if constexpr (kPanels == 1 && kHasNorm) {
+      FD_UNROLL
+      for (int i = 0; i < 4 * kSlices; ++i) AddSquares(unweighed[i], squares[i % 2]);
+    }
     AwaitProducts<0>(sums[0]);
     Pin(sums[kPanels - 1]);
   }
@@ -194,7 +204,7 @@ void LaunchForTokens(const Device& device, const LinearJob& job) {
 
 bool SuitsHopper(const GpuTraits& traits, const LinearJob& job) {
   return traits.has_wgmma && traits.shared_bytes_per_block >= ProductSm90<Half, 128, 32>::kSharedBytes &&
-         job.weight.count >= 128 && HaveWidePieces(job.out, job.residual) &&
+         job.weight.count >= 128 && HaveWidePieces(job.out, job.residual) && StartsAligned(job.bias.data) &&
          job.weight.stride >= job.x.width && (job.x.count == 1 || job.x.stride >= job.x.width);
 }
 

@@ -92,8 +92,10 @@ struct ProductTile {
   template <int kWidth>
   FD_DEVICE void FinishPiece(float (&own)[kRows + 8], int token, int row) const {
     const int column = first_column + row;
-    Piece<T, kWidth> result = {};
-    if (job.residual.given) result = LoadPiece<kWidth>(&job.residual.As<const T>()[token][column]);
+    // Unpacking the residual here would wait for it.
+    using Bits = std::conditional_t<kWidth == 1, uint16_t, uint4>;
+    Bits residual = {};
+    if (job.residual.given) residual = reinterpret_cast<const Bits&>(job.residual.As<const T>()[token][column]);
     Piece<float, kWidth> sums = {}, ups = {};
     float squares = 0;
 #pragma unroll 2
@@ -103,21 +105,17 @@ struct ProductTile {
       if (job.is_gated) AddScaledTo(ups, LoadPiece<kWidth>(theirs + row + kRows / 2), 1);
       if (has_norm()) squares += theirs[kRows];
     }
-    const float gain = has_norm() ? rsqrtf(squares / job.x.width + job.epsilon) : 1;
+    const float gain = has_norm() ? rsqrtf(__fdividef(squares, static_cast<int>(job.x.width)) + job.epsilon) : 1;
     FD_UNROLL
-    for (int j = 0; j < kWidth; ++j) {
-      const float value = job.Activated<T>(column + j, sums.at[j] * gain, ups.at[j] * gain);
-      result.at[j] = FromFloat<T>(value + ToFloat(result.at[j]));
-    }
-    StorePiece(&job.out.As<T>()[token][column], result);
+    for (int j = 0; j < kWidth; ++j) sums.at[j] *= gain, ups.at[j] *= gain;
+    StorePiece(&job.out.As<T>()[token][column], job.Results(column, sums, ups, BitCast<Piece<T, kWidth>>(residual)));
   }
 };
 
-// The norm's weight is applied to a pair of a token's bfloat16 numbers, and its root mean square to the sums.
-FD_DEVICE void Weigh(uint32_t& pair, uint32_t gains, float& squares) {
+// Of a pair of bfloat16 numbers. The norm's weight multiplies the tokens, and its root mean square the sums.
+FD_DEVICE void AddSquares(uint32_t pair, float& squares) {
   const float low = BitCast<float>(pair << 16), high = BitCast<float>(pair & 0xffff0000);
   squares = fmaf(low, low, fmaf(high, high, squares));
-  pair = MultiplyPairs<BFloat16>(pair, gains);
 }
 
 bool SuitsHopper(const GpuTraits& traits, const LinearJob& job);
