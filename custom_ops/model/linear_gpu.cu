@@ -63,7 +63,7 @@ struct ProductSm80 : StartsEarly {
     const T* const own_rows = job.weight.As<const T>()[tile.first_column + lane / 4].data;
     const int64_t second_half = int64_t{tile.WeightRowOf(kRows / 2) - tile.first_column} * stride;
     const T* const x = job.x.As<const T>()[tile.first_token + lane / 4].data;
-    const uint64_t policy = EvictionPolicy(plan.evicts);
+    const uint64_t policy = EvictFirst();
     float sums[kTiles][kOctets][4] = {}, squares[kTiles][2] = {};
     AwaitPreviousKernel();
 #pragma unroll 1
@@ -132,8 +132,8 @@ struct ProductSm80 : StartsEarly {
 };
 
 template <typename Body>
-void LaunchProduct(const Device& device, const LinearJob& job) {
-  const ProductPlan plan = PlanProduct<Body>(device.traits(), job);
+void LaunchProduct(const Device& device, const LinearJob& job, const ProductTuning& tuning) {
+  const ProductPlan plan = PlanProduct<Body>(device.traits(), job, tuning);
   Launch(device, GridOf<Body>(job, plan), Body{{}, job, plan});
 }
 
@@ -164,17 +164,17 @@ bool SuitsTensorCores(const LinearJob& job) {
 }
 
 template <typename T>
-void MultiplyOnTensorCores(const Device& device, const LinearJob& job) {
-  const int shape = Knob(job, "SHAPE", 0);
-  if (shape >= 5 && SuitsHopper(device.traits(), job)) return MultiplyOnHopper(device, job);
+void MultiplyOnTensorCores(const Device& device, const LinearJob& job, const ProductTuning& tuning) {
+  const int shape = tuning.shape;
+  if (shape >= 5 && SuitsHopper(device.traits(), job)) return MultiplyOnHopper(device, job, tuning);
   if (job.x.count <= kTileTokens) {
-    if (shape == 1) return LaunchProduct<ProductSm80<T, 2, 1, 4>>(device, job);
-    if (shape == 2) return LaunchProduct<ProductSm80<T, 8, 1, 1>>(device, job);
-    if (shape == 3) return LaunchProduct<ProductSm80<T, 2, 1, 2>>(device, job);
-    return LaunchProduct<ProductSm80<T, 4, 1, 2>>(device, job);
+    if (shape == 1 || shape >= 5) return LaunchProduct<ProductSm80<T, 2, 1, 4>>(device, job, tuning);
+    if (shape == 2) return LaunchProduct<ProductSm80<T, 8, 1, 1>>(device, job, tuning);
+    if (shape == 3) return LaunchProduct<ProductSm80<T, 2, 1, 2>>(device, job, tuning);
+    return LaunchProduct<ProductSm80<T, 4, 1, 2>>(device, job, tuning);
   }
-  if (shape == 0) return LaunchProduct<ProductSm80<T, 4, 2, 2>>(device, job);
-  LaunchProduct<ProductSm80<T, 8, 2, 1>>(device, job);
+  if (shape == 0) return LaunchProduct<ProductSm80<T, 4, 2, 2>>(device, job, tuning);
+  LaunchProduct<ProductSm80<T, 8, 2, 1>>(device, job, tuning);
 }
 
 }  // namespace
@@ -186,8 +186,9 @@ bool FusesNorm(const LinearJob& job) {
 
 void MultiplyOnGpu(const Device& device, const LinearJob& job) {
   if (SuitsTensorCores(job)) {
-    return job.x.dtype == DType::kFloat16 ? MultiplyOnTensorCores<Half>(device, job)
-                                          : MultiplyOnTensorCores<BFloat16>(device, job);
+    const ProductTuning tuning = TuningFor(device.traits(), job);
+    return job.x.dtype == DType::kFloat16 ? MultiplyOnTensorCores<Half>(device, job, tuning)
+                                          : MultiplyOnTensorCores<BFloat16>(device, job, tuning);
   }
   DispatchFloat(job.x.dtype, [&](auto zero) {
     DispatchFloat(job.weight.dtype, [&](auto weight_zero) {

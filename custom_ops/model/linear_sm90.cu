@@ -74,7 +74,7 @@ struct ProductSm90 : StartsEarly {
   }
 
   FD_DEVICE void Produce(const Tile& tile, Buffers& buffers, int rounds) const {
-    const uint64_t policy = EvictionPolicy(plan.evicts);
+    const uint64_t policy = EvictFirst();
     const int bytes = (kRows + kTokens + tile.has_norm()) * kSwizzleRowBytes;
     const int upper = tile.WeightRowOf(0), lower = tile.WeightRowOf(kRows / 2);
     const auto prefetch = [&](int turn) {
@@ -179,25 +179,25 @@ struct ProductSm90 : StartsEarly {
 };
 
 template <typename T, int kRows, int kTokens>
-void LaunchProduct(const Device& device, const LinearJob& job) {
+void LaunchProduct(const Device& device, const LinearJob& job, const ProductTuning& tuning) {
   using Body = ProductSm90<T, kRows, kTokens>;
   const auto map_of = [&](const void* data, int64_t count, int64_t stride, int box_rows) {
     // A lone row may have any stride.
     return TensorMapOf<2>(data, {job.x.width, count}, {2 * (count > 1 ? stride : job.x.width)},
-                          {Body::kRoundWidth, box_rows}, Knob(job, "PROMO", 0) ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+                          {Body::kRoundWidth, box_rows}, tuning.promotes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
   };
   const ProductMaps maps{map_of(job.weight.data, job.weight.count, job.weight.stride, job.is_gated ? kRows / 2 : kRows),
                          map_of(job.x.data, job.x.count, job.x.stride, kTokens),
                          job.norm_weight.given ? map_of(job.norm_weight.data, 1, 0, 1) : CUtensorMap{}};
-  const ProductPlan plan = PlanProduct<Body>(device.traits(), job);
+  const ProductPlan plan = PlanProduct<Body>(device.traits(), job, tuning);
   Launch(device, GridOf<Body>(job, plan), Body{{}, maps, job, plan});
 }
 
 template <typename T, int kRows>
-void LaunchForTokens(const Device& device, const LinearJob& job) {
-  if (job.x.count <= 32) return LaunchProduct<T, kRows, 32>(device, job);
-  if (job.x.count <= 64 || Knob(job, "SHAPE", 0) >= 8) return LaunchProduct<T, kRows, 64>(device, job);
-  LaunchProduct<T, kRows, 128>(device, job);
+void LaunchForTokens(const Device& device, const LinearJob& job, const ProductTuning& tuning) {
+  if (job.x.count <= 32) return LaunchProduct<T, kRows, 32>(device, job, tuning);
+  if (job.x.count <= 64 || tuning.shape >= 8) return LaunchProduct<T, kRows, 64>(device, job, tuning);
+  LaunchProduct<T, kRows, 128>(device, job, tuning);
 }
 
 }  // namespace
@@ -208,12 +208,12 @@ bool SuitsHopper(const GpuTraits& traits, const LinearJob& job) {
          job.weight.stride >= job.x.width && (job.x.count == 1 || job.x.stride >= job.x.width);
 }
 
-void MultiplyOnHopper(const Device& device, const LinearJob& job) {
+void MultiplyOnHopper(const Device& device, const LinearJob& job, const ProductTuning& tuning) {
   const auto launch = [&](auto zero) {
-    const int shape = (Knob(job, "SHAPE", 0) - 5) % 3;
-    if (shape == 0) return LaunchForTokens<decltype(zero), 64>(device, job);
-    if (shape == 2 && job.weight.count >= 256) return LaunchForTokens<decltype(zero), 256>(device, job);
-    LaunchForTokens<decltype(zero), 128>(device, job);
+    const int shape = (tuning.shape - 5) % 3;
+    if (shape == 0) return LaunchForTokens<decltype(zero), 64>(device, job, tuning);
+    if (shape == 2 && job.weight.count >= 256) return LaunchForTokens<decltype(zero), 256>(device, job, tuning);
+    LaunchForTokens<decltype(zero), 128>(device, job, tuning);
   };
   job.x.dtype == DType::kFloat16 ? launch(Half{}) : launch(BFloat16{});
 }

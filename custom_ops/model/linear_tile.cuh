@@ -15,30 +15,41 @@
 
 namespace fd {
 
-inline int Knob(const LinearJob& job, const char* name, int otherwise) {
-  return IntegerVariable((std::string("L_") + name + "_" + std::to_string(job.weight.count) + "_" + std::to_string(job.x.width)).c_str(), IntegerVariable((std::string("L_") + name).c_str(), otherwise));
+struct ProductTuning {
+  int shape, eighths, lead, megabytes, rolls, promotes;
+};
+
+inline ProductTuning TuningFor(const GpuTraits& traits, const LinearJob& job) {
+  const int size = job.x.count <= 16 ? 0 : job.x.count <= 32 ? 1 : job.x.count <= 64 ? 2 : 3;
+  const int64_t rows_per_sm = job.weight.count / traits.multiprocessors;
+  const int kind = rows_per_sm >= 192 ? 4 : rows_per_sm >= 96 ? 3 : job.x.width >= 2 * job.weight.count ? 2 : job.residual.given;
+  const auto knob = [&](const char* name, int otherwise) {
+    char full[32];
+    snprintf(full, sizeof(full), "L_%s_%d_%d", name, size, kind);
+    return (int)IntegerVariable(full, otherwise);
+  };
+  return {(int)IntegerVariable("L_SHAPE", knob("SHAPE", 6)), knob("BLOCKS", 6), knob("LEAD", 5), knob("MB", 8), knob("ROLL", 0), knob("PROMO", 0)};
 }
 
 struct ProductPlan {
   Divisor column_tiles;
   int splits, split_width;  // The blocks of a cluster, and each one's share of a weight's row.
   int prefetched_width;
-  int rolls, evicts, trigger;
+  int rolls, trigger;
 };
 
 // A Body multiplies kRows of the weight by kTokens, in rounds of kRoundWidth.
 template <typename Body>
-ProductPlan PlanProduct(const GpuTraits& traits, const LinearJob& job) {
+ProductPlan PlanProduct(const GpuTraits& traits, const LinearJob& job, const ProductTuning& tuning) {
   const int column_tiles = CeilDiv(job.weight.count, Body::kRows);
   const int64_t tiles = column_tiles * CeilDiv(job.x.count, Body::kTokens);
   const int64_t rounds = CeilDiv(job.x.width, Body::kRoundWidth);
-  const int64_t most_blocks = Knob(job, "BLOCKS", 3) * traits.multiprocessors / 4;
-  int splits = traits.has_clusters ? Max<int64_t, int64_t>(Min(Min(most_blocks / tiles, rounds), 6), 1) : 1;
-  if (const int given = Knob(job, "SPLITS", 0)) splits = given;
+  const int64_t most_blocks = tuning.eighths * traits.multiprocessors / 8;
+  const int splits = traits.has_clusters ? Clamp(Min(most_blocks / tiles, rounds), 1, 6) : 1;
   const int64_t resident = Min(tiles * splits, Body::kBlocksPerSm * traits.multiprocessors);
-  const int prefetched = (Knob(job, "MB", 8) << 20) / (2 * resident * Body::kRows) / 64 * 64;
+  const int prefetched = (tuning.megabytes << 20) / (2 * resident * Body::kRows) / 64 * 64;
   return {Divisor(column_tiles), splits, static_cast<int>(CeilDiv(rounds, splits) * Body::kRoundWidth), prefetched,
-          Knob(job, "ROLL", 0), Knob(job, "EVICT", 1), Knob(job, "TRIGGER", 0)};
+          tuning.rolls, tuning.lead};
 }
 
 template <typename Body>
@@ -119,6 +130,6 @@ FD_DEVICE void AddSquares(uint32_t pair, float& squares) {
 }
 
 bool SuitsHopper(const GpuTraits& traits, const LinearJob& job);
-void MultiplyOnHopper(const Device& device, const LinearJob& job);
+void MultiplyOnHopper(const Device& device, const LinearJob& job, const ProductTuning& tuning);
 
 }  // namespace fd

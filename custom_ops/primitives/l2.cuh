@@ -7,10 +7,9 @@ namespace fd {
 
 // For data that is read once. It leaves first, so small tensors and the kernels' code stay. Do not
 // give it to `cp.async`: ptxas 13.0 then emits an illegal instruction.
-FD_DEVICE uint64_t EvictionPolicy(bool first) {
+FD_DEVICE uint64_t EvictFirst() {
   uint64_t policy;
-  if (first) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
 
