@@ -12,7 +12,7 @@ import paddle
 from fastdeploy_ops import paged_attention
 from fastdeploy_ops._needle import prompts
 from fastdeploy_ops.engine import LLM, CheckpointError
-from fastdeploy_ops.presses import KeyDiffPress, Layer, RestoreKVPress
+from fastdeploy_ops.presses import KeyDiffPress, Layer, Press, RestoreKVPress
 from unittests.support import paged
 from unittests.support.engine_case import FIXTURES, EngineCase
 from unittests.support.places import cpu_only
@@ -133,22 +133,31 @@ class TestSmolLM2(EngineCase):
             for head, got in enumerate(out.numpy().reshape(3, 3, 64)):
                 masked = (np.delete(dense[head], np.flatnonzero(~marks[head]), 0) for dense in (keys, values))
                 errors.append(abs(got - paged.attend(q[:, head], *masked, 9999)[0]).max() / abs(values).max())
-            blocks[layer.context.slot] += (-(-layer.lengths // 64)).sum() - 3 * -(-marks.shape[1] // 64)
+            blocks[owners[layer.context.slot]] += (-(-layer.lengths // 64)).sum() - 3 * -(
+                -marks.shape[1] // 64
+            )
+
+        def note_owner(press, context, *arguments, compress=Press.compress, **keywords):
+            owners[context.slot] = id(press)
+            compress(press, context, *arguments, **keywords)
 
         for press in settable:
             press.compression_ratio = 0.1
-        blocks = collections.Counter()
-        with mock.patch.object(Layer, "evict", evict_and_attend):
+        blocks, owners = collections.Counter(), {}
+        with (
+            mock.patch.object(Layer, "evict", evict_and_attend),
+            mock.patch.object(Press, "compress", note_owner),
+        ):
             results = ask(presses)
         self.assertTrue(len(errors) > 22 * 90 and max(errors) < 1e-4, max(errors))
         block_bytes = 64 * 64 * (8 if cache == "dynamic" else 1.25)
-        for slot, (press, result) in enumerate(zip(presses, results, strict=True)):
+        for press, result in zip(presses, results, strict=True):
             with self.subTest(type(press)):
                 freed = result["cache_bytes_before"] - result["cache_bytes_after"]
                 if not (
                     cache == "quantized" and isinstance(press, RestoreKVPress)
                 ):  # Its own tokens are not packed.
-                    self.assertEqual(freed, -blocks[slot] * block_bytes)
+                    self.assertEqual(freed, -blocks[id(press)] * block_bytes)
                     self.assertTrue(freed > 0 or press not in settable)
 
     @cpu_only

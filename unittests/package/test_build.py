@@ -134,8 +134,8 @@ class TestObjects(BuildCase):
         self.assertEqual(self.compiled(), [])
         self.edit("sampling/gumbel_max.cuh")
         self.assertEqual(self.compiled(), ["sampling/seeded_gpu.cu"])
-        self.edit("model/activation.h")
-        self.assertEqual(self.compiled(), ["model/activation.cu", "model/activation_host.cc"])
+        self.edit("model/norm.h")
+        self.assertEqual(self.compiled(), ["model/linear.cu", "model/norm.cu"])
         next(self.objects.glob("model-norm-*")).write_bytes(bytes(100))
         self.assertEqual(self.compiled(), ["model/norm.cu"])
 

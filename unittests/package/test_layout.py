@@ -26,7 +26,7 @@ INCLUDES = {
 FAMILIES = INCLUDES.keys() - BASE - {"binding"}
 # A part of the package imports only those before it.
 IMPORT_ORDER = """
-    _errors _checks _text_files _paddle_kernels _build _library _dispatch _releases _forms _ops
+    _errors _checks _text_files _paddle_kernels _build _library _transfers _dispatch _releases _forms _ops
     _drop_in __init__ cache presses engine _needle _commands __main__
 """.split()  # noqa: SIM905
 PACKAGE = Path(fastdeploy_ops.__file__).parent
