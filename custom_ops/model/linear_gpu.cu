@@ -36,9 +36,9 @@ struct ProductSm80 : StartsEarly {
   ProductPlan plan;
 
   FD_DEVICE void Run() const {
-    if (plan.trigger == 0) TriggerDependentLaunch();
+    TriggerDependentLaunch();
     const Tile tile(job, plan);
-    tile.PrefetchWeights(tile.begin, plan.prefetched_width);
+    tile.PrefetchWeights(plan.prefetched_width);
     Sums* const sums = reinterpret_cast<Sums*>(DynamicShared());
     Multiply(tile, sums[threadIdx.x / kWarp]);
     __syncthreads();
@@ -58,14 +58,11 @@ struct ProductSm80 : StartsEarly {
     const T* const own_rows = job.weight.As<const T>()[tile.first_column + lane / 4].data;
     const int64_t second_half = int64_t{tile.WeightRowOf(kRows / 2) - tile.first_column} * stride;
     const T* const x = job.x.As<const T>()[tile.first_token + lane / 4].data;
-    const uint64_t policy = EvictionPolicy(plan.evicts);
+    const uint64_t policy = EvictFirst();
     float sums[kTiles][kOctets][4] = {}, squares[kTiles][2] = {};
     AwaitPreviousKernel();
-    if (plan.trigger == 1) TriggerDependentLaunch();
 #pragma unroll 1
     for (int round = tile.begin; round < tile.end; round += kRoundWidth) {
-      if (plan.rolls) tile.PrefetchWeights(round + plan.prefetched_width, kRoundWidth);
-      if (plan.trigger == 2 && round + 2 * kRoundWidth >= tile.end) TriggerDependentLaunch();
       const int own = round + threadIdx.x / kWarp * kTurnWidth + lane % 4 * kWidePiece;
       uint4 weights[kChunks][kOctets] = {}, inputs[kChunks][kTiles][2] = {}, gains[kChunks] = {};
       FD_UNROLL
@@ -125,7 +122,7 @@ struct ProductSm80 : StartsEarly {
 
 template <typename Body>
 void LaunchProduct(const Device& device, const LinearJob& job) {
-  const ProductPlan plan = PlanProduct<Body>(device.traits(), job);
+  const ProductPlan plan = PlanProduct<Body>(device.traits(), job, kMmaProduct);
   Launch(device, GridOf<Body>(job, plan), Body{{}, job, plan});
 }
 
@@ -157,16 +154,19 @@ bool SuitsTensorCores(const LinearJob& job) {
 
 template <typename T>
 void MultiplyOnTensorCores(const Device& device, const LinearJob& job) {
-  const int shape = Knob(job, "SHAPE", 0);
-  if (shape >= 5 && SuitsHopper(device.traits(), job)) return MultiplyOnHopper(device, job);
-  if (job.x.count <= kTileTokens) {
-    if (shape == 1) return LaunchProduct<ProductSm80<T, 2, 1, 4>>(device, job);
-    if (shape == 2) return LaunchProduct<ProductSm80<T, 8, 1, 1>>(device, job);
-    if (shape == 3) return LaunchProduct<ProductSm80<T, 2, 1, 2>>(device, job);
-    return LaunchProduct<ProductSm80<T, 4, 1, 2>>(device, job);
+  const GpuTraits traits = device.traits();
+  if (job.x.count > kTileTokens) {
+    if (SuitsHopper(traits, job)) return MultiplyOnHopper(device, job);
+    return LaunchProduct<ProductSm80<T, 8, 2, 1>>(device, job);
   }
-  if (shape == 0) return LaunchProduct<ProductSm80<T, 4, 2, 2>>(device, job);
-  LaunchProduct<ProductSm80<T, 8, 2, 1>>(device, job);
+  // Small tiles balance the load best, unless large ones make one nearly full wave.
+  using Large = ProductSm80<T, 8, 1, 1>;
+  const int64_t tiles = CeilDiv(job.weight.count, Large::kRows),
+                wave = Large::kBlocksPerSm * traits.multiprocessors;
+  if (tiles <= wave && 4 * tiles >= 3 * wave) return LaunchProduct<Large>(device, job);
+  // Each tile reads all the tokens, which should be at most half its rows.
+  if (job.x.count > 8) return LaunchProduct<ProductSm80<T, 4, 1, 2>>(device, job);
+  LaunchProduct<ProductSm80<T, 2, 1, 4>>(device, job);
 }
 
 }  // namespace

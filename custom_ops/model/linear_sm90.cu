@@ -1,8 +1,7 @@
 // `fused_linear` with Hopper's `wgmma`.
 //
-// One thread has TMA load rounds of 64 columns: of the tile's weights, its tokens and the norm's weight. A
-// warpgroup takes 64 tokens into registers, where the norm weighs them, and multiplies them by all the rows.
-// A warp of its own for the loads would leave the others too few registers.
+// A thread block is one warpgroup. One of its threads has TMA load rounds of 64 columns: of the tile's
+// weights, its tokens and the norm's weight. The tokens go through registers, where the norm weighs them.
 #ifdef __CUDACC__
 
 #include "model/linear_tile.cuh"
@@ -11,14 +10,17 @@
 namespace fd {
 namespace {
 
+constexpr int kTileRows = 64;
+
 struct ProductMaps {
   CUtensorMap weight, x, norm_weight;
 };
 
-template <typename T, int kTileRows, int kTileTokens>
+template <typename T, int kTileTokens>
 struct ProductSm90 : StartsEarly {
   static constexpr int kRows = kTileRows, kTokens = kTileTokens, kRoundWidth = kSwizzleRowBytes / sizeof(T);
-  static constexpr int kThreads = (kTokens + kWarpgroupRows - 1) / kWarpgroupRows * kWarpgroup, kBlocksPerSm = 2;
+  static constexpr int kThreads = kWarpgroup, kBlocksPerSm = 2;
+  static_assert(kTokens <= kWarpgroupRows);
   using Tile = ProductTile<T, kRows, kTokens>;
 
   struct alignas(kSwizzleGroupBytes) Round {
@@ -41,13 +43,12 @@ struct ProductSm90 : StartsEarly {
 
   FD_DEVICE void Run() const {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    if (plan.trigger == 0) TriggerDependentLaunch();
     auto& buffers =
         *reinterpret_cast<Buffers*>(DynamicShared() + -SharedAddress(DynamicShared()) % alignof(Buffers));
     const Tile tile(job, plan);
     const int rounds = (tile.end - tile.begin + kRoundWidth - 1) / kRoundWidth;
     const bool is_loader = threadIdx.x == kThreads - kWarp;
-    tile.PrefetchWeights(tile.begin, plan.prefetched_width);
+    tile.PrefetchWeights(plan.prefetched_width);
     if (is_loader) {
       PrefetchMap(maps.weight);
       PrefetchMap(maps.x);
@@ -57,15 +58,14 @@ struct ProductSm90 : StartsEarly {
     }
     __syncthreads();
     AwaitPreviousKernel();
-    if (plan.trigger == 1) TriggerDependentLaunch();
 
 #pragma unroll 1
     for (int turn = 0; is_loader && turn < Min(rounds, int{kStages}); ++turn) Load(tile, buffers, turn);
     float sums[kRows / 2] = {}, squares[2] = {};
 #pragma unroll 1
     for (int turn = 0; turn < rounds; ++turn) {
-      if (plan.rolls && turn % 8 == 0) tile.PrefetchWeights(tile.begin + turn * kRoundWidth + plan.prefetched_width, 8 * kRoundWidth);
-      if (plan.trigger == 2 && turn + kStages >= rounds) TriggerDependentLaunch();
+      // The next kernel's prefetch then fills the pause between the two.
+      if (turn + kStages >= rounds) TriggerDependentLaunch();
       buffers.ring.AwaitFilled(turn);
       __syncwarp();
       Multiply(tile, buffers.rounds[buffers.ring.StageOf(turn)], sums, squares);
@@ -86,7 +86,7 @@ struct ProductSm90 : StartsEarly {
 
   FD_DEVICE void Load(const Tile& tile, Buffers& buffers, int turn) const {
     const int first = tile.begin + turn * kRoundWidth;
-    const uint64_t policy = EvictionPolicy(plan.evicts);
+    const uint64_t policy = EvictFirst();
     Round& round = buffers.rounds[buffers.ring.StageOf(turn)];
     Barrier& filled = buffers.ring.AwaitEmpty(turn);
     filled.ArriveExpecting((kRows + kTokens + tile.has_norm()) * kSwizzleRowBytes);
@@ -125,7 +125,8 @@ struct ProductSm90 : StartsEarly {
     AwaitProducts<0>(sums);
   }
 
-  static FD_DEVICE void Store(const float (&sums)[kRows / 2], const float (&squares)[2], typename Tile::Sums& to) {
+  static FD_DEVICE void Store(const float (&sums)[kRows / 2], const float (&squares)[2],
+                              typename Tile::Sums& to) {
     FD_UNROLL
     for (int own = 0; own < 2; ++own) {
       float* const row = to[first_token() + lane() / 4 + 8 * own];
@@ -138,40 +139,33 @@ struct ProductSm90 : StartsEarly {
   }
 };
 
-template <typename T, int kRows, int kTokens>
+template <typename T, int kTokens>
 void LaunchProduct(const Device& device, const LinearJob& job) {
-  using Body = ProductSm90<T, kRows, kTokens>;
+  using Body = ProductSm90<T, kTokens>;
   const auto map_of = [&](const void* data, int64_t count, int64_t stride, int box_rows) {
     // A lone row may have any stride.
     return TensorMapOf<2>(data, {job.x.width, count}, {2 * (count > 1 ? stride : job.x.width)},
-                          {Body::kRoundWidth, box_rows}, Knob(job, "PROMO", 0) ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+                          {Body::kRoundWidth, box_rows}, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   };
-  const ProductMaps maps{map_of(job.weight.data, job.weight.count, job.weight.stride, kRows / 2),
+  const ProductMaps maps{map_of(job.weight.data, job.weight.count, job.weight.stride, kTileRows / 2),
                          map_of(job.x.data, job.x.count, job.x.stride, kTokens),
                          job.norm_weight.given ? map_of(job.norm_weight.data, 1, 0, 1) : CUtensorMap{}};
-  const ProductPlan plan = PlanProduct<Body>(device.traits(), job);
+  const ProductPlan plan = PlanProduct<Body>(device.traits(), job, kWgmmaProduct);
   Launch(device, GridOf<Body>(job, plan), Body{{}, maps, job, plan});
-}
-
-template <typename T, int kRows>
-void LaunchForTokens(const Device& device, const LinearJob& job) {
-  if (job.x.count <= 32) return LaunchProduct<T, kRows, 32>(device, job);
-  if (job.x.count <= 64 || Knob(job, "SHAPE", 0) >= 7) return LaunchProduct<T, kRows, 64>(device, job);
-  LaunchProduct<T, kRows, 128>(device, job);
 }
 
 }  // namespace
 
 bool SuitsHopper(const GpuTraits& traits, const LinearJob& job) {
-  return traits.has_wgmma && traits.shared_bytes_per_block >= ProductSm90<Half, 128, 32>::kSharedBytes &&
+  return traits.has_wgmma && traits.shared_bytes_per_block >= ProductSm90<Half, 32>::kSharedBytes &&
          job.weight.count >= 128 && HaveWidePieces(job.out, job.residual) &&
          job.weight.stride >= job.x.width && (job.x.count == 1 || job.x.stride >= job.x.width);
 }
 
 void MultiplyOnHopper(const Device& device, const LinearJob& job) {
   const auto launch = [&](auto zero) {
-    if (Knob(job, "SHAPE", 0) % 2 == 0) return LaunchForTokens<decltype(zero), 64>(device, job);
-    LaunchForTokens<decltype(zero), 128>(device, job);
+    if (job.x.count <= 32) return LaunchProduct<decltype(zero), 32>(device, job);
+    LaunchProduct<decltype(zero), 64>(device, job);
   };
   job.x.dtype == DType::kFloat16 ? launch(Half{}) : launch(BFloat16{});
 }

@@ -1,7 +1,9 @@
-// What the tensor-core kernels of `fused_linear` share: a thread block's tile, and the way from sums to results.
+// What the tensor-core kernels of `fused_linear` share: a thread block's tile, and the way from sums to
+// results.
 //
-// A block starts while the previous kernel runs, and has L2 fetch its first weights then. That is safe even if
-// the previous kernel writes them. With few tiles to share out, a cluster of blocks splits each one's sums.
+// A block starts while the previous kernel runs, and has L2 fetch its first weights then. That is safe even
+// if the previous kernel writes them. With few tiles to share out, a cluster of blocks splits each one's
+// sums.
 #pragma once
 
 #include "model/linear.h"
@@ -10,37 +12,27 @@
 #include "primitives/divisor.h"
 #include "primitives/mma.cuh"
 #include "primitives/pieces.h"
-#include "runtime/environment.h"
 
 namespace fd {
-
-inline int Knob(const LinearJob& job, const char* name, int otherwise) {
-  return IntegerVariable((std::string("L_") + name + "_" + std::to_string(job.weight.count) + "_" + std::to_string(job.x.width)).c_str(), IntegerVariable((std::string("L_") + name).c_str(), otherwise));
-}
 
 struct ProductPlan {
   Divisor column_tiles;
   int splits, split_width;  // The blocks of a cluster, and each one's share of a weight's row.
   int prefetched_width;
-  int rolls, evicts, trigger;
 };
 
 // A Body multiplies kRows of the weight by kTokens, in rounds of kRoundWidth.
 template <typename Body>
-ProductPlan PlanProduct(const GpuTraits& traits, const LinearJob& job) {
+ProductPlan PlanProduct(const GpuTraits& traits, const LinearJob& job, const ProductTuning& tuning) {
   const int column_tiles = CeilDiv(job.weight.count, Body::kRows);
   const int64_t tiles = column_tiles * CeilDiv(job.x.count, Body::kTokens);
   const int64_t rounds = CeilDiv(job.x.width, Body::kRoundWidth);
-  int splits = 1;
-  const int64_t most_blocks = Knob(job, "BLOCKS", 1) * traits.multiprocessors;
-  while (traits.has_clusters && splits < kMaxCluster && 2 * splits <= rounds &&
-         2 * splits * tiles <= most_blocks)
-    splits *= 2;
-  if (const int given = Knob(job, "SPLITS", 0)) splits = given;
+  const int64_t most_blocks = tuning.blocks_per_sm * traits.multiprocessors;
+  const int splits = traits.has_clusters ? Clamp(Min(most_blocks / tiles, rounds), 1, kMostLinearSplits) : 1;
   const int64_t resident = Min(tiles * splits, Body::kBlocksPerSm * traits.multiprocessors);
-  const int prefetched = (Knob(job, "MB", 8) << 20) / (2 * resident * Body::kRows) / 64 * 64;
-  return {Divisor(column_tiles), splits, static_cast<int>(CeilDiv(rounds, splits) * Body::kRoundWidth), prefetched,
-          Knob(job, "ROLL", 0), Knob(job, "EVICT", 1), Knob(job, "TRIGGER", 0)};
+  const int split_width = CeilDiv(rounds, splits) * Body::kRoundWidth;
+  const int lines = tuning.prefetched_bytes / (resident * Body::kRows) / 128;
+  return {Divisor(column_tiles), splits, split_width, 64 * lines};
 }
 
 template <typename Body>
@@ -75,11 +67,11 @@ struct ProductTile {
     return first_column + row / (kRows / 2) * second_half + row % (kRows / 2);
   }
 
-  FD_DEVICE void PrefetchWeights([[maybe_unused]] int first, [[maybe_unused]] int width) const {
+  FD_DEVICE void PrefetchWeights([[maybe_unused]] int width) const {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x >= kRows || first >= end || width == 0) return;
-    const T* const from = job.weight.As<const T>()[WeightRowOf(threadIdx.x)].data + first;
-    const int bytes = Min(width, end - first) * sizeof(T);
+    if (threadIdx.x >= kRows || begin >= end || width == 0) return;
+    const T* const from = job.weight.As<const T>()[WeightRowOf(threadIdx.x)].data + begin;
+    const int bytes = Min(width, end - begin) * sizeof(T);
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 #endif
   }
@@ -131,11 +123,11 @@ FD_DEVICE void Weigh(uint32_t& pair, uint32_t gains, float& squares) {
   pair = MultiplyPairs<BFloat16>(pair, gains);
 }
 
-// Weights are read once, so they are the first to leave L2.
-FD_DEVICE uint64_t EvictionPolicy(bool first) {
+// Weights are read once, so they leave L2 before small tensors do. Do not give this policy to `cp.async`:
+// ptxas 13.0 then emits an illegal instruction.
+FD_DEVICE uint64_t EvictFirst() {
   uint64_t policy;
-  if (first) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
 

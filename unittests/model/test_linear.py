@@ -63,7 +63,7 @@ class TestFusedLinear(OpCase, PlaceCase):
         )
 
     def test_every_combination_of_parts(self):
-        sizes = (1, 75), (20, 75), (1, 136), (70, 136)
+        sizes = (1, 75), (20, 75), (12, 136), (20, 136), (70, 136)
         for dtype, (tokens, columns), used in itertools.product(
             FLOAT_DTYPES[1:], sizes, itertools.product((0, 1), repeat=4)
         ):
@@ -72,7 +72,7 @@ class TestFusedLinear(OpCase, PlaceCase):
 
     def test_long_rows_and_many_of_them(self):
         for tokens, (columns, width) in itertools.product(
-            (2, 9, 32, 49, 131), ((70, 14_336), (128, 14_336), (1000, 2056), (9001, 576), (9000, 576))
+            (2, 9, 32, 49, 131), ((70, 14_336), (128, 14_336), (1000, 2056), (9001, 576), (8000, 576))
         ):
             with self.subTest(tokens=tokens, columns=columns):
                 self.check(self.layer(tokens, columns, width, PARTS[: 2 + tokens % 3]))
@@ -87,11 +87,12 @@ class TestFusedLinear(OpCase, PlaceCase):
         self.check(arguments)
 
     def test_a_bad_row_harms_no_other(self):
-        arguments = self.layer(5, 72, 264)
-        expected = to_numpy(self.op(**self.tensors(arguments)))
-        arguments["x"][2, 7] = np.inf
-        out = to_numpy(self.op(**self.tensors(arguments)))
-        assert_same_bits(np.delete(out, 2, 0), np.delete(expected, 2, 0))
+        for tokens in (5, 20):
+            arguments = self.layer(tokens, 72, 264)
+            expected = to_numpy(self.op(**self.tensors(arguments)))
+            arguments["x"][2, 7] = np.inf
+            out = to_numpy(self.op(**self.tensors(arguments)))
+            assert_same_bits(np.delete(out, 2, 0), np.delete(expected, 2, 0))
 
     def test_a_weight_that_the_previous_op_has_just_written(self):
         arguments = self.layer(4, 2048, 1024, ())
