@@ -184,7 +184,7 @@ Drawn = tuple[Request, list[int], list[Logprobs] | None]
 
 
 def pass_on_plain_tokens(drawn: Iterable[Drawn]) -> Iterator[Drawn]:
-    """Yield what needs `Request.add`. Nearly all tokens do not, and this loop is much of a step's host time."""
+    """Yield what needs `Request.add`. Few tokens do, and this loop is much of a step's host time."""
     for request, run, logprobs in drawn:
         tokens = request.tokens
         if (
