@@ -62,8 +62,12 @@ struct SetLens {
 
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t item) const {
-    const int64_t row = item / lens.width, head = item % lens.width;
-    const int64_t layer = row / lens.rows, slot = row % lens.rows;
+    const int64_t row = item / lens.width;
+    SetHead(team, row / lens.rows, row % lens.rows, item % lens.width);
+  }
+
+  template <typename Team>
+  FD_HD void SetHead(const Team& team, int64_t layer, int64_t slot, int64_t head) const {
     const int64_t length = Clamp(int64_t{lengths[slot]} - shortfalls[slot][layer][head], 0, kMaxHeadTokens);
     const int64_t newest = Clamp(added.Get(slot, 0), 0, length);
     if (team.rank() == 0) lens[layer][slot][head] = length - newest;
@@ -71,8 +75,11 @@ struct SetLens {
 
     const int64_t needed = CeilDiv(length, block_size);
     int lacks = team.rank() == 0 ? Max(needed - tables.width, 0) : 0;
-    for (int64_t column = team.rank(); column < Min(needed, tables.width); column += Team::kSize)
-      lacks += !InRange(tables[row][head][column], pool_blocks);
+    const int32_t* const blocks = tables[layer * lens.rows + slot][head].data;
+    // A negative entry is past this as an unsigned number. With 32 bits, the CPU compares many at once.
+    const uint32_t limit = Min(pool_blocks, int64_t{1} << 31);
+    for (int64_t column = team.rank(), end = Min(needed, tables.width); column < end; column += Team::kSize)
+      lacks += static_cast<uint32_t>(blocks[column]) >= limit;
     if (lacks > 0) AtomicAdd(&missing[0], lacks);
   }
 
@@ -87,6 +94,12 @@ struct SetLens {
         throw ArgumentError("block_tables", "L * B = " + std::to_string(lens.count * lens.rows) + " rows",
                             std::to_string(tables.count));
       }
+    }
+    if (!device.is_gpu()) {
+      return ParallelFor(lens.count * lens.rows, 128 * lens.width, [op = *this](int64_t row) {
+        const int64_t layer = row / op.lens.rows, slot = row % op.lens.rows;
+        for (int64_t head = 0; head < op.lens.width; ++head) op.SetHead(SoloTeam{}, layer, slot, head);
+      });
     }
     ForEachInTeams<kLanesPerCheckedHead>(device, lens.count * lens.rows * lens.width, 64, *this);
   }
