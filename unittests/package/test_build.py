@@ -136,8 +136,8 @@ class TestObjects(BuildCase):
         self.assertEqual(self.compiled(), ["sampling/seeded_gpu.cu"])
         self.edit("model/norm.h")
         self.assertEqual(self.compiled(), ["model/linear.cu", "model/norm.cu"])
-        next(self.objects.glob("model-norm-*")).write_bytes(bytes(100))
-        self.assertEqual(self.compiled(), ["model/norm.cu"])
+        next(self.objects.glob("model-rows-*")).write_bytes(bytes(100))
+        self.assertEqual(self.compiled(), ["model/rows.cu"])
 
     def test_builds_share_what_their_differences_do_not_reach(self):
         self.compiled()
