@@ -96,17 +96,6 @@ class BlockManager:
         # A step writes all its keys before it reads any, so later requests of the same step can hit these.
         self._offer_pages(request, request.fed + count)
 
-    def take_next_page(self, request: Request) -> bool:
-        """A shortcut for `has_room` and `take` of one token. False means that it needs those."""
-        ledger = self._plain
-        used = ledger.blocks.used + self._promised.plain + self._page_blocks
-        is_full = request.fed % self._page_tokens == 0 and not request.is_compressed
-        if not is_full or used > min(self._budget.plain, self._budget.kept):
-            return False
-        ledger.reserve(request.slot, 1)
-        self._offer_pages(request, request.fed)
-        return True
-
     def rewind(self, request: Request, count: int) -> None:
         """Drop the newest tokens, which are never packed ones."""
         ledger, slot = self._plain, request.slot

@@ -11,7 +11,7 @@ from fastdeploy_ops.engine._block_manager import BlockManager
 from fastdeploy_ops.engine._draws import Draws
 from fastdeploy_ops.engine._kv_cache import KVCache
 from fastdeploy_ops.engine._models.transformer import Model
-from fastdeploy_ops.engine._outputs import FinishReason, Stats
+from fastdeploy_ops.engine._outputs import Stats
 from fastdeploy_ops.engine._request import Request, pass_on_plain_tokens
 from fastdeploy_ops.engine._runner import Runner
 from fastdeploy_ops.engine._scheduler import Scheduler
@@ -135,16 +135,16 @@ class Core:
         for failed, error in self._failures.items():
             failed.outbox.append(error)
             for request in [r for r in self._unfinished if failed in (r, r.context)]:
-                self._end(request, "abort")
+                self._abort_now(request)
         self._failures.clear()
 
     def _end_aborted(self) -> None:
         while self._aborted:
-            self._end(self._aborted.popleft(), "abort")
+            self._abort_now(self._aborted.popleft())
 
-    def _end(self, request: Request, reason: FinishReason) -> None:
+    def _abort_now(self, request: Request) -> None:
         if request in self._unfinished:
-            request.finish(reason)
+            request.finish("abort")
             self._forget(request)
 
     def _forget(self, request: Request) -> None:

@@ -14,8 +14,9 @@ class Pieces(dict[int, str | None]):
 
     def __missing__(self, token: int) -> str | None:
         # A tokenizer may drop the space before the first word.
-        piece = self.decode([token, token])[len(self.decode([token])) :]
-        self[token] = None if _INCOMPLETE in piece or _INCOMPLETE in self.decode([token]) else piece
+        alone = self.decode([token])
+        piece = self.decode([token, token])[len(alone) :]
+        self[token] = None if _INCOMPLETE in piece or _INCOMPLETE in alone else piece
         return self[token]
 
 

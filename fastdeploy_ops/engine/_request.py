@@ -31,6 +31,7 @@ class Request:
         extra_tokens: What a press adds to each head: in one layer at a time, and for good.
         watched_until: A press sees its forward passes while `fed` is below this.
         length: Its tokens, including one that the device is still drawing.
+        least_length: Below it, no end token is drawn and no stop counts.
         end: The length at which it stops.
         fed: The tokens that have gone through the model, or are on their way.
         is_simple: Decoding it takes nothing but a token a step.
@@ -59,6 +60,7 @@ class Request:
     is_compressed: bool = field(init=False)
     is_simple: bool = field(init=False)
     length: int = field(init=False)
+    least_length: int = field(init=False)
     end: int = field(init=False)
     slot: int = field(default=NO_SLOT, init=False)
     fed: int = field(default=0, init=False)
@@ -80,7 +82,6 @@ class Request:
     prompt_logprobs: list[Logprobs | None] | None = field(init=False)
     _text: Detokenizer = field(init=False)
     _stop_tokens: list[list[int]] = field(init=False)
-    _least_length: int = field(init=False)
     _checked_length: int = field(init=False)  # Later tokens came through `pass_on_plain_tokens`.
 
     def __post_init__(self) -> None:
@@ -94,7 +95,7 @@ class Request:
         self.prompt_logprobs = None if sampling.prompt_logprobs is None else [None] * unscored
         self._text = Detokenizer(self.pieces, self.tokens, [s for s in sampling.stop if isinstance(s, str)])
         self._stop_tokens = [list(stop) for stop in sampling.stop if not isinstance(stop, str)]
-        self._least_length = self.length + sampling.min_tokens
+        self.least_length = self.length + sampling.min_tokens
 
     @property
     def unfed(self) -> int:
@@ -132,7 +133,7 @@ class Request:
                 break
             tokens.append(token)
             length += 1
-            may_stop = length >= self._least_length
+            may_stop = length >= self.least_length
             if self._text.add(token, may_stop) or (self._stop_tokens and may_stop and self._ends_in_stop()):
                 reason = "stop"
             elif length == self.end:

@@ -53,7 +53,6 @@ class Sampler:
         self._float_rows = {name: self._floats.tensor[row] for row, name in enumerate(FLOAT_RANGES)}
         self._are_floats_stale = False
         self._history = self._tensor(np.full((slots, FIRST_LENGTH), -1))
-        self._history_columns = FIRST_LENGTH
         self._no_drafts = self._tensor(np.full((slots, 1), -1))
         self._drafts, self._banned, self._bias_ids = (
             Mirror((slots, 1), np.int64, place, -1) for _ in range(3)
@@ -162,10 +161,9 @@ class Sampler:
         return result
 
     def _reserve_history(self, columns: int) -> None:
-        if columns > self._history_columns:
-            more = 2 * columns - self._history_columns
-            self._history = self._tensor(np.pad(self._history.numpy(), [(0, 0), (0, more)]))
-            self._history_columns, self.generation = 2 * columns, self.generation + 1
+        if columns > (width := self._history.shape[1]):
+            self._history = self._tensor(np.pad(self._history.numpy(), [(0, 0), (0, 2 * columns - width)]))
+            self.generation += 1
 
     def _widened(self, mirror: Mirror, columns: int, fill: int) -> Mirror:
         old = mirror.array

@@ -98,7 +98,7 @@ class Scheduler:
             fed = request.fed
             if fed < request.prompt_length or fed + 1 < request.length:
                 prefilling.append(request)
-            elif request.is_simple and (slack[request.slot] or self._blocks.take_next_page(request)):
+            elif request.is_simple and slack[request.slot]:
                 requests.append(request)
                 counts.append(1)
             else:
@@ -111,7 +111,7 @@ class Scheduler:
     def _guesses(self, request: Request, most: int) -> list[int]:
         most = min(most, request.most_guesses, request.end - request.length - 1)
         # End tokens are banned for all of a step's rows or for none.
-        if (unmet := request.prompt_length + request.sampling.min_tokens - request.length) > 0:
+        if (unmet := request.least_length - request.length) > 0:
             most = min(most, unmet - 1)
         if request.is_quantized:
             most = min(most, self._blocks.most_tokens(request) - 1)
