@@ -145,7 +145,10 @@ class Runner:
 
     def _attend(self, positions: Tensor, layer: int, _: object, qkv: Tensor) -> Tensor:
         q, k, v = self.model.layers[layer].split(qkv)
-        return self.cache.steps.attend(layer, q, k, v, positions, *self._angles, self.model.info.interleaved)
+        # The step's positions, tables and lengths were written before its embeddings.
+        return self.cache.steps.attend(
+            layer, q, k, v, positions, *self._angles, self.model.info.interleaved, starts_early=True
+        )
 
     def _attend_by_layer(self, counts: Ints, positions: Tensor, watchers: Mapping[int, Watcher]) -> Attend:
         """Each layer is a step of its own, so that its watchers can shrink it before the next one grows."""
