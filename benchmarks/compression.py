@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 import fastdeploy_ops as ops
 from benchmarks.attention import fits
-from benchmarks.kv_cache import pool_for, rope_tables
+from benchmarks.kv_cache import pool_for
 from benchmarks.support.case import Case, normal, tensor
 from benchmarks.support.inputs import (
     BLOCK_SIZE,
@@ -21,9 +20,7 @@ from benchmarks.support.inputs import (
     SNAP_KERNEL,
     SNAP_WINDOW,
 )
-from benchmarks.support.timing import Call, on_gpu
-from fastdeploy_ops import presses
-from fastdeploy_ops.cache import PagedCache
+from benchmarks.support.timing import Call
 
 TOKENS = CONTEXTS[-1]
 _KEY_BYTES = KV_HEADS * TOKENS * 2 * HEAD_SIZE
@@ -31,6 +28,11 @@ _KEY_BYTES = KV_HEADS * TOKENS * 2 * HEAD_SIZE
 
 def select(score: Callable[[], Tensor], lens: Tensor, counts: Tensor) -> Tensor:
     return ops.select_per_head(score(), lens, counts)
+
+
+def share(score: Callable[[], Tensor], lens: Tensor, safe: Tensor, budgets: Tensor) -> Tensor:
+    scores = score()
+    return ops.select_across_heads(scores, lens, budgets, forced=ops.select_per_head(scores, lens, safe))
 
 
 def compress(cache: tuple[Tensor, Tensor, Tensor, Tensor], choose: Callable[[], Tensor]) -> None:
@@ -60,8 +62,10 @@ def compression(batch: int) -> Iterator[Case]:
         "SnapKV": (partial(window, snap, *cache, TOKENS, SNAP_KERNEL), 1),
         "TOVA": (partial(window, last, *cache, TOKENS, 1, across_heads=True), 1),
     }
+    scorers["AdaKV(SnapKV)"] = scorers["SnapKV"]
+    shares = tensor([[TOKENS // 10] * KV_HEADS]), tensor([KV_HEADS * TOKENS // 2], "int64")
     for name, (score, reads) in scorers.items():
-        choose = partial(select, score, lens, counts)
+        choose = partial(share, score, lens, *shares) if "AdaKV" in name else partial(select, score, lens, counts)
         stages: dict[str, Call] = {
             "score": score,
             "select": choose,
@@ -102,27 +106,4 @@ def decode_after_compression(batch: int) -> Iterator[Case]:
         )
 
 
-def press_compress(cache: PagedCache, press: presses.Press, q: Tensor) -> None:
-    model = presses.ModelInfo(frequencies=0.8 ** np.arange(HEAD_SIZE // 2))
-    press.compress(presses.Context(cache, 1, model), 0, q)
-
-
-def press_calls(batch: int) -> Iterator[Case]:
-    """The call that users make, with its work on the host. Slot 1 starts as a fork of the whole layer."""
-    if batch > 1 or not on_gpu():
-        return
-    blocks = 2 * KV_HEADS * TOKENS // BLOCK_SIZE
-    pools = (paddle.empty([blocks, BLOCK_SIZE, HEAD_SIZE], "bfloat16") for _ in range(2))
-    cache = PagedCache(*pools, layers=1, kv_heads=KV_HEADS, slots=2, max_length=TOKENS)
-    kv = normal(TOKENS, KV_HEADS * HEAD_SIZE)
-    with cache.step([TOKENS, 0]):
-        cache.attend(0, kv, kv, kv, tensor(range(TOKENS), "int64"), *rope_tables(TOKENS))
-    q = normal(SNAP_WINDOW, QUERY_HEADS * HEAD_SIZE)
-    for name in ("Knorm", "KeyDiff", "StreamingLLM", "SnapKV", "TOVA"):
-        press = getattr(presses, f"{name}Press")(0.5)
-        case = Case(press_compress, f"{name}, {TOKENS} tokens", (cache, press, q), capturable=False)
-        case.reset = partial(cache.fork, 0, 1)
-        yield case
-
-
-GROUPS = (compression, press_calls, decode_after_compression)
+GROUPS = (compression, decode_after_compression)

@@ -1,5 +1,6 @@
 """Transfers between the host and a device that do not wait for its queued work."""
 
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,42 @@ from paddle import Tensor
 
 from fastdeploy_ops._library import library
 
+# CUDA may wait for the stream before a larger upload.
+MOST_UPLOAD_BYTES = 64 << 10
+_MOST_CONSTANTS = 256
+_DTYPES = {"?": paddle.bool, "i": paddle.int32, "l": paddle.int64, "f": paddle.float32}
+
 
 def empty(shape: list[int], dtype: Any, place: Any) -> Tensor:
     # Only this form of `empty` takes a place in every Paddle.
     tensor: Tensor = paddle._C_ops.empty(shape, dtype, place)
     return tensor
+
+
+def uploaded(values: NDArray[Any], place: Any) -> Tensor:
+    """They are bool, int32, int64 or float32."""
+    tensor = empty([*values.shape], _DTYPES[values.dtype.char], place)
+    if values.size:
+        if library().is_capturing(tensor):
+            raise RuntimeError("expected a call outside a CUDA graph's capture, since it uploads numbers")
+        library().upload(tensor, 0, values.tobytes())
+    return tensor
+
+
+class Constants:
+    """Small tensors that nothing writes, each uploaded once. The layers of a request mostly need the same ones."""
+
+    def __init__(self, place: Any) -> None:
+        self._place = place
+        self._tensors: OrderedDict[object, Tensor] = OrderedDict()
+
+    def __call__(self, values: NDArray[Any]) -> Tensor:
+        key = values.shape, values.dtype.char, values.tobytes()
+        if (tensor := self._tensors.get(key)) is None:
+            if len(self._tensors) == _MOST_CONSTANTS:
+                self._tensors.popitem(last=False)
+            tensor = self._tensors[key] = uploaded(values, self._place)
+        return tensor
 
 
 class Mirror:

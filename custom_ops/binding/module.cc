@@ -1,6 +1,7 @@
 // The Python module: an eager entry point for each op, which skips Paddle's dispatch, and `describe()`.
 #include "binding/call.h"
 #include "binding/registered.h"
+#include "runtime/array_kernel.h"
 #include "runtime/host.h"
 #include "runtime/transfers.h"
 
@@ -217,6 +218,47 @@ void AddTransfers(py::module_& module) {
       });
 }
 
+// A view is None, a number, or (a tensor or a number, offset, sizes, strides). Returns its tensor, if any.
+const paddle::Tensor* ToView(py::handle given, View& view) {
+  if (given.is_none()) return nullptr;
+  view.given = true;
+  if (!py::isinstance<py::tuple>(given)) return view.constant = given.cast<float>(), nullptr;
+  const auto [source, offset, sizes, strides] = given.cast<std::tuple<py::handle, int64_t, py::tuple, py::tuple>>();
+  FD_EXPECT(sizes.size() <= kMaxRank && strides.size() == sizes.size());
+  view.rank = sizes.size();
+  int64_t lowest = offset, highest = offset;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    view.sizes[axis] = sizes[axis].cast<int64_t>();
+    view.strides[axis] = strides[axis].cast<int64_t>();
+    (view.strides[axis] < 0 ? lowest : highest) += (view.sizes[axis] - 1) * view.strides[axis];
+  }
+  if (!paddle::pybind::PyCheckTensor(source.ptr())) return view.constant = source.cast<double>() + offset, nullptr;
+
+  const paddle::Tensor& tensor = reinterpret_cast<paddle::pybind::TensorObject*>(source.ptr())->tensor;
+  const auto dtype = FromPaddle(tensor.dtype(), DTypesOf<DTypeVariable<0, bool, int32_t, int64_t, float, Half, BFloat16>>::kSet);
+  FD_EXPECT(dtype.has_value());
+  view.dtype = *dtype;
+  if (view.Elements() == 0) return nullptr;
+  int64_t last = 0;
+  for (int axis = 0; axis < tensor.dims().size(); ++axis) last += (tensor.dims()[axis] - 1) * tensor.strides()[axis];
+  FD_EXPECT(tensor.numel() > 0 && lowest >= 0 && highest <= last);
+  view.data = static_cast<char*>(const_cast<void*>(tensor.data())) + offset * SizeOf(view.dtype);
+  return &tensor;
+}
+
+void RunArrayKernel(const std::string& name, const py::tuple& views, const py::tuple& numbers) {
+  FD_EXPECT(views.size() <= ArrayCall::kMostViews && numbers.size() <= ArrayCall::kMostNumbers);
+  ArrayCall call;
+  const paddle::Tensor* const result = ToView(views[0], call.views[0]);
+  if (!result) return;
+  for (size_t i = 1; i < views.size(); ++i) {
+    const paddle::Tensor* const tensor = ToView(views[i], call.views[i]);
+    FD_EXPECT(!tensor || tensor->place() == result->place());
+  }
+  for (size_t i = 0; i < numbers.size(); ++i) call.numbers[i] = numbers[i].cast<double>();
+  OnDeviceOf(*result, [&](const Device& device) { ArrayKernels().at(name)(device, call); });
+}
+
 }  // namespace
 }  // namespace fd
 
@@ -230,6 +272,7 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
              [](const char* name) { return py::bytes(std::getenv(name) ? std::getenv(name) : ""); });
   module.def("is_capturing", fd::IsCapturing);
   fd::AddTransfers(module);
+  module.def("run_array_kernel", fd::RunArrayKernel);
   module.def("impose_gpu_traits", [](int multiprocessors, int shared_per_block, int shared_per_sm,
                                      bool has_clusters) {
     fd::ImposeGpuTraits(fd::GpuTraits{multiprocessors, shared_per_block, shared_per_sm, has_clusters});

@@ -4,6 +4,7 @@
 #include "compression/tuning.h"
 #include "kv_cache/head_tables.h"
 #include "primitives/pieces.h"
+#include "runtime/array_kernel.h"
 #include "runtime/for_each.h"
 
 #ifdef __CUDACC__
@@ -249,6 +250,35 @@ PD_BUILD_STATIC_OP(compact_packed_cache, CompactInt4)
     .Arg("packed_ranges", &CompactInt4::second, "[Q, S, G]")
     .With(DeclareInt4Tables)
     .With(DeclareCompaction);
+
+// Of each head's tokens from a start up to an end: how many would stay where they are, and how many would stay.
+struct PlanMoves {
+  int32_t* counts;        // [2][heads]
+  const int32_t* bounds;  // [2][heads]
+  const bool* keep;
+  int64_t heads, width;
+
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t head) const {
+    const int64_t tokens = int64_t{bounds[heads + head]} - bounds[head];
+    const HeadMove move{{}, {}, Span<const bool>{keep + head * width, width}.Part(bounds[head], tokens)};
+    const auto is_evicted = [&](int64_t token) { return int{!move.Keeps(token)}; };
+    const int evicted = SumEach(team, move.marks.size, is_evicted);
+    const int64_t unmoved = FirstWhere(team, move.marks.size, is_evicted);
+    if (team.rank() == 0) counts[head] = evicted ? unmoved : tokens, counts[heads + head] = tokens - evicted;
+  }
+};
+
+void PlanCompaction(const Device& device, const ArrayCall& call) {
+  const View &counts = call.views[0], &bounds = call.views[1], &keep = call.views[2];
+  const int64_t heads = counts.SizeFromEnd(0), width = keep.SizeFromEnd(0);
+  FD_EXPECT(counts.IsDense(DType::kInt32, {2, heads}) && bounds.IsDense(DType::kInt32, {2, heads}));
+  FD_EXPECT(keep.IsDense(DType::kBool, {heads, width}));
+  ForEachInTeams<1024>(device, heads, width,
+                       PlanMoves{counts.As<int32_t>(), bounds.As<int32_t>(), keep.As<bool>(), heads, width});
+}
+
+FD_ARRAY_KERNEL(plan_compaction, PlanCompaction);
 
 }  // namespace
 }  // namespace fd

@@ -6,7 +6,7 @@
 #include "primitives/order.h"
 #include "primitives/radix_select.cuh"
 #include "primitives/register_select.cuh"
-#include "runtime/host.h"
+#include "runtime/for_each.h"
 
 namespace fd {
 namespace {
@@ -17,6 +17,7 @@ struct Selection {
   Rows<const int32_t> lens, counts;
   Span<const int64_t> budgets;
   TypedCube<const bool> forced;
+  Span<int32_t> unscored;
   Cube<bool> keep;
   Divisor by_width, by_heads;
 
@@ -52,6 +53,19 @@ struct Selection {
   static constexpr Key kBelowForced = MakeKey(kZeroOrder + FloatFormat<float>::kInfinity - 1, 0);
 
   void Run(const Device& device) const;
+};
+
+// An item is a head. Its first score is nearly always a number, which ends the search.
+struct FlagUnscoredHeads {
+  Selection op;
+
+  FD_HD void operator()(int64_t item) const {
+    const int64_t length = Clamp(op.LengthOf(item), 0, op.scores.width);
+    const float* const scores = op.scores.data + item * op.scores.width;
+    int64_t token = 0;
+    while (token < length && scores[token] != scores[token]) ++token;
+    if (length > 0 && token == length) op.unscored[op.by_heads.Quotient(item)] = 1;
+  }
 };
 
 #ifdef __CUDACC__
@@ -136,6 +150,7 @@ void Selection::Run([[maybe_unused]] const Device& device) const {
   Selection op = *this;
   op.by_width = Divisor(scores.width);
   op.by_heads = Divisor(scores.rows);
+  if (unscored.given) ForEach(device, scores.count * scores.rows, FlagUnscoredHeads{op});
 #ifdef __CUDACC__
   if (device.is_gpu()) {
     const int blocks = CeilDiv(row_size(), kEntriesPerBlock);
@@ -150,6 +165,12 @@ void Selection::Run([[maybe_unused]] const Device& device) const {
   ParallelFor(rows(), int64_t{64} * row_size(), [&](int64_t row) { op.SelectOnHost(row); });
 }
 
+void DeclareUnscored(Declare<Selection>& op) {
+  op.Arg("unscored", &Selection::unscored, "[>=B]", "Set to 1 where one of the slot's heads has only NaN for scores.")
+      .StartsKeywords()
+      .OrNone();
+}
+
 PD_BUILD_STATIC_OP(select_per_head, Selection)
     .Doc(R"(Mark each head's `counts` best tokens, or all if it has fewer.
 
@@ -157,6 +178,7 @@ Of equal scores, the lower index wins. NaN counts as -inf, and inf as the larges
     .Arg("scores", &Selection::scores, "[B, H, N]")
     .Arg("lens", &Selection::lens, "[>=B, H]", "Each head's tokens, packed ones included.")
     .Arg("counts", &Selection::counts, "[>=B, H]")
+    .With(DeclareUnscored)
     .Result("keep", &Selection::keep, "[B, H, N]");
 
 FD_BUILD_OP_LIKE(select_across_heads, select_per_head)
@@ -164,12 +186,14 @@ FD_BUILD_OP_LIKE(select_across_heads, select_per_head)
 
 Scores are ordered as in `select_per_head`, and of equal ones the lower head wins. To share a budget among layers, pass
 the heads of all of them.)")
+    .Without("unscored")
     .Arg("budgets", &Selection::budgets, "[>=B]")
     .InPlaceOf("counts")
     .Arg("forced", &Selection::forced, "[B, H, N]",
          "Tokens that use up the budget first, and are kept even past it.")
     .StartsKeywords()
-    .OrNone();
+    .OrNone()
+    .With(DeclareUnscored);
 
 }  // namespace
 }  // namespace fd

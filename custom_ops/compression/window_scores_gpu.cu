@@ -7,6 +7,7 @@
 #ifdef __CUDACC__
 
 #include "attention/kv_pipeline.cuh"
+#include "compression/denominator.cuh"
 #include "compression/window_scores.h"
 
 namespace fd {
@@ -14,27 +15,6 @@ namespace {
 
 constexpr int kWarps = 8, kWarpRows = 32, kBlockRows = kWarps * kWarpRows;
 constexpr int kStepChunks = 8, kStepTokens = kStepChunks * kChunkTokens;
-constexpr float kNoLogit = -1e30f;
-
-// A softmax's denominator is sum * 2^largest.
-struct alignas(8) Denominator {
-  float largest = kNoLogit, sum = 0;
-
-  FD_DEVICE void Add(Denominator other) {
-    const float next = fmaxf(largest, other.largest);
-    sum = fmaf(sum, PowerOfTwo(largest - next), other.sum * PowerOfTwo(other.largest - next));
-    largest = next;
-  }
-  template <int kLanes>
-  FD_DEVICE void AddLanes() {
-    FD_UNROLL
-    for (int gap = 1; gap < kLanes; gap *= 2) {
-      Add({__shfl_xor_sync(kAllLanes, largest, gap), __shfl_xor_sync(kAllLanes, sum, gap)});
-    }
-  }
-  // The largest logit, and what a weight of 1 adds to the mean over the rows.
-  FD_DEVICE float2 Factors(int rows) const { return {largest, 1 / (sum * rows)}; }
-};
 
 struct WindowPlan {
   WindowJob job;

@@ -28,17 +28,23 @@ struct StoredTokens : PlainCache<const AnyFloat>, Int4Cache<const int32_t, const
   }
 
   template <typename T, int kWidth>
-  FD_HD Piece<float, kWidth> KeyPiece(TokenPlace place, int64_t channel) const {
+  FD_HD Piece<T, kWidth> StoredPiece(TokenPlace place, int64_t channel, bool is_value) const {
     Piece<T, kWidth> piece = {};
     if (place.row >= 0 && !place.is_int4) {
-      piece = LoadPiece<kWidth>(&keys.Flat<const T>()[place.row][channel]);
+      piece = LoadPiece<kWidth>(&(is_value ? values : keys).Flat<const T>()[place.row][channel]);
     } else if (place.row >= 0) {
-      const int group = channel / kGroupChannels, within = channel % kGroupChannels;
+      const int group = (is_value * head_size() + channel) / kGroupChannels, within = channel % kGroupChannels;
       const auto words = LoadPiece<kWidth>(CodesOf(place.row, group) + CodeWord(within));
       FD_UNROLL
       for (int j = 0; j < kWidth; ++j)
         piece.at[j] = DequantizedFrom(words.at[j], RangeOf<const T>(place.row, group), within);
     }
+    return piece;
+  }
+
+  template <typename T, int kWidth>
+  FD_HD Piece<float, kWidth> KeyPiece(TokenPlace place, int64_t channel) const {
+    const Piece<T, kWidth> piece = StoredPiece<T, kWidth>(place, channel, false);
     Piece<float, kWidth> numbers;
     FD_UNROLL
     for (int j = 0; j < kWidth; ++j) numbers.at[j] = ToFloat(piece.at[j]);

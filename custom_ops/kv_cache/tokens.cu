@@ -53,23 +53,27 @@ already packed, and both lengths, are left as they are. D must be a multiple of 
     .With(DeclareInt4Cache<QuantizeCache>);
 
 struct ReadCache : StoredTokens {
-  int64_t length;
+  int64_t length, first;
   TypedCube<AnyFloat> dense_keys, dense_values;
 
-  template <typename T, typename Team>
+  template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
-    const int64_t slot = item / length / heads(), head = item / length % heads(), token = item % length;
-    const auto [row, is_int4] = HeadOf(slot, head).Locate(token);
-    const int64_t size = head_size();
-    for (int64_t i = team.rank(); i < 2 * size; i += Team::kSize) {
-      const bool is_key = i < size;
-      const int64_t channel = is_key ? i : i - size, group = i / kGroupChannels;
-      T number{};
-      if (row >= 0) {
-        number = is_int4 ? Dequantized(CodesOf(row, group), RangeOf<const T>(row, group), i % kGroupChannels)
-                         : (is_key ? keys : values).template Flat<const T>()[row][channel];
+    const int64_t own = item / length;
+    const uint32_t head = own, count = heads();
+    const TokenPlace place = HeadOf(head / count, head % count).Locate(first + item - own * length);
+    for (int64_t channel = team.rank() * kWidth; channel < head_size(); channel += 2 * Team::kSize * kWidth) {
+      // All four loads are in flight at once.
+      Piece<T, kWidth> pieces[4];
+      FD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int64_t at = channel + i / 2 * Team::kSize * kWidth;
+        if (at < head_size()) pieces[i] = StoredPiece<T, kWidth>(place, at, i % 2);
       }
-      (is_key ? dense_keys : dense_values).template Flat<T>()[item][channel] = number;
+      FD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int64_t at = channel + i / 2 * Team::kSize * kWidth;
+        if (at < head_size()) StorePiece(&(i % 2 ? dense_values : dense_keys).Flat<T>()[item][at], pieces[i]);
+      }
     }
   }
 
@@ -79,7 +83,10 @@ struct ReadCache : StoredTokens {
     return tables.count * heads();
   }
   void Run(const Device& device) const {
-    ApplyInWarps(device, dense_keys.count * length, 16 * head_size(), *this);
+    DispatchPieces(keys.dtype, PoolsAreAligned() && head_size() % kWidePiece == 0, [&](auto zero, auto width) {
+      ForEachInTeams<8>(device, dense_keys.count * length, 16 * head_size(),
+                        Typed<ReadCache, decltype(zero), width()>{*this});
+    });
   }
 };
 
@@ -91,6 +98,8 @@ Packed tokens come first, restored as `scale * code + min`. Places past a head's
     .Arg("length", &ReadCache::length, "N", "How many tokens to read.")
     .Range(0, 2 * kMaxHeadTokens)
     .With(DeclareInt4Cache<ReadCache>)
+    .Arg("first", &ReadCache::first, "", "How many tokens to skip.")
+    .Range(0, 2 * kMaxHeadTokens)
     .Size("R", &ReadCache::AllHeads)
     .Result("keys", &ReadCache::dense_keys, "[R, N, D]", "R is B * H.")
     .Result("values", &ReadCache::dense_values, "[R, N, D]");
@@ -127,14 +136,16 @@ struct WriteInt4Keys : HeadTables {
   TypedCube<const AnyFloat> keys;
   TypedCube<int32_t> codes;
   TypedCube<AnyFloat> ranges;
+  bool as_values;
 
   template <typename T, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
     const int64_t row = RowOfToken(codes, item / keys.rows, item % keys.rows);
     const Int4Cache<int32_t, AnyFloat> pools{codes, ranges};
     for (int64_t group = team.rank(); row >= 0 && group < keys.width / kGroupChannels; group += Team::kSize) {
-      QuantizeGroup(&keys.Flat<const T>()[item][group * kGroupChannels], pools.CodesOf(row, group),
-                    pools.RangeOf<T>(row, group));
+      const int64_t stored = group + as_values * keys.width / kGroupChannels;
+      QuantizeGroup(&keys.Flat<const T>()[item][group * kGroupChannels], pools.CodesOf(row, stored),
+                    pools.RangeOf<T>(row, stored));
     }
   }
   void Run(const Device& device) const {
@@ -155,7 +166,9 @@ PD_BUILD_STATIC_OP(write_packed_keys, WriteInt4Keys)
     .Arg("keys", &WriteInt4Keys::keys, "[R, N, D]", kNewKeysMeaning)
     .Arg("packed_codes", &WriteInt4Keys::codes, "[Q, S, W]")
     .Arg("packed_ranges", &WriteInt4Keys::ranges, "[Q, S, G]")
-    .With(DeclareInt4Tables);
+    .With(DeclareInt4Tables)
+    .Arg("as_values", &WriteInt4Keys::as_values, "", "Replace the values instead, and leave the keys.")
+    .StartsKeywords();
 
 }  // namespace
 }  // namespace fd

@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     samples = samples_of(text, options.samples, options.characters)
     recipes = {name: RECIPES[name](len(samples)) for name in options.presses}
-    llm = load_model(options, recipes.values())
+    llm = load_model(options)
     for context, sequel in tqdm(samples, "Reading", unit="piece"):
         for recipe in recipes.values():
             recipe.sequel = sequel

@@ -3,15 +3,12 @@
 import argparse
 import logging
 import sys
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import paddle
 
 from fastdeploy_ops._build.target import OLDEST_ARCHITECTURE, local_architectures
 from fastdeploy_ops._library import library
-from fastdeploy_ops._paddle_kernels import has_paddle_kernels
-from fastdeploy_ops.presses import Press
 
 if TYPE_CHECKING:
     from fastdeploy_ops.engine import LLM
@@ -32,26 +29,20 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, gpu or gpu:N (default: the GPU if there is one)")
 
 
-def default_device(presses: Iterable[Press]) -> str:
-    """Paddle's, which is the GPU if there is one, unless this run cannot use it."""
+def default_device() -> str:
+    """Paddle's, which is the GPU if there is one, unless it is too old."""
     device = paddle.get_device()
-    if device == "cpu":
+    if device == "cpu" or local_architectures():
         return device
-    if not local_architectures():
-        reason = f"The GPU is older than sm_{OLDEST_ARCHITECTURE}"
-    elif any(press._any("_uses_paddle_kernels") for press in presses) and not has_paddle_kernels(device):
-        reason = "Some of these presses need Paddle's own kernels, and this Paddle has none for the GPU"
-    else:
-        return device
-    print(f"{reason}, so this run uses the CPU.", file=sys.stderr)
+    print(f"The GPU is older than sm_{OLDEST_ARCHITECTURE}, so this run uses the CPU.", file=sys.stderr)
     return "cpu"
 
 
-def load_model(options: argparse.Namespace, presses: Iterable[Press] = (), **limits: Any) -> "LLM":
+def load_model(options: argparse.Namespace, **limits: Any) -> "LLM":
     from fastdeploy_ops.engine import LLM
 
     # Importing Paddle makes the root logger show every HTTP request.
     logging.getLogger().setLevel(logging.WARNING)
-    paddle.set_device(options.device or default_device(presses))
+    paddle.set_device(options.device or default_device())
     library()  # A build then shows before the download, and is not timed.
     return LLM(options.model, **limits)

@@ -3,6 +3,7 @@
 import bisect
 import json
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,17 @@ class Prompt:
     question: str
     answer_prefix: str
     expected: tuple[str, ...]
+    task: str | None = None
+
+    @property
+    def content(self) -> tuple[object, ...]:
+        return self.context, self.question, self.answer_prefix, self.expected, self.task
+
+    def score(self, answer: str) -> float:
+        """RULER's: whether any expected string is found for a `qa` task, and otherwise the share of them."""
+        text = re.sub(r"[\x00-\x1f]", "\n", answer.strip()).strip().lower()
+        found = [part.lower() in text for part in self.expected]
+        return float(any(found)) if (self.task or "").split("_")[0] == "qa" else sum(found) / len(found)
 
 
 def generated(seed: int, length: int, sample: int, count_tokens: Callable[[str], int]) -> Prompt:
@@ -77,6 +89,7 @@ def from_ruler(path: Path) -> list[Prompt]:
             "context": row.get("context"),
             "question": row.get("question"),
             "answer_prefix": row.get("answer_prefix") or "",
+            "task": row.get("task") or "",
         }
         for name, text in texts.items():
             if not isinstance(text, str):
@@ -86,6 +99,7 @@ def from_ruler(path: Path) -> list[Prompt]:
             raise ValueError(
                 f"{source}: expected a string or a list of them in 'answer', got {json.dumps(answer)[:60]}"
             )
+        texts["task"] = texts["task"] or None
         prompts.append(Prompt(source, None, len(prompts), **texts, expected=tuple(map(str, answers))))  # type: ignore[arg-type]
     if not prompts:
         raise ValueError(f"{path}: expected a JSON object on each line, got an empty file")

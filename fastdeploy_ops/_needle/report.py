@@ -1,20 +1,31 @@
-"""Accuracy beside memory, as a table and a plot."""
+"""Accuracy and divergence beside memory, as a table and a plot."""
 
-import itertools
+import math
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import mean
-from typing import NamedTuple
-
-from matplotlib.figure import Figure
+from statistics import mean, stdev
+from typing import Any, NamedTuple
 
 from fastdeploy_ops._needle.rows import Row
+from fastdeploy_ops._text_files import writing
 
 _MEBIBYTE = 2**20
+_Z_95 = 1.96
+_COLORS, _MARKERS, _LINES = [f"C{i}" for i in range(10)], "osD^vP<>Xphd1", ["-", "--", ":", "-."]
 
 
-class Result(NamedTuple):
+class Estimate(NamedTuple):
+    """A mean, and its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+class Summary(NamedTuple):
+    task: str | None
     length: int | None
     cache: str
     press: str
@@ -23,51 +34,107 @@ class Result(NamedTuple):
     prompts: int
     before: float
     after: float
+    score: Estimate
+    divergence: Estimate
 
 
-def summarize(rows: Sequence[Row]) -> list[Result]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row["length"], row["cache"], row["press"], row["ratio"]].append(row)
-    results = []
-    for group, own in groups.items():
-        before, after = (
-            mean(row[f"cache_bytes_{when}"] for row in own) / _MEBIBYTE for when in ("before", "after")
-        )
-        results.append(Result(*group, sum(row["correct"] for row in own), len(own), before, after))
-    return results
+def summarize(rows: Iterable[Row]) -> list[Summary]:
+    """A panel's results stand together, and in it those of a press."""
+    groups: dict[Any, dict[Any, dict[Any, list[Row]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for row in sorted(rows, key=lambda row: row["press"] != "none"):
+        groups[row["task"], row["length"], row["cache"]][row["press"]][row["ratio"]].append(row)
+    return [
+        _summary((*panel, press, ratio), by_ratio[ratio])
+        for panel, by_press in groups.items()
+        for press, by_ratio in by_press.items()
+        for ratio in sorted(by_ratio, key=lambda ratio: ratio or 0)
+    ]
 
 
-def table(results: Sequence[Result]) -> str:
+def _summary(heading: tuple[Any, ...], rows: Sequence[Row]) -> Summary:
+    def column(name: str) -> list[Any]:
+        return [row[name] for row in rows]
+
+    sizes = (mean(column(f"cache_bytes_{when}")) / _MEBIBYTE for when in ("before", "after"))
+    estimates = _wilson(mean(column("score")), len(rows)), _normal(column("kl_divergence"))
+    return Summary._make((*heading, sum(column("correct")), len(rows), *sizes, *estimates))
+
+
+def _wilson(share: float, count: int) -> Estimate:
+    """In percent. Unlike the normal interval, it is not empty at 0 and 100."""
+    weight = _Z_95**2 / count
+    centre = (share + weight / 2) / (1 + weight)
+    reach = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
+    return Estimate(100 * share, 100 * min(max(centre - reach, 0), share), 100 * max(min(centre + reach, 1), share))
+
+
+def _normal(values: Sequence[float]) -> Estimate:
+    centre = sum(values) / len(values)
+    reach = _Z_95 * stdev(values) / math.sqrt(len(values)) if len(values) > 1 and math.isfinite(centre) else 0
+    return Estimate(centre, max(centre - reach, 0), centre + reach)
+
+
+def table(results: Sequence[Summary]) -> str:
     """In Markdown."""
-    lines = [("Length", "Cache", "Press", "Ratio", "Correct", "MiB before", "MiB after")]
+    lines = [["Task", "Length", "Cache", "Press", "Ratio", "Correct", "MiB before", "MiB after", "Score", "KL"]]
     for own in results:
-        ratio = "" if own.ratio is None else f"{own.ratio:g}"
-        sizes = (f"{own.before:.2f}", f"{own.after:.2f}")
+        names = own.task or "", str(own.length or ""), own.cache, own.press
         lines.append(
-            (str(own.length or ""), own.cache, own.press, ratio, f"{own.correct}/{own.prompts}", *sizes)
+            [
+                *(re.sub(r"[\\|$*<`]", r"\\\g<0>", name).replace("\n", " ") for name in names),
+                "" if own.ratio is None else f"{own.ratio:g}",
+                f"{own.correct}/{own.prompts}",
+                f"{own.before:.2f}",
+                f"{own.after:.2f}",
+                "{:.1f} ({:.0f} to {:.0f})".format(*own.score),
+                "{:.4f} ({:.4f} to {:.4f})".format(*own.divergence),
+            ]
         )
+    if not any(own.task for own in results):
+        lines = [line[1:] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     rows = [map(str.ljust, line, widths) for line in lines]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (rows[0], ("-" * n for n in widths), *rows[1:]))
 
 
-def plot(results: Sequence[Result], title: str, path: Path) -> None:
-    """A panel for each length and cache, and a line through each press's ratios."""
-    lengths, caches, names = ([*dict.fromkeys(column)] for column in list(zip(*results, strict=True))[:3])
-    figure = Figure(
-        figsize=(3 + 5 * len(caches), max(4 * len(lengths), 0.2 * len(names) + 1)), layout="constrained"
-    )
-    figure.suptitle(title)
-    panels = figure.subplots(len(lengths), len(caches), squeeze=False, sharey=True).ravel()
-    for axes, (length, cache) in zip(panels, itertools.product(lengths, caches), strict=True):
-        for i, name in enumerate(names):
-            points = sorted(
-                (r.after, 100 * r.correct / r.prompts) for r in results if r[:3] == (length, cache, name)
-            )
-            style = f"C{i % 10}{'osD^vP'[i // 10 % 6]}-" if i else "k*"
-            axes.plot(*zip(*points, strict=True), style, label=name, alpha=0.8, markersize=6 if i else 12)
-        subject = f"{length:,} tokens, " if length else ""
-        axes.set(title=f"{subject}{cache} cache", xlabel="MiB of cache", ylabel="% correct", ylim=(-4, 104))
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
-    figure.savefig(path, dpi=110)
+def plot(results: Sequence[Summary], title: str, path: Path) -> None:
+    """Two panels for each task, length and cache. A press's line starts at the uncompressed model."""
+    from matplotlib.figure import Figure
+
+    panels, names = [*dict.fromkeys(own[:3] for own in results)], [*dict.fromkeys(own.press for own in results)]
+    figure = Figure(figsize=(13, max(4.2 * len(panels), 0.2 * len(names) + 1)), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    handles = {}
+    for (left, right), panel in zip(figure.subplots(len(panels), 2, squeeze=False), panels, strict=True):
+        shown = [own for own in results if own[:3] == panel]
+        for name in dict.fromkeys(own.press for own in shown):
+            points = [own for press in dict.fromkeys(["none", name]) for own in shown if own.press == press]
+            for axes, estimates in ((left, [p.score for p in points]), (right, [p.divergence for p in points])):
+                reaches = [[e.mean - e.low for e in estimates], [e.high - e.mean for e in estimates]]
+                line = [p.after for p in points], [e.mean for e in estimates]
+                handles[name] = axes.errorbar(*line, reaches, elinewidth=0.6, capsize=2, **_style(names.index(name)))
+        task, length, cache = panel
+        subject = ", ".join(filter(None, [task, length and f"{length:,} tokens", f"{cache} cache"]))
+        for axes in (left, right):
+            axes.set_title(subject, parse_math=False)
+            axes.set_xlabel("MiB of cache")
+            axes.invert_xaxis()
+        left.set(ylabel="Score", ylim=(-4, 104))
+        right.set_yscale("symlog", linthresh=0.001)
+        right.set_ylabel("KL divergence, nats")
+        right.set_ylim(bottom=0)
+    # Matplotlib hides a label that starts with an underscore.
+    legend = figure.legend(handles.values(), [f" {name}" for name in handles], loc="outside right center", fontsize=8)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    with writing(path):
+        figure.savefig(path, dpi=110)
+
+
+def _style(index: int) -> dict[str, Any]:
+    """The baseline is 0. The lists' lengths share no factor, so the first 130 presses differ."""
+    if not index:
+        return {"color": "black", "marker": "*", "markersize": 12, "linestyle": "none", "zorder": 5}
+    index -= 1
+    line = _LINES[index // len(_COLORS) % len(_LINES)]
+    return {"color": _COLORS[index % len(_COLORS)], "marker": _MARKERS[index % len(_MARKERS)], "linestyle": line}

@@ -1,17 +1,24 @@
-"""The JSON-lines file of results. A run appends to it, and skips what it already has."""
+"""A folder of results: a JSON-lines file that runs append to, and the tokens that each row's press kept."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock
+from numpy.typing import NDArray
 
-from fastdeploy_ops._text_files import read_text
+from fastdeploy_ops._text_files import decoded, writing
 
-VERSION = 1
+VERSION = 2
+# Rows of version 1 stay in the file. Their keys miss most of what decides an answer, so none matches again.
+_VERSIONS = (1, VERSION)
+_KEPT_VERSION = 1
 Row = dict[str, Any]
-_NEEDED = {"key": str, "correct": bool, "cache_bytes_before": int, "cache_bytes_after": int}
+_NEEDED = {"version": int, "key": str, "correct": bool, "cache_bytes_before": int, "cache_bytes_after": int}
+_ROW_START = b'{"version": '
 
 
 class RowFile:
@@ -25,17 +32,18 @@ class RowFile:
 
     def reload(self) -> None:
         with self._lock:
-            self._path.touch()
-            lines = read_text(self._path).split("\n")
-            for number, line in enumerate(lines, 1):
-                if row := self._parse(line, number, is_last=number == len(lines)):
+            content = self._path.read_bytes() if self._path.exists() else b""
+            whole = _without_torn_line(content)
+            for number, line in enumerate(decoded(self._path, whole).split("\n"), 1):
+                if line.strip():
+                    row = self._parse(line, number)
                     self.rows[row["key"]] = row
-            if lines[-1]:
+            if whole != content or content[-1:] not in b"\n":
                 self._rewrite()
 
     def add(self, rows: Iterable[Row]) -> None:
         stamped = [{"version": VERSION, **row} for row in rows]
-        with self._lock, self._path.open("a", encoding="utf-8") as file:
+        with self._lock, writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(_lines(stamped))
         self.rows |= {row["key"]: row for row in stamped}
 
@@ -47,25 +55,51 @@ class RowFile:
                 self.rows[key] = self.rows.pop(key)
             self._rewrite()
 
-    def _parse(self, line: str, number: int, is_last: bool) -> Row | None:
-        try:
-            row = json.loads(line)
-        except ValueError:
-            row = None
-        source = f"{self._path}, line {number}"
-        if isinstance(row, dict) and row.get("version", VERSION) != VERSION:
-            raise ValueError(f"{source}: expected format version {VERSION}, got {row['version']}")
+    def _parse(self, line: str, number: int) -> Row:
+        row, source = _json_of(line), f"{self._path}, line {number}"
+        if isinstance(row, dict) and "key" in row and row.get("version", VERSION) not in _VERSIONS:
+            raise ValueError(f"{source}: expected format version 1 or {VERSION}, got {row['version']}")
         if isinstance(row, dict) and all(isinstance(row.get(name), kind) for name, kind in _NEEDED.items()):
             return row
-        # An interruption can leave half a last line.
-        if line.strip() and not is_last:
-            raise ValueError(f"{source}: expected a row of results. Delete the line to run it again.")
-        return None
+        raise ValueError(
+            f"{source}: expected a row of needle's results. If the file is another program's, choose another "
+            "output folder. Otherwise delete the line to run it again."
+        )
 
     def _rewrite(self) -> None:
         unfinished = self._path.with_name(f"{self._path.name}.part")
-        unfinished.write_text(_lines(self.rows.values()), "utf-8")
-        unfinished.replace(self._path)
+        with writing(self._path):
+            unfinished.write_text(_lines(self.rows.values()), "utf-8")
+            unfinished.replace(self._path)
+
+
+def write_kept(path: Path, kept: NDArray[np.bool_]) -> None:
+    with writing(path):
+        path.parent.mkdir(exist_ok=True)
+        np.savez_compressed(path, version=_KEPT_VERSION, tokens=kept.shape[2], bits=np.packbits(kept, axis=2))
+
+
+def read_kept(path: Path) -> NDArray[np.bool_]:
+    with np.load(path) as file:
+        if file["version"] != _KEPT_VERSION:
+            raise ValueError(f"{path}: expected format version {_KEPT_VERSION}, got {file['version']}")
+        return np.unpackbits(file["bits"], axis=2, count=int(file["tokens"])).astype(bool)
+
+
+def _without_torn_line(content: bytes) -> bytes:
+    """An interruption can leave the start of a last row, and a crash a run of zeros in it."""
+    last = content.rstrip(b"\r\n").rpartition(b"\n")[2]
+    start, *rest = re.split(b"\0+", last)
+    is_ours = start.startswith(_ROW_START) or _ROW_START.startswith(start)
+    is_torn = len(rest) == 1 or (not rest and content.endswith(last) and _json_of(last) is None)
+    return content[: content.rindex(last)] if is_ours and is_torn else content
+
+
+def _json_of(line: str | bytes) -> Any:
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None
 
 
 def _lines(rows: Iterable[Row]) -> str:

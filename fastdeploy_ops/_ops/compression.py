@@ -189,6 +189,7 @@ def select_across_heads(
     budgets: Tensor,
     *,
     forced: Tensor | None = None,
+    unscored: Tensor | None = None,
 ) -> Tensor:
     """Mark each slot's `budgets` best tokens, wherever they are among its heads.
 
@@ -201,12 +202,14 @@ def select_across_heads(
         budgets: int64 [>=B].
         forced: bool [B, H, N], or None, by keyword. Tokens that use up the budget first, and are kept even
             past it.
+        unscored: int32 [>=B], or None, by keyword, written in place. Set to 1 where one of the slot's heads
+            has only NaN for scores.
 
     Returns:
         keep: bool [B, H, N].
     """
     return entry_points().select_across_heads(
-        scores, lens, budgets, forced,
+        scores, lens, budgets, forced, unscored,
     )
 
 
@@ -215,6 +218,8 @@ def select_per_head(
     scores: Tensor,
     lens: Tensor,
     counts: Tensor,
+    *,
+    unscored: Tensor | None = None,
 ) -> Tensor:
     """Mark each head's `counts` best tokens, or all if it has fewer.
 
@@ -224,12 +229,14 @@ def select_per_head(
         scores: float32 [B, H, N].
         lens: int32 [>=B, H]. Each head's tokens, packed ones included.
         counts: int32 [>=B, H].
+        unscored: int32 [>=B], or None, by keyword, written in place. Set to 1 where one of the slot's heads
+            has only NaN for scores.
 
     Returns:
         keep: bool [B, H, N].
     """
     return entry_points().select_per_head(
-        scores, lens, counts,
+        scores, lens, counts, unscored,
     )
 
 

@@ -158,6 +158,7 @@ def read_cache(
     packed_ranges: Tensor | None = None,
     packed_tables: Tensor | None = None,
     packed_lens: Tensor | None = None,
+    first: int = 0,
 ) -> list[Tensor]:
     """Copy each head's first tokens out of a paged cache, as attention sees them.
 
@@ -175,6 +176,7 @@ def read_cache(
             is D / 16.
         packed_tables: int32 [>=B, H, K], or None, by keyword. Each head's blocks in that pool.
         packed_lens: int32 [>=B, H], or None, by keyword. Each head's packed tokens, which precede its others.
+        first: int, by keyword. How many tokens to skip.
 
     Returns:
         keys: float32, float16 or bfloat16 [R, N, D]. R is B * H.
@@ -182,7 +184,7 @@ def read_cache(
     """
     return entry_points().read_cache(
         key_cache, value_cache, block_tables, cache_lens, length, packed_codes, packed_ranges, packed_tables,
-        packed_lens,
+        packed_lens, first,
     )
 
 
@@ -301,6 +303,8 @@ def write_packed_keys(
     packed_ranges: Tensor,
     packed_tables: Tensor,
     packed_lens: Tensor,
+    *,
+    as_values: bool = False,
 ) -> None:
     """Quantize new keys for each head's first N tokens, as far as they are packed. Their values stay as they
     are.
@@ -311,7 +315,8 @@ def write_packed_keys(
         packed_ranges: float32, float16 or bfloat16 [Q, S, G], written in place.
         packed_tables: int32 [B, H, M].
         packed_lens: int32 [>=B, H].
+        as_values: bool, by keyword. Replace the values instead, and leave the keys.
     """
     return entry_points().write_packed_keys(
-        keys, packed_codes, packed_ranges, packed_tables, packed_lens,
+        keys, packed_codes, packed_ranges, packed_tables, packed_lens, as_values,
     )

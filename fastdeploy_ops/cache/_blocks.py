@@ -25,6 +25,7 @@ class Blocks:
     def __init__(self, name: str, total: int) -> None:
         self.name, self.total = name, total
         self.touched = self.used = 0
+        self.shares = 0  # The holders of all blocks, past the first of each.
         self.holders = np.zeros(0, np.int32)
         self._returned: BlockIds = np.zeros(0, np.int32)  # A stack of `touched - used`.
 
@@ -51,14 +52,21 @@ class Blocks:
         self.used += count
         return blocks
 
-    def share(self, blocks: BlockIds) -> None:
-        """Add a holder to each of some distinct blocks."""
-        self.holders.put(blocks, self.holders.take(blocks) + 1)
+    def share(self, blocks: BlockIds, holders: Ints | int = 1) -> None:
+        """Add holders to each of some distinct blocks."""
+        self.holders.put(blocks, self.holders.take(blocks) + holders)
+        self.shares += _total(holders, len(blocks))
 
     def release(self, blocks: BlockIds, holders: Ints | int = 1) -> None:
         """Take holders from each of some distinct blocks."""
-        self.holders[blocks] -= holders
-        freed = blocks[self.holders[blocks] == 0]
+        freed = blocks
+        if self.shares:
+            left = self.holders.take(blocks) - holders
+            self.holders.put(blocks, left)
+            freed = blocks[left == 0]
+            self.shares -= _total(holders, len(blocks)) - len(freed)
+        else:
+            self.holders.put(blocks, 0)
         top = self.touched - self.used
         self._returned[top : top + len(freed)] = freed[::-1]
         self.used -= len(freed)
@@ -69,3 +77,7 @@ class Blocks:
             self.holders, self._returned = np.pad(self.holders, (0, more)), np.pad(self._returned, (0, more))
         self._returned[self.touched - self.used : end - self.used] = np.arange(end - 1, self.touched - 1, -1)
         self.touched = end
+
+
+def _total(holders: Ints | int, blocks: int) -> int:
+    return holders * blocks if isinstance(holders, int) else int(holders.sum())

@@ -43,6 +43,12 @@ class Ledger:
         lengths: Ints = np.full(self.heads_shape, self.lengths[slot]) - self.shortfalls.get(slot, 0)
         return lengths
 
+    def layer_lengths(self, slot: int, layer: int) -> list[int]:
+        length = self.lengths.item(slot)
+        if slot not in self.shortfalls:
+            return [length] * self.heads_shape[1]
+        return [length - shortfall for shortfall in self.shortfalls[slot][layer].tolist()]
+
     def blocks_of(self, slot: int) -> int:
         if slot in self.shortfalls:
             return int(self._held(self.head_lengths(slot)).sum())
@@ -92,7 +98,7 @@ class Ledger:
         if transient:
             _, ranks, users = np.unique(self._without_layers(new), return_inverse=True, return_counts=True)
             blocks = self.blocks.take(len(users))
-            self.blocks.holders[blocks] = users
+            self.blocks.share(blocks, users - 1)
             self._put(slot, new, blocks[ranks])
         else:
             self._put(slot, new, self.blocks.take(len(new)))
@@ -107,8 +113,8 @@ class Ledger:
         """Grow each head of a slot, into reserved blocks."""
         self._set_lengths(slot, self.head_lengths(slot) + added)
 
-    def truncate(self, slot: int, limits: Tokens) -> None:
-        """A slot with transient blocks needs a limit for each head."""
+    def truncate(self, slot: int, limits: Tokens, transient: bool = False) -> None:
+        """A slot that may have `transient` blocks needs a limit for each head."""
         table = self.tables[slot]
         if isinstance(limits, int) and slot not in self.shortfalls:
             length = self.lengths.item(slot)
@@ -120,8 +126,9 @@ class Ledger:
         lengths = self.head_lengths(slot)
         kept = np.minimum(lengths, limits)
         entries = self._entries(self._held(kept), self._held(lengths))
+        blocks = table.take(entries)
         # The layers of a transient slot hold the same blocks.
-        self.blocks.release(*np.unique(table.flat[entries], return_counts=True))
+        self.blocks.release(*np.unique(blocks, return_counts=True) if transient else (blocks,))
         self._put(slot, entries, -1)
         self._set_lengths(slot, kept)
 
@@ -155,6 +162,11 @@ class Ledger:
             self.blocks.release(before)
             self._put(slot, own, blocks)
 
+    def unshare(self, slot: int) -> None:
+        """Give the slot a copy of each block that it shares."""
+        lengths = self.head_lengths(slot)
+        self.replace({slot: self.shared_entries(slot, 0 * lengths, lengths)}, copy=True)
+
     def _grows_by_pages(self, slot: int) -> bool:
         column, filled = divmod(self.lengths.item(slot), self.block_size)
         if slot in self.shortfalls:
@@ -180,7 +192,7 @@ class Ledger:
         self.changed_pages.update([(slot, column) for column in range(first, end)])
 
     def _put(self, slot: int, entries: Ints, blocks: BlockIds | int) -> None:
-        self.tables[slot].flat[entries] = blocks
+        self.tables[slot].put(entries, blocks)
         columns = np.flatnonzero(np.bincount(entries // self.page_blocks))
         self.changed_pages.update([(slot, column) for column in columns.tolist()])
 

@@ -1,9 +1,8 @@
 """The cache as its user sees it: slots that grow by steps, share blocks and shrink."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import paddle
@@ -11,10 +10,12 @@ from numpy.typing import ArrayLike
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._arrays import Array
 from fastdeploy_ops._checks import checked_integer, refuse
-from fastdeploy_ops._transfers import empty
-from fastdeploy_ops.cache._blocks import Flags, Ints, blocks_for
-from fastdeploy_ops.cache._pool import Pool
+from fastdeploy_ops._transfers import empty, uploaded
+from fastdeploy_ops.cache._blocks import Ints, blocks_for
+from fastdeploy_ops.cache._compaction import compact
+from fastdeploy_ops.cache._pool import Pool, Slots
 from fastdeploy_ops.cache._steps import Steps, named_packed
 
 MAX_LENGTH = 2**29
@@ -62,21 +63,25 @@ class PagedCache:
 
     @property
     def free_blocks(self) -> int:
+        self._settle()
         return self._plain.ledger.blocks.free
 
     @property
     def free_packed_blocks(self) -> int:
+        self._settle()
         return self._packed.ledger.blocks.free if self._packed else 0
 
     def lengths(self, slot: int) -> Ints:
         """The slot's tokens in each head, as an array [layers, KV heads]."""
         slot = self._checked_slot("lengths", "slot", slot)
+        self._settle()
         lengths: Ints = np.sum([pool.ledger.head_lengths(slot) for pool in self._pools], axis=0)
         return lengths
 
     def bytes_held(self, slot: int) -> int:
         """The size of the slot's blocks, shared ones included."""
         slot = self._checked_slot("bytes_held", "slot", slot)
+        self._settle()
         return sum(pool.ledger.blocks_of(slot) * pool.block_bytes for pool in self._pools)
 
     def bytes_for(self, lengths: ArrayLike) -> int:
@@ -93,6 +98,7 @@ class PagedCache:
         for which the device's tables lacked a block, and it raises RuntimeError at its end.
         """
         self._require_no_step("step")
+        self._settle()
         layer = None if layer is None else self._checked_layer("step", layer)
         with self._steps.step(self._checked_counts(counts, layer), layer):
             yield
@@ -123,62 +129,38 @@ class PagedCache:
     def read(self, slot: int, layer: int) -> list[Tensor]:
         """Copy out the keys and the values, each [KV heads, tokens, head size]. Short heads end in zeros."""
         layer, slots = self._checked_part("read", layer, self._checked_slot("read", "slot", slot))
-        longest = int(self.lengths(slot)[layer].max())
-        return ops.read_cache(**self._arguments(layer, slots), length=longest)
+        return ops.read_cache(**self._arguments(layer, slots), length=int(self._lengths(layer, slots).max()))
 
     def arguments(self, layer: int, slot: int | None = None) -> dict[str, Any]:
         """The layer of one slot, or of all, as keywords for the scoring ops. They hold until it changes."""
-        return self._arguments(*self._checked_part("arguments", layer, slot))
+        arguments = self._arguments(*self._checked_part("arguments", layer, slot))
+        return {name: Array.of(x).copy().tensor() if "lens" in name else x for name, x in arguments.items()}
 
     def compact(self, layer: int, keep: Tensor | ArrayLike, slot: int | None = None) -> None:
         """Evict the tokens that `keep` does not mark, and free their blocks. The others stay in order.
 
         `keep` is bool [slots, KV heads, N], with one slot if `slot` is given. Tokens past N are kept. A
         shared block that would change is replaced; if none is free, OutOfBlocksError leaves all as it was.
+        Unless blocks are shared, it does not wait for a GPU: the next call that needs the new lengths does.
         """
         layer, slots = self._checked_part("compact", layer, slot)
-        marks = keep.numpy() if isinstance(keep, Tensor) else np.asarray(keep)
-        pools = self._pools_of(slots)
-        ends = np.cumsum([pool.lengths_of(layer, slots) for pool in pools], axis=0)
-        if marks.dtype != bool or marks.shape[:-1] != ends.shape[1:]:
-            expected = "dtype bool and shape [{}, {}, N]".format(*ends.shape[1:])
-            refuse("PagedCache.compact", "keep", expected, f"{marks.dtype} {list(marks.shape)}")
-        plans = []
-        for pool, start, end in zip(pools, [0 * ends[0], *ends], ends, strict=False):
-            first, kept = _survivors(marks, start, end)
-            plans.append((pool, pool.plan_rewrite("compact", layer, slots, first, kept), kept))
-
-        place = self._plain.tensors[0].place
-        is_in_place = isinstance(keep, Tensor) and str(keep.place) == str(place)
-        tensor = cast(Tensor, keep) if is_in_place else paddle.to_tensor(marks, place=place)
-        packed_lens = self._packed_arguments(layer, slots).get("packed_lens")
-        moves: list[Callable[..., Tensor]] = [
-            partial(ops.compact_packed_cache, keep=tensor),
-            partial(ops.compact_cache, keep=tensor, packed_lens=packed_lens),
-        ]
-        for (pool, rewritten, kept), move in zip(plans, moves[-len(plans) :], strict=True):
-            pool.compact(layer, slots, rewritten, kept, move)
+        place, shape = self._plain.place, [len(slots), self._plain.ledger.heads_shape[1]]
+        marks: Any = keep if isinstance(keep, Tensor) else np.asarray(keep)
+        dtype = str(marks.dtype).removeprefix("paddle.")
+        if dtype != "bool" or [*marks.shape[:-1]] != shape:
+            expected = "dtype bool and shape [{}, {}, N]".format(*shape)
+            refuse("PagedCache.compact", "keep", expected, f"{dtype} {list(marks.shape)}")
+        if not isinstance(marks, Tensor) or str(marks.place) != str(place):
+            marks = uploaded(np.asarray(marks), place)
+        self._compact(layer, slots, marks)
 
     def write_keys(self, slot: int, layer: int, keys: Tensor) -> None:
         """Replace the keys that `read` returns. Packed ones are quantized, and shared blocks copied."""
-        layer, slots = self._checked_part("write_keys", layer, self._checked_slot("write_keys", "slot", slot))
-        lengths = self.lengths(slot)[layer]
-        pool = self._plain.tensors[0]
-        expected = _describe(pool, [len(lengths), int(lengths.max()), pool.shape[2]])
-        if (got := _describe(keys) if isinstance(keys, Tensor) else type(keys)) != expected:
-            refuse("PagedCache.write_keys", "keys", expected, got)
-        pools = self._pools_of(slots)
-        ends = [each.lengths_of(layer, slots) for each in pools]
-        plans = [
-            each.plan_rewrite("write_keys", layer, slots, 0 * end, end)
-            for each, end in zip(pools, ends, strict=True)
-        ]
-        for each, rewritten in zip(pools, plans, strict=True):
-            each.ledger.replace(rewritten, copy=True)
-        if packed := self._packed_arguments(layer, slots):
-            ops.write_packed_keys(keys, **packed)
-        key_cache, _, tables, lens = self._plain.tensors_of(layer, slots)
-        ops.write_cache_keys(keys, key_cache, tables, lens, packed_lens=packed.get("packed_lens"))
+        self._write("keys", slot, layer, keys)
+
+    def write_values(self, slot: int, layer: int, values: Tensor) -> None:
+        """Replace the values, as `write_keys` does the keys."""
+        self._write("values", slot, layer, values)
 
     def fork(self, source: int, target: int) -> None:
         """Make `target` hold the tokens of `source`. They share each block until one of them writes to it."""
@@ -209,14 +191,46 @@ class PagedCache:
         self._require_no_step("release")
         self.truncate(self._checked_slot("release", "slot", slot), 0)
 
-    def _pools_of(self, slots: range) -> list[Pool]:
-        return self._pools if self._steps.is_quantized[slots].any() else [self._plain]
+    def _write(self, part: str, slot: int, layer: int, vectors: Tensor) -> None:
+        method, is_values = f"write_{part}", part == "values"
+        layer, slots = self._checked_part(method, layer, self._checked_slot(method, "slot", slot))
+        lengths = self.lengths(slot)[layer]
+        like = self._plain.tensors[0]
+        expected = _describe(like, [len(lengths), int(lengths.max()), like.shape[2]])
+        if (got := _describe(vectors) if isinstance(vectors, Tensor) else type(vectors)) != expected:
+            refuse(f"PagedCache.{method}", part, expected, got)
+        plans = []
+        for pool in self._pools_of(slots):
+            ends = pool.lengths_of(layer, slots).astype(np.int64)
+            plans.append((pool, entries := pool.shared_entries(layer, slots, 0 * ends, ends)))
+            pool.ledger.blocks.require(method, len(entries[slot]))
+        for pool, entries in plans:
+            pool.ledger.replace(entries, copy=True)
+        if packed := self._packed_arguments(layer, slots):
+            ops.write_packed_keys(vectors, **packed, as_values=is_values)
+        *pools, tables, lens = self._plain.tensors_of(layer, slots)
+        ops.write_cache_keys(vectors, pools[is_values], tables, lens, packed_lens=packed.get("packed_lens"))
 
-    def _arguments(self, layer: int, slots: range) -> dict[str, Any]:
+    def _compact(self, layer: int, slots: Slots, keep: Tensor, kept: Ints | None = None) -> None:
+        compact(self._pools_of(slots), layer, slots, keep, kept)
+
+    def _settle(self) -> None:
+        for pool in self._pools:
+            pool.settle()
+
+    def _lengths(self, layer: int, slots: Slots) -> Ints:
+        """[slots, KV heads]. It waits only for a compaction of these heads."""
+        lengths = self._plain.lengths_of(layer, slots).astype(np.int64)
+        return lengths + self._packed.lengths_of(layer, slots) if self._packed else lengths
+
+    def _pools_of(self, slots: Slots) -> list[Pool]:
+        return self._pools if any(map(self._steps.is_quantized.item, slots)) else [self._plain]
+
+    def _arguments(self, layer: int, slots: Slots) -> dict[str, Any]:
         plain = dict(zip(_PLAIN_NAMES, self._plain.tensors_of(layer, slots), strict=True))
         return plain | self._packed_arguments(layer, slots)
 
-    def _packed_arguments(self, layer: int, slots: range) -> dict[str, Any]:
+    def _packed_arguments(self, layer: int, slots: Slots) -> dict[str, Any]:
         pool = self._pools_of(slots)[0]
         return named_packed(pool.tensors_of(layer, slots)) if pool is self._packed else {}
 
@@ -238,26 +252,14 @@ class PagedCache:
     def _checked_layer(self, method: str, layer: int) -> int:
         return checked_integer(f"PagedCache.{method}", "layer", layer, 0, self._layers - 1)
 
-    def _checked_part(self, method: str, layer: int, slot: int | None) -> tuple[int, range]:
+    def _checked_part(self, method: str, layer: int, slot: int | None) -> tuple[int, Slots]:
         self._require_no_step(method)
-        first = 0 if slot is None else self._checked_slot(method, "slot", slot)
-        return self._checked_layer(method, layer), range(first, self._slots if slot is None else first + 1)
+        slots = tuple(range(self._slots)) if slot is None else (self._checked_slot(method, "slot", slot),)
+        return self._checked_layer(method, layer), slots
 
     def _require_no_step(self, method: str) -> None:
         if self._steps.current is not None:
             raise RuntimeError(f"PagedCache.{method}: expected a call between steps, got one inside a step")
-
-
-def _survivors(marks: Flags, start: Ints, end: Ints) -> tuple[Ints, Ints]:
-    """Of each head's tokens from `start` up to `end`: how many stay where they are, and how many stay."""
-    unmoved = end - start
-    kept = end - start
-    for head in np.ndindex(kept.shape):
-        own = marks[head][start[head] : end[head]]
-        if evicted := len(own) - np.count_nonzero(own):
-            unmoved[head] = own.argmin()
-            kept[head] = kept[head] - evicted
-    return unmoved, kept
 
 
 def _describe(tensor: Tensor, shape: list[int] | None = None) -> str:

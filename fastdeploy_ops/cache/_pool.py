@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops._transfers import Mirror, empty
+from fastdeploy_ops._transfers import MOST_UPLOAD_BYTES, Constants, Mirror, empty, uploaded
 from fastdeploy_ops.cache._blocks import Blocks, Ints, blocks_for
 from fastdeploy_ops.cache._ledger import Ledger
 
-# CUDA may wait for the stream before a larger upload.
-_MOST_UPLOAD_BYTES = 64 << 10
+Slots = tuple[int, ...]
 
 
 class Pool:
@@ -35,18 +34,23 @@ class Pool:
     ) -> None:
         self.capacity, block_size, _ = tensors[0].shape
         self.tensors, self._copy_blocks, self._heads = tensors, copy_blocks, heads
-        self._place = tensors[0].place
+        self.place = tensors[0].place
         self.block_bytes = sum(block_size * part.shape[2] * part.element_size() for part in tensors)
         self.ledger = Ledger(Blocks(name, self.capacity), block_size, *heads)
         self.enlarged_size: Callable[[int], int] = int
         self.generation = 0
+        self.constant = Constants(self.place)
+        self._last_tables: tuple[object, Any] = None, None
+        # The (layer, slot) pairs that are compacted on the device, but not yet in the ledger.
+        self._compacted: set[tuple[int, int]] = set()
+        self._new_lengths: list[tuple[int, Slots, Tensor | Ints]] = []
 
         layers, slots, kv_heads = heads
         self._lens = self._tensor(np.zeros(heads, np.int32))
-        self.shortfalls = Mirror((slots, layers, kv_heads), np.int32, self._place)
+        self.shortfalls = Mirror((slots, layers, kv_heads), np.int32, self.place)
         page_width = 2 + self.ledger.page_blocks
         self._pages = Mirror(
-            (max(_MOST_UPLOAD_BYTES // 4 // page_width, 1), page_width), np.int32, self._place
+            (max(MOST_UPLOAD_BYTES // 4 // page_width, 1), page_width), np.int32, self.place
         )
         self._make_tables(blocks_for(max_length, block_size))
         if self.layers[0][3].data_ptr() != self._lens.data_ptr():
@@ -83,52 +87,71 @@ class Pool:
             missing_blocks=missing_blocks,
         )
 
-    def lengths_of(self, layer: int, slots: range) -> Ints:
-        return np.array([self.ledger.head_lengths(slot)[layer] for slot in slots])
+    def lengths_of(self, layer: int, slots: Slots) -> NDArray[np.int32]:
+        if self._compacted and any((layer, slot) in self._compacted for slot in slots):
+            self.settle()
+        return np.array([self.ledger.layer_lengths(slot, layer) for slot in slots], np.int32)
 
-    def tensors_of(self, layer: int, slots: range) -> tuple[Tensor, ...]:
-        """The ops' four arguments for some slots, between steps."""
-        self.publish()
-        return self._arguments(layer, slots)
+    def tensors_of(self, layer: int, slots: Slots) -> tuple[Tensor, ...]:
+        """The ops' four arguments for some slots, between steps. They must not be written."""
+        lengths = self.constant(self.lengths_of(layer, slots))
+        # All was published before the first unsettled compaction, and those change only their own heads.
+        if not self._compacted:
+            self.publish()
+        key = layer, slots, self.generation
+        if key != self._last_tables[0]:
+            if slots != tuple(range(slots[0], slots[0] + len(slots))):
+                return *self.tensors, self._tables_of(layer, slots), lengths
+            self._last_tables = key, self.layers[layer][2][slots[0] : slots[-1] + 1]
+        return *self.tensors, self._last_tables[1], lengths
 
-    def plan_rewrite(self, method: str, layer: int, slots: range, first: Ints, end: Ints) -> dict[int, Ints]:
-        """Each slot's entries that need a block of their own before these tokens change. It may raise."""
+    def shared_entries(self, layer: int, slots: Slots, first: Ints, end: Ints) -> dict[int, Ints]:
+        """Each slot's entries that need a block of their own before these tokens change."""
         bounds = np.zeros((2, len(slots), *self.ledger.heads_shape), np.int64)
         bounds[:, :, layer] = first, end
-        entries = {slot: self.ledger.shared_entries(slot, *bounds[:, i]) for i, slot in enumerate(slots)}
-        self.ledger.blocks.require(method, sum(map(len, entries.values())))
-        return entries
+        return {slot: self.ledger.shared_entries(slot, *bounds[:, i]) for i, slot in enumerate(slots)}
 
     def compact(
-        self, layer: int, slots: range, rewritten: dict[int, Ints], kept: Ints, move: Callable[..., Any]
+        self, layer: int, slots: Slots, rewritten: dict[int, Ints], kept: Ints | None, move: Callable[..., Tensor]
     ) -> None:
-        """`move` is the compaction op. It reads the old tables, so shared blocks need no copy."""
-        self.publish()
-        self.ledger.replace(rewritten, copy=False)
-        self._fit_ledger()
-        targets = self._tables_of(layer, slots) if any(map(len, rewritten.values())) else None
-        move(*self._arguments(layer, slots), target_tables=targets)
-        for slot, own in zip(slots, kept, strict=True):
-            limits = self.ledger.head_lengths(slot)
-            limits[layer] = own
-            self.ledger.truncate(slot, limits)
+        """`move` is the compaction op. It reads the old tables, so shared blocks need no copy.
 
-    def _arguments(self, layer: int, slots: range) -> tuple[Tensor, ...]:
-        lengths = self._tensor(self.lengths_of(layer, slots).astype(np.int32))
-        return *self.tensors, self.layers[layer][2][slots.start : slots.stop], lengths
+        The ledger hears of the new lengths in `settle`. If the host does not know them, they are the op's result.
+        """
+        *_, tables, lengths = self.tensors_of(layer, slots)
+        targets = None
+        if any(map(len, rewritten.values())):
+            self.ledger.replace(rewritten, copy=False)
+            self._fit_ledger()
+            targets = self._tables_of(layer, slots)
+        result = move(*self.tensors, tables, lengths, target_tables=targets)
+        self._compacted.update([(layer, slot) for slot in slots])
+        self._new_lengths.append((layer, slots, result if kept is None else kept))
 
-    def _tables_of(self, layer: int, slots: range) -> Tensor:
+    def settle(self) -> None:
+        """Free the blocks of all the compactions since the last call. It may wait for the device."""
+        if not self._compacted:
+            return
+        limits = {slot: self.ledger.head_lengths(slot) for slot in {slot for _, slot in self._compacted}}
+        for layer, slots, kept in self._new_lengths:
+            for slot, own in zip(slots, kept.numpy() if isinstance(kept, Tensor) else kept, strict=True):
+                limits[slot][layer] = own
+        self._compacted, self._new_lengths = set(), []
+        for slot, own in limits.items():
+            self.ledger.truncate(slot, own.item(0) if own.min() == own.max() else own)
+
+    def _tables_of(self, layer: int, slots: Slots) -> Tensor:
         tables = np.full((len(slots), self._heads[2], self._columns), -1, np.int32)
         for own, slot in zip(tables, slots, strict=True):
             pages = self.ledger.tables[slot][: self._columns].reshape(-1, *self.ledger.heads_shape)
             own[:, : len(pages)] = pages[:, layer].T
-        return self._tensor(tables)
+        return uploaded(tables, self.place)
 
     def _fit_ledger(self) -> None:
         ledger = self.ledger
         if ledger.blocks.touched > self.capacity:
             blocks = self.enlarged_size(ledger.blocks.touched)
-            first, second = (empty([blocks, *old.shape[1:]], old.dtype, self._place) for old in self.tensors)
+            first, second = (empty([blocks, *old.shape[1:]], old.dtype, self.place) for old in self.tensors)
             for new, old in zip((first, second), self.tensors, strict=True):
                 new[: self.capacity].copy_(old, True)  # type: ignore[call-arg]
             self.tensors, self.capacity = (first, second), blocks
@@ -154,4 +177,4 @@ class Pool:
         self.generation += 1
 
     def _tensor(self, values: NDArray[Any]) -> Tensor:
-        return paddle.to_tensor(values, place=self._place)
+        return paddle.to_tensor(values, place=self.place)

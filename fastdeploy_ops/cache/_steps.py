@@ -37,6 +37,7 @@ class Steps:
         self._layers, self._slots = layers, len(plain.ledger.lengths)
         self.is_quantized = np.full(self._slots, packed is not None)
         self.current: Step | None = None
+        self.latest_counts = np.zeros(self._slots, np.int64)  # Of the last step that gave the slot tokens.
 
         place = plain.tensors[0].place
         self._numbers = Mirror((len(_ROWS), self._slots + 1), np.int32, place)
@@ -71,9 +72,10 @@ class Steps:
             raise
         finally:
             self.current = None
+        np.copyto(self.latest_counts, counts, where=counts > 0)
         for slot, packed in to_pack.items():
             self._packed_ledger.grow(slot, packed)
-            ledger.truncate(slot, ledger.head_lengths(slot) - packed)
+            ledger.truncate(slot, ledger.head_lengths(slot) - packed, transient=True)
 
     def attend(
         self,
@@ -150,7 +152,7 @@ class Steps:
     def _undo(self, counts: Ints, layers: range, to_pack: dict[int, Ints]) -> None:
         ledger = self._plain.ledger
         for slot in np.flatnonzero(counts).tolist():
-            ledger.truncate(slot, ledger.head_lengths(slot) - counts[slot] * self._in(layers))
+            ledger.truncate(slot, ledger.head_lengths(slot) - counts[slot] * self._in(layers), transient=True)
         for slot, tokens in to_pack.items():
             before = self._packed_ledger.head_lengths(slot)
             self._packed_ledger.grow(slot, tokens)

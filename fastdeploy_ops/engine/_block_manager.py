@@ -50,6 +50,7 @@ class BlockManager:
 
     def can_admit(self, request: Request, prefilling: Iterable[Request]) -> bool:
         """Whether all its tokens fit beside those of the prompts that have yet to be fed."""
+        self._decide_sharing(request)
         hits = self._hits(request)
         need = self._need_to_prefill(request, len(hits) * self._page_tokens)
         need = need.plus(Need(sum(not page.users for page in hits) * self._page_blocks))
@@ -58,6 +59,7 @@ class BlockManager:
         return self._fits(need)
 
     def admit(self, request: Request) -> None:
+        self._decide_sharing(request)
         if context := request.context:
             for ledger in self._ledgers_of(request):
                 ledger.fork(context.slot, request.slot)
@@ -79,6 +81,20 @@ class BlockManager:
         """The longest run of output that a 4-bit cache packs just as it would pack single tokens."""
         return max(FULL_RESIDUAL - self._plain.lengths.item(request.slot), 1)
 
+    def held_tokens(self, request: Request) -> int:
+        return int(np.sum([ledger.head_lengths(request.slot) for ledger in self._ledgers_of(request)], 0).max())
+
+    def offer_prompt(self, request: Request) -> None:
+        """A press is about to act on the prompt, whose last chunk has run."""
+        self._offer_pages(request, request.prompt_length)
+
+    def leave_prefix_cache(self, request: Request) -> None:
+        """The press has acted. The prompt's pages stay for others, and the request holds none of them."""
+        if request.shares_pages:
+            self._plain.unshare(request.slot)
+            self._prefixes.release(request.cached_pages)
+            request.cached_pages, request.shares_pages = [], False
+
     def has_room(self, request: Request, count: int) -> bool:
         return self._fits(self._need(request, count))
 
@@ -88,7 +104,7 @@ class BlockManager:
         limit = min(self._budget.plain, self._budget.kept) - self._promised.plain - need.plain
         while need.plain and self._plain.blocks.used > limit and self._prefixes.idle_pages:
             self._prefixes.evict()
-        if request.is_compressed and request.fed < max(request.prompt_length, request.watched_until):
+        if not request.is_ordinary(count):
             self._promised = self._promised.plus(need)
             return
         self._promised = self._promised.plus(Need(packed=need.packed))
@@ -113,21 +129,26 @@ class BlockManager:
     def _ledgers_of(self, request: Request) -> list[Ledger]:
         return [self._plain, self._packed] if self._packed and request.is_quantized else [self._plain]
 
-    def _is_cacheable(self, request: Request) -> bool:
-        return self._caches_prefixes and not request.is_compressed and not request.context
+    def _decide_sharing(self, request: Request) -> None:
+        """A press leaves shared pages as they are, so it needs room for a copy of them."""
+        request.shares_pages = self._caches_prefixes and not request.context
+        if request.shares_pages and request.is_compressed:
+            twice = self._blocks(2 * request.prompt_length + sum(request.extra_tokens)) + self._page_blocks
+            request.shares_pages = bool(request.whole_from) and self._fits(Need(twice))
 
     def _hits(self, request: Request) -> list[CachedPage]:
         first, inside = divmod(request.fed, self._page_tokens)
-        if inside or not self._is_cacheable(request):
+        if inside or not request.shares_pages:
             return []
         # The last token must run, for its logits.
-        end = (request.unscored.start if request.unscored else request.length - 1) // self._page_tokens
+        last = request.unscored.start if request.unscored else request.length - 1
+        end = (min(last, request.whole_from) if request.is_compressed else last) // self._page_tokens
         extend_keys(request.page_keys, request.tokens, end, self._page_tokens)
         return self._prefixes.match(request.page_keys[first:end])
 
     def _offer_pages(self, request: Request, fed: int) -> None:
         end = min(fed, len(request.tokens)) // self._page_tokens
-        if end <= request.offered_pages or not self._is_cacheable(request):
+        if end <= request.offered_pages or not request.shares_pages:
             return
         extend_keys(request.page_keys, request.tokens, end, self._page_tokens)
         for column in range(request.offered_pages, end):
@@ -145,7 +166,7 @@ class BlockManager:
         )
 
     def _need(self, request: Request, count: int) -> Need:
-        if request.is_compressed and request.fed < request.prompt_length:
+        if request.fed < request.prompt_length and not request.is_ordinary(count):
             return self._need_to_compress(request, count)
         plain = self._plain.most_blocks_for(request.slot, count)
         residual = self._plain.lengths.item(request.slot)
@@ -156,7 +177,10 @@ class BlockManager:
     def _need_to_prefill(self, request: Request, cached: int) -> Need:
         fed = max(cached, request.context.length if request.context else 0)
         if request.is_compressed:
-            return self._need_to_compress(request, request.length - fed)
+            unfed = request.length - fed
+            if request.prefill_limit:
+                unfed = min(unfed, request.prefill_limit + request.length - request.prompt_length)
+            return self._need_to_compress(request, unfed)
         # A context's last page is copied.
         shared = fed - fed % self._page_tokens if request.context else fed
         return Need(self._blocks(request.length) - self._blocks(shared))
@@ -175,7 +199,8 @@ class BlockManager:
             return Need(
                 self._blocks(max(count, passing)) // layers + self._blocks(staying), self._blocks(count)
             )
-        return Need(self._blocks(count + staying) + self._blocks(passing) // layers)
+        copied = self._blocks(request.prompt_length) if request.shares_pages else 0
+        return Need(self._blocks(count + staying) + self._blocks(passing) // layers + copied)
 
     def _blocks(self, tokens: int) -> int:
         return blocks_for(tokens, self._page_tokens) * self._page_blocks

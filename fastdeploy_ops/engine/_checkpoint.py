@@ -1,6 +1,7 @@
 """The files of a Hugging Face checkpoint."""
 
 import contextlib
+import hashlib
 import json
 import math
 import os
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 _INDEX = "model.safetensors.index.json"
+_SETTINGS = "*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja"
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _PIECE_NUMBERS = 1 << 23
 
@@ -45,7 +47,7 @@ class Checkpoint:
         cached = path.parent.parent.name.split("--")[1:] if path.parent.name == "snapshots" else []
         self.name = self._hub_name or "/".join(cached) or path.name
         self._commit: str | None = None
-        self._fetch("*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", _INDEX)
+        self._fetch(*_SETTINGS, _INDEX)
 
     def settings(self, name: str, *, required: bool = False) -> dict[str, Any]:
         path = self.folder / name
@@ -56,6 +58,12 @@ class Checkpoint:
         if not isinstance(settings, dict):
             raise CheckpointError(f"{path}: expected a JSON object, got {type(settings).__name__}")
         return settings
+
+    def settings_digest(self) -> bytes:
+        """Of all its files but the weights."""
+        paths = sorted(path for pattern in _SETTINGS for path in self.folder.glob(pattern))
+        with blaming(self.folder):
+            return b"".join(hashlib.sha256(path.name.encode() + path.read_bytes()).digest() for path in paths)
 
     def weights(self) -> "Weights":
         with blaming(self.folder / _INDEX, "has no usable weight_map"):

@@ -111,10 +111,12 @@ class Core:
             return
         for request in plan.admitted:
             _pressing.place(self.runner, request)
-        for batch, launch in ((plan.batch, Runner.launch), (plan.watched, _pressing.launch_watched)):
-            if batch.requests:
-                launched.append(launch(self.runner, batch))
-                self._scheduler.advance(batch)
+        if plan.batch.requests:
+            launched.append(self.runner.launch(plan.batch))
+            self._scheduler.advance(plan.batch)
+        if plan.watched.requests:
+            launched.append(_pressing.launch_watched(self.runner, self._blocks, plan.watched))
+            self._scheduler.advance(plan.watched)
         self._in_flight.append([draws for draws in launched if draws])
         if self._failures:
             self._end_failed()

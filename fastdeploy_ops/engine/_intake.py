@@ -84,17 +84,23 @@ class Intake:
     def for_prompt(
         self, index: int, argument: str, prompt: Any, sampling: Sampling, press: Any
     ) -> list[Request]:
-        tokens = self.prompts.tokens(self.caller, argument, prompt)
         check_press(self.caller, "press", press, self.guesses)
-        limit = self.limit(argument, len(tokens), sampling, self.prompts.config.rope.window + 1 - len(tokens))
+        if press and press.reads_question:
+            tokens, question = self.prompts.with_question(self.caller, argument, prompt, press.question_delimiter)
+        else:
+            tokens, question = self.prompts.tokens(self.caller, argument, prompt), 0
+        room = self.prompts.config.rope.window + 1 - len(tokens)
+        limit = self.limit(argument, len(tokens) - never_held(press, len(tokens)), sampling, room)
         framing, requests = Framing(self.prompts.text.encode), []
         for sample, seed in enumerate(seeds_of(sampling)):
-            pressing = self.pressing(press, tokens, framing, seed).request_fields() if press else {}
-            requests.append(self.request(tokens, index, sample, seed, sampling, limit, **pressing))
+            fields = {}
+            if press:
+                fields = self.pressing(press, tokens, framing, seed, sampling.kept_tokens, question).request_fields()
+            requests.append(self.request(tokens, index, sample, seed, sampling, limit, **fields))
         return requests
 
     def limit(self, argument: str, tokens: int, sampling: Sampling, room: int) -> int:
-        """The most output that a prompt of this length gets."""
+        """The most output that a prompt gets, if the cache holds this many of its tokens."""
         limit, most = min(sampling.max_new_tokens, room), self._core.limits.max_cache_tokens
         if most and tokens + limit > most:
             expected = f"at most max_cache_tokens = {most:,} tokens with its output"
@@ -103,8 +109,9 @@ class Intake:
             refuse(self.caller, argument, f"at most the {fitting:,} tokens that the GPU has room for", tokens)
         return min(limit, fitting + 1 - tokens)
 
-    def pressing(self, press: Any, tokens: list[int], framing: Framing, seed: int) -> Pressing:
-        pressing = Pressing(press, tokens, framing, seed)
+    def pressing(self, press: Any, tokens: list[int], framing: Framing, seed: int, reports_kept: bool, question_tokens: int = 0) -> Pressing:
+        pressing = Pressing(press, tokens, framing, seed, question_tokens)
+        pressing.reports_kept = reports_kept
         with self._core.lock:
             pressing.check(self._core.runner)
         return pressing
@@ -136,6 +143,12 @@ class Intake:
             is_quantized=self._is_quantized,
             **{"most_guesses": self.guesses, "cache_bytes": (size, size), **fields},
         )
+
+
+def never_held(press: Any, tokens: int) -> int:
+    """How many fewer tokens than a prefill's the cache must have room for."""
+    limit = press.prefill_limit(tokens) if press else None
+    return 0 if limit is None else max(tokens - limit, 0)
 
 
 def seeds_of(sampling: Sampling) -> list[int]:

@@ -1,5 +1,6 @@
 """The engine's public face: prompts in, text out."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, overload
@@ -15,7 +16,7 @@ from fastdeploy_ops.engine._checkpoint import Checkpoint
 from fastdeploy_ops.engine._config import Config
 from fastdeploy_ops.engine._core import Core, Limits
 from fastdeploy_ops.engine._intake import Intake, each, naming
-from fastdeploy_ops.engine._logits import all_logits
+from fastdeploy_ops.engine._logits import all_logits, forced_logits, kl_divergence
 from fastdeploy_ops.engine._models.transformer import Model
 from fastdeploy_ops.engine._outputs import Completion, Delta, Stats
 from fastdeploy_ops.engine._pressing import check_press, counts_steps
@@ -75,7 +76,7 @@ class LLM:
 
         checkpoint = Checkpoint(model)
         self._config, self._text = Config(checkpoint, on_gpu=not on_cpu), Text(checkpoint)
-        self._prompts = Prompts(self._config, self._text)
+        self._prompts, self._settings_digest = Prompts(self._config, self._text), checkpoint.settings_digest()
         stored = self._config.stored_dtype
         self._model = Model(
             self._config,
@@ -295,7 +296,7 @@ class LLM:
                 check_press(caller, "press", presses[index], guesses)
                 asked.append(Question(text, intake.sampling(samplings[index]), presses[index]))
         if isinstance(press, Press) and counts_steps(press) and len(asked) > 1:
-            refuse(caller, "questions", "one question, since DecodingPress changes the context", len(asked))
+            refuse(caller, "questions", f"one question, since {type(press).__name__} changes the context", len(asked))
 
         firsts, completions = self._ask(
             intake, context, asked, answer_prefix, max_context_length, enable_thinking, progress
@@ -303,7 +304,7 @@ class LLM:
         answers = [first.pop("answer") for first in firsts]
         result: dict[str, Any] = {"answer": answers[0]} if questions is None else {"answers": answers}
         if any(presses):
-            sizes = {name: [first[name] for first in firsts] for name in firsts[0]}
+            sizes = {name: [first.get(name) for first in firsts] for name in firsts[0]}
             result |= firsts[0] if isinstance(press, Press) else sizes
         if len(completions) > len(asked) or any(
             c.logprobs is not None or c.prompt_logprobs for c in completions
@@ -323,8 +324,16 @@ class LLM:
         max_context_length: int | None = None,
         enable_thinking: bool = False,
         seed: int | None = None,
+        kept_tokens: bool = False,
+        divergence: bool = False,
     ) -> list[dict[str, Any]]:
-        """What `answer` returns under each press, bytes included, from a single prefill."""
+        """What `answer` returns under each press, bytes included, from a single prefill.
+
+        Args:
+            kept_tokens: Adds "kept_tokens" under a press: bool [layers, KV heads, the context's tokens].
+            divergence: Adds "kl_divergence", in nats: from the uncompressed model's next-token distribution to the
+                compressed one's, on average over the uncompressed answer. It takes a second prefill.
+        """
         caller = "LLM.compare"
         if not isinstance(presses, Sequence):
             refuse(caller, "presses", "a list of presses", presses, TypeError)
@@ -332,16 +341,48 @@ class LLM:
             check_press(caller, "presses", press)
         if not isinstance(question, str):
             refuse(caller, "question", "a string", question, TypeError)
-        intake = self._intake(
-            caller, Outbox(), 0, None, cache, _answer_settings(caller, max_new_tokens, seed)
-        )
-        asked = [Question(question, intake.sampling(None), press) for press in presses]
-        return self._ask(intake, context, asked, answer_prefix, max_context_length, enable_thinking, False)[0]
+        settings = _answer_settings(caller, max_new_tokens, seed)
+        intake = self._intake(caller, Outbox(), 0, None, cache, settings | {"kept_tokens": kept_tokens})
+        with_plain = [*presses, None] if divergence and all(presses) else list(presses)
+        asked = [Question(question, intake.sampling(None), press) for press in with_plain]
+        framing = answer_prefix, max_context_length, enable_thinking
+        results, done = self._ask(intake, context, asked, *framing, False)
+        if divergence and presses:
+            plain = [press is None for press in with_plain].index(True)
+            requests = requests_for(self._intake(caller, Outbox(), 0, None, cache, settings), context, asked, *framing)
+            # The row after the last token is that of the end token, if there was one.
+            output = done[plain].tokens[: max(max_new_tokens - 1, 0)]
+            logits = forced_logits(self._core, requests, output, lambda request: request.prompt_length - 1)
+            for result, own in zip(results, logits, strict=True):
+                result["kl_divergence"] = kl_divergence(logits[plain], own)
+        return results[: len(presses)]
 
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
-        """The next token's logits after each token of the prompt, as [tokens, vocabulary]."""
-        with self._core.lock:
-            return all_logits(self._model, self._prompts.tokens("LLM.logits", "prompt", prompt))
+    def logits(
+        self, prompt: Prompt, press: Press | None = None, *, continuation: str | Sequence[int] = ()
+    ) -> NDArray[np.float32]:
+        """The next token's logits after each token of the prompt and of its continuation, as [tokens, vocabulary].
+
+        As in `generate`, a press acts after the prompt's own attention. So it changes only the continuation's rows.
+        """
+        caller = "LLM.logits"
+        encoded = self.encode(continuation) if isinstance(continuation, str) else continuation
+        later = self._prompts.ids(caller, "continuation", encoded)
+        if press is None:
+            tokens = self._prompts.tokens(caller, "prompt", prompt)
+            with self._core.lock:
+                return all_logits(self._model, self._prompts.tokens(caller, "prompt", tokens + later))
+        intake = self._intake(caller, Outbox(), 0, None, None, {"max_new_tokens": len(later)})
+        requests = intake.for_prompt(0, "prompt", prompt, intake.sampling(None), press)
+        if requests[0].limit < len(later):
+            refuse(caller, "continuation", f"at most {requests[0].limit:,} tokens after this prompt", len(later))
+        return forced_logits(self._core, requests, later, lambda _: 0)[0]
+
+    def _digest(self) -> str:
+        """Of all that decides its answers: the settings and weights as they were loaded, and the kind of device."""
+        digest = hashlib.sha256(self._settings_digest + bytes([self._model.embeddings.place.is_gpu_place()]))
+        for tensor in self._model.tensors():
+            digest.update(tensor.numpy().data)
+        return digest.hexdigest()
 
     def _intake(
         self,
@@ -378,6 +419,7 @@ class LLM:
                 "cache_bytes_before": own.cache_bytes_before,
                 "cache_bytes_after": own.cache_bytes_after,
             }
+            | ({"kept_tokens": own.kept_tokens} if request.sampling.kept_tokens else {})
             for request, own in zip(requests, done, strict=True)
             if not request.sample
         ]

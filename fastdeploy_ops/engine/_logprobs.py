@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops.engine._models.layers import Linear
+from fastdeploy_ops.engine._models.layers import Linear, to_float32
 from fastdeploy_ops.engine._outputs import Logprobs
 from fastdeploy_ops.engine._request import Request
 
@@ -26,12 +26,15 @@ def score_prompt(request: Request, columns: range, normed: Tensor, head: Linear,
     likeliest = min(request.sampling.prompt_logprobs or 0, vocab)
     for first in range(0, len(columns), _SCORED_ROWS):
         part = columns[first : first + _SCORED_ROWS]
+        logits = head(normed[first : first + len(part)])
+        if request.logits is not None:
+            request.logits.append(to_float32(logits))
         targets = request.tokens[part.start + 1 : part.stop + 1]
         ids = paddle.to_tensor(np.array(targets)[:, None], place=normed.place)
         # An infinite bias makes the sampler draw the given token, and so report its logprob.
         bias = paddle.to_tensor(np.full(ids.shape, np.inf, np.float32), place=normed.place)
         result = ops.sample_tokens(
-            head(normed[first : first + len(part)]), ids, ids, temperature=0.0,
+            logits, ids, ids, temperature=0.0,
             bias_ids=ids, bias_values=bias, return_logprob=True, num_logprobs=likeliest,
         )  # fmt: skip
         assert result.logprob is not None

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 FinishReason = Literal["stop", "length", "invalid", "abort"]
 # For one place in a text: the logprobs of the likeliest tokens, in order, and of the token that is there.
 Logprobs = dict[int, float]
@@ -17,11 +20,12 @@ class Completion:
         finish_reason: "invalid" means that the model gave a row without a usable logit.
         steps: The forward passes that drew its tokens. Accepted guesses make them fewer than the tokens.
         cache_bytes_before: The size of the prompt's blocks without a press.
-        cache_bytes_after: With it. Under DecodingPress, both are those of the last step.
+        cache_bytes_after: With it. Under a press that acts while decoding, both are those of the last step.
         cached_tokens: The prompt's tokens that came from the prefix cache.
         seed: The one that was used, which repeats this sample.
         logprobs: One for each of `tokens`, if asked for.
         prompt_logprobs: One for each of the prompt's tokens, if asked for. The first is None.
+        kept_tokens: If asked for under a press: [layers, KV heads, compressed tokens], True for those that it kept.
     """
 
     text: str
@@ -35,6 +39,7 @@ class Completion:
     seed: int = field(default=0, compare=False)
     logprobs: list[Logprobs] | None = field(default=None, compare=False)
     prompt_logprobs: list[Logprobs | None] | None = field(default=None, compare=False)
+    kept_tokens: NDArray[np.bool_] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, init=False)

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +18,10 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_ops._checks import refuse
+from fastdeploy_ops.engine._block_manager import BlockManager
 from fastdeploy_ops.engine._draws import Draws
 from fastdeploy_ops.engine._request import Request
-from fastdeploy_ops.engine._runner import Runner
+from fastdeploy_ops.engine._runner import Runner, Watch
 from fastdeploy_ops.engine._scheduler import Batch
 from fastdeploy_ops.presses import Context, Inputs, Press
 
@@ -39,42 +39,52 @@ def check_press(caller: str, argument: str, press: Any, guesses: int = 0) -> Non
     if not isinstance(press, Press | None):
         refuse(caller, argument, "a press from fastdeploy_ops.presses, or None", press, TypeError)
     if guesses and counts_steps(press):
-        refuse(caller, "guesses", "0, since DecodingPress counts steps", guesses)
+        refuse(caller, "guesses", f"0, since {type(press).__name__} counts steps", guesses)
 
 
 def counts_steps(press: Press | None) -> bool:
     return press is not None and press.acts_while_decoding
 
 
+def needs_own_prefill(press: Press | None, tokens: int) -> bool:
+    """Whether it cannot act on a context that was computed for others too."""
+    return press is not None and (press.reads_question or press.prefill_limit(tokens) is not None)
+
+
 class Pressing:
     """A press at work on one slot. Without a press, it records a context's inputs."""
 
-    def __init__(self, press: Press | None, tokens: list[int], framing: Framing, seed: int) -> None:
-        self.press, self._tokens, self._framing = press, tokens, framing
+    def __init__(
+        self, press: Press | None, tokens: list[int], framing: Framing, seed: int, question_tokens: int = 0
+    ) -> None:
+        self.press, self._tokens, self._framing, self._question_tokens = press, tokens, framing, question_tokens
         # Requests differ from each other, and each repeats itself.
         self._seed = int.from_bytes(hashlib.sha256(repr((seed, tokens)).encode()).digest()[:8], "little")
+        self.prefill_limit = press.prefill_limit(len(tokens)) if press else None
+        self.reports_kept = False
+        self._newest_inputs: int | None = None
         self._context: Context | None = None
         self._recorded: list[Inputs] = []
         self._has_failed = False
 
     def check(self, runner: Runner) -> None:
         if self.press:
-            self.press.check_request(self._new_context(runner, 0), len(self._tokens))
+            context = self._new_context(runner, 0)
+            self.press.check_request(context, len(self._tokens))
+            self._newest_inputs = self.press.newest_inputs(context)
 
     def request_fields(self, follows_context: bool = False) -> dict[str, Any]:
         """What the scheduler must know of it."""
-        passing, staying = self.press.extra_room(len(self._tokens)) if self.press else (0, 0)
-        prefill = 0 if follows_context else len(self._tokens)
+        tokens, newest = len(self._tokens), self._newest_inputs
+        passing, staying = self.press.extra_room(tokens) if self.press else (0, 0)
+        is_ordinary_at_first = newest is not None and not (follows_context or self.prefill_limit)
         return {
             "pressing": self,
             "extra_tokens": (passing and passing + len(self._framing.suffix.encode()), staying),
-            "watched_until": sys.maxsize if counts_steps(self.press) else prefill,
+            "watched_until": sys.maxsize if counts_steps(self.press) else 0 if follows_context else tokens,
+            "whole_from": max(tokens - (newest or 1), 0) if is_ordinary_at_first else 0,
+            "prefill_limit": None if follows_context else self.prefill_limit,
         }
-
-    def _new_context(self, runner: Runner, slot: int) -> Context:
-        context = Context(runner.cache, slot, runner.model.info, self._seed)
-        context.replay = _Replay(type(self.press).__name__, runner, context, self._tokens, self._framing)
-        return context
 
     def place(self, runner: Runner, request: Request) -> None:
         shared = request.context and request.context.pressing
@@ -85,31 +95,61 @@ class Pressing:
         self._context, self._recorded = self._new_context(runner, request.slot), []
         if shared:
             for layer, inputs in enumerate(shared._recorded):
-                self.watch(runner, request, layer, *inputs)
+                _compress(runner, [request], layer, [inputs])
             self.finish(runner, request)
 
-    def watch(self, runner: Runner, request: Request, layer: int, *inputs: Tensor | None) -> None:
-        if not self.press:
-            self._recorded.append(Inputs(*inputs))
-        elif self._context and not self._has_failed:
-            with self._failing_alone(runner, request):
-                self.press.compress(self._context, layer, *inputs)
+    def ends_prefill(self, request: Request, count: int) -> bool:
+        return request.fed < len(self._tokens) <= request.fed + count
+
+    def rows(self, request: Request, count: int) -> int | None:
+        """Of how many of the request's next tokens it reads the inputs. None is all of a prefill's, too many to keep for every layer."""
+        if request.fed >= len(self._tokens) or self.prefill_limit:
+            return count
+        return None if self._newest_inputs is None else min(self._newest_inputs, count)
 
     def finish(self, runner: Runner, request: Request) -> None:
         if self.press and self._context and not self._has_failed:
-            with self._failing_alone(runner, request):
+            with _failing(runner, [request]):
                 self.press.finish(self._context)
+                request.kept_tokens = self._context.kept_tokens() if self.reports_kept else None
             request.position_shift = self._context.position_shift
             runner.sampler.shift_positions(request)
         _measure(runner, request, len(self._tokens))
 
-    @contextmanager
-    def _failing_alone(self, runner: Runner, request: Request) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._has_failed = True
+    def _new_context(self, runner: Runner, slot: int) -> Context:
+        lengths = {"prompt_tokens": len(self._tokens), "question_tokens": self._question_tokens}
+        context = Context(runner.cache, slot, runner.model.info, self._seed, **lengths)  # type: ignore[arg-type]
+        context.replay = _Replay(type(self.press).__name__, runner, context, self._tokens, self._framing)
+        return context
+
+
+def _pressing_of(request: Request) -> Pressing:
+    assert request.pressing
+    return request.pressing
+
+
+@contextmanager
+def _failing(runner: Runner, requests: Sequence[Request]) -> Iterator[None]:
+    """An error ends these requests, and no other."""
+    try:
+        yield
+    except Exception as error:
+        for request in requests:
+            _pressing_of(request)._has_failed = True
             runner.fail(request, error)
+
+
+def _compress(runner: Runner, requests: Sequence[Request], layer: int, inputs: Sequence[Inputs]) -> None:
+    """The requests have one press."""
+    first, contexts = _pressing_of(requests[0]), [_pressing_of(request)._context for request in requests]
+    if not first.press:
+        first._recorded.append(inputs[0])
+    elif not first._has_failed:
+        with _failing(runner, requests):
+            if len(requests) == 1:
+                first.press.compress(contexts[0], layer, *inputs[0])  # type: ignore[arg-type]
+            else:
+                first.press.compress_batch(contexts, layer, inputs)  # type: ignore[arg-type]
 
 
 def place(runner: Runner, request: Request) -> None:
@@ -118,20 +158,40 @@ def place(runner: Runner, request: Request) -> None:
     request.position_shift = context.position_shift if context else 0
     if context:
         request.cache_bytes = context.cache_bytes
+        request.kept_tokens = context.kept_tokens if request.sampling.kept_tokens else None
     runner.place(request)
     if request.pressing:
         request.pressing.place(runner, request)
 
 
-def launch_watched(runner: Runner, batch: Batch) -> Draws | None:
-    watchers = {r.slot: partial(r.pressing.watch, runner, r) for r in batch.requests if r.pressing}
-    draws = runner.launch(batch, watchers)
+def launch_watched(runner: Runner, blocks: BlockManager, batch: Batch) -> Draws | None:
+    """Unless a press reads all of a prefill's inputs, presses act after the whole pass, so nothing waits in it."""
+    groups: dict[int, list[Request]] = {}
+    rows, ending, by_layer = {}, list[Request](), False
     for request, count in zip(batch.requests, batch.counts, strict=True):
-        assert request.pressing
-        if request.fed:
-            _measure(runner, request, request.fed + count)
+        own = _pressing_of(request)
+        company = own.press if own.press and own.press.compresses_batches else own
+        groups.setdefault(id(company), []).append(request)
+        ending += [request] * own.ends_prefill(request, count)
+        wanted = own.rows(request, count)
+        rows[request.slot], by_layer = count if wanted is None else wanted, by_layer or wanted is None
+
+    def compress(layer: int, seen: Mapping[int, tuple[Tensor, ...]]) -> None:
+        for group in groups.values():
+            _compress(runner, group, layer, [Inputs(*seen.get(r.slot, ())) for r in group])
+
+    waiting: dict[int, Mapping[int, tuple[Tensor, ...]]] = {}
+    draws = runner.launch(batch, Watch(rows, compress if by_layer else waiting.__setitem__, by_layer))
+    for request in () if by_layer else ending:
+        blocks.offer_prompt(request)
+    for layer in [*waiting]:
+        compress(layer, waiting.pop(layer))
+    for request, count in zip(batch.requests, batch.counts, strict=True):
+        if request in ending:
+            _pressing_of(request).finish(runner, request)
+            blocks.leave_prefix_cache(request)
         else:
-            request.pressing.finish(runner, request)
+            _measure(runner, request, request.fed + count)
     return draws
 
 
@@ -157,11 +217,12 @@ class _Replay:
         cache, slot = self._runner.cache, self._context.slot
         lengths = cache.lengths(slot)
 
-        def drop_and_show(layer: int, *inputs: Tensor) -> None:
+        def drop_and_show(layer: int, seen: Mapping[int, tuple[Tensor, ...]]) -> None:
             cache.truncate(slot, lengths)
-            observe(layer, Inputs(*inputs))
+            observe(layer, Inputs(*seen[slot]))
 
-        self._runner.run_aside(slot, tokens, self._position, drop_and_show, self._runner.model)
+        watch = Watch({slot: len(tokens)}, drop_and_show, by_layer=True)
+        self._runner.run_aside(slot, tokens, self._position, watch, self._runner.model)
 
     def append(self, embeddings: NDArray[np.float32], adapter: Mapping[str, NDArray[np.float32]]) -> None:
         caller, model = self._caller, self._runner.model

@@ -17,6 +17,20 @@ class Prompts:
     text: Text
 
     def tokens(self, caller: str, argument: str, prompt: Any) -> list[int]:
+        return self._checked(caller, argument, self._encoded(caller, argument, prompt))
+
+    def with_question(self, caller: str, argument: str, prompt: Any, delimiter: int | None) -> tuple[list[int], int]:
+        """The tokens without the delimiter, and how many of them followed it."""
+        if delimiter is None:
+            refuse(caller, "press", "one with a delimiter_token_id, to find the prompt's question", None)
+        tokens = list(self._encoded(caller, argument, prompt))
+        if (count := tokens.count(delimiter)) != 1 or tokens[-1] == delimiter:
+            got = f"{count} delimiters" if count != 1 else "no question"
+            refuse(caller, argument, f"a context, one delimiter {delimiter}, and a question", got)
+        at = tokens.index(delimiter)
+        return self._checked(caller, argument, tokens[:at] + tokens[at + 1 :]), len(tokens) - at - 1
+
+    def _encoded(self, caller: str, argument: str, prompt: Any) -> Any:
         if isinstance(prompt, str):
             prompt = self.text.encode(prompt, add_special_tokens=True)
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
@@ -27,6 +41,9 @@ class Prompts:
             prompt = self.text.encode(self.text.render(prompt))
         elif not isinstance(prompt, list | tuple | range | np.ndarray):
             refuse(caller, argument, "text, a list of token ids or a list of messages", prompt, TypeError)
+        return prompt
+
+    def _checked(self, caller: str, argument: str, prompt: Any) -> list[int]:
         if not 0 < len(prompt) <= self.config.rope.window:
             refuse(caller, argument, f"1 to {self.config.rope.window:,} tokens", len(prompt))
         return self.ids(caller, argument, prompt)

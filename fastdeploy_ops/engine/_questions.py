@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fastdeploy_ops._checks import refuse
-from fastdeploy_ops.engine._intake import Intake, naming, seeds_of
-from fastdeploy_ops.engine._pressing import Framing, counts_steps
+from fastdeploy_ops.engine._intake import Intake, naming, never_held, seeds_of
+from fastdeploy_ops.engine._pressing import Framing, Pressing, counts_steps, needs_own_prefill
 from fastdeploy_ops.engine._request import Request
 from fastdeploy_ops.engine._sampling import Sampling
 
@@ -42,37 +42,46 @@ def requests_for(
     has_press = any(question.press for question in questions)
     before = text.around_question("", enable_thinking=enable_thinking)[0] if has_press else ""
     framing = Framing(text.encode, len(text.encode(before)), suffix)
-    first = questions[0]
-    is_alone = len(questions) == first.sampling.n == 1
-    # A press that counts steps changes the context as it goes, so it can serve only one request.
-    has_one_press = is_alone or (
-        all(own.press is first.press for own in questions) and not counts_steps(first.press)
-    )
-    pressing = None
-    if has_press and shared:
-        pressing = intake.pressing(
-            first.press if has_one_press else None, shared, framing, first.sampling.seed or 0
-        )
-    fields = pressing.request_fields() if pressing else {}
-    parent = intake.context(shared, **fields) if shared else None
+    reports_kept = any(question.sampling.kept_tokens for question in questions)
+
+    def pressing(asked: Question, tokens: list[int], question_tokens: int = 0) -> Pressing:
+        return intake.pressing(asked.press, tokens, framing, asked.sampling.seed or 0, reports_kept, question_tokens)
+
+    # Questions with one press share its work. Those with several share the prefill, as far as their presses allow.
+    alike = questions if _have_one_press(questions) else [q for q in questions if not needs_own_prefill(q.press, len(shared))]
+    has_one_press = bool(alike) and _have_one_press(alike)
+    common = None
+    if shared and alike and not (alike[0].press and alike[0].press.reads_question):
+        first = alike[0] if has_one_press else alike[0]._replace(press=None)
+        is_watched = any(question.press for question in alike)
+        common = intake.context(shared, **pressing(first, shared).request_fields() if is_watched else {})
 
     requests = []
-    for index, (question, sampling, press) in enumerate(questions):
+    for index, asked in enumerate(questions):
         with naming(f"question {index}"):
-            tokens = shared + prompts.tokens(
-                caller, "question", text.encode(question + suffix + answer_prefix)
-            )
-            limit = intake.limit("context", len(tokens), sampling, prompts.config.rope.window)
+            _, sampling, press = asked
+            tokens = shared + prompts.tokens(caller, "question", text.encode(asked.text + suffix + answer_prefix))
+            held = len(tokens) - never_held(press, len(shared))
+            limit = intake.limit("context", held, sampling, prompts.config.rope.window)
             for sample, seed in enumerate(seeds_of(sampling)):
-                fields = {} if shared else {"cache_bytes": (0, 0)}
-                if not shared and counts_steps(press):
-                    fields = intake.pressing(press, tokens, framing, sampling.seed or 0).request_fields()
-                elif pressing and has_one_press and counts_steps(press):
-                    fields = pressing.request_fields(follows_context=True)
-                elif pressing and press and not has_one_press:
-                    own = intake.pressing(press, shared, framing, sampling.seed or 0)
-                    fields = own.request_fields(follows_context=True)
-                requests.append(
-                    intake.request(tokens, index, sample, seed, sampling, limit, context=parent, **fields)
-                )
+                parent, fields = common, {} if shared else {"cache_bytes": (0, 0)}
+                if press and press.reads_question:
+                    parent, fields = None, pressing(asked, tokens, len(tokens) - len(shared)).request_fields()
+                elif not shared:
+                    fields = pressing(asked, tokens).request_fields() if counts_steps(press) else fields
+                elif has_one_press or not any(asked is other for other in alike):
+                    if not any(asked is other for other in alike):
+                        parent = intake.context(shared, **pressing(asked, shared).request_fields())
+                    if parent and parent.pressing and counts_steps(press):
+                        fields = parent.pressing.request_fields(follows_context=True)
+                elif press:
+                    fields = pressing(asked, shared).request_fields(follows_context=True)
+                requests.append(intake.request(tokens, index, sample, seed, sampling, limit, context=parent, **fields))
     return requests
+
+
+def _have_one_press(questions: Sequence[Question]) -> bool:
+    """A press that counts steps changes the context as it goes, so it can serve only one request."""
+    first = questions[0]
+    is_alone = len(questions) == first.sampling.n == 1
+    return is_alone or (all(own.press is first.press for own in questions) and not counts_steps(first.press))

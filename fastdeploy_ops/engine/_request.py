@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastdeploy_ops.engine._detokenizer import Detokenizer, Pieces
 from fastdeploy_ops.engine._guesses import NgramGuesser
 from fastdeploy_ops.engine._outputs import Completion, Delta, FinishReason, Logprobs
@@ -26,8 +29,10 @@ class Request:
     Attributes:
         tokens: The prompt, with any context before it, and then the output as far as the host has it.
         limit: The most tokens of output.
-        is_compressed: A press or the 4-bit cache changes its blocks. Both depend on how a prompt is cut, so
-            it is fed in one piece, and the prefix cache is not used.
+        is_compressed: A press or the 4-bit cache changes its blocks.
+        whole_from: If so, its prompt is an ordinary one up to here, and the rest is fed in one piece.
+        prefill_limit: Unless a press evicts between its chunks, none of which may leave more tokens than this.
+        shares_pages: Its prompt uses the prefix cache.
         extra_tokens: What a press adds to each head: in one layer at a time, and for good.
         watched_until: A press sees its forward passes while `fed` is below this.
         length: Its tokens, including one that the device is still drawing.
@@ -54,7 +59,10 @@ class Request:
     pressing: "Pressing | None" = None
     extra_tokens: tuple[int, int] = (0, 0)
     watched_until: int = 0
+    whole_from: int = 0
+    prefill_limit: int | None = None
     cache_bytes: tuple[int, int] = (0, 0)
+    kept_tokens: NDArray[np.bool_] | None = None
 
     prompt_length: int = field(init=False)
     is_compressed: bool = field(init=False)
@@ -69,6 +77,7 @@ class Request:
     guesses: list[int] = field(default_factory=list, init=False)
 
     # Its place in the prefix cache: a key for each full page, how many it has offered, and those it holds.
+    shares_pages: bool = field(default=False, init=False)
     page_keys: list[bytes] = field(default_factory=list, init=False)
     offered_pages: int = field(default=0, init=False)
     cached_pages: "list[CachedPage]" = field(default_factory=list, init=False)
@@ -80,6 +89,8 @@ class Request:
     finish_reason: FinishReason | None = field(default=None, init=False)
     logprobs: list[Logprobs] | None = field(init=False)
     prompt_logprobs: list[Logprobs | None] | None = field(init=False)
+    logits: list[NDArray[np.float32]] | None = field(default=None, init=False)
+    _scored_until: int = field(init=False)
     _text: Detokenizer = field(init=False)
     _stop_tokens: list[list[int]] = field(init=False)
     _checked_length: int = field(init=False)  # Later tokens came through `pass_on_plain_tokens`.
@@ -87,7 +98,8 @@ class Request:
     def __post_init__(self) -> None:
         sampling, context = self.sampling, self.context
         self.prompt_length = self.length = self._checked_length = len(self.tokens)
-        self.end = self.length + self.limit
+        self.end, self._scored_until = self.length + self.limit, self.length - 1
+        self.whole_from *= not self.is_quantized
         self.is_compressed = bool(self.is_quantized or self.pressing or (context and context.is_compressed))
         self.is_simple = not (self.most_guesses or self.is_quantized or self.watched_until > self.length)
         self.logprobs = None if sampling.logprobs is None else []
@@ -106,7 +118,20 @@ class Request:
         """The columns whose logits `prompt_logprobs` still needs."""
         if self.prompt_logprobs is None:
             return range(0)
-        return range(len(self.prompt_logprobs) - 1, self.prompt_length - 1)
+        return range(len(self.prompt_logprobs) - 1, self._scored_until)
+
+    def is_ordinary(self, count: int) -> bool:
+        """Whether its next tokens need no press, and take their blocks as any request's do."""
+        is_past = self.fed >= max(self.prompt_length, self.watched_until)
+        return not self.is_compressed or is_past or self.fed + count <= self.whole_from
+
+    def force(self, output: list[int], first_row: int) -> None:
+        """Feed these tokens as if they had been drawn, draw none, and keep the `logits` from a row on."""
+        # A row is scored when the token after it is known, so one more follows.
+        self.tokens += [*output, 0]
+        self.length = self.end = self._checked_length = len(self.tokens)
+        self.limit, self._scored_until = 0, self.length - 1
+        self.logits, self.prompt_logprobs = [], [None] * (first_row + 1)
 
     def restart(self) -> None:
         """Forget its place in a cache that is gone, and any token that was on its way."""
@@ -166,6 +191,7 @@ class Request:
             seed=self.seed,
             logprobs=self.logprobs,
             prompt_logprobs=self.prompt_logprobs,
+            kept_tokens=self.kept_tokens,
         )
         logprobs = None if self.logprobs is None else logprobs or []
         self.outbox.append(Delta(self.index, rest, newest or [], completion, self.sample, logprobs))

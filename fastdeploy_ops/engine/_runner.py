@@ -1,8 +1,10 @@
 """Runs a planned batch through the model, from buffers that keep their addresses. It waits for nothing."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -10,23 +12,34 @@ from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._ops.sampling import VerifyResult
-from fastdeploy_ops._transfers import Mirror
+from fastdeploy_ops._transfers import Mirror, uploaded
 from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.engine._draws import Downloads, Draws
 from fastdeploy_ops.engine._graphs import MOST_GRAPH_ROWS, Graphs, padded_rows
 from fastdeploy_ops.engine._kv_cache import FIRST_LENGTH, KVCache
 from fastdeploy_ops.engine._logprobs import score_prompt
-from fastdeploy_ops.engine._models.layers import ResidualStream
+from fastdeploy_ops.engine._models.layers import ResidualStream, Rows
 from fastdeploy_ops.engine._models.transformer import Attend, Model
 from fastdeploy_ops.engine._request import Request
 from fastdeploy_ops.engine._sampler import Fail, Features, Sampler
 from fastdeploy_ops.engine._scheduler import Batch
 
-# It is called after each layer's attention with the layer's index, and with the slot's rows of q, k and the
-# attention block's input. It may change that layer's cache.
-Watcher = Callable[[int, Tensor, Tensor, Tensor], None]
 # Two steps can be in flight, with two batches each.
 _BATCHES_IN_FLIGHT = 4
+
+
+class Watch(NamedTuple):
+    """Shows each layer's q, k and attention input, after its attention.
+
+    Attributes:
+        rows: For each slot, of how many of its newest tokens.
+        see: Takes the layer's index, and those three tensors for each slot that has rows.
+        by_layer: Each layer is a step of its own, so that `see` can shrink it before the next one grows.
+    """
+
+    rows: Mapping[int, int]
+    see: Callable[[int, Mapping[int, tuple[Tensor, ...]]], None]
+    by_layer: bool
 
 
 class Runner:
@@ -45,15 +58,15 @@ class Runner:
         self.cache.steps.is_quantized[request.slot] = request.is_quantized
         self.sampler.place(request)
 
-    def launch(self, batch: Batch, watchers: Mapping[int, Watcher] | None = None) -> Draws | None:
+    def launch(self, batch: Batch, watch: Watch | None = None) -> Draws | None:
         slots = np.fromiter([request.slot for request in batch.requests], np.int64)
         counts = np.zeros(self._slots, np.int64)
         rows = sum(batch.counts)
         counts[slots] = batch.counts if rows > len(slots) else 1
         features, positions = self.sampler.prepare(batch.requests, slots, batch.has_prefill)
         self._reserve_positions(positions)
-        if batch.has_prefill or watchers:
-            return self._launch_mixed(batch, counts, features, watchers)
+        if batch.has_prefill or watch:
+            return self._launch_mixed(batch, counts, features, watch)
 
         # Every row of a decode step is drawn from, so its shape is all that tells it from another.
         graphs = self.graphs if rows <= MOST_GRAPH_ROWS else None
@@ -68,17 +81,17 @@ class Runner:
             return Draws(batch.requests, slots, features, result, next(self._downloads))
 
     def run_aside(
-        self, slot: int, tokens: Sequence[int], position: int, watcher: Watcher | None, model: Model
+        self, slot: int, tokens: Sequence[int], position: int, watch: Watch | None, model: Model
     ) -> None:
         """Feed one slot some tokens that are not its request's."""
         counts = np.zeros(self._slots, np.int64)
         counts[slot] = len(tokens)
         self._reserve_positions(position + len(tokens))
         ids, positions = (
-            paddle.to_tensor(np.array(values, np.int64), place=self._place)
+            uploaded(np.array(values, np.int64), self._place)
             for values in (tokens, range(position, position + len(tokens)))
         )
-        attend = self._attend_by_layer(counts, positions, {slot: watcher} if watcher else {})
+        attend = self._attend_watched(counts, positions, watch or Watch({}, lambda *_: None, True))
         model.hidden_states(ids, attend, lambda rows: rows[-1:])
 
     def _decode(self, starts: Tensor, rows: int, features: Features) -> VerifyResult:
@@ -87,7 +100,7 @@ class Runner:
         return self.sampler.draw(logits, starts, features)
 
     def _launch_mixed(
-        self, batch: Batch, counts: Ints, features: Features, watchers: Mapping[int, Watcher] | None
+        self, batch: Batch, counts: Ints, features: Features, watch: Watch | None
     ) -> Draws | None:
         """Only some rows need logits: those that are drawn from, and those that score a prompt."""
         starts, drawn_rows = np.cumsum([0, *counts]), np.zeros_like(counts)
@@ -110,7 +123,7 @@ class Runner:
         if features.masks and drawing:
             self.sampler.prepare_masks(in_row_order, drawn, self.fail)
 
-        stream = self._hidden_states(counts, starts, wanted or [0], watchers)
+        stream = self._hidden_states(counts, starts, wanted or [0], watch)
         model = self.model
         if scored:
             normed = stream.normalized(model.norm)
@@ -128,19 +141,21 @@ class Runner:
         return Draws(drawing, slots, features, result, next(self._downloads))
 
     def _hidden_states(
-        self, counts: Ints, starts: Ints, wanted: list[int], watchers: Mapping[int, Watcher] | None
+        self, counts: Ints, starts: Ints, wanted: list[int], watch: Watch | None
     ) -> ResidualStream:
         if len(wanted) > len(self._wanted.array):
             self._wanted = Mirror((2 * len(wanted),), np.int64, self._place)
         self._wanted.array[: len(wanted)] = wanted
         self._wanted.upload(0, len(wanted))
         pick = functools.partial(ops.embedding_lookup, self._wanted.tensor[: len(wanted)])
-        if watchers:
+        if watch and watch.by_layer:
             on_device = paddle.to_tensor(starts.astype(np.int32), place=self._place)
             tokens, positions = self.sampler.tokens(on_device, starts.item(-1))
-            return self.model.hidden_states(tokens, self._attend_by_layer(counts, positions, watchers), pick)
+            return self.model.hidden_states(tokens, self._attend_watched(counts, positions, watch), pick)
         with self.cache.steps.step(counts, slots=padded_rows(np.flatnonzero(counts).item(-1) + 1)) as step:
             tokens, positions = self.sampler.tokens(step.starts, step.tokens)
+            if watch:
+                return self.model.hidden_states(tokens, self._attend_watched(counts, positions, watch), pick)
             return self.model.hidden_states(tokens, functools.partial(self._attend, positions), pick)
 
     def _attend(self, positions: Tensor, layer: int, _: object, qkv: Tensor) -> Tensor:
@@ -150,19 +165,23 @@ class Runner:
             layer, q, k, v, positions, *self._angles, self.model.info.interleaved, starts_early=True
         )
 
-    def _attend_by_layer(self, counts: Ints, positions: Tensor, watchers: Mapping[int, Watcher]) -> Attend:
-        """Each layer is a step of its own, so that its watchers can shrink it before the next one grows."""
-        starts = np.cumsum([0, *counts]).tolist()
+    def _attend_watched(self, counts: Ints, positions: Tensor, watch: Watch) -> Attend:
+        ends, interleaved = counts.cumsum().tolist(), self.model.info.interleaved
+        wanted = {slot: range(ends[slot] - rows, ends[slot]) for slot, rows in sorted(watch.rows.items()) if rows}
+        bounds = [0, *itertools.accumulate(map(len, wanted.values()))]
+        pick: Rows = lambda rows: rows  # noqa: E731
+        # Only a copy lets go of the other rows.
+        if 0 < bounds[-1] < ends[-1]:
+            indices = uploaded(np.concatenate([*wanted.values()], dtype=np.int64), self._place)
+            pick = functools.partial(ops.embedding_lookup, indices)
 
-        def attend(layer: int, normed: Callable[[], Tensor], qkv: Tensor) -> Tensor:
+        def attend(layer: int, normed: Callable[[Rows], Tensor], qkv: Tensor) -> Tensor:
             q, k, v = self.model.layers[layer].split(qkv)
-            with self.cache.step(counts, layer):
-                attended = self.cache.attend(
-                    layer, q, k, v, positions, *self._angles, interleaved=self.model.info.interleaved
-                )
-            inputs = (q, k, normed()) if watchers else ()
-            for slot, watch in watchers.items():
-                watch(layer, *(rows[starts[slot] : starts[slot + 1]] for rows in inputs))
+            with self.cache.step(counts, layer) if watch.by_layer else contextlib.nullcontext():
+                attended = self.cache.steps.attend(layer, q, k, v, positions, *self._angles, interleaved)
+            inputs = (pick(q), pick(k), normed(pick)) if wanted else ()
+            slots = zip(wanted, itertools.pairwise(bounds), strict=True)
+            watch.see(layer, {slot: tuple(rows[start:end] for rows in inputs) for slot, (start, end) in slots})
             return attended
 
         return attend

@@ -40,6 +40,7 @@ class Sampling:
         banned_tokens: Ids that are never drawn.
         token_mask: Given the output so far, returns which tokens may come next: a bool for each id, or int32
             words with a bit for each, or None for all. It may be asked about tokens that are only guesses.
+        kept_tokens: Reports which of the prompt's tokens each head kept under a press.
     """
 
     max_new_tokens: int = 128
@@ -59,6 +60,7 @@ class Sampling:
     min_tokens: int = 0
     banned_tokens: Sequence[int] = ()
     token_mask: TokenMask | None = None
+    kept_tokens: bool = False
 
     def __post_init__(self) -> None:
         checked_integer("Sampling", "max_new_tokens", self.max_new_tokens, 0)
@@ -74,6 +76,8 @@ class Sampling:
             checked_number("Sampling", name, getattr(self, name), lowest, highest)
         if not (self.token_mask is None or callable(self.token_mask)):
             refuse("Sampling", "token_mask", "a function or None", self.token_mask, TypeError)
+        if not isinstance(self.kept_tokens, bool):
+            refuse("Sampling", "kept_tokens", "True or False", self.kept_tokens, TypeError)
         # Copies, so that a caller's later changes do not reach a running request.
         object.__setattr__(self, "stop", _checked_stops(self.stop))
         object.__setattr__(self, "banned_tokens", _checked_ids("banned_tokens", self.banned_tokens))

@@ -34,7 +34,8 @@ class Plan:
         return sum(self.batch.counts) + sum(self.watched.counts)
 
     def add(self, request: Request, count: int, is_prefill: bool = False) -> None:
-        batch = self.watched if request.fed < request.watched_until else self.batch
+        is_watched = request.fed < request.watched_until and not request.is_ordinary(count)
+        batch = self.watched if is_watched else self.batch
         batch.requests.append(request)
         batch.counts.append(count)
         batch.has_prefill |= is_prefill
@@ -156,8 +157,7 @@ class Scheduler:
         self._blocks.reuse_prefix(request)
         count = min(request.unfed, budget)
         if request.is_compressed and request.fed < request.prompt_length:
-            count = request.prompt_length - request.fed
-            if count > budget and not is_oldest:
+            if not (count := self._compressed_chunk(request, budget, is_oldest)):
                 return 0
         elif request.fed < request.watched_until:
             count = 1  # A press counts the steps.
@@ -169,6 +169,17 @@ class Scheduler:
             return 0
         plan.add(request, count, is_prefill=True)
         return count
+
+    def _compressed_chunk(self, request: Request, budget: int, is_oldest: bool) -> int:
+        """The cut must not change what a press or the 4-bit cache keeps. The oldest prompt may pass the budget."""
+        piece = request.prompt_length - request.fed
+        if request.prefill_limit:
+            piece = min(piece, max(request.prefill_limit - self._blocks.held_tokens(request), 1))
+            if not request.is_quantized:
+                return min(piece, budget)
+        if piece > budget and request.fed < request.whole_from:
+            return min(budget, request.whole_from - request.fed)
+        return piece if piece <= budget or is_oldest else 0
 
     def _make_room(self, request: Request, count: int) -> bool:
         """Preempt newer requests until it fits, or else itself. One that runs alone may pass the budget."""

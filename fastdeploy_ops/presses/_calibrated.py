@@ -7,19 +7,22 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import paddle
 from numpy.typing import NDArray
-from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._arrays import Array, concatenate, dot, matmul, where
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._data import Source, data_for, data_setting
+from fastdeploy_ops.presses._ends import ends_of
 from fastdeploy_ops.presses._expected import ExpectedAttentionPress
+from fastdeploy_ops.presses._heads import Heads
 from fastdeploy_ops.presses._layer import Layer
-from fastdeploy_ops.presses._press import Press, RatioPress, ScorerPress
+from fastdeploy_ops.presses._math import product_dtype, projection
+from fastdeploy_ops.presses._press import Press
+from fastdeploy_ops.presses._scorer import KernelScorer, RatioPress, ScorerPress
 from fastdeploy_ops.presses._wrappers import retargeted
 
 Floats = NDArray[np.float32]
@@ -30,7 +33,7 @@ LUKV_ROWS = 99
 
 
 @dataclass
-class QFilterPress(ScorerPress):
+class QFilterPress(KernelScorer):
     """Keeps the keys that point against their head's filter. `data` has "filters", [layers, H, D]."""
 
     data: Source | None = data_setting("QFilter", "filters")
@@ -39,12 +42,14 @@ class QFilterPress(ScorerPress):
         shape = context.layers, context.kv_heads, context.head_size
         return data_for(self, context.model, can_calibrate=True).take(type(self).__name__, "filters", *shape)
 
-    def _check_scoring(self, context: Context, tokens: int) -> None:
+    def _check_scoring(self, context: Context) -> None:
         self._filters(context)
 
-    def score(self, layer: Layer) -> Tensor:
-        filters = layer.context.tensor(self._filters(layer.context)[layer.index, layer.heads])
-        return ops.qfilter_scores(**layer.arguments, filters=filters)[0]
+    def _score(self, heads: Heads) -> Array:
+        context = heads.context
+        self._filters(context)
+        filters = data_for(self, context.model).on_device("filters", heads.index, context.place)[heads.heads]
+        return heads._from_op(ops.qfilter_scores(**heads._arguments, filters=filters.tensor()))
 
 
 @dataclass
@@ -65,39 +70,39 @@ class ExpectedAttentionStatsPress(ExpectedAttentionPress):
         if self.data is None and self.stats_folder is not None:
             self.data = Path(self.stats_folder, "ExpectedAttentionStats.safetensors")
 
-    def _stored(self, context: Context) -> list[Floats]:
-        """[layers, H, G, 1 or D, D]."""
-        caller = type(self).__name__
-        size = context.head_size
+    def _check_scoring(self, context: Context) -> None:
+        caller, size = type(self).__name__, context.head_size
         take = partial(data_for(self, context.model, can_calibrate=True).take, caller)
-        arrays = [take("mean", context.layers, None, size)]
-        heads = arrays[0].shape[1]
+        heads = take("mean", context.layers, None, size).shape[1]
         if heads % context.kv_heads:
             refuse(caller, "data", f"means for a multiple of {context.kv_heads} heads", heads)
         if self.use_covariance:
-            arrays.append(take("covariance", context.layers, heads, size, size))
-        shape = context.layers, context.kv_heads, heads // context.kv_heads, -1, size
-        return [array.reshape(shape) for array in arrays]
+            take("covariance", context.layers, heads, size, size)
 
-    def _check_scoring(self, context: Context, tokens: int) -> None:
-        super()._check_scoring(context, tokens)
-        self._stored(context)
+    def _own_inputs(self, context: Context) -> int:
+        return 0
 
-    def _statistics(self, layer: Layer) -> tuple[Tensor, Tensor | None]:
-        own = [layer.context.tensor(array[layer.index, layer.heads]) for array in self._stored(layer.context)]
-        return own[0], own[1] if self.use_covariance else None
+    def _statistics(self, layer: Layer) -> tuple[Array, Array | None]:
+        context = layer.context
+        self._check_scoring(context)
+
+        def stored(name: str) -> Array:
+            heads = data_for(self, context.model).on_device(name, layer.index, context.place)
+            return heads.split_axis(0, len(heads) // context.kv_heads)[layer.heads]
+
+        return stored("mean"), stored("covariance") if self.use_covariance else None
 
 
-def retrieval_scores(layer: Layer) -> Floats:
+def retrieval_scores(layer: Layer) -> Array:
     """For each KV head, how far back its mean query looks among copies of its mean key."""
-    context = layer.context
-    size = layer.context.head_size
-    positions = np.arange(_DUO_POSITIONS)
-    key = layer.new_keys(rotated=False).mean(1).reshape([1, -1]).tile([_DUO_POSITIONS, 1])
-    keys = context.rotate(key, positions).reshape([_DUO_POSITIONS, layer.kv_heads, size])
-    query = context.rotate(layer.queries(rotated=False).mean(2).reshape([1, -1]), positions[-1:])
-    logits = paddle.matmul(query.reshape([layer.kv_heads, -1, size]), keys.transpose([1, 2, 0])) / size**0.5
-    return paddle.nn.functional.softmax(logits).cumsum(-1).mean([1, 2]).numpy()
+    context, count = layer.context, _DUO_POSITIONS
+    key, query = layer._new_keys(rotated=False).mean(1), layer._queries(rotated=False).mean(2)
+    copies = Array.full((count, *key.shape), key, context.place).reshape(count, -1)
+    keys = Array(context._rotated_from(0, copies.tensor()), (count, *key.shape)).transpose(1, 0, 2)
+    query = Array(context._rotated_from(count - 1, query.reshape(1, -1).tensor()), query.shape)
+    weights = (dot(query[:, :, None], keys[:, None]) / context.head_size**0.5).softmax()
+    # This is the mean of the weights' running sum.
+    return dot(weights, 1 - context._places(count) / count).mean(1)
 
 
 @dataclass
@@ -118,9 +123,8 @@ class DuoAttentionPress(Press):
         """That of the latest request."""
         return self._latest
 
-    @property
-    def _uses_paddle_kernels(self) -> bool:  # type: ignore[override]
-        return self.on_the_fly_scoring
+    def _own_inputs(self, context: Context) -> int | None:
+        return None if self.on_the_fly_scoring else 0
 
     def _sizes(self) -> list[int]:
         arrays = getattr(self.data, "arrays", {})
@@ -143,7 +147,7 @@ class DuoAttentionPress(Press):
         if self.head_compression_ratio and not self.on_the_fly_scoring:
             self._stored_scores(context)
 
-    def _after_prefill(self, layer: Layer) -> None:
+    def after_prefill(self, layer: Layer) -> None:
         if not self.head_compression_ratio:
             self._latest = 0.0
         elif self.on_the_fly_scoring:
@@ -151,9 +155,9 @@ class DuoAttentionPress(Press):
         else:
             self._cut(layer, self._stored_scores(layer.context))
 
-    def finish(self, context: Context) -> None:
+    def _finish(self, context: Context) -> None:
         if measured := context.notes_of(self):
-            scores = np.stack([measured.pop(index) for index in range(context.layers)])
+            scores = concatenate([measured.pop(index)[None] for index in range(context.layers)]).numpy()
             for layer in Layer._all_of(context):
                 self._cut(layer, scores)
 
@@ -164,9 +168,8 @@ class DuoAttentionPress(Press):
             np.argsort(scores, None, "stable")[: round(scores.size * self.head_compression_ratio)]
         ] = True
         self._latest = float(streams.mean()) * max(1 - (sink + recent) / max(layer.length, 1), 0)
-        places = np.arange(layer.length)
-        first_recent = layer.lengths[:, None] - recent
-        layer.evict(~streams[layer.index, :, None] | (places < sink) | (places >= first_recent))
+        if streams[layer.index].any():
+            layer.evict(ends_of(layer, sink, np.where(streams[layer.index], recent, layer.lengths)))
 
 
 def _default_scorer() -> ScorerPress:
@@ -188,7 +191,6 @@ class LUKVPress(RatioPress):
     sink: int = settings.integer(4)
     window: int = settings.integer(1)
     data: Source | None = data_setting("LUKV", "evicted")
-    _uses_paddle_kernels = True
 
     def _inner(self) -> Sequence[Press]:
         return (self.press,)
@@ -202,15 +204,13 @@ class LUKVPress(RatioPress):
     def _check(self, context: Context, tokens: int) -> None:
         if self._ratio_of(tokens):
             self._table(context)
-            self.press._check_scoring(context, tokens)
+            self.press._check_scoring(context)
 
-    def _scores(self, layer: Layer) -> Tensor:
+    def _scores(self, layer: Layer) -> Array:
         scores = retargeted(self.press, compression_ratio=self._ratio_of(layer.length))._scores(layer)
-        places = np.arange(layer.length)
-        ends = layer.context.tensor(
-            (places < self.sink) | (places >= layer.lengths[:, None] - self.window), "bool"
-        )
-        return paddle.where(ends, paddle.zeros_like(scores) + (scores.max() + 1), scores)
+        if not self.sink and not self.window:
+            return scores
+        return where(ends_of(layer, self.sink, self.window), scores.max() + 1, scores)
 
     def _counts(self, layer: Layer) -> Ints:
         row = min(max(round(100 * self._ratio_of(layer.length)) - 1, 0), LUKV_ROWS - 1)
@@ -223,8 +223,8 @@ class LUKVPress(RatioPress):
         at_least_one: Ints = counts.clip(1)
         return at_least_one
 
-    def _after_prefill(self, layer: Layer) -> None:
-        if self._ratio_of(layer.length):
+    def after_prefill(self, layer: Layer) -> None:
+        if self._ratio_of(layer.length) and layer.span > self.press._shortest[0]:
             layer.evict(layer.best(self._scores(layer), self._counts(layer)))
 
 
@@ -239,26 +239,21 @@ class KVzapPress(ScorerPress):
     model_type: str = settings.choice("mlp", "linear")
     data: Source | None = data_setting("KVzap")
     _reads_every_input = True
-    _uses_paddle_kernels = True
 
-    def _network(self, context: Context, width: int | None = None) -> list[tuple[Floats, Floats]]:
+    def _check_scoring(self, context: Context, width: int | None = None) -> None:
         take = partial(data_for(self, context.model, can_calibrate=True).take, type(self).__name__)
-        maps = []
         for prefix in ("",) if self.model_type == "linear" else ("hidden_", "output_"):
-            weight = take(
-                f"{prefix}weight", context.layers, width, None if prefix == "hidden_" else context.kv_heads
-            )
-            width = weight.shape[2]
-            maps.append((weight, take(f"{prefix}bias", context.layers, width)))
-        return maps
+            outputs = None if prefix == "hidden_" else context.kv_heads
+            width = take(f"{prefix}weight", context.layers, width, outputs).shape[2]
+            take(f"{prefix}bias", context.layers, width)
 
-    def _check_scoring(self, context: Context, tokens: int) -> None:
-        self._network(context)
-
-    def score(self, layer: Layer) -> Tensor:
-        x = layer.hidden
-        tensor = layer.context.tensor
-        for depth, (weight, bias) in enumerate(self._network(layer.context, x.shape[1])):
-            x = paddle.nn.functional.gelu(x) if depth else x
-            x = paddle.matmul(x, tensor(weight[layer.index])) + tensor(bias[layer.index])
-        return layer.of_cached(x.transpose([1, 0])[layer.heads])
+    def _score(self, layer: Layer) -> Array:
+        x, context = layer._hidden, layer.context
+        self._check_scoring(context, x.shape[1])
+        part = partial(data_for(self, context.model).on_device, layer=layer.index, place=context.place)
+        if self.model_type == "linear":
+            scores = projection(x, part("weight", flip=True), part("bias"))
+        else:
+            inner = matmul(x, part("hidden_weight", dtype=product_dtype(x)))
+            scores = projection(inner, part("output_weight", flip=True), part("output_bias"), part("hidden_bias"))
+        return layer._of_cached(scores[layer.heads])

@@ -2,15 +2,42 @@
 
 from dataclasses import dataclass
 
-import paddle
-from paddle import Tensor
-
+from fastdeploy_ops._arrays import Array, Function, compute, multiply_add
 from fastdeploy_ops.presses import _settings as settings
-from fastdeploy_ops.presses._layer import Layer, padded
-from fastdeploy_ops.presses._math import framed, leverages, norms, pieces, standardized
-from fastdeploy_ops.presses._press import ScorerPress
+from fastdeploy_ops.presses._layer import Layer
+from fastdeploy_ops.presses._math import (
+    framed,
+    gram,
+    product_dtype,
+    projected_squares,
+    received_attention,
+    standardized,
+    whitening,
+)
+from fastdeploy_ops.presses._scorer import ScorerPress
 
 _RIDGE = 0.01
+
+
+def _attention_within_chunks(layer: Layer, size: int) -> Array:
+    queries, tokens = layer._queries(), layer.length
+    if layer._has_gaps:
+        queries = layer._of_cached(queries.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
+    received = received_attention(queries, layer._keys, Array.of(layer._lens)[0], chunk=size, scale=1).mean(1)
+    # The zero queries that pad the last chunk spread their weight evenly.
+    if padding := -tokens % size:
+        received[:, tokens // size * size :] += padding / size
+    spread = framed(received * layer._values.norms(), 1, 1, 0)
+    neighbours = Array(spread.source, (layer.kv_heads, 3, tokens), (tokens + 2, 1, 1))
+    return standardized(neighbours.mean(1))
+
+
+def _leverages(layer: Layer, columns: int) -> Array:
+    keys = layer._of_cached(layer._new_keys(rotated=False))
+    centred = compute(Function.SUBTRACT, keys, keys.mean(1)[:, None], dtype=product_dtype(keys))
+    scatters = gram(centred)
+    matrices = whitening(scatters, _RIDGE, layer._sketch(layer.kv_heads, keys.shape[2], columns))
+    return standardized(projected_squares(centred, matrices[:, None])[:, 0])
 
 
 @dataclass
@@ -19,24 +46,9 @@ class NonCausalAttnPress(ScorerPress):
 
     chunk_size: int = settings.integer(256, 1, 2**14)
     _reads_every_input = True
-    _uses_paddle_kernels = True
 
-    def score(self, layer: Layer) -> Tensor:
-        heads = layer.kv_heads
-        size = self.chunk_size
-        tokens = layer.length
-        whole = tokens + -tokens % size
-        queries = padded(layer.of_cached(layer.queries().transpose([0, 2, 1, 3])), 1, whole)
-        group, width = queries.shape[2:]
-        queries = queries.reshape([heads, -1, size * group, width])
-        keys = padded(layer.keys, 1, whole).reshape([heads, -1, size, width])
-        sums = [
-            paddle.nn.functional.softmax(paddle.matmul(queries[:, at], keys[:, at], transpose_y=True)).sum(2)
-            for at in pieces(whole // size, heads * group * size * size)
-        ]
-        received = paddle.concat(sums, 1).reshape([heads, whole])[:, :tokens] / group
-        spread = framed(received * norms(layer.values), 1, 1, 0.0)
-        return standardized((spread[:, :-2] + spread[:, 1:-1] + spread[:, 2:]) / 3)
+    def _score(self, layer: Layer) -> Array:
+        return _attention_within_chunks(layer, self.chunk_size)
 
 
 @dataclass
@@ -45,15 +57,9 @@ class LeverageScorePress(ScorerPress):
 
     sketch_dimension: int = settings.integer(48, 1, 2**12)
     _reads_every_input = True
-    _uses_paddle_kernels = True
 
-    def score(self, layer: Layer) -> Tensor:
-        keys = layer.of_cached(layer.new_keys(rotated=False))
-        sketch = layer.sketch(layer.kv_heads, keys.shape[2], self.sketch_dimension)
-        # With more columns than channels, only the ridge keeps the inverse finite. That needs float64.
-        sketched = paddle.matmul(keys - keys.mean(1, keepdim=True), sketch)
-        precise = sketched.astype("float64")
-        return standardized(leverages(sketched, paddle.matmul(precise, precise, transpose_x=True), _RIDGE))
+    def _score(self, layer: Layer) -> Array:
+        return _leverages(layer, self.sketch_dimension)
 
 
 @dataclass
@@ -66,13 +72,13 @@ class CompactorPress(ScorerPress):
     sketch_dimension: int = settings.integer(48, 1, 2**12)
     blending: float | None = settings.number(None)
     _reads_every_input = True
-    _uses_paddle_kernels = True
 
-    def score(self, layer: Layer) -> Tensor:
+    def _score(self, layer: Layer) -> Array:
         if layer.length <= self.sink_size_start + self.sink_size_end:
-            return paddle.zeros([layer.kv_heads, layer.length], "float32")
+            return Array.full((layer.kv_heads, layer.length), 0, layer.context.place)
         middle = layer.part(self.sink_size_start, layer.length - self.sink_size_end)
         blending = self._ratio_of(layer.length) if self.blending is None else self.blending
-        scores = blending * LeverageScorePress(sketch_dimension=self.sketch_dimension).score(middle)
-        scores += NonCausalAttnPress(chunk_size=self.chunk_size).score(middle)
+        # A GPU works on this while the host draws the sketch.
+        attention = _attention_within_chunks(middle, self.chunk_size)
+        scores = multiply_add(_leverages(middle, self.sketch_dimension), blending, attention)
         return framed(scores, self.sink_size_start, self.sink_size_end, scores.max())

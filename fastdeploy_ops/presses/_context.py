@@ -1,34 +1,21 @@
 """One request as presses see it: its slot of a cache, and what is known of the model."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import paddle
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._arrays import Array, run_kernel
 from fastdeploy_ops._checks import checked_integer, refuse
-from fastdeploy_ops._paddle_kernels import has_paddle_kernels
 from fastdeploy_ops.cache import PagedCache
 from fastdeploy_ops.cache._blocks import Ints
-
-
-class Inputs(NamedTuple):
-    """What a layer's attention was given for its newest tokens, a row for each, before RoPE."""
-
-    q: Tensor | None = None
-    k: Tensor | None = None
-    hidden: Tensor | None = None
-
-    @property
-    def rows(self) -> int:
-        return next((part.shape[0] for part in self if part is not None), 0)
-
-    def part(self, start: int, end: int) -> "Inputs":
-        return Inputs(*(None if part is None else part[start:end] for part in self))
+from fastdeploy_ops.presses._history import History, Inputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,21 +63,14 @@ class Replay(Protocol):
 
 
 @dataclass
-class History:
-    """Where a layer's cached tokens came from. None means that they are all there, as they came."""
-
-    fed: int = 0
-    rows: Ints | None = None  # Each token's row in the prefill, [KV heads, tokens].
-    positions: Ints | None = None
-
-
-@dataclass
 class Context:
     """Make one for each request, and pass it to every call of `Press.compress` for that request.
 
     Attributes:
         seed: Of the random presses.
-        position_shift: Add it to the positions of later tokens. Only KeyRerotation and RestoreKV set it.
+        prompt_tokens: The whole prefill's, which tell its last chunk. A blockwise prefill with a ratio needs them.
+        question_tokens: How many of those, at the end, are the question. Only Finch needs them.
+        position_shift: Add it to the positions of later tokens. KeyRerotation, Finch and RestoreKV set it.
     """
 
     cache: PagedCache
@@ -98,6 +78,8 @@ class Context:
     model: ModelInfo = field(default_factory=ModelInfo)
     seed: int = 0
     replay: Replay | None = None
+    prompt_tokens: int | None = field(default=None, kw_only=True)
+    question_tokens: int = field(default=0, kw_only=True)
     position_shift: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -105,25 +87,33 @@ class Context:
             if not isinstance(getattr(self, name), kind):
                 refuse("Context", name, f"a {kind.__name__}", getattr(self, name), TypeError)
         checked_integer("Context", "seed", self.seed, -(2**63), 2**64 - 1)
-        self.layers, self.kv_heads = self.cache.lengths(self.slot).shape
-        pool = self.cache.arguments(0, self.slot)["key_cache"]
-        self.head_size: int = pool.shape[2]
-        self.dtype = pool.dtype
+        checked_integer("Context", "question_tokens", self.question_tokens, 0)
+        if self.prompt_tokens is not None:
+            checked_integer("Context", "prompt_tokens", self.prompt_tokens, 1)
+        self.cache._checked_slot("lengths", "slot", self.slot)
+        pool = self.cache._plain
+        self.layers, self.kv_heads = pool.ledger.heads_shape
+        self.head_size: int = pool.tensors[0].shape[2]
+        self.dtype = pool.tensors[0].dtype
         self.place = pool.place
+        self._constant = pool.constant
         self._histories = [History() for _ in range(self.layers)]
         self._notes: dict[int, dict[Any, Any]] = {}
+        self._rope: tuple[object, tuple[Tensor, ...]] = None, ()
+        # Flags that a selection sets if a head has only NaN, and this request's place among them.
+        self._unscored: list[tuple[Tensor, int]] = []
 
     def notes_of(self, press: object) -> dict[Any, Any]:
         """What a press remembers about this request."""
         return self._notes.setdefault(id(press), {})
 
-    def _require_paddle_kernels(self, caller: str) -> None:
-        device = f"gpu:{self.place.gpu_device_id()}" if self.place.is_gpu_place() else "cpu"
-        if not has_paddle_kernels(device):
-            raise ValueError(
-                f"{caller}: expected a device that Paddle {paddle.__version__} has its own kernels for, got "
-                f"{device}. Use the CPU, another Paddle, or a press that needs only this package's kernels."
-            )
+    def kept_tokens(self) -> NDArray[np.bool_]:
+        """[layers, KV heads, the prefill's tokens]: those that each head kept. Ask before the cache grows again."""
+        kept = np.zeros((self.layers, self.kv_heads, max(history.fed for history in self._histories)), bool)
+        for marks, history, lengths in zip(kept, self._histories, self.cache.lengths(self.slot), strict=True):
+            for own, rows, count in zip(marks, history.rows(lengths, self.place).numpy(), lengths, strict=True):
+                own[rows[:count][rows[:count] < len(own)]] = True
+        return kept
 
     def tensor(self, values: ArrayLike, dtype: str = "float32") -> Tensor:
         """The values, beside the cache."""
@@ -131,15 +121,52 @@ class Context:
 
     def angles(self, positions: ArrayLike) -> NDArray[np.float32]:
         """[positions, pairs]. They are rounded to float32, as they were in training."""
-        if self.model.frequencies is None:
-            refuse("ModelInfo", "frequencies", "RoPE's, since the press rotates queries or keys", None)
-        return np.outer(np.asarray(positions, np.float32), np.asarray(self.model.frequencies, np.float32))
+        return np.outer(np.asarray(positions, np.float32), self._frequencies)
 
     def rotate(self, heads: Tensor, positions: Ints, gain: float | None = None) -> Tensor:
         """Apply RoPE to [tokens, heads * head size]."""
         first = int(positions.min(initial=2**62))
+        tables = self._tables(first, int(positions.max(initial=first)) + 1 - first, gain)
+        return self._turned(heads, self.tensor(positions - first, "int64"), *tables)
+
+    def _array(self, values: ArrayLike, dtype: DTypeLike = np.float32) -> Array:
+        """For a few numbers that nothing writes."""
+        return Array.of(self._constant(np.asarray(values, dtype)))
+
+    def _places(self, count: int) -> Array:
+        return Array.arange(count, self.place)
+
+    @property
+    def _frequencies(self) -> NDArray[np.float32]:
+        if self.model.frequencies is None:
+            refuse("ModelInfo", "frequencies", "RoPE's, since the press rotates queries or keys", None)
+        if (known := self.notes_of(self).get("frequencies")) is None:
+            known = self.notes_of(self)["frequencies"] = np.asarray(self.model.frequencies, np.float32)
+        return known  # type: ignore[no-any-return]
+
+    def _rotated_from(self, first: int, heads: Tensor) -> Tensor:
+        """RoPE at consecutive positions, which are mostly those of the layer before."""
+        if (key := (first, count := heads.shape[0])) != self._rope[0]:
+            self._rope = key, (self._places(count).copy(paddle.int64).tensor(), *self._tables(first, count))
+        return self._turned(heads, *self._rope[1])
+
+    def _tables(self, first: int, count: int, gain: float | None = None, sign: int = 1) -> tuple[Tensor, Tensor]:
+        frequencies = self._array(sign * self._frequencies)
+        cos, sin = (Array.empty((count, len(frequencies)), self.place) for _ in range(2))
         gain = self.model.rope_gain if gain is None else gain
-        angles = self.angles(np.arange(first, positions.max(initial=first) + 1))
-        tables = self.tensor(np.cos(angles) * gain), self.tensor(np.sin(angles) * gain)
-        rows = self.tensor(positions - first, "int64")
-        return ops.apply_rope(heads, rows, *tables, self.head_size, interleaved=self.model.interleaved)
+        run_kernel("rope_tables", cos, sin, frequencies, numbers=(first, gain))
+        return cos.source, sin.source
+
+    def _turned(self, heads: Tensor, rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return ops.apply_rope(heads, rows, cos, sin, self.head_size, interleaved=self.model.interleaved)
+
+    def _report_unscored(self, caller: str) -> None:
+        """It waits for the device."""
+        flags, self._unscored = self._unscored, []
+        if any(own.numpy()[index] for own, index in flags):
+            warnings.warn(
+                f"{caller}: expected scores that are numbers, got only NaN for a head of slot {self.slot}. "
+                "Its tokens were kept or evicted without regard to their worth.",
+                RuntimeWarning,
+                stacklevel=4,
+            )

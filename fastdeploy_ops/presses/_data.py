@@ -10,7 +10,9 @@ import numpy as np
 import paddle
 from numpy.typing import ArrayLike, NDArray
 
+from fastdeploy_ops._arrays import Array
 from fastdeploy_ops._checks import refuse
+from fastdeploy_ops._text_files import writing
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import ModelInfo
 
@@ -27,6 +29,18 @@ class Data:
     arrays: Arrays = field(repr=False)
     origin: str = "the arrays"
     labels: Mapping[str, str] = field(default_factory=dict, repr=False)
+    _uploaded: dict[object, Array] = field(default_factory=dict, repr=False)
+
+    def on_device(self, name: str, layer: int, place: Any, dtype: Any = paddle.float32, flip: bool = False) -> Array:
+        """One layer of an array that `take` has checked, transposed if `flip`. It is uploaded once."""
+        key = name, layer, str(place), dtype, flip
+        if key not in self._uploaded:
+            values = self.arrays[name][layer]
+            self._uploaded[key] = Array.from_host(values.T if flip else values, place).astype(dtype)
+        return self._uploaded[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_uploaded": {}}
 
     def check_model(self, caller: str, model: ModelInfo) -> None:
         made_for = self.labels.get("model")
@@ -79,10 +93,10 @@ def write_data(path: Path, kind: str, model: ModelInfo, arrays: Mapping[str, Arr
     labels = {"format": FORMAT, "version": VERSION, "press": kind}
     labels |= {"model": model.name or "", "fingerprint": model.fingerprint or ""}
     unfinished = path.with_name(f"{path.name}.part")
-    unfinished.write_bytes(
-        save({name: np.array(x, np.float32, order="C") for name, x in arrays.items()}, labels)
-    )
-    unfinished.replace(path)
+    content = save({name: np.array(x, np.float32, order="C") for name, x in arrays.items()}, labels)
+    with writing(path):
+        unfinished.write_bytes(content)
+        unfinished.replace(path)
 
 
 def _read(caller: str, path: Path) -> Data:

@@ -3,34 +3,53 @@
 from dataclasses import dataclass
 
 import numpy as np
-import paddle
-from paddle import Tensor
 
+from fastdeploy_ops._arrays import Array, Function, compute, concatenate, dot, where
 from fastdeploy_ops.presses import _settings as settings
+from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._layer import Layer
-from fastdeploy_ops.presses._math import framed, leverages, norms, unit
-from fastdeploy_ops.presses._press import ScorerPress
+from fastdeploy_ops.presses._math import (
+    framed,
+    gram,
+    product_dtype,
+    projected_squares,
+    quadratic_forms,
+    query_moments,
+    unit,
+    whitening,
+)
+from fastdeploy_ops.presses._scorer import ScorerPress
 
 
-def _mean_rotation(layer: Layer, count: int) -> Tensor:
-    """The mean of RoPE's matrices over the next `count` positions, transposed."""
+def _mean_rotation(layer: Layer, count: int) -> Array:
+    """[2, 2, pairs]: the mean of RoPE's matrix for each pair of channels, over the next `count` positions."""
     context = layer.context
     start = layer.next_position + (0 if layer.is_prefill else context.position_shift)
-    angles = context.angles(start + np.arange(count))
-    cos, sin = (context.model.rope_gain * wave(angles).mean(0, np.float64) for wave in (np.cos, np.sin))
-    first = np.arange(len(cos)) * (1 + context.model.interleaved)
-    second = first + (1 if context.model.interleaved else len(cos))
-    matrix = np.eye(context.head_size)
-    matrix[first, first] = matrix[second, second] = cos
-    matrix[first, second] = sin
-    matrix[second, first] = -sin
-    return context.tensor(matrix)
+    notes = context.notes_of(_mean_rotation)
+    if (start, count) not in notes:
+        angles = context.angles(start + np.arange(count))
+        cos, sin = (context.model.rope_gain * wave(angles).mean(0, np.float64) for wave in (np.cos, np.sin))
+        notes.clear()
+        notes[start, count] = Array.from_host([[cos, -sin], [sin, cos]], context.place)
+    return notes[start, count]  # type: ignore[no-any-return]
 
 
-def _later_queries(layer: Layer, sinks: int) -> Tensor:
+def _turned(context: Context, vectors: Array, rotation: Array) -> Array:
+    """The last axis of [count, rows, D], times the rotation. Channels past its pairs stay as they are."""
+    pairs = rotation.shape[2]
+    rotated = vectors[..., : 2 * pairs]
+    if context.model.interleaved:
+        turned = dot(rotated.split_axis(2, 2)[..., None, :], rotation.transpose(2, 0, 1))
+    else:
+        turned = dot(rotated.split_axis(2, pairs)[:, :, None], rotation, 3)
+    turned = turned.reshape(*rotated.shape)
+    return turned if rotated.shape == vectors.shape else concatenate([turned, vectors[..., 2 * pairs :]], 2)
+
+
+def _later_queries(layer: Layer, sinks: int) -> Array:
     """Unrotated, and without the sinks' own."""
-    given = layer.inputs.rows
-    return layer.queries(min(given, layer.span - sinks), rotated=False)
+    queries = layer._queries(rotated=False)
+    return queries[:, :, max(queries.shape[2] - (layer.span - sinks), 0) :]
 
 
 @dataclass
@@ -42,33 +61,38 @@ class ExpectedAttentionPress(ScorerPress):
     use_covariance: bool = settings.flag(True)
     use_vnorm: bool = settings.flag(True)
     epsilon: float = settings.number(0.0)
-    _uses_paddle_kernels = True
+    _scores_ragged_heads = True
 
     @property
     def _shortest(self) -> tuple[int, str]:
         return self.n_sink, "n_sink"
 
-    def _statistics(self, layer: Layer) -> tuple[Tensor, Tensor | None]:
-        """The unrotated queries' mean, [H, G, 1, D], and covariance."""
-        queries = _later_queries(layer, self.n_sink)
-        mean = queries.mean(2, keepdim=True)
-        if not self.use_covariance:
-            return mean, None
-        centred = queries - mean
-        return mean, paddle.matmul(centred, centred, transpose_x=True) / queries.shape[2]
+    def _own_inputs(self, context: Context) -> int | None:
+        return None
 
-    def score(self, layer: Layer) -> Tensor:
+    def _statistics(self, layer: Layer) -> tuple[Array, Array | None]:
+        """The unrotated queries' mean, [H, G, D], and covariance."""
+        queries = _later_queries(layer, self.n_sink)
+        return query_moments(queries) if self.use_covariance else (queries.mean(2), None)
+
+    def _logits(self, layer: Layer) -> Array:
         mean, covariance = self._statistics(layer)
-        size = layer.context.head_size
-        rotation = _mean_rotation(layer, self.n_future_positions)
-        # Turning the keys back does the same as turning the statistics.
-        keys = paddle.matmul(layer.keys[:, self.n_sink :], rotation, transpose_y=True).unsqueeze(1)
-        logits = paddle.matmul(mean, keys, transpose_y=True).squeeze(2) / size**0.5
-        if covariance is not None:
-            logits += (paddle.matmul(keys, covariance) * keys).sum(-1) / (2 * size)
-        scores = paddle.nn.functional.softmax(logits).mean(1)
+        context, keys = layer.context, layer._keys[:, self.n_sink :]
+        rotation, size = _mean_rotation(layer, self.n_future_positions), context.head_size
+        mean = _turned(context, mean, rotation) * size**-0.5
+        if covariance is None:
+            return dot(keys[:, None], mean[:, :, None])
+        half = _turned(context, (covariance / (2 * size)).reshape(-1, size, size), rotation)
+        matrices = _turned(context, half.transpose(0, 2, 1), rotation)
+        return quadratic_forms(keys, matrices.reshape(*covariance.shape), mean)
+
+    def _score(self, layer: Layer) -> Array:
+        logits = self._logits(layer)
+        if not layer._is_even:
+            logits = where(layer._exists()[:, None, self.n_sink :], logits, -np.inf)
+        scores = logits.softmax().mean(1)
         if self.use_vnorm:
-            scores = (scores + self.epsilon) * norms(layer.values[:, self.n_sink :])
+            scores = (scores + self.epsilon if self.epsilon else scores) * layer._values[:, self.n_sink :].norms()
         return framed(scores, self.n_sink, 0, scores.max() + 1)
 
 
@@ -80,18 +104,23 @@ class CapPress(ScorerPress):
     n_future_positions: int = settings.integer(512, 1, 2**20)
     n_sink: int = settings.integer(4)
     epsilon: float = settings.number(1e-6)
-    _uses_paddle_kernels = True
 
     @property
     def _shortest(self) -> tuple[int, str]:
         return self.n_sink, "n_sink"
 
-    def score(self, layer: Layer) -> Tensor:
+    def _own_inputs(self, context: Context) -> None:
+        return None
+
+    def _score(self, layer: Layer) -> Array:
+        keys, values = (dense[:, self.n_sink :] for dense in layer._stored)
         mean = _later_queries(layer, self.n_sink).mean(2)
-        query = unit(paddle.matmul(mean, _mean_rotation(layer, self.n_future_positions)))
-        cosines = paddle.matmul(query, unit(layer.keys[:, self.n_sink :]), transpose_y=True).clip(-1, 1)
-        weights = (self.tau * (cosines - cosines.max(-1, keepdim=True))).exp()
-        values = layer.values[:, self.n_sink :].unsqueeze(1)
-        gram = paddle.matmul(values * (weights + self.epsilon).unsqueeze(-1), values, transpose_x=True)
-        scores = (weights * leverages(values, gram, 1)).mean(1)
+        query = unit(_turned(layer.context, mean, _mean_rotation(layer, self.n_future_positions)))
+        cosines = dot(keys[:, None], query[:, :, None]) / keys.norms().at_least(1e-12)[:, None]
+        logits = cosines.at_least(-1).at_most(1) * self.tau
+        weights = logits.exp(minus=logits.max(2)[..., None])
+        roots, dtype = (weights + self.epsilon).sqrt()[..., None], product_dtype(values)
+        grams = [gram(compute(Function.MULTIPLY, values, roots[:, i], dtype=dtype))[:, None] for i in range(query.shape[1])]
+        inverses = whitening(concatenate(grams, 1).reshape(-1, *grams[0].shape[2:]), 1).split_axis(0, len(grams))
+        scores = (weights * projected_squares(values, inverses)).mean(1)
         return framed(scores, self.n_sink, 0, scores.max() + 1)

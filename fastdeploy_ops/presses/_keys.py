@@ -3,36 +3,36 @@
 from dataclasses import dataclass
 
 import numpy as np
-import paddle
-from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._arrays import Array, Function, Reduction, matmul, reduce, where
 from fastdeploy_ops.presses import _settings as settings
-from fastdeploy_ops.presses._layer import Layer, padded
-from fastdeploy_ops.presses._math import framed, norms, squares, with_ends
-from fastdeploy_ops.presses._press import ScorerPress
+from fastdeploy_ops.presses._heads import Heads
+from fastdeploy_ops.presses._layer import Layer
+from fastdeploy_ops.presses._math import framed, with_ends
+from fastdeploy_ops.presses._scorer import KernelScorer, ScorerPress
 
 _CUR_SKETCH = 20
 
 
 @dataclass
-class KnormPress(ScorerPress):
+class KnormPress(KernelScorer):
     """Keeps the keys with the smallest norms."""
 
-    def score(self, layer: Layer) -> Tensor:
-        return ops.knorm_scores(**layer.arguments)[0]
+    def _score(self, heads: Heads) -> Array:
+        return heads._from_op(ops.knorm_scores(**heads._arguments))
 
 
 @dataclass
-class KeyDiffPress(ScorerPress):
+class KeyDiffPress(KernelScorer):
     """Keeps the keys that are least like their head's mean direction."""
 
-    def score(self, layer: Layer) -> Tensor:
-        return ops.keydiff_scores(**layer.arguments)[0]
+    def _score(self, heads: Heads) -> Array:
+        return heads._from_op(ops.keydiff_scores(**heads._arguments))
 
 
 @dataclass
-class StreamingLLMPress(ScorerPress):
+class StreamingLLMPress(KernelScorer):
     """Keeps the first `n_sink` tokens and the newest ones."""
 
     n_sink: int = settings.integer(4)
@@ -41,9 +41,9 @@ class StreamingLLMPress(ScorerPress):
     def _shortest(self) -> tuple[int, str]:
         return self.n_sink, "n_sink"
 
-    def score(self, layer: Layer) -> Tensor:
-        counts = layer.for_heads(layer.lengths), layer.for_heads(self._kept_of(layer.lengths))
-        return ops.streaming_scores(*counts, layer.length, self.n_sink)[0]
+    def _score(self, heads: Heads) -> Array:
+        counts = heads._per_head(self._kept_of(heads.lengths))
+        return heads._from_op(ops.streaming_scores(heads._lens, counts, heads.length, self.n_sink))
 
 
 @dataclass
@@ -52,9 +52,9 @@ class RandomPress(ScorerPress):
 
     seed: int | None = settings.integer(None, 0, 2**64 - 1)
 
-    def score(self, layer: Layer) -> Tensor:
+    def _score(self, layer: Layer) -> Array:
         rng = layer.rng() if self.seed is None else np.random.default_rng([self.seed, layer.heads.start])
-        return layer.context.tensor(rng.random((layer.kv_heads, layer.length), np.float32))
+        return Array.from_host(rng.random((layer.kv_heads, layer.length), np.float32), layer.context.place)
 
 
 @dataclass
@@ -64,32 +64,31 @@ class LagKVPress(ScorerPress):
     n_sink: int = settings.integer(4)
     lag_size: int = settings.integer(128, 1)
     cross_scoring: bool = settings.flag(False)
-    _uses_paddle_kernels = True
 
-    def score(self, layer: Layer) -> Tensor:
-        later = layer.length - self.n_sink
-        size = self.lag_size
+    def _score(self, layer: Layer) -> Array:
+        later, size, context = layer.length - self.n_sink, self.lag_size, layer.context
         if later < 2 * size:
-            ages = np.arange(-self.n_sink, later) / max(later, 1)
-            return layer.context.tensor(np.tile(np.where(ages < 0, 1, ages), (layer.kv_heads, 1)))
+            ages = (context._places(layer.length) - self.n_sink) / max(later, 1)
+            return Array.full((layer.kv_heads, layer.length), where(ages < 0, 1, ages), context.place)
         blocks = later // size
-
-        def standing_out(vectors: Tensor) -> Tensor:
-            cut = vectors[:, self.n_sink : self.n_sink + blocks * size].reshape(
-                [layer.kv_heads, blocks, size, -1]
-            )
-            low = cut[:, 1:].min(2, keepdim=True)
-            high = cut[:, 1:].max(2, keepdim=True)
-            # A channel that is constant over the next block has no range, and is left out.
-            factor = paddle.where(high > low, 1 / (high - low), paddle.zeros_like(low))
-            scaled = (cut[:, :-1] - low) * factor
-            spread = norms(scaled - scaled.mean(-1, keepdim=True)) / max(cut.shape[3] - 1, 1) ** 0.5
-            return paddle.nn.functional.softmax(spread)
-
-        scores = (standing_out(layer.keys) + standing_out(layer.values)) / 2
+        keys, values = (dense[:, self.n_sink : self.n_sink + blocks * size] for dense in layer._stored)
+        scores = (_standing_out(keys.split_axis(1, size)) + _standing_out(values.split_axis(1, size))) / 2
         if not self.cross_scoring:
-            scores = scores.argsort(-1).argsort(-1).astype("float32") / size
-        return framed(scores.reshape([layer.kv_heads, -1]), self.n_sink, later - (blocks - 1) * size, 1.0)
+            rising = (scores * -1).falling_order()
+            scores = (rising * -1).falling_order() / size
+        return framed(scores.reshape(layer.kv_heads, -1), self.n_sink, later - (blocks - 1) * size, 1)
+
+
+def _standing_out(blocks: Array) -> Array:
+    """From [H, blocks, tokens, D], for all blocks but the last."""
+    low, size = blocks[:, 1:].min(2)[:, :, None], blocks.shape[3]
+    ranges = blocks[:, 1:].max(2)[:, :, None] - low
+    # A channel that is constant over the next block has no range, and is left out.
+    factor = where(ranges > 0, 1 / ranges, 0)
+    scaled = Function.MULTIPLY_ADD, blocks[:, :-1], factor, low * factor * -1
+    total = reduce(Reduction.SUM, -1, *scaled)
+    variances = (reduce(Reduction.SUM_OF_SQUARES, -1, *scaled) - total * total / size) / max(size - 1, 1)
+    return variances.at_least(0).sqrt().softmax()
 
 
 @dataclass
@@ -101,25 +100,27 @@ class CURPress(ScorerPress):
     use_random_leverage: bool = settings.flag(False)
     use_local_approximation: bool = settings.flag(True)
     local_window_size: int = settings.integer(16, 1)
-    _uses_paddle_kernels = True
 
-    def score(self, layer: Layer) -> Tensor:
-        both = [layer.keys, layer.values]
+    def _score(self, layer: Layer) -> Array:
+        both, size = layer._stored, layer.context.head_size
         if self.use_random_leverage:
-            sketch = layer.sketch(layer.context.head_size, _CUR_SKETCH)
-            both = [paddle.matmul(vectors, sketch) for vectors in both]
-        a, b = (self._leverage(squares(vectors)) for vectors in both)
-        scores = {"key": a, "value": b, "kv_avg": (a + b) / 2, "kv_product": a * b}[self.leverage_type]
-        return with_ends(_shares(scores), self.num_sinks, 0, 1.0)
+            sketch = layer._sketch(size, _CUR_SKETCH)
+            both = [matmul(dense.reshape(-1, size), sketch).split_axis(0, layer.length) for dense in both]
+        a, b = (self._leverage(vectors.squares()) for vectors in both)
+        if self.leverage_type in ("key", "value"):
+            scores = a if self.leverage_type == "key" else b
+        else:
+            scores = a * b if self.leverage_type == "kv_product" else a + b
+        return with_ends(_shares(scores), self.num_sinks, 0, 1)
 
-    def _leverage(self, squared: Tensor) -> Tensor:
+    def _leverage(self, squared: Array) -> Array:
         if not self.use_local_approximation:
             return squared
         heads, tokens = squared.shape
         size = min(self.local_window_size, tokens)
-        windows = padded(squared, 1, tokens + -tokens % size).reshape([heads, -1, size])
-        return _shares(windows).reshape([heads, -1])[:, :tokens]
+        windows = squared.padded(1, tokens + -tokens % size).split_axis(1, size)
+        return _shares(windows).reshape(heads, -1)[:, :tokens]
 
 
-def _shares(weights: Tensor) -> Tensor:
-    return weights / weights.sum(-1, keepdim=True).clip(min=1e-37)
+def _shares(weights: Array) -> Array:
+    return weights / weights.sum(-1).at_least(1e-37)[..., None]

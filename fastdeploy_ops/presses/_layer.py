@@ -10,20 +10,28 @@ from numpy.typing import ArrayLike
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._arrays import Array
 from fastdeploy_ops._checks import refuse
+from fastdeploy_ops._paddle_kernels import computing_place
+from fastdeploy_ops._transfers import uploaded
 from fastdeploy_ops.cache._blocks import Flags, Ints, blocks_for
-from fastdeploy_ops.presses._context import Context, Inputs
+from fastdeploy_ops.presses._context import Context
+from fastdeploy_ops.presses._heads import Heads, Marks
+from fastdeploy_ops.presses._history import Inputs
 
 _PART_BLOCK = 16
+_DERIVED = "lengths", "length", "_lens", "_stored", "_arguments", "arguments", "keys", "values"
 
 
-class Layer:
-    """H KV heads of T tokens, each head read by G query heads of D channels. Tensors are float32.
+class Layer(Heads):
+    """H KV heads of T tokens, each head read by G query heads of D channels.
+
+    Its tensors are float32. On a GPU that Paddle has no kernels for, they are copies on the CPU.
 
     Attributes:
         index: Of the layer, from 0.
-        heads: Which of the model's KV heads these are. Heads of unequal length are scored one at a time.
-        lengths: Each head's tokens.
+        heads: Which of the model's KV heads these are. A scorer gets heads of unequal length one at a time.
+        inputs: The rows of q, k and hidden that the call was given, after those of earlier chunks.
         span: The tokens that the layer has been given, evicted ones included.
         next_position: That of the token which comes next, without `Context.position_shift`.
     """
@@ -34,14 +42,13 @@ class Layer:
         self.inputs = inputs
         self.heads = slice(0, context.kv_heads)
         self._history = context._histories[index]
-        self.next_position = self._history.fed
+        self.next_position = self.span = self._history.fed
         self.is_prefill = is_prefill
-        self.span = self._history.fed
-        # The position after the inputs' last row, and for a part of the layer, its tokens.
+        # The position after the inputs' last row, and for a part of the layer, where each head's tokens start.
         self._inputs_end = self.next_position
         self._whole: Layer | None = None
-        self._tokens = slice(0, None)
-        self._reload()
+        self._starts = [0] * context.kv_heads
+        self._picked_from: tuple[Layer, Array] | None = None
 
     @classmethod
     def _all_of(cls, context: Context) -> list["Layer"]:
@@ -55,103 +62,70 @@ class Layer:
         layer._inputs_end += inputs.rows
         return layer
 
-    def _reload(self) -> None:
-        self.lengths: Ints = self.context.cache.lengths(self.context.slot)[self.index]
-        self._rows = self._history.rows if self.is_prefill else None
-        self._forget()
-
-    def _forget(self) -> None:
-        for name in ("_stored", "arguments", "keys", "values"):
-            self.__dict__.pop(name, None)
-
-    @property
-    def length(self) -> int:
-        """T, the longest head's tokens."""
-        return int(self.lengths.max())
-
-    @property
-    def kv_heads(self) -> int:
-        return len(self.lengths)
+    @cached_property
+    def lengths(self) -> Ints:  # type: ignore[override]
+        """Each head's tokens."""
+        lengths: Ints = self.context.cache._lengths(self.index, (self.context.slot,))[0]
+        return lengths
 
     @cached_property
     def keys(self) -> Tensor:
         """[H, T, D], rotated. From a 4-bit cache, they are the restored ones."""
-        return self._widened("keys", self._stored[0])
+        return self._exposed(self._keys)
 
     @cached_property
     def values(self) -> Tensor:
         """[H, T, D]."""
-        return self._widened("values", self._stored[1])
-
-    @cached_property
-    def _stored(self) -> list[Tensor]:
-        if self._whole is None:
-            return self.context.cache.read(self.context.slot, self.index)
-        return [dense[self.heads, self._tokens] for dense in self._whole._stored]
+        return self._exposed(self._values)
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
         """Keywords for the scoring ops, with B = 1 and the `length`."""
-        if self._whole is None:
-            return self.context.cache.arguments(self.index, self.context.slot) | {"length": self.length}
-        # A part starts anywhere in a block, so it gets a small pool of its own.
-        blocks = blocks_for(self.length, _PART_BLOCK)
-        size = self.context.head_size
-        pool = padded(self.keys, 1, blocks * _PART_BLOCK).astype(self.context.dtype)
-        pool = pool.reshape([-1, _PART_BLOCK, size])
-        values = padded(self.values, 1, blocks * _PART_BLOCK).astype(self.context.dtype).reshape(pool.shape)
-        tables = self.context.tensor(np.arange(self.kv_heads * blocks).reshape(1, -1, blocks), "int32")
-        names = "key_cache", "value_cache", "block_tables", "cache_lens", "length"
-        return dict(
-            zip(names, (pool, values, tables, self.for_heads(self.lengths), self.length), strict=True)
-        )
+        return {name: Array.of(x).copy().tensor() if "lens" in name else x for name, x in self._arguments.items()}
 
     def queries(self, last: int | None = None, *, rotated: bool = True) -> Tensor:
         """[H, G, n, D], for the newest tokens that the layer was given, whether cached or evicted."""
-        return self._by_head("queries", self._newest("q", last, rotated))
+        return self._exposed(self._queries(last, rotated))
 
     def new_keys(self, *, rotated: bool = True) -> Tensor:
         """[H, n, D], for the same tokens, and exact."""
-        return self._by_head("new_keys", self._newest("k", None, rotated)).squeeze(1)
+        return self._exposed(self._new_keys(rotated))
 
     @property
     def hidden(self) -> Tensor:
         """[n, width], the attention block's input for the same tokens."""
-        return self._widened("hidden", self._given("hidden"))
-
-    def window(self, size: int) -> Tensor:
-        """The last `size` rotated queries, or as many as there are, for `window_attention_scores`."""
-        rows = self._newest("q", size, rotated=True)
-        if self.kv_heads < self.context.kv_heads:
-            width = rows.shape[1] // self.context.kv_heads
-            rows = rows[:, self.heads.start * width : self.heads.stop * width].contiguous()
-        return rows.reshape([1, *rows.shape])
-
-    def of_cached(self, per_token: Tensor) -> Tensor:
-        """From [H, n, ...] for the prefill's tokens, pick [H, T, ...] for those that are still cached."""
-        if self._rows is None:
-            return per_token
-        self.context._require_paddle_kernels("Layer.of_cached")
-        rows = self._rows + per_token.shape[1] * np.arange(self.kv_heads)[:, None]
-        picked = paddle.gather(per_token.flatten(0, 1), self.context.tensor(rows.ravel(), "int64"))
-        return picked.reshape([*rows.shape, *per_token.shape[2:]])
+        return self._exposed(self._hidden)
 
     @property
     def output_weights(self) -> Tensor:
         """[H, G, D, width]: what multiplies each query head's output."""
-        if (weights := self.context.model.output_weights) is None:
-            refuse("ModelInfo", "output_weights", "a matrix for each layer, since the press reads it", None)
-        shape = [self.context.kv_heads, -1, self.context.head_size, weights[self.index].shape[1]]
-        return self._widened("output_weights", weights[self.index].reshape(shape)[self.heads])
+        return self._exposed(self._output_weights)
+
+    def window(self, size: int) -> Tensor:
+        """The last `size` rotated queries, or as many as there are, for `window_attention_scores`."""
+        return self._window(size)
+
+    def of_cached(self, per_token: Tensor) -> Tensor:
+        """From [H, n, ...] for the prefill's tokens, pick [H, T, ...] for those that are still cached."""
+        if not self._has_gaps:
+            return per_token
+        picked = self._of_cached(Array.of(self._beside_cache(per_token))).tensor()
+        return picked._copy_to(per_token.place, True)  # type: ignore[attr-defined, no-any-return]
+
+    @property
+    def positions(self) -> Ints:
+        """[H, T]: where each key of the prefill is rotated to."""
+        return self._positions.numpy().astype(np.int64)
 
     def rng(self) -> "np.random.Generator":  # Quoted, since loading np.random can crash Paddle 2.6.2.
         """Numbers that depend on the request's seed and on this place in it, and on nothing else."""
-        place = self.index, self.heads.start, self._tokens.start, self.length, self.next_position
+        place = self.index, self.heads.start, self._starts[0], self.length, self.next_position
         return np.random.default_rng([self.context.seed % 2**64, *place])
 
     def sketch(self, *shape: int) -> Tensor:
         """Random normal matrices that keep a row's norm on average."""
-        return self.context.tensor(self.rng().standard_normal(shape) / shape[-1] ** 0.5)
+        numbers = self.rng().standard_normal(shape) / shape[-1] ** 0.5
+        return uploaded(numbers.astype(np.float32), computing_place(self.context.place))
 
     def for_heads(self, counts: ArrayLike) -> Tensor:
         """One count or one for each head, as the ops take them."""
@@ -160,19 +134,19 @@ class Layer:
     def part(self, start: int, end: int, heads: slice | None = None) -> "Layer":
         """Some of the tokens, and of the heads, as a read-only sequence of their own."""
         heads = heads or slice(0, self.kv_heads)
-        part = copy.copy(self)
-        part._forget()
-        part._whole = self._whole or self
-        part._tokens = slice(self._tokens.start + start, self._tokens.start + end)
-        part.heads = slice(self.heads.start + heads.start, self.heads.start + heads.stop)
-        part.lengths = np.full(heads.stop - heads.start, end - start)
-        if self._rows is not None:
-            part._rows = self._rows[heads, start:end]
-        elif self.is_prefill and self.inputs.rows:
+        part = self._view(heads, [first + start for first in self._starts[heads]], end - start)
+        if self.is_prefill and self.inputs.rows and not self._has_gaps:
             skipped = self.length - self.inputs.rows
             part.inputs = self.inputs.part(max(start - skipped, 0), max(end - skipped, 0))
             part.span = end - start
             part._inputs_end = self._inputs_end - (self.length - end)
+        return part
+
+    def newest(self, count: int) -> "Layer":
+        """Each head's last tokens, as such a sequence. After a step, they can be those of its call."""
+        count = min(count, int(self.lengths.min()))
+        part = self._view(slice(0, self.kv_heads), (self.lengths - count + self._starts).tolist(), count)
+        part.span = count
         return part
 
     def as_newest(self) -> "Layer":
@@ -182,47 +156,176 @@ class Layer:
         moved.next_position = self.length
         return moved
 
-    @property
-    def positions(self) -> Ints:
-        """[H, T]: where each key of the prefill is rotated to."""
-        return self._or_untouched(self._history.positions)
-
-    def evict(self, keep: Tensor | Flags) -> None:
+    def evict(self, keep: Tensor | Flags | Array) -> None:
         """Keep the tokens that bool [H, N] marks, and all past N. The others' blocks are freed."""
         self._require_whole()
-        keep = keep.reshape([1, *keep.shape])
-        self.context.cache.compact(self.index, keep, self.context.slot)
-        if self.is_prefill:
-            marks = np.asarray(keep)[0]
-            history = self._history
-            history.positions = _survivors(self.positions, marks, self.lengths)
-            history.rows = _survivors(self._or_untouched(history.rows), marks, self.lengths)
-        self._reload()
+        cache, slot = self.context.cache, self.context.slot
+        if isinstance(keep, Array):
+            counts = keep.counts[None] if isinstance(keep, Marks) else None
+            cache._compact(self.index, (slot,), self._as_batch(keep), counts)
+            return self._note_eviction(keep)
+        self.lengths  # noqa: B018  The history needs those from before.
+        cache.compact(self.index, keep.reshape([1, *keep.shape]), slot)
+        # The caller may change its marks.
+        own = self._beside_cache(keep) if isinstance(keep, Tensor) else uploaded(keep, self.context.place)
+        self._note_eviction(Array.of(own).copy())
 
     def replace_keys(self, keys: Tensor, positions: Ints | None = None) -> None:
         """Store new keys, [H, T, D], which may be rotated to new positions."""
-        self._require_whole()
-        self.context.cache.write_keys(self.context.slot, self.index, keys.astype(self.context.dtype))
-        if positions is not None:
-            self._history.positions = positions
-        self._reload()
+        on_device = None if positions is None else Array.from_host(positions, self.context.place, np.int32)
+        self._replace_keys(Array.of(self._beside_cache(keys)), on_device)
 
-    def best(self, scores: Tensor, counts: ArrayLike) -> Tensor:
-        """Mark each head's `counts` best tokens, from scores [H, T]."""
-        batch = scores.reshape([1, *scores.shape])
-        keep = ops.select_per_head(batch, self.for_heads(self.lengths), self.for_heads(counts))
-        return keep.reshape(scores.shape)
+    def replace_values(self, values: Tensor) -> None:
+        """Store new values, [H, T, D]."""
+        self._replace_values(Array.of(self._beside_cache(values)))
+
+    # The built-in presses use what follows. It is all on the cache's device, in the dtype that it is stored in.
+
+    @property
+    def _keys(self) -> Array:
+        return self._stored[0]
+
+    @property
+    def _values(self) -> Array:
+        return self._stored[1]
+
+    @cached_property
+    def _stored(self) -> list[Array]:
+        if self._picked_from:
+            source, places = self._picked_from
+            return [dense.take(places, 1) for dense in source._stored]
+        whole, first = self._whole or self, min(self._starts)
+        count = max(self._starts) - first + self.length
+        if whole is not self and (self.heads != whole.heads or "_stored" in vars(whole)):
+            both = [dense[self.heads, first : first + count] for dense in whole._stored]
+        else:
+            both = [*map(Array.of, ops.read_cache(**whole._arguments | {"length": count}, first=first))]
+        if count == self.length:
+            return both
+        places = self.context._array(self._starts)[:, None] - first + self.context._places(self.length)
+        return [dense.take(places, 1) for dense in both]
+
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:
+        context, whole = self.context, self._whole
+        if whole is None:
+            return context.cache._arguments(self.index, (context.slot,)) | {"length": self.length}
+        if self.heads == whole.heads and not any(self._starts) and not self._picked_from:
+            return whole._arguments | {"length": self.length}
+        # A part starts anywhere in a block, so it gets a small pool of its own.
+        blocks = blocks_for(self.length, _PART_BLOCK)
+        shape = self.kv_heads * blocks, _PART_BLOCK, context.head_size
+        pools = (dense.padded(1, blocks * _PART_BLOCK).tensor(*shape) for dense in self._stored)
+        tables = context._places(shape[0]).copy(paddle.int32).tensor(1, self.kv_heads, blocks)
+        names = "key_cache", "value_cache", "block_tables", "cache_lens", "length"
+        return dict(zip(names, (*pools, tables, self._lens, self.length), strict=True))
+
+    def _queries(self, last: int | None = None, rotated: bool = True) -> Array:
+        return self._by_head(self._newest_rows("q", last, rotated))
+
+    def _new_keys(self, rotated: bool = True) -> Array:
+        return self._by_head(self._newest_rows("k", None, rotated))[:, 0]
+
+    @property
+    def _hidden(self) -> Array:
+        return Array.of(self._given("hidden"))
+
+    @property
+    def _output_weights(self) -> Array:
+        context = self.context
+        if (weights := context.model.output_weights) is None:
+            refuse("ModelInfo", "output_weights", "a matrix for each layer, since the press reads it", None)
+        by_query_head = Array.of(self._beside_cache(weights[self.index])).split_axis(0, context.head_size)
+        return by_query_head.split_axis(0, len(by_query_head) // context.kv_heads)[self.heads]
+
+    def _window(self, size: int) -> Tensor:
+        rows = self._newest_rows("q", size, rotated=True)
+        if self.kv_heads == self.context.kv_heads:
+            return rows.reshape([1, *rows.shape])
+        own = Array.of(rows).split_axis(1, rows.shape[1] // self.context.kv_heads)[:, self.heads]
+        return own.tensor(1, rows.shape[0], own.shape[1] * own.shape[2])
+
+    @property
+    def _has_gaps(self) -> bool:
+        return bool(self._picked_from) or (self.is_prefill and self._history.has_evicted)
+
+    def _of_cached(self, per_token: Array) -> Array:
+        if self._picked_from:
+            source, places = self._picked_from
+            rows = source._own_part_of(source._all_rows).take(places, 1) if source._has_gaps else places
+            return per_token.take(rows, 1)
+        return per_token.take(self._own_part_of(self._all_rows), 1) if self._has_gaps else per_token
+
+    @property
+    def _all_rows(self) -> Array:
+        return self._history.rows((self._whole or self).lengths, self.context.place)
+
+    @property
+    def _positions(self) -> Array:
+        rows = self._all_rows  # It brings the positions up to date too.
+        return self._own_part_of(rows if self._history.positions is None else self._history.positions)
+
+    def _own_part_of(self, whole: Array) -> Array:
+        return whole[self.heads, self._starts[0] : self._starts[0] + self.length]
+
+    def _sketch(self, *shape: int) -> Array:
+        return Array.of(self._beside_cache(self.sketch(*shape)))
+
+    def _exists(self) -> Array:
+        """[H, T]: whether the place is before its head's end."""
+        return self.context._places(self.length) < Array.of(self._lens)[0, :, None]
+
+    def _unscored_flags(self) -> Tensor:
+        flags = self.context._unscored
+        if not flags or flags[-1][1]:
+            flags.append((uploaded(np.zeros(1, np.int32), self.context.place), 0))
+        return flags[-1][0]
+
+    def _replace_keys(self, keys: Array, positions: Array | None = None) -> None:
+        self._require_whole()
+        context = self.context
+        context.cache.write_keys(context.slot, self.index, keys.astype(context.dtype).tensor())
+        if positions is not None:
+            self._history.rows(self.lengths, context.place)  # Earlier evictions must not apply to them.
+            self._history.positions = positions
+        self._forget()
+
+    def _replace_values(self, values: Array) -> None:
+        self._require_whole()
+        context = self.context
+        context.cache.write_values(context.slot, self.index, values.astype(context.dtype).tensor())
+        self._forget()
+
+    def _note_eviction(self, keep: Array) -> None:
+        if self.is_prefill:
+            self._history.note_eviction(keep, self.lengths)
+        self._forget()
+
+    def _forget(self) -> None:
+        for name in _DERIVED:
+            self.__dict__.pop(name, None)
+
+    def _view(self, heads: slice, starts: list[int], count: int) -> "Layer":
+        view = copy.copy(self)
+        view._forget()
+        view._whole, view._starts = self._whole or self, starts
+        view.heads = slice(self.heads.start + heads.start, self.heads.start + heads.stop)
+        if self._picked_from:
+            source, places = self._picked_from
+            first = starts[0] - self._starts[0]
+            view._picked_from = source.part(0, source.length, heads), places[heads, first : first + count]
+        view.lengths = np.full(len(starts), count)
+        return view
+
+    def _picked(self, places: Array, end: int) -> "Layer":
+        """The tokens at places [H, n], which are below `end`, as a sequence of their own."""
+        picked = self.part(0, end)._view(slice(0, self.kv_heads), self._starts, places.shape[1])
+        picked._picked_from = self, places
+        return picked
 
     def _require_whole(self) -> None:
         if self._whole is not None:
             raise RuntimeError("Layer: expected a whole layer to change, got a part of one")
-
-    def _or_untouched(self, known: Ints | None) -> Ints:
-        """Tokens that were added after the last eviction get the numbers that they would have had."""
-        numbers = np.tile(np.arange(self.length), (self.kv_heads, 1))
-        if known is not None:
-            numbers[:, : known.shape[1]] = known[:, : self.length]
-        return numbers
 
     def _given(self, name: str) -> Tensor:
         rows: Tensor | None = getattr(self.inputs, name)
@@ -230,35 +333,19 @@ class Layer:
             refuse("Press.compress", name, "a row for each new token, since the press reads it", None)
         return rows
 
-    def _newest(self, name: str, count: int | None, rotated: bool) -> Tensor:
+    def _newest_rows(self, name: str, count: int | None, rotated: bool) -> Tensor:
         rows = self._given(name)
-        rows = rows if count is None else rows[max(rows.shape[0] - count, 0) :]
+        if count is not None and count < rows.shape[0]:
+            rows = rows[rows.shape[0] - count :]
         if not rotated:
             return rows
         end = self._inputs_end + (0 if self.is_prefill else self.context.position_shift)
-        return self.context.rotate(rows, np.arange(end - rows.shape[0], end))
+        return self.context._rotated_from(end - rows.shape[0], rows)
 
-    def _widened(self, name: str, tensor: Tensor) -> Tensor:
-        self.context._require_paddle_kernels(f"Layer.{name}")
-        return tensor.astype("float32")
+    def _by_head(self, rows: Tensor) -> Array:
+        heads = Array.of(rows).split_axis(1, self.context.head_size)
+        return heads.split_axis(1, heads.shape[1] // self.context.kv_heads)[:, self.heads].transpose(1, 2, 0, 3)
 
-    def _by_head(self, name: str, rows: Tensor) -> Tensor:
-        heads = rows.reshape([rows.shape[0], self.context.kv_heads, -1, self.context.head_size])
-        return self._widened(name, heads[:, self.heads]).transpose([1, 2, 0, 3])
-
-
-def padded(tensor: Tensor, axis: int, size: int) -> Tensor:
-    """Extend an axis to `size`, with zeros."""
-    shape = list(tensor.shape)
-    shape[axis] = size - shape[axis]
-    return paddle.concat([tensor, paddle.zeros(shape, tensor.dtype)], axis) if shape[axis] else tensor
-
-
-def _survivors(numbers: Ints, marks: Flags, lengths: Ints) -> Ints:
-    """Each head's marked numbers, at its front."""
-    keep = np.arange(numbers.shape[1]) < lengths[:, None]
-    keep[:, : marks.shape[1]] &= marks[:, : keep.shape[1]]
-    counts = keep.sum(1, keepdims=True)
-    survivors = np.zeros((len(keep), counts.max()), np.int64)
-    survivors[np.arange(counts.max()) < counts] = numbers[keep]
-    return survivors
+    def _exposed(self, array: Array) -> Tensor:
+        tensor = array.astype(paddle.float32).tensor()
+        return tensor if computing_place(self.context.place).is_gpu_place() else tensor.cpu()

@@ -1,76 +1,186 @@
-"""Formulas that several scorers share, in Paddle's own ops."""
+"""Formulas and kernels that several scorers share."""
 
 from collections.abc import Iterator
 
-import numpy as np
 import paddle
-from paddle import Tensor
 
+from fastdeploy_ops._arrays import Array, Function, Operand, Reduction, dot, matmul, multiply_add, reduce, run_kernel
 from fastdeploy_ops.presses._layer import Layer
 
 # Products with an entry for each pair of tokens are computed in pieces of about this many numbers.
-_PIECE = 1 << 22
+_CPU_PIECE, _GPU_PIECE = 1 << 22, 1 << 26
+# The moments' kernel runs about this many thread blocks, each with at least that many tokens.
+_MOMENT_BLOCKS, _MOMENT_TOKENS = 264, 256
 
 
-def pieces(count: int, numbers_each: int) -> Iterator[slice]:
-    step = max(_PIECE // numbers_each, 1)
+def pieces(count: int, numbers_each: int, beside: Array) -> Iterator[slice]:
+    step = max((_GPU_PIECE if beside.place.is_gpu_place() else _CPU_PIECE) // max(numbers_each, 1), 1)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def squares(vectors: Tensor) -> Tensor:
-    return (vectors * vectors).sum(-1)
+def unit(vectors: Array, least_norm: float = 1e-12) -> Array:
+    return vectors / vectors.norms().at_least(least_norm)[..., None]
 
 
-def norms(vectors: Tensor) -> Tensor:
-    return squares(vectors).sqrt()
-
-
-def unit(vectors: Tensor) -> Tensor:
-    return vectors / norms(vectors).clip(min=1e-12).unsqueeze(-1)
-
-
-def standardized(scores: Tensor) -> Tensor:
+def standardized(scores: Array) -> Array:
     """Over all heads and tokens together."""
-    centred = scores - scores.mean()
-    count = scores.shape[0] * scores.shape[1]
-    return centred / ((centred * centred).sum() / max(count - 1, 1)).sqrt().clip(min=1e-6)
+    centred = (scores - scores.mean()).reshape(-1)
+    return (centred / (centred.squares() / max(len(centred) - 1, 1)).sqrt().at_least(1e-6)).reshape(*scores.shape)
 
 
-def framed(scores: Tensor, before: int, after: int, value: Tensor | float) -> Tensor:
+def framed(scores: Array, before: int, after: int, value: Operand) -> Array:
     """Give the tokens before and after those of `scores` one value."""
-    first, last = (
-        [paddle.zeros([scores.shape[0], n], "float32") + value] if n else [] for n in (before, after)
-    )
-    return paddle.concat([*first, scores, *last], 1)
+    whole = Array.full((len(scores), before + scores.shape[1] + after), value, scores.place)
+    whole[:, before : before + scores.shape[1]] = scores
+    return whole
 
 
-def with_ends(scores: Tensor, first: int, last: int, value: Tensor | float) -> Tensor:
-    """Replace the scores of the first and the last few tokens."""
-    tokens = scores.shape[1]
-    if first + last >= tokens:
-        return paddle.zeros_like(scores) + value
-    return framed(scores[:, first : tokens - last], first, last, value)
+def with_ends(scores: Array, first: int, last: int, value: Operand) -> Array:
+    """Replace the scores of the first and the last few tokens, in place."""
+    scores[:, :first] = value
+    scores[:, max(scores.shape[1] - last, 0) :] = value
+    return scores
 
 
-def output_norms(layer: Layer, order: int) -> Tensor:
+def moments(vectors: Array) -> tuple[Array, Array]:
+    """From [heads, T, D]: each head's mean, and its covariance with the divisor T."""
+    heads, tokens, size = vectors.shape
+    if not _suits_tensor_cores(vectors):
+        mean = vectors.mean(1)
+        centred = vectors - mean[:, None]
+        return mean, matmul(centred, centred, transpose_a=True) / tokens
+    means = _moment_sums(vectors, 1 / tokens)
+    mean = means[:, size]
+    return mean, multiply_add(mean[:, :, None], mean[:, None] * -1, means[:, :size])
+
+
+def gram(vectors: Array) -> Array:
+    """From [heads, T, D]: each head's sum of x x^T."""
+    if _suits_tensor_cores(vectors):
+        return _moment_sums(vectors, 1)[:, :-1]
+    wide = vectors.astype(paddle.float32).dense()
+    return matmul(wide, wide, transpose_a=True)
+
+
+def quadratic_forms(vectors: Array, matrices: Array, offsets: Array) -> Array:
+    """[H, G, T]: x (M x + b), from vectors [H, T, D], matrices [H, G, D, D] and offsets [H, G, D]."""
+    if _suits_tensor_cores(vectors):
+        return _forms(vectors, matrices, offsets.dense())
+    forms = Array.empty((*matrices.shape[:2], vectors.shape[1]), vectors.place)
+    wide = vectors.astype(paddle.float32).dense()
+    for member in range(matrices.shape[1]):
+        forms[:, member] = dot(matmul(wide, matrices[:, member]) + offsets[:, member, None], wide)
+    return forms
+
+
+def projected_squares(vectors: Array, matrices: Array) -> Array:
+    """[H, G, T]: |M x|^2, from vectors [H, T, D] and matrices [H, G, rows, D]."""
+    rows, size = matrices.shape[2:]
+    if _suits_tensor_cores(vectors):
+        first, *others = (_forms(vectors, matrices[:, :, at : at + size], None) for at in range(0, rows, size))
+        return sum(others, first)
+    squares = Array.empty((*matrices.shape[:2], vectors.shape[1]), vectors.place)
+    wide = vectors.astype(paddle.float32).dense()
+    for member in range(matrices.shape[1]):
+        squares[:, member] = matmul(wide, matrices[:, member], transpose_b=True).squares()
+    return squares
+
+
+def whitening(scatters: Array, ridge: float, sketches: Array | None = None) -> Array:
+    """[count, K, D]: W with |W x|^2 = s (P^T C P + ridge I)^-1 s, where s = P^T x. P is [D, K], or the identity."""
+    count, size, _ = scatters.shape
+    matrices = Array.empty((count, size if sketches is None else sketches.shape[2], size), scatters.place)
+    run_kernel("whitening", matrices, scatters.dense(), sketches, numbers=(ridge,))
+    return matrices
+
+
+def output_norms(layer: Layer, order: int) -> Array:
     """[H, G, T]: the 1-norm or 2-norm of each value after each query head's output projection."""
-    weights = layer.output_weights
-    values = layer.values.unsqueeze(1)
+    weights, values = layer._output_weights, layer._values
+    heads, group, size, width = weights.shape
     if order == 2:
-        gram = paddle.matmul(weights, weights, transpose_y=True)
-        squared: Tensor = (values * paddle.matmul(values, gram)).sum(-1)
-        return squared.clip(min=0).sqrt()
-    parts = pieces(layer.length, weights.shape[0] * weights.shape[1] * weights.shape[3])
-    return paddle.concat([paddle.matmul(values[:, :, part], weights).abs().sum(-1) for part in parts], -1)
+        grams = gram(_joined_heads(weights.transpose(0, 1, 3, 2))).split_axis(0, group)
+        return quadratic_forms(values, grams, Array.full((heads, group, size), 0, values.place)).at_least(0).sqrt()
+    norms = Array.empty((heads, group, layer.length), values.place)
+    side_by_side = weights.transpose(0, 2, 1, 3).reshape(heads, size, group * width)
+    for part in pieces(layer.length, heads * group * width, values):
+        outputs = matmul(values[:, part], side_by_side).split_axis(2, width)
+        norms[:, :, part] = reduce(Reduction.SUM_OF_MAGNITUDES, -1, Function.COPY, outputs).transpose(0, 2, 1)
+    return norms
 
 
-def leverages(vectors: Tensor, gram: Tensor, ridge: float) -> Tensor:
-    """x (gram + ridge I)^-1 x^T for each row x. Rounding cannot make the small inverse fail.
+def query_moments(queries: Array) -> tuple[Array, Array]:
+    """`moments` for [H, G, T, D]."""
+    mean, covariance = moments(_joined_heads(queries))
+    return mean.split_axis(0, queries.shape[1]), covariance.split_axis(0, queries.shape[1])
 
-    A head whose numbers are not finite gets NaN, so that it cannot fail its request's neighbours.
+
+def received_attention(
+    queries: Array,
+    keys: Array,
+    lengths: Array,
+    *,
+    own_keys: Array | None = None,
+    row_weights: Array | None = None,
+    chunk: int = 0,
+    scale: float | None = None,
+    aggregate: str = "sum",
+) -> Array:
+    """[H, G, N]: each key's "sum" or "max" of weights over the rows of queries [H, G, R, D]. No matrix is stored.
+
+    The rows are their head's newest tokens, and see its `lengths` keys [H, N, D] causally. With `own_keys`,
+    [H, R, D], they follow all those keys instead. With `chunk`, they see their own chunk, padded with zeros.
     """
-    matrices = gram.numpy().astype(np.float64)
-    is_finite = np.isfinite(matrices).all((-2, -1), keepdims=True)
-    sizes, axes = np.linalg.eigh(np.where(is_finite, matrices, 0))
-    whitening = np.where(is_finite, axes / np.sqrt(sizes.clip(0) + ridge)[..., None, :], np.nan)
-    return squares(paddle.matmul(vectors, paddle.to_tensor(whitening.astype(np.float32), place=gram.place)))
+    received = Array.empty((*queries.shape[:2], keys.shape[1]), keys.place)
+    own_keys = None if own_keys is None else _aligned(own_keys)
+    numbers = keys.shape[2] ** -0.5 if scale is None else scale, chunk, aggregate == "max"
+    arrays = _aligned(queries), _aligned(keys), lengths, own_keys, row_weights
+    run_kernel("received_attention", received, *arrays, numbers=numbers)
+    return received
+
+
+def projection(rows: Array, weights: Array, biases: Array, inner_biases: Array | None = None) -> Array:
+    """[H, T]: weights [H, W] times each of rows [T, W], or times GELU of it plus `inner_biases`, and then biases."""
+    scores = Array.empty((len(weights), len(rows)), rows.place)
+    run_kernel("projection", scores, rows if rows.strides[1] == 1 else rows.copy(), weights, biases, inner_biases)
+    return scores
+
+
+def product_dtype(rows: Array) -> paddle.dtype:
+    """That of weights which multiply these rows."""
+    return rows.dtype if rows.place.is_gpu_place() else paddle.float32  # type: ignore[no-any-return]
+
+
+def _suits_tensor_cores(vectors: Array) -> bool:
+    is_16_bit = vectors.dtype in (paddle.float16, paddle.bfloat16)
+    return is_16_bit and vectors.shape[-1] in (64, 128) and vectors.place.is_gpu_place()
+
+
+def _aligned(vectors: Array) -> Array:
+    """With rows that start at multiples of 16 bytes."""
+    *outer, inner = vectors.strides
+    start = vectors.source.data_ptr() // vectors.source.element_size() + vectors.offset
+    return vectors if inner == 1 and not any(step % 8 for step in (start, *outer)) else vectors.copy()
+
+
+def _joined_heads(grouped: Array) -> Array:
+    """[H, G, ...] as [H * G, ...], if possible without a copy."""
+    (heads, group, *rest), (outer, *strides) = grouped.shape, grouped.strides
+    if outer == group * strides[0]:
+        return Array(grouped.source, (heads * group, *rest), tuple(strides), grouped.offset)
+    return grouped.reshape(heads * group, *rest)
+
+
+def _moment_sums(vectors: Array, factor: float) -> Array:
+    """[heads, D + 1, D]: the sums of x x^T, and then that of x."""
+    heads, tokens, size = vectors.shape
+    parts = max(min(_MOMENT_BLOCKS // heads, tokens // _MOMENT_TOKENS), 1)
+    sums = Array.empty((parts, heads, size + 1, size), vectors.place)
+    run_kernel("moments", sums, _aligned(vectors))
+    return dot(sums, factor, 0)
+
+
+def _forms(vectors: Array, matrices: Array, offsets: Array | None) -> Array:
+    results = Array.empty((*matrices.shape[:2], vectors.shape[1]), vectors.place)
+    run_kernel("quadratic_forms", results, _aligned(vectors), matrices.dense(), offsets)
+    return results

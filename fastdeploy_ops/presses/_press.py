@@ -1,19 +1,18 @@
-"""What all presses share, and the base of those that keep each head's best tokens."""
+"""What all presses share: the calls that a loop makes, and the hooks that a press implements."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
-from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._checks import checked_integer, refuse
-from fastdeploy_ops.cache._blocks import Ints
+from fastdeploy_ops._paddle_kernels import with_paddle_kernels
 from fastdeploy_ops.presses import _settings as settings
-from fastdeploy_ops.presses._context import Context, Inputs
-from fastdeploy_ops.presses._layer import Layer, padded
+from fastdeploy_ops.presses._context import Context
+from fastdeploy_ops.presses._history import Inputs, newest_of
+from fastdeploy_ops.presses._layer import Layer
 
 
 class Room(NamedTuple):
@@ -24,14 +23,16 @@ class Room(NamedTuple):
 
 
 class Press:
-    """Decides what a request's cache discards. It keeps no request's state, so one serves many."""
+    """Decides what a request's cache discards. It keeps no request's state, so one serves many.
 
-    # Whether it acts on the calls after the prefill.
-    _watches_steps: ClassVar[bool] = False
+    A subclass implements `after_prefill`, `after_step` or `finish`, and keeps state in `context.notes_of(self)`.
+    """
+
     # Whether it reads the query, the exact key or the hidden state of every cached token.
     _reads_every_input: ClassVar[bool] = False
-    # Whether it computes with Paddle's own kernels, and not only with this package's.
-    _uses_paddle_kernels: ClassVar[bool] = False
+    # Whether its last tokens are a question that steers it, and the token that precedes them in a prompt.
+    reads_question: Any = False
+    question_delimiter: Any = None
 
     def compress(
         self,
@@ -40,38 +41,59 @@ class Press:
         q: Tensor | None = None,
         k: Tensor | None = None,
         hidden: Tensor | None = None,
+        *,
+        last_chunk: bool | None = None,
     ) -> None:
-        """Act on a layer after its attention. The first call for a layer is its prefill.
+        """Act on a layer after its attention.
 
         Args:
             q: The new tokens' query heads side by side, before RoPE, as `PagedCache.attend` takes them.
             k: Their KV heads.
             hidden: The attention block's input, after its norm.
+            last_chunk: False for each chunk of a prefill but the last, and True for that. With None,
+                `context.prompt_tokens` decides. Without those, a layer's first call is its whole prefill.
         """
-        caller = f"{type(self).__name__}.compress"
-        if not isinstance(context, Context):
-            refuse(caller, "context", "a presses.Context", context, TypeError)
-        layer = checked_integer(caller, "layer", layer, 0, context.layers - 1)
-        inputs = _checked_inputs(caller, context, Inputs(q, k, hidden))
-        history = context._histories[layer]
-        if history.fed:
-            history.fed += inputs.rows or 1
-            self._after_step(Layer(context, layer, inputs, is_prefill=False))
-        elif tokens := int(context.cache.lengths(context.slot)[layer].max()):
-            if inputs.rows > tokens or (inputs.rows < tokens and self._any("_reads_every_input")):
-                refuse(caller, "q", f"a row for each of the {tokens} tokens in q, k and hidden", inputs.rows)
-            self.check_request(context, tokens)
-            history.fed = tokens
-            self._after_prefill(Layer(context, layer, inputs))
+        if ready := self._receive("compress", context, layer, Inputs(q, k, hidden), last_chunk):
+            self._act([ready])
+
+    def compress_batch(
+        self,
+        contexts: Sequence[Context],
+        layer: int,
+        inputs: Sequence[Inputs] | None = None,
+        *,
+        last_chunk: bool | None = None,
+    ) -> None:
+        """`compress` for several slots of one cache. If `compresses_batches`, it is one call of each kernel."""
+        caller = f"{type(self).__name__}.compress_batch"
+        if not isinstance(contexts, Sequence) or not all(isinstance(own, Context) for own in contexts):
+            refuse(caller, "contexts", "a list of presses.Context", contexts, TypeError)
+        if len({own.slot for own in contexts if own.cache is contexts[0].cache}) < len(contexts):
+            refuse(caller, "contexts", "different slots of one cache", [own.slot for own in contexts])
+        inputs = [Inputs()] * len(contexts) if inputs is None else inputs
+        if len(inputs) != len(contexts) or not all(isinstance(own, Inputs) for own in inputs):
+            refuse(caller, "inputs", f"a presses.Inputs for each of the {len(contexts)} contexts", inputs)
+        requests = zip(contexts, inputs, strict=True)
+        received = [self._receive("compress_batch", own, layer, rows, last_chunk) for own, rows in requests]
+        self._act([ready for ready in received if ready])
 
     def finish(self, context: Context) -> None:
         """Call it after the prefill's last layer. Presses with one budget for the whole model evict here."""
+        caller = f"{type(self).__name__}.finish"
+        if any(history.fed and not history.is_prefilled for history in context._histories):
+            raise ValueError(f"{caller}: expected a call after the last chunk, got one before last_chunk=True")
+        self._finish(context)
+        context.cache._settle()
+        context._report_unscored(type(self).__name__)
+
+    def after_prefill(self, layer: Layer) -> None:
+        """Act on a layer that has its whole prefill."""
+
+    def after_step(self, layer: Layer) -> None:
+        """Act on a layer after each later forward pass. `layer.inputs` has that pass's rows."""
 
     def check_request(self, context: Context, tokens: int) -> None:
         """Raise if the press cannot act on this many tokens, or on this model. It changes nothing."""
-        for press in self._walk():
-            if press._uses_paddle_kernels:
-                context._require_paddle_kernels(type(press).__name__)
         self._check(context, tokens)
 
     def extra_room(self, tokens: int) -> Room:
@@ -80,21 +102,126 @@ class Press:
             *np.max([Room(), *(press.extra_room(tokens) for press in self._inner())], axis=0).tolist()
         )
 
+    def newest_inputs(self, context: Context) -> int | None:
+        """Of how many of the prefill's last tokens it reads q, k or hidden. None, a subclass's default, is all."""
+        if not self._is_built_in or self._reads_every_input:
+            return None
+        counts = [self._own_inputs(context), *(press.newest_inputs(context) for press in self._inner())]
+        return None if None in counts else max(count or 0 for count in counts)
+
+    def prefill_limit(self, tokens: int) -> int | None:
+        """If it evicts between the chunks of such a prefill: the most tokens that a chunk should leave in a head."""
+        return None
+
     @property
     def acts_while_decoding(self) -> bool:
         """Whether `compress` must also be called in the steps after the prefill."""
-        return self._any("_watches_steps")
+        return type(self).after_step is not Press.after_step
 
-    def _after_prefill(self, layer: Layer) -> None:
+    @property
+    def compresses_batches(self) -> bool:
+        """Whether `compress_batch` scores, selects and compacts all its requests at once."""
+        return False
+
+    def _receive(self, method: str, context: Context, index: int, inputs: Inputs, is_last: bool | None) -> Layer | None:
+        """Check a call and note its tokens. Returns the layer if it is time to act on it."""
+        caller = f"{type(self).__name__}.{method}"
+        if not isinstance(context, Context):
+            refuse(caller, "context", "a presses.Context", context, TypeError)
+        if not isinstance(is_last, bool | np.bool_ | None):
+            refuse(caller, "last_chunk", "True, False or None", is_last, TypeError)
+        context.cache._require_no_step(method)
+        index = checked_integer(caller, "layer", index, 0, context.layers - 1)
+        rows, history = _checked_rows(caller, context, inputs), context._histories[index]
+        if history.is_prefilled:
+            count = rows or context.cache._steps.latest_counts.item(context.slot)
+            if is_last is not None:
+                refuse(caller, "last_chunk", f"None, since the prefill of layer {index} has ended", is_last)
+            if count > 1 and not history.is_announced and not self._expects_long_steps:
+                raise ValueError(
+                    f"{caller}: argument 'last_chunk': expected False for each chunk of a prefill but the last, and "
+                    f"True for that, got None, and then {count} more tokens for layer {index}, which is compressed"
+                )
+            history.fed += count
+            return Layer(context, index, inputs, is_prefill=False)
+        if is_last is None and history.fed and not context.prompt_tokens:
+            refuse(caller, "last_chunk", f"True or False, since layer {index} has had a chunk", None)
+
+        layer = Layer(context, index, inputs)
+        added, fed = layer.length - history.held, history.fed + layer.length - history.held
+        if not fed:
+            return None
+        if rows > added or (rows < added and self._any("_reads_every_input")):
+            refuse(caller, "q", f"a row for each of the {added} tokens in q, k and hidden", rows)
+        ends = fed >= (context.prompt_tokens or 0) if is_last is None else bool(is_last)
+        if context.prompt_tokens and (fed != context.prompt_tokens if ends else fed >= context.prompt_tokens):
+            refuse(caller, "last_chunk", f"True at the prompt's {context.prompt_tokens} tokens, not {fed}", is_last)
+        if ends:
+            self.check_request(context, fed)
+        # Rows count back from the newest token, so a gap makes earlier ones useless.
+        earlier = history.chunks if rows == added else []
+        history.fed = layer.span = layer.next_position = layer._inputs_end = fed
+        history.is_prefilled, history.is_announced, history.chunks = ends, is_last is not None or bool(context.prompt_tokens), []
+        if ends and not earlier:
+            return layer
+        wanted = self.newest_inputs(context)
+        if ends or wanted is not None:
+            layer.inputs, earlier = newest_of([*earlier, inputs], wanted), []
+        else:
+            layer.inputs = newest_of([inputs])
+        if ends:
+            return layer
+        history.chunks = [*earlier, layer.inputs]
+        self._after_chunk(layer)
+        history.held = layer.length
+        return None
+
+    def _act(self, layers: Sequence[Layer]) -> None:
+        self._after_prefills([layer for layer in layers if layer.is_prefill])
+        for layer in layers:
+            context = layer.context
+            if not layer.is_prefill:
+                self._apply(layer)
+            # A GPU is asked once for the prefill, in `finish`, and once a step.
+            if context._unscored and (
+                not context.place.is_gpu_place() or (not layer.is_prefill and layer.index == context.layers - 1)
+            ):
+                context._report_unscored(type(self).__name__)
+
+    def _after_prefills(self, layers: Sequence[Layer]) -> None:
+        for layer in layers:
+            self._apply(layer)
+
+    def _apply(self, layer: Layer) -> None:
+        with contextlib.nullcontext() if self._is_built_in else with_paddle_kernels(layer.context.place):
+            self.after_prefill(layer) if layer.is_prefill else self.after_step(layer)
+
+    def _after_chunk(self, layer: Layer) -> None:
+        """Act on a layer whose prefill goes on."""
+
+    def _finish(self, context: Context) -> None:
         pass
 
-    def _after_step(self, layer: Layer) -> None:
-        pass
+    def _finish_as_part(self, context: Context) -> None:
+        """For a press inside another. A subclass overrides `finish` itself."""
+        self._finish(context) if type(self).finish is Press.finish else self.finish(context)
 
     def _check(self, context: Context, tokens: int) -> None:
         """Refuse a context of this length, or this model."""
         for press in self._inner():
             press._check(context, tokens)
+
+    def _own_inputs(self, context: Context) -> int | None:
+        return 0
+
+    @property
+    def _expects_long_steps(self) -> bool:
+        """Whether several tokens after the prefill are surely a step, such as a question, and not a chunk."""
+        return self.acts_while_decoding
+
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self).__module__.startswith(__package__)
 
     def _inner(self) -> Sequence["Press"]:
         return ()
@@ -105,115 +232,29 @@ class Press:
             yield from press._walk()
 
     def _any(self, trait: str) -> bool:
-        return any(getattr(press, trait) for press in self._walk())
+        return any(getattr(press, trait, False) for press in self._walk())
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, settings.checked(self, name, value))
 
 
-@dataclass
-class RatioPress(Press):
-    """Removes the share `compression_ratio` of the tokens, or keeps `token_budget` for each head.
-
-    Setting either one later clears the other.
-    """
-
-    compression_ratio: float = settings.ratio()
-    token_budget: int | None = settings.integer(None, 1, keyword=True)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_new = name not in vars(self)
-        if name == "token_budget" and is_new and value is not None and self.compression_ratio:
-            refuse(type(self).__name__, name, "None, since 'compression_ratio' is set", value)
-        super().__setattr__(name, value)
-        if name == "compression_ratio" and not is_new:
-            vars(self)["token_budget"] = None
-        elif name == "token_budget" and value is not None:
-            vars(self)["compression_ratio"] = 0.0
-
-    def _ratio_of(self, tokens: int) -> float:
-        return max(1 - self.token_budget / max(tokens, 1), 0) if self.token_budget else self.compression_ratio
-
-    def _kept_of(self, tokens: Ints) -> Ints:
-        kept = self.token_budget or np.maximum((tokens * (1 - self.compression_ratio)).astype(np.int64), 1)
-        return np.minimum(kept, tokens)
-
-
-@dataclass
-class ScorerPress(RatioPress):
-    """Each head keeps its best tokens. A subclass implements `score`."""
-
-    def score(self, layer: Layer) -> Tensor:
-        """Return [KV heads, tokens], as a tensor or an array. Higher means keep."""
-        raise NotImplementedError(f"{type(self).__name__} must implement score(layer)")
-
-    @property
-    def _shortest(self) -> tuple[int, str]:
-        """How many tokens are too few to score, and the parameter that says so."""
-        return 0, ""
-
-    def _check(self, context: Context, tokens: int) -> None:
-        if self._ratio_of(tokens):
-            self._check_scoring(context, tokens)
-
-    def _check_scoring(self, context: Context, tokens: int) -> None:
-        too_few, name = self._shortest
-        if tokens <= too_few:
-            refuse(type(self).__name__, name, f"fewer than the context's {tokens} tokens", too_few)
-
-    def _after_prefill(self, layer: Layer) -> None:
-        if self._ratio_of(layer.length):
-            layer.evict(layer.best(self._scores(layer), self._counts(layer)))
-
-    def _counts(self, layer: Layer) -> Ints:
-        return self._kept_of(layer.lengths)
-
-    def _scores(self, layer: Layer) -> Tensor:
-        """`score` for any layer. What is too short for it, such as a last chunk, keeps its newest tokens."""
-        if (layer.lengths < layer.length).any():
-            layer.context._require_paddle_kernels(f"{type(self).__name__} on heads of unequal length")
-            heads = (layer.part(0, int(end), slice(h, h + 1)) for h, end in enumerate(layer.lengths))
-            none = paddle.zeros([1, layer.length], "float32")
-            return paddle.concat(
-                [padded(self._scores(h), 1, layer.length) if h.length else none for h in heads]
-            )
-        shape = [layer.kv_heads, layer.length]
-        if layer.length <= self._shortest[0]:
-            return layer.context.tensor(np.broadcast_to(1 + np.arange(layer.length) / layer.length, shape))
-        scores: Any = self.score(layer)
-        if not isinstance(scores, Tensor | np.ndarray) or list(scores.shape) != shape:
-            got = list(scores.shape) if hasattr(scores, "shape") else type(scores)
-            raise ValueError(f"{type(self).__name__}.score: expected a result of shape {shape}, got {got}")
-        if isinstance(scores, np.ndarray):
-            return layer.context.tensor(scores)
-        return scores if scores.dtype == paddle.float32 else layer._widened("scores", scores)
-
-
-def best_overall(
-    layers: Sequence[Layer], scores: Tensor, budget: int, forced: Tensor | None = None
-) -> Tensor:
-    """Mark the `budget` best of the scores [layers * KV heads, tokens]."""
-    context = layers[0].context
-    shape = [1, *scores.shape]
-    lengths = context.tensor(np.concatenate([layer.lengths for layer in layers])[None], "int32")
-    budgets = context.tensor([budget], "int64")
-    forced = None if forced is None else forced.reshape(shape)
-    return ops.select_across_heads(scores.reshape(shape), lengths, budgets, forced=forced).reshape(shape[1:])
-
-
-def _checked_inputs(caller: str, context: Context, inputs: Inputs) -> Inputs:
-    kv_width = context.kv_heads * context.head_size
-    for name, rows in inputs._asdict().items():
+def _checked_rows(caller: str, context: Context, inputs: Inputs) -> int:
+    kv_width, count = context.kv_heads * context.head_size, None
+    for name, rows in zip(inputs._fields, inputs, strict=True):
         if rows is None:
             continue
         if not isinstance(rows, Tensor):
             refuse(caller, name, "a paddle.Tensor or None", rows, TypeError)
-        if rows.ndim != 2 or rows.shape[0] != inputs.rows:
-            refuse(caller, name, "a matrix with a row for each new token", rows.shape)
+        shape = rows.shape
+        if len(shape) != 2 or count not in (None, shape[0]):
+            refuse(caller, name, "a matrix with a row for each new token", shape)
+        count, width = shape
         if name != "hidden" and rows.dtype != context.dtype:
             refuse(caller, name, f"the cache's dtype, {context.dtype}", str(rows.dtype))
-        if name == "q" and rows.shape[1] % kv_width:
-            refuse(caller, name, f"a multiple of {kv_width} columns", rows.shape[1])
-        if name == "k" and rows.shape[1] != kv_width:
-            refuse(caller, name, f"{kv_width} columns", rows.shape[1])
-    return inputs
+        if not rows.place._equals(context.place):  # type: ignore[attr-defined]
+            refuse(caller, name, f"a tensor on the cache's device, {context.place}", str(rows.place))
+        if name == "q" and (width % kv_width or not width):
+            refuse(caller, name, f"a multiple of {kv_width} columns", width)
+        if name == "k" and width != kv_width:
+            refuse(caller, name, f"{kv_width} columns", width)
+    return count or 0

@@ -1,65 +1,46 @@
 """Presses that run the model again over the cached context, and evict after the last layer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 import paddle
-from paddle import Tensor
 
+from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._arrays import Array, concatenate
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.presses import _settings as settings
-from fastdeploy_ops.presses._context import Context, Inputs, Replay
-from fastdeploy_ops.presses._layer import Layer, padded
-from fastdeploy_ops.presses._math import norms, output_norms, pieces
-from fastdeploy_ops.presses._press import RatioPress, Room, best_overall
+from fastdeploy_ops.presses._context import Context, Replay
+from fastdeploy_ops.presses._heads import best_overall
+from fastdeploy_ops.presses._history import Inputs
+from fastdeploy_ops.presses._layer import Layer
+from fastdeploy_ops.presses._math import output_norms, received_attention
+from fastdeploy_ops.presses._press import Room
+from fastdeploy_ops.presses._scorer import RatioPress
 
 _QUOTED_TOKENS = 8
-_AGGREGATES: dict[str, Callable[[Tensor, int], Tensor]] = {"max": paddle.max, "mean": paddle.mean}
+_AGGREGATES = {"max": Array.max, "mean": Array.mean}
 
 
-def probe_weights(probe: Layer, keys: Tensor, lengths: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
-    """Yield some of a probe's rows, and their weights [H, G, rows, keys] on each head's `lengths` keys.
-
-    The softmax also covers the probe's own keys, causally.
-    """
-    context = probe.context
-    queries = probe.queries() / probe.context.head_size**0.5
-    heads, group, count, size = queries.shape
-    cached = keys.shape[1]
-    both = paddle.concat([keys, probe.new_keys()], 1)
-    absent = np.where(np.arange(cached + count) < np.array(lengths)[:, None], 0, -np.inf)
-    absent[:, cached:] = 0
-    for rows in pieces(count, heads * group * (cached + count)):
-        seen = cached + rows.stop
-        logits = paddle.matmul(
-            queries[:, :, rows].reshape([heads, -1, size]), both[:, :seen], transpose_y=True
-        )
-        causal = np.triu(
-            np.full((rows.stop - rows.start, seen), -np.inf, np.float32), cached + rows.start + 1
-        )
-        logits = logits.reshape([heads, group, -1, seen]).add_(context.tensor(causal))
-        if min(lengths) < cached:
-            logits.add_(context.tensor(absent[:, None, None, :seen]))
-        yield rows, paddle.nn.functional.softmax(logits)[..., :cached]
-
-
-def attention_received(probe: Layer, aggregate: str) -> Tensor:
+def attention_received(probe: Layer, aggregate: str) -> Array:
     """[H, G, T]: each cached token's "max" or "mean" weight over the probe's rows."""
-    parts = (weights for _, weights in probe_weights(probe, probe.keys, probe.lengths.tolist()))
-    if aggregate == "max":
-        return reduce(paddle.maximum, (weights.max(2) for weights in parts))
-    return reduce(paddle.add, (weights.sum(2) for weights in parts)) / probe.inputs.rows
+    arrays = probe._queries(), probe._keys, Array.of(probe._lens)[0]
+    weights = received_attention(*arrays, own_keys=probe._new_keys(), aggregate=aggregate)
+    return weights if aggregate == "max" else weights / probe.inputs.rows
+
+
+def _stacked(scores: Sequence[Array], value: float = 0) -> Array:
+    """Layers' scores, padded to one width."""
+    width = max(own.shape[-1] for own in scores)
+    return concatenate([own.padded(-1, width, value)[None] for own in scores])
 
 
 @dataclass
 class WholeModelPress(RatioPress):
     """Spends one budget on all heads of all layers."""
 
-    _uses_paddle_kernels = True
-
-    def finish(self, context: Context) -> None:
+    def _finish(self, context: Context) -> None:
         layers = Layer._all_of(context)
         if self._ratio_of(max(layer.length for layer in layers)):
             self._evict(context)
@@ -73,7 +54,7 @@ class WholeModelPress(RatioPress):
         return context.replay
 
     def _evict_lowest(
-        self, context: Context, scores: Sequence[Tensor], layerwise: bool, added: int = 0
+        self, context: Context, scores: Sequence[Array], layerwise: bool, added: int = 0
     ) -> None:
         """`added` tokens, after those that have scores, stay and count against the budget."""
         step = 1 if layerwise else context.layers
@@ -87,10 +68,9 @@ class WholeModelPress(RatioPress):
                 budget = (self.token_budget - added) * heads * step
             else:
                 budget = tokens - int(tokens * min(self.compression_ratio + added / width, 1))
-            joined = paddle.concat([padded(scores[layer.index], 1, width) for layer in layers])
-            keep = best_overall(layers, joined, budget)
-            for i, layer in enumerate(layers):
-                layer.evict(keep[i * heads : (i + 1) * heads])
+            keep = best_overall(layers, _stacked([scores[layer.index] for layer in layers]), budget)
+            for row, layer in enumerate(layers):
+                layer.evict(keep[row])
 
 
 @dataclass
@@ -120,11 +100,11 @@ class KVzipPress(WholeModelPress):
     def _evict(self, context: Context) -> None:
         self._evict_lowest(context, self._scores(context), self.layerwise)
 
-    def _scores(self, context: Context) -> list[Tensor]:
+    def _scores(self, context: Context) -> list[Array]:
         replay = self._replay(context)
         tokens = list(replay.tokens)
         opening = replay.opening
-        scores = np.zeros((context.layers, context.kv_heads, len(tokens)), np.float32)
+        scores = Array.full((context.layers, context.kv_heads, len(tokens)), 0, context.place)
         scores[..., : self.n_sink] = 1
 
         def observe(start: int, end: int, index: int, inputs: Inputs) -> None:
@@ -137,19 +117,20 @@ class KVzipPress(WholeModelPress):
             quoted = tokens[max(start - _QUOTED_TOKENS, start - self.chunk_size, opening) : start]
             request = replay.as_request(self.later_instruction if quoted else self.instruction, quoted)
             replay.probe(request + tokens[start:end], partial(observe, start, end))
-        return [context.tensor(layer) for layer in scores]
+        return [scores[index] for index in range(context.layers)]
 
-    def _most_attention(self, probe: Layer, start: int, end: int) -> Tensor:
-        sinks = min(self.n_sink, start)
-        chunk = probe.part(start, end)
-        keys = paddle.concat([probe.keys[:, :sinks], chunk.keys], 1) if sinks else chunk.keys
-        divisors = norms(probe.hidden).unsqueeze(-1) if self.kvzip_plus_normalization else None
-        maxima = (
-            (weights if divisors is None else weights / divisors[rows]).max(2)
-            for rows, weights in probe_weights(probe, keys, [keys.shape[1]] * probe.kv_heads)
-        )
-        most = reduce(paddle.maximum, maxima)[..., sinks:]
-        return (most if divisors is None else most * output_norms(chunk, 2)).max(1)
+    def _most_attention(self, probe: Layer, start: int, end: int) -> Array:
+        sinks, chunk = min(self.n_sink, start), probe.part(start, end)
+        keys = concatenate([probe.part(0, sinks)._keys, chunk._keys], 1) if sinks else chunk._keys
+        most = received_attention(
+            probe._queries(),
+            keys,
+            Array.of(probe._per_head(keys.shape[1]))[0],
+            own_keys=probe._new_keys(),
+            row_weights=1 / probe._hidden.norms() if self.kvzip_plus_normalization else None,
+            aggregate="max",
+        )[..., sinks:]
+        return (most * output_norms(chunk, 2) if self.kvzip_plus_normalization else most).max(1)
 
 
 @dataclass
@@ -174,52 +155,50 @@ class KVComposePress(WholeModelPress):
 
     def _evict(self, context: Context) -> None:
         replay = self._replay(context)
-        scores = list[Tensor]()
+        scores = list[Array]()
         replay.probe(
             replay.tokens, lambda i, inputs: scores.append(self._score(Layer.of_probe(context, i, inputs)))
         )
         layers = Layer._all_of(context)
         if self.structured:
-            marks = [
-                layer.best(own, count)
-                for layer, own, count in zip(layers, scores, self._counts(layers, scores), strict=True)
-            ]
+            counts = self._counts(layers, scores)
+            marks = [layer.best(scores[layer.index], counts[layer.index]) for layer in layers]
         else:
             marks = self._marks(layers, scores)
         for layer, keep in zip(layers, marks, strict=True):
             layer.evict(keep)
 
-    def _score(self, probe: Layer) -> Tensor:
+    def _score(self, probe: Layer) -> Array:
         scores = _AGGREGATES[self.agg_group](attention_received(probe, self.agg_task), 1)
         if self.add_v_norm:
-            scores *= norms(probe.values)
-        return scores + scores.mean(0, keepdim=True) if self.add_mean_across_heads else scores
+            scores *= probe._values.norms()
+        return scores + scores.mean(0) if self.add_mean_across_heads else scores
 
     def _budget(self, lengths: Sequence[int]) -> int:
         if self.token_budget:
             return self.token_budget * len(lengths)
         return int(sum(lengths) * (1 - self.compression_ratio))
 
-    def _counts(self, layers: Sequence[Layer], scores: Sequence[Tensor]) -> list[int]:
+    def _counts(self, layers: Sequence[Layer], scores: Sequence[Array]) -> Array:
         """How many of the most useful composite tokens, each the heads' j-th best, fall to each layer."""
-        worth = np.full((len(layers), max(layer.length for layer in layers)), -np.inf)
-        for row, own in zip(worth, scores, strict=True):
-            row[: own.shape[1]] = _AGGREGATES[self.agg_head](own.sort(-1, descending=True), 0).numpy()
-        worth[:, : self.keep_token_lower_bound] += 1e9
-        worth[0, : layers[0].length] = worth.max(0)[: layers[0].length]
-        best = np.argsort(-worth, axis=None, kind="stable")[
-            : self._budget([layer.length for layer in layers])
-        ]
-        counts: list[int] = np.bincount(best // worth.shape[1], minlength=len(layers)).tolist()
-        return counts
-
-    def _marks(self, layers: Sequence[Layer], scores: Sequence[Tensor]) -> list[Tensor]:
-        width = max(layer.length for layer in layers)
-        scores = [padded(own, 1, width) for own in scores]
-        sure = [
-            layer.best(own, self.keep_token_lower_bound) for layer, own in zip(layers, scores, strict=True)
-        ]
-        budget = self._budget(np.concatenate([layer.lengths for layer in layers]).tolist())
-        return paddle.split(
-            best_overall(layers, paddle.concat(scores), budget, paddle.concat(sure)), len(layers)
+        context, lengths = layers[0].context, np.array([layer.length for layer in layers])
+        worth = _stacked([_AGGREGATES[self.agg_head](own.take(own.falling_order(), 1), 0) for own in scores], -np.inf)
+        worth[0] = worth.max(0)
+        budget, sure = self._budget(lengths.tolist()), np.minimum(lengths, self.keep_token_lower_bound)
+        # The tokens below the lower bound come first, by their worth if the budget has no room for them all.
+        has_room = budget >= sure.sum()
+        forced = Array.full(worth.shape, context._places(worth.shape[1]) < self.keep_token_lower_bound * has_room, worth.place, paddle.bool)
+        keep = ops.select_across_heads(
+            worth[None].tensor(),
+            context._array([lengths if has_room else sure], np.int32).source,
+            context._array([budget], np.int64).source,
+            forced=forced[None].tensor(),
         )
+        return Array.of(keep)[0].sum(1).at_least(1)
+
+    def _marks(self, layers: Sequence[Layer], scores: Sequence[Array]) -> list[Array]:
+        joined = _stacked(scores)
+        sure = [layer.best(joined[layer.index], self.keep_token_lower_bound) for layer in layers]
+        budget = self._budget(np.concatenate([layer.lengths for layer in layers]).tolist())
+        keep = best_overall(layers, joined, budget, _stacked(sure))
+        return [keep[layer.index] for layer in layers]

@@ -25,7 +25,7 @@ def integer(default: int | None, lowest: int = 0, highest: int = 2**29, *, keywo
     return setting(default, partial(checked_integer, lowest=lowest, highest=highest), keyword=keyword)
 
 
-def number(default: float | None, lowest: float = 0, highest: float = 1e30) -> Any:
+def number(default: Any, lowest: float = 0, highest: float = 1e30) -> Any:
     return setting(default, partial(checked_number, lowest=lowest, highest=highest))
 
 

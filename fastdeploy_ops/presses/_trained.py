@@ -6,14 +6,14 @@ from functools import partial
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from paddle import Tensor
 
+from fastdeploy_ops._arrays import Array, Function, Reduction, dot, matmul, reduce
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._data import Arrays, Source, data_for, data_setting
 from fastdeploy_ops.presses._layer import Layer
-from fastdeploy_ops.presses._math import with_ends
+from fastdeploy_ops.presses._math import product_dtype, with_ends
 from fastdeploy_ops.presses._press import Room
 from fastdeploy_ops.presses._replayed import KVzipPress, WholeModelPress
 
@@ -54,37 +54,34 @@ class FastKVzipPress(WholeModelPress):
         if self._ratio_of(tokens):
             self._gates(context)
 
-    def _after_prefill(self, layer: Layer) -> None:
+    def after_prefill(self, layer: Layer) -> None:
         if not self._ratio_of(layer.span):
             return
-        context = layer.context
-        x = layer.hidden
-        heads = layer.kv_heads
+        context, x, heads = layer.context, layer._hidden, layer.kv_heads
+        data = data_for(self, context.model)
         gate = {
-            name: context.tensor(array[layer.index])
-            for name, array in self._gates(context, x.shape[1]).items()
+            name: data.on_device(name, layer.index, x.place, product_dtype(x) if "weight" in name else paddle.float32)
+            for name in self._gates(context, x.shape[1])
         }
-        tokens = x.shape[0]
-        size = gate["key_gain"].shape[0]
+        tokens, size = len(x), len(gate["key_gain"])
 
-        def normed(vectors: Tensor, gain: Tensor) -> Tensor:
-            vectors = vectors.reshape([tokens, heads, -1, size]).transpose([1, 2, 0, 3])
-            return vectors * ((vectors * vectors).mean(-1, keepdim=True) + 1e-6).rsqrt() * gain
+        def normed(vectors: Array, gain: Array) -> Array:
+            """[tokens, H, G or 1, size]."""
+            vectors = vectors.reshape(tokens, heads, -1, size)
+            return vectors / (vectors.squares() / size + 1e-6).sqrt()[..., None] * gain
 
-        queries = (
-            normed(paddle.matmul(x, gate["query_weight"]) + gate["query_bias"], gate["query_gain"])
-            / size**0.5
-        )
-        keys = normed(paddle.matmul(x, gate["key_weight"]), gate["key_gain"])
-        own = (queries * keys).sum(-1) + gate["query_offset"].reshape([heads, -1, 1])
-        rivals = paddle.logsumexp(paddle.matmul(queries, gate["anchors"].unsqueeze(1), transpose_y=True), -1)
+        queries = normed(matmul(x, gate["query_weight"]) + gate["query_bias"], gate["query_gain"] / size**0.5)
+        keys = normed(matmul(x, gate["key_weight"]), gate["key_gain"])
+        own = dot(queries, keys) + gate["query_offset"].reshape(heads, -1)
+        rivals = dot(queries[..., None, :], gate["anchors"][:, None])
+        odds = reduce(Reduction.SUM, -1, Function.SCALED_EXP, rivals, own[..., None], 1)
+        scores = (1 / (1 + odds)).mean(2).transpose(1, 0).copy()
         newest = int(tokens * self.window_ratio) if tokens < _LONG_CONTEXT else self.window_size
-        scores = paddle.nn.functional.sigmoid(own - rivals).mean(1)
-        context.notes_of(self)[layer.index] = with_ends(scores, self.n_sink, newest, 1.0)
+        context.notes_of(self)[layer.index] = with_ends(scores, self.n_sink, newest, 1)
 
     def _evict(self, context: Context) -> None:
         scores = context.notes_of(self)
-        cached = [layer.of_cached(scores.pop(layer.index)) for layer in Layer._all_of(context)]
+        cached = [layer._of_cached(scores.pop(layer.index)) for layer in Layer._all_of(context)]
         self._evict_lowest(context, cached, self.layerwise)
 
 

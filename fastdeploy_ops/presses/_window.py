@@ -4,14 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._arrays import Array, Function, compute, dot
 from fastdeploy_ops._checks import checked_integer, refuse
 from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.presses import _settings as settings
+from fastdeploy_ops.presses._context import Context
+from fastdeploy_ops.presses._ends import ends_of
+from fastdeploy_ops.presses._heads import Heads
 from fastdeploy_ops.presses._layer import Layer
-from fastdeploy_ops.presses._press import Press, ScorerPress
+from fastdeploy_ops.presses._press import Press
+from fastdeploy_ops.presses._scorer import KernelScorer
 
 
 def _check_kernel(caller: str, name: str, value: Any) -> int:
@@ -20,7 +24,7 @@ def _check_kernel(caller: str, name: str, value: Any) -> int:
 
 
 @dataclass
-class SnapKVPress(ScorerPress):
+class SnapKVPress(KernelScorer):
     """Keeps the last `window_size` tokens, and the neighbourhoods that they attend to most."""
 
     window_size: int = settings.integer(64, 1)
@@ -30,9 +34,12 @@ class SnapKVPress(ScorerPress):
     def _shortest(self) -> tuple[int, str]:
         return self.window_size, "window_size"
 
-    def score(self, layer: Layer) -> Tensor:
-        window = layer.window(self.window_size)
-        return ops.window_attention_scores(window, **layer.arguments, kernel_size=self.kernel_size)[0]
+    def _own_inputs(self, context: Context) -> int:
+        return self.window_size
+
+    def _score(self, heads: Heads) -> Array:
+        window = heads._window(self.window_size)
+        return heads._from_op(ops.window_attention_scores(window, **heads._arguments, kernel_size=self.kernel_size))
 
 
 @dataclass
@@ -41,10 +48,11 @@ class PyramidKVPress(SnapKVPress):
 
     beta: float = settings.number(20, 1)
 
-    def _counts(self, layer: Layer) -> Ints:
-        return np.array([max(self._count(int(tokens), layer), 1) for tokens in layer.lengths])
+    def _counts(self, heads: Heads) -> Ints:
+        counts = [max(self._count(int(tokens), heads), 1) for tokens in heads.lengths.flat]
+        return np.reshape(counts, heads.lengths.shape)
 
-    def _count(self, tokens: int, layer: Layer) -> int:
+    def _count(self, tokens: int, layer: Heads) -> int:
         window = self.window_size
         layers = layer.context.layers
         count = min(self.token_budget, tokens) if self.token_budget else tokens * (1 - self.compression_ratio)
@@ -60,13 +68,17 @@ class PyramidKVPress(SnapKVPress):
 
 
 @dataclass
-class TOVAPress(ScorerPress):
+class TOVAPress(KernelScorer):
     """Keeps what the last token attends to most, over all its heads."""
 
-    def score(self, layer: Layer) -> Tensor:
-        return ops.window_attention_scores(
-            layer.window(1), **layer.arguments, kernel_size=1, across_heads=True
-        )[0]
+    def _own_inputs(self, context: Context) -> int:
+        return 1
+
+    def _score(self, heads: Heads) -> Array:
+        # Heads of unequal length hold different tokens at the same place.
+        is_aligned = not isinstance(heads, Layer) or heads._is_even
+        window = heads._window(1)
+        return heads._from_op(ops.window_attention_scores(window, **heads._arguments, kernel_size=1, across_heads=is_aligned))
 
 
 @dataclass
@@ -78,23 +90,24 @@ class ThinKPress(Press):
 
     key_channel_compression_ratio: float = settings.ratio()
     window_size: int = settings.integer(32, 1)
-    _uses_paddle_kernels = True
 
     @property
     def compression_ratio(self) -> float:
         return self.key_channel_compression_ratio / 2
 
-    def _after_prefill(self, layer: Layer) -> None:
+    def _own_inputs(self, context: Context) -> int:
+        return self.window_size
+
+    def after_prefill(self, layer: Layer) -> None:
         size = layer.context.head_size
         dropped = int(size * self.key_channel_compression_ratio)
         if not dropped or not layer.length:
             return
-        queries = layer.queries(self.window_size)
-        keys = layer.keys
         # kvpress takes means. Sums rank the channels in the same order.
-        scores = ((queries * queries).sum([1, 2]) * (keys * keys).sum(1)).unsqueeze(0)
-        keep = ops.select_per_head(scores, layer.for_heads(size), layer.for_heads(size - dropped))
-        layer.replace_keys(keys * keep.astype("float32").transpose([1, 0, 2]))
+        scores = layer._queries(self.window_size).squares((1, 2)) * layer._keys.squares(1)
+        counts = layer._per_head(size), layer._per_head(size - dropped)
+        keep = Array(ops.select_per_head(layer._as_batch(scores), *counts), (layer.kv_heads, 1, size))
+        layer._replace_keys(compute(Function.MULTIPLY, layer._keys, keep, dtype=layer.context.dtype))
 
 
 @dataclass
@@ -112,23 +125,23 @@ class SimLayerKVPress(Press):
         """The mean over the layers of the latest request."""
         return float(np.mean(self._latest))
 
-    def _after_prefill(self, layer: Layer) -> None:
+    def _own_inputs(self, context: Context) -> int:
+        return self.n_last
+
+    def after_prefill(self, layer: Layer) -> None:
         tokens = layer.length
         ratios = layer.context.notes_of(self)
         is_lazy = self._is_lazy(layer)
         if is_lazy:
-            places = np.arange(tokens)
-            first_recent = layer.lengths[:, None] - (self.n_recent - self.n_last)
-            layer.evict((places < self.n_initial) | (places >= first_recent))
+            layer.evict(ends_of(layer, self.n_initial, self.n_recent - self.n_last))
         ratios[layer.index] = is_lazy * (tokens - self.n_initial - self.n_recent + 1) / max(tokens, 1)
         self._latest = tuple(ratios.values())
 
     def _is_lazy(self, layer: Layer) -> bool:
         if self.lazy_threshold == 1 or layer.lengths.min() <= self.n_initial + self.n_recent + self.n_last:
             return False
-        scores = ops.window_attention_scores(layer.window(self.n_last), **layer.arguments, kernel_size=1)
-        older = (
-            head[: end - self.n_last] for head, end in zip(scores.numpy()[0], layer.lengths, strict=True)
-        )
-        shares = [head[: self.n_initial].sum() + head[-self.n_recent :].sum() for head in older]
-        return bool(np.mean(shares) > self.lazy_threshold)
+        window = layer._window(self.n_last)
+        scores = layer._from_op(ops.window_attention_scores(window, **layer._arguments, kernel_size=1))
+        places, ends = layer.context._places(layer.length), layer.context._array(layer.lengths - self.n_last)[:, None]
+        counted = (places < self.n_initial) | ((places >= ends - self.n_recent) & (places < ends))
+        return bool(dot(scores.at_least(0), counted).mean().numpy() > self.lazy_threshold)

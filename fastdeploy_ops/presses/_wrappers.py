@@ -1,22 +1,21 @@
 """Presses that apply other presses."""
 
 import copy
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import paddle
-from paddle import Tensor
 
+from fastdeploy_ops._arrays import Array
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
+from fastdeploy_ops.presses._heads import Heads, Marks
 from fastdeploy_ops.presses._layer import Layer
-from fastdeploy_ops.presses._math import output_norms
-from fastdeploy_ops.presses._press import Press, ScorerPress, best_overall
-from fastdeploy_ops.presses._replayed import KVzipPress
+from fastdeploy_ops.presses._press import Press
+from fastdeploy_ops.presses._scorer import ScorerPress
 
 AnyPress = TypeVar("AnyPress", bound=Press)
 
@@ -53,11 +52,11 @@ class Wrapper(Press):
     def _inner(self) -> Sequence[Press]:
         return (self.press,)
 
-    def _after_prefill(self, layer: Layer) -> None:
-        if self.press._ratio_of(layer.length):
+    def after_prefill(self, layer: Layer) -> None:
+        if self.press._compresses(layer):
             self._cut(layer)
 
-    def _cut(self, layer: Layer) -> None:
+    def _cut(self, layer: Any) -> None:
         raise NotImplementedError
 
 
@@ -67,12 +66,24 @@ class AdaKVPress(Wrapper):
 
     alpha_safeguard: float = settings.number(0.2, 0, 1)
 
-    def _cut(self, layer: Layer) -> None:
-        scores = self.press._scores(layer)
-        even = self.press._kept_of(layer.lengths)
-        safe = np.maximum((even * self.alpha_safeguard).astype(np.int64), self.alpha_safeguard > 0)
-        budget = self.token_budget * layer.kv_heads if self.token_budget else int(even.sum())
-        layer.evict(best_overall([layer], scores, budget, forced=layer.best(scores, safe)))
+    @property
+    def compresses_batches(self) -> bool:
+        return self._is_built_in and self.press.compresses_batches
+
+    def _after_prefills(self, layers: Sequence[Layer]) -> None:
+        super()._after_prefills(self.press._cut_together(layers, self._cut) if self._is_built_in else layers)
+
+    def _cut(self, heads: Heads) -> None:
+        heads.evict(adaptive_marks(heads, self.press, self.press._scores(heads), self.alpha_safeguard))
+
+
+def adaptive_marks(heads: Heads, press: ScorerPress, scores: Array, safeguard: float) -> Array:
+    even = press._kept_of(heads.lengths)
+    safe = np.maximum((even * safeguard).astype(np.int64), safeguard > 0)
+    budgets = even.sum(-1)
+    if press.token_budget:
+        budgets = np.full_like(budgets, press.token_budget * heads.kv_heads)
+    return heads._best_across_heads(scores, budgets, forced=heads.best(scores, safe))
 
 
 @dataclass
@@ -84,85 +95,63 @@ class ChunkPress(Wrapper):
 
     chunk_length: int = settings.integer(1024, 1)
     kvpress_positions: bool = settings.flag(False)
-    _uses_paddle_kernels = True
 
     def _check(self, context: Context, tokens: int) -> None:
-        if self.press._ratio_of(tokens):
-            self.press._check_scoring(context, min(tokens, self.chunk_length))
+        too_few, name = self.press._shortest
+        if self.press._ratio_of(tokens) and self.chunk_length <= too_few:
+            refuse(type(self.press).__name__, name, f"fewer than a chunk's {self.chunk_length} tokens", too_few)
+        super()._check(context, tokens)
+
+    def _own_inputs(self, context: Context) -> int | None:
+        return 0 if self.press.newest_inputs(context) == 0 else None
 
     def _cut(self, layer: Layer) -> None:
-        if (layer.lengths == layer.length).all():
-            return layer.evict(self._marks(layer))
-        keep = np.zeros((layer.kv_heads, layer.length), bool)
-        for head, tokens in enumerate(layer.lengths.tolist()):
-            if tokens:
-                keep[head, :tokens] = self._marks(layer.part(0, tokens, slice(head, head + 1)))
-        layer.evict(keep)
+        keep = Array.full((layer.kv_heads, layer.length), False, layer.context.place, paddle.bool)
+        counts = np.zeros_like(layer.lengths)
+        for heads, part in even_parts(layer):
+            counts[heads] = self._mark(part, keep[heads])
+        layer.evict(Marks(keep, counts))
 
-    def _marks(self, layer: Layer) -> Any:
+    def _mark(self, layer: Layer, keep: Array) -> int:
         bounds = np.array([*range(0, layer.length, self.chunk_length), layer.length])
         counts = self.press._kept_of(np.diff(bounds))
         if budget := self.token_budget:
             counts = np.diff(bounds * min(budget, layer.length) // layer.length)
-        marks = []
         for start, end, count in zip(bounds.tolist(), bounds[1:].tolist(), counts.tolist(), strict=False):
             chunk = layer.part(start, end)
             press = retargeted(self.press, token_budget=max(count, 1)) if budget else self.press
             scores = press._scores(chunk.as_newest() if self.kvpress_positions else chunk)
-            marks.append(chunk.best(scores, count).numpy())
-        return np.hstack(marks)
+            keep[:, start:end] = chunk.best(scores, count)
+        return int(counts.sum())
+
+
+def even_parts(layer: Layer) -> list[tuple[slice, Layer]]:
+    """The layer if its heads are equally long, or else each head that has tokens."""
+    if layer._is_even:
+        return [(slice(0, layer.kv_heads), layer)]
+    heads = [(slice(head, head + 1), tokens) for head, tokens in enumerate(layer.lengths.tolist()) if tokens]
+    return [(own, layer.part(0, tokens, own)) for own, tokens in heads]
 
 
 @dataclass
 class KeyRerotationPress(Wrapper):
     """Turns the surviving keys to consecutive positions. Later tokens continue from there."""
 
-    _uses_paddle_kernels = True
-
     def _cut(self, layer: Layer) -> None:
-        context = layer.context
         layer.evict(layer.best(self.press._scores(layer), self.press._kept_of(layer.lengths)))
-        places = np.tile(np.arange(layer.length), (layer.kv_heads, 1))
-        keys = context.rotate(layer.keys.flatten(0, 1), (places - layer.positions).ravel(), gain=1)
-        layer.replace_keys(keys.reshape(layer.keys.shape), places)
-        longest = context.notes_of(self)
-        longest[layer.index] = layer.length
-        context.position_shift = max(longest.values()) - layer.next_position
+        rerotate(self, layer)
 
 
-@dataclass(init=False, repr=False, eq=False)
-class CriticalKVPress(Wrapper, ScorerPress):
-    """After the best tokens of `press`, weighs its scores by each value's effect on the layer's output."""
-
-    epsilon: float = settings.number(1e-4)
-    first_stage_ratio: float = settings.number(0.5, 0, 1)
-    _uses_paddle_kernels = True
-
-    def __init__(self, press: ScorerPress, epsilon: float = 1e-4, first_stage_ratio: float = 0.5) -> None:
-        self.press = press
-        self.epsilon = epsilon
-        self.first_stage_ratio = first_stage_ratio
-
-    def __repr__(self) -> str:
-        return f"CriticalKVPress({self.press}, {self.epsilon}, {self.first_stage_ratio})"
-
-    __eq__ = object.__eq__
-    __setattr__ = Press.__setattr__
-    _after_prefill = ScorerPress._after_prefill
-
-    @property
-    def _shortest(self) -> tuple[int, str]:
-        return self.press._shortest
-
-    def _check_scoring(self, context: Context, tokens: int) -> None:
-        self.press._check_scoring(context, tokens)
-
-    def score(self, layer: Layer) -> Tensor:
-        scores = self.press._scores(layer)
-        kept = self.token_budget or (1 - self.compression_ratio) * layer.length
-        first = layer.best(scores, int(kept * self.first_stage_ratio))
-        others = (scores + self.epsilon) * output_norms(layer, 1).mean(1)
-        return paddle.where(first, paddle.full_like(others, float(np.finfo(np.float32).max)), others)
+def rerotate(press: Press, layer: Layer) -> None:
+    context, keys = layer.context, layer._keys
+    places = Array.full(keys.shape[:2], context._places(layer.length), context.place, paddle.int32)
+    moves = (layer._positions - places).at_least(0).astype(paddle.int64).reshape(-1)
+    tables = context._tables(0, layer.span, gain=1, sign=-1)
+    turned = context._turned(keys.tensor(len(moves), keys.shape[2]), moves.tensor(), *tables)
+    layer._replace_keys(Array(turned, keys.shape), places)
+    longest = context.notes_of(press)
+    longest[layer.index] = layer.length
+    context.position_shift = max(longest.values()) - layer.next_position
 
 
 def _check_ratios(caller: str, name: str, ratios: Any) -> list[float]:
@@ -192,40 +181,5 @@ class PerLayerCompressionPress(Press):
             )
         super()._check(context, tokens)
 
-    def _after_prefill(self, layer: Layer) -> None:
-        retargeted(self.press, compression_ratio=self.compression_ratios[layer.index])._after_prefill(layer)
-
-
-def _check_presses(caller: str, name: str, presses: Any) -> list[Press]:
-    if not isinstance(presses, Sequence) or not all(isinstance(press, Press) for press in presses):
-        refuse(caller, name, "a list of presses", presses, TypeError)
-    for press in presses:
-        if isinstance(press, AdaKVPress | KVzipPress):
-            refuse(caller, name, "presses other than AdaKV, KVzip and RestoreKV", type(press).__name__)
-    return list(presses)
-
-
-@dataclass
-class ComposedPress(Press):
-    """Applies each press to what the one before it left. Those that evict in `finish` come last."""
-
-    presses: Sequence[Press] = settings.setting(settings.REQUIRED, _check_presses)
-
-    @property
-    def compression_ratio(self) -> float:
-        return 1 - math.prod(1.0 - getattr(press, "compression_ratio", 0) for press in self.presses)
-
-    def _inner(self) -> Sequence[Press]:
-        return self.presses
-
-    def _after_prefill(self, layer: Layer) -> None:
-        for press in self.presses:
-            press._after_prefill(layer)
-
-    def _after_step(self, layer: Layer) -> None:
-        for press in self.presses:
-            press._after_step(layer)
-
-    def finish(self, context: Context) -> None:
-        for press in self.presses:
-            press.finish(context)
+    def after_prefill(self, layer: Layer) -> None:
+        retargeted(self.press, compression_ratio=self.compression_ratios[layer.index]).after_prefill(layer)

@@ -3,25 +3,19 @@
 import itertools
 import json
 import math
-import unittest
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
-import paddle
 
 from fastdeploy_ops import presses as p
-from fastdeploy_ops._paddle_kernels import has_paddle_kernels
-from fastdeploy_ops.cache import PagedCache
 from unittests.support import paged
-from unittests.support.places import BFLOAT16, PlaceCase, assert_same_bits, f32, to_numpy
-from unittests.support.presses import default_presses, set_ratio, softmax, stand_in_data, top, wrapped_presses
+from unittests.support.places import BFLOAT16, assert_same_bits, f32, to_numpy
+from unittests.support.press_case import ANGLES, BLOCK, BLOCKS, DATA, GROUP, HEADS, LAYERS, SIZE, PressCase
+from unittests.support.presses import set_ratio, softmax, top
 from unittests.support.processes import ROOT, ProcessCase
 
 GOLDEN = ROOT / "unittests/fixtures/kvpress_presses.npz"
-LAYERS, HEADS, GROUP, SIZE, WIDTH, BLOCK, BLOCKS = 2, 2, 2, 64, 24, 16, 400
-FREQUENCIES = f32(0.8 ** np.arange(SIZE // 2))
-ANGLES = f32(np.arange(600))[:, None] * FREQUENCIES
-DATA = stand_in_data(LAYERS, HEADS * GROUP, HEADS, SIZE, WIDTH)
 
 
 class TestGolden(ProcessCase):
@@ -43,65 +37,6 @@ class TestGolden(ProcessCase):
         )
 
 
-class PressCase(PlaceCase):
-    dtype = np.dtype("float32")
-
-    def start(self, quantized=False, seed=0, interleaved=False):
-        pools = (self.tensor(np.full((BLOCKS, BLOCK, SIZE), np.nan, self.dtype)) for _ in range(2))
-        sizes = {"layers": LAYERS, "kv_heads": HEADS, "slots": 2, "max_length": 600}
-        self.cache = PagedCache(*pools, **sizes, packed_blocks=BLOCKS * quantized)
-        self.rng, self.interleaved = np.random.default_rng(1), interleaved
-        weights = [self.tensor(f32(self.rng.standard_normal((HEADS * GROUP * SIZE, WIDTH))))] * LAYERS
-        model = p.ModelInfo(frequencies=FREQUENCIES, output_weights=weights, interleaved=interleaved)
-        self.context, self.fed, self.inputs = p.Context(self.cache, 1, model, seed), 0, {}
-
-    def feed(self, press, tokens):
-        """Returns each layer's values just before the press, which tell the tokens apart."""
-        before, tables = [], (self.tensor(np.cos(ANGLES)), self.tensor(np.sin(ANGLES)))
-        positions = self.tensor(self.fed + self.context.position_shift + np.arange(tokens))
-        for layer in range(LAYERS):
-            widths = HEADS * GROUP * SIZE, HEADS * SIZE, HEADS * SIZE, WIDTH
-            self.inputs[layer] = [self.rng.standard_normal((tokens, n)).astype(self.dtype) for n in widths]
-            q, k, v, hidden = map(self.tensor, self.inputs[layer])
-            with self.cache.step([0, tokens], layer):
-                self.cache.attend(layer, q, k, v, positions, *tables, interleaved=self.interleaved)
-            before.append(self.read(layer))
-            press.compress(self.context, layer, q, k, hidden)
-        if not self.fed:
-            press.finish(self.context)
-        self.fed += tokens
-        return before
-
-    def read(self, layer):
-        return [to_numpy(dense) for dense in self.cache.read(1, layer)]
-
-    def kept(self, before):
-        """[layers, heads, tokens]. The survivors must be unchanged and in order."""
-        marks = []
-        for layer, (_, values) in enumerate(before):
-            after, lengths = self.read(layer)[1], self.cache.lengths(1)[layer]
-            marks.append((values[:, :, None] == after[:, None]).all(3).any(2) & values.any(2))
-            for head in range(HEADS):
-                assert_same_bits(after[head, : lengths[head]], values[head, marks[-1][head]])
-        return np.array(
-            [np.pad(own, [(0, 0), (0, max(x.shape[1] for x in marks) - own.shape[1])]) for own in marks]
-        )
-
-    def press(self, press, tokens=90, **options):
-        self.start(**options)
-        self.before = self.feed(press, tokens)
-        return self.kept(self.before)
-
-    def rotated(self, layer, which):
-        """[heads, group, tokens, size] of the last call's queries or keys."""
-        rows = self.inputs[layer][which]
-        angles = ANGLES[self.fed - len(rows) : self.fed]
-        heads = paged.rotate(
-            rows.reshape(len(rows), -1, SIZE), np.cos(angles), np.sin(angles), self.interleaved
-        )
-        return np.moveaxis(heads.reshape(len(rows), HEADS, -1, SIZE), 0, 2).astype(np.float64)
-
-
 def snapkv_scores(queries, keys, kernel=5):
     """For one KV head's [group, window, size] queries."""
     window, tokens = queries.shape[1], len(keys)
@@ -110,9 +45,7 @@ def snapkv_scores(queries, keys, kernel=5):
     return np.append(np.convolve(np.pad(means, kernel // 2), np.ones(kernel), "valid") / kernel, [9] * window)
 
 
-class TestPressesOnOurOps(PressCase):
-    """These use none of Paddle's kernels."""
-
+class TestKernelScorers(PressCase):
     dtype = BFLOAT16
 
     def test_both_caches_match_numpy(self):
@@ -162,21 +95,6 @@ class TestPressesOnOurOps(PressCase):
 class TestPresses(PressCase):
     cards = ()
 
-    @classmethod
-    def setUpClass(cls):
-        if not has_paddle_kernels(cls.device()):
-            raise unittest.SkipTest("this Paddle has no kernels for the GPU")
-
-    def setUp(self):
-        super().setUp()
-        self.dtype = BFLOAT16 if self.on_gpu else self.dtype
-
-    def presses(self):
-        replaying = p.KVzipPress | p.KVComposePress
-        return [
-            press for press in default_presses(DATA) + wrapped_presses() if not isinstance(press, replaying)
-        ]
-
     def test_every_press_keeps_its_budget_and_leaves_a_sharer_alone(self):
         for press, quantized in itertools.product(self.presses(), (False, True)):
             with self.subTest(press=press, quantized=quantized):
@@ -190,7 +108,7 @@ class TestPresses(PressCase):
                 for layer, (q, k, _, hidden) in self.inputs.items():
                     press.compress(self.context, layer, *map(self.tensor, (q, k, hidden)))
                 press.finish(self.context)
-                kept = self.kept(before)
+                kept = self.kept(before, press._any("merge_fraction"))
                 if has_ratio:
                     self.assertAlmostEqual(kept.sum(2).mean(), 30, delta=0.5)
                 for layer, both in enumerate(before):
@@ -201,7 +119,7 @@ class TestPresses(PressCase):
     def test_every_press_copes_with_ragged_heads_and_16_bits(self):
         self.dtype = BFLOAT16
         for press in self.presses():
-            if not isinstance(press, p.AdaKVPress) and set_ratio(press, 0.5):
+            if not isinstance(press, p.AdaKVPress | p.ChunkKVPress) and set_ratio(press, 0.5):
                 with self.subTest(press=press):
                     duo = p.DuoAttentionPress(0.5, data={"scores": [[0, 1], [1, 0]], "sink": 3, "recent": 17})
                     kept = self.press(p.ComposedPress([duo, press]))
@@ -255,7 +173,7 @@ class TestPresses(PressCase):
                 )
                 scores = mlp if kind == "mlp" else hidden @ data["weight"][i] + data["bias"][i]
                 survives = top(-np.linalg.norm(f32(keys), axis=-1), 72)
-                np.testing.assert_array_equal(kept[i], top(np.where(survives, scores.T, -np.inf), 36))
+                self.assert_same_marks(kept[i], top(np.where(survives, scores.T, -np.inf), 36))
 
     def test_fastkvzip(self):
         def normed(vectors, gain):
@@ -281,7 +199,7 @@ class TestPresses(PressCase):
                 end = 90 - int(90 * window_ratio)
                 scores[layer, head, 4:end] = gated[4:end]
             pools = scores.reshape(LAYERS if layerwise else 1, -1)
-            np.testing.assert_array_equal(
+            self.assert_same_marks(
                 kept.ravel(), top(pools, pools.shape[1] - int(pools.shape[1] * 0.3)).ravel()
             )
 
@@ -336,14 +254,12 @@ class TestPresses(PressCase):
     def test_degenerate_keys_give_the_full_budget(self):
         for press, value in itertools.product(self.presses(), (0, np.nan)):
             if set_ratio(press, 0.5):
-                with self.subTest(press=press, value=value):
+                with self.subTest(press=press, value=value), warnings.catch_warnings(record=True):
                     self.start()
                     self.feed(p.Press(), 300)
                     self.context = p.Context(self.cache, 1, self.context.model)
                     for layer, (q, k, _, hidden) in self.inputs.items():
-                        self.cache.write_keys(
-                            1, layer, paddle.full([HEADS, 300, SIZE], value, self.context.dtype)
-                        )
+                        self.cache.write_keys(1, layer, self.tensor(np.full((HEADS, 300, SIZE), value, self.dtype)))
                         press.compress(
                             self.context, layer, *map(self.tensor, (q, np.full_like(k, value), hidden))
                         )
@@ -381,6 +297,11 @@ class TestPresses(PressCase):
             ("presses", lambda: p.ComposedPress([p.RestoreKVPress()])),
             ("compression_ratios", lambda: p.PerLayerCompressionPress(knorm, [0, 1])),
             ("base_press", lambda: p.DecodingPress(p.AdaKVPress(p.CompactorPress()))),
+            ("presses", lambda: p.ComposedPress([p.BlockPress(knorm, blockwise_prefill=True)])),
+            ("merge_fraction", lambda: p.MergingPress(knorm, merge_fraction=0)),
+            ("threshold", lambda: p.DMSPress(knorm, math.nan)),
+            ("decoding_press", lambda: p.PrefillDecodingPress(knorm, knorm)),
+            ("target_compression_ratio", lambda: p.CompressionRatioDecodingPress(knorm, 1, 1, 1)),
             ("target_size", lambda: p.DecodingPress(knorm, target_size=0)),
         ):
             with (
@@ -391,7 +312,7 @@ class TestPresses(PressCase):
 
     def test_what_a_press_lacks_is_named_before_it_evicts(self):
         for press, pattern in (
-            (p.SnapKVPress(0.5, window_size=90), "'window_size': expected fewer than the context's 90"),
+            (p.FinchPress(0.5), "'question_tokens'"),
             (p.ChunkPress(p.StreamingLLMPress(0.5), 4), "'n_sink'"),
             (p.PerLayerCompressionPress(p.KnormPress(), [0.5]), "one for each of 2 layers"),
             (p.QFilterPress(0.5), "fastdeploy_ops calibrate"),

@@ -15,6 +15,11 @@ def best(scores, exists, count, forced=False):
     return keep
 
 
+def flag_unscored(scores, exists, unscored):
+    if unscored is not None:
+        unscored[(exists.any(2) & (np.isnan(scores) | ~exists).all(2)).any(1)] = 1
+
+
 class SelectionCase:
     def scores(self, kind, shape):
         normal = f32(self.rng.standard_normal(shape))
@@ -26,6 +31,9 @@ class SelectionCase:
             "equal": 0 * normal + 3,
             "close": 11 + normal / 1e5,
         }[kind]
+
+    def flags(self, shape):
+        return np.zeros(shape[0], np.int32) if self.rng.random() < 0.8 else None
 
     def example(self, batch):
         shape = batch, self.rng.choice([1, 3]), self.rng.choice([1, 7, 50])
@@ -45,8 +53,9 @@ class TestSelectPerHead(SelectionCase, OpCase, PlaceCase):
     op = staticmethod(ops.select_per_head)
 
     @staticmethod
-    def reference(scores, lens, counts):
+    def reference(scores, lens, counts, unscored):
         keep = np.arange(scores.shape[2]) < lens[..., None]
+        flag_unscored(scores, keep, unscored)
         for head, count in np.ndenumerate(counts):
             keep[head] = best(scores[head], keep[head], count)
         return keep
@@ -54,15 +63,16 @@ class TestSelectPerHead(SelectionCase, OpCase, PlaceCase):
     def batch(self, kind, shape):
         lens = i32(self.rng.integers(-1, 2 * shape[2] + 1, shape[:2]))
         counts = i32(self.rng.integers(-1, shape[2] + 2, shape[:2]))
-        return {"scores": self.scores(kind, shape), "lens": lens, "counts": counts}
+        return {"scores": self.scores(kind, shape), "lens": lens, "counts": counts, "unscored": self.flags(shape)}
 
 
 class TestSelectAcrossHeads(SelectionCase, OpCase, PlaceCase):
     op = staticmethod(ops.select_across_heads)
 
     @staticmethod
-    def reference(scores, lens, budgets, forced):
+    def reference(scores, lens, budgets, forced, unscored):
         keep = np.arange(scores.shape[2]) < lens[..., None]
+        flag_unscored(scores, keep, unscored)
         for slot, budget in enumerate(budgets):
             keep[slot] = best(scores[slot], keep[slot], budget, False if forced is None else forced[slot])
         return keep
@@ -73,6 +83,7 @@ class TestSelectAcrossHeads(SelectionCase, OpCase, PlaceCase):
             "lens": i32(self.rng.integers(-1, 2 * shape[2] + 1, shape[:2])),
             "budgets": i64(self.rng.integers(-1, shape[1] * shape[2] + 2, shape[0])),
             "forced": self.rng.random(shape) < 0.2 if self.rng.random() < 0.7 else None,
+            "unscored": self.flags(shape),
         }
 
     def test_forced_tokens_are_kept_past_the_budget(self):

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 from unittest import mock
 
 import paddle
@@ -10,13 +9,12 @@ import paddle
 from fastdeploy_ops import presses as p
 from fastdeploy_ops._commands import shared
 from fastdeploy_ops.engine import Sampling
-from fastdeploy_ops.presses import _context
 from unittests.engine.test_pressing import CACHES, CONTEXT, all_presses
 from unittests.support.engine_case import EngineCase
-from unittests.support.places import cpu_only, gpu_only
+from unittests.support.places import cpu_only
 
 # These allocate, or make a view.
-WITHOUT_A_KERNEL = {"empty", "reshape", "reshape2", "slice"}
+WITHOUT_A_KERNEL = {"empty", "reshape", "reshape2", "slice", "transpose2"}
 MATMUL = {"matmul_v2"}
 
 
@@ -38,9 +36,6 @@ class Norms(p.ScorerPress):
 
 
 class TestKernels(EngineCase):
-    def without_kernels(self):
-        return mock.patch.object(_context, "has_paddle_kernels", return_value=False)
-
     def test_the_engine_needs_only_the_matrix_product(self):
         with paddle_ops_used() as used:
             llm = self.tiny("qwen3_bias", max_batch=2)
@@ -51,29 +46,33 @@ class TestKernels(EngineCase):
             llm.logits("text")
         self.assertLessEqual(used, MATMUL)
 
-    def test_each_press_needs_no_other_or_is_refused(self):
+    def test_no_press_needs_another(self):
         llm, ran = self.tiny(), set()
         others = [
-            Norms(0.5),
-            p.DecodingPress(p.KnormPress(), 1, 20),
+            p.PrefillDecodingPress(p.FinchPress(0.5), p.CAMPress(p.TOVAPress(), 1, 20)),
+            p.DecodingPress(p.AdaKVPress(p.CapPress()), 1, 20),
+            p.CompressionRatioDecodingPress(p.KnormPress(), 1),
+            p.DMSPress(p.KeyDiffPress(), 0, 2, decoding=True),
             p.DuoAttentionPress(0.5, on_the_fly_scoring=True),
             p.PerLayerCompressionPress(p.KnormPress(), [0.2, 0.6]),
             p.ComposedPress([p.KnormPress(0.2), p.TOVAPress(0.5)]),
         ]
         for press in (*all_presses(0.5), *others):
-            with self.subTest(type(press)), self.without_kernels():
+            with self.subTest(type(press)):
                 with paddle_ops_used() as used:
-                    try:
-                        for cache in CACHES:
-                            llm.answer(CONTEXT, press=press, cache=cache, max_new_tokens=3)
-                        ran.add(type(press).__name__.removesuffix("Press"))
-                    except ValueError as error:
-                        self.assertRegex(
-                            str(error), "expected a device that Paddle .* has its own kernels for"
-                        )
+                    for cache in CACHES:
+                        llm.answer(CONTEXT, press=press, cache=cache, max_new_tokens=3)
                 self.assertLessEqual(used, MATMUL)
-        expected = "AdaKV Composed DuoAttention KeyDiff Knorm PerLayerCompression PyramidKV QFilter Random"
-        self.assertEqual(sorted(ran), f"{expected} SimLayerKV SnapKV StreamingLLM TOVA".split())
+                ran |= {type(inner).__name__ for inner in press._walk()}
+        self.assertEqual({name for name in p.__all__ if name.endswith("Press")} - ran, {"Press", "ScorerPress"})
+
+    def test_a_users_scorer_has_paddles_kernels_wherever_the_cache_is(self):
+        class Smallest(p.ScorerPress):
+            def score(self, layer):
+                return paddle.zeros([1]) - (layer.keys * layer.keys).sum(-1)
+
+        own, built_in = self.tiny().compare(CONTEXT, [Smallest(0.5), p.KnormPress(0.5)], kept_tokens=True)
+        self.assertLess((own["kept_tokens"] != built_in["kept_tokens"]).mean(), 0.01)
 
     @cpu_only
     def test_a_scorer_with_paddles_kernels_is_noticed(self):
@@ -83,25 +82,11 @@ class TestKernels(EngineCase):
 
     @cpu_only
     def test_commands_leave_a_gpu_that_they_cannot_use(self):
-        for architectures, press, device in (
-            (["90"], p.KnormPress(), "gpu:0"),
-            (["90"], p.AdaKVPress(p.CapPress()), "cpu"),
-            ([], p.KnormPress(), "cpu"),
-        ):
+        for architectures, device in (["90"], "gpu:0"), ([], "cpu"):
             with (
                 mock.patch.object(paddle, "get_device", return_value="gpu:0"),
                 mock.patch.object(shared, "local_architectures", return_value=architectures),
-                mock.patch.object(shared, "has_paddle_kernels", return_value=False),
                 contextlib.redirect_stderr(io.StringIO()) as printed,
             ):
-                self.assertEqual(shared.default_device([press]), device)
+                self.assertEqual(shared.default_device(), device)
             self.assertEqual("uses the CPU" in printed.getvalue(), device == "cpu")
-
-    @gpu_only
-    def test_needle_runs_on_the_gpu(self):
-        self.tiny()
-        ruler = self.write("ruler.jsonl", json.dumps({"context": CONTEXT, "question": "?", "answer": "a"}))
-        options = "--model", self.folder / "qwen3", "--ruler", ruler, "--presses", "Knorm", "--ratios", 0.5
-        output = self.python("-m", "fastdeploy_ops", "needle", *options, "--max-new-tokens", 2)
-        self.assertRegex(output, r"Knorm +\| 0.5 +\| \d/1 ")
-        self.assertNotIn("uses the CPU", output)

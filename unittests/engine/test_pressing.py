@@ -88,8 +88,8 @@ class TestPressing(EngineCase):
             ), keep
 
     def test_the_compacted_cache_answers_like_the_masked_one(self):
-        for press, cache in itertools.product(self.runnable(all_presses(0.4)), CACHES):
-            if isinstance(press, p.ThinKPress | p.KeyRerotationPress | p.RestoreKVPress):
+        for press, cache in itertools.product(all_presses(0.4), CACHES):
+            if isinstance(press, p.ThinKPress | p.KeyRerotationPress | p.RestoreKVPress | p.MergingPress):
                 continue
             with self.subTest(press=type(press), cache=cache):
                 model, (result, keep) = prefilled(cache), self.ask(press, cache)
@@ -103,7 +103,7 @@ class TestPressing(EngineCase):
     def test_ratio_zero_changes_nothing(self):
         for cache in CACHES:
             plain = self.llm.answer(CONTEXT, "Why?", cache=cache, max_new_tokens=12)["answer"]
-            for press in self.runnable(all_presses(0)):
+            for press in all_presses(0):
                 if set_ratio(press, 0):
                     result = self.ask(press, cache)[0]
                     self.assertEqual(
@@ -113,7 +113,7 @@ class TestPressing(EngineCase):
     def test_questions_and_presses_do_not_depend_on_their_company(self):
         questions, llm = ["How " * 40, "", "Why?"], self.tiny(max_batch=2)
         for cache in CACHES:
-            presses, alone = self.runnable([*all_presses(0.5), p.DecodingPress(p.TOVAPress(), 3, 40)]), []
+            presses, alone = [*all_presses(0.5), p.DecodingPress(p.TOVAPress(), 3, 40)], []
             for press in presses:
                 with self.subTest(press=type(press), cache=cache):
                     options = {"press": press, "cache": cache, "max_new_tokens": 8}
@@ -134,9 +134,7 @@ class TestPressing(EngineCase):
             [TOKENS[:70], TOKENS[30:], TOKENS[5:50]],
             Sampling(max_new_tokens=8, temperature=0.8, seed=3),
         )
-        for press in self.runnable(
-            [*all_presses(0.5), p.DecodingPress(p.AdaKVPress(p.SnapKVPress(window_size=2)), 3, 20)]
-        ):
+        for press in [*all_presses(0.5), p.DecodingPress(p.AdaKVPress(p.SnapKVPress(window_size=2)), 3, 20)]:
             with self.subTest(press=type(press)):
                 alone = [self.llm.generate([prompt], settings, press=press)[0] for prompt in prompts]
                 guesses = 0 if isinstance(press, p.DecodingPress) else 3
@@ -174,21 +172,22 @@ class TestPressing(EngineCase):
             p.LeverageScorePress(0.5, 4),
             p.CURPress(0.5, use_random_leverage=True),
         ]
-        for press in self.runnable(presses):
+        for press in presses:
             first, again, other = (self.ask(press, seed=seed)[1].tolist() for seed in (1, 1, 2))
             self.assertEqual(first, again)
             self.assertNotEqual(first, other)
 
-    @cpu_only
+    def assert_same_marks(self, kept, expected):
+        self.assertLessEqual((kept != expected).mean(), 0.04 * self.on_gpu)
+
     def test_kvzip(self):
         for (layerwise, plus, chunk), cache in itertools.product(
             ((False, False, 2048), (True, True, 60)), CACHES
         ):
             press = p.KVzipPress(0.4, layerwise, kvzip_plus_normalization=plus, chunk_size=chunk)
             expected = without_lowest(kvzip_scores(prefilled(cache), press), 0.4, 1 + layerwise)
-            np.testing.assert_array_equal(self.ask(press, cache)[1], expected)
+            self.assert_same_marks(self.ask(press, cache)[1], expected)
 
-    @cpu_only
     def test_restorekv(self):
         for cache in CACHES:
             press, model, data = (
@@ -204,9 +203,9 @@ class TestPressing(EngineCase):
                 target = name.removeprefix("base_model.model.").replace("lora_A.", "")
                 model.weights[target] = plain[target] + 2 * data[name.replace("_A", "_B")] @ data[name]
             model.feed_embeddings(data["embeddings"])
-            model.weights, model.keep = plain, keep
             result, kept = self.ask(press, cache)
-            np.testing.assert_array_equal(kept, keep)
+            model.weights, model.keep = plain, kept
+            self.assert_same_marks(kept, keep)
             self.assert_reply(result["answer"], model.reply(f"Why?{SUFFIX}", 12))
         for wrong, pattern in (
             ({"extra.lora_A.weight": [[1]]}, "extra"),
@@ -216,7 +215,6 @@ class TestPressing(EngineCase):
             with self.assertRaisesRegex(ValueError, f"RestoreKVPress: argument 'data'.*{pattern}"):
                 self.ask(p.RestoreKVPress(0.4, data=data | wrong))
 
-    @cpu_only
     def test_kvcompose(self):
         other = {
             "agg_task": "mean",
@@ -242,7 +240,7 @@ class TestPressing(EngineCase):
             counts = (
                 top((falling + bonus).ravel(), int(falling.size * (1 - 0.6))).reshape(falling.shape).sum(2)
             )
-            np.testing.assert_array_equal(self.ask(press, cache)[1], top(scores, counts))
+            self.assert_same_marks(self.ask(press, cache)[1], top(scores, counts))
 
     @cpu_only
     def test_rerotation_continues_from_the_kept_count(self):
@@ -256,7 +254,6 @@ class TestPressing(EngineCase):
         with self.assertWarns(UserWarning):
             self.assertEqual(result["answer"], self.ask(None, max_context_length=OPENING + 20)[0]["answer"])
 
-    @cpu_only
     def test_decoding_bounds_the_cache(self):
         for cache in CACHES:
             press = p.DecodingPress(p.KeyDiffPress(), compression_interval=10, target_size=50)
@@ -297,10 +294,8 @@ class TestPressing(EngineCase):
             ("'guesses'", lambda: self.llm.generate("a", press=decoding, guesses=2)),
             ("'questions'", lambda: self.llm.answer("a", questions=["b", "c"], press=decoding)),
             ("'seed'", lambda: self.llm.answer("a", seed=0.5)),
-            (
-                "'window_size'",
-                lambda: next(self.llm.generate([TOKENS, "a"], press=p.SnapKVPress(0.5), stream=True)),
-            ),
+            ("'kept_tokens'", lambda: self.llm.generate("a", kept_tokens=1)),
+            ("'continuation'", lambda: self.llm.logits("a", continuation=[-1])),
         ):
             with self.assertRaisesRegex((TypeError, ValueError), f"argument {pattern}.*, got "):
                 call()

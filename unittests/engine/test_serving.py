@@ -123,9 +123,9 @@ class TestServing(EngineCase):
         self.assertEqual(self.cached_tokens(self.tiny(), *prompts), [0, 128, 128])
         self.assertEqual(self.cached_tokens(self.tiny(prefix_caching=False), *prompts), [0, 0, 0])
 
-    def test_compressed_pages_are_never_reused(self):
+    def test_4_bit_pages_are_never_reused(self):
         llm, prompt = self.tiny(), self.prompt(200)
-        for settings in ({"press": p.KnormPress(0.5)}, {"cache": "quantized"}, {}, {"cache": "quantized"}):
+        for settings in ({"cache": "quantized"}, {}, {"cache": "quantized"}):
             self.assertEqual(self.cached_tokens(llm, prompt, **settings), [0])
 
     def test_the_least_recently_used_prefix_is_evicted(self):
@@ -190,7 +190,7 @@ class TestServing(EngineCase):
         self.addCleanup(gc.enable)
         llm, made, start = self.tiny(), weakref.WeakSet(), PagedCache.__init__
         cache = weakref.ref(llm._core.runner.cache)
-        presses = [None, *self.runnable([p.SnapKVPress(0.5, 8), p.DecodingPress(p.KnormPress(), 2, 9)])]
+        presses = [None, p.SnapKVPress(0.5, 8), p.DecodingPress(p.KnormPress(), 2, 9)]
         with mock.patch.object(
             PagedCache, "__init__", lambda own, *a, **k: made.add(own) or start(own, *a, **k)
         ):

@@ -28,6 +28,9 @@ COMPRESSIONS = (
     {"press": p.StreamingLLMPress(0.5, n_sink=0)},
     {"press": p.AdaKVPress(p.KnormPress(0.4))},
     {"press": p.StreamingLLMPress(0.3, n_sink=0), "cache": "quantized"},
+    {"press": p.SnapKVPress(0.4, 12)},
+    {"press": p.CapPress(0.4)},
+    {"press": p.BlockPress(p.StreamingLLMPress(token_budget=40), 16, blockwise_prefill=True)},
     {"press": p.DecodingPress(p.StreamingLLMPress(), 7, 30), "guesses": 0},
 )
 
@@ -43,9 +46,8 @@ class TestTraffic(EngineCase):
             max_new_tokens=length, seed=seed, logprobs=self.pick([None, 2]), **self.pick(KINDS)
         )
         options = {"guesses": self.pick([0, 0, 0, 4])}
-        if self.rng.random() < 0.3:
-            runnable = [own for own in COMPRESSIONS if "press" not in own or self.runnable([own["press"]])]
-            return prompt, dataclasses.replace(sampling, logprobs=0), options | self.pick(runnable)
+        if self.rng.random() < 0.4:
+            return prompt, dataclasses.replace(sampling, logprobs=0), options | self.pick(COMPRESSIONS)
         return prompt, sampling, options
 
     def serve(self, llm, requests):
@@ -106,7 +108,7 @@ class TestTraffic(EngineCase):
             limits = {
                 "max_batch": self.pick([2, 5, 32]),
                 "max_batched_tokens": self.pick([9, 50, 2048]),
-                "max_cache_tokens": self.pick([384, 384, 640]),
+                "max_cache_tokens": self.pick([384, 384, 640, 1024]),
             }
             llm = self.tiny(**limits)
             llm._core.overlaps = seed % 4 > 0

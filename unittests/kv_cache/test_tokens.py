@@ -173,11 +173,11 @@ class TestReadCache(OpCase, PlaceCase):
     op = staticmethod(ops.read_cache)
 
     @staticmethod
-    def reference(length, **cache):
+    def reference(length, first, **cache):
         heads = list(np.ndindex(cache["block_tables"].shape[:2]))
         dense = np.zeros((2, len(heads), length, cache["key_cache"].shape[2]), cache["key_cache"].dtype)
         for row, head in enumerate(heads):
-            tokens = np.stack(paged.head_tokens(cache, *head)[:2])[:, :length]
+            tokens = np.stack(paged.head_tokens(cache, *head)[:2])[:, first : first + length]
             dense[:, row, : tokens.shape[1]] = tokens
         return list(dense)
 
@@ -186,7 +186,7 @@ class TestReadCache(OpCase, PlaceCase):
         lengths, packed = self.rng.integers(0, 5 if large else 40, (2, batch, 1 if large else pick([1, 3])))
         size, packed = (64, packed) if pick(2) else (pick([5, 32]), None)
         cache = paged.random_cache(self.rng, lengths, 0, size, pick(FLOAT_DTYPES), 16, packed)
-        return {**cache, "length": int(pick([6] if large else [1, 30, 90]))}
+        return {**cache, "length": int(pick([6] if large else [1, 30, 90])), "first": int(pick([0, 0, 3, 45]))}
 
     def test_no_tokens(self):
         self.check({**self.example(3), "length": 0})
@@ -224,7 +224,7 @@ class KeyWriteCase:
         lengths, packed = self.rng.integers(0, 9 if batch > 40 else 40, (2, batch, 2))
         size, dtype = pick([64, 128]), pick(FLOAT_DTYPES)
         keys = self.rng.standard_normal((2 * batch, pick([7, 50]) if batch <= 40 else 7, size)).astype(dtype)
-        return paged.random_cache(self.rng, lengths, 0, size, dtype, 16, packed) | {"keys": keys}
+        return paged.random_cache(self.rng, lengths, 0, size, dtype, 16, packed) | {"keys": keys, "as_values": bool(pick(2))}
 
     def test_keys_for_other_heads_are_named(self):
         arguments = self.draw(3)
@@ -244,10 +244,11 @@ class TestWritePackedKeys(KeyWriteCase, OpCase, PlaceCase):
     op = staticmethod(ops.write_packed_keys)
 
     @staticmethod
-    def reference(keys, packed_codes, packed_ranges, packed_tables, packed_lens):
+    def reference(keys, packed_codes, packed_ranges, packed_tables, packed_lens, as_values):
         for own, head in zip(keys, np.ndindex(packed_lens.shape), strict=True):
             own = own[: packed_lens[head]]
             for pool, new in zip((packed_codes, packed_ranges), paged.pack(own, own), strict=True):
                 rows, half = paged.gather(pool, packed_tables[head], len(own)), pool.shape[2] // 2
-                rows[:, :half] = new[:, :half]
+                part = slice(half, None) if as_values else slice(half)
+                rows[:, part] = new[:, part]
                 paged.scatter(pool, packed_tables[head], 0, rows)

@@ -15,6 +15,7 @@ INCLUDES = {
     "runtime": set(),
     "binding": {"runtime"},
     "primitives": {"runtime"},
+    "arrays": BASE,
     "step": BASE,
     "speculative": BASE | {"step"},
     "sampling": BASE | {"step"},
@@ -23,11 +24,11 @@ INCLUDES = {
     "compression": BASE | {"kv_cache", "attention"},
     "model": BASE,
 }
-FAMILIES = INCLUDES.keys() - BASE - {"binding"}
+FAMILIES = INCLUDES.keys() - BASE - {"binding", "arrays"}
 # A part of the package imports only those before it.
 IMPORT_ORDER = """
-    _errors _checks _text_files _paddle_kernels _build _library _transfers _dispatch _releases _forms _ops
-    _drop_in __init__ cache presses engine _needle _commands __main__
+    _errors _checks _text_files _paddle_kernels _build _library _transfers _arrays _dispatch _releases _forms _ops
+    _drop_in __init__ cache presses engine _needle needle _commands __main__
 """.split()  # noqa: SIM905
 PACKAGE = Path(fastdeploy_ops.__file__).parent
 

@@ -3,7 +3,6 @@ import paddle
 from safetensors.numpy import save_file
 
 import fastdeploy_ops as ops
-from fastdeploy_ops._paddle_kernels import has_paddle_kernels
 from fastdeploy_ops.engine import LLM
 from unittests.support import tiny_models as tiny
 from unittests.support.places import PlaceCase
@@ -44,10 +43,6 @@ class EngineCase(PlaceCase, ProcessCase):
         weights["lm_head.weight"][np.roll(cycle, -1), range(len(cycle))] = 1
         save_file(weights, tiny.write_checkpoint(self.folder, "qwen3") / "model.safetensors")
         return self.load(self.folder, **options)
-
-    def runnable(self, presses):
-        has_kernels = has_paddle_kernels(self.device())
-        return [press for press in presses if has_kernels or not press._any("_uses_paddle_kernels")]
 
     def assert_reply(self, text, expected):
         """The text may leave the NumPy model's reply only at a near-tie."""

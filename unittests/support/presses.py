@@ -67,6 +67,7 @@ def default_presses(data):
         p.NonCausalAttnPress(),
         p.LeverageScorePress(),
         p.CompactorPress(sink_size_start=1, sink_size_end=1),
+        p.ObservedAttentionPress(),
         p.KVzipPress(),
         p.KVComposePress(),
         p.QFilterPress(data=data["QFilter"]),
@@ -85,6 +86,11 @@ def wrapped_presses():
         p.ChunkPress(p.ExpectedAttentionPress(), chunk_length=41),
         p.KeyRerotationPress(p.KeyDiffPress()),
         p.CriticalKVPress(p.ExpectedAttentionPress(use_vnorm=False)),
+        p.CriticalAdaKVPress(p.KeyDiffPress()),
+        p.BlockPress(p.SnapKVPress(window_size=4), block_size=20),
+        p.BlockPress(p.CompactorPress(), block_size=20),
+        p.ChunkKVPress(p.KnormPress(), chunk_length=1),
+        p.MergingPress(p.TOVAPress()),
     ]
 
 

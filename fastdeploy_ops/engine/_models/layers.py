@@ -136,6 +136,10 @@ class ResidualStream:
         self._hidden, self._pending = self._hidden if total is None else total, None
         return normed
 
+    def normalized_rows(self, norm: RmsNorm, wanted: Rows) -> Tensor:
+        """It must follow a `project`."""
+        return ops.rms_norm(wanted(self._hidden), norm.weight, norm.epsilon)[0]
+
     def project(self, norm: RmsNorm, linear: Linear, gated: bool = False) -> Tensor:
         if self._pending is None and linear.fuses(self._hidden):
             return ops.fused_linear(

@@ -3,14 +3,16 @@
 import copy
 import functools
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._arrays import Array
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.engine._checkpoint import Weights
 from fastdeploy_ops.engine._config import Config
@@ -25,8 +27,8 @@ from fastdeploy_ops.engine._models.layers import (
 )
 from fastdeploy_ops.presses import ModelInfo
 
-# Takes the layer's index, a function that gives the attention block's input, and the layer's QKV.
-Attend = Callable[[int, Callable[[], Tensor], Tensor], Tensor]
+# Takes the layer's index, a function that gives some rows of the attention block's input, and the layer's QKV.
+Attend = Callable[[int, Callable[[Rows], Tensor], Tensor], Tensor]
 _FINGERPRINT_ROWS = 1024
 
 
@@ -76,7 +78,7 @@ class _OutputWeights(Sequence[Tensor]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         weight = self._weights[index]
-        return (weight.astype("float32") if self._dtype == "float32" else weight).transpose([1, 0])
+        return (Array.of(weight).astype(paddle.float32).tensor() if self._dtype == "float32" else weight).transpose([1, 0])
 
 
 class Model:
@@ -102,6 +104,13 @@ class Model:
             fingerprint=f"{zlib.crc32(first_rows.tobytes()):08x}",
         )
 
+    def tensors(self) -> Iterator[Tensor]:
+        yield self.embeddings
+        of_layers = (part for layer in self.layers for part in (*vars(layer).values(), *layer.head_norms))
+        for part in (self.norm, self.head, *of_layers):
+            if isinstance(part, Linear | RmsNorm):
+                yield from (own for own in vars(part).values() if isinstance(own, Tensor))
+
     def adapted(
         self, caller: str, embeddings: NDArray[np.float32], adapter: Mapping[str, NDArray[np.float32]]
     ) -> "Model":
@@ -125,7 +134,7 @@ class Model:
         stream = ResidualStream(ops.embedding_lookup(tokens, self.embeddings))
         for index, layer in enumerate(self.layers):
             qkv = stream.project(layer.attention_norm, layer.qkv)
-            attended = attend(index, functools.partial(stream.normalized, layer.attention_norm), qkv)
+            attended = attend(index, functools.partial(stream.normalized_rows, layer.attention_norm), qkv)
             if layer is self.layers[-1]:
                 stream.keep(wanted)
                 attended = wanted(attended)

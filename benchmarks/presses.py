@@ -1,0 +1,193 @@
+"""Time presses by the calls that users make, on a GPU: python -m benchmarks.presses"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import paddle
+
+from benchmarks.serving import microseconds, random_prompt, stop
+from benchmarks.support import timing
+from benchmarks.support.case import normal
+from benchmarks.support.inputs import BLOCK_SIZE, CONTEXTS, HEAD_SIZE, KV_HEADS, QUERY_HEADS, WIDTH, ZAP_UNITS
+from benchmarks.support.random_models import SHAPES, random_llm
+from fastdeploy_ops import presses as p
+from fastdeploy_ops.cache import PagedCache
+from fastdeploy_ops.engine import LLM
+from fastdeploy_ops.engine._text import Text
+
+TOKENS, LAYERS, RUNS = CONTEXTS[-1], 32, 3
+DECODE_BATCH, DECODE_CONTEXT, DECODE_STEPS = 32, 8192, 32
+_rng = np.random.default_rng(0)
+
+
+def layer_presses() -> dict[str, tuple[p.Press, int]]:
+    """Each with how many of the layers it is timed on."""
+
+    def weights(*shape: int) -> Any:
+        return np.broadcast_to(_rng.standard_normal(shape, np.float32) / shape[0] ** 0.5, (LAYERS, *shape))
+
+    linear = {"weight": weights(WIDTH, KV_HEADS), "bias": weights(KV_HEADS)}
+    mlp = {"hidden_weight": weights(WIDTH, ZAP_UNITS), "hidden_bias": weights(ZAP_UNITS)}
+    mlp |= {"output_weight": weights(ZAP_UNITS, KV_HEADS), "output_bias": weights(KV_HEADS)}
+    tuned = {name: getattr(p, f"{name}Press")(0.5) for name in ("Knorm", "KeyDiff", "StreamingLLM", "SnapKV", "TOVA")}
+    tuned |= {
+        "AdaKV(SnapKV)": p.AdaKVPress(p.SnapKVPress(0.5)),
+        "ExpectedAttention": p.ExpectedAttentionPress(0.5),
+        "KVzap, MLP": p.KVzapPress(0.5, data=mlp),
+        "KVzap, linear": p.KVzapPress(0.5, "linear", data=linear),
+        "Compactor": p.CompactorPress(0.5),
+    }
+    others = {name: getattr(p, f"{name}Press")(0.5) for name in ("LagKV", "CUR", "Cap", "ThinK", "ObservedAttention")}
+    for name in ("Chunk", "ChunkKV", "Block", "KeyRerotation", "CriticalKV", "CriticalAdaKV", "Merging"):
+        others[f"{name}(KeyDiff)"] = getattr(p, f"{name}Press")(p.KeyDiffPress(0.5))
+    others |= {"DMS(KeyDiff)": p.DMSPress(p.KeyDiffPress(), 0.0), "Finch": p.FinchPress(0.5)}
+    return {name: (press, LAYERS if name in tuned else 2) for name, press in (tuned | others).items()}
+
+
+class Prefill:
+    """A request's layers, which are filled anew before each run."""
+
+    def __init__(self) -> None:
+        blocks = LAYERS * KV_HEADS * TOKENS // BLOCK_SIZE
+        self._pools = [paddle.empty([blocks, BLOCK_SIZE, HEAD_SIZE], "bfloat16") for _ in range(2)]
+        self._keys = normal(KV_HEADS * TOKENS // BLOCK_SIZE, BLOCK_SIZE, HEAD_SIZE)
+        self._q, self._k = normal(TOKENS, QUERY_HEADS * HEAD_SIZE), self._keys.reshape([TOKENS, -1])
+        self._model = p.ModelInfo(
+            frequencies=0.8 ** np.arange(HEAD_SIZE // 2), output_weights=[normal(WIDTH, WIDTH)] * LAYERS
+        )
+        self._caches: dict[int, PagedCache] = {}
+
+    def filled(self, layers: int) -> PagedCache:
+        if layers not in self._caches:
+            sizes = {"layers": layers, "kv_heads": KV_HEADS, "slots": 1, "max_length": TOKENS + 1}
+            self._caches[layers] = PagedCache(*self._pools, **sizes)
+        cache = self._caches[layers]
+        cache.release(0)
+        with cache.step([TOKENS]):
+            pass
+        dense = self._keys.reshape([KV_HEADS, TOKENS, HEAD_SIZE])
+        for layer in range(layers):
+            cache.write_keys(0, layer, dense)
+            cache.write_values(0, layer, dense)
+        paddle.device.synchronize()
+        return cache
+
+    def compress(self, press: p.Press, cache: PagedCache) -> float:
+        """Returns the host's time until the last layer is queued."""
+        context, start = p.Context(cache, 0, self._model, question_tokens=32), time.perf_counter()
+        for layer in range(context.layers):
+            press.compress(context, layer, self._q, self._k, self._q)
+        queued = time.perf_counter()
+        press.finish(context)
+        paddle.device.synchronize()
+        return (queued - start) * 1e6
+
+
+def layer_times(names: list[str] | None) -> dict[str, Any]:
+    """The wall time for each layer, from the first `compress` until the blocks are free, and the extra memory."""
+    prefill, figures = Prefill(), {}
+    for name, (press, layers) in layer_presses().items():
+        if names and name not in names:
+            continue
+        runs = []
+        for _ in range(1 + (RUNS if layers == LAYERS else 1)):
+            cache, start = prefill.filled(layers), time.perf_counter()
+            host = prefill.compress(press, cache)
+            runs.append(((time.perf_counter() - start) * 1e6 / layers, host / layers))
+        cache = prefill.filled(layers)
+        memory = timing.extra_bytes(lambda: prefill.compress(press, cache))  # noqa: B023
+        wall, host = map(statistics.median, zip(*runs[1:], strict=True))
+        figures[name] = {"wall": wall, "host": host, "extra bytes": memory}
+        print(name, figures[name], flush=True)
+    return figures
+
+
+def first_token_times(calls: dict[str, Callable[[list[int]], object]], runs: int) -> dict[str, float]:
+    """The calls take turns, since a GPU slows down as it warms up."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(1 + runs):
+        for name, call in calls.items():
+            prompt = random_prompt(TOKENS)
+            paddle.device.synchronize()
+            times[name].append(microseconds(lambda: (call(prompt), paddle.device.synchronize())))  # noqa: B023
+    return {name: statistics.median(own[1:]) for name, own in times.items()}
+
+
+class UnscoredKVzip(p.KVzipPress):
+    """Only its extra forward passes."""
+
+    def newest_inputs(self, context: p.Context) -> int:
+        return 0
+
+    def _evict(self, context: p.Context) -> None:
+        self._scores(context)
+
+    def _most_attention(self, probe: p.Layer, start: int, end: int) -> Any:
+        return 0
+
+
+class UnevenPress(p.KnormPress):
+    """Each layer's heads keep from a fifth of the mean to 1.8 times it."""
+
+    def _counts(self, heads: Any) -> Any:
+        return (super()._counts(heads) * _rng.permutation(np.linspace(0.2, 1.8, heads.kv_heads))).astype(np.int64)
+
+
+def decode_time(llm: LLM, press: p.Press) -> dict[str, float]:
+    prompts = [random_prompt(DECODE_CONTEXT) for _ in range(DECODE_BATCH)]
+    ids = [llm.add_request(prompt, press=press, max_new_tokens=10**4, end_tokens=[]) for prompt in prompts]
+    while len(llm.step()) < DECODE_BATCH:
+        pass
+    times = [microseconds(llm.step) for _ in range(8 + DECODE_STEPS)][8:]
+    figures = {"step": statistics.mean(times), "cache bytes": llm.stats().cache_bytes_used}
+    stop(llm, ids)
+    return figures
+
+
+def model_times(parts: list[str]) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    # The random model has no tokenizer. KVzip's instructions get a token for every four letters.
+    words = mock.patch.object(Text, "encode", lambda _, text: random_prompt(len(text) // 4 + 1))
+    with tempfile.TemporaryDirectory() as folder, words:
+        llm = random_llm(SHAPES["8B"], Path(folder), max_batch=DECODE_BATCH)
+
+        def under(press: p.Press | None) -> Callable[[list[int]], object]:
+            return lambda prompt: llm.generate([prompt], press=press, max_new_tokens=1)
+
+        if "prefill" in parts:
+            figures["prefill"] = first_token_times({"none": under(None), "SnapKV": under(p.SnapKVPress(0.5))}, RUNS)
+        if "kvzip" in parts:
+            calls = {"unscored": under(UnscoredKVzip(0.5)), "KVzip": under(p.KVzipPress(0.5))}
+            figures["prefill and KVzip"] = first_token_times(calls, 1)
+        if "decode" in parts:
+            presses = {"even": p.KnormPress(0.5), "ragged": UnevenPress(0.5)}
+            figures["decode"] = {name: decode_time(llm, press) for name, press in presses.items()}
+    print(figures, flush=True)
+    return figures
+
+
+def main() -> None:
+    parts = ["layers", "prefill", "kvzip", "decode"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.presses", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--presses", nargs="+", metavar="NAME", help="of those timed by layer (default: all)")
+    parser.add_argument("--output", type=Path, default=Path("presses.json"))
+    options = parser.parse_args()
+    results: dict[str, Any] = {"device": f"{paddle.device.cuda.get_device_name()}, Paddle {paddle.__version__}"}
+    if "layers" in options.parts:
+        results["layers"] = layer_times(options.presses)
+    if options.parts != ["layers"]:
+        results |= model_times(options.parts)
+    options.output.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
