@@ -65,7 +65,9 @@ def compression(batch: int) -> Iterator[Case]:
     scorers["AdaKV(SnapKV)"] = scorers["SnapKV"]
     shares = tensor([[TOKENS // 10] * KV_HEADS]), tensor([KV_HEADS * TOKENS // 2], "int64")
     for name, (score, reads) in scorers.items():
-        choose = partial(share, score, lens, *shares) if "AdaKV" in name else partial(select, score, lens, counts)
+        choose = (
+            partial(share, score, lens, *shares) if "AdaKV" in name else partial(select, score, lens, counts)
+        )
         stages: dict[str, Call] = {
             "score": score,
             "select": choose,

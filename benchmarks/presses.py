@@ -37,7 +37,10 @@ def layer_presses() -> dict[str, tuple[p.Press, int]]:
     linear = {"weight": weights(WIDTH, KV_HEADS), "bias": weights(KV_HEADS)}
     mlp = {"hidden_weight": weights(WIDTH, ZAP_UNITS), "hidden_bias": weights(ZAP_UNITS)}
     mlp |= {"output_weight": weights(ZAP_UNITS, KV_HEADS), "output_bias": weights(KV_HEADS)}
-    tuned = {name: getattr(p, f"{name}Press")(0.5) for name in ("Knorm", "KeyDiff", "StreamingLLM", "SnapKV", "TOVA")}
+    tuned = {
+        name: getattr(p, f"{name}Press")(0.5)
+        for name in ("Knorm", "KeyDiff", "StreamingLLM", "SnapKV", "TOVA")
+    }
     tuned |= {
         "AdaKV(SnapKV)": p.AdaKVPress(p.SnapKVPress(0.5)),
         "ExpectedAttention": p.ExpectedAttentionPress(0.5),
@@ -45,7 +48,10 @@ def layer_presses() -> dict[str, tuple[p.Press, int]]:
         "KVzap, linear": p.KVzapPress(0.5, "linear", data=linear),
         "Compactor": p.CompactorPress(0.5),
     }
-    others = {name: getattr(p, f"{name}Press")(0.5) for name in ("LagKV", "CUR", "Cap", "ThinK", "ObservedAttention")}
+    others = {
+        name: getattr(p, f"{name}Press")(0.5)
+        for name in ("LagKV", "CUR", "Cap", "ThinK", "ObservedAttention")
+    }
     for name in ("Chunk", "ChunkKV", "Block", "KeyRerotation", "CriticalKV", "CriticalAdaKV", "Merging"):
         others[f"{name}(KeyDiff)"] = getattr(p, f"{name}Press")(p.KeyDiffPress(0.5))
     others |= {"DMS(KeyDiff)": p.DMSPress(p.KeyDiffPress(), 0.0), "Finch": p.FinchPress(0.5)}
@@ -138,7 +144,9 @@ class UnevenPress(p.KnormPress):
     """Each layer's heads keep from a fifth of the mean to 1.8 times it."""
 
     def _counts(self, heads: Any) -> Any:
-        return (super()._counts(heads) * _rng.permutation(np.linspace(0.2, 1.8, heads.kv_heads))).astype(np.int64)
+        return (super()._counts(heads) * _rng.permutation(np.linspace(0.2, 1.8, heads.kv_heads))).astype(
+            np.int64
+        )
 
 
 def decode_time(llm: LLM, press: p.Press) -> dict[str, float]:
@@ -163,7 +171,9 @@ def model_times(parts: list[str]) -> dict[str, Any]:
             return lambda prompt: llm.generate([prompt], press=press, max_new_tokens=1)
 
         if "prefill" in parts:
-            figures["prefill"] = first_token_times({"none": under(None), "SnapKV": under(p.SnapKVPress(0.5))}, RUNS)
+            figures["prefill"] = first_token_times(
+                {"none": under(None), "SnapKV": under(p.SnapKVPress(0.5))}, RUNS
+            )
         if "kvzip" in parts:
             calls = {"unscored": under(UnscoredKVzip(0.5)), "KVzip": under(p.KVzipPress(0.5))}
             figures["prefill and KVzip"] = first_token_times(calls, 1)
@@ -181,7 +191,9 @@ def main() -> None:
     parser.add_argument("--presses", nargs="+", metavar="NAME", help="of those timed by layer (default: all)")
     parser.add_argument("--output", type=Path, default=Path("presses.json"))
     options = parser.parse_args()
-    results: dict[str, Any] = {"device": f"{paddle.device.cuda.get_device_name()}, Paddle {paddle.__version__}"}
+    results: dict[str, Any] = {
+        "device": f"{paddle.device.cuda.get_device_name()}, Paddle {paddle.__version__}"
+    }
     if "layers" in options.parts:
         results["layers"] = layer_times(options.presses)
     if options.parts != ["layers"]:

@@ -5,6 +5,7 @@ but `numpy()`.
 """
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -54,7 +55,9 @@ class Array:
 
     @staticmethod
     def of(tensor: Tensor) -> "Array":
-        return Array(tensor, tuple(tensor.shape), None if tensor.is_contiguous() else tuple(tensor.get_strides()))  # type: ignore[attr-defined]
+        return Array(
+            tensor, tuple(tensor.shape), None if tensor.is_contiguous() else tuple(tensor.get_strides())
+        )  # type: ignore[attr-defined]
 
     @staticmethod
     def from_host(values: ArrayLike, place: Any, dtype: DTypeLike = np.float32) -> "Array":
@@ -87,7 +90,8 @@ class Array:
     def is_dense(self) -> bool:
         dense = _dense_strides(self.shape)
         is_packed = self.strides == dense or all(
-            size == 1 or own == wanted for size, own, wanted in zip(self.shape, self.strides, dense, strict=True)
+            size == 1 or own == wanted
+            for size, own, wanted in zip(self.shape, self.strides, dense, strict=True)
         )
         return is_packed and isinstance(self.source, Tensor)
 
@@ -97,7 +101,9 @@ class Array:
     def __getitem__(self, index: Any) -> "Array":
         parts = list(index) if isinstance(index, tuple) else [index]
         at = parts.index(...) if ... in parts else len(parts)
-        parts[at : at + 1] = [slice(None)] * (len(self.shape) - sum(p is not None and p is not ... for p in parts))
+        parts[at : at + 1] = [slice(None)] * (
+            len(self.shape) - sum(p is not None and p is not ... for p in parts)
+        )
         axes, offset, shape, strides = zip(self.shape, self.strides, strict=True), self.offset, [], []
         for part in parts:
             size, stride = (1, 0) if part is None else next(axes)
@@ -141,7 +147,15 @@ class Array:
     def tensor(self, *shape: int) -> Tensor:
         """A contiguous one, by default of the same shape. It may share the array's memory."""
         source, wanted = self.source, [*(shape or self.shape)]
-        is_whole = self.is_dense and source.is_contiguous() and math.prod(source.shape) == math.prod(self.shape)
+        if (
+            self.strides == _dense_strides(self.shape)
+            and getattr(source, "shape", None) == wanted
+            and source.is_contiguous()
+        ):
+            return source  # type: ignore[no-any-return]
+        is_whole = (
+            self.is_dense and source.is_contiguous() and math.prod(source.shape) == math.prod(self.shape)
+        )
         tensor: Tensor = source if is_whole else self.copy().source
         return tensor if tensor.shape == wanted else tensor.reshape(wanted)
 
@@ -317,7 +331,9 @@ def concatenate(parts: Sequence[Array], axis: int = 0) -> Array:
 def matmul(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:
     """Of two matrices, or two equal stacks of them. It is in float32, unless a GPU has both in one 16-bit dtype."""
     dtype = a.dtype if a.dtype == b.dtype and a.place.is_gpu_place() else paddle.float32
-    return Array.of(paddle.matmul(a.astype(dtype).tensor(), b.astype(dtype).tensor(), transpose_a, transpose_b))
+    return Array.of(
+        paddle.matmul(a.astype(dtype).tensor(), b.astype(dtype).tensor(), transpose_a, transpose_b)
+    )
 
 
 def _broadcast(operands: Sequence[Operand]) -> tuple[Shape, Any]:
@@ -332,6 +348,7 @@ def _listed(axis: Axes, rank: int) -> list[int]:
     return sorted(range(rank) if axis is None else (own % rank for own in axis))
 
 
+@functools.lru_cache(maxsize=1024)
 def _dense_strides(shape: Shape) -> Shape:
     strides, stride = [], 1
     for size in reversed(shape):

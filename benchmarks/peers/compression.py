@@ -86,7 +86,9 @@ def standardized(scores: Tensor) -> Tensor:
     return (scores - scores.mean()) / scores.std().clamp_min(1e-6)
 
 
-def compactor(queries: Tensor, cos: Tensor, sin: Tensor, raw_keys: Tensor, values: Tensor, keys: Tensor) -> Tensor:
+def compactor(
+    queries: Tensor, cos: Tensor, sin: Tensor, raw_keys: Tensor, values: Tensor, keys: Tensor
+) -> Tensor:
     """It scores all the tokens, so its chunks need no padding."""
     first, second = queries.chunk(2, -1)
     rotated = torch.addcmul(queries * cos, torch.cat([-second, first], -1), sin)
@@ -126,7 +128,9 @@ def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
     linear = partial(torch.nn.Linear, device="cuda", dtype=torch.bfloat16)
     mlp = torch.nn.Sequential(linear(WIDTH, ZAP_UNITS), torch.nn.GELU(), linear(ZAP_UNITS, KV_HEADS))
     scorers |= {
-        "ExpectedAttention": partial(expected_attention, queries, normal(HEAD_SIZE, HEAD_SIZE) / HEAD_SIZE**0.5, values),
+        "ExpectedAttention": partial(
+            expected_attention, queries, normal(HEAD_SIZE, HEAD_SIZE) / HEAD_SIZE**0.5, values
+        ),
         "KVzap, MLP": partial(kvzap, mlp, queries.flatten(1)),
         "KVzap, linear": partial(kvzap, linear(WIDTH, KV_HEADS), queries.flatten(1)),
         "Compactor": partial(compactor, queries, *angles, normal(KV_HEADS, TOKENS, HEAD_SIZE), values),

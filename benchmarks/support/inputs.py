@@ -38,5 +38,7 @@ def probabilities(kind: str, batch: int) -> NDArray[np.float32]:
 
 def logits(kind: str, rows: int, vocab: int = VOCAB) -> NDArray[np.float32]:
     return np.log(_rows(kind)[:, :vocab])[np.arange(rows) % _DISTINCT_ROWS]
+
+
 # The width of the 8B model, and the hidden units of KVzap's MLP for it.
 WIDTH, ZAP_UNITS = 4096, 512

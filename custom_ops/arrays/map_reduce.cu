@@ -157,7 +157,8 @@ struct Formula {
   FD_HD void Evaluate(const Offsets& at, const Offsets& strides, int count, float* a) const {
     float b[FD_RUN], c[FD_RUN];
     const auto load = [&](int i, float* to) { operands[i].Load(at.of[i], strides.of[i], count, to); };
-    const bool is_unary = function == Function::kCopy || (function >= Function::kSqrt && function <= Function::kErf);
+    const bool is_unary =
+        function == Function::kCopy || (function >= Function::kSqrt && function <= Function::kErf);
     if (!is_unary) load(2, b);
     if (function == Function::kTake) return Take(at.of[1], strides, count, b, a);
     load(1, a);
@@ -202,7 +203,9 @@ struct Formula {
     return reduction == Reduction::kMaximum ? -INFINITY : reduction == Reduction::kMinimum ? INFINITY : 0;
   }
   FD_HD float operator()(float a, float b) const {
-    return reduction == Reduction::kMaximum ? Maximum(a, b) : reduction == Reduction::kMinimum ? Minimum(a, b) : a + b;
+    return reduction == Reduction::kMaximum   ? Maximum(a, b)
+           : reduction == Reduction::kMinimum ? Minimum(a, b)
+                                              : a + b;
   }
 
   // Evaluates a run, and adds it to the totals.
@@ -263,7 +266,8 @@ struct RunsOfResults : Items {
     const int count = Min(along.size - int64_t{sizes[0].Remainder(item)} * FD_RUN, int64_t{FD_RUN});
     float totals[FD_RUN];
     FD_EACH_OF_RUN(j) totals[j] = formula.Identity();
-    for (int64_t i = 0; i < length; ++i) formula.Fold(at.Plus(reduced.strides, i), along.strides, count, totals);
+    for (int64_t i = 0; i < length; ++i)
+      formula.Fold(at.Plus(reduced.strides, i), along.strides, count, totals);
     formula.operands[0].Store(at.of[0], along.strides.of[0], count, totals);
   }
 };
@@ -291,7 +295,8 @@ void Reduce(const Device& device, const Formula& formula, std::vector<Dimension>
   for (const Dimension& axis : kept) results *= axis.size;
   const bool runs_along_terms = reduced.size >= kGpuRun && (reduced.strides.of[1] == 1 || results < kGpuRun);
   // With few results, a long axis is reduced in parts. They follow from the shape, and so does the rounding.
-  const int64_t shortest_part = runs_along_terms ? 1024 : 32, enough_results = runs_along_terms ? 1 << 14 : 1 << 20;
+  const int64_t shortest_part = runs_along_terms ? 1024 : 32,
+                enough_results = runs_along_terms ? 1 << 14 : 1 << 20;
   const int64_t parts = Clamp(enough_results / results, 1, reduced.size / shortest_part);
   Items items{formula};
   items.reduced = reduced;
@@ -299,12 +304,14 @@ void Reduce(const Device& device, const Formula& formula, std::vector<Dimension>
   items.part_stride = results;
   const int64_t used_parts = Max(CeilDiv(reduced.size, Max(items.part_size, 1)), 1);
 
-  Formula merge{{formula.operands[0]}, Function::kCopy, formula.Identity() == 0 ? Reduction::kSum : formula.reduction};
+  Formula merge{
+      {formula.operands[0]}, Function::kCopy, formula.Identity() == 0 ? Reduction::kSum : formula.reduction};
   std::vector<Dimension> merged = kept;
   if (used_parts > 1) {
     char* const partials = device.Scratch<char>(used_parts * results * sizeof(float)).data;
     merge.operands[1] = items.formula.operands[0] = {partials, DType::kFloat32};
-    for (int64_t axis = 0, stride = 1; axis < static_cast<int64_t>(kept.size()); stride *= kept[axis++].size) {
+    for (int64_t axis = 0, stride = 1; axis < static_cast<int64_t>(kept.size());
+         stride *= kept[axis++].size) {
       merged[axis].strides = {{kept[axis].strides.of[0], stride}};
       kept[axis].strides.of[0] = stride;
     }
@@ -328,11 +335,12 @@ void Reduce(const Device& device, const Formula& formula, std::vector<Dimension>
   if (used_parts > 1) Reduce(device, merge, merged, {used_parts, {{0, results}}});
 }
 
-// Numbers: the function, the reduction, the reduced axis from the end or -1, and for kTake its axis from the end.
-// The result has size 1 on the reduced axis.
+// Numbers: the function, the reduction, the reduced axis from the end or -1, and for kTake its axis from the
+// end. The result has size 1 on the reduced axis.
 void MapReduce(const Device& device, const ArrayCall& call) {
   Formula formula{{}, static_cast<Function>(call.numbers[0]), static_cast<Reduction>(call.numbers[1])};
-  const int reduced_axis = call.numbers[2], taken_axis = formula.function == Function::kTake ? call.numbers[3] : -1;
+  const int reduced_axis = call.numbers[2],
+            taken_axis = formula.function == Function::kTake ? call.numbers[3] : -1;
   for (int i = 0; i < kOperands; ++i)
     formula.operands[i] = {call.views[i].data, call.views[i].dtype, call.views[i].constant};
 
@@ -342,7 +350,8 @@ void MapReduce(const Device& device, const ArrayCall& call) {
     Dimension own{call.views[0].SizeFromEnd(axis)};
     for (int i = 0; i < kOperands; ++i) {
       const View& view = call.views[i];
-      const int64_t size = view.SizeFromEnd(axis), stride = size == 1 ? 0 : view.strides[view.rank - 1 - axis];
+      const int64_t size = view.SizeFromEnd(axis),
+                    stride = size == 1 ? 0 : view.strides[view.rank - 1 - axis];
       if (i == 1 && axis == taken_axis) {
         FD_EXPECT(view.data && size > 0);
         formula.taken_size = size, formula.taken_stride = stride;

@@ -37,6 +37,7 @@ void SortOnGpu(const Device& device, const float* numbers, int32_t* order, int r
         scratch, bytes, numbers, sorted, entries.columns, order, count, rows, entries.row_starts,
         entries.row_starts + 1, 0, 32, static_cast<cudaStream_t>(device.stream())));
   };
+  cudaGetLastError();  // CUB would report an earlier caller's.
   sort(nullptr);
   sort(device.Scratch<char>(bytes).data);
 }
@@ -53,7 +54,9 @@ void ArgSort([[maybe_unused]] const Device& device, const ArrayCall& call) {
   if (device.is_gpu()) return SortOnGpu(device, numbers.As<float>(), order.As<int32_t>(), rows, width);
 #endif
   ParallelFor(rows, 256 * width, [&](int64_t row) {
-    const auto number = [&](int32_t column) { return fmaxf(numbers.As<float>()[row * width + column], -INFINITY); };
+    const auto number = [&](int32_t column) {
+      return fmaxf(numbers.As<float>()[row * width + column], -INFINITY);
+    };
     int32_t* const own = order.As<int32_t>() + row * width;
     std::iota(own, own + width, 0);
     std::stable_sort(own, own + width, [&](int32_t a, int32_t b) { return number(a) > number(b); });

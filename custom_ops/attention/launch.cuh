@@ -89,7 +89,9 @@ void LaunchAttention(const Device& device, const AttentionJob& job) {
                            workspace.splits.data,
                            workspace.partials,
                            job.is_served() || job.expects_prefill || job.starts_early,
-                           job.starts_early && job.has_aligned_pools && !job.codes.given ? (int)IntegerVariable("L_KV", 32) * 1024 / Chunk::kBytes : 0};
+                           job.starts_early && job.has_aligned_pools && !job.codes.given
+                               ? (int)IntegerVariable("L_KV", 32) * 1024 / Chunk::kBytes
+                               : 0};
   Launch(device, {shares, 1, Decode::kSharedBytes}, Decode{{}, job, decode});
   Merge(device, job, workspace.splits.As<const SplitTile>(), workspace.partials);
 }

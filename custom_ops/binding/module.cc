@@ -223,7 +223,8 @@ const paddle::Tensor* ToView(py::handle given, View& view) {
   if (given.is_none()) return nullptr;
   view.given = true;
   if (!py::isinstance<py::tuple>(given)) return view.constant = given.cast<float>(), nullptr;
-  const auto [source, offset, sizes, strides] = given.cast<std::tuple<py::handle, int64_t, py::tuple, py::tuple>>();
+  const auto [source, offset, sizes, strides] =
+      given.cast<std::tuple<py::handle, int64_t, py::tuple, py::tuple>>();
   FD_EXPECT(sizes.size() <= kMaxRank && strides.size() == sizes.size());
   view.rank = sizes.size();
   int64_t lowest = offset, highest = offset;
@@ -232,15 +233,18 @@ const paddle::Tensor* ToView(py::handle given, View& view) {
     view.strides[axis] = strides[axis].cast<int64_t>();
     (view.strides[axis] < 0 ? lowest : highest) += (view.sizes[axis] - 1) * view.strides[axis];
   }
-  if (!paddle::pybind::PyCheckTensor(source.ptr())) return view.constant = source.cast<double>() + offset, nullptr;
+  if (!paddle::pybind::PyCheckTensor(source.ptr()))
+    return view.constant = source.cast<double>() + offset, nullptr;
 
   const paddle::Tensor& tensor = reinterpret_cast<paddle::pybind::TensorObject*>(source.ptr())->tensor;
-  const auto dtype = FromPaddle(tensor.dtype(), DTypesOf<DTypeVariable<0, bool, int32_t, int64_t, float, Half, BFloat16>>::kSet);
+  const auto dtype = FromPaddle(
+      tensor.dtype(), DTypesOf<DTypeVariable<0, bool, int32_t, int64_t, float, Half, BFloat16>>::kSet);
   FD_EXPECT(dtype.has_value());
   view.dtype = *dtype;
   if (view.Elements() == 0) return nullptr;
   int64_t last = 0;
-  for (int axis = 0; axis < tensor.dims().size(); ++axis) last += (tensor.dims()[axis] - 1) * tensor.strides()[axis];
+  for (int axis = 0; axis < tensor.dims().size(); ++axis)
+    last += (tensor.dims()[axis] - 1) * tensor.strides()[axis];
   FD_EXPECT(tensor.numel() > 0 && lowest >= 0 && highest <= last);
   view.data = static_cast<char*>(const_cast<void*>(tensor.data())) + offset * SizeOf(view.dtype);
   return &tensor;

@@ -251,7 +251,8 @@ PD_BUILD_STATIC_OP(compact_packed_cache, CompactInt4)
     .With(DeclareInt4Tables)
     .With(DeclareCompaction);
 
-// Of each head's tokens from a start up to an end: how many would stay where they are, and how many would stay.
+// Of each head's tokens from a start up to an end: how many would stay where they are, and how many would
+// stay.
 struct PlanMoves {
   int32_t* counts;        // [2][heads]
   const int32_t* bounds;  // [2][heads]

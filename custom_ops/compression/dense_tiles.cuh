@@ -10,8 +10,8 @@ constexpr int kDenseTileRows = 64;
 
 inline bool SuitsTensorCores(const View& vectors) {
   const int64_t size = vectors.SizeFromEnd(0);
-  return (vectors.dtype == DType::kFloat16 || vectors.dtype == DType::kBFloat16) && (size == 64 || size == 128) &&
-         vectors.HasAlignedRows();
+  return (vectors.dtype == DType::kFloat16 || vectors.dtype == DType::kBFloat16) &&
+         (size == 64 || size == 128) && vectors.HasAlignedRows();
 }
 
 // Calls `visit` with a value of the vectors' type, and their size as a constant.
@@ -28,12 +28,15 @@ struct Vectors {
   const uint16_t* data;
   int64_t stride;
 
-  FD_DEVICE const char* operator[](int row) const { return reinterpret_cast<const char*>(data + row * stride); }
+  FD_DEVICE const char* operator[](int row) const {
+    return reinterpret_cast<const char*>(data + row * stride);
+  }
 };
 
 template <int kSize, int kThreads, int kStages>
 struct DenseTiles {
-  static constexpr int kRowBytes = 2 * kSize, kPieces = kRowBytes / 16, kTileBytes = kDenseTileRows * kRowBytes;
+  static constexpr int kRowBytes = 2 * kSize, kPieces = kRowBytes / 16,
+                       kTileBytes = kDenseTileRows * kRowBytes;
   static constexpr int kSharedBytes = kStages * kTileBytes;
 
   // The swizzle keeps `ldmatrix` free of bank conflicts.
@@ -47,7 +50,8 @@ struct DenseTiles {
     LoadMatrices<kTransposed>(tile + first_row * kRowBytes + own, to);
   }
 
-  // Calls `use(tile, its first row)` in all threads, for the rows from `first` on. Those from `end` on are zeros.
+  // Calls `use(tile, its first row)` in all threads, for the rows from `first` on. Those from `end` on are
+  // zeros.
   template <typename Use>
   static FD_DEVICE void Stream(Vectors vectors, int first, int end, const Use& use) {
     const auto fetch = [&](int start, int stage) {

@@ -23,7 +23,8 @@ FD_VECTORIZED void Multiply(const float* queries, int rows, const Line* keys, in
   }
 }
 
-FD_VECTORIZED void Fold(Floats* logits, int64_t count, Floats* received, float factor, int zeros, bool takes_maximum) {
+FD_VECTORIZED void Fold(Floats* logits, int64_t count, Floats* received, float factor, int zeros,
+                        bool takes_maximum) {
   Floats largest = logits[0], sums = {};
   for (int64_t i = 1; i < count; ++i) largest = logits[i] > largest ? logits[i] : largest;
   float top = zeros ? 0 : largest[0];

@@ -18,6 +18,7 @@ inline float* NumbersOf(Line* lines) { return reinterpret_cast<float*>(lines); }
 void MultiplyTiles(const float* queries, int rows, const Line* keys, int64_t size, int tiles, Line* logits);
 
 // Folds `factor` times the softmax, in base 2, of the logits and of `zeros` more that are 0, into `received`.
-void AddSoftmax(Line* logits, int tiles, Line* received, float factor = 1, int zeros = 0, bool takes_maximum = false);
+void AddSoftmax(Line* logits, int tiles, Line* received, float factor = 1, int zeros = 0,
+                bool takes_maximum = false);
 
 }  // namespace fd

@@ -21,26 +21,27 @@ struct SumMoments {
     const int warp = threadIdx.x / kWarp, top = warp / 2 * kSize / 2, left = warp % 2 * kSize / 2;
     float products[kTiles][2 * kTiles][4] = {}, totals[kTiles][4] = {};
     const Vectors own{vectors.As<const uint16_t>() + head * vectors.strides[0], vectors.strides[1]};
-    Tiles::Stream(own, first, Min(int64_t{first} + part_tokens, vectors.sizes[1]), [&](const char* tile, int) {
-      FD_UNROLL
-      for (int token = 0; token < kDenseTileRows; token += 16) {
-        uint32_t rows[kTiles][4], columns[4];
-        FD_UNROLL
-        for (int i = 0; i < kTiles; ++i) {
-          Tiles::template Read<true>(tile, token, top + 16 * i, rows[i]);
-          MmaAccumulate<T>(totals[i], rows[i], kPairOfOnes<T>, kPairOfOnes<T>);
-        }
-        FD_UNROLL
-        for (int j = 0; j < kTiles; ++j) {
-          Tiles::template Read<true>(tile, token, left + 16 * j, columns);
-          FD_UNROLL
-          for (int i = 0; i < kTiles; ++i) {
-            MmaAccumulate<T>(products[i][2 * j], rows[i], columns[0], columns[2]);
-            MmaAccumulate<T>(products[i][2 * j + 1], rows[i], columns[1], columns[3]);
-          }
-        }
-      }
-    });
+    Tiles::Stream(own, first, Min(int64_t{first} + part_tokens, vectors.sizes[1]),
+                  [&](const char* tile, int) {
+                    FD_UNROLL
+                    for (int token = 0; token < kDenseTileRows; token += 16) {
+                      uint32_t rows[kTiles][4], columns[4];
+                      FD_UNROLL
+                      for (int i = 0; i < kTiles; ++i) {
+                        Tiles::template Read<true>(tile, token, top + 16 * i, rows[i]);
+                        MmaAccumulate<T>(totals[i], rows[i], kPairOfOnes<T>, kPairOfOnes<T>);
+                      }
+                      FD_UNROLL
+                      for (int j = 0; j < kTiles; ++j) {
+                        Tiles::template Read<true>(tile, token, left + 16 * j, columns);
+                        FD_UNROLL
+                        for (int i = 0; i < kTiles; ++i) {
+                          MmaAccumulate<T>(products[i][2 * j], rows[i], columns[0], columns[2]);
+                          MmaAccumulate<T>(products[i][2 * j + 1], rows[i], columns[1], columns[3]);
+                        }
+                      }
+                    }
+                  });
 
     float* const matrix = sums.As<float>() + int64_t{blockIdx.x} * (kSize + 1) * kSize;
     const int lane = threadIdx.x % kWarp;

@@ -24,7 +24,8 @@ struct Project {
       Piece<float, kWidth> x[kTokens];
       FD_UNROLL
       for (int i = 0; i < kTokens; ++i) {
-        const auto piece = LoadPiece<kWidth>(rows.As<const T>() + Min(first_token + i, tokens - 1) * rows.strides[0] + column);
+        const auto piece = LoadPiece<kWidth>(rows.As<const T>() +
+                                             Min(first_token + i, tokens - 1) * rows.strides[0] + column);
         FD_UNROLL
         for (int j = 0; j < kWidth; ++j) x[i].at[j] = ToFloat(piece.at[j]);
       }
@@ -39,7 +40,8 @@ struct Project {
       }
       FD_UNROLL
       for (int output = 0; output < kOutputs; ++output) {
-        const auto weight = LoadPiece<kWidth>(weights + int64_t{Min(first_output + output, outputs - 1)} * width + column);
+        const auto weight =
+            LoadPiece<kWidth>(weights + int64_t{Min(first_output + output, outputs - 1)} * width + column);
         FD_UNROLL
         for (int i = 0; i < kTokens; ++i) sums[i][output] += Dot(x[i], weight);
       }
@@ -54,19 +56,24 @@ struct Project {
   }
 };
 
-// Views: the results [H, tokens], the rows [tokens, W], the weights [H, W], the biases [H], and inner biases [W] or
-// None. With those, the rows first get them and then GELU.
+// Views: the results [H, tokens], the rows [tokens, W], the weights [H, W], the biases [H], and inner biases
+// [W] or None. With those, the rows first get them and then GELU.
 void Projection(const Device& device, const ArrayCall& call) {
   const auto& [out, rows, weights, biases, inner, unused] = call.views;
   const int64_t outputs = out.SizeFromEnd(1), tokens = out.SizeFromEnd(0), width = rows.SizeFromEnd(0);
-  FD_EXPECT(out.IsDense(DType::kFloat32, {outputs, tokens}) && rows.HasShape({tokens, width}) && rows.IsContiguous(1));
+  FD_EXPECT(out.IsDense(DType::kFloat32, {outputs, tokens}) && rows.HasShape({tokens, width}) &&
+            rows.IsContiguous(1));
   FD_EXPECT(rows.dtype == DType::kFloat32 || SizeOf(rows.dtype) == 2);
   FD_EXPECT(weights.IsDense(DType::kFloat32, {outputs, width}) && biases.IsDense(DType::kFloat32, {outputs}));
   FD_EXPECT(!inner.given || inner.IsDense(DType::kFloat32, {width}));
-  const Project job{out, rows, weights.As<float>(), biases.As<float>(), inner.As<float>(),
+  const Project job{out,
+                    rows,
+                    weights.As<float>(),
+                    biases.As<float>(),
+                    inner.As<float>(),
                     static_cast<int>(CeilDiv(outputs, kOutputs))};
-  const bool is_wide =
-      width % kWidePiece == 0 && rows.HasAlignedRows() && StartsAligned(weights.data) && StartsAligned(inner.data);
+  const bool is_wide = width % kWidePiece == 0 && rows.HasAlignedRows() && StartsAligned(weights.data) &&
+                       StartsAligned(inner.data);
   DispatchPieces(rows.dtype, is_wide, [&](auto zero, auto piece) {
     ForEachInTeams<16>(device, CeilDiv(tokens, kTokens) * job.output_groups, 64 * width,
                        Typed<Project, decltype(zero), piece()>{job});

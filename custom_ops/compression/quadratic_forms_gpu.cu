@@ -1,7 +1,8 @@
 // x (M x + b), or the squared norm of M x, for each of a head's vectors and each of its matrices.
 //
-// A block keeps one matrix in shared memory, as the sum of two 16-bit terms, which is nearly as exact as float32.
-// Lanes load 16 bytes of a vector straight into tensor-core operands, and the matrix follows their order.
+// A block keeps one matrix in shared memory, as the sum of two 16-bit terms, which is nearly as exact as
+// float32. Lanes load 16 bytes of a vector straight into tensor-core operands, and the matrix follows their
+// order.
 #ifdef __CUDACC__
 
 #include "compression/dense_tiles.cuh"
@@ -30,7 +31,8 @@ struct EvaluateForms {
     Shared& shared = *reinterpret_cast<Shared*>(DynamicShared());
     const int forms = out.sizes[0] * out.sizes[1], form = blockIdx.x % forms, tokens = out.sizes[2];
     const float scale = Prepare(shared, form);
-    const Vectors own{vectors.As<const uint16_t>() + form / out.sizes[1] * vectors.strides[0], vectors.strides[1]};
+    const Vectors own{vectors.As<const uint16_t>() + form / out.sizes[1] * vectors.strides[0],
+                      vectors.strides[1]};
     constexpr int kBlockTokens = kThreads / kWarp * kWarpTokens;
 #pragma unroll 1
     for (int first = blockIdx.x / forms * kBlockTokens + threadIdx.x / kWarp * kWarpTokens; first < tokens;
@@ -92,10 +94,11 @@ struct EvaluateForms {
     uint32_t x[2][kSlices][4];  // [which 16 tokens]
     FD_UNROLL
     for (int row = 0; row < 4; ++row) {
-      const uint4* const pieces = reinterpret_cast<const uint4*>(own[Min(first + 8 * row + lane / 4, tokens - 1)]);
+      const uint4* const pieces =
+          reinterpret_cast<const uint4*>(own[Min(first + 8 * row + lane / 4, tokens - 1)]);
       FD_UNROLL
       for (int slice = 0; slice < kSlices; slice += 2) {
-        const uint4 words = __ldg(pieces + 2 * slice + lane % 4);
+        const uint4 words = pieces[2 * slice + lane % 4];
         x[row / 2][slice][row % 2] = words.x, x[row / 2][slice][row % 2 + 2] = words.y;
         x[row / 2][slice + 1][row % 2] = words.z, x[row / 2][slice + 1][row % 2 + 2] = words.w;
       }
@@ -105,7 +108,8 @@ struct EvaluateForms {
     for (int rows = 0; rows < kSlices; ++rows) {
       if (kIsNorm && rows / 2 * 32 >= matrices.sizes[2]) break;
       const float4 b = shared.offsets[rows][lane % 4];
-      float y[2][2][4] = {{{b.x, b.y, b.x, b.y}, {b.z, b.w, b.z, b.w}}, {{b.x, b.y, b.x, b.y}, {b.z, b.w, b.z, b.w}}};
+      float y[2][2][4] = {{{b.x, b.y, b.x, b.y}, {b.z, b.w, b.z, b.w}},
+                          {{b.x, b.y, b.x, b.y}, {b.z, b.w, b.z, b.w}}};
       FD_UNROLL
       for (int i = 0; i < 2 * SlicesOf(rows); ++i) {
         const uint4 term = shared.terms[rows][i / 2][i % 2][lane];
@@ -119,7 +123,8 @@ struct EvaluateForms {
       for (int i = 0; i < 8; ++i) {
         const int row = i / 2, half = i % 2;
         const float* const pair = y[row / 2][half] + row % 2 * 2;
-        const float2 other = kIsNorm ? float2{pair[0], pair[1]} : Unpacked(x[row / 2][rows][row % 2 + 2 * half]);
+        const float2 other =
+            kIsNorm ? float2{pair[0], pair[1]} : Unpacked(x[row / 2][rows][row % 2 + 2 * half]);
         totals[row] = fmaf(pair[0], other.x, fmaf(pair[1], other.y, totals[row]));
       }
     }
@@ -132,10 +137,11 @@ struct EvaluateForms {
   }
 };
 
-// Views: the results [H, G, tokens], the vectors [H, tokens, D], the matrices [H, G, rows, D], and the offsets
-// [H, G, D]. Without offsets it gives norms, and the matrices may have fewer than D rows.
+// Views: the results [H, G, tokens], the vectors [H, tokens, D], the matrices [H, G, rows, D], and the
+// offsets [H, G, D]. Without offsets it gives norms, and the matrices may have fewer than D rows.
 void QuadraticForms(const Device& device, const ArrayCall& call) {
-  const View &out = call.views[0], &vectors = call.views[1], &matrices = call.views[2], &offsets = call.views[3];
+  const View &out = call.views[0], &vectors = call.views[1], &matrices = call.views[2],
+             &offsets = call.views[3];
   const int64_t heads = out.SizeFromEnd(2), group = out.SizeFromEnd(1), tokens = out.SizeFromEnd(0);
   const int64_t size = vectors.SizeFromEnd(0), rows = matrices.SizeFromEnd(1);
   FD_EXPECT(device.is_gpu() && SuitsTensorCores(vectors) && vectors.HasShape({heads, tokens, size}));

@@ -1,13 +1,14 @@
-// Received attention on the GPU, in two passes: one for each row's softmax denominator, and one for each key's sum
-// or maximum. In both, a warp holds 32 vectors of one side while those of the other side stream past.
+// Received attention on the GPU, in two passes: one for each row's softmax denominator, and one for each
+// key's sum or maximum. In both, a warp holds 32 vectors of one side while those of the other side stream
+// past.
 #include "compression/received_attention.h"
 
 #include "primitives/exponential.h"
 #include "runtime/for_each.h"
 
 #ifdef __CUDACC__
-#include "compression/dense_tiles.cuh"
 #include "compression/denominator.cuh"
+#include "compression/dense_tiles.cuh"
 #endif
 
 namespace fd {
@@ -25,7 +26,8 @@ struct Sweep {
 
   static Sweep For(const ReceivedJob& job, int held, int streamed) {
     const int tiles = CeilDiv(held, kBlockVectors), reach = job.chunk ? Min(job.chunk, streamed) : streamed;
-    return {job, tiles, static_cast<int>(Clamp(kEnoughBlocks / (tiles * job.query_heads()), 1, reach / kLeastStreamed))};
+    return {job, tiles,
+            static_cast<int>(Clamp(kEnoughBlocks / (tiles * job.query_heads()), 1, reach / kLeastStreamed))};
   }
   int64_t blocks() const { return int64_t{tiles} * splits * job.query_heads(); }
   FD_HD int padded_rows() const { return CeilDiv(job.rows(), kDenseTileRows) * kDenseTileRows; }
@@ -44,8 +46,12 @@ struct Pass : Sweep {
   FD_DEVICE int split() const { return blockIdx.x / job.query_heads() % splits; }
   FD_DEVICE int tile() const { return blockIdx.x / job.query_heads() / splits; }
   static FD_DEVICE int lane() { return threadIdx.x % kWarp; }
-  static FD_DEVICE int HeldOf(int first, int own) { return first + threadIdx.x / kWarp * kWarpVectors + 8 * own + lane() / 4; }
-  static FD_DEVICE int StreamedOf(int first, int own) { return first + own / 2 * 8 + lane() % 4 * 2 + own % 2; }
+  static FD_DEVICE int HeldOf(int first, int own) {
+    return first + threadIdx.x / kWarp * kWarpVectors + 8 * own + lane() / 4;
+  }
+  static FD_DEVICE int StreamedOf(int first, int own) {
+    return first + own / 2 * 8 + lane() % 4 * 2 + own % 2;
+  }
 
   FD_DEVICE Vectors queries() const {
     const View& all = job.queries;
@@ -61,14 +67,17 @@ struct Pass : Sweep {
     for (int own = 0; own < 4; ++own) {
       const auto* const pairs = reinterpret_cast<const uint32_t*>(vectors[Min(HeldOf(first, own), end - 1)]);
       FD_UNROLL
-      for (int i = 0; i < kSize / 8; ++i) held[own / 2][i / 2][own % 2 + i % 2 * 2] = __ldg(pairs + 4 * i + lane() % 4);
+      for (int i = 0; i < kSize / 8; ++i)
+        held[own / 2][i / 2][own % 2 + i % 2 * 2] = pairs[4 * i + lane() % 4];
     }
   }
 
-  // The held vectors run from `first` up to `end`, and each meets the interval `reach(its index)` of `streamed`.
-  // `fold(logits, first streamed vector, mask)` gets a step, and `mask(logits)` sets those out of reach to -inf.
+  // The held vectors run from `first` up to `end`, and each meets the interval `reach(its index)` of
+  // `streamed`. `fold(logits, first streamed vector, mask)` gets a step, and `mask(logits)` sets those out of
+  // reach to -inf.
   template <typename Reach, typename Fold>
-  FD_DEVICE void Meet(const Held& held, int first, int end, Vectors streamed, const Reach& reach, const Fold& fold) const {
+  FD_DEVICE void Meet(const Held& held, int first, int end, Vectors streamed, const Reach& reach,
+                      const Fold& fold) const {
     const int start = reach(first).first / kDenseTileRows * kDenseTileRows;
     const int stop = reach(Min(first + kBlockVectors, end) - 1).end;
     const int share = CeilDiv(Max(stop - start, 0), splits * kDenseTileRows) * kDenseTileRows;
@@ -89,7 +98,8 @@ struct Pass : Sweep {
             const Interval seen = reach(Min(HeldOf(first, own), end - 1));
             FD_UNROLL
             for (int i = 0; i < 8; ++i) {
-              if (StreamedOf(step, i) < seen.first || StreamedOf(step, i) >= seen.end) masked[own][i] = -INFINITY;
+              if (StreamedOf(step, i) < seen.first || StreamedOf(step, i) >= seen.end)
+                masked[own][i] = -INFINITY;
             }
           }
         });
@@ -106,7 +116,8 @@ struct Pass : Sweep {
       Tiles::template Read<false>(tile, row + 16 * half, 16 * slice, other);
       FD_UNROLL
       for (int j = 0; j < 4; ++j)
-        MmaAccumulate<T>(sums[j % 2][2 * half + j / 2], held[j % 2][slice], other[j / 2 * 2], other[j / 2 * 2 + 1]);
+        MmaAccumulate<T>(sums[j % 2][2 * half + j / 2], held[j % 2][slice], other[j / 2 * 2],
+                         other[j / 2 * 2 + 1]);
     }
     FD_UNROLL
     for (int i = 0; i < 32; ++i) logits[i / 8][i % 8] = sums[i / 16][i % 8 / 2][i / 8 % 2 * 2 + i % 2];
@@ -145,7 +156,8 @@ struct FindDenominators : Pass<T, kSize> {
       const auto reach = [&](int row) { return is_own ? Interval{0, row + 1} : job.KeysOf(row, length); };
       this->Meet(queries, first, job.rows(), this->KeysIn(is_own ? job.own_keys : job.keys), reach, fold);
     }
-    Denominator* const own_rows = partials + (int64_t{this->split()} * job.query_heads() + this->query_head()) * job.rows();
+    Denominator* const own_rows =
+        partials + (int64_t{this->split()} * job.query_heads() + this->query_head()) * job.rows();
     FD_UNROLL
     for (int own = 0; own < 4; ++own) {
       totals[own].template AddLanes<4>();
@@ -168,7 +180,8 @@ struct MergeDenominators : Sweep {
     const int padding = job.PaddingOf(row, job.LengthOf(head / job.group()));
     Denominator total = padding ? Denominator{0, static_cast<float>(padding)} : Denominator{};
 #pragma unroll 4
-    for (int split = 0; split < splits; ++split) total.Add(partials[(split * job.query_heads() + head) * job.rows() + row]);
+    for (int split = 0; split < splits; ++split)
+      total.Add(partials[(split * job.query_heads() + head) * job.rows() + row]);
     offsets[item] = total.largest + log2f(total.sum / job.WeightOf(row));
   }
   static constexpr int kThreads = 256, kBlocksPerSm = 1;
@@ -193,7 +206,8 @@ struct CollectWeights : Pass<T, kSize> {
     const float nothing = job.takes_maximum ? -INFINITY : 0;
     float totals[4] = {nothing, nothing, nothing, nothing};
     if (first < length) Collect(first, length, totals);
-    float* const own_keys = partials + (int64_t{this->split()} * job.query_heads() + this->query_head()) * job.width();
+    float* const own_keys =
+        partials + (int64_t{this->split()} * job.query_heads() + this->query_head()) * job.width();
     FD_UNROLL
     for (int own = 0; own < 4; ++own) {
       float total = totals[own];
@@ -240,7 +254,8 @@ struct MergeWeights : Sweep {
   const float* partials;
 
   FD_DEVICE void Run() const {
-    const int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x, count = int64_t{job.query_heads()} * job.width();
+    const int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x,
+                  count = int64_t{job.query_heads()} * job.width();
     if (item >= count) return;
     float total = 0;
 #pragma unroll 4
@@ -257,19 +272,24 @@ struct MergeWeights : Sweep {
 void ReceivedAttentionOnGpu(const Device& device, const ReceivedJob& job) {
   FD_EXPECT(SuitsTensorCores(job.queries) && SuitsTensorCores(job.keys));
   FD_EXPECT(!job.own_keys.given || SuitsTensorCores(job.own_keys));
-  const Sweep by_row = Sweep::For(job, job.rows(), job.width()), by_key = Sweep::For(job, job.width(), job.rows());
-  const int64_t heads = job.query_heads(), all_rows = heads * by_row.padded_rows(), all_keys = heads * job.width();
+  const Sweep by_row = Sweep::For(job, job.rows(), job.width()),
+              by_key = Sweep::For(job, job.width(), job.rows());
+  const int64_t heads = job.query_heads(), all_rows = heads * by_row.padded_rows(),
+                all_keys = heads * job.width();
   Denominator* const denominators = device.Scratch<Denominator>(by_row.splits * all_rows).data;
   float* const offsets = device.Scratch<float>(all_rows).data;
-  float* const weights = by_key.splits > 1 ? device.Scratch<float>(by_key.splits * all_keys).data : job.received.As<float>();
+  float* const weights =
+      by_key.splits > 1 ? device.Scratch<float>(by_key.splits * all_keys).data : job.received.As<float>();
   DispatchVectors(job.queries, [&](auto zero, auto size) {
     using T = decltype(zero);
     constexpr int kBytes = Pass<T, size()>::Tiles::kSharedBytes;
     Launch(device, {by_row.blocks(), 1, kBytes}, FindDenominators<T, size()>{{by_row}, denominators});
-    Launch(device, {CeilDiv(all_rows, MergeDenominators::kThreads)}, MergeDenominators{by_row, denominators, offsets});
+    Launch(device, {CeilDiv(all_rows, MergeDenominators::kThreads)},
+           MergeDenominators{by_row, denominators, offsets});
     Launch(device, {by_key.blocks(), 1, kBytes}, CollectWeights<T, size()>{{by_key}, offsets, weights});
   });
-  if (by_key.splits > 1) Launch(device, {CeilDiv(all_keys, MergeWeights::kThreads)}, MergeWeights{by_key, weights});
+  if (by_key.splits > 1)
+    Launch(device, {CeilDiv(all_keys, MergeWeights::kThreads)}, MergeWeights{by_key, weights});
 }
 
 #endif
@@ -279,15 +299,22 @@ namespace {
 // The views are those of the job. Numbers: the logits' scale, the chunk or 0, and whether to take maxima.
 void ReceivedAttention([[maybe_unused]] const Device& device, const ArrayCall& call) {
   const auto& [received, queries, keys, lens, own_keys, row_weights] = call.views;
-  const int64_t heads = received.SizeFromEnd(2), group = received.SizeFromEnd(1), width = received.SizeFromEnd(0);
+  const int64_t heads = received.SizeFromEnd(2), group = received.SizeFromEnd(1),
+                width = received.SizeFromEnd(0);
   const int64_t rows = queries.SizeFromEnd(1), size = queries.SizeFromEnd(0);
   FD_EXPECT(received.IsDense(DType::kFloat32, {heads, group, width}) && lens.IsDense(DType::kInt32, {heads}));
   FD_EXPECT(queries.HasShape({heads, group, rows, size}) && keys.HasShape({heads, width, size}));
   FD_EXPECT(keys.dtype == queries.dtype && (keys.dtype == DType::kFloat32 || SizeOf(keys.dtype) == 2));
   FD_EXPECT(!own_keys.given || (own_keys.HasShape({heads, rows, size}) && own_keys.dtype == keys.dtype));
   FD_EXPECT(!row_weights.given || row_weights.IsDense(DType::kFloat32, {rows}));
-  const ReceivedJob job{received, queries, keys, lens, own_keys, row_weights,
-                        static_cast<float>(call.numbers[0] * M_LOG2E), static_cast<int>(call.numbers[1]),
+  const ReceivedJob job{received,
+                        queries,
+                        keys,
+                        lens,
+                        own_keys,
+                        row_weights,
+                        static_cast<float>(call.numbers[0] * M_LOG2E),
+                        static_cast<int>(call.numbers[1]),
                         call.numbers[2] != 0};
   FD_EXPECT(job.chunk == 0 || (job.chunk > 0 && rows == width && !own_keys.given));
 #ifdef __CUDACC__

@@ -12,13 +12,15 @@ void CopyKeys(const View& keys, int head, int count, int first, Line* tiles) {
   for (int64_t token = 0; token < count; ++token) {
     const T* const key = keys.As<const T>() + head * keys.strides[0] + token * keys.strides[1];
     Line* const tile = tiles + (first + token) / kLineTokens * size;
-    for (int64_t i = 0; i < size; ++i) NumbersOf(tile + i)[(first + token) % kLineTokens] = ToFloat(key[i * keys.strides[2]]);
+    for (int64_t i = 0; i < size; ++i)
+      NumbersOf(tile + i)[(first + token) % kLineTokens] = ToFloat(key[i * keys.strides[2]]);
   }
 }
 
 template <typename T>
 void Receive(const ReceivedJob& job, int query_head) {
-  const int head = query_head / job.group(), length = job.LengthOf(head), own = job.own_keys.given ? job.rows() : 0;
+  const int head = query_head / job.group(), length = job.LengthOf(head),
+            own = job.own_keys.given ? job.rows() : 0;
   const int64_t all_tiles = CeilDiv(length + own, kLineTokens), size = job.keys.sizes[2];
   std::vector<Line> keys(all_tiles * size), logits(all_tiles * kRowsAtOnce), received(all_tiles);
   CopyKeys<T>(job.keys, head, length, 0, keys.data());
@@ -26,11 +28,13 @@ void Receive(const ReceivedJob& job, int query_head) {
   const auto keys_of = [&](int row) { return own ? Interval{0, length + row + 1} : job.KeysOf(row, length); };
 
   const int64_t* const strides = job.queries.strides;
-  const T* const all_queries = job.queries.As<const T>() + head * strides[0] + query_head % job.group() * strides[1];
+  const T* const all_queries =
+      job.queries.As<const T>() + head * strides[0] + query_head % job.group() * strides[1];
   std::vector<float> queries(kRowsAtOnce * size);
   for (int first = 0; first < job.rows(); first += kRowsAtOnce) {
     const int rows = Min(job.rows() - first, kRowsAtOnce), first_tile = keys_of(first).first / kLineTokens;
-    const int tiles = CeilDiv(keys_of(first + rows - 1).end, kLineTokens) - first_tile, start = first_tile * kLineTokens;
+    const int tiles = CeilDiv(keys_of(first + rows - 1).end, kLineTokens) - first_tile,
+              start = first_tile * kLineTokens;
     if (tiles <= 0) continue;
     for (int64_t i = 0; i < rows * size; ++i)
       queries[i] = ToFloat(all_queries[(first + i / size) * strides[2] + i % size * strides[3]]) * job.scale;
@@ -41,7 +45,8 @@ void Receive(const ReceivedJob& job, int query_head) {
       Line* const own_logits = &logits[(row - first) * tiles];
       std::fill_n(NumbersOf(own_logits), seen.first - start, -INFINITY);
       std::fill(NumbersOf(own_logits) + (seen.end - start), NumbersOf(own_logits + tiles), -INFINITY);
-      AddSoftmax(own_logits, tiles, &received[first_tile], job.WeightOf(row), job.PaddingOf(row, length), job.takes_maximum);
+      AddSoftmax(own_logits, tiles, &received[first_tile], job.WeightOf(row), job.PaddingOf(row, length),
+                 job.takes_maximum);
     }
   }
   float* const results = job.received.As<float>() + int64_t{query_head} * job.width();

@@ -21,11 +21,13 @@ struct FillTables {
   }
 };
 
-// Views: cos and sin [positions, pairs], and the frequencies [pairs]. Numbers: the first position, and a gain.
+// Views: cos and sin [positions, pairs], and the frequencies [pairs]. Numbers: the first position, and a
+// gain.
 void RopeTables(const Device& device, const ArrayCall& call) {
   const View &cosines = call.views[0], &sines = call.views[1], &frequencies = call.views[2];
   const int64_t count = cosines.SizeFromEnd(1), pairs = cosines.SizeFromEnd(0);
-  FD_EXPECT(cosines.IsDense(DType::kFloat32, {count, pairs}) && sines.IsDense(DType::kFloat32, {count, pairs}));
+  FD_EXPECT(cosines.IsDense(DType::kFloat32, {count, pairs}) &&
+            sines.IsDense(DType::kFloat32, {count, pairs}));
   FD_EXPECT(frequencies.IsDense(DType::kFloat32, {pairs}));
   ForEach(device, count * pairs,
           FillTables{cosines.As<float>(), sines.As<float>(), frequencies.As<float>(), pairs,

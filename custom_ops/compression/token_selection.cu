@@ -166,7 +166,8 @@ void Selection::Run([[maybe_unused]] const Device& device) const {
 }
 
 void DeclareUnscored(Declare<Selection>& op) {
-  op.Arg("unscored", &Selection::unscored, "[>=B]", "Set to 1 where one of the slot's heads has only NaN for scores.")
+  op.Arg("unscored", &Selection::unscored, "[>=B]",
+         "Set to 1 where one of the slot's heads has only NaN for scores.")
       .StartsKeywords()
       .OrNone();
 }

@@ -1,6 +1,7 @@
 // The matrix W for which |W x|^2 is the leverage s (P^T C P + ridge I)^-1 s of a sketched vector s = P^T x.
 //
-// Gaussian elimination in float64 on [P^T C P + ridge I | P^T] leaves it on the right, up to each row's pivot.
+// Gaussian elimination in float64 on [P^T C P + ridge I | P^T] leaves it on the right, up to each row's
+// pivot.
 #include <cmath>
 
 #include "runtime/array_kernel.h"
@@ -59,7 +60,8 @@ struct Whiten {
       for (int row = step + 1 + team.rank() / lanes; row < rank; row += Team::kSize / lanes) {
         double* const other = system + row * width;
         const double factor = other[step] * inverse;
-        for (int i = team.rank() % lanes; i < later; i += lanes) other[step + 1 + i] -= factor * own[step + 1 + i];
+        for (int i = team.rank() % lanes; i < later; i += lanes)
+          other[step + 1 + i] -= factor * own[step + 1 + i];
       }
       for (int i = team.rank(); i < size; i += Team::kSize)
         results[(item * rank + step) * size + i] = own[rank + i] * sqrt(inverse);
@@ -75,7 +77,8 @@ void Whitening(const Device& device, const ArrayCall& call) {
   FD_EXPECT(results.IsDense(DType::kFloat32, {count, rank, size}) && rank + size < 1 << 15);
   FD_EXPECT(scatters.IsDense(DType::kFloat32, {count, size, size}));
   FD_EXPECT(sketches.given ? sketches.IsDense(DType::kFloat32, {count, size, rank}) : rank == size);
-  Whiten job{scatters.As<float>(), sketches.As<float>(), results.As<float>(), nullptr, size, rank, call.numbers[0]};
+  Whiten job{scatters.As<float>(), sketches.As<float>(), results.As<float>(), nullptr, size, rank,
+             call.numbers[0]};
   job.scratch = device.Scratch<double>(count * job.scratch_each()).data;
   ForEachInTeams<1024>(device, count, rank * job.scratch_each(), job);
 }

@@ -160,9 +160,11 @@ void RopeAndCache::Run([[maybe_unused]] const Device& device) const {
     using T = decltype(zero);
 #ifdef __CUDACC__
     using Kernel = RopeAndCacheKernel<T, width()>;
-    if (device.is_gpu()) return Launch(device, {CeilDiv(items * kWarp, Kernel::kThreads)}, Kernel{{}, op, items});
+    if (device.is_gpu())
+      return Launch(device, {CeilDiv(items * kWarp, Kernel::kThreads)}, Kernel{{}, op, items});
 #endif
-    ParallelFor(items, 8 * (op.group + 2) * head_size(), [&](int64_t item) { op.Apply<T, width()>(SoloTeam{}, item); });
+    ParallelFor(items, 8 * (op.group + 2) * head_size(),
+                [&](int64_t item) { op.Apply<T, width()>(SoloTeam{}, item); });
   });
 }
 

@@ -33,7 +33,8 @@ struct StoredTokens : PlainCache<const AnyFloat>, Int4Cache<const int32_t, const
     if (place.row >= 0 && !place.is_int4) {
       piece = LoadPiece<kWidth>(&(is_value ? values : keys).Flat<const T>()[place.row][channel]);
     } else if (place.row >= 0) {
-      const int group = (is_value * head_size() + channel) / kGroupChannels, within = channel % kGroupChannels;
+      const int group = (is_value * head_size() + channel) / kGroupChannels,
+                within = channel % kGroupChannels;
       const auto words = LoadPiece<kWidth>(CodesOf(place.row, group) + CodeWord(within));
       FD_UNROLL
       for (int j = 0; j < kWidth; ++j)

@@ -83,10 +83,11 @@ struct ReadCache : StoredTokens {
     return tables.count * heads();
   }
   void Run(const Device& device) const {
-    DispatchPieces(keys.dtype, PoolsAreAligned() && head_size() % kWidePiece == 0, [&](auto zero, auto width) {
-      ForEachInTeams<8>(device, dense_keys.count * length, 16 * head_size(),
-                        Typed<ReadCache, decltype(zero), width()>{*this});
-    });
+    DispatchPieces(keys.dtype, PoolsAreAligned() && head_size() % kWidePiece == 0,
+                   [&](auto zero, auto width) {
+                     ForEachInTeams<8>(device, dense_keys.count * length, 16 * head_size(),
+                                       Typed<ReadCache, decltype(zero), width()>{*this});
+                   });
   }
 };
 

@@ -14,7 +14,8 @@ FD_HD void GateWithSilu(Floats& gate, const Floats& up) {
   gate = (gate < 0 ? gate * small : gate) / (1 + small) * up;
 }
 
-// The same for a result of type T. With 16 bits, a GPU's approximations are exact enough, and free of branches.
+// The same for a result of type T. With 16 bits, a GPU's approximations are exact enough, and free of
+// branches.
 template <typename T>
 FD_HD void GateFor(float& gate, float up) {
 #ifdef __CUDA_ARCH__

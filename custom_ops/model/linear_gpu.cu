@@ -55,7 +55,8 @@ struct ProductSm80 : StartsEarly {
   FD_DEVICE void Prefetch(const Tile& tile, int first, int width) const {
     const int row = threadIdx.x % kWarp * kWarps + threadIdx.x / kWarp;
     if (row >= kRows || first >= tile.end || width == 0) return;
-    PrefetchToL2(&job.weight.As<const T>()[tile.WeightRowOf(row)][first], Min(width, tile.end - first) * sizeof(T));
+    PrefetchToL2(&job.weight.As<const T>()[tile.WeightRowOf(row)][first],
+                 Min(width, tile.end - first) * sizeof(T));
   }
 
   FD_DEVICE void Multiply(const Tile& tile, Sums& to) const {
@@ -88,7 +89,8 @@ struct ProductSm80 : StartsEarly {
         if (tile.has_norm())
           gains[chunk] = *reinterpret_cast<const uint4*>(&job.norm_weight.As<const T>()[column]);
       }
-      if (round < tile.begin + plan.rolls * kRoundWidth) Prefetch(tile, round + Max(plan.prefetched_width, int{kRoundWidth}), kRoundWidth);
+      if (round < tile.begin + plan.rolls * kRoundWidth)
+        Prefetch(tile, round + Max(plan.prefetched_width, int{kRoundWidth}), kRoundWidth);
       FD_UNROLL
       for (int i = 0; i < kChunks * kTiles; ++i) {
         const int chunk = i / kTiles, token_tile = i % kTiles;

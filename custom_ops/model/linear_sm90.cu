@@ -19,7 +19,7 @@ struct ProductSm90 : StartsEarly {
   static constexpr int kRows = kTileRows, kTokens = kTileTokens, kRoundWidth = kSwizzleRowBytes / sizeof(T);
   static constexpr int kConsumers = (kTokens + kWarpgroupRows - 1) / kWarpgroupRows * kWarpgroup;
   static constexpr int kThreads = kConsumers + kWarp;
-  static constexpr int kBlocksPerSm = kTokens > kWarpgroupRows && kRows > 64 ? 1 : 2;
+  static constexpr int kBlocksPerSm = kTokens > kWarpgroupRows&& kRows > 64 ? 1 : 2;
   // One `wgmma` has at most 128 of the rows.
   static constexpr int kPanelRows = kRows < 128 ? kRows : 128, kPanels = kRows / kPanelRows;
   // The slices of 16 columns that are in registers at once. Two panels leave room for only half a round.
@@ -81,7 +81,8 @@ struct ProductSm90 : StartsEarly {
       PrefetchBox(maps.weight, tile.begin + turn * kRoundWidth, upper);
       if (job.is_gated) PrefetchBox(maps.weight, tile.begin + turn * kRoundWidth, lower);
     };
-    const int prefetched = Min(plan.prefetched_width / kRoundWidth, rounds), ahead = Max(prefetched, int{kStages});
+    const int prefetched = Min(plan.prefetched_width / kRoundWidth, rounds),
+              ahead = Max(prefetched, int{kStages});
     PrefetchMap(maps.weight);
 #pragma unroll 1
     for (int turn = 0; turn < prefetched; ++turn) prefetch(turn);
@@ -95,7 +96,8 @@ struct ProductSm90 : StartsEarly {
       filled.ArriveExpecting(bytes);
       CopyBox(round.x[0], maps.x, first, tile.first_token, filled);
       CopyBoxWithPolicy(round.weights[0], maps.weight, first, upper, filled, policy);
-      if (job.is_gated) CopyBoxWithPolicy(round.weights[kRows / 2], maps.weight, first, lower, filled, policy);
+      if (job.is_gated)
+        CopyBoxWithPolicy(round.weights[kRows / 2], maps.weight, first, lower, filled, policy);
       if (tile.has_norm()) CopyBox(reinterpret_cast<char*>(round.gains), maps.norm_weight, first, 0, filled);
       if (turn < plan.rolls && turn + ahead < rounds) prefetch(turn + ahead);
     }
@@ -183,12 +185,14 @@ void LaunchProduct(const Device& device, const LinearJob& job, const ProductTuni
   using Body = ProductSm90<T, kRows, kTokens>;
   const auto map_of = [&](const void* data, int64_t count, int64_t stride, int box_rows) {
     // A lone row may have any stride.
-    return TensorMapOf<2>(data, {job.x.width, count}, {2 * (count > 1 ? stride : job.x.width)},
-                          {Body::kRoundWidth, box_rows}, tuning.promotes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+    return TensorMapOf<2>(
+        data, {job.x.width, count}, {2 * (count > 1 ? stride : job.x.width)}, {Body::kRoundWidth, box_rows},
+        tuning.promotes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
   };
-  const ProductMaps maps{map_of(job.weight.data, job.weight.count, job.weight.stride, job.is_gated ? kRows / 2 : kRows),
-                         map_of(job.x.data, job.x.count, job.x.stride, kTokens),
-                         job.norm_weight.given ? map_of(job.norm_weight.data, 1, 0, 1) : CUtensorMap{}};
+  const ProductMaps maps{
+      map_of(job.weight.data, job.weight.count, job.weight.stride, job.is_gated ? kRows / 2 : kRows),
+      map_of(job.x.data, job.x.count, job.x.stride, kTokens),
+      job.norm_weight.given ? map_of(job.norm_weight.data, 1, 0, 1) : CUtensorMap{}};
   const ProductPlan plan = PlanProduct<Body>(device.traits(), job, tuning);
   Launch(device, GridOf<Body>(job, plan), Body{{}, maps, job, plan});
 }
@@ -212,7 +216,8 @@ void MultiplyOnHopper(const Device& device, const LinearJob& job, const ProductT
   const auto launch = [&](auto zero) {
     const int shape = (tuning.shape - 5) % 3;
     if (shape == 0) return LaunchForTokens<decltype(zero), 64>(device, job, tuning);
-    if (shape == 2 && job.weight.count >= 256) return LaunchForTokens<decltype(zero), 256>(device, job, tuning);
+    if (shape == 2 && job.weight.count >= 256)
+      return LaunchForTokens<decltype(zero), 256>(device, job, tuning);
     LaunchForTokens<decltype(zero), 128>(device, job, tuning);
   };
   job.x.dtype == DType::kFloat16 ? launch(Half{}) : launch(BFloat16{});

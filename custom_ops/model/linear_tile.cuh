@@ -1,7 +1,9 @@
-// What the tensor-core kernels of `fused_linear` share: a thread block's tile, and the way from sums to results.
+// What the tensor-core kernels of `fused_linear` share: a thread block's tile, and the way from sums to
+// results.
 //
-// A block starts while the previous kernel runs, and has L2 fetch its first weights then. That is safe even if
-// the previous kernel writes them. With few tiles to share out, a cluster of blocks splits each one's sums.
+// A block starts while the previous kernel runs, and has L2 fetch its first weights then. That is safe even
+// if the previous kernel writes them. With few tiles to share out, a cluster of blocks splits each one's
+// sums.
 #pragma once
 
 #include "model/linear.h"
@@ -22,13 +24,21 @@ struct ProductTuning {
 inline ProductTuning TuningFor(const GpuTraits& traits, const LinearJob& job) {
   const int size = job.x.count <= 16 ? 0 : job.x.count <= 32 ? 1 : job.x.count <= 64 ? 2 : 3;
   const int64_t rows_per_sm = job.weight.count / traits.multiprocessors;
-  const int kind = rows_per_sm >= 192 ? 4 : rows_per_sm >= 96 ? 3 : job.x.width >= 2 * job.weight.count ? 2 : job.residual.given;
+  const int kind = rows_per_sm >= 192                    ? 4
+                   : rows_per_sm >= 96                   ? 3
+                   : job.x.width >= 2 * job.weight.count ? 2
+                                                         : job.residual.given;
   const auto knob = [&](const char* name, int otherwise) {
     char full[32];
     snprintf(full, sizeof(full), "L_%s_%d_%d", name, size, kind);
     return (int)IntegerVariable(full, otherwise);
   };
-  return {(int)IntegerVariable("L_SHAPE", knob("SHAPE", 6)), knob("BLOCKS", 6), knob("LEAD", 5), knob("MB", 8), knob("ROLL", 0), knob("PROMO", 0)};
+  return {(int)IntegerVariable("L_SHAPE", knob("SHAPE", 6)),
+          knob("BLOCKS", 6),
+          knob("LEAD", 5),
+          knob("MB", 8),
+          knob("ROLL", 0),
+          knob("PROMO", 0)};
 }
 
 struct ProductPlan {
@@ -48,8 +58,12 @@ ProductPlan PlanProduct(const GpuTraits& traits, const LinearJob& job, const Pro
   const int splits = traits.has_clusters ? Clamp(Min(most_blocks / tiles, rounds), 1, 6) : 1;
   const int64_t resident = Min(tiles * splits, Body::kBlocksPerSm * traits.multiprocessors);
   const int prefetched = (tuning.megabytes << 20) / (2 * resident * Body::kRows) / 64 * 64;
-  return {Divisor(column_tiles), splits, static_cast<int>(CeilDiv(rounds, splits) * Body::kRoundWidth), prefetched,
-          tuning.rolls, tuning.lead};
+  return {Divisor(column_tiles),
+          splits,
+          static_cast<int>(CeilDiv(rounds, splits) * Body::kRoundWidth),
+          prefetched,
+          tuning.rolls,
+          tuning.lead};
 }
 
 template <typename Body>
@@ -106,7 +120,8 @@ struct ProductTile {
     // Unpacking the residual here would wait for it.
     using Bits = std::conditional_t<kWidth == 1, uint16_t, uint4>;
     Bits residual = {};
-    if (job.residual.given) residual = reinterpret_cast<const Bits&>(job.residual.As<const T>()[token][column]);
+    if (job.residual.given)
+      residual = reinterpret_cast<const Bits&>(job.residual.As<const T>()[token][column]);
     Piece<float, kWidth> sums = {}, ups = {};
     float squares = 0;
 #pragma unroll 2
@@ -116,10 +131,12 @@ struct ProductTile {
       if (job.is_gated) AddScaledTo(ups, LoadPiece<kWidth>(theirs + row + kRows / 2), 1);
       if (has_norm()) squares += theirs[kRows];
     }
-    const float gain = has_norm() ? rsqrtf(__fdividef(squares, static_cast<int>(job.x.width)) + job.epsilon) : 1;
+    const float gain =
+        has_norm() ? rsqrtf(__fdividef(squares, static_cast<int>(job.x.width)) + job.epsilon) : 1;
     FD_UNROLL
     for (int j = 0; j < kWidth; ++j) sums.at[j] *= gain, ups.at[j] *= gain;
-    StorePiece(&job.out.As<T>()[token][column], job.Results(column, sums, ups, BitCast<Piece<T, kWidth>>(residual)));
+    StorePiece(&job.out.As<T>()[token][column],
+               job.Results(column, sums, ups, BitCast<Piece<T, kWidth>>(residual)));
   }
 };
 

@@ -13,7 +13,8 @@ FD_DEVICE uint64_t EvictFirst() {
   return policy;
 }
 
-// Both must be multiples of 16. A warp's lanes issue theirs one after the other, so warps should share them out.
+// Both must be multiples of 16. A warp's lanes issue theirs one after the other, so warps should share them
+// out.
 FD_DEVICE void PrefetchToL2([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));

@@ -18,7 +18,8 @@ constexpr int kSwizzleRowBytes = 128, kSwizzleGroupBytes = 8 * kSwizzleRowBytes;
 // other axes. A copy moves one `box`, and fills what lies outside the tensor with zeros.
 template <int kRank>
 CUtensorMap TensorMapOf(const void* data, const int64_t (&sizes)[kRank], const int64_t (&strides)[kRank - 1],
-                        const int (&box)[kRank], CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B) {
+                        const int (&box)[kRank],
+                        CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B) {
   // The library does not link the driver, so that it loads on a machine without one.
   static const auto encode = [] {
     void* function = nullptr;
@@ -34,11 +35,11 @@ CUtensorMap TensorMapOf(const void* data, const int64_t (&sizes)[kRank], const i
   cuuint32_t steps[kRank];
   for (cuuint32_t& step : steps) step = 1;
   CUtensorMap map;
-  const CUresult status = encode(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data),
-      reinterpret_cast<const cuuint64_t*>(sizes), reinterpret_cast<const cuuint64_t*>(strides),
-      reinterpret_cast<const cuuint32_t*>(box), steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data),
+             reinterpret_cast<const cuuint64_t*>(sizes), reinterpret_cast<const cuuint64_t*>(strides),
+             reinterpret_cast<const cuuint32_t*>(box), steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   return map;
@@ -99,13 +100,15 @@ FD_DEVICE void CopyBoxWithPolicy(char* to, const CUtensorMap& map, int x, int y,
 
 // Has L2 fetch a box.
 FD_DEVICE void PrefetchBox(const CUtensorMap& map, int x, int y) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y) : "memory");
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y)
+               : "memory");
 }
 
 // True in one lane of a converged warp. The compiler then knows that a copy's operands are uniform.
 FD_DEVICE bool IsElected() {
   uint32_t is_elected;
-  asm volatile("{ .reg .pred own; elect.sync _|own, 0xffffffff; selp.b32 %0, 1, 0, own; }" : "=r"(is_elected));
+  asm volatile("{ .reg .pred own; elect.sync _|own, 0xffffffff; selp.b32 %0, 1, 0, own; }"
+               : "=r"(is_elected));
   return is_elected;
 }
 

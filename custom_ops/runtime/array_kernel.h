@@ -1,5 +1,6 @@
 // Kernels for the package's own Python classes, on strided views. Unlike ops they are not public, so the
-// binding checks only that each view lies inside its tensor, and a kernel only what keeps it inside its views.
+// binding checks only that each view lies inside its tensor, and a kernel only what keeps it inside its
+// views.
 #pragma once
 
 #include <algorithm>

@@ -86,7 +86,12 @@ def evaluate(
         data: A folder with NAME.safetensors, for presses that are given as texts and need data.
         output: A folder for the rows, the table and the plot. Rows that it has are not run again.
     """
-    for name, given in (("presses", presses), ("ratios", ratios), ("caches", caches), ("lengths", lengths or ())):
+    for name, given in (
+        ("presses", presses),
+        ("ratios", ratios),
+        ("caches", caches),
+        ("lengths", lengths or ()),
+    ):
         if isinstance(given, str) or not isinstance(given, Sequence | np.ndarray):
             refuse(_CALLER, name, "a list", given, TypeError)
     if samples is not None:
@@ -117,7 +122,9 @@ class Evaluation:
             raise ValueError(f"--data: expected a folder, got {data}")
         self._trials, self._caches = trials(presses, [*map(float, ratios)], data), [*dict.fromkeys(caches)]
         self._given = prompts.from_ruler(ruler) if ruler else []
-        self._lengths = [checked_integer(_CALLER, "lengths", n, 1, 2**62) for n in dict.fromkeys(lengths or [1024])]
+        self._lengths = [
+            checked_integer(_CALLER, "lengths", n, 1, 2**62) for n in dict.fromkeys(lengths or [1024])
+        ]
         self._samples, self._seed, self._max_new_tokens, self._output = samples, seed, max_new_tokens, output
         self._kept: dict[str, NDArray[np.bool_] | None] = {}
         self._rows: dict[str, Row] = {}
@@ -132,15 +139,25 @@ class Evaluation:
     def run(self, llm: "LLM") -> list[Result]:
         """Ranks that share an output folder share the prompts, and each returns all the results."""
         asked = self._prompts(llm)
-        setup = _digest(__version__, llm._digest(), self._seed, self._max_new_tokens, [p.content for p in self._given])
+        setup = _digest(
+            __version__, llm._digest(), self._seed, self._max_new_tokens, [p.content for p in self._given]
+        )
         batches = [
-            (prompt, cache, [(trial, self._heading(llm, setup, prompt, cache, trial)) for trial in self._trials])
+            (
+                prompt,
+                cache,
+                [(trial, self._heading(llm, setup, prompt, cache, trial)) for trial in self._trials],
+            )
             for prompt, cache in itertools.product(asked, self._caches)
         ]
-        rank, ranks = (paddle.distributed.get_rank(), paddle.distributed.get_world_size()) if self._file else (0, 1)
+        rank, ranks = (
+            (paddle.distributed.get_rank(), paddle.distributed.get_world_size()) if self._file else (0, 1)
+        )
         share = batches[rank::ranks]
         done = sum(row["key"] in self._rows for *_, batch in share for _, row in batch)
-        with tqdm(desc="Answers", total=len(share) * len(self._trials), initial=done, unit="answer") as progress:
+        with tqdm(
+            desc="Answers", total=len(share) * len(self._trials), initial=done, unit="answer"
+        ) as progress:
             for prompt, cache, batch in share:
                 if missing := [(trial, row) for trial, row in batch if row["key"] not in self._rows]:
                     self._store([*self._answer(llm, prompt, cache, missing)])
@@ -159,15 +176,19 @@ class Evaluation:
         def count_tokens(text: str) -> int:
             return len(llm.encode(text)) + _TEMPLATE_TOKENS
 
-        most = min(llm._prompts.longest_context(_CALLER, None), llm._config.rope.window)
+        most = llm._prompts.longest_context(_CALLER, None)
         if self._given:
             asked = self._given[: self._samples]
             for prompt in asked:
                 if (tokens := len(llm.encode(llm._text.around_question(prompt.context)[0]))) > most:
-                    raise ValueError(f"{prompt.source}: expected at most the model's {most:,} tokens, got {tokens:,}")
+                    raise ValueError(
+                        f"{prompt.source}: expected at most the model's {most:,} tokens, got {tokens:,}"
+                    )
             return asked
         if max(self._lengths) > most:
-            raise ValueError(f"--lengths: expected at most the model's {most:,} tokens, got {max(self._lengths):,}")
+            raise ValueError(
+                f"--lengths: expected at most the model's {most:,} tokens, got {max(self._lengths):,}"
+            )
         places = itertools.product(self._lengths, range(self._samples or 10))
         return [prompts.generated(self._seed, length, sample, count_tokens) for length, sample in places]
 
@@ -177,11 +198,15 @@ class Evaluation:
         row |= {"variant": trial.variant, "ratio": trial.ratio, "expected": list(prompt.expected)}
         return {"key": _digest(row, prompt.content)} | row
 
-    def _answer(self, llm: "LLM", prompt: Prompt, cache: Cache, batch: Sequence[tuple[Trial, Row]]) -> Iterator[Row]:
+    def _answer(
+        self, llm: "LLM", prompt: Prompt, cache: Cache, batch: Sequence[tuple[Trial, Row]]
+    ) -> Iterator[Row]:
         arguments = prompt.question, prompt.answer_prefix, cache, self._max_new_tokens
         presses = [trial.press for trial, _ in batch]
         try:
-            results = llm.compare(prompt.context, presses, *arguments, seed=self._seed, kept_tokens=True, divergence=True)
+            results = llm.compare(
+                prompt.context, presses, *arguments, seed=self._seed, kept_tokens=True, divergence=True
+            )
         except ValueError as error:
             raise ValueError(f"{prompt.source}: {error}") from error
         for (_, row), result in zip(batch, results, strict=True):

@@ -40,7 +40,9 @@ class Summary(NamedTuple):
 
 def summarize(rows: Iterable[Row]) -> list[Summary]:
     """A panel's results stand together, and in it those of a press."""
-    groups: dict[Any, dict[Any, dict[Any, list[Row]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    groups: dict[Any, dict[Any, dict[Any, list[Row]]]] = defaultdict(
+        lambda: defaultdict(lambda: defaultdict(list))
+    )
     for row in sorted(rows, key=lambda row: row["press"] != "none"):
         groups[row["task"], row["length"], row["cache"]][row["press"]][row["ratio"]].append(row)
     return [
@@ -65,7 +67,9 @@ def _wilson(share: float, count: int) -> Estimate:
     weight = _Z_95**2 / count
     centre = (share + weight / 2) / (1 + weight)
     reach = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
-    return Estimate(100 * share, 100 * min(max(centre - reach, 0), share), 100 * max(min(centre + reach, 1), share))
+    return Estimate(
+        100 * share, 100 * min(max(centre - reach, 0), share), 100 * max(min(centre + reach, 1), share)
+    )
 
 
 def _normal(values: Sequence[float]) -> Estimate:
@@ -76,7 +80,9 @@ def _normal(values: Sequence[float]) -> Estimate:
 
 def table(results: Sequence[Summary]) -> str:
     """In Markdown."""
-    lines = [["Task", "Length", "Cache", "Press", "Ratio", "Correct", "MiB before", "MiB after", "Score", "KL"]]
+    lines = [
+        ["Task", "Length", "Cache", "Press", "Ratio", "Correct", "MiB before", "MiB after", "Score", "KL"]
+    ]
     for own in results:
         names = own.task or "", str(own.length or ""), own.cache, own.press
         lines.append(
@@ -101,7 +107,10 @@ def plot(results: Sequence[Summary], title: str, path: Path) -> None:
     """Two panels for each task, length and cache. A press's line starts at the uncompressed model."""
     from matplotlib.figure import Figure
 
-    panels, names = [*dict.fromkeys(own[:3] for own in results)], [*dict.fromkeys(own.press for own in results)]
+    panels, names = (
+        [*dict.fromkeys(own[:3] for own in results)],
+        [*dict.fromkeys(own.press for own in results)],
+    )
     figure = Figure(figsize=(13, max(4.2 * len(panels), 0.2 * len(names) + 1)), layout="constrained")
     figure.suptitle(title, parse_math=False)
     handles = {}
@@ -109,10 +118,15 @@ def plot(results: Sequence[Summary], title: str, path: Path) -> None:
         shown = [own for own in results if own[:3] == panel]
         for name in dict.fromkeys(own.press for own in shown):
             points = [own for press in dict.fromkeys(["none", name]) for own in shown if own.press == press]
-            for axes, estimates in ((left, [p.score for p in points]), (right, [p.divergence for p in points])):
+            for axes, estimates in (
+                (left, [p.score for p in points]),
+                (right, [p.divergence for p in points]),
+            ):
                 reaches = [[e.mean - e.low for e in estimates], [e.high - e.mean for e in estimates]]
                 line = [p.after for p in points], [e.mean for e in estimates]
-                handles[name] = axes.errorbar(*line, reaches, elinewidth=0.6, capsize=2, **_style(names.index(name)))
+                handles[name] = axes.errorbar(
+                    *line, reaches, elinewidth=0.6, capsize=2, **_style(names.index(name))
+                )
         task, length, cache = panel
         subject = ", ".join(filter(None, [task, length and f"{length:,} tokens", f"{cache} cache"]))
         for axes in (left, right):
@@ -124,7 +138,9 @@ def plot(results: Sequence[Summary], title: str, path: Path) -> None:
         right.set_ylabel("KL divergence, nats")
         right.set_ylim(bottom=0)
     # Matplotlib hides a label that starts with an underscore.
-    legend = figure.legend(handles.values(), [f" {name}" for name in handles], loc="outside right center", fontsize=8)
+    legend = figure.legend(
+        handles.values(), [f" {name}" for name in handles], loc="outside right center", fontsize=8
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)
     with writing(path):
@@ -137,4 +153,8 @@ def _style(index: int) -> dict[str, Any]:
         return {"color": "black", "marker": "*", "markersize": 12, "linestyle": "none", "zorder": 5}
     index -= 1
     line = _LINES[index // len(_COLORS) % len(_LINES)]
-    return {"color": _COLORS[index % len(_COLORS)], "marker": _MARKERS[index % len(_MARKERS)], "linestyle": line}
+    return {
+        "color": _COLORS[index % len(_COLORS)],
+        "marker": _MARKERS[index % len(_MARKERS)],
+        "linestyle": line,
+    }

@@ -89,7 +89,9 @@ def _class_of(name: str) -> Any:
     try:
         kind = pkgutil.resolve_name(name)
     except (AttributeError, ImportError) as error:
-        raise ValueError(f"expected module.Class, in the current folder or on Python's path: {error}") from error
+        raise ValueError(
+            f"expected module.Class, in the current folder or on Python's path: {error}"
+        ) from error
     if not (isinstance(kind, type) and issubclass(kind, presses.Press)):
         raise ValueError(f"expected a subclass of presses.Press, got {kind!r}")
     return kind
@@ -126,7 +128,9 @@ def _contents(value: Any) -> Iterator[bytes]:
     elif isinstance(value, Data):
         yield from _contents(value.arrays)
     elif isinstance(value, Mapping | list | tuple):
-        for item in sorted(value.items(), key=lambda pair: repr(pair[0])) if isinstance(value, Mapping) else value:
+        for item in (
+            sorted(value.items(), key=lambda pair: repr(pair[0])) if isinstance(value, Mapping) else value
+        ):
             yield from _contents(item)
     elif isinstance(value, np.ndarray | Tensor):
         yield hashlib.sha256(np.asarray(value).tobytes()).digest() + repr(value.shape).encode()

@@ -26,10 +26,14 @@ def compact(pools: Sequence[Pool], layer: int, slots: Slots, keep: Tensor, kept:
         packed_lens = packed.lengths_of(layer, slots)
         steps, starts = [(packed, partial(ops.compact_packed_cache, keep=keep))], [0]
         if plain.lengths_of(layer, slots).any():
-            steps.append((plain, partial(ops.compact_cache, keep=keep, packed_lens=packed.constant(packed_lens))))
+            steps.append(
+                (plain, partial(ops.compact_cache, keep=keep, packed_lens=packed.constant(packed_lens)))
+            )
             starts.append(packed_lens.astype(np.int64))
             kept = None
-    plans = [_plan(pool, layer, slots, keep, start, kept) for (pool, _), start in zip(steps, starts, strict=True)]
+    plans = [
+        _plan(pool, layer, slots, keep, start, kept) for (pool, _), start in zip(steps, starts, strict=True)
+    ]
     for (pool, move), plan in zip(steps, plans, strict=True):
         pool.compact(layer, slots, *plan, move)
 
@@ -41,7 +45,9 @@ def _plan(pool: Pool, layer: int, slots: Slots, keep: Tensor, start: Ints | int,
         return {}, kept
     lengths = pool.lengths_of(layer, slots).astype(np.int64)
     # Without the marks, any survivor of a head that loses tokens may move.
-    entries = pool.shared_entries(layer, slots, 0 * lengths, lengths if kept is None else kept * (kept < lengths))
+    entries = pool.shared_entries(
+        layer, slots, 0 * lengths, lengths if kept is None else kept * (kept < lengths)
+    )
     count = sum(map(len, entries.values()))
     if not count or (kept is not None and count <= blocks.free):
         return entries, kept

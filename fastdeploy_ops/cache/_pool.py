@@ -49,9 +49,7 @@ class Pool:
         self._lens = self._tensor(np.zeros(heads, np.int32))
         self.shortfalls = Mirror((slots, layers, kv_heads), np.int32, self.place)
         page_width = 2 + self.ledger.page_blocks
-        self._pages = Mirror(
-            (max(MOST_UPLOAD_BYTES // 4 // page_width, 1), page_width), np.int32, self.place
-        )
+        self._pages = Mirror((max(MOST_UPLOAD_BYTES // 4 // page_width, 1), page_width), np.int32, self.place)
         self._make_tables(blocks_for(max_length, block_size))
         if self.layers[0][3].data_ptr() != self._lens.data_ptr():
             raise RuntimeError("PagedCache needs slices to be views. Leave FLAGS_use_stride_kernel on.")
@@ -112,7 +110,12 @@ class Pool:
         return {slot: self.ledger.shared_entries(slot, *bounds[:, i]) for i, slot in enumerate(slots)}
 
     def compact(
-        self, layer: int, slots: Slots, rewritten: dict[int, Ints], kept: Ints | None, move: Callable[..., Tensor]
+        self,
+        layer: int,
+        slots: Slots,
+        rewritten: dict[int, Ints],
+        kept: Ints | None,
+        move: Callable[..., Tensor],
     ) -> None:
         """`move` is the compaction op. It reads the old tables, so shared blocks need no copy.
 

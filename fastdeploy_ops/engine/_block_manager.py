@@ -82,7 +82,9 @@ class BlockManager:
         return max(FULL_RESIDUAL - self._plain.lengths.item(request.slot), 1)
 
     def held_tokens(self, request: Request) -> int:
-        return int(np.sum([ledger.head_lengths(request.slot) for ledger in self._ledgers_of(request)], 0).max())
+        return int(
+            np.sum([ledger.head_lengths(request.slot) for ledger in self._ledgers_of(request)], 0).max()
+        )
 
     def offer_prompt(self, request: Request) -> None:
         """A press is about to act on the prompt, whose last chunk has run."""

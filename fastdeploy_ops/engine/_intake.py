@@ -86,7 +86,9 @@ class Intake:
     ) -> list[Request]:
         check_press(self.caller, "press", press, self.guesses)
         if press and press.reads_question:
-            tokens, question = self.prompts.with_question(self.caller, argument, prompt, press.question_delimiter)
+            tokens, question = self.prompts.with_question(
+                self.caller, argument, prompt, press.question_delimiter
+            )
         else:
             tokens, question = self.prompts.tokens(self.caller, argument, prompt), 0
         room = self.prompts.config.rope.window + 1 - len(tokens)
@@ -95,7 +97,9 @@ class Intake:
         for sample, seed in enumerate(seeds_of(sampling)):
             fields = {}
             if press:
-                fields = self.pressing(press, tokens, framing, seed, sampling.kept_tokens, question).request_fields()
+                fields = self.pressing(
+                    press, tokens, framing, seed, sampling.kept_tokens, question
+                ).request_fields()
             requests.append(self.request(tokens, index, sample, seed, sampling, limit, **fields))
         return requests
 
@@ -109,7 +113,15 @@ class Intake:
             refuse(self.caller, argument, f"at most the {fitting:,} tokens that the GPU has room for", tokens)
         return min(limit, fitting + 1 - tokens)
 
-    def pressing(self, press: Any, tokens: list[int], framing: Framing, seed: int, reports_kept: bool, question_tokens: int = 0) -> Pressing:
+    def pressing(
+        self,
+        press: Any,
+        tokens: list[int],
+        framing: Framing,
+        seed: int,
+        reports_kept: bool,
+        question_tokens: int = 0,
+    ) -> Pressing:
         pressing = Pressing(press, tokens, framing, seed, question_tokens)
         pressing.reports_kept = reports_kept
         with self._core.lock:

@@ -296,7 +296,12 @@ class LLM:
                 check_press(caller, "press", presses[index], guesses)
                 asked.append(Question(text, intake.sampling(samplings[index]), presses[index]))
         if isinstance(press, Press) and counts_steps(press) and len(asked) > 1:
-            refuse(caller, "questions", f"one question, since {type(press).__name__} changes the context", len(asked))
+            refuse(
+                caller,
+                "questions",
+                f"one question, since {type(press).__name__} changes the context",
+                len(asked),
+            )
 
         firsts, completions = self._ask(
             intake, context, asked, answer_prefix, max_context_length, enable_thinking, progress
@@ -349,7 +354,9 @@ class LLM:
         results, done = self._ask(intake, context, asked, *framing, False)
         if divergence and presses:
             plain = [press is None for press in with_plain].index(True)
-            requests = requests_for(self._intake(caller, Outbox(), 0, None, cache, settings), context, asked, *framing)
+            requests = requests_for(
+                self._intake(caller, Outbox(), 0, None, cache, settings), context, asked, *framing
+            )
             # The row after the last token is that of the end token, if there was one.
             output = done[plain].tokens[: max(max_new_tokens - 1, 0)]
             logits = forced_logits(self._core, requests, output, lambda request: request.prompt_length - 1)
@@ -374,7 +381,9 @@ class LLM:
         intake = self._intake(caller, Outbox(), 0, None, None, {"max_new_tokens": len(later)})
         requests = intake.for_prompt(0, "prompt", prompt, intake.sampling(None), press)
         if requests[0].limit < len(later):
-            refuse(caller, "continuation", f"at most {requests[0].limit:,} tokens after this prompt", len(later))
+            refuse(
+                caller, "continuation", f"at most {requests[0].limit:,} tokens after this prompt", len(later)
+            )
         return forced_logits(self._core, requests, later, lambda _: 0)[0]
 
     def _digest(self) -> str:

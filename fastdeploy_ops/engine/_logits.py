@@ -42,7 +42,9 @@ def forced_logits(
     """Each request's logits from its `first_row` on, had it drawn this output."""
     for request in requests:
         request.force(output, first_row(request))
-    _calls.completions(_calls.stream(core, requests, requests[0].outbox, always_runs=True), len(requests), False)
+    _calls.completions(
+        _calls.stream(core, requests, requests[0].outbox, always_runs=True), len(requests), False
+    )
     return [np.concatenate(request.logits or []) for request in requests]
 
 

@@ -57,7 +57,12 @@ class Pressing:
     def __init__(
         self, press: Press | None, tokens: list[int], framing: Framing, seed: int, question_tokens: int = 0
     ) -> None:
-        self.press, self._tokens, self._framing, self._question_tokens = press, tokens, framing, question_tokens
+        self.press, self._tokens, self._framing, self._question_tokens = (
+            press,
+            tokens,
+            framing,
+            question_tokens,
+        )
         # Requests differ from each other, and each repeats itself.
         self._seed = int.from_bytes(hashlib.sha256(repr((seed, tokens)).encode()).digest()[:8], "little")
         self.prefill_limit = press.prefill_limit(len(tokens)) if press else None

@@ -19,7 +19,9 @@ class Prompts:
     def tokens(self, caller: str, argument: str, prompt: Any) -> list[int]:
         return self._checked(caller, argument, self._encoded(caller, argument, prompt))
 
-    def with_question(self, caller: str, argument: str, prompt: Any, delimiter: int | None) -> tuple[list[int], int]:
+    def with_question(
+        self, caller: str, argument: str, prompt: Any, delimiter: int | None
+    ) -> tuple[list[int], int]:
         """The tokens without the delimiter, and how many of them followed it."""
         if delimiter is None:
             refuse(caller, "press", "one with a delimiter_token_id, to find the prompt's question", None)

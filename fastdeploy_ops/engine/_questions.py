@@ -45,10 +45,16 @@ def requests_for(
     reports_kept = any(question.sampling.kept_tokens for question in questions)
 
     def pressing(asked: Question, tokens: list[int], question_tokens: int = 0) -> Pressing:
-        return intake.pressing(asked.press, tokens, framing, asked.sampling.seed or 0, reports_kept, question_tokens)
+        return intake.pressing(
+            asked.press, tokens, framing, asked.sampling.seed or 0, reports_kept, question_tokens
+        )
 
     # Questions with one press share its work. Those with several share the prefill, as far as their presses allow.
-    alike = questions if _have_one_press(questions) else [q for q in questions if not needs_own_prefill(q.press, len(shared))]
+    alike = (
+        questions
+        if _have_one_press(questions)
+        else [q for q in questions if not needs_own_prefill(q.press, len(shared))]
+    )
     has_one_press = bool(alike) and _have_one_press(alike)
     common = None
     if shared and alike and not (alike[0].press and alike[0].press.reads_question):
@@ -60,7 +66,9 @@ def requests_for(
     for index, asked in enumerate(questions):
         with naming(f"question {index}"):
             _, sampling, press = asked
-            tokens = shared + prompts.tokens(caller, "question", text.encode(asked.text + suffix + answer_prefix))
+            tokens = shared + prompts.tokens(
+                caller, "question", text.encode(asked.text + suffix + answer_prefix)
+            )
             held = len(tokens) - never_held(press, len(shared))
             limit = intake.limit("context", held, sampling, prompts.config.rope.window)
             for sample, seed in enumerate(seeds_of(sampling)):
@@ -76,7 +84,9 @@ def requests_for(
                         fields = parent.pressing.request_fields(follows_context=True)
                 elif press:
                     fields = pressing(asked, shared).request_fields(follows_context=True)
-                requests.append(intake.request(tokens, index, sample, seed, sampling, limit, context=parent, **fields))
+                requests.append(
+                    intake.request(tokens, index, sample, seed, sampling, limit, context=parent, **fields)
+                )
     return requests
 
 

@@ -167,7 +167,9 @@ class Runner:
 
     def _attend_watched(self, counts: Ints, positions: Tensor, watch: Watch) -> Attend:
         ends, interleaved = counts.cumsum().tolist(), self.model.info.interleaved
-        wanted = {slot: range(ends[slot] - rows, ends[slot]) for slot, rows in sorted(watch.rows.items()) if rows}
+        wanted = {
+            slot: range(ends[slot] - rows, ends[slot]) for slot, rows in sorted(watch.rows.items()) if rows
+        }
         bounds = [0, *itertools.accumulate(map(len, wanted.values()))]
         pick: Rows = lambda rows: rows  # noqa: E731
         # Only a copy lets go of the other rows.
@@ -181,7 +183,9 @@ class Runner:
                 attended = self.cache.steps.attend(layer, q, k, v, positions, *self._angles, interleaved)
             inputs = (pick(q), pick(k), normed(pick)) if wanted else ()
             slots = zip(wanted, itertools.pairwise(bounds), strict=True)
-            watch.see(layer, {slot: tuple(rows[start:end] for rows in inputs) for slot, (start, end) in slots})
+            watch.see(
+                layer, {slot: tuple(rows[start:end] for rows in inputs) for slot, (start, end) in slots}
+            )
             return attended
 
         return attend

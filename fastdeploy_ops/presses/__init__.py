@@ -1,7 +1,13 @@
 """KV-cache compression on a paged cache: the presses of NVIDIA's kvpress, freeing real blocks."""
 
 from fastdeploy_ops.presses._blocks import BlockPress, ChunkKVPress
-from fastdeploy_ops.presses._calibrated import DuoAttentionPress, ExpectedAttentionStatsPress, KVzapPress, LUKVPress, QFilterPress
+from fastdeploy_ops.presses._calibrated import (
+    DuoAttentionPress,
+    ExpectedAttentionStatsPress,
+    KVzapPress,
+    LUKVPress,
+    QFilterPress,
+)
 from fastdeploy_ops.presses._compactor import CompactorPress, LeverageScorePress, NonCausalAttnPress
 from fastdeploy_ops.presses._composed import ComposedPress, PrefillDecodingPress
 from fastdeploy_ops.presses._context import Context, ModelInfo
@@ -9,7 +15,14 @@ from fastdeploy_ops.presses._critical import CriticalAdaKVPress, CriticalKVPress
 from fastdeploy_ops.presses._decoding import CAMPress, CompressionRatioDecodingPress, DecodingPress
 from fastdeploy_ops.presses._expected import CapPress, ExpectedAttentionPress
 from fastdeploy_ops.presses._history import Inputs
-from fastdeploy_ops.presses._keys import CURPress, KeyDiffPress, KnormPress, LagKVPress, RandomPress, StreamingLLMPress
+from fastdeploy_ops.presses._keys import (
+    CURPress,
+    KeyDiffPress,
+    KnormPress,
+    LagKVPress,
+    RandomPress,
+    StreamingLLMPress,
+)
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._merging import MergingPress
 from fastdeploy_ops.presses._observed import FinchPress, ObservedAttentionPress
@@ -19,7 +32,12 @@ from fastdeploy_ops.presses._scorer import ScorerPress
 from fastdeploy_ops.presses._threshold import DMSPress
 from fastdeploy_ops.presses._trained import FastKVzipPress, RestoreKVPress
 from fastdeploy_ops.presses._window import PyramidKVPress, SimLayerKVPress, SnapKVPress, ThinKPress, TOVAPress
-from fastdeploy_ops.presses._wrappers import AdaKVPress, ChunkPress, KeyRerotationPress, PerLayerCompressionPress
+from fastdeploy_ops.presses._wrappers import (
+    AdaKVPress,
+    ChunkPress,
+    KeyRerotationPress,
+    PerLayerCompressionPress,
+)
 
 __all__ = [
     "AdaKVPress",

@@ -38,7 +38,9 @@ class Batch(Heads):
     def _unscored_flags(self) -> Tensor:
         # Layers of the same requests share their flags, so that each request reads few.
         own = [layer.context._unscored for layer in self._layers]
-        if not all(flags and flags[-1][0] is own[0][-1][0] and flags[-1][1] == i for i, flags in enumerate(own)):
+        if not all(
+            flags and flags[-1][0] is own[0][-1][0] and flags[-1][1] == i for i, flags in enumerate(own)
+        ):
             fresh = uploaded(np.zeros(len(own), np.int32), self.context.place)
             for i, flags in enumerate(own):
                 flags.append((fresh, i))

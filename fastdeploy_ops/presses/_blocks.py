@@ -28,7 +28,11 @@ class BlockPress(Wrapper):
     blockwise_prefill: bool = settings.flag(False)
 
     def prefill_limit(self, tokens: int) -> int | None:
-        if not self.blockwise_prefill or not self.press._ratio_of(tokens) or tokens <= self.press._shortest[0]:
+        if (
+            not self.blockwise_prefill
+            or not self.press._ratio_of(tokens)
+            or tokens <= self.press._shortest[0]
+        ):
             return None
         return self._kept(tokens) + self.block_size
 
@@ -48,7 +52,9 @@ class BlockPress(Wrapper):
 
     def _check(self, context: Context, tokens: int) -> None:
         if self.blockwise_prefill and self._any("_reads_every_input"):
-            refuse(type(self).__name__, "press", "a scorer that needs no inputs of evicted tokens", self.press)
+            refuse(
+                type(self).__name__, "press", "a scorer that needs no inputs of evicted tokens", self.press
+            )
         super()._check(context, tokens)
 
     def _own_inputs(self, context: Context) -> int | None:
@@ -121,6 +127,8 @@ class ChunkKVPress(Wrapper):
         means = scores.sum(0).padded(0, chunks * size).split_axis(0, size).sum(1) / sizes
         kept = self.token_budget // size if self.token_budget else int(chunks * (1 - self.compression_ratio))
         counts = (context._array([[count]], np.int32).source for count in (chunks, max(kept, 1)))
-        best = Array.of(ops.select_per_head(means.tensor(1, 1, chunks), *counts, unscored=layer._unscored_flags()))
+        best = Array.of(
+            ops.select_per_head(means.tensor(1, 1, chunks), *counts, unscored=layer._unscored_flags())
+        )
         keep = Array.full((layer.kv_heads, chunks, size), best[0, :, :, None], context.place, paddle.bool)
         layer.evict(keep.reshape(layer.kv_heads, -1)[:, :tokens])

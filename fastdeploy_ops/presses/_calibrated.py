@@ -22,8 +22,9 @@ from fastdeploy_ops.presses._heads import Heads
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import product_dtype, projection
 from fastdeploy_ops.presses._press import Press
+from fastdeploy_ops.presses._replayed import evict_lowest
 from fastdeploy_ops.presses._scorer import KernelScorer, RatioPress, ScorerPress
-from fastdeploy_ops.presses._wrappers import retargeted
+from fastdeploy_ops.presses._wrappers import a_scorer, retargeted
 
 Floats = NDArray[np.float32]
 DUO_SINK = 128
@@ -186,7 +187,7 @@ class LUKVPress(RatioPress):
 
     press: ScorerPress = field(
         default_factory=_default_scorer,
-        metadata=settings.instance(settings.REQUIRED, "a scorer", ScorerPress).metadata,
+        metadata=a_scorer().metadata,
     )
     sink: int = settings.integer(4)
     window: int = settings.integer(1)
@@ -234,11 +235,26 @@ class KVzapPress(ScorerPress):
 
     For "linear", `data` has "weight", [layers, width, H], and "bias". For "mlp" it has "hidden_weight",
     [layers, width, units], "hidden_bias", "output_weight", [layers, units, H], and "output_bias".
+
+    With `shared_budget`, all heads of all layers share one budget, as under KVzip. That keeps far more answers.
     """
 
     model_type: str = settings.choice("mlp", "linear")
     data: Source | None = data_setting("KVzap")
+    shared_budget: bool = settings.flag(False, keyword=True)
     _reads_every_input = True
+
+    def after_prefill(self, layer: Layer) -> None:
+        if not self.shared_budget:
+            return super().after_prefill(layer)
+        if self._ratio_of(layer.span):
+            # Presses that follow it may evict before `finish`, so scores are kept by their tokens' rows.
+            layer.context.notes_of(self)[layer.index] = self._predictions(layer)
+
+    def _finish(self, context: Context) -> None:
+        if scores := context.notes_of(self):
+            cached = [layer._of_cached(scores.pop(layer.index)) for layer in Layer._all_of(context)]
+            evict_lowest(self, context, cached, layerwise=False)
 
     def _check_scoring(self, context: Context, width: int | None = None) -> None:
         take = partial(data_for(self, context.model, can_calibrate=True).take, type(self).__name__)
@@ -248,12 +264,13 @@ class KVzapPress(ScorerPress):
             take(f"{prefix}bias", context.layers, width)
 
     def _score(self, layer: Layer) -> Array:
+        return layer._of_cached(self._predictions(layer)[layer.heads])
+
+    def _predictions(self, layer: Layer) -> Array:
         x, context = layer._hidden, layer.context
         self._check_scoring(context, x.shape[1])
         part = partial(data_for(self, context.model).on_device, layer=layer.index, place=context.place)
         if self.model_type == "linear":
-            scores = projection(x, part("weight", flip=True), part("bias"))
-        else:
-            inner = matmul(x, part("hidden_weight", dtype=product_dtype(x)))
-            scores = projection(inner, part("output_weight", flip=True), part("output_bias"), part("hidden_bias"))
-        return layer._of_cached(scores[layer.heads])
+            return projection(x, part("weight", flip=True), part("bias"))
+        inner = matmul(x, part("hidden_weight", dtype=product_dtype(x)))
+        return projection(inner, part("output_weight", flip=True), part("output_bias"), part("hidden_bias"))

@@ -76,7 +76,10 @@ class StatsRecipe(Recipe):
     def arrays(self) -> dict[str, Any]:
         count = self._sum("count")[0]
         mean, gram = (self._sum(name) for name in ("total", "gram"))
-        mean, gram = mean.reshape(len(mean), -1, mean.shape[-1]) / count, gram.reshape(len(gram), -1, *gram.shape[-2:])
+        mean, gram = (
+            mean.reshape(len(mean), -1, mean.shape[-1]) / count,
+            gram.reshape(len(gram), -1, *gram.shape[-2:]),
+        )
         return {
             "mean": mean,
             "covariance": (gram - count * mean[..., None] * mean[..., None, :]) / (count - 1),

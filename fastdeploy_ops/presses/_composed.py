@@ -71,7 +71,9 @@ class PrefillDecodingPress(_Several):
     """One press for the prefill, and one for every later call. Either may be None."""
 
     prefilling_press: Press | None = settings.instance(None, "a press", Press)
-    decoding_press: DecodingPress | None = settings.instance(None, "a DecodingPress or one of its variants", DecodingPress)
+    decoding_press: DecodingPress | None = settings.instance(
+        None, "a DecodingPress or one of its variants", DecodingPress
+    )
 
     @property
     def acts_while_decoding(self) -> bool:

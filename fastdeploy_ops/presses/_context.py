@@ -96,7 +96,7 @@ class Context:
         self.head_size: int = pool.tensors[0].shape[2]
         self.dtype = pool.tensors[0].dtype
         self.place = pool.place
-        self._constant = pool.constant
+        self._constant, self._is_on_gpu = pool.constant, pool.place.is_gpu_place()
         self._histories = [History() for _ in range(self.layers)]
         self._notes: dict[int, dict[Any, Any]] = {}
         self._rope: tuple[object, tuple[Tensor, ...]] = None, ()
@@ -111,7 +111,9 @@ class Context:
         """[layers, KV heads, the prefill's tokens]: those that each head kept. Ask before the cache grows again."""
         kept = np.zeros((self.layers, self.kv_heads, max(history.fed for history in self._histories)), bool)
         for marks, history, lengths in zip(kept, self._histories, self.cache.lengths(self.slot), strict=True):
-            for own, rows, count in zip(marks, history.rows(lengths, self.place).numpy(), lengths, strict=True):
+            for own, rows, count in zip(
+                marks, history.rows(lengths, self.place).numpy(), lengths, strict=True
+            ):
                 own[rows[:count][rows[:count] < len(own)]] = True
         return kept
 
@@ -150,7 +152,9 @@ class Context:
             self._rope = key, (self._places(count).copy(paddle.int64).tensor(), *self._tables(first, count))
         return self._turned(heads, *self._rope[1])
 
-    def _tables(self, first: int, count: int, gain: float | None = None, sign: int = 1) -> tuple[Tensor, Tensor]:
+    def _tables(
+        self, first: int, count: int, gain: float | None = None, sign: int = 1
+    ) -> tuple[Tensor, Tensor]:
         frequencies = self._array(sign * self._frequencies)
         cos, sin = (Array.empty((count, len(frequencies)), self.place) for _ in range(2))
         gain = self.model.rope_gain if gain is None else gain

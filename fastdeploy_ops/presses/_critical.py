@@ -15,7 +15,9 @@ from fastdeploy_ops.presses._wrappers import Wrapper, adaptive_marks
 
 
 def _in_two_stages(layer: Layer, scores: Array, first_counts: Array | int, epsilon: float) -> Array:
-    return where(layer.best(scores, first_counts), FLOAT32_MAX, (scores + epsilon) * output_norms(layer, 1).mean(1))
+    return where(
+        layer.best(scores, first_counts), FLOAT32_MAX, (scores + epsilon) * output_norms(layer, 1).mean(1)
+    )
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -46,7 +48,9 @@ class CriticalKVPress(Wrapper, ScorerPress):
 
     def _score(self, layer: Layer) -> Array:
         kept = self.token_budget or (1 - self.compression_ratio) * layer.length
-        return _in_two_stages(layer, self.press._scores(layer), int(kept * self.first_stage_ratio), self.epsilon)
+        return _in_two_stages(
+            layer, self.press._scores(layer), int(kept * self.first_stage_ratio), self.epsilon
+        )
 
 
 @dataclass

@@ -31,7 +31,9 @@ class Data:
     labels: Mapping[str, str] = field(default_factory=dict, repr=False)
     _uploaded: dict[object, Array] = field(default_factory=dict, repr=False)
 
-    def on_device(self, name: str, layer: int, place: Any, dtype: Any = paddle.float32, flip: bool = False) -> Array:
+    def on_device(
+        self, name: str, layer: int, place: Any, dtype: Any = paddle.float32, flip: bool = False
+    ) -> Array:
         """One layer of an array that `take` has checked, transposed if `flip`. It is uploaded once."""
         key = name, layer, str(place), dtype, flip
         if key not in self._uploaded:

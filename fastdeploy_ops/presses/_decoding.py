@@ -60,7 +60,10 @@ class DecodingPress(Press):
             return
         del notes[layer.index]
         # The layer is shared with other presses, so it must see the eviction.
-        given, layer.inputs = layer.inputs, newest_of(waiting.buffer, self.base_press.newest_inputs(layer.context))
+        given, layer.inputs = (
+            layer.inputs,
+            newest_of(waiting.buffer, self.base_press.newest_inputs(layer.context)),
+        )
         if layer.length > target:
             self._cut(layer, retargeted(self.base_press, token_budget=target), waiting.calls)
         layer.inputs = given
@@ -112,7 +115,9 @@ class CAMPress(DecodingPress):
 
     def after_step(self, layer: Layer) -> None:
         if not layer._is_even:
-            raise ValueError(f"{type(self).__name__}: expected heads of equal length, got {layer.lengths.tolist()}")
+            raise ValueError(
+                f"{type(self).__name__}: expected heads of equal length, got {layer.lengths.tolist()}"
+            )
         totals = layer.context.notes_of(self).setdefault("totals", {})
         weights = received_attention(layer._queries(1), layer._keys, Array.of(layer._lens)[0]).mean(1)
         if (earlier := totals.get(layer.index)) is not None:
@@ -147,7 +152,9 @@ class CAMPress(DecodingPress):
         chances = own_totals / (dot(is_target, kept_totals[:, None]) / counts)
         merges = Array.from_host(self.draw(layer, len(candidates)), context.place) < chances
         spread = where(is_target, (merges / counts)[..., None], 0)
-        added = matmul(spread, layer._values.take(candidates[None], 1).astype(paddle.float32), transpose_a=True)
+        added = matmul(
+            spread, layer._values.take(candidates[None], 1).astype(paddle.float32), transpose_a=True
+        )
         values = layer._values.take(survivors[None], 1) + added
         layer.evict(keep)
         layer._replace_values(values)

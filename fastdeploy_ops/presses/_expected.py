@@ -92,7 +92,9 @@ class ExpectedAttentionPress(ScorerPress):
             logits = where(layer._exists()[:, None, self.n_sink :], logits, -np.inf)
         scores = logits.softmax().mean(1)
         if self.use_vnorm:
-            scores = (scores + self.epsilon if self.epsilon else scores) * layer._values[:, self.n_sink :].norms()
+            scores = (scores + self.epsilon if self.epsilon else scores) * layer._values[
+                :, self.n_sink :
+            ].norms()
         return framed(scores, self.n_sink, 0, scores.max() + 1)
 
 
@@ -120,7 +122,12 @@ class CapPress(ScorerPress):
         logits = cosines.at_least(-1).at_most(1) * self.tau
         weights = logits.exp(minus=logits.max(2)[..., None])
         roots, dtype = (weights + self.epsilon).sqrt()[..., None], product_dtype(values)
-        grams = [gram(compute(Function.MULTIPLY, values, roots[:, i], dtype=dtype))[:, None] for i in range(query.shape[1])]
-        inverses = whitening(concatenate(grams, 1).reshape(-1, *grams[0].shape[2:]), 1).split_axis(0, len(grams))
+        grams = [
+            gram(compute(Function.MULTIPLY, values, roots[:, i], dtype=dtype))[:, None]
+            for i in range(query.shape[1])
+        ]
+        inverses = whitening(concatenate(grams, 1).reshape(-1, *grams[0].shape[2:]), 1).split_axis(
+            0, len(grams)
+        )
         scores = (weights * projected_squares(values, inverses)).mean(1)
         return framed(scores, self.n_sink, 0, scores.max() + 1)

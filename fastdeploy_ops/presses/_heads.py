@@ -36,15 +36,15 @@ class Heads:
     @cached_property
     def length(self) -> int:
         """T, the longest head's tokens."""
-        return int(max(self.lengths.flat))
+        return int(max(self.lengths.ravel().tolist()))
 
     @property
     def kv_heads(self) -> int:
         return self.lengths.shape[-1]
 
-    @property
+    @cached_property
     def _is_even(self) -> bool:
-        return bool(min(self.lengths.flat) == self.length)
+        return bool(min(self.lengths.ravel().tolist()) == self.length)
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:
@@ -71,7 +71,7 @@ class Heads:
         keep = ops.select_per_head(self._as_batch(scores), self._lens, rows, unscored=self._unscored_flags())
         marks = Array(keep, scores.shape)
         is_whole = on_host and scores.shape[-1] >= self.length
-        return Marks(marks, np.minimum(np.maximum(counts, 0), self.lengths)) if is_whole else marks
+        return Marks(marks, np.minimum(counts, self.lengths)) if is_whole else marks
 
     def _best_across_heads(self, scores: Array, budgets: ArrayLike, forced: Array | None = None) -> Array:
         """Each request has a budget, which its heads share."""

@@ -20,7 +20,7 @@ from fastdeploy_ops.presses._heads import Heads, Marks
 from fastdeploy_ops.presses._history import Inputs
 
 _PART_BLOCK = 16
-_DERIVED = "lengths", "length", "_lens", "_stored", "_arguments", "arguments", "keys", "values"
+_DERIVED = {"lengths", "length", "_is_even", "_lens", "_stored", "_arguments", "arguments", "keys", "values"}
 
 
 class Layer(Heads):
@@ -81,7 +81,9 @@ class Layer(Heads):
     @cached_property
     def arguments(self) -> dict[str, Any]:
         """Keywords for the scoring ops, with B = 1 and the `length`."""
-        return {name: Array.of(x).copy().tensor() if "lens" in name else x for name, x in self._arguments.items()}
+        return {
+            name: Array.of(x).copy().tensor() if "lens" in name else x for name, x in self._arguments.items()
+        }
 
     def queries(self, last: int | None = None, *, rotated: bool = True) -> Tensor:
         """[H, G, n, D], for the newest tokens that the layer was given, whether cached or evicted."""
@@ -302,8 +304,9 @@ class Layer(Heads):
         self._forget()
 
     def _forget(self) -> None:
-        for name in _DERIVED:
-            self.__dict__.pop(name, None)
+        known = vars(self)
+        for name in _DERIVED & known.keys():
+            del known[name]
 
     def _view(self, heads: slice, starts: list[int], count: int) -> "Layer":
         view = copy.copy(self)
@@ -331,12 +334,19 @@ class Layer(Heads):
         rows: Tensor | None = getattr(self.inputs, name)
         if rows is None or not rows.shape[0]:
             refuse("Press.compress", name, "a row for each new token, since the press reads it", None)
+        if not rows.place._equals(self.context.place):  # type: ignore[attr-defined]
+            refuse(
+                "Press.compress",
+                name,
+                f"a tensor on the cache's device, {self.context.place}",
+                str(rows.place),
+            )
         return rows
 
     def _newest_rows(self, name: str, count: int | None, rotated: bool) -> Tensor:
         rows = self._given(name)
         if count is not None and count < rows.shape[0]:
-            rows = rows[rows.shape[0] - count :]
+            rows = rows[rows.shape[0] - count : rows.shape[0]]
         if not rotated:
             return rows
         end = self._inputs_end + (0 if self.is_prefill else self.context.position_shift)
@@ -344,7 +354,9 @@ class Layer(Heads):
 
     def _by_head(self, rows: Tensor) -> Array:
         heads = Array.of(rows).split_axis(1, self.context.head_size)
-        return heads.split_axis(1, heads.shape[1] // self.context.kv_heads)[:, self.heads].transpose(1, 2, 0, 3)
+        return heads.split_axis(1, heads.shape[1] // self.context.kv_heads)[:, self.heads].transpose(
+            1, 2, 0, 3
+        )
 
     def _exposed(self, array: Array) -> Tensor:
         tensor = array.astype(paddle.float32).tensor()

@@ -4,7 +4,17 @@ from collections.abc import Iterator
 
 import paddle
 
-from fastdeploy_ops._arrays import Array, Function, Operand, Reduction, dot, matmul, multiply_add, reduce, run_kernel
+from fastdeploy_ops._arrays import (
+    Array,
+    Function,
+    Operand,
+    Reduction,
+    dot,
+    matmul,
+    multiply_add,
+    reduce,
+    run_kernel,
+)
 from fastdeploy_ops.presses._layer import Layer
 
 # Products with an entry for each pair of tokens are computed in pieces of about this many numbers.
@@ -25,7 +35,9 @@ def unit(vectors: Array, least_norm: float = 1e-12) -> Array:
 def standardized(scores: Array) -> Array:
     """Over all heads and tokens together."""
     centred = (scores - scores.mean()).reshape(-1)
-    return (centred / (centred.squares() / max(len(centred) - 1, 1)).sqrt().at_least(1e-6)).reshape(*scores.shape)
+    return (centred / (centred.squares() / max(len(centred) - 1, 1)).sqrt().at_least(1e-6)).reshape(
+        *scores.shape
+    )
 
 
 def framed(scores: Array, before: int, after: int, value: Operand) -> Array:
@@ -77,7 +89,9 @@ def projected_squares(vectors: Array, matrices: Array) -> Array:
     """[H, G, T]: |M x|^2, from vectors [H, T, D] and matrices [H, G, rows, D]."""
     rows, size = matrices.shape[2:]
     if _suits_tensor_cores(vectors):
-        first, *others = (_forms(vectors, matrices[:, :, at : at + size], None) for at in range(0, rows, size))
+        first, *others = (
+            _forms(vectors, matrices[:, :, at : at + size], None) for at in range(0, rows, size)
+        )
         return sum(others, first)
     squares = Array.empty((*matrices.shape[:2], vectors.shape[1]), vectors.place)
     wide = vectors.astype(paddle.float32).dense()
@@ -100,7 +114,11 @@ def output_norms(layer: Layer, order: int) -> Array:
     heads, group, size, width = weights.shape
     if order == 2:
         grams = gram(_joined_heads(weights.transpose(0, 1, 3, 2))).split_axis(0, group)
-        return quadratic_forms(values, grams, Array.full((heads, group, size), 0, values.place)).at_least(0).sqrt()
+        return (
+            quadratic_forms(values, grams, Array.full((heads, group, size), 0, values.place))
+            .at_least(0)
+            .sqrt()
+        )
     norms = Array.empty((heads, group, layer.length), values.place)
     side_by_side = weights.transpose(0, 2, 1, 3).reshape(heads, size, group * width)
     for part in pieces(layer.length, heads * group * width, values):
@@ -142,7 +160,9 @@ def received_attention(
 def projection(rows: Array, weights: Array, biases: Array, inner_biases: Array | None = None) -> Array:
     """[H, T]: weights [H, W] times each of rows [T, W], or times GELU of it plus `inner_biases`, and then biases."""
     scores = Array.empty((len(weights), len(rows)), rows.place)
-    run_kernel("projection", scores, rows if rows.strides[1] == 1 else rows.copy(), weights, biases, inner_biases)
+    run_kernel(
+        "projection", scores, rows if rows.strides[1] == 1 else rows.copy(), weights, biases, inner_biases
+    )
     return scores
 
 

@@ -27,7 +27,9 @@ class MergingPress(Wrapper):
         counts = self.press._counts(layer).clip(max=layer.lengths)
         keep = layer.best(self.press._scores(layer), counts)
         order, context = keep.falling_order(), layer.context
-        merged = Array.full((layer.kv_heads, int(counts.max()), context.head_size), 0, context.place, context.dtype)
+        merged = Array.full(
+            (layer.kv_heads, int(counts.max()), context.head_size), 0, context.place, context.dtype
+        )
         for heads, part in even_parts(layer):
             kept = int(counts[heads.start])
             merged[heads, :kept] = self._merged(part, order[heads, :kept], order[heads, kept : part.length])
@@ -46,7 +48,9 @@ class MergingPress(Wrapper):
         for part in parts:
             pairs = matmul(keys[:, part], kept_keys, transpose_b=True)
             cosines[:, part] = best = pairs.max(2)
-            targets[:, part] = reduce(Reduction.MINIMUM, 2, Function.WHERE, pairs >= best[..., None], places, len(places))
+            targets[:, part] = reduce(
+                Reduction.MINIMUM, 2, Function.WHERE, pairs >= best[..., None], places, len(places)
+            )
 
         norms = values.norms()
         weights = cosines * norms / (norms + kept_values.norms().take(targets, 1) + _LEAST_NORM)

@@ -38,18 +38,29 @@ def fit_networks(x: Array, y: Array) -> dict[str, Floats]:
 
 def _regress(x: Array, y: Array) -> tuple[Floats, Floats, Floats]:
     """Standardise one layer's inputs in place. Returns their centre and spread, and a ridge regression on them."""
-    centre, covariance = (own.numpy()[0].astype(np.float64) for own in moments(x[None].astype(paddle.float32)))
+    centre, covariance = (
+        own.numpy()[0].astype(np.float64) for own in moments(x[None].astype(paddle.float32))
+    )
     spread = np.sqrt(covariance.diagonal()).clip(1e-6)
     x[...] = standard = (x - Array.from_host(centre, x.place)) / Array.from_host(spread, x.place)
     correlations = covariance / np.outer(spread, spread) + _RIDGE * np.eye(len(spread))
-    return centre, spread, np.linalg.solve(correlations, matmul(standard, y, transpose_a=True).numpy() / len(x))
+    return (
+        centre,
+        spread,
+        np.linalg.solve(correlations, matmul(standard, y, transpose_a=True).numpy() / len(x)),
+    )
 
 
 def _train(x: Array, y: Array) -> list[Floats]:
     (layers, rows, width), heads, rng = x.shape, y.shape[2], np.random.default_rng(0)
     units = max(width // 8, 16)
     first = rng.standard_normal((layers, width, units)) / width**0.5
-    start = first, np.zeros((layers, 1, units)), np.zeros((layers, units, heads)), np.zeros((layers, 1, heads))
+    start = (
+        first,
+        np.zeros((layers, 1, units)),
+        np.zeros((layers, units, heads)),
+        np.zeros((layers, 1, heads)),
+    )
     weights = [_Adam(Array.from_host(values, x.place)) for values in start]
     steps = max(_EPOCHS * rows // _BATCH, _LEAST_STEPS)
     picks = Array.from_host(rng.integers(rows, size=(steps, 1, _BATCH)), x.place, np.int32)
@@ -62,7 +73,9 @@ def _train(x: Array, y: Array) -> list[Floats]:
     return [own.values.numpy() for own in weights]
 
 
-def _gradients(x: Array, y: Array, hidden: Array, hidden_bias: Array, output: Array, output_bias: Array) -> list[Array]:
+def _gradients(
+    x: Array, y: Array, hidden: Array, hidden_bias: Array, output: Array, output_bias: Array
+) -> list[Array]:
     """Of half the summed squared error."""
     inner = matmul(x, hidden) + hidden_bias
     below = multiply_add((inner * 0.5**0.5).erf(), 0.5, 0.5)

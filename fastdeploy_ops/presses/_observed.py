@@ -70,7 +70,9 @@ class FinchPress(RatioPress):
     def _check(self, context: Context, tokens: int) -> None:
         caller, question = type(self).__name__, context.question_tokens
         if not 0 < question <= tokens:
-            refuse("Context", "question_tokens", f"1 to {tokens}, since {caller} reads the question", question)
+            refuse(
+                "Context", "question_tokens", f"1 to {tokens}, since {caller} reads the question", question
+            )
         ratio = self._ratio_of(tokens)
         if ratio and self.chunk_length and self.chunk_length <= question / (1 - ratio):
             expected = f"more than {question / (1 - ratio):g}, so that a chunk can keep the question's {question} tokens"
@@ -91,9 +93,13 @@ class FinchPress(RatioPress):
         question = layer.context.question_tokens
         queries = layer._queries(question)
         if queries.shape[2] < question:
-            refuse("Press.compress", "q", f"a row for each of the question's {question} tokens", queries.shape[2])
+            refuse(
+                "Press.compress", "q", f"a row for each of the question's {question} tokens", queries.shape[2]
+            )
         positions = layer.context._places(layer.span)[-question:]
         weights = positions.copy() if self.normalize_scores else None
         received = received_attention(queries, layer._keys, Array.of(layer._lens)[0], row_weights=weights)
         scores = received.mean(1) / question
-        return with_ends(scores, 0, question, scores[:, :-question].max() + 1 if layer.length > question else 1)
+        return with_ends(
+            scores, 0, question, scores[:, :-question].max() + 1 if layer.length > question else 1
+        )

@@ -1,6 +1,5 @@
 """What all presses share: the calls that a loop makes, and the hooks that a press implements."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -81,7 +80,9 @@ class Press:
         """Call it after the prefill's last layer. Presses with one budget for the whole model evict here."""
         caller = f"{type(self).__name__}.finish"
         if any(history.fed and not history.is_prefilled for history in context._histories):
-            raise ValueError(f"{caller}: expected a call after the last chunk, got one before last_chunk=True")
+            raise ValueError(
+                f"{caller}: expected a call after the last chunk, got one before last_chunk=True"
+            )
         self._finish(context)
         context.cache._settle()
         context._report_unscored(type(self).__name__)
@@ -123,12 +124,14 @@ class Press:
         """Whether `compress_batch` scores, selects and compacts all its requests at once."""
         return False
 
-    def _receive(self, method: str, context: Context, index: int, inputs: Inputs, is_last: bool | None) -> Layer | None:
+    def _receive(
+        self, method: str, context: Context, index: int, inputs: Inputs, is_last: bool | None
+    ) -> Layer | None:
         """Check a call and note its tokens. Returns the layer if it is time to act on it."""
         caller = f"{type(self).__name__}.{method}"
         if not isinstance(context, Context):
             refuse(caller, "context", "a presses.Context", context, TypeError)
-        if not isinstance(is_last, bool | np.bool_ | None):
+        if is_last is not None and not isinstance(is_last, bool | np.bool_):
             refuse(caller, "last_chunk", "True, False or None", is_last, TypeError)
         context.cache._require_no_step(method)
         index = checked_integer(caller, "layer", index, 0, context.layers - 1)
@@ -155,13 +158,22 @@ class Press:
             refuse(caller, "q", f"a row for each of the {added} tokens in q, k and hidden", rows)
         ends = fed >= (context.prompt_tokens or 0) if is_last is None else bool(is_last)
         if context.prompt_tokens and (fed != context.prompt_tokens if ends else fed >= context.prompt_tokens):
-            refuse(caller, "last_chunk", f"True at the prompt's {context.prompt_tokens} tokens, not {fed}", is_last)
+            refuse(
+                caller,
+                "last_chunk",
+                f"True at the prompt's {context.prompt_tokens} tokens, not {fed}",
+                is_last,
+            )
         if ends:
             self.check_request(context, fed)
         # Rows count back from the newest token, so a gap makes earlier ones useless.
         earlier = history.chunks if rows == added else []
         history.fed = layer.span = layer.next_position = layer._inputs_end = fed
-        history.is_prefilled, history.is_announced, history.chunks = ends, is_last is not None or bool(context.prompt_tokens), []
+        history.is_prefilled, history.is_announced, history.chunks = (
+            ends,
+            is_last is not None or bool(context.prompt_tokens),
+            [],
+        )
         if ends and not earlier:
             return layer
         wanted = self.newest_inputs(context)
@@ -177,24 +189,27 @@ class Press:
         return None
 
     def _act(self, layers: Sequence[Layer]) -> None:
-        self._after_prefills([layer for layer in layers if layer.is_prefill])
+        others = self._cut_together(layers) if len(layers) > 1 else layers
+        for layer in others:
+            self._apply(layer)
         for layer in layers:
             context = layer.context
-            if not layer.is_prefill:
-                self._apply(layer)
             # A GPU is asked once for the prefill, in `finish`, and once a step.
             if context._unscored and (
-                not context.place.is_gpu_place() or (not layer.is_prefill and layer.index == context.layers - 1)
+                not context._is_on_gpu or (not layer.is_prefill and layer.index == context.layers - 1)
             ):
                 context._report_unscored(type(self).__name__)
 
-    def _after_prefills(self, layers: Sequence[Layer]) -> None:
-        for layer in layers:
-            self._apply(layer)
+    def _cut_together(self, layers: Sequence[Layer]) -> Sequence[Layer]:
+        """Act on the layers that can form a batch. Returns the others."""
+        return layers
 
     def _apply(self, layer: Layer) -> None:
-        with contextlib.nullcontext() if self._is_built_in else with_paddle_kernels(layer.context.place):
-            self.after_prefill(layer) if layer.is_prefill else self.after_step(layer)
+        act = self.after_prefill if layer.is_prefill else self.after_step
+        if self._is_built_in:
+            return act(layer)
+        with with_paddle_kernels(layer.context.place):
+            act(layer)
 
     def _after_chunk(self, layer: Layer) -> None:
         """Act on a layer whose prefill goes on."""
@@ -251,8 +266,6 @@ def _checked_rows(caller: str, context: Context, inputs: Inputs) -> int:
         count, width = shape
         if name != "hidden" and rows.dtype != context.dtype:
             refuse(caller, name, f"the cache's dtype, {context.dtype}", str(rows.dtype))
-        if not rows.place._equals(context.place):  # type: ignore[attr-defined]
-            refuse(caller, name, f"a tensor on the cache's device, {context.place}", str(rows.place))
         if name == "q" and (width % kv_width or not width):
             refuse(caller, name, f"a multiple of {kv_width} columns", width)
         if name == "k" and width != kv_width:

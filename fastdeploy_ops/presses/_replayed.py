@@ -36,6 +36,29 @@ def _stacked(scores: Sequence[Array], value: float = 0) -> Array:
     return concatenate([own.padded(-1, width, value)[None] for own in scores])
 
 
+def evict_lowest(
+    press: RatioPress, context: Context, scores: Sequence[Array], layerwise: bool, added: int = 0
+) -> None:
+    """Spend the press's budget on all layers together, or on each.
+
+    `added` tokens, after those that have scores, stay and count against the budget.
+    """
+    step = 1 if layerwise else context.layers
+    heads = context.kv_heads
+    every = Layer._all_of(context)
+    for first in range(0, context.layers, step):
+        layers = every[first : first + step]
+        width = max(scores[layer.index].shape[1] for layer in layers)
+        tokens = sum(int(layer.lengths.sum()) - heads * added for layer in layers)
+        if press.token_budget:
+            budget = (press.token_budget - added) * heads * step
+        else:
+            budget = tokens - int(tokens * min(press.compression_ratio + added / width, 1))
+        keep = best_overall(layers, _stacked([scores[layer.index] for layer in layers]), budget)
+        for row, layer in enumerate(layers):
+            layer.evict(keep[row])
+
+
 @dataclass
 class WholeModelPress(RatioPress):
     """Spends one budget on all heads of all layers."""
@@ -52,25 +75,6 @@ class WholeModelPress(RatioPress):
         if context.replay is None:
             refuse("Context", "replay", f"a way to run the model, which {type(self).__name__} needs", None)
         return context.replay
-
-    def _evict_lowest(
-        self, context: Context, scores: Sequence[Array], layerwise: bool, added: int = 0
-    ) -> None:
-        """`added` tokens, after those that have scores, stay and count against the budget."""
-        step = 1 if layerwise else context.layers
-        heads = context.kv_heads
-        every = Layer._all_of(context)
-        for first in range(0, context.layers, step):
-            layers = every[first : first + step]
-            width = max(scores[layer.index].shape[1] for layer in layers)
-            tokens = sum(int(layer.lengths.sum()) - heads * added for layer in layers)
-            if self.token_budget:
-                budget = (self.token_budget - added) * heads * step
-            else:
-                budget = tokens - int(tokens * min(self.compression_ratio + added / width, 1))
-            keep = best_overall(layers, _stacked([scores[layer.index] for layer in layers]), budget)
-            for row, layer in enumerate(layers):
-                layer.evict(keep[row])
 
 
 @dataclass
@@ -98,7 +102,7 @@ class KVzipPress(WholeModelPress):
         return Room(min(tokens, self.chunk_size) + wording + _QUOTED_TOKENS)
 
     def _evict(self, context: Context) -> None:
-        self._evict_lowest(context, self._scores(context), self.layerwise)
+        evict_lowest(self, context, self._scores(context), self.layerwise)
 
     def _scores(self, context: Context) -> list[Array]:
         replay = self._replay(context)
@@ -182,12 +186,19 @@ class KVComposePress(WholeModelPress):
     def _counts(self, layers: Sequence[Layer], scores: Sequence[Array]) -> Array:
         """How many of the most useful composite tokens, each the heads' j-th best, fall to each layer."""
         context, lengths = layers[0].context, np.array([layer.length for layer in layers])
-        worth = _stacked([_AGGREGATES[self.agg_head](own.take(own.falling_order(), 1), 0) for own in scores], -np.inf)
+        worth = _stacked(
+            [_AGGREGATES[self.agg_head](own.take(own.falling_order(), 1), 0) for own in scores], -np.inf
+        )
         worth[0] = worth.max(0)
         budget, sure = self._budget(lengths.tolist()), np.minimum(lengths, self.keep_token_lower_bound)
         # The tokens below the lower bound come first, by their worth if the budget has no room for them all.
         has_room = budget >= sure.sum()
-        forced = Array.full(worth.shape, context._places(worth.shape[1]) < self.keep_token_lower_bound * has_room, worth.place, paddle.bool)
+        forced = Array.full(
+            worth.shape,
+            context._places(worth.shape[1]) < self.keep_token_lower_bound * has_room,
+            worth.place,
+            paddle.bool,
+        )
         keep = ops.select_across_heads(
             worth[None].tensor(),
             context._array([lengths if has_room else sure], np.int32).source,

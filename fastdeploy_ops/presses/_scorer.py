@@ -1,5 +1,6 @@
 """The bases of presses with a ratio, and of those that keep each head's best tokens."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -44,8 +45,15 @@ class RatioPress(Press):
         return max(1 - self.token_budget / max(tokens, 1), 0) if self.token_budget else self.compression_ratio
 
     def _kept_of(self, tokens: Ints) -> Ints:
-        kept = self.token_budget or np.maximum((tokens * (1 - self.compression_ratio)).astype(np.int64), 1)
-        return np.minimum(kept, tokens)
+        return _kept_counts(self.compression_ratio, self.token_budget, tokens.shape, *tokens.ravel().tolist())
+
+
+@functools.lru_cache(maxsize=64)
+def _kept_counts(ratio: float, budget: int | None, shape: tuple[int, ...], *tokens: int) -> Ints:
+    """A request's layers mostly ask for the same, and NumPy takes longer than a small kernel."""
+    counts = np.array([min(budget or max(int(own * (1 - ratio)), 1), own) for own in tokens]).reshape(shape)
+    counts.flags.writeable = False
+    return counts
 
 
 @dataclass
@@ -87,24 +95,23 @@ class ScorerPress(RatioPress):
         """A prompt that is too short to score is left whole."""
         return bool(self._ratio_of(layer.length)) and (layer.span > self._shortest[0] or not layer.is_prefill)
 
-    def _after_prefills(self, layers: Sequence[Layer]) -> None:
-        super()._after_prefills(self._cut_together(layers, self._cut))
-
-    def _cut_together(self, layers: Sequence[Layer], cut: Callable[[Heads], None]) -> Sequence[Layer]:
-        """Cut the layers that can form a batch. Returns the others."""
-        if len(layers) < 2 or not self.compresses_batches:
+    def _cut_together(
+        self, layers: Sequence[Layer], cut: Callable[[Heads], None] | None = None
+    ) -> Sequence[Layer]:
+        if not self.compresses_batches:
             return layers
         together = [
             layer
             for layer in layers
-            if self._compresses(layer)
+            if layer.is_prefill
+            and self._compresses(layer)
             and layer._is_even
             and layer.length > self._shortest[0]
             and layer.inputs.rows >= (self.newest_inputs(layer.context) or 0)
             and layer.context.model is layers[0].context.model
         ]
         if together:
-            cut(Batch(together))
+            (cut or self._cut)(Batch(together))
         return [layer for layer in layers if layer not in together]
 
     def _cut(self, heads: Heads) -> None:
@@ -116,8 +123,10 @@ class ScorerPress(RatioPress):
     def _scores(self, layer: Heads) -> Array:
         """`score` for any layer. What is too short for it, such as a last chunk, keeps its newest tokens."""
         is_own = getattr(self.score, "__func__", None) is ScorerPress.score
-        is_long = min(layer.lengths.flat) > self._shortest[0]
-        if not isinstance(layer, Layer) or (is_own and is_long and (self._scores_ragged_heads or layer._is_even)):
+        is_long = (layer.length if layer._is_even else layer.lengths.min()) > self._shortest[0]
+        if not isinstance(layer, Layer) or (
+            is_own and is_long and (self._scores_ragged_heads or layer._is_even)
+        ):
             return self._score(layer)
         shape, context = (layer.kv_heads, layer.length), layer.context
         if not layer._is_even:

@@ -36,7 +36,7 @@ def ratio() -> Any:
     return setting(0.0, check_ratio)
 
 
-def choice(*options: Any) -> Any:
+def choice(*options: Any, keyword: bool = False) -> Any:
     """The first option is the default."""
 
     def check(caller: str, name: str, value: Any) -> Any:
@@ -44,11 +44,11 @@ def choice(*options: Any) -> Any:
             refuse(caller, name, " or ".join(map(repr, options)), value)
         return value
 
-    return setting(options[0], check)
+    return setting(options[0], check, keyword=keyword)
 
 
-def flag(default: bool) -> Any:
-    return choice(default, not default)
+def flag(default: bool, *, keyword: bool = False) -> Any:
+    return choice(default, not default, keyword=keyword)
 
 
 def instance(default: Any, expected: str, *kinds: type) -> Any:

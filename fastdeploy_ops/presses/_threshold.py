@@ -51,7 +51,9 @@ class DMSPress(Press):
             return
         context = layer.context
         count = layer.inputs.rows or context.cache._steps.latest_counts.item(context.slot)
-        self._test(layer, concatenate([context.notes_of(self)[layer.index], self._scores(layer.newest(count))], 1))
+        self._test(
+            layer, concatenate([context.notes_of(self)[layer.index], self._scores(layer.newest(count))], 1)
+        )
         if layer.index == context.layers - 1:
             self._finish(context)
 

@@ -15,7 +15,7 @@ from fastdeploy_ops.presses._data import Arrays, Source, data_for, data_setting
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import product_dtype, with_ends
 from fastdeploy_ops.presses._press import Room
-from fastdeploy_ops.presses._replayed import KVzipPress, WholeModelPress
+from fastdeploy_ops.presses._replayed import KVzipPress, WholeModelPress, evict_lowest
 
 # From this length on, the protected window has a fixed size.
 _LONG_CONTEXT = 32_000
@@ -60,7 +60,9 @@ class FastKVzipPress(WholeModelPress):
         context, x, heads = layer.context, layer._hidden, layer.kv_heads
         data = data_for(self, context.model)
         gate = {
-            name: data.on_device(name, layer.index, x.place, product_dtype(x) if "weight" in name else paddle.float32)
+            name: data.on_device(
+                name, layer.index, x.place, product_dtype(x) if "weight" in name else paddle.float32
+            )
             for name in self._gates(context, x.shape[1])
         }
         tokens, size = len(x), len(gate["key_gain"])
@@ -82,7 +84,7 @@ class FastKVzipPress(WholeModelPress):
     def _evict(self, context: Context) -> None:
         scores = context.notes_of(self)
         cached = [layer._of_cached(scores.pop(layer.index)) for layer in Layer._all_of(context)]
-        self._evict_lowest(context, cached, self.layerwise)
+        evict_lowest(self, context, cached, self.layerwise)
 
 
 @dataclass
@@ -115,4 +117,4 @@ class RestoreKVPress(KVzipPress):
         }
         self._replay(context).append(embeddings, adapter)
         context.position_shift += len(embeddings)
-        self._evict_lowest(context, scores, self.layerwise, added=len(embeddings))
+        evict_lowest(self, context, scores, self.layerwise, added=len(embeddings))

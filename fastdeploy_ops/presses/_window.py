@@ -39,7 +39,9 @@ class SnapKVPress(KernelScorer):
 
     def _score(self, heads: Heads) -> Array:
         window = heads._window(self.window_size)
-        return heads._from_op(ops.window_attention_scores(window, **heads._arguments, kernel_size=self.kernel_size))
+        return heads._from_op(
+            ops.window_attention_scores(window, **heads._arguments, kernel_size=self.kernel_size)
+        )
 
 
 @dataclass
@@ -78,7 +80,9 @@ class TOVAPress(KernelScorer):
         # Heads of unequal length hold different tokens at the same place.
         is_aligned = not isinstance(heads, Layer) or heads._is_even
         window = heads._window(1)
-        return heads._from_op(ops.window_attention_scores(window, **heads._arguments, kernel_size=1, across_heads=is_aligned))
+        return heads._from_op(
+            ops.window_attention_scores(window, **heads._arguments, kernel_size=1, across_heads=is_aligned)
+        )
 
 
 @dataclass
@@ -142,6 +146,9 @@ class SimLayerKVPress(Press):
             return False
         window = layer._window(self.n_last)
         scores = layer._from_op(ops.window_attention_scores(window, **layer._arguments, kernel_size=1))
-        places, ends = layer.context._places(layer.length), layer.context._array(layer.lengths - self.n_last)[:, None]
+        places, ends = (
+            layer.context._places(layer.length),
+            layer.context._array(layer.lengths - self.n_last)[:, None],
+        )
         counted = (places < self.n_initial) | ((places >= ends - self.n_recent) & (places < ends))
         return bool(dot(scores.at_least(0), counted).mean().numpy() > self.lazy_threshold)

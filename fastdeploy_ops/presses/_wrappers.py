@@ -20,8 +20,16 @@ from fastdeploy_ops.presses._scorer import ScorerPress
 AnyPress = TypeVar("AnyPress", bound=Press)
 
 
+def check_scorer(caller: str, name: str, press: Any) -> Any:
+    if not isinstance(press, ScorerPress):
+        refuse(caller, name, "a scorer", press, TypeError)
+    if getattr(press, "shared_budget", False):
+        refuse(caller, name, "a scorer without shared_budget, since only its scores are used", press)
+    return press
+
+
 def a_scorer() -> Any:
-    return settings.instance(settings.REQUIRED, "a scorer", ScorerPress)
+    return settings.setting(settings.REQUIRED, check_scorer)
 
 
 def retargeted(press: AnyPress, **target: Any) -> AnyPress:
@@ -70,8 +78,8 @@ class AdaKVPress(Wrapper):
     def compresses_batches(self) -> bool:
         return self._is_built_in and self.press.compresses_batches
 
-    def _after_prefills(self, layers: Sequence[Layer]) -> None:
-        super()._after_prefills(self.press._cut_together(layers, self._cut) if self._is_built_in else layers)
+    def _cut_together(self, layers: Sequence[Layer]) -> Sequence[Layer]:
+        return self.press._cut_together(layers, self._cut) if self._is_built_in else layers
 
     def _cut(self, heads: Heads) -> None:
         heads.evict(adaptive_marks(heads, self.press, self.press._scores(heads), self.alpha_safeguard))
@@ -99,7 +107,9 @@ class ChunkPress(Wrapper):
     def _check(self, context: Context, tokens: int) -> None:
         too_few, name = self.press._shortest
         if self.press._ratio_of(tokens) and self.chunk_length <= too_few:
-            refuse(type(self.press).__name__, name, f"fewer than a chunk's {self.chunk_length} tokens", too_few)
+            refuse(
+                type(self.press).__name__, name, f"fewer than a chunk's {self.chunk_length} tokens", too_few
+            )
         super()._check(context, tokens)
 
     def _own_inputs(self, context: Context) -> int | None:

@@ -22,7 +22,13 @@ FUNCTIONS = {
     "roots": (lambda a, b, c: (a * a + 1).sqrt().log(), lambda a, b, c: np.log(a * a + 1) / 2),
     "erf": (lambda a, b, c: a.erf(), lambda a, b, c: np.vectorize(math.erf)(a)),
 }
-REDUCTIONS = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min, "squares": lambda x, i: np.sum(x * x, i)}
+REDUCTIONS = {
+    "sum": np.sum,
+    "mean": np.mean,
+    "max": np.max,
+    "min": np.min,
+    "squares": lambda x, i: np.sum(x * x, i),
+}
 
 
 class TestArrays(PlaceCase):
@@ -41,7 +47,10 @@ class TestArrays(PlaceCase):
         skipped = [self.pick([0, 0, 1]) for _ in shape]
         sizes = [shape[axis] * abs(steps[axis]) + skipped[axis] for axis in order]
         whole = self.rng.uniform(-3, 3, sizes).astype(dtype or self.pick(DTYPES))
-        index = tuple(slice(first, None) for first in skipped), tuple(slice(None, None, step) for step in steps)
+        index = (
+            tuple(slice(first, None) for first in skipped),
+            tuple(slice(None, None, step) for step in steps),
+        )
         both = Array.of(self.tensor(whole)), whole.astype(np.float64)
         return [own.transpose(*order.argsort().tolist())[index[0]][index[1]] for own in both]
 
@@ -52,7 +61,10 @@ class TestArrays(PlaceCase):
     def test_functions_broadcast_over_any_views(self):
         for name, (ours, theirs) in [*FUNCTIONS.items()] * 12:
             shape = self.shape()
-            shapes = [tuple(self.pick([size, size, 1]) for size in shape[self.pick([0, 1]) :]) or (1,) for _ in range(2)]
+            shapes = [
+                tuple(self.pick([size, size, 1]) for size in shape[self.pick([0, 1]) :]) or (1,)
+                for _ in range(2)
+            ]
             operands = [self.view(own) for own in (shape, *shapes)]
             with self.subTest(name, shape=shape):
                 self.assert_close(ours(*(own[0] for own in operands)), theirs(*(own[1] for own in operands)))
@@ -64,7 +76,9 @@ class TestArrays(PlaceCase):
                 ours, numbers = self.view(shape)
                 axes = tuple(self.rng.permutation(len(shape))[: self.pick([1, 1, 2])].tolist())
                 with self.subTest(name, shape=shape, axes=axes):
-                    self.assert_close(getattr(ours, name)(axes), reference(numbers, axes), 1e-5 * max(shape) ** 0.5)
+                    self.assert_close(
+                        getattr(ours, name)(axes), reference(numbers, axes), 1e-5 * max(shape) ** 0.5
+                    )
 
     def test_extremes_pass_nan_on(self):
         numbers = f32(self.rng.standard_normal((3, 5000)))
@@ -79,7 +93,9 @@ class TestArrays(PlaceCase):
             (ours, numbers), axis = self.view(shape), int(self.rng.integers(len(shape)))
             indices = self.rng.integers(-2, shape[axis] + 2, (*shape[:axis], self.pick([1, 5, 24])))
             spread = indices.clip(0, shape[axis] - 1)[(..., *[None] * (len(shape) - 1 - axis))]
-            self.assert_close(ours.take(Array.of(self.tensor(indices)), axis), np.take_along_axis(numbers, spread, axis))
+            self.assert_close(
+                ours.take(Array.of(self.tensor(indices)), axis), np.take_along_axis(numbers, spread, axis)
+            )
         wild = Array.of(self.tensor(f32([np.nan, np.inf, -np.inf])))
         self.assertEqual(Array.arange(4, wild.place).take(wild, 0).numpy().tolist(), [0, 3, 0])
 
@@ -94,12 +110,17 @@ class TestArrays(PlaceCase):
             ours = Array.of(self.tensor(expected))
             ours[1:3, 3:40], expected[1:3, 3:40] = Array.arange(37, ours.place), np.arange(37)
             ours[0], expected[0] = 1, 1
-            self.assert_close(arrays.concatenate([ours, ours[::-2]]).padded(1, 43), np.pad(f32([*expected, *expected[::-2]]), [(0, 0), (0, 2)]))
+            self.assert_close(
+                arrays.concatenate([ours, ours[::-2]]).padded(1, 43),
+                np.pad(f32([*expected, *expected[::-2]]), [(0, 0), (0, 2)]),
+            )
 
     def test_products_and_softmax(self):
         (a, x), (b, y) = self.view((3, 17, 9)), self.view((3, 5, 9), np.float32)
         self.assert_close(arrays.dot(a[:, :, None], b[:, None]), x @ y.swapaxes(1, 2))
-        self.assert_close(arrays.matmul(a, b, transpose_b=True), x @ y.swapaxes(1, 2), 0.02 if self.on_gpu else 2e-5)
+        self.assert_close(
+            arrays.matmul(a, b, transpose_b=True), x @ y.swapaxes(1, 2), 0.02 if self.on_gpu else 2e-5
+        )
         self.assert_close(a.softmax(), np.exp(x) / np.exp(x).sum(-1, keepdims=True))
 
     def test_paddles_own_views(self):

@@ -27,24 +27,34 @@ class TestPressCalls(PressCase):
                     self.start(prompt_tokens=None if told else 90)
                     for start, end in itertools.pairwise([0, 50, 87, 89, 90]):
                         chunk = {layer: [rows[start:end] for rows in own] for layer, own in inputs.items()}
-                        self.feed(press, end - start, chunk, last_chunk=end == 90 if told else None, ends=end == 90)
+                        self.feed(
+                            press, end - start, chunk, last_chunk=end == 90 if told else None, ends=end == 90
+                        )
                     for layer, both in enumerate(state):
                         assert_same_bits(np.array(self.read(layer)), np.array(both))
 
     def test_an_unannounced_second_chunk_is_refused(self):
-        presses = p.KnormPress(0.5), p.SnapKVPress(token_budget=128), p.PrefillDecodingPress(p.KnormPress(0.5), p.DecodingPress(p.KnormPress()))
+        presses = (
+            p.KnormPress(0.5),
+            p.SnapKVPress(token_budget=128),
+            p.PrefillDecodingPress(p.KnormPress(0.5), p.DecodingPress(p.KnormPress())),
+        )
         for press in presses:
             self.start()
             self.feed(press, 100)
             self.feed(press, 1)
-            self.assertRaisesRegex(ValueError, "'last_chunk': expected False for each .* 100 more", self.feed, press, 100)
+            self.assertRaisesRegex(
+                ValueError, "'last_chunk': expected False for each .* 100 more", self.feed, press, 100
+            )
         self.assertRaisesRegex(ValueError, "100 more", presses[0].compress, self.context, 0)
 
     def test_contradictions_are_refused(self):
         press = p.KnormPress(0.5)
         self.start()
         self.feed(press, 30, last_chunk=False, ends=False)
-        self.assertRaisesRegex(ValueError, "finish: expected a call after the last chunk", press.finish, self.context)
+        self.assertRaisesRegex(
+            ValueError, "finish: expected a call after the last chunk", press.finish, self.context
+        )
         self.assertRaisesRegex(ValueError, "has had a chunk", press.compress, self.context, 0)
         self.assertRaisesRegex(TypeError, "'last_chunk'", press.compress, self.context, 0, last_chunk="yes")
         self.feed(press, 30, last_chunk=True, ends=True)
@@ -68,7 +78,12 @@ class TestPressCalls(PressCase):
         self.assertRaisesRegex(ValueError, "'prompt_tokens'", self.feed, by_ratio, 9, last_chunk=False)
 
     def test_a_batch_is_one_call_of_each_kernel(self):
-        presses = p.KeyDiffPress(0.5), p.TOVAPress(0.3), p.AdaKVPress(p.PyramidKVPress(0.5, 8)), p.CURPress(0.5)
+        presses = (
+            p.KeyDiffPress(0.5),
+            p.TOVAPress(0.3),
+            p.AdaKVPress(p.PyramidKVPress(0.5, 8)),
+            p.CURPress(0.5),
+        )
         for press, quantized in itertools.product(presses, (False, True)):
             self.start(quantized, slots=6)
             requests = {}
@@ -77,7 +92,9 @@ class TestPressCalls(PressCase):
                 self.feed(p.Press(), tokens)
                 self.cache.fork(slot, slot + 1)
                 requests[slot] = p.Inputs(self.tensor(self.inputs[1][0]))
-            alone, together = ([p.Context(self.cache, slot + i, self.context.model) for slot in requests] for i in (0, 1))
+            alone, together = (
+                [p.Context(self.cache, slot + i, self.context.model) for slot in requests] for i in (0, 1)
+            )
             for context, inputs in zip(alone, requests.values(), strict=True):
                 press.compress(context, 1, *inputs)
             with mock.patch.object(ops, "select_per_head", side_effect=ops.select_per_head) as select:
@@ -102,8 +119,20 @@ class TestPressCalls(PressCase):
 
     def test_a_short_prompt_is_left_whole(self):
         window = p.SnapKVPress(0.5, window_size=20)
-        wrappers = p.AdaKVPress, p.ChunkPress, p.BlockPress, p.MergingPress, p.CriticalKVPress, p.KeyRerotationPress
-        for press in window, p.LUKVPress(0.5, window), p.DMSPress(window, 9, 0), *(kind(window) for kind in wrappers):
+        wrappers = (
+            p.AdaKVPress,
+            p.ChunkPress,
+            p.BlockPress,
+            p.MergingPress,
+            p.CriticalKVPress,
+            p.KeyRerotationPress,
+        )
+        for press in (
+            window,
+            p.LUKVPress(0.5, window),
+            p.DMSPress(window, 9, 0),
+            *(kind(window) for kind in wrappers),
+        ):
             self.assertTrue(self.press(press, 20).all(), press)
             self.assertFalse(self.press(press, 21).all(), press)
 
@@ -123,8 +152,15 @@ class TestPressCalls(PressCase):
             def score(self, layer):
                 return np.where(np.arange(HEADS)[:, None], np.nan, np.ones(layer.length))
 
-        for press in Broken(0.5), p.AdaKVPress(Broken(0.5)), p.DMSPress(Broken(), 0), p.ChunkKVPress(Broken(0.5)):
-            with self.assertWarnsRegex(RuntimeWarning, f"{type(press).__name__}: .* only NaN for a head of slot 1"):
+        for press in (
+            Broken(0.5),
+            p.AdaKVPress(Broken(0.5)),
+            p.DMSPress(Broken(), 0),
+            p.ChunkKVPress(Broken(0.5)),
+        ):
+            with self.assertWarnsRegex(
+                RuntimeWarning, f"{type(press).__name__}: .* only NaN for a head of slot 1"
+            ):
                 self.press(press)
 
     def test_a_users_press_acts_while_decoding(self):

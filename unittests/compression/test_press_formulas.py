@@ -7,8 +7,8 @@ import numpy as np
 
 from fastdeploy_ops import presses as p
 from unittests.compression.test_press_kernels import received
-from unittests.support.press_case import ANGLES, GROUP, HEADS, SIZE, PressCase
 from unittests.support.places import f32, to_numpy
+from unittests.support.press_case import ANGLES, GROUP, HEADS, SIZE, PressCase
 from unittests.support.presses import softmax, top
 
 TOKENS = 90
@@ -40,7 +40,9 @@ class TestPressFormulas(PressCase):
         kept = self.press(press, tokens, **options)[1]
         self.k, self.v = np.array(self.before[1], np.float64)
         self.q = self.rotated(1, 0)
-        self.raw_q = np.moveaxis(self.inputs[1][0].astype(np.float64).reshape(tokens, HEADS, GROUP, SIZE), 0, 2)
+        self.raw_q = np.moveaxis(
+            self.inputs[1][0].astype(np.float64).reshape(tokens, HEADS, GROUP, SIZE), 0, 2
+        )
         return kept
 
     def scores_of(self, press, **options):
@@ -79,7 +81,9 @@ class TestPressFormulas(PressCase):
         cosines = query @ units(self.k[:, 4:]).swapaxes(1, 2)
         weights = np.exp(5 * (cosines - cosines.max(-1, keepdims=True)))
         matrix = np.eye(SIZE) + (values * (weights[..., None] + 1e-6)).swapaxes(2, 3) @ values
-        self.assert_scores(scores[:, 4:], (weights * (values @ np.linalg.inv(matrix) * values).sum(-1)).mean(1))
+        self.assert_scores(
+            scores[:, 4:], (weights * (values @ np.linalg.inv(matrix) * values).sum(-1)).mean(1)
+        )
 
     def test_compactor(self):
         sketch = f32(self.rng.standard_normal((HEADS, SIZE, 12)))
@@ -90,7 +94,9 @@ class TestPressFormulas(PressCase):
         raw = self.inputs[1][1].astype(np.float64).reshape(TOKENS, HEADS, SIZE).swapaxes(0, 1)[:, 8:-4]
         x = (raw - raw.mean(1, keepdims=True)) @ sketch
         leverages = (x @ np.linalg.inv(x.swapaxes(1, 2) @ x + 0.01 * np.eye(12)) * x).sum(-1)
-        self.assert_scores(scores[:, 8:-4], 0.4 * z(leverages) + z(spread[:, :-2] + spread[:, 1:-1] + spread[:, 2:]))
+        self.assert_scores(
+            scores[:, 8:-4], 0.4 * z(leverages) + z(spread[:, :-2] + spread[:, 1:-1] + spread[:, 2:])
+        )
 
     def test_lagkv_and_cur(self):
         scores = self.scores_of(p.LagKVPress(0.5, 2, 20, cross_scoring=True))
@@ -101,8 +107,13 @@ class TestPressFormulas(PressCase):
         ranks = self.scores_of(p.LagKVPress(0.5, 2, 20))[:, 2:62] * 20
         np.testing.assert_allclose(ranks, expected.argsort().argsort().reshape(HEADS, 60), atol=1e-4)
         scores = self.scores_of(p.CURPress(0.5, local_window_size=10))
-        a, b = (squares / squares.sum(2, keepdims=True) for squares in norms([self.k, self.v]).reshape(2, HEADS, 9, 10) ** 2)
-        self.assert_scores(scores[:, 4:], (a * b / (a * b).sum((1, 2), keepdims=True)).reshape(HEADS, -1)[:, 4:])
+        a, b = (
+            squares / squares.sum(2, keepdims=True)
+            for squares in norms([self.k, self.v]).reshape(2, HEADS, 9, 10) ** 2
+        )
+        self.assert_scores(
+            scores[:, 4:], (a * b / (a * b).sum((1, 2), keepdims=True)).reshape(HEADS, -1)[:, 4:]
+        )
 
     def test_think_zeroes_the_weakest_channels(self):
         self.run_press(p.ThinKPress(0.25, 8))
@@ -111,11 +122,15 @@ class TestPressFormulas(PressCase):
 
     def test_observed_attention(self):
         scores = self.scores_of(p.ObservedAttentionPress(0.5))
-        self.assert_scores(scores, received(self.q, self.k, [TOKENS] * HEADS).mean(1) / np.arange(TOKENS, 0, -1))
+        self.assert_scores(
+            scores, received(self.q, self.k, [TOKENS] * HEADS).mean(1) / np.arange(TOKENS, 0, -1)
+        )
 
     def test_finch(self):
         for chunk, normalized in (None, True), (40, False):
-            kept = self.run_press(p.FinchPress(0.5, chunk, normalized, rerotate_keys=False), question_tokens=6)
+            kept = self.run_press(
+                p.FinchPress(0.5, chunk, normalized, rerotate_keys=False), question_tokens=6
+            )
             weights = np.arange(84, 90) if normalized else None
             scores = received(self.q[:, :, -6:], self.k, [TOKENS] * HEADS, row_weights=weights).mean(1)
             scores[:, -6:] = np.inf
@@ -138,26 +153,41 @@ class TestPressFormulas(PressCase):
         np.testing.assert_array_equal(kept, [np.repeat(top(means, 7), 7)[:TOKENS]] * HEADS)
 
     def test_critical_presses(self):
-        for press in p.CriticalKVPress(p.KeyDiffPress(0.5), 0.5), p.CriticalAdaKVPress(p.KeyDiffPress(0.5), 0.2, 0.5):
+        for press in (
+            p.CriticalKVPress(p.KeyDiffPress(0.5), 0.5),
+            p.CriticalAdaKVPress(p.KeyDiffPress(0.5), 0.2, 0.5),
+        ):
             kept, counts = self.run_press(press), np.array([45, 45])
             scores = keydiff(self.k)
             if isinstance(press, p.CriticalAdaKVPress):
                 counts = top(np.where(top(scores, 9), 9, scores).ravel(), 90).reshape(HEADS, -1).sum(1)
-            self.assert_same_marks(kept, top(np.where(top(scores, counts // 2), np.inf, (scores + 0.5) * self.output_norms()), counts))
+            self.assert_same_marks(
+                kept,
+                top(np.where(top(scores, counts // 2), np.inf, (scores + 0.5) * self.output_norms()), counts),
+            )
 
     def test_merging(self):
         for threshold, fraction in (0, 1), (0.25, 1), (0, 0.3):
             self.start()
-            keys, values = np.array(self.feed(p.MergingPress(p.KnormPress(0.6), threshold, fraction), TOKENS)[1], float)
+            keys, values = np.array(
+                self.feed(p.MergingPress(p.KnormPress(0.6), threshold, fraction), TOKENS)[1], float
+            )
             for head, stays in enumerate(top(-norms(keys), 36)):
                 pairs = units(keys[head, ~stays]) @ units(keys[head, stays]).T
-                cosines, targets, lost, sums = pairs.max(1), pairs.argmax(1), values[head, ~stays], values[head, stays]
+                cosines, targets, lost, sums = (
+                    pairs.max(1),
+                    pairs.argmax(1),
+                    values[head, ~stays],
+                    values[head, stays],
+                )
                 passes = cosines >= max(threshold, np.quantile(cosines, 1 - fraction))
                 weights = passes * cosines * norms(lost) / (norms(lost) + norms(sums)[targets] + 1e-6)
                 np.add.at(sums, targets, weights[:, None] * lost)
                 expected = sums / (1 + np.bincount(targets, weights, 36))[:, None]
                 # A GPU's products round, so a near-tie between two survivors may fall the other way.
-                wrong = ~np.isclose(f32(self.read(1)[1][head]), expected, atol=0.02 if self.on_gpu else 1e-5).all(1)
+                wrong = ~np.isclose(
+                    f32(self.read(1)[1][head]), expected, atol=0.02 if self.on_gpu else 1e-5
+                ).all(1)
                 self.assertLessEqual(wrong.sum(), 2 * self.on_gpu)
 
     def test_dms_tests_each_token_when_it_leaves_the_window(self):
@@ -167,10 +197,16 @@ class TestPressFormulas(PressCase):
             for count in (40, 1, 7, 1, 1):
                 lengths = self.cache.lengths(1)[1]
                 keys = f32(self.feed(press, count, last_chunk=True if count == 40 else None)[1][0])
-                scores = np.hstack([scores, [-norms(own[end : end + count]) for own, end in zip(keys, lengths, strict=True)]])
+                scores = np.hstack(
+                    [scores, [-norms(own[end : end + count]) for own, end in zip(keys, lengths, strict=True)]]
+                )
                 tested = scores[:, : (scores.shape[1] if decoding else 40) - window]
-                np.testing.assert_array_equal(self.cache.lengths(1)[1], scores.shape[1] - (tested < -8).sum(1))
-            self.assertAlmostEqual(press.compression_ratio, 1 - self.cache.lengths(1).mean() / 50, delta=0.15 * (not decoding))
+                np.testing.assert_array_equal(
+                    self.cache.lengths(1)[1], scores.shape[1] - (tested < -8).sum(1)
+                )
+            self.assertAlmostEqual(
+                press.compression_ratio, 1 - self.cache.lengths(1).mean() / 50, delta=0.15 * (not decoding)
+            )
 
     def test_cam_spreads_values_over_the_next_survivors(self):
         class Halves(p.CAMPress):
@@ -191,10 +227,14 @@ class TestPressFormulas(PressCase):
                 expected[head, targets] += values[head, token] / len(targets)
                 merges += 1
         self.assertIn(merges, range(2, 11))
-        np.testing.assert_allclose(f32(self.read(1)[1]), expected[:, survivors], atol=0.03 if self.on_gpu else 1e-5)
+        np.testing.assert_allclose(
+            f32(self.read(1)[1]), expected[:, survivors], atol=0.03 if self.on_gpu else 1e-5
+        )
 
     def test_a_ratio_follows_all_the_tokens_so_far(self):
-        press = p.PrefillDecodingPress(p.KnormPress(0.2), p.CompressionRatioDecodingPress(p.KnormPress(), 2, 8, 0.75))
+        press = p.PrefillDecodingPress(
+            p.KnormPress(0.2), p.CompressionRatioDecodingPress(p.KnormPress(), 2, 8, 0.75)
+        )
         self.start()
         lengths = []
         for count in (50, 1, 1, 1, 1):

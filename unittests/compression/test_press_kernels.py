@@ -22,7 +22,11 @@ def received(queries, keys, lengths, own_keys=None, row_weights=None, chunk=0, s
         sees = column // chunk == row // chunk if chunk else column <= len(rivals) - rows + row
         logits = np.where(sees, queries[head] @ rivals.T * (scale or size**-0.5), -np.inf)
         powers = np.exp(logits - logits.max(-1, keepdims=True, initial=-1e30))
-        weights = powers / powers.sum(-1, keepdims=True).clip(1e-30) * (1 if row_weights is None else row_weights[:, None])
+        weights = (
+            powers
+            / powers.sum(-1, keepdims=True).clip(1e-30)
+            * (1 if row_weights is None else row_weights[:, None])
+        )
         results[head, :, :length] = getattr(weights, aggregate)(1)[:, :length]
     return results
 
@@ -34,12 +38,16 @@ class TestPressKernels(PlaceCase):
         """On the device, and in float64. `by_token` lays [heads, tokens, D] out as a projection does."""
         numbers = (self.rng.standard_normal(shape) + mean).astype(dtype)
         if by_token:
-            return Array.of(self.tensor(numbers.swapaxes(0, 1))).transpose(1, 0, 2), numbers.astype(np.float64)
+            return Array.of(self.tensor(numbers.swapaxes(0, 1))).transpose(1, 0, 2), numbers.astype(
+                np.float64
+            )
         return Array.of(self.tensor(numbers)), numbers.astype(np.float64)
 
     def assert_close(self, array, expected, tolerance):
         self.assertEqual(array.shape, expected.shape)
-        np.testing.assert_allclose(array.numpy(), expected, rtol=tolerance, atol=tolerance * abs(expected).mean())
+        np.testing.assert_allclose(
+            array.numpy(), expected, rtol=tolerance, atol=tolerance * abs(expected).mean()
+        )
 
     def test_moments(self):
         for (dtype, size), (heads, tokens) in itertools.product(KINDS, ((1, 2), (3, 65), (4, 3001))):
@@ -68,7 +76,9 @@ class TestPressKernels(PlaceCase):
         for tokens, size, columns in (300, 64, 48), (500, 128, None), (40, 16, 48), (7, 64, 48):
             x = self.rng.standard_normal((3, tokens, size))
             sketches, sketch = self.both(3, size, columns) if columns else (None, np.eye(size))
-            sketches, sketch = (sketches * columns**-0.5, sketch * columns**-0.5) if columns else (None, sketch)
+            sketches, sketch = (
+                (sketches * columns**-0.5, sketch * columns**-0.5) if columns else (None, sketch)
+            )
             scatters = Array.of(self.tensor(f32(x.swapaxes(1, 2) @ x)))
             matrices, s = kernels.whitening(scatters, 0.01, sketches).numpy(), x @ sketch
             expected = (s @ np.linalg.inv(s.swapaxes(1, 2) @ s + 0.01 * np.eye(s.shape[2])) * s).sum(-1)
@@ -76,7 +86,9 @@ class TestPressKernels(PlaceCase):
 
     def test_leverages_of_few_distinct_large_keys_stay_below_one(self):
         x = np.repeat(self.rng.standard_normal((1, 5, 64)) * 30, [1, 10, 100, 1000, 10_000], 1)
-        matrices = kernels.whitening(Array.of(self.tensor(f32(x.swapaxes(1, 2) @ x))), 0.01, self.both(1, 64, 48)[0])
+        matrices = kernels.whitening(
+            Array.of(self.tensor(f32(x.swapaxes(1, 2) @ x))), 0.01, self.both(1, 64, 48)[0]
+        )
         leverages = ((x[0, [0, 1, 11, 111, 1111]] @ matrices.numpy()[0].T) ** 2).sum(-1)
         np.testing.assert_allclose(leverages, [1, 0.1, 0.01, 0.001, 0.0001], rtol=0.05)
 
@@ -95,10 +107,15 @@ class TestPressKernels(PlaceCase):
         ]
         for (rows, tokens, options), (dtype, size) in zip(cases * 2, itertools.cycle(KINDS)):
             with self.subTest(rows=rows, tokens=tokens, options=options, dtype=dtype):
-                (queries, q), (keys, k) = self.both(4, rows, size, dtype=dtype, by_token=True), self.both(2, tokens, size, dtype=dtype)
+                (queries, q), (keys, k) = (
+                    self.both(4, rows, size, dtype=dtype, by_token=True),
+                    self.both(2, tokens, size, dtype=dtype),
+                )
                 lengths, ours, theirs = i32([tokens, tokens if "chunk" in options else tokens // 3]), {}, {}
                 if "own_keys" in options:
-                    ours["own_keys"], theirs["own_keys"] = self.both(2, rows, size, dtype=dtype, by_token=True)
+                    ours["own_keys"], theirs["own_keys"] = self.both(
+                        2, rows, size, dtype=dtype, by_token=True
+                    )
                 if "row_weights" in options:
                     theirs["row_weights"] = f32(np.arange(rows))
                     ours["row_weights"] = Array.of(self.tensor(theirs["row_weights"]))
@@ -118,4 +135,6 @@ class TestPressKernels(PlaceCase):
             (biases, b), (inner, c) = self.both(heads), self.both(width)
             self.assert_close(kernels.projection(rows, weights, biases), w @ x.T + b[:, None], 1e-4)
             active = (x + c) * (1 + np.vectorize(math.erf)((x + c) / 2**0.5)) / 2
-            self.assert_close(kernels.projection(rows, weights, biases, inner), w @ active.T + b[:, None], 1e-4)
+            self.assert_close(
+                kernels.projection(rows, weights, biases, inner), w @ active.T + b[:, None], 1e-4
+            )

@@ -175,6 +175,14 @@ class TestPresses(PressCase):
                 survives = top(-np.linalg.norm(f32(keys), axis=-1), 72)
                 self.assert_same_marks(kept[i], top(np.where(survives, scores.T, -np.inf), 36))
 
+    def test_kvzap_can_share_one_budget(self):
+        data = DATA["KVzap"]
+        kept = self.press(p.KVzapPress(0.5, "linear", data=data, shared_budget=True))
+        scores = np.array(
+            [(f32(self.inputs[i][3]) @ data["weight"][i] + data["bias"][i]).T for i in range(LAYERS)]
+        )
+        self.assert_same_marks(kept.ravel(), top(scores.ravel(), 180))
+
     def test_fastkvzip(self):
         def normed(vectors, gain):
             return vectors / np.sqrt((vectors**2).mean(-1, keepdims=True) + 1e-6) * gain
@@ -259,7 +267,9 @@ class TestPresses(PressCase):
                     self.feed(p.Press(), 300)
                     self.context = p.Context(self.cache, 1, self.context.model)
                     for layer, (q, k, _, hidden) in self.inputs.items():
-                        self.cache.write_keys(1, layer, self.tensor(np.full((HEADS, 300, SIZE), value, self.dtype)))
+                        self.cache.write_keys(
+                            1, layer, self.tensor(np.full((HEADS, 300, SIZE), value, self.dtype))
+                        )
                         press.compress(
                             self.context, layer, *map(self.tensor, (q, np.full_like(k, value), hidden))
                         )

@@ -63,7 +63,12 @@ class TestSelectPerHead(SelectionCase, OpCase, PlaceCase):
     def batch(self, kind, shape):
         lens = i32(self.rng.integers(-1, 2 * shape[2] + 1, shape[:2]))
         counts = i32(self.rng.integers(-1, shape[2] + 2, shape[:2]))
-        return {"scores": self.scores(kind, shape), "lens": lens, "counts": counts, "unscored": self.flags(shape)}
+        return {
+            "scores": self.scores(kind, shape),
+            "lens": lens,
+            "counts": counts,
+            "unscored": self.flags(shape),
+        }
 
 
 class TestSelectAcrossHeads(SelectionCase, OpCase, PlaceCase):

@@ -64,7 +64,9 @@ class TestKernels(EngineCase):
                         llm.answer(CONTEXT, press=press, cache=cache, max_new_tokens=3)
                 self.assertLessEqual(used, MATMUL)
                 ran |= {type(inner).__name__ for inner in press._walk()}
-        self.assertEqual({name for name in p.__all__ if name.endswith("Press")} - ran, {"Press", "ScorerPress"})
+        self.assertEqual(
+            {name for name in p.__all__ if name.endswith("Press")} - ran, {"Press", "ScorerPress"}
+        )
 
     def test_a_users_scorer_has_paddles_kernels_wherever_the_cache_is(self):
         class Smallest(p.ScorerPress):

@@ -16,19 +16,25 @@ GOLDEN = json.loads((FIXTURES / "kvpress_generation.json").read_text())
 def build(description):
     if not isinstance(description, dict):
         return description
-    return getattr(p, description["name"])(**{key: build(own) for key, own in description.items() if key != "name"})
+    return getattr(p, description["name"])(
+        **{key: build(own) for key, own in description.items() if key != "name"}
+    )
 
 
 class TestPressTraffic(EngineCase):
     def generate(self, llm, prompts, press, **options):
-        return llm.generate(prompts, press=press, max_new_tokens=6, end_tokens=[], kept_tokens=True, **options)
+        return llm.generate(
+            prompts, press=press, max_new_tokens=6, end_tokens=[], kept_tokens=True, **options
+        )
 
     def assert_alike(self, first, second):
         if self.on_gpu:  # Another cut of the prompt rounds differently.
             self.assertLess((first.kept_tokens != second.kept_tokens).mean(), 0.03)
         else:
             np.testing.assert_array_equal(first.kept_tokens, second.kept_tokens)
-            self.assertEqual((first.tokens, first.cache_bytes_after), (second.tokens, second.cache_bytes_after))
+            self.assertEqual(
+                (first.tokens, first.cache_bytes_after), (second.tokens, second.cache_bytes_after)
+            )
 
     @cpu_only
     def test_every_case_generates_what_kvpress_does(self):
@@ -58,11 +64,18 @@ class TestPressTraffic(EngineCase):
                 [expected] = self.generate(whole, [prompt], press)
                 for _ in range(2):
                     self.assert_alike(self.generate(chunked, [prompt], press)[0], expected)
-        for press, hits in (p.KnormPress(0.5), 128), (p.SnapKVPress(0.5, 64), 64), (p.CapPress(0.5), 0), (None, 128):
+        for press, hits in (
+            (p.KnormPress(0.5), 128),
+            (p.SnapKVPress(0.5, 64), 64),
+            (p.CapPress(0.5), 0),
+            (None, 128),
+        ):
             self.generate(chunked, [TOKENS], p.AdaKVPress(p.KnormPress(0.5)))
             [done] = self.generate(chunked, [TOKENS], press)
             self.assertEqual(done.cached_tokens, hits)
-        self.assertEqual(done.tokens[: 1 if self.on_gpu else None], plain.tokens[: 1 if self.on_gpu else None])
+        self.assertEqual(
+            done.tokens[: 1 if self.on_gpu else None], plain.tokens[: 1 if self.on_gpu else None]
+        )
         self.assertEqual(chunked.stats().cache_bytes_used, 0)
 
     def test_a_neighbour_decodes_during_a_pressed_prefill(self):
@@ -78,18 +91,30 @@ class TestPressTraffic(EngineCase):
 
     def test_whole_model_presses_leave_every_layer_a_token(self):
         llm = self.tiny()
-        for press in p.KVComposePress(0.99), p.KVComposePress(0.99, False), p.KVzipPress(0.99), p.KVzipPress(0.99, True):
+        for press in (
+            p.KVComposePress(0.99),
+            p.KVComposePress(0.99, False),
+            p.KVzipPress(0.99),
+            p.KVzipPress(0.99, True),
+        ):
             self.assertTrue(self.generate(llm, [[1, 2]], press)[0].kept_tokens.any((1, 2)).all(), press)
 
     def test_a_blockwise_prefill_reads_a_prompt_larger_than_the_cache(self):
         prompt, options = TOKENS * 3, {"block_size": 24, "blockwise_prefill": True}
-        for inner, cache in itertools.product((p.KeyDiffPress(token_budget=40), p.SnapKVPress(0.9, 4)), CACHES):
+        for inner, cache in itertools.product(
+            (p.KeyDiffPress(token_budget=40), p.SnapKVPress(0.9, 4)), CACHES
+        ):
             engines = self.tiny(max_cache_tokens=128), self.tiny(max_cache_tokens=128, max_batched_tokens=10)
-            first, second = (self.generate(llm, [prompt], p.BlockPress(inner, **options), cache=cache)[0] for llm in engines)
+            first, second = (
+                self.generate(llm, [prompt], p.BlockPress(inner, **options), cache=cache)[0]
+                for llm in engines
+            )
             self.assert_alike(first, second)
             self.assertTrue((first.kept_tokens.sum(2) == (inner.token_budget or len(prompt) // 10)).all())
             self.assertLessEqual(engines[0]._core.runner.cache.ledger.blocks.touched, 4 * 2)
-        self.assertRaisesRegex(ValueError, "max_cache_tokens", self.generate, engines[0], [prompt], p.BlockPress(inner))
+        self.assertRaisesRegex(
+            ValueError, "max_cache_tokens", self.generate, engines[0], [prompt], p.BlockPress(inner)
+        )
 
     def test_presses_with_a_prefill_of_their_own_can_be_compared(self):
         llm = self.tiny()
@@ -104,9 +129,17 @@ class TestPressTraffic(EngineCase):
         llm, press = self.tiny(), p.FinchPress(0.5, delimiter_token_id=10**6)
         [done] = self.generate(llm, [[*TOKENS, 10**6, 5, 6]], press)
         self.assertEqual((done.prompt_tokens, done.kept_tokens[..., -2:].all()), (len(TOKENS) + 2, True))
-        for prompt, got in ([1, 2], "0 delim"), ([1, 10**6, 2, 10**6, 3], "2 delim"), ([1, 10**6], "no question"):
-            self.assertRaisesRegex(ValueError, f"'prompts\\[0\\]'.*{got}", self.generate, llm, [prompt], press)
-        self.assertRaisesRegex(ValueError, "delimiter_token_id", self.generate, llm, [TOKENS], p.FinchPress(0.5))
+        for prompt, got in (
+            ([1, 2], "0 delim"),
+            ([1, 10**6, 2, 10**6, 3], "2 delim"),
+            ([1, 10**6], "no question"),
+        ):
+            self.assertRaisesRegex(
+                ValueError, f"'prompts\\[0\\]'.*{got}", self.generate, llm, [prompt], press
+            )
+        self.assertRaisesRegex(
+            ValueError, "delimiter_token_id", self.generate, llm, [TOKENS], p.FinchPress(0.5)
+        )
         narrow = p.FinchPress(0.5, 4, delimiter_token_id=9)
         self.assertRaisesRegex(ValueError, "'chunk_length'", self.generate, llm, [[1, 9, 2, 3]], narrow)
 
@@ -121,7 +154,9 @@ class TestPressTraffic(EngineCase):
             self.assertGreater(abs(logits[-1] - plain[-1]).max(), 0.1)
             rows = logits[len(TOKENS) - 1 : -1]
             logprobs = rows[range(6), done.tokens] - np.logaddexp.reduce(rows, 1)
-            np.testing.assert_allclose(logprobs, [own[t] for own, t in zip(done.logprobs, done.tokens, strict=True)], atol=5 * slack)
+            np.testing.assert_allclose(
+                logprobs, [own[t] for own, t in zip(done.logprobs, done.tokens, strict=True)], atol=5 * slack
+            )
 
     def test_divergence_grows_with_the_ratio(self):
         presses = [p.KnormPress(0), p.KnormPress(0.2), p.KnormPress(0.9)]

@@ -186,7 +186,11 @@ class TestReadCache(OpCase, PlaceCase):
         lengths, packed = self.rng.integers(0, 5 if large else 40, (2, batch, 1 if large else pick([1, 3])))
         size, packed = (64, packed) if pick(2) else (pick([5, 32]), None)
         cache = paged.random_cache(self.rng, lengths, 0, size, pick(FLOAT_DTYPES), 16, packed)
-        return {**cache, "length": int(pick([6] if large else [1, 30, 90])), "first": int(pick([0, 0, 3, 45]))}
+        return {
+            **cache,
+            "length": int(pick([6] if large else [1, 30, 90])),
+            "first": int(pick([0, 0, 3, 45])),
+        }
 
     def test_no_tokens(self):
         self.check({**self.example(3), "length": 0})
@@ -224,7 +228,10 @@ class KeyWriteCase:
         lengths, packed = self.rng.integers(0, 9 if batch > 40 else 40, (2, batch, 2))
         size, dtype = pick([64, 128]), pick(FLOAT_DTYPES)
         keys = self.rng.standard_normal((2 * batch, pick([7, 50]) if batch <= 40 else 7, size)).astype(dtype)
-        return paged.random_cache(self.rng, lengths, 0, size, dtype, 16, packed) | {"keys": keys, "as_values": bool(pick(2))}
+        return paged.random_cache(self.rng, lengths, 0, size, dtype, 16, packed) | {
+            "keys": keys,
+            "as_values": bool(pick(2)),
+        }
 
     def test_keys_for_other_heads_are_named(self):
         arguments = self.draw(3)

@@ -23,7 +23,9 @@ class PressCase(PlaceCase):
 
     def presses(self):
         replaying = p.KVzipPress | p.KVComposePress
-        return [press for press in default_presses(DATA) + wrapped_presses() if not isinstance(press, replaying)]
+        return [
+            press for press in default_presses(DATA) + wrapped_presses() if not isinstance(press, replaying)
+        ]
 
     def assert_same_marks(self, kept, expected):
         """A GPU's products round, so it may swap a few tokens at the cut."""

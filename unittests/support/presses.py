@@ -75,6 +75,7 @@ def default_presses(data):
         p.DuoAttentionPress(head_compression_ratio=0.2, data=data["DuoAttention"]),
         p.LUKVPress(),
         p.KVzapPress(data=data["KVzap"]),
+        p.KVzapPress(model_type="linear", data=data["KVzap"], shared_budget=True),
         p.FastKVzipPress(data=data["FastKVzip"]),
         p.RestoreKVPress(data=data["RestoreKV"]),
     ]

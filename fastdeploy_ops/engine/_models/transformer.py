@@ -78,7 +78,9 @@ class _OutputWeights(Sequence[Tensor]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         weight = self._weights[index]
-        return (Array.of(weight).astype(paddle.float32).tensor() if self._dtype == "float32" else weight).transpose([1, 0])
+        return (
+            Array.of(weight).astype(paddle.float32).tensor() if self._dtype == "float32" else weight
+        ).transpose([1, 0])
 
 
 class Model:
