@@ -45,7 +45,7 @@ def layer_presses() -> dict[str, tuple[p.Press, int]]:
         "AdaKV(SnapKV)": p.AdaKVPress(p.SnapKVPress(0.5)),
         "ExpectedAttention": p.ExpectedAttentionPress(0.5),
         "KVzap, MLP": p.KVzapPress(0.5, data=mlp),
-        "KVzap, linear": p.KVzapPress(0.5, "linear", data=linear),
+        "KVzap, linear": p.KVzapPress(0.5, model_type="linear", data=linear),
         "Compactor": p.CompactorPress(0.5),
     }
     others = {
@@ -63,7 +63,8 @@ class Prefill:
 
     def __init__(self) -> None:
         blocks = LAYERS * KV_HEADS * TOKENS // BLOCK_SIZE
-        self._pools = [paddle.empty([blocks, BLOCK_SIZE, HEAD_SIZE], "bfloat16") for _ in range(2)]
+        keys, values = (paddle.empty([blocks, BLOCK_SIZE, HEAD_SIZE], "bfloat16") for _ in range(2))
+        self._pools = keys, values
         self._keys = normal(KV_HEADS * TOKENS // BLOCK_SIZE, BLOCK_SIZE, HEAD_SIZE)
         self._q, self._k = normal(TOKENS, QUERY_HEADS * HEAD_SIZE), self._keys.reshape([TOKENS, -1])
         self._model = p.ModelInfo(
@@ -74,7 +75,7 @@ class Prefill:
     def filled(self, layers: int) -> PagedCache:
         if layers not in self._caches:
             sizes = {"layers": layers, "kv_heads": KV_HEADS, "slots": 1, "max_length": TOKENS + 1}
-            self._caches[layers] = PagedCache(*self._pools, **sizes)
+            self._caches[layers] = PagedCache(self._pools[0], self._pools[1], **sizes)
         cache = self._caches[layers]
         cache.release(0)
         with cache.step([TOKENS]):
@@ -98,7 +99,7 @@ class Prefill:
 
 
 def layer_times(names: list[str] | None) -> dict[str, Any]:
-    """The wall time for each layer, from the first `compress` until the blocks are free, and the extra memory."""
+    """Per layer, from the first `compress` until the blocks are free. Also the extra memory."""
     prefill, figures = Prefill(), {}
     for name, (press, layers) in layer_presses().items():
         if names and name not in names:
@@ -123,7 +124,10 @@ def first_token_times(calls: dict[str, Callable[[list[int]], object]], runs: int
         for name, call in calls.items():
             prompt = random_prompt(TOKENS)
             paddle.device.synchronize()
-            times[name].append(microseconds(lambda: (call(prompt), paddle.device.synchronize())))  # noqa: B023
+            start = time.perf_counter()
+            call(prompt)
+            paddle.device.synchronize()
+            times[name].append((time.perf_counter() - start) * 1e6)
     return {name: statistics.median(own[1:]) for name, own in times.items()}
 
 

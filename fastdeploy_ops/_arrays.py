@@ -1,7 +1,7 @@
 """NumPy-like arrays on either device, computed by this package's kernels and `paddle.matmul` alone.
 
-Indexing gives views. Arithmetic is in float32, whatever the operands' dtypes, and nothing waits for the device
-but `numpy()`.
+Indexing gives views. Arithmetic is in float32, whatever the operands' dtypes, and nothing waits for the
+device but `numpy()`.
 """
 
 import enum
@@ -28,8 +28,8 @@ MOST_INDEX = 2**24
 # The kernel has both lists in the same order.
 Function = enum.IntEnum(
     "Function",
-    "COPY ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM LESS LESS_OR_EQUAL WHERE MULTIPLY_ADD SCALED_EXP SQRT LOG "
-    "ERF TAKE",
+    "COPY ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM LESS LESS_OR_EQUAL WHERE MULTIPLY_ADD SCALED_EXP "
+    "SQRT LOG ERF TAKE",
     start=0,
 )
 Reduction = enum.IntEnum("Reduction", "SUM SUM_OF_SQUARES SUM_OF_MAGNITUDES MAXIMUM MINIMUM", start=0)
@@ -57,7 +57,7 @@ class Array:
     def of(tensor: Tensor) -> "Array":
         return Array(
             tensor, tuple(tensor.shape), None if tensor.is_contiguous() else tuple(tensor.get_strides())
-        )  # type: ignore[attr-defined]
+        )
 
     @staticmethod
     def from_host(values: ArrayLike, place: Any, dtype: DTypeLike = np.float32) -> "Array":
@@ -329,7 +329,7 @@ def concatenate(parts: Sequence[Array], axis: int = 0) -> Array:
 
 
 def matmul(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:
-    """Of two matrices, or two equal stacks of them. It is in float32, unless a GPU has both in one 16-bit dtype."""
+    """Of two matrices or two equal stacks. It is in float32, unless a GPU has both in one 16-bit dtype."""
     dtype = a.dtype if a.dtype == b.dtype and a.place.is_gpu_place() else paddle.float32
     return Array.of(
         paddle.matmul(a.astype(dtype).tensor(), b.astype(dtype).tensor(), transpose_a, transpose_b)

@@ -33,7 +33,7 @@ def uploaded(values: NDArray[Any], place: Any) -> Tensor:
 
 
 class Constants:
-    """Small tensors that nothing writes, each uploaded once. The layers of a request mostly need the same ones."""
+    """Small tensors that nothing writes, each uploaded once. A request's layers mostly need the same."""
 
     def __init__(self, place: Any) -> None:
         self._place = place

@@ -91,7 +91,7 @@ class Case:
         seen = []
         best = presses.Layer.best
 
-        def select(layer: presses.Layer, scores: paddle.Tensor, counts: Any) -> paddle.Tensor:
+        def select(layer: presses.Layer, scores: Any, counts: Any) -> Any:
             seen.append(scores.numpy())
             return best(layer, scores, counts)
 

@@ -105,7 +105,6 @@ def compactor(
     return 0.5 * standardized(leverages) + standardized(functional.avg_pool1d(received, 3, 1, 1))
 
 
-@torch.no_grad()
 def compress(score: Callable[[Tensor], Tensor], keys: Tensor, values: Tensor, starts: Tensor) -> object:
     rows = (score(keys).topk(TOKENS // 2, sorted=False).indices + starts).flatten()
     return [pool.flatten(0, 1).index_select(0, rows) for pool in (keys, values)]
@@ -114,6 +113,7 @@ def compress(score: Callable[[Tensor], Tensor], keys: Tensor, values: Tensor, st
 def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
     if batch > 1:
         return
+    torch.set_grad_enabled(False)
     normal = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
     keys, values = normal(2, KV_HEADS, TOKENS, HEAD_SIZE)
     starts = torch.arange(KV_HEADS, device="cuda")[:, None] * TOKENS
@@ -133,7 +133,9 @@ def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
         ),
         "KVzap, MLP": partial(kvzap, mlp, queries.flatten(1)),
         "KVzap, linear": partial(kvzap, linear(WIDTH, KV_HEADS), queries.flatten(1)),
-        "Compactor": partial(compactor, queries, *angles, normal(KV_HEADS, TOKENS, HEAD_SIZE), values),
+        "Compactor": partial(
+            compactor, queries, angles[0], angles[1], normal(KV_HEADS, TOKENS, HEAD_SIZE), values
+        ),
     }
     for name, score in scorers.items():
         yield f"compress, {name}, {TOKENS} tokens", "PyTorch", partial(compress, score, keys, values, starts)

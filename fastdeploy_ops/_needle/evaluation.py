@@ -58,7 +58,7 @@ class Result:
 
     @property
     def kept_tokens(self) -> NDArray[np.bool_] | None:
-        """[layers, KV heads, the context's tokens]: True for those that the press kept. None without a press."""
+        """[layers, KV heads, the context's tokens]: True for those that stayed. None without a press."""
         return read_kept(self._kept) if isinstance(self._kept, Path) else self._kept
 
 
@@ -193,7 +193,7 @@ class Evaluation:
         return [prompts.generated(self._seed, length, sample, count_tokens) for length, sample in places]
 
     def _heading(self, llm: "LLM", setup: str, prompt: Prompt, cache: str, trial: Trial) -> Row:
-        row = {"setup": setup, "model": llm.info.name, "seed": self._seed, "task": prompt.task}
+        row: Row = {"setup": setup, "model": llm.info.name, "seed": self._seed, "task": prompt.task}
         row |= {"length": prompt.length, "sample": prompt.sample, "cache": cache, "press": trial.name}
         row |= {"variant": trial.variant, "ratio": trial.ratio, "expected": list(prompt.expected)}
         return {"key": _digest(row, prompt.content)} | row

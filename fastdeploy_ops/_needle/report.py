@@ -128,7 +128,7 @@ def plot(results: Sequence[Summary], title: str, path: Path) -> None:
                     *line, reaches, elinewidth=0.6, capsize=2, **_style(names.index(name))
                 )
         task, length, cache = panel
-        subject = ", ".join(filter(None, [task, length and f"{length:,} tokens", f"{cache} cache"]))
+        subject = ", ".join(filter(None, [task, f"{length:,} tokens" if length else None, f"{cache} cache"]))
         for axes in (left, right):
             axes.set_title(subject, parse_math=False)
             axes.set_xlabel("MiB of cache")

@@ -7,7 +7,7 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +103,8 @@ def _call_of(value: Any) -> str:
         return f"[{', '.join(map(_call_of, value))}]"
     if not isinstance(value, presses.Press):
         return repr(value)
-    own = [f for f in fields(value) if f.init and f.name in vars(value)] if is_dataclass(value) else []
+    declared = getattr(value, "__dataclass_fields__", {}).values()
+    own = [f for f in declared if f.init and f.name in vars(value)]
     shown = [f for f in own if f.name != "data" and repr(vars(value)[f.name]) != repr(f.default)]
     arguments = ", ".join(f"{f.name}={_call_of(vars(value)[f.name])}" for f in shown)
     name = type(value).__name__.removesuffix("Press" if value._is_built_in else "")

@@ -17,7 +17,7 @@ Plan = tuple[dict[int, Ints], Ints | None]
 
 
 def compact(pools: Sequence[Pool], layer: int, slots: Slots, keep: Tensor, kept: Ints | None) -> None:
-    """`pools` are in the order of a head's tokens. `kept` is how many tokens stay in each head, if that is known."""
+    """`pools` are in the order of a head's tokens. `kept` is each head's new length, if that is known."""
     if len(pools) == 1:
         steps: list[tuple[Pool, Callable[..., Tensor]]] = [(pools[0], partial(ops.compact_cache, keep=keep))]
         starts: list[Ints | int] = [0]

@@ -119,7 +119,7 @@ class Pool:
     ) -> None:
         """`move` is the compaction op. It reads the old tables, so shared blocks need no copy.
 
-        The ledger hears of the new lengths in `settle`. If the host does not know them, they are the op's result.
+        The ledger hears of the new lengths in `settle`. Unless `kept` has them, they are the op's result.
         """
         *_, tables, lengths = self.tensors_of(layer, slots)
         targets = None

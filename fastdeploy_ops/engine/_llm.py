@@ -336,8 +336,8 @@ class LLM:
 
         Args:
             kept_tokens: Adds "kept_tokens" under a press: bool [layers, KV heads, the context's tokens].
-            divergence: Adds "kl_divergence", in nats: from the uncompressed model's next-token distribution to the
-                compressed one's, on average over the uncompressed answer. It takes a second prefill.
+            divergence: Adds "kl_divergence", in nats: from the uncompressed model's next-token distribution
+                to the compressed one's, on average over the uncompressed answer. It takes a second prefill.
         """
         caller = "LLM.compare"
         if not isinstance(presses, Sequence):
@@ -367,9 +367,10 @@ class LLM:
     def logits(
         self, prompt: Prompt, press: Press | None = None, *, continuation: str | Sequence[int] = ()
     ) -> NDArray[np.float32]:
-        """The next token's logits after each token of the prompt and of its continuation, as [tokens, vocabulary].
+        """The next token's logits after each of the prompt's and the continuation's, as [tokens, vocabulary].
 
-        As in `generate`, a press acts after the prompt's own attention. So it changes only the continuation's rows.
+        As in `generate`, a press acts after the prompt's own attention. So it changes the continuation's
+        rows, and the prompt's only under a blockwise prefill.
         """
         caller = "LLM.logits"
         encoded = self.encode(continuation) if isinstance(continuation, str) else continuation
@@ -387,7 +388,7 @@ class LLM:
         return forced_logits(self._core, requests, later, lambda _: 0)[0]
 
     def _digest(self) -> str:
-        """Of all that decides its answers: the settings and weights as they were loaded, and the kind of device."""
+        """Of all that decides its answers: the loaded settings and weights, and the kind of device."""
         digest = hashlib.sha256(self._settings_digest + bytes([self._model.embeddings.place.is_gpu_place()]))
         for tensor in self._model.tensors():
             digest.update(tensor.numpy().data)

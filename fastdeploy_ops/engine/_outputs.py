@@ -25,7 +25,7 @@ class Completion:
         seed: The one that was used, which repeats this sample.
         logprobs: One for each of `tokens`, if asked for.
         prompt_logprobs: One for each of the prompt's tokens, if asked for. The first is None.
-        kept_tokens: If asked for under a press: [layers, KV heads, compressed tokens], True for those that it kept.
+        kept_tokens: If asked for under a press: [layers, KV heads, tokens], True for those that stayed.
     """
 
     text: str

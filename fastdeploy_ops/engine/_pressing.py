@@ -107,7 +107,10 @@ class Pressing:
         return request.fed < len(self._tokens) <= request.fed + count
 
     def rows(self, request: Request, count: int) -> int | None:
-        """Of how many of the request's next tokens it reads the inputs. None is all of a prefill's, too many to keep for every layer."""
+        """Of how many of the request's next tokens it reads the inputs.
+
+        None is all of a prefill's, which are too many to keep for every layer.
+        """
         if request.fed >= len(self._tokens) or self.prefill_limit:
             return count
         return None if self._newest_inputs is None else min(self._newest_inputs, count)
@@ -170,7 +173,7 @@ def place(runner: Runner, request: Request) -> None:
 
 
 def launch_watched(runner: Runner, blocks: BlockManager, batch: Batch) -> Draws | None:
-    """Unless a press reads all of a prefill's inputs, presses act after the whole pass, so nothing waits in it."""
+    """Unless a press reads all of a prefill's inputs, presses act after the pass, which then never waits."""
     groups: dict[int, list[Request]] = {}
     rows, ending, by_layer = {}, list[Request](), False
     for request, count in zip(batch.requests, batch.counts, strict=True):

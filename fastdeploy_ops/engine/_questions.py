@@ -49,7 +49,7 @@ def requests_for(
             asked.press, tokens, framing, asked.sampling.seed or 0, reports_kept, question_tokens
         )
 
-    # Questions with one press share its work. Those with several share the prefill, as far as their presses allow.
+    # Questions with one press share its work. Those with several share the prefill, if they can.
     alike = (
         questions
         if _have_one_press(questions)

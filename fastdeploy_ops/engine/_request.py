@@ -31,7 +31,7 @@ class Request:
         limit: The most tokens of output.
         is_compressed: A press or the 4-bit cache changes its blocks.
         whole_from: If so, its prompt is an ordinary one up to here, and the rest is fed in one piece.
-        prefill_limit: Unless a press evicts between its chunks, none of which may leave more tokens than this.
+        prefill_limit: Or a press evicts between its chunks, none of which may leave more tokens than this.
         shares_pages: Its prompt uses the prefix cache.
         extra_tokens: What a press adds to each head: in one layer at a time, and for good.
         watched_until: A press sees its forward passes while `fed` is below this.

@@ -171,7 +171,7 @@ class Scheduler:
         return count
 
     def _compressed_chunk(self, request: Request, budget: int, is_oldest: bool) -> int:
-        """The cut must not change what a press or the 4-bit cache keeps. The oldest prompt may pass the budget."""
+        """The cut must not change what a press or 4 bits keep. The oldest prompt may pass the budget."""
         piece = request.prompt_length - request.fed
         if request.prefill_limit:
             piece = min(piece, max(request.prefill_limit - self._blocks.held_tokens(request), 1))

@@ -20,8 +20,8 @@ from fastdeploy_ops.presses._wrappers import Wrapper, even_parts, retargeted
 class BlockPress(Wrapper):
     """Lets each run of `block_size` tokens compete with the survivors of those before it.
 
-    By default that happens after the prefill, as in kvpress. With `blockwise_prefill` it happens after each block's
-    attention, so later blocks see only survivors, and a head never holds more than its budget and one block.
+    By default that happens after the prefill, as in kvpress. With `blockwise_prefill` it happens after each
+    block's attention, so later blocks see only survivors, and a head holds at most its budget and one block.
     """
 
     block_size: int = settings.integer(128, 1)

@@ -236,7 +236,7 @@ class KVzapPress(ScorerPress):
     For "linear", `data` has "weight", [layers, width, H], and "bias". For "mlp" it has "hidden_weight",
     [layers, width, units], "hidden_bias", "output_weight", [layers, units, H], and "output_bias".
 
-    With `shared_budget`, all heads of all layers share one budget, as under KVzip. That keeps far more answers.
+    With `shared_budget`, all heads of all layers share one budget, as under KVzip, which keeps more answers.
     """
 
     model_type: str = settings.choice("mlp", "linear")

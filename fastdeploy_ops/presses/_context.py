@@ -68,7 +68,7 @@ class Context:
 
     Attributes:
         seed: Of the random presses.
-        prompt_tokens: The whole prefill's, which tell its last chunk. A blockwise prefill with a ratio needs them.
+        prompt_tokens: The whole prefill's, which tell its last chunk. A blockwise ratio needs them.
         question_tokens: How many of those, at the end, are the question. Only Finch needs them.
         position_shift: Add it to the positions of later tokens. KeyRerotation, Finch and RestoreKV set it.
     """
@@ -108,7 +108,7 @@ class Context:
         return self._notes.setdefault(id(press), {})
 
     def kept_tokens(self) -> NDArray[np.bool_]:
-        """[layers, KV heads, the prefill's tokens]: those that each head kept. Ask before the cache grows again."""
+        """[layers, KV heads, the prefill's tokens]: True for those that stayed. Ask before the next step."""
         kept = np.zeros((self.layers, self.kv_heads, max(history.fed for history in self._histories)), bool)
         for marks, history, lengths in zip(kept, self._histories, self.cache.lengths(self.slot), strict=True):
             for own, rows, count in zip(
@@ -144,7 +144,7 @@ class Context:
             refuse("ModelInfo", "frequencies", "RoPE's, since the press rotates queries or keys", None)
         if (known := self.notes_of(self).get("frequencies")) is None:
             known = self.notes_of(self)["frequencies"] = np.asarray(self.model.frequencies, np.float32)
-        return known  # type: ignore[no-any-return]
+        return known
 
     def _rotated_from(self, first: int, heads: Tensor) -> Tensor:
         """RoPE at consecutive positions, which are mostly those of the layer before."""

@@ -37,7 +37,7 @@ class CriticalKVPress(Wrapper, ScorerPress):
 
     __eq__ = object.__eq__
     __setattr__ = Press.__setattr__
-    _cut = ScorerPress._cut
+    _cut = ScorerPress._cut  # type: ignore[assignment]
 
     @property
     def _shortest(self) -> tuple[int, str]:

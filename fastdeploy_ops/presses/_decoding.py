@@ -105,7 +105,7 @@ class CompressionRatioDecodingPress(DecodingPress):
 
 @dataclass
 class CAMPress(DecodingPress):
-    """Decoding, in which all heads keep the same tokens, and an evicted value may be spread over later survivors.
+    """Decoding, in which all heads keep the same tokens, and later survivors may get an evicted value.
 
     Those are the next `merge_budget`. Its chance is the attention that it has had, over the mean of theirs.
     """
@@ -127,8 +127,8 @@ class CAMPress(DecodingPress):
 
     def draw(self, layer: Layer, count: int) -> NDArray[np.float32]:
         """[KV heads, count] numbers from [0, 1). A candidate merges if its number is below its chance."""
-        own = [self.seed, layer.index, layer.next_position]
-        rng = layer.rng() if self.seed is None else np.random.default_rng(own)
+        place = layer.index, layer.next_position
+        rng = layer.rng() if self.seed is None else np.random.default_rng([self.seed, *place])
         return rng.random((layer.kv_heads, count), np.float32)
 
     def _is_due(self, layer: Layer, calls: int) -> bool:

@@ -1,4 +1,4 @@
-"""The KV heads of one layer, in one request or several: what the ops score, select from and compact in one call."""
+"""The KV heads of one layer, in one request or several: what one call of an op scores or compacts."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -40,7 +40,7 @@ class Heads:
 
     @property
     def kv_heads(self) -> int:
-        return self.lengths.shape[-1]
+        return int(self.lengths.shape[-1])
 
     @cached_property
     def _is_even(self) -> bool:
@@ -103,11 +103,11 @@ class Heads:
 
     def _beside_cache(self, tensor: Tensor) -> Tensor:
         place = self.context.place
-        return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)  # type: ignore[attr-defined]
+        return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)
 
 
 def best_overall(layers: Sequence[Heads], scores: Array, budget: int, forced: Array | None = None) -> Array:
-    """Mark the `budget` best of one request's scores [layers, H, T]. Each layer keeps at least its own best."""
+    """Mark the `budget` best of one request's scores [layers, H, T], and at least each layer's best."""
     context, shape = layers[0].context, scores.shape
     lengths = np.array([layer.lengths for layer in layers], np.int32)
     ones, budgets = (context._constant(np.array(own, np.int64)) for own in ([1] * len(layers), [budget]))

@@ -44,7 +44,7 @@ class Layer(Heads):
         self._history = context._histories[index]
         self.next_position = self.span = self._history.fed
         self.is_prefill = is_prefill
-        # The position after the inputs' last row, and for a part of the layer, where each head's tokens start.
+        # The position after the inputs' last row, and for a part, where each head's tokens start.
         self._inputs_end = self.next_position
         self._whole: Layer | None = None
         self._starts = [0] * context.kv_heads
@@ -112,7 +112,7 @@ class Layer(Heads):
         if not self._has_gaps:
             return per_token
         picked = self._of_cached(Array.of(self._beside_cache(per_token))).tensor()
-        return picked._copy_to(per_token.place, True)  # type: ignore[attr-defined, no-any-return]
+        return picked._copy_to(per_token.place, True)  # type: ignore[no-any-return]
 
     @property
     def positions(self) -> Ints:
@@ -181,7 +181,7 @@ class Layer(Heads):
         """Store new values, [H, T, D]."""
         self._replace_values(Array.of(self._beside_cache(values)))
 
-    # The built-in presses use what follows. It is all on the cache's device, in the dtype that it is stored in.
+    # The built-in presses use what follows. It is on the cache's device, in the dtype that it came in.
 
     @property
     def _keys(self) -> Array:
@@ -201,7 +201,8 @@ class Layer(Heads):
         if whole is not self and (self.heads != whole.heads or "_stored" in vars(whole)):
             both = [dense[self.heads, first : first + count] for dense in whole._stored]
         else:
-            both = [*map(Array.of, ops.read_cache(**whole._arguments | {"length": count}, first=first))]
+            arguments: dict[str, Any] = whole._arguments | {"length": count, "first": first}
+            both = [*map(Array.of, ops.read_cache(**arguments))]
         if count == self.length:
             return both
         places = self.context._array(self._starts)[:, None] - first + self.context._places(self.length)
@@ -334,7 +335,7 @@ class Layer(Heads):
         rows: Tensor | None = getattr(self.inputs, name)
         if rows is None or not rows.shape[0]:
             refuse("Press.compress", name, "a row for each new token, since the press reads it", None)
-        if not rows.place._equals(self.context.place):  # type: ignore[attr-defined]
+        if not rows.place._equals(self.context.place):
             refuse(
                 "Press.compress",
                 name,

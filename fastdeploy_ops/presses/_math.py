@@ -56,7 +56,7 @@ def with_ends(scores: Array, first: int, last: int, value: Operand) -> Array:
 
 def moments(vectors: Array) -> tuple[Array, Array]:
     """From [heads, T, D]: each head's mean, and its covariance with the divisor T."""
-    heads, tokens, size = vectors.shape
+    _, tokens, size = vectors.shape
     if not _suits_tensor_cores(vectors):
         mean = vectors.mean(1)
         centred = vectors - mean[:, None]
@@ -101,7 +101,7 @@ def projected_squares(vectors: Array, matrices: Array) -> Array:
 
 
 def whitening(scatters: Array, ridge: float, sketches: Array | None = None) -> Array:
-    """[count, K, D]: W with |W x|^2 = s (P^T C P + ridge I)^-1 s, where s = P^T x. P is [D, K], or the identity."""
+    """[count, K, D]: W with |W x|^2 = s (P^T C P + ridge I)^-1 s for s = P^T x. P is a sketch, or I."""
     count, size, _ = scatters.shape
     matrices = Array.empty((count, size if sketches is None else sketches.shape[2], size), scatters.place)
     run_kernel("whitening", matrices, scatters.dense(), sketches, numbers=(ridge,))
@@ -144,7 +144,7 @@ def received_attention(
     scale: float | None = None,
     aggregate: str = "sum",
 ) -> Array:
-    """[H, G, N]: each key's "sum" or "max" of weights over the rows of queries [H, G, R, D]. No matrix is stored.
+    """[H, G, N]: each key's "sum" or "max" of weights over the rows of queries [H, G, R, D].
 
     The rows are their head's newest tokens, and see its `lengths` keys [H, N, D] causally. With `own_keys`,
     [H, R, D], they follow all those keys instead. With `chunk`, they see their own chunk, padded with zeros.
@@ -158,7 +158,7 @@ def received_attention(
 
 
 def projection(rows: Array, weights: Array, biases: Array, inner_biases: Array | None = None) -> Array:
-    """[H, T]: weights [H, W] times each of rows [T, W], or times GELU of it plus `inner_biases`, and then biases."""
+    """[H, T]: a linear map of rows [T, W], or with `inner_biases` one of GELU(rows + inner_biases)."""
     scores = Array.empty((len(weights), len(rows)), rows.place)
     run_kernel(
         "projection", scores, rows if rows.strides[1] == 1 else rows.copy(), weights, biases, inner_biases
@@ -168,7 +168,7 @@ def projection(rows: Array, weights: Array, biases: Array, inner_biases: Array |
 
 def product_dtype(rows: Array) -> paddle.dtype:
     """That of weights which multiply these rows."""
-    return rows.dtype if rows.place.is_gpu_place() else paddle.float32  # type: ignore[no-any-return]
+    return rows.dtype if rows.place.is_gpu_place() else paddle.float32
 
 
 def _suits_tensor_cores(vectors: Array) -> bool:

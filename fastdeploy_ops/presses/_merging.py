@@ -15,9 +15,9 @@ _LEAST_NORM = 1e-6
 
 @dataclass
 class MergingPress(Wrapper):
-    """Evicts as `press` does, and adds each evicted value to the survivor whose key is most like its own.
+    """Evicts as `press` does, and adds each evicted value to the survivor with the likest key.
 
-    A token merges if that cosine reaches `similarity_threshold`, and is among its head's best `merge_fraction`.
+    A token merges if their cosine reaches `similarity_threshold` and is in its head's best `merge_fraction`.
     """
 
     similarity_threshold: float = settings.number(0.0, 0, 1)

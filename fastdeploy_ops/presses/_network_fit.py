@@ -19,7 +19,7 @@ _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.99
 
 
 def fit_networks(x: Array, y: Array) -> dict[str, Floats]:
-    """From inputs [layers, rows, width], which it overwrites, and targets [layers, rows, heads]: KVzap's arrays."""
+    """KVzap's arrays, from inputs [layers, rows, width] and targets. It overwrites the inputs."""
     level = y.mean(1)
     y = y - level[:, None]
     centres, spreads, linear = map(np.array, zip(*(_regress(x[i], y[i]) for i in range(len(x))), strict=True))
@@ -37,7 +37,7 @@ def fit_networks(x: Array, y: Array) -> dict[str, Floats]:
 
 
 def _regress(x: Array, y: Array) -> tuple[Floats, Floats, Floats]:
-    """Standardise one layer's inputs in place. Returns their centre and spread, and a ridge regression on them."""
+    """Standardise one layer's inputs in place. Returns their centre and spread, and a ridge regression."""
     centre, covariance = (
         own.numpy()[0].astype(np.float64) for own in moments(x[None].astype(paddle.float32))
     )

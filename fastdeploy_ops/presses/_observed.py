@@ -35,8 +35,9 @@ class ObservedAttentionPress(ScorerPress):
 class FinchPress(RatioPress):
     """Keeps what the question attends to. The question is prefilled with the context, and stays.
 
-    In a prompt, `delimiter_token_id` stands between the two, and never reaches the model. `LLM.answer` needs none,
-    and another loop sets `Context.question_tokens`. With `chunk_length`, each run of so many tokens keeps its share.
+    In a prompt, `delimiter_token_id` stands between the two, and never reaches the model. `LLM.answer`
+    needs none, and another loop sets `Context.question_tokens`. With `chunk_length`, each run of so many
+    tokens keeps its share.
     """
 
     chunk_length: int | None = settings.integer(None, 1)
@@ -75,7 +76,7 @@ class FinchPress(RatioPress):
             )
         ratio = self._ratio_of(tokens)
         if ratio and self.chunk_length and self.chunk_length <= question / (1 - ratio):
-            expected = f"more than {question / (1 - ratio):g}, so that a chunk can keep the question's {question} tokens"
+            expected = f"more than {question / (1 - ratio):g}, so that a chunk keeps {question} tokens"
             refuse(caller, "chunk_length", expected, self.chunk_length)
 
     def _mark(self, layer: Layer, keep: Array) -> int:

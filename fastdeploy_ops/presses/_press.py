@@ -24,7 +24,7 @@ class Room(NamedTuple):
 class Press:
     """Decides what a request's cache discards. It keeps no request's state, so one serves many.
 
-    A subclass implements `after_prefill`, `after_step` or `finish`, and keeps state in `context.notes_of(self)`.
+    A subclass implements `after_prefill`, `after_step` or `finish`. Its state goes in `context.notes_of`.
     """
 
     # Whether it reads the query, the exact key or the hidden state of every cached token.
@@ -63,7 +63,7 @@ class Press:
         *,
         last_chunk: bool | None = None,
     ) -> None:
-        """`compress` for several slots of one cache. If `compresses_batches`, it is one call of each kernel."""
+        """`compress` for several slots of one cache. If `compresses_batches`, each kernel runs once."""
         caller = f"{type(self).__name__}.compress_batch"
         if not isinstance(contexts, Sequence) or not all(isinstance(own, Context) for own in contexts):
             refuse(caller, "contexts", "a list of presses.Context", contexts, TypeError)
@@ -104,14 +104,14 @@ class Press:
         )
 
     def newest_inputs(self, context: Context) -> int | None:
-        """Of how many of the prefill's last tokens it reads q, k or hidden. None, a subclass's default, is all."""
+        """Of how many of the prefill's last tokens it reads q, k or hidden. None, the default, is all."""
         if not self._is_built_in or self._reads_every_input:
             return None
         counts = [self._own_inputs(context), *(press.newest_inputs(context) for press in self._inner())]
         return None if None in counts else max(count or 0 for count in counts)
 
     def prefill_limit(self, tokens: int) -> int | None:
-        """If it evicts between the chunks of such a prefill: the most tokens that a chunk should leave in a head."""
+        """If it evicts between the chunks of such a prefill: the most tokens that a head should reach."""
         return None
 
     @property
@@ -142,8 +142,9 @@ class Press:
                 refuse(caller, "last_chunk", f"None, since the prefill of layer {index} has ended", is_last)
             if count > 1 and not history.is_announced and not self._expects_long_steps:
                 raise ValueError(
-                    f"{caller}: argument 'last_chunk': expected False for each chunk of a prefill but the last, and "
-                    f"True for that, got None, and then {count} more tokens for layer {index}, which is compressed"
+                    f"{caller}: argument 'last_chunk': expected False for each chunk of a prefill but the "
+                    f"last, and True for that, got None, and then {count} more tokens for layer {index}, "
+                    "which is already compressed"
                 )
             history.fed += count
             return Layer(context, index, inputs, is_prefill=False)

@@ -19,8 +19,8 @@ from fastdeploy_ops.presses._wrappers import a_scorer
 class DMSPress(Press):
     """Evicts each head's tokens that score below `threshold`, once they leave the last `sliding_window_size`.
 
-    With `decoding`, the tokens of later calls are scored and tested too, so scores must mean the same in every call.
-    The ratio of `press` is ignored.
+    With `decoding`, the tokens of later calls are scored and tested too, so scores must mean the same in
+    every call. The ratio of `press` is ignored.
     """
 
     press: ScorerPress = a_scorer()

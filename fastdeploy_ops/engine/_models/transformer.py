@@ -27,7 +27,7 @@ from fastdeploy_ops.engine._models.layers import (
 )
 from fastdeploy_ops.presses import ModelInfo
 
-# Takes the layer's index, a function that gives some rows of the attention block's input, and the layer's QKV.
+# Takes the layer's index, a function for some rows of the attention block's input, and the layer's QKV.
 Attend = Callable[[int, Callable[[Rows], Tensor], Tensor], Tensor]
 _FINGERPRINT_ROWS = 1024
 
