@@ -20,15 +20,22 @@ struct Project {
     const int first_token = static_cast<int>(item) / output_groups * kTokens;
     const int first_output = static_cast<int>(item) % output_groups * kOutputs;
     float sums[kTokens][kOutputs] = {};
+    // Each step's rows are loaded during the step before.
+    Piece<T, kWidth> loaded[kTokens];
+    const auto load = [&](int column) {
+      FD_UNROLL
+      for (int i = 0; i < kTokens; ++i) {
+        const T* const row = rows.As<const T>() + Min(first_token + i, tokens - 1) * rows.strides[0];
+        loaded[i] = LoadPiece<kWidth>(row + Min(column, width - kWidth));
+      }
+    };
+    load(team.rank() * kWidth);
     for (int column = team.rank() * kWidth; column < width; column += Team::kSize * kWidth) {
       Piece<float, kWidth> x[kTokens];
       FD_UNROLL
-      for (int i = 0; i < kTokens; ++i) {
-        const auto piece = LoadPiece<kWidth>(rows.As<const T>() +
-                                             Min(first_token + i, tokens - 1) * rows.strides[0] + column);
-        FD_UNROLL
-        for (int j = 0; j < kWidth; ++j) x[i].at[j] = ToFloat(piece.at[j]);
-      }
+      for (int i = 0; i < kTokens * kWidth; ++i)
+        x[i / kWidth].at[i % kWidth] = ToFloat(loaded[i / kWidth].at[i % kWidth]);
+      load(column + Team::kSize * kWidth);
       if (inner_biases) {
         const auto bias = LoadPiece<kWidth>(inner_biases + column);
         FD_UNROLL

@@ -17,10 +17,10 @@ from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._data import Source, data_for, data_setting
 from fastdeploy_ops.presses._ends import ends_of
-from fastdeploy_ops.presses._expected import ExpectedAttentionPress
+from fastdeploy_ops.presses._expected import ExpectedAttentionPress, only_means
 from fastdeploy_ops.presses._heads import Heads
 from fastdeploy_ops.presses._layer import Layer
-from fastdeploy_ops.presses._math import product_dtype, projection
+from fastdeploy_ops.presses._math import Sums, product_dtype, projection
 from fastdeploy_ops.presses._press import Press
 from fastdeploy_ops.presses._replayed import evict_lowest
 from fastdeploy_ops.presses._scorer import KernelScorer, RatioPress, ScorerPress
@@ -83,15 +83,20 @@ class ExpectedAttentionStatsPress(ExpectedAttentionPress):
     def _own_inputs(self, context: Context) -> int:
         return 0
 
-    def _statistics(self, layer: Layer) -> tuple[Array, Array | None]:
+    def _statistics(self, layer: Layer) -> Sums:
         context = layer.context
         self._check_scoring(context)
 
         def stored(name: str) -> Array:
             heads = data_for(self, context.model).on_device(name, layer.index, context.place)
-            return heads.split_axis(0, len(heads) // context.kv_heads)[layer.heads]
+            group = len(heads) // context.kv_heads
+            return heads[layer.heads.start * group : layer.heads.stop * group]
 
-        return stored("mean"), stored("covariance") if self.use_covariance else None
+        return (
+            Sums(stored("covariance")[None], stored("mean")[None])
+            if self.use_covariance
+            else only_means(stored("mean"))
+        )
 
 
 def retrieval_scores(layer: Layer) -> Array:

@@ -12,7 +12,7 @@ from fastdeploy_ops.presses._calibrated import DUO_RECENT, DUO_SINK, LUKV_ROWS, 
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._history import Inputs
 from fastdeploy_ops.presses._layer import Layer
-from fastdeploy_ops.presses._math import output_norms, query_moments
+from fastdeploy_ops.presses._math import moments, output_norms
 from fastdeploy_ops.presses._network_fit import fit_networks
 from fastdeploy_ops.presses._press import Press, Room
 from fastdeploy_ops.presses._replayed import KVzipPress, attention_received
@@ -37,7 +37,7 @@ class Recipe(Press):
         return None
 
     def _add_moments(self, layer: int, queries: Array) -> None:
-        mean, covariance = (own.numpy().astype(np.float64) for own in query_moments(queries))
+        mean, covariance = (own.numpy().astype(np.float64) for own in moments(queries))
         count, squares = queries.shape[2], covariance + mean[..., None] * mean[..., None, :]
         self._add(layer, count=count, total=count * mean, gram=count * squares)
 
@@ -63,7 +63,9 @@ class QFilterRecipe(Recipe):
         self._lists["voters"][layer.index].append(queries.take(voters, 2).numpy())
 
     def arrays(self) -> dict[str, Any]:
+        grouped = self._lists["voters"][0][0].shape[:2]
         directions = np.linalg.eigh(self._sum("gram"))[1][..., -1]
+        directions = directions.reshape(len(directions), *grouped, -1)
         for own, voters in zip(directions, self._lists["voters"].values(), strict=True):
             own[(np.concatenate(voters, 2) @ own[..., None] > 0).mean((2, 3)) > 0.5] *= -1
         return {"filters": directions.mean(2)}
@@ -75,11 +77,7 @@ class StatsRecipe(Recipe):
 
     def arrays(self) -> dict[str, Any]:
         count = self._sum("count")[0]
-        mean, gram = (self._sum(name) for name in ("total", "gram"))
-        mean, gram = (
-            mean.reshape(len(mean), -1, mean.shape[-1]) / count,
-            gram.reshape(len(gram), -1, *gram.shape[-2:]),
-        )
+        mean, gram = self._sum("total") / count, self._sum("gram")
         return {
             "mean": mean,
             "covariance": (gram - count * mean[..., None] * mean[..., None, :]) / (count - 1),

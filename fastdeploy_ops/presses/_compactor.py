@@ -23,7 +23,7 @@ def _attention_within_chunks(layer: Layer, size: int) -> Array:
     queries, tokens = layer._queries(), layer.length
     if layer._has_gaps:
         queries = layer._of_cached(queries.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
-    received = received_attention(queries, layer._keys, Array.of(layer._lens)[0], chunk=size, scale=1).mean(1)
+    received = received_attention(queries, layer._keys, layer._head_lengths, chunk=size, scale=1).mean(1)
     # The zero queries that pad the last chunk spread their weight evenly.
     if padding := -tokens % size:
         received[:, tokens // size * size :] += padding / size
@@ -78,7 +78,6 @@ class CompactorPress(ScorerPress):
             return Array.full((layer.kv_heads, layer.length), 0, layer.context.place)
         middle = layer.part(self.sink_size_start, layer.length - self.sink_size_end)
         blending = self._ratio_of(layer.length) if self.blending is None else self.blending
-        # A GPU works on this while the host draws the sketch.
         attention = _attention_within_chunks(middle, self.chunk_size)
         scores = multiply_add(_leverages(middle, self.sketch_dimension), blending, attention)
         return framed(scores, self.sink_size_start, self.sink_size_end, scores.max())

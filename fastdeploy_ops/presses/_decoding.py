@@ -119,7 +119,7 @@ class CAMPress(DecodingPress):
                 f"{type(self).__name__}: expected heads of equal length, got {layer.lengths.tolist()}"
             )
         totals = layer.context.notes_of(self).setdefault("totals", {})
-        weights = received_attention(layer._queries(1), layer._keys, Array.of(layer._lens)[0]).mean(1)
+        weights = received_attention(layer._queries(1), layer._keys, layer._head_lengths).mean(1)
         if (earlier := totals.get(layer.index)) is not None:
             weights[:, : earlier.shape[1]] += earlier[:, : layer.length]
         totals[layer.index] = weights

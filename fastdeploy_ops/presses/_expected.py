@@ -4,17 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastdeploy_ops._arrays import Array, Function, compute, concatenate, dot, where
+from fastdeploy_ops._arrays import Array, Function, compute, concatenate, dot, run_kernel
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import (
+    Sums,
     framed,
     gram,
+    moment_sums,
     product_dtype,
     projected_squares,
     quadratic_forms,
-    query_moments,
     unit,
     whitening,
 )
@@ -22,7 +23,7 @@ from fastdeploy_ops.presses._scorer import ScorerPress
 
 
 def _mean_rotation(layer: Layer, count: int) -> Array:
-    """[2, 2, pairs]: the mean of RoPE's matrix for each pair of channels, over the next `count` positions."""
+    """[2, pairs]: the means of RoPE's cos and sin over the next `count` positions."""
     context = layer.context
     start = layer.next_position + (0 if layer.is_prefill else context.position_shift)
     notes = context.notes_of(_mean_rotation)
@@ -30,20 +31,25 @@ def _mean_rotation(layer: Layer, count: int) -> Array:
         angles = context.angles(start + np.arange(count))
         cos, sin = (context.model.rope_gain * wave(angles).mean(0, np.float64) for wave in (np.cos, np.sin))
         notes.clear()
-        notes[start, count] = Array.from_host([[cos, -sin], [sin, cos]], context.place)
+        notes[start, count] = Array.from_host([cos, sin], context.place)
     return notes[start, count]  # type: ignore[no-any-return]
 
 
-def _turned(context: Context, vectors: Array, rotation: Array) -> Array:
-    """The last axis of [count, rows, D], times the rotation. Channels past its pairs stay as they are."""
-    pairs = rotation.shape[2]
-    rotated = vectors[..., : 2 * pairs]
-    if context.model.interleaved:
-        turned = dot(rotated.split_axis(2, 2)[..., None, :], rotation.transpose(2, 0, 1))
-    else:
-        turned = dot(rotated.split_axis(2, pairs)[:, :, None], rotation, 3)
-    turned = turned.reshape(*rotated.shape)
-    return turned if rotated.shape == vectors.shape else concatenate([turned, vectors[..., 2 * pairs :]], 2)
+def _future_forms(layer: Layer, sums: Sums, count: int) -> tuple[Array, Array]:
+    """M [H, G, D, D] and b [H, G, D], for which k (M k + b) is a key's expected logit later on."""
+    context, (_, heads, size) = layer.context, sums.totals.shape
+    matrices, offsets = (
+        Array.empty((heads, size, size), context.place),
+        Array.empty((heads, size), context.place),
+    )
+    arrays = matrices, offsets, sums.squares, sums.totals, _mean_rotation(layer, count)
+    run_kernel("expected_forms", *arrays, numbers=(sums.factor, sums.is_centred, context.model.interleaved))
+    return matrices.split_axis(0, heads // layer.kv_heads), offsets.split_axis(0, heads // layer.kv_heads)
+
+
+def only_means(means: Array) -> Sums:
+    """From [query heads, D], with no covariance."""
+    return Sums(Array.full((1, *means.shape, means.shape[1]), 0, means.place), means[None])
 
 
 def _later_queries(layer: Layer, sinks: int) -> Array:
@@ -70,32 +76,33 @@ class ExpectedAttentionPress(ScorerPress):
     def _own_inputs(self, context: Context) -> int | None:
         return None
 
-    def _statistics(self, layer: Layer) -> tuple[Array, Array | None]:
-        """The unrotated queries' mean, [H, G, D], and covariance."""
+    def _statistics(self, layer: Layer) -> Sums:
+        """Those of the unrotated queries."""
         queries = _later_queries(layer, self.n_sink)
-        return query_moments(queries) if self.use_covariance else (queries.mean(2), None)
-
-    def _logits(self, layer: Layer) -> Array:
-        mean, covariance = self._statistics(layer)
-        context, keys = layer.context, layer._keys[:, self.n_sink :]
-        rotation, size = _mean_rotation(layer, self.n_future_positions), context.head_size
-        mean = _turned(context, mean, rotation) * size**-0.5
-        if covariance is None:
-            return dot(keys[:, None], mean[:, :, None])
-        half = _turned(context, (covariance / (2 * size)).reshape(-1, size, size), rotation)
-        matrices = _turned(context, half.transpose(0, 2, 1), rotation)
-        return quadratic_forms(keys, matrices.reshape(*covariance.shape), mean)
+        return (
+            moment_sums(queries)
+            if self.use_covariance
+            else only_means(queries.mean(2).reshape(-1, queries.shape[3]))
+        )
 
     def _score(self, layer: Layer) -> Array:
-        logits = self._logits(layer)
-        if not layer._is_even:
-            logits = where(layer._exists()[:, None, self.n_sink :], logits, -np.inf)
-        scores = logits.softmax().mean(1)
-        if self.use_vnorm:
-            scores = (scores + self.epsilon if self.epsilon else scores) * layer._values[
-                :, self.n_sink :
-            ].norms()
-        return framed(scores, self.n_sink, 0, scores.max() + 1)
+        matrices, offsets = _future_forms(layer, self._statistics(layer), self.n_future_positions)
+        keys, values = (dense[:, self.n_sink :] for dense in layer._stored)
+        logits = (
+            quadratic_forms(keys, matrices, offsets)
+            if self.use_covariance
+            else dot(keys[:, None], offsets[:, :, None])
+        )
+        scores, lengths = Array.empty((layer.kv_heads, layer.length), keys.place), layer._head_lengths
+        run_kernel(
+            "expected_scores",
+            scores,
+            logits,
+            values if self.use_vnorm else None,
+            lengths,
+            numbers=(self.epsilon,),
+        )
+        return scores
 
 
 @dataclass
@@ -116,8 +123,8 @@ class CapPress(ScorerPress):
 
     def _score(self, layer: Layer) -> Array:
         keys, values = (dense[:, self.n_sink :] for dense in layer._stored)
-        mean = _later_queries(layer, self.n_sink).mean(2)
-        query = unit(_turned(layer.context, mean, _mean_rotation(layer, self.n_future_positions)))
+        means = only_means(_later_queries(layer, self.n_sink).mean(2).reshape(-1, keys.shape[2]))
+        query = unit(_future_forms(layer, means, self.n_future_positions)[1])
         cosines = dot(keys[:, None], query[:, :, None]) / keys.norms().at_least(1e-12)[:, None]
         logits = cosines.at_least(-1).at_most(1) * self.tau
         weights = logits.exp(minus=logits.max(2)[..., None])

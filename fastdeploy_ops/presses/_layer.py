@@ -1,6 +1,7 @@
 """One layer of one request: what a scorer reads, and how a press changes it."""
 
 import copy
+import math
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops._arrays import Array
+from fastdeploy_ops._arrays import Array, run_kernel
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops._paddle_kernels import computing_place
 from fastdeploy_ops._transfers import uploaded
@@ -126,8 +127,11 @@ class Layer(Heads):
 
     def sketch(self, *shape: int) -> Tensor:
         """Random normal matrices that keep a row's norm on average."""
-        numbers = self.rng().standard_normal(shape) / shape[-1] ** 0.5
-        return uploaded(numbers.astype(np.float32), computing_place(self.context.place))
+        numbers = Array.empty(shape, self.context.place)
+        key = int(self.rng().integers(2**53))
+        run_kernel("normal", Array(numbers.source, (math.prod(shape),)), numbers=(key, shape[-1] ** -0.5))
+        # A user's code runs with the CPU as Paddle's device if it cannot use the GPU.
+        return self._exposed(numbers) if paddle.get_device() == "cpu" else numbers.tensor()
 
     def for_heads(self, counts: ArrayLike) -> Tensor:
         """One count or one for each head, as the ops take them."""
@@ -274,9 +278,13 @@ class Layer(Heads):
     def _sketch(self, *shape: int) -> Array:
         return Array.of(self._beside_cache(self.sketch(*shape)))
 
+    @property
+    def _head_lengths(self) -> Array:
+        return Array(self._lens, (self.kv_heads,))
+
     def _exists(self) -> Array:
         """[H, T]: whether the place is before its head's end."""
-        return self.context._places(self.length) < Array.of(self._lens)[0, :, None]
+        return self.context._places(self.length) < self._head_lengths[:, None]
 
     def _unscored_flags(self) -> Tensor:
         flags = self.context._unscored

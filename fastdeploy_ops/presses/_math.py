@@ -1,6 +1,7 @@
 """Formulas and kernels that several scorers share."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import paddle
 
@@ -34,10 +35,10 @@ def unit(vectors: Array, least_norm: float = 1e-12) -> Array:
 
 def standardized(scores: Array) -> Array:
     """Over all heads and tokens together."""
-    centred = (scores - scores.mean()).reshape(-1)
-    return (centred / (centred.squares() / max(len(centred) - 1, 1)).sqrt().at_least(1e-6)).reshape(
-        *scores.shape
-    )
+    flat = scores.reshape(-1)
+    results = Array.empty(flat.shape, flat.place)
+    run_kernel("standard_scores", results, flat)
+    return Array(results.source, scores.shape)
 
 
 def framed(scores: Array, before: int, after: int, value: Operand) -> Array:
@@ -54,22 +55,40 @@ def with_ends(scores: Array, first: int, last: int, value: Operand) -> Array:
     return scores
 
 
-def moments(vectors: Array) -> tuple[Array, Array]:
-    """From [heads, T, D]: each head's mean, and its covariance with the divisor T."""
-    _, tokens, size = vectors.shape
+class Sums(NamedTuple):
+    """Summed over their first axis, times `factor`: the heads' means of x x^T, or covariance, and of x."""
+
+    squares: Array
+    totals: Array
+    factor: float = 1
+    is_centred: bool = True
+
+
+def moment_sums(vectors: Array) -> Sums:
+    """From [heads, T, D], or [H, G, T, D]."""
+    vectors = _joined_heads(vectors) if len(vectors.shape) == 4 else vectors
+    heads, tokens, size = vectors.shape
     if not _suits_tensor_cores(vectors):
         mean = vectors.mean(1)
         centred = vectors - mean[:, None]
-        return mean, matmul(centred, centred, transpose_a=True) / tokens
-    means = _moment_sums(vectors, 1 / tokens)
-    mean = means[:, size]
-    return mean, multiply_add(mean[:, :, None], mean[:, None] * -1, means[:, :size])
+        return Sums((matmul(centred, centred, transpose_a=True) / tokens)[None], mean[None])
+    parts = max(min(_MOMENT_BLOCKS // heads, tokens // _MOMENT_TOKENS), 1)
+    sums = Array.empty((parts, heads, size + 1, size), vectors.place)
+    run_kernel("moments", sums, _aligned(vectors))
+    return Sums(sums[:, :, :size], sums[:, :, size], 1 / tokens, is_centred=False)
+
+
+def moments(vectors: Array) -> tuple[Array, Array]:
+    """Each head's mean, and its covariance with the divisor T."""
+    sums = moment_sums(vectors)
+    mean, squares = dot(sums.totals, sums.factor, 0), dot(sums.squares, sums.factor, 0)
+    return mean, squares if sums.is_centred else multiply_add(mean[:, :, None], mean[:, None] * -1, squares)
 
 
 def gram(vectors: Array) -> Array:
     """From [heads, T, D]: each head's sum of x x^T."""
     if _suits_tensor_cores(vectors):
-        return _moment_sums(vectors, 1)[:, :-1]
+        return moment_sums(vectors).squares.sum(0)
     wide = vectors.astype(paddle.float32).dense()
     return matmul(wide, wide, transpose_a=True)
 
@@ -125,12 +144,6 @@ def output_norms(layer: Layer, order: int) -> Array:
         outputs = matmul(values[:, part], side_by_side).split_axis(2, width)
         norms[:, :, part] = reduce(Reduction.SUM_OF_MAGNITUDES, -1, Function.COPY, outputs).transpose(0, 2, 1)
     return norms
-
-
-def query_moments(queries: Array) -> tuple[Array, Array]:
-    """`moments` for [H, G, T, D]."""
-    mean, covariance = moments(_joined_heads(queries))
-    return mean.split_axis(0, queries.shape[1]), covariance.split_axis(0, queries.shape[1])
 
 
 def received_attention(
@@ -189,15 +202,6 @@ def _joined_heads(grouped: Array) -> Array:
     if outer == group * strides[0]:
         return Array(grouped.source, (heads * group, *rest), tuple(strides), grouped.offset)
     return grouped.reshape(heads * group, *rest)
-
-
-def _moment_sums(vectors: Array, factor: float) -> Array:
-    """[heads, D + 1, D]: the sums of x x^T, and then that of x."""
-    heads, tokens, size = vectors.shape
-    parts = max(min(_MOMENT_BLOCKS // heads, tokens // _MOMENT_TOKENS), 1)
-    sums = Array.empty((parts, heads, size + 1, size), vectors.place)
-    run_kernel("moments", sums, _aligned(vectors))
-    return dot(sums, factor, 0)
 
 
 def _forms(vectors: Array, matrices: Array, offsets: Array | None) -> Array:

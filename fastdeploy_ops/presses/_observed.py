@@ -27,7 +27,7 @@ class ObservedAttentionPress(ScorerPress):
         queries = layer._queries()
         if layer._has_gaps:
             queries = layer._of_cached(queries.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
-        received = received_attention(queries, layer._keys, Array.of(layer._lens)[0])
+        received = received_attention(queries, layer._keys, layer._head_lengths)
         return received.mean(1) / (layer.length - layer.context._places(layer.length))
 
 
@@ -99,7 +99,7 @@ class FinchPress(RatioPress):
             )
         positions = layer.context._places(layer.span)[-question:]
         weights = positions.copy() if self.normalize_scores else None
-        received = received_attention(queries, layer._keys, Array.of(layer._lens)[0], row_weights=weights)
+        received = received_attention(queries, layer._keys, layer._head_lengths, row_weights=weights)
         scores = received.mean(1) / question
         return with_ends(
             scores, 0, question, scores[:, :-question].max() + 1 if layer.length > question else 1

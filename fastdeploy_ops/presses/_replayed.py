@@ -25,7 +25,7 @@ _AGGREGATES = {"max": Array.max, "mean": Array.mean}
 
 def attention_received(probe: Layer, aggregate: str) -> Array:
     """[H, G, T]: each cached token's "max" or "mean" weight over the probe's rows."""
-    arrays = probe._queries(), probe._keys, Array.of(probe._lens)[0]
+    arrays = probe._queries(), probe._keys, probe._head_lengths
     weights = received_attention(*arrays, own_keys=probe._new_keys(), aggregate=aggregate)
     return weights if aggregate == "max" else weights / probe.inputs.rows
 

@@ -75,6 +75,23 @@ class TestPressFormulas(PressCase):
             self.assert_scores(scores[:, 4:], (softmax(logits).mean(1) + 0.01) * norms(self.v[:, 4:]))
             self.assert_scores(scores[:, :4], np.full((HEADS, 4), scores[:, 4:].max() + 1))
 
+    def test_expected_attention_scores_ragged_heads_in_one_call(self):
+        duo = p.DuoAttentionPress(0.5, data={"scores": [[0, 1], [1, 0]], "sink": 4, "recent": 17})
+        scores = self.scores_of(p.ComposedPress([duo, p.ExpectedAttentionPress(0.5, 20, use_vnorm=False)]))
+        queries = self.raw_q[1, :, 4:] @ self.future_rotation(20).T
+        products = queries @ self.k[1, -17:].T / 8
+        self.assert_scores(scores[1, 4:21], softmax(products.mean(1) + products.var(1) / 2).mean(0))
+
+    def test_a_sketch_is_normal_and_repeats_itself(self):
+        self.run_press(p.Press())
+        layer = p.Layer(self.context, 0, p.Inputs())
+        numbers = layer.sketch(4000, 25).numpy() * 5
+        np.testing.assert_array_equal(numbers, layer.sketch(4000, 25).numpy() * 5)
+        np.testing.assert_allclose(
+            [(numbers**power).mean() for power in (1, 2, 4)], [0, 1, 3], atol=0.02, rtol=0.02
+        )
+        self.assertLess(abs(np.corrcoef(numbers.T) - np.eye(25)).max(), 0.08)
+
     def test_cap(self):
         scores = self.scores_of(p.CapPress(0.5, n_future_positions=20))
         query, values = units(self.raw_q[:, :, 4:].mean(2) @ self.future_rotation(20).T), self.v[:, None, 4:]

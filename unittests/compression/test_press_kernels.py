@@ -128,6 +128,12 @@ class TestPressKernels(PlaceCase):
         weights = kernels.received_attention(queries[0], keys[0], Array.of(self.tensor(i32([-5, 2**31 - 1]))))
         self.assert_close(weights, received(queries[1], keys[1], [0, 20]), 2e-4)
 
+    def test_standard_scores(self):
+        for shape, mean in ((1, 1), 0), ((3, 50), 1000), ((8, 5001), 0):
+            ours, x = self.both(*shape, mean=mean)
+            spread = x.std(ddof=1) if x.size > 1 else 1
+            self.assert_close(kernels.standardized(ours), (x - x.mean()) / spread, 1e-4)
+
     def test_projection(self):
         sizes = (1, 5, 1), (66, 520, 8), (7, 2056, 11)
         for dtype, (tokens, width, heads) in itertools.product((np.float32, np.float16, BFLOAT16), sizes):

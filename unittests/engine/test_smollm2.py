@@ -111,7 +111,7 @@ class TestSmolLM2(EngineCase):
         )
         settable = [press for press in presses if set_ratio(press, 0)]
         plain, *results = ask([None, *settable])
-        self.assertEqual(results, [plain] * 22)
+        self.assertEqual(results, [plain] * 24)
 
         def evict_and_attend(layer, keep):
             keys, values, marks = layer.keys.numpy(), layer.values.numpy(), np.asarray(keep)
