@@ -3,7 +3,6 @@
 
 #include "attention/decode_stream_k.cuh"
 #include "attention/prefill_sm80.cuh"
-#include "runtime/environment.h"
 
 namespace fd {
 
@@ -88,10 +87,7 @@ void LaunchAttention(const Device& device, const AttentionJob& job) {
                            static_cast<uint32_t>(CeilDiv(items, Decode::kThreads)),
                            workspace.splits.data,
                            workspace.partials,
-                           job.is_served() || job.expects_prefill || job.starts_early,
-                           job.starts_early && job.has_aligned_pools && !job.codes.given
-                               ? (int)IntegerVariable("L_KV", 32) * 1024 / Chunk::kBytes
-                               : 0};
+                           job.is_served() || job.expects_prefill};
   Launch(device, {shares, 1, Decode::kSharedBytes}, Decode{{}, job, decode});
   Merge(device, job, workspace.splits.As<const SplitTile>(), workspace.partials);
 }

@@ -55,12 +55,11 @@ FD_DEVICE void MergeParts(const AttentionJob& job, const Partials& partials, int
 
 // The blocks of a tile's later parts merge it together. Padding tokens get their zeros here too.
 template <typename T, int kSize>
-struct MergeSplits : StartsEarly {
+struct MergeSplits {
   static constexpr int kThreads = 256, kBlocksPerSm = 4;
   AttentionJob job;
   const SplitTile* tiles;  // One for each thread block.
   Partials partials;
-  int early;
 
   FD_DEVICE void ZeroTokens(int64_t first, int64_t end) const {
     const int64_t last = end * job.out.width;
@@ -72,8 +71,6 @@ struct MergeSplits : StartsEarly {
   }
 
   FD_DEVICE void Run() const {
-    if (early) TriggerDependentLaunch();
-    AwaitPreviousKernel();
     TriggerDependentLaunch();
     const SplitTile tile = tiles[blockIdx.x];
     const int first_token = job.is_served() ? 0 : job.starts[0];

@@ -36,8 +36,9 @@ struct ProductSm80 : StartsEarly {
   ProductPlan plan;
 
   FD_DEVICE void Run() const {
+    TriggerDependentLaunch();
     const Tile tile(job, plan);
-    Prefetch(tile, tile.begin, plan.prefetched_width);
+    tile.PrefetchWeights(plan.prefetched_width);
     Sums* const sums = reinterpret_cast<Sums*>(DynamicShared());
     Multiply(tile, sums[threadIdx.x / kWarp]);
     __syncthreads();
@@ -52,13 +53,6 @@ struct ProductSm80 : StartsEarly {
     tile.template Finish<1>(sums[0]);
   }
 
-  FD_DEVICE void Prefetch(const Tile& tile, int first, int width) const {
-    const int row = threadIdx.x % kWarp * kWarps + threadIdx.x / kWarp;
-    if (row >= kRows || first >= tile.end || width == 0) return;
-    PrefetchToL2(&job.weight.As<const T>()[tile.WeightRowOf(row)][first],
-                 Min(width, tile.end - first) * sizeof(T));
-  }
-
   FD_DEVICE void Multiply(const Tile& tile, Sums& to) const {
     const int lane = threadIdx.x % kWarp, stride = job.weight.stride;
     const T* const own_rows = job.weight.As<const T>()[tile.first_column + lane / 4].data;
@@ -69,7 +63,6 @@ struct ProductSm80 : StartsEarly {
     AwaitPreviousKernel();
 #pragma unroll 1
     for (int round = tile.begin; round < tile.end; round += kRoundWidth) {
-      if (round + (plan.trigger + 1) * kRoundWidth >= tile.end) TriggerDependentLaunch();
       const int own = round + threadIdx.x / kWarp * kTurnWidth + lane % 4 * kWidePiece;
       uint4 weights[kChunks][kOctets] = {}, inputs[kChunks][kTiles][2] = {}, gains[kChunks] = {};
       FD_UNROLL
@@ -89,8 +82,6 @@ struct ProductSm80 : StartsEarly {
         if (tile.has_norm())
           gains[chunk] = *reinterpret_cast<const uint4*>(&job.norm_weight.As<const T>()[column]);
       }
-      if (round < tile.begin + plan.rolls * kRoundWidth)
-        Prefetch(tile, round + Max(plan.prefetched_width, int{kRoundWidth}), kRoundWidth);
       FD_UNROLL
       for (int i = 0; i < kChunks * kTiles; ++i) {
         const int chunk = i / kTiles, token_tile = i % kTiles;
@@ -122,20 +113,16 @@ struct ProductSm80 : StartsEarly {
   }
 
   static FD_DEVICE void WeighPiece(uint4& numbers, const uint4& gains, float& squares) {
-    const auto weigh = [&](uint32_t& pair, uint32_t gain) {
-      AddSquares(pair, squares);
-      pair = MultiplyPairs<T>(pair, gain);
-    };
-    weigh(numbers.x, gains.x);
-    weigh(numbers.y, gains.y);
-    weigh(numbers.z, gains.z);
-    weigh(numbers.w, gains.w);
+    Weigh(numbers.x, gains.x, squares);
+    Weigh(numbers.y, gains.y, squares);
+    Weigh(numbers.z, gains.z, squares);
+    Weigh(numbers.w, gains.w, squares);
   }
 };
 
 template <typename Body>
-void LaunchProduct(const Device& device, const LinearJob& job, const ProductTuning& tuning) {
-  const ProductPlan plan = PlanProduct<Body>(device.traits(), job, tuning);
+void LaunchProduct(const Device& device, const LinearJob& job) {
+  const ProductPlan plan = PlanProduct<Body>(device.traits(), job, kMmaProduct);
   Launch(device, GridOf<Body>(job, plan), Body{{}, job, plan});
 }
 
@@ -166,17 +153,20 @@ bool SuitsTensorCores(const LinearJob& job) {
 }
 
 template <typename T>
-void MultiplyOnTensorCores(const Device& device, const LinearJob& job, const ProductTuning& tuning) {
-  const int shape = tuning.shape;
-  if (shape >= 5 && SuitsHopper(device.traits(), job)) return MultiplyOnHopper(device, job, tuning);
-  if (job.x.count <= kTileTokens) {
-    if (shape == 1 || shape >= 5) return LaunchProduct<ProductSm80<T, 2, 1, 4>>(device, job, tuning);
-    if (shape == 2) return LaunchProduct<ProductSm80<T, 8, 1, 1>>(device, job, tuning);
-    if (shape == 3) return LaunchProduct<ProductSm80<T, 2, 1, 2>>(device, job, tuning);
-    return LaunchProduct<ProductSm80<T, 4, 1, 2>>(device, job, tuning);
+void MultiplyOnTensorCores(const Device& device, const LinearJob& job) {
+  const GpuTraits traits = device.traits();
+  if (job.x.count > kTileTokens) {
+    if (SuitsHopper(traits, job)) return MultiplyOnHopper(device, job);
+    return LaunchProduct<ProductSm80<T, 8, 2, 1>>(device, job);
   }
-  if (shape == 0) return LaunchProduct<ProductSm80<T, 4, 2, 2>>(device, job, tuning);
-  LaunchProduct<ProductSm80<T, 8, 2, 1>>(device, job, tuning);
+  // Small tiles balance the load best, unless large ones make one nearly full wave.
+  using Large = ProductSm80<T, 8, 1, 1>;
+  const int64_t tiles = CeilDiv(job.weight.count, Large::kRows),
+                wave = Large::kBlocksPerSm * traits.multiprocessors;
+  if (tiles <= wave && 4 * tiles >= 3 * wave) return LaunchProduct<Large>(device, job);
+  // Each tile reads all the tokens, which should be at most half its rows.
+  if (job.x.count > 8) return LaunchProduct<ProductSm80<T, 4, 1, 2>>(device, job);
+  LaunchProduct<ProductSm80<T, 2, 1, 4>>(device, job);
 }
 
 }  // namespace
@@ -188,9 +178,8 @@ bool FusesNorm(const LinearJob& job) {
 
 void MultiplyOnGpu(const Device& device, const LinearJob& job) {
   if (SuitsTensorCores(job)) {
-    const ProductTuning tuning = TuningFor(device.traits(), job);
-    return job.x.dtype == DType::kFloat16 ? MultiplyOnTensorCores<Half>(device, job, tuning)
-                                          : MultiplyOnTensorCores<BFloat16>(device, job, tuning);
+    return job.x.dtype == DType::kFloat16 ? MultiplyOnTensorCores<Half>(device, job)
+                                          : MultiplyOnTensorCores<BFloat16>(device, job);
   }
   DispatchFloat(job.x.dtype, [&](auto zero) {
     DispatchFloat(job.weight.dtype, [&](auto weight_zero) {

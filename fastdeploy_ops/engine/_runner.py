@@ -160,10 +160,7 @@ class Runner:
 
     def _attend(self, positions: Tensor, layer: int, _: object, qkv: Tensor) -> Tensor:
         q, k, v = self.model.layers[layer].split(qkv)
-        # The step's positions, tables and lengths were written before its embeddings.
-        return self.cache.steps.attend(
-            layer, q, k, v, positions, *self._angles, self.model.info.interleaved, starts_early=True
-        )
+        return self.cache.steps.attend(layer, q, k, v, positions, *self._angles, self.model.info.interleaved)
 
     def _attend_watched(self, counts: Ints, positions: Tensor, watch: Watch) -> Attend:
         ends, interleaved = counts.cumsum().tolist(), self.model.info.interleaved

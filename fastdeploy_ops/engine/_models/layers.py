@@ -1,7 +1,6 @@
 """Linear layers and norms, and the residual stream that joins them."""
 
 import copy
-import os
 from collections.abc import Callable, Sequence
 
 import ml_dtypes
@@ -63,8 +62,6 @@ class RmsNorm:
 class Linear:
     """Several projections of one input, as one product. `weight` has a row for each output."""
 
-    role = "L_FUSE_head"
-
     def __init__(
         self, weight: Tensor, bias: Tensor | None = None, outputs: dict[str, int] | None = None
     ) -> None:
@@ -95,7 +92,7 @@ class Linear:
         return ops.fused_linear(ops.fused_linear(x, down), up, residual=y)
 
     def _suits_our_product(self, x: Tensor) -> bool:
-        return not self._is_on_gpu or x.shape[0] <= int(os.environ.get(self.role, 32))
+        return not self._is_on_gpu or x.shape[0] <= _MOST_FUSED_ROWS
 
     def adapted(self, caller: str, adapter: Arrays, scale: float, dtype: str) -> "Linear":
         """Adds the LoRA pairs that have these projections' names, and takes them out of `adapter`."""
@@ -150,8 +147,6 @@ class ResidualStream:
                 epsilon=norm.epsilon,
                 gated=gated,
             )
-        if gated and linear.fuses(self._hidden):
-            return ops.fused_linear(self.normalized(norm), linear.weight, bias=linear.bias, gated=True)
         y = linear(self.normalized(norm))
         return ops.gated_silu(y) if gated else y
 

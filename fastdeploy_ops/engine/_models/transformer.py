@@ -53,8 +53,6 @@ class Layer:
         self.mlp_norm = norm("post_attention_layernorm", width)
         self.gate_up = linear("mlp", width, biases.mlp, gate=inner, up=inner)
         self.down = linear("mlp", inner, biases.mlp, down=width)
-        for name in ("qkv", "output", "gate_up", "down"):
-            getattr(self, name).role = "L_FUSE_" + name
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values, ready for RoPE."""
