@@ -11,7 +11,17 @@ from paddle.base import core
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 import fastdeploy_ops
-from benchmarks import append_attention, attention, compression, kv_cache, model, step
+from benchmarks import (
+    append_attention,
+    attention,
+    compression,
+    experts,
+    kv_cache,
+    model,
+    quantization,
+    routing,
+    step,
+)
 from benchmarks.sampling import filters, seeded
 from benchmarks.speculative import gathers, proposers
 from benchmarks.speculative import step as speculative_step
@@ -32,6 +42,9 @@ MODULES = (
     append_attention,
     compression,
     model,
+    quantization,
+    routing,
+    experts,
 )
 GROUPS = {group.__name__: group for module in MODULES for group in module.GROUPS}
 

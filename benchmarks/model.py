@@ -79,7 +79,7 @@ def products(batch: int) -> Iterator[Case]:
     """Calls take turns among enough weights that none is still in L2."""
     if not on_gpu():
         return
-    for outputs, inputs in (matrix for shape in SHAPES.values() for matrix in shape.matrices):
+    for outputs, inputs in (matrix for name in ("1B", "8B") for matrix in SHAPES[name].matrices):
         x, size = normal(batch, inputs), 2 * outputs * inputs
         weights = [Shape.random(outputs, inputs) for _ in range(1 + _COLD_BYTES // size)]
         rivals: dict[str, Call] = {"cuBLAS": partial(cublas, x, itertools.cycle(weights))}

@@ -8,12 +8,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import paddle
 
 from benchmarks.support import timing
 from benchmarks.support.random_models import SHAPES, Shape, load_peak_bytes, random_llm
+from fastdeploy_ops import _ops as ops
 from fastdeploy_ops.engine import LLM
 
 BATCHES = (1, 8, 32, 128)
@@ -85,12 +87,33 @@ def products_time(shape: Shape, rows: int) -> float:
     return timing.eager(multiply)
 
 
+def experts_read(llm: LLM, batch: int) -> float:
+    """By a layer of a decode step, on average. Random weights do not spread the tokens evenly."""
+    counts, layer = [], ops.fused_moe_layer
+
+    def counting(x: paddle.Tensor, logits: paddle.Tensor, *arguments: Any, **keywords: Any) -> paddle.Tensor:
+        counts.append(len(np.unique(logits.numpy().argsort()[:, -arguments[-1] :])))
+        return layer(x, logits, *arguments, **keywords)
+
+    ids = start_decoding(llm, batch)
+    with (
+        mock.patch.object(llm._core.runner, "graphs", None),
+        mock.patch.object(ops, "fused_moe_layer", counting),
+    ):
+        for _ in range(4):
+            llm.step()
+    stop(llm, ids)
+    return statistics.mean(counts)
+
+
 def measure(llm: LLM, shape: Shape, batches: list[int]) -> dict[str, Any]:
     figures: dict[str, Any] = {"step": {}, "host": {}, "bytes a step": {}}
     for batch in batches:
         decode_times(llm, batch)  # The cache grows to its size.
         figures["step"][batch], figures["host"][batch] = decode_times(llm, batch)
-        figures["bytes a step"][batch] = shape.bytes_read(batch * CONTEXT)
+        figures["bytes a step"][batch] = shape.bytes_read(
+            batch * CONTEXT, experts_read(llm, batch) if shape.experts else 0
+        )
     prefix = random_prompt(LONG_PROMPT)
     return figures | {
         "prefill": first_token_time(llm, lambda: random_prompt(LONG_PROMPT)),

@@ -15,6 +15,7 @@ if "paddle" not in _sys.modules:
     _import_module("numpy.random")
 
 from fastdeploy_ops import _ops
+from fastdeploy_ops._block_swap import swap_cache_all_layers as swap_cache_all_layers
 from fastdeploy_ops._drop_in.install import install as install
 from fastdeploy_ops._drop_in.report import swap_report as swap_report
 from fastdeploy_ops._drop_in.shadow_report import shadow_report as shadow_report
@@ -22,6 +23,7 @@ from fastdeploy_ops._errors import BuildError as BuildError
 from fastdeploy_ops._forms import set_upstream_version as set_upstream_version
 from fastdeploy_ops._ops import *  # noqa: F403
 from fastdeploy_ops._ops.model import NormResult as NormResult
+from fastdeploy_ops._ops.quantization import QuantizedNormResult as QuantizedNormResult
 from fastdeploy_ops._ops.sampling import SampleResult as SampleResult
 from fastdeploy_ops._ops.sampling import VerifyResult as VerifyResult
 
@@ -30,11 +32,13 @@ __version__ = "0.1.0"
 __all__ = [
     "BuildError",
     "NormResult",
+    "QuantizedNormResult",
     "SampleResult",
     "VerifyResult",
     "install",
     "set_upstream_version",
     "shadow_report",
+    "swap_cache_all_layers",
     "swap_report",
 ]
 __all__ += _ops.__all__

@@ -75,6 +75,11 @@ def _append_to_graph(declaration: dict[str, Any], *arguments: Any) -> Any:
         run = paddle._C_ops._run_custom_op  # type: ignore[attr-defined]
         outputs = run(name, *inputs.values(), *attributes.values())
     else:
+        if any(result["has_strides"] for result in declaration["results"]) and attributes.get("padded", True):
+            raise ValueError(
+                f"{declaration['name']}: expected an eager call or Paddle 3's static graphs, got a static graph of "
+                "the older kind, which drops the strides of the scales"
+            )
         helper = LayerHelper(name)
         named = {
             result["name"]: helper.create_variable(stop_gradient=True) for result in declaration["results"]

@@ -43,7 +43,10 @@ FAMILIES = {
     "kv_cache": "Writing, reading, copying and quantising a paged cache",
     "attention": "Attention over a paged cache",
     "compression": "Scoring, selecting and compacting cached tokens",
-    "model": "Norms, activations and embeddings",
+    "model": "Norms, activations, rotary encoding, products and embeddings",
+    "quantization": "Quantising activations to fp8",
+    "routing": "Choosing and counting each token's experts",
+    "experts": "Running a mixture of experts",
 }
 # What the generated functions may use, by the module that has it.
 IMPORTS = (

@@ -1,4 +1,4 @@
-"""Llama-shaped models with random bfloat16 weights."""
+"""Models of real shapes, with random bfloat16 weights."""
 
 import functools
 import json
@@ -41,21 +41,25 @@ class Shape:
     heads: int = 32
     kv_heads: int = 8
     vocab: int = 128_256
+    # With experts, the model is a Qwen3 one, and `mlp_width` is that of each.
+    experts: int = 0
+    top_k: int = 0
 
     @property
     def matrices(self) -> list[tuple[int, int]]:
-        """A layer's products, as outputs and inputs."""
+        """A layer's dense products, as outputs and inputs."""
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
-        return [
-            (q + 2 * kv, self.width),
-            (self.width, q),
-            (2 * self.mlp_width, self.width),
-            (self.width, self.mlp_width),
-        ]
+        mlp = [] if self.experts else [(2 * self.mlp_width, self.width), (self.width, self.mlp_width)]
+        return [(q + 2 * kv, self.width), (self.width, q), *mlp]
 
-    def bytes_read(self, cached_tokens: int) -> int:
+    @property
+    def expert_bytes(self) -> int:
+        return 6 * self.width * self.mlp_width
+
+    def bytes_read(self, cached_tokens: int, experts: float = 0) -> int:
+        """`experts` is how many a layer reads."""
         layer = sum(map(math.prod, self.matrices)) + 2 * cached_tokens * self.kv_heads * self.head_size
-        return 2 * (self.layers * layer + self.vocab * self.width)
+        return int(self.layers * (2 * layer + experts * self.expert_bytes)) + 2 * self.vocab * self.width
 
     @staticmethod
     def random(*shape: int) -> paddle.Tensor:
@@ -74,23 +78,31 @@ class Shape:
             "tie_word_embeddings": self.is_tied,
             "max_position_embeddings": 131_072,
         }
+        if self.experts:
+            config |= {"model_type": "qwen3_moe", "num_experts": self.experts, "norm_topk_prob": True}
+            config |= {"num_experts_per_tok": self.top_k, "moe_intermediate_size": self.mlp_width}
         (folder / "config.json").write_text(json.dumps(config))
 
 
-# Those of Llama 3.2 1B and Llama 3.1 8B.
-SHAPES = {"1B": Shape(16, 2048, 8192, 64, is_tied=True), "8B": Shape(32, 4096, 14_336, 128, is_tied=False)}
+# Those of Llama 3.2 1B, Llama 3.1 8B and Qwen3-30B-A3B.
+SHAPES = {
+    "1B": Shape(16, 2048, 8192, 64, is_tied=True),
+    "8B": Shape(32, 4096, 14_336, 128, is_tied=False),
+    "30B-A3B": Shape(48, 2048, 768, 128, is_tied=False, kv_heads=4, vocab=151_936, experts=128, top_k=8),
+}
 
 
 @dataclass
 class _RandomTensor:
     shape: tuple[int, ...]
+    offset: int  # Equal matrices would send all layers to the same experts.
     dtype = "bfloat16"
 
     def rows(self, first: int, count: int) -> NDArray[Any]:
         shape = min(count, self.shape[0] - first), *self.shape[1:]
         if len(shape) == 1:
             return np.ones(shape, ml_dtypes.bfloat16)
-        return _pool()[first : first + math.prod(shape)].reshape(shape)
+        return _pool()[self.offset + first :][: math.prod(shape)].reshape(shape)
 
     def in_pieces(self) -> Iterator[NDArray[Any]]:
         count = _POOL_NUMBERS // 2 // math.prod(self.shape[1:])
@@ -99,7 +111,7 @@ class _RandomTensor:
 
 class _RandomWeights(dict[str, _RandomTensor]):
     def take(self, name: str, *shape: int) -> _RandomTensor:
-        return self.setdefault(name, _RandomTensor(shape))
+        return self.setdefault(name, _RandomTensor(shape, 257 * len(self)))
 
     def check_all_taken(self) -> None:
         """There are only those that were taken."""

@@ -1,8 +1,15 @@
 #include "binding/call.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "paddle/phi/core/generator.h"
+
+// With CUDA this header needs those of cuBLAS, for checks that do not affect the tensor's layout.
+#pragma push_macro("PADDLE_WITH_CUDA")
+#undef PADDLE_WITH_CUDA
+#include "paddle/phi/core/dense_tensor.h"
+#pragma pop_macro("PADDLE_WITH_CUDA")
 
 namespace fd {
 namespace {
@@ -69,7 +76,7 @@ class BoundOp {
       case Kind::kTypedCube:
         return Store(param, TypedCube<char>{cube, tensor.dtype, true});
       default:
-        Array<char> array{data, {}, tensor.dtype, true};
+        Array<char> array{data, {}, tensor.dtype, true, tensor.omitted_axes};
         std::copy_n(layout.sizes, layout.rank, array.sizes);
         Store(param, array);
     }
@@ -122,7 +129,22 @@ CheckedTensor LayOutResult(const BoundOp& op, const Param& result, const Checked
   Strided& layout = bound.layout;
   for (int axis = 0; axis < layout.rank; ++axis) layout.sizes[axis] = call.SizeOf(result.axes[axis]);
   SetContiguousStrides(layout);
+  if (const int64_t stride = result.column_stride ? result.column_stride(op.get()) : 0) {
+    const int64_t rows = std::exchange(layout.sizes[layout.rank - 2], stride);
+    SetContiguousStrides(layout);
+    layout.sizes[layout.rank - 2] = rows;
+    layout.strides[layout.rank - 2] = 1;
+    layout.strides[layout.rank - 1] = stride;
+  }
   return bound;
+}
+
+// It counts the gaps between a result's columns.
+int64_t StoredElements(const Strided& layout) {
+  int64_t elements = layout.Elements();
+  for (int axis = 0; axis < layout.rank && elements > 0; ++axis)
+    elements = Max(elements, layout.sizes[axis] * layout.strides[axis]);
+  return elements;
 }
 
 // Results that nobody reads share one allocation.
@@ -131,11 +153,11 @@ void BindResultsToScratch(BoundOp& op, const Declaration& declaration, const Arg
   const auto place_each = [&](char* scratch) {
     int64_t bytes = 0;
     for (const Param& result : declaration.results) {
-      if (!IsRequested(result, arguments)) continue;
+      if (!IsRequested(result, arguments) || !result.alias_of.empty()) continue;
       CheckedTensor bound = LayOutResult(op, result, call, device.is_gpu());
       bound.data = scratch ? scratch + bytes : nullptr;
       op.BindTensor(result, bound);
-      bytes += CeilDiv(bound.layout.Elements() * SizeOf(bound.dtype), 16) * 16;
+      bytes += CeilDiv(StoredElements(bound.layout) * SizeOf(bound.dtype), 16) * 16;
     }
     return bytes;
   };
@@ -145,9 +167,18 @@ void BindResultsToScratch(BoundOp& op, const Declaration& declaration, const Arg
 paddle::Tensor AllocateResult(BoundOp& op, const Param& result, const CheckedCall& call, bool on_gpu) {
   CheckedTensor bound = LayOutResult(op, result, call, on_gpu);
   const Strided& layout = bound.layout;
-  const std::vector<int64_t> shape(layout.sizes, layout.sizes + layout.rank);
-  paddle::Tensor tensor = paddle::experimental::empty(shape, ToPaddle(bound.dtype), call.place);
+  int first = 0;
+  while (result.axes[first].omissible && call.omitted[result.axes[first].symbol]) ++first;
+  const std::vector<int64_t> shape(layout.sizes + first, layout.sizes + layout.rank);
+  const bool has_own_strides = result.column_stride && layout.Elements() > 0;
+  paddle::Tensor tensor = paddle::experimental::empty(
+      has_own_strides ? std::vector{StoredElements(layout)} : shape, ToPaddle(bound.dtype), call.place);
   if (layout.Elements() > 0) bound.data = tensor.data();
+  if (has_own_strides) {
+    auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
+    dense.Resize(common::DDim(shape.data(), shape.size()));
+    dense.set_strides(common::DDim(layout.strides + first, shape.size()));
+  }
   op.BindTensor(result, bound);
   return tensor;
 }
@@ -171,8 +202,12 @@ std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments&
   } else {
     results.reserve(declaration.results.size());
     for (const Param& result : declaration.results) {
-      results.push_back(IsRequested(result, arguments) ? AllocateResult(op, result, call, device.is_gpu())
-                                                       : paddle::Tensor());
+      if (!result.alias_of.empty()) {
+        results.push_back(*arguments[declaration.PositionOf(result.alias_of)].tensor);
+      } else {
+        results.push_back(IsRequested(result, arguments) ? AllocateResult(op, result, call, device.is_gpu())
+                                                         : paddle::Tensor());
+      }
     }
   }
   declaration.run(op.get(), device);

@@ -41,12 +41,14 @@ class Checker {
 
   void Run() {
     const int count = op_.params.size();
+    // A string can say why the tensors do not fit.
+    for (int i = 0; i < count; ++i) {
+      if (op_.params[i].kind == Kind::kString) CheckString(i);
+    }
     for (int i = 0; i < count; ++i) {
       call_.tensors[i].data = nullptr;
       if (op_.params[i].kind == Kind::kInt) {
         CheckInteger(i);
-      } else if (op_.params[i].kind == Kind::kString) {
-        CheckString(i);
       } else if (arguments_[i].tensor && op_.params[i].kind != Kind::kIgnored) {
         CheckDType(i);
         ReadLayout(i);
@@ -112,12 +114,15 @@ class Checker {
   }
 
   void CheckString(int i) const {
-    const std::vector<std::string>& choices = op_.params[i].choices;
     const std::string_view given = arguments_[i].text;
-    if (choices.empty() || std::find(choices.begin(), choices.end(), given) != choices.end()) return;
-    std::vector<std::string> quoted;
-    for (const std::string& choice : choices) quoted.push_back("'" + choice + "'");
-    Refuse(i, Alternatives(quoted), "'" + std::string(given) + "'");
+    const auto check = [&](const std::vector<std::string>& choices, bool are_allowed) {
+      if (choices.empty() || (std::count(choices.begin(), choices.end(), given) > 0) == are_allowed) return;
+      std::vector<std::string> quoted;
+      for (const std::string& choice : choices) quoted.push_back("'" + choice + "'");
+      Refuse(i, (are_allowed ? "" : "anything but ") + Alternatives(quoted), "'" + std::string(given) + "'");
+    };
+    check(op_.params[i].choices, true);
+    check(op_.params[i].refused_choices, false);
   }
 
   void ReadLayout(int i) {
@@ -129,6 +134,10 @@ class Checker {
     int omitted = 0;
     while (dims.size() + omitted < rank && param.axes[omitted].omissible) ++omitted;
     if (dims.size() + omitted != rank && !fits_as_vector) Refuse(i, "shape " + param.shape, Text(dims));
+    call_.tensors[i].omitted_axes = omitted;
+    for (int axis = 0; axis < omitted; ++axis) {
+      if (const int symbol = param.axes[axis].symbol; symbol >= 0) call_.omitted.set(symbol);
+    }
 
     Strided& layout = call_.tensors[i].layout;
     layout.rank = rank;

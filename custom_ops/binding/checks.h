@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 
 #include "binding/paddle_api.h"
 #include "runtime/contiguous.h"
@@ -26,6 +27,7 @@ struct CheckedTensor {
   DType dtype;
   // It has the declared rank, so a vector given as [n, 1] has the one size n.
   Strided layout;
+  uint8_t omitted_axes;
 };
 
 // What a call's tensors have made of each DTypeVariable.
@@ -35,6 +37,7 @@ struct CheckedCall {
   phi::Place place;
   DTypeVariables dtypes;
   std::array<int64_t, kMaxSymbols> symbols;
+  std::bitset<kMaxSymbols> omitted;  // The symbols of axes that the call left out.
   std::array<CheckedTensor, kMaxParams> tensors;
 
   int64_t SizeOf(const Axis& axis) const {

@@ -2,6 +2,7 @@
 #include "binding/call.h"
 #include "binding/registered.h"
 #include "runtime/array_kernel.h"
+#include "runtime/block_swap.h"
 #include "runtime/host.h"
 #include "runtime/transfers.h"
 
@@ -163,7 +164,8 @@ py::list Describe(const Declaration& op, const std::vector<Param>& params) {
         "optional"_a = param.optional, "returned"_a = param.returned, "aliased"_a = op.IsAliased(param),
         "keyword_only"_a = param.keyword_only, "number_when_none"_a = param.number_when_none,
         "number"_a = number, "dtype_variable"_a = param.dtypes.variable, "choices"_a = choices,
-        "requested_by"_a = requested_by, "is_attribute"_a = param.is_attribute));
+        "requested_by"_a = requested_by, "is_attribute"_a = param.is_attribute,
+        "has_strides"_a = bool(param.column_stride)));
   }
   return described;
 }
@@ -203,6 +205,21 @@ void AddTransfers(py::module_& module) {
     size_t bytes;
     OnDeviceOf(beside, [&](const Device& device) { bytes = FreeGpuBytes(device); });
     return bytes;
+  });
+  module.def("swap_blocks", [](const py::list& caches, const std::vector<uintptr_t>& host_addresses,
+                               const py::bytes& pairs, bool to_host) {
+    std::vector<SwappedCache> layers;
+    const auto tensor = [&](size_t i) -> const paddle::Tensor& {
+      return reinterpret_cast<paddle::pybind::TensorObject*>(caches[i].ptr())->tensor;
+    };
+    for (size_t i = 0; i < caches.size(); ++i) {
+      layers.push_back({static_cast<char*>(const_cast<void*>(tensor(i).data())),
+                        reinterpret_cast<char*>(host_addresses.at(i)),
+                        static_cast<int64_t>(BytesOf(tensor(i))) / tensor(i).dims()[0]});
+    }
+    const Span<const BlockPair> blocks{reinterpret_cast<const BlockPair*>(PyBytes_AS_STRING(pairs.ptr())),
+                                       PyBytes_GET_SIZE(pairs.ptr()) / int64_t{sizeof(BlockPair)}};
+    OnDeviceOf(tensor(0), [&](const Device& device) { SwapBlocks(device, layers, blocks, to_host); });
   });
   py::class_<Download>(module, "Download", py::module_local())
       .def(py::init())

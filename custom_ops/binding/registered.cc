@@ -108,14 +108,19 @@ void Compute(const Declaration& op, paddle::CustomOpKernelContext* context) try 
 // Malformed shapes are left for the checks to report when the op runs.
 Shapes InferShapes(const Declaration& op, const Shapes& input_shapes, const Attributes& attributes) {
   std::vector<int64_t> symbols(op.symbols.size(), kUnknownSize);
+  std::bitset<kMaxSymbols> omitted;
   Arguments arguments = ReadAttributes(op, attributes);
   const paddle::Tensor given;
   size_t inputs = 0, position = 0;
   for (const Param& param : op.params) {
     Argument& argument = arguments[position++];
-    const std::vector<int64_t> sizes =
-        param.is_tensor() ? input_shapes[inputs++] : std::vector{argument.integer};
+    std::vector<int64_t> sizes = param.is_tensor() ? input_shapes[inputs++] : std::vector{argument.integer};
     if (param.is_tensor() && !sizes.empty()) argument.tensor = &given;  // None has no shape.
+    for (const Axis& axis : param.axes) {
+      if (!axis.omissible || sizes.empty() || sizes.size() >= param.axes.size()) break;
+      sizes.insert(sizes.begin(), 1);
+      if (axis.symbol >= 0) omitted.set(axis.symbol);
+    }
     for (size_t i = 0; i < Min(sizes.size(), param.axes.size()); ++i) {
       const Axis& axis = param.axes[i];
       if (axis.symbol < 0 || axis.at_least || sizes[i] < axis.offset) continue;
@@ -126,6 +131,7 @@ Shapes InferShapes(const Declaration& op, const Shapes& input_shapes, const Attr
   for (const Param& result : op.results) {
     std::vector<int64_t>& shape = shapes.emplace_back();
     for (const Axis& axis : result.axes) {
+      if (axis.omissible && omitted[axis.symbol]) continue;
       const int64_t base = axis.symbol < 0 ? 0 : symbols[axis.symbol];
       shape.push_back(base == kUnknownSize ? kUnknownSize : base + axis.offset);
     }

@@ -133,7 +133,7 @@ struct Append : AppendJob {
         } else {
           codes[CodeIndex<8>(is_value, row, channel)] =
               format == CacheFormat::kInt8 ? static_cast<uint8_t>(RoundInto(scaled, -127, 127) + 128)
-                                           : Fp8CodeOf(RoundInto(scaled, -kLargestFp8, kLargestFp8));
+                                           : ToFloat8(RoundInto(scaled, -kLargestFp8, kLargestFp8)).bits;
         }
       }
     });

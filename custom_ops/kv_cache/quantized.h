@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "primitives/float8.h"
 #include "runtime/views.h"
 
 namespace fd {
@@ -11,7 +12,6 @@ enum class CacheFormat : uint8_t { kPlain, kInt8, kFp8, kBlockwiseFp8, kInt4 };
 
 // A quantised tile exists in this size only.
 constexpr int kTileTokens = 64, kTileChannels = 128;
-constexpr float kLargestFp8 = 448;
 
 // The index of a code in its pool, in units of codes. Of two 4-bit codes in a byte, the low one comes first.
 // `row` is the token's row in the pool, as if that were not permuted. Keys are shuffled so that `ldmatrix`
@@ -31,18 +31,6 @@ FD_HD int64_t CodeIndex(bool is_value, int64_t row, int channel) {
 // The nearest whole number in the range, and 0 for NaN.
 FD_HD float RoundInto(float value, float low, float high) {
   return value == value ? rintf(Max(Min(value, high), low)) : 0;
-}
-
-// The nearest e4m3 code to a whole number of at most 448.
-FD_HD uint8_t Fp8CodeOf(float whole) {
-  const uint32_t bits = BitCast<uint32_t>(whole), magnitude = bits & 0x7fffffffu;
-  const uint32_t rounded = (magnitude + 0x7ffffu + (magnitude >> 20 & 1)) >> 20;
-  return (bits >> 24 & 0x80) | (magnitude == 0 ? 0 : rounded - (120 << 3));
-}
-
-template <typename T>
-FD_HD float RoundedTo(float value) {
-  return ToFloat(FromFloat<T>(value));
 }
 
 // A number of the model's dtype for each KV head, or for each of its channels.

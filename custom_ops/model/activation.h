@@ -14,6 +14,15 @@ FD_HD void GateWithSilu(Floats& gate, const Floats& up) {
   gate = (gate < 0 ? gate * small : gate) / (1 + small) * up;
 }
 
+// x * sigmoid(logit). A GPU's approximations are within 1e-6 of it where the result is not tiny.
+FD_HD float TimesSigmoid(float x, float logit) {
+#ifdef __CUDA_ARCH__
+  return x * __fdividef(1, 1 + __expf(-logit));
+#else
+  return x / (1 + expf(-logit));
+#endif
+}
+
 void GateRowOnHost(Rows<const AnyFloat> gate_up, Rows<AnyFloat> out, int64_t row);
 
 }  // namespace fd

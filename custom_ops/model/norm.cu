@@ -128,8 +128,8 @@ PD_BUILD_STATIC_OP(rms_norm_per_head, RmsNorm)
 }  // namespace
 
 void NormalizeRows(const Device& device, Rows<const AnyFloat> x, Span<const AnyFloat> weight, float epsilon,
-                   Rows<AnyFloat> out) {
-  RmsNorm{x, {}, weight, epsilon, out}.Run(device);
+                   Rows<AnyFloat> out, Rows<const AnyFloat> residual, Rows<AnyFloat> residual_out) {
+  RmsNorm{x, residual, weight, epsilon, out, residual_out}.Run(device);
 }
 
 }  // namespace fd

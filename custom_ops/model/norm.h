@@ -8,7 +8,7 @@
 namespace fd {
 
 void NormalizeRows(const Device& device, Rows<const AnyFloat> x, Span<const AnyFloat> weight, float epsilon,
-                   Rows<AnyFloat> out);
+                   Rows<AnyFloat> out, Rows<const AnyFloat> residual = {}, Rows<AnyFloat> residual_out = {});
 
 template <typename Op>
 void DeclareEpsilon(Declare<Op>& op) {

@@ -39,6 +39,23 @@ FD_HD void StorePiece(T* to, const Piece<T, kWidth>& piece) {
   *reinterpret_cast<Piece<T, kWidth>*>(to) = piece;
 }
 
+template <int kWidth, typename T>
+FD_HD Piece<float, kWidth> LoadFloats(const T* from) {
+  const auto piece = LoadPiece<kWidth>(from);
+  Piece<float, kWidth> numbers;
+  FD_UNROLL
+  for (int j = 0; j < kWidth; ++j) numbers.at[j] = ToFloat(piece.at[j]);
+  return numbers;
+}
+
+template <int kWidth, typename T>
+FD_HD void StoreFloats(T* to, const Piece<float, kWidth>& numbers) {
+  Piece<T, kWidth> piece;
+  FD_UNROLL
+  for (int j = 0; j < kWidth; ++j) piece.at[j] = FromFloat<T>(numbers.at[j]);
+  StorePiece(to, piece);
+}
+
 // The GPU fuses the multiplications and additions, so its last bits differ from the CPU's.
 FD_HD float MultiplyAdd(float a, float b, float c) {
 #ifdef __CUDA_ARCH__
@@ -81,10 +98,10 @@ bool HaveWidePieces(const Rows<T>&... matrices) {
 }
 
 // Calls `visit` with a value of the dtype's C++ type, and the width of a piece as a constant.
-template <typename Visit>
+template <int kWide = kWidePiece, typename Visit>
 void DispatchPieces(DType dtype, bool are_wide, const Visit& visit) {
   DispatchFloat(dtype, [&](auto zero) {
-    if (are_wide) return visit(zero, std::integral_constant<int, kWidePiece>{});
+    if (are_wide) return visit(zero, std::integral_constant<int, kWide>{});
     visit(zero, std::integral_constant<int, 1>{});
   });
 }

@@ -40,9 +40,9 @@ void Declaration::CheckLimits() const {
   }
 }
 
-Param& Declaration::Find(const std::string& param_name) {
-  for (Param& param : params) {
-    if (param.name == param_name) return param;
+size_t Declaration::PositionOf(const std::string& param_name) const {
+  for (size_t i = 0; i < params.size(); ++i) {
+    if (params[i].name == param_name) return i;
   }
   throw std::logic_error(EntryName() + " has no argument " + param_name);
 }
@@ -56,12 +56,12 @@ Param& Declaration::Put(std::vector<Param>& list, const Param& param) {
 
 Param& Declaration::MoveAfter(Param param, const char* param_name) {
   Drop(param.name.c_str());
-  return *params.insert(params.begin() + (&Find(param_name) - params.data()) + 1, param);
+  return *params.insert(params.begin() + PositionOf(param_name) + 1, param);
 }
 
 std::vector<size_t> Declaration::PositionsOf(const char* names) {
   std::vector<size_t> positions;
-  for (const std::string& word : SplitList(names)) positions.push_back(&Find(word) - params.data());
+  for (const std::string& word : SplitList(names)) positions.push_back(PositionOf(word));
   return positions;
 }
 
@@ -72,8 +72,7 @@ void Declaration::Keep(const char* names) {
 }
 
 void Declaration::Drop(const char* names) {
-  for (const std::string& word : SplitList(names))
-    params.erase(params.begin() + (&Find(word) - params.data()));
+  for (const std::string& word : SplitList(names)) params.erase(params.begin() + PositionOf(word));
 }
 
 int Declaration::Symbol(const std::string& symbol) {

@@ -41,7 +41,7 @@ enum class Kind : uint8_t {
 enum class Version : uint8_t { kAny, kEarlier, k2_5, kLater, kProbed };
 
 // One axis of a declared shape: "B", "B+1", ">=B" or "1". Leading axes like "N?" may be left out, and
-// are then 1. A Span with several axes is read flat.
+// are then 1; a result leaves them out too. A Span with several axes is read flat.
 struct Axis {
   int symbol = -1;  // Index into Declaration::symbols, or -1 for a constant.
   int64_t offset = 0;
@@ -72,13 +72,17 @@ struct Param {
   bool (*accepts_number)(double) = nullptr;
   const char* accepted_numbers = nullptr;
   // For a string. Without choices it takes any.
-  std::vector<std::string> choices;
+  std::vector<std::string> choices, refused_choices;
   // For a result that exists only if one of these arguments is neither 0 nor None.
   std::vector<size_t> requested_by;
   // For a result that is an attribute of the named tuple, and not one of its fields.
   bool is_attribute = false;
   // For a result whose dtype follows from the attributes.
   std::function<DType(const void* op)> choose_dtype;
+  // For a result whose columns can be contiguous, in place of its rows: their stride, or 0.
+  std::function<int64_t(const void* op)> column_stride;
+  // For a result that is an argument under another name.
+  std::string alias_of;
 
   bool is_tensor() const { return kind <= Kind::kIgnored; }
   bool takes_float() const { return kind == Kind::kFloat || (takes_number && dtypes.Has(DType::kFloat32)); }
@@ -115,7 +119,8 @@ struct Declaration {
   // Throws if the declaration is past a limit of the binding.
   void CheckLimits() const;
 
-  Param& Find(const std::string& param_name);
+  size_t PositionOf(const std::string& param_name) const;
+  Param& Find(const std::string& param_name) { return params[PositionOf(param_name)]; }
   static Param& Put(std::vector<Param>& list, const Param& param);
   Param& MoveAfter(Param param, const char* name);
   std::vector<size_t> PositionsOf(const char* names);
@@ -248,6 +253,12 @@ class Declare {
     return *this;
   }
 
+  // Lets the string before it be anything but these.
+  Declare& NoneOf(const char* choices) {
+    last_->refused_choices = SplitList(choices);
+    return *this;
+  }
+
   // The argument before it and all later ones go by keyword, and default to None, 0, False or "".
   Declare& StartsKeywords() {
     last_->keyword_only = true;
@@ -337,6 +348,25 @@ class Declare {
   template <typename Field, typename Owner>
   Declare& Result(const char* name, Field Owner::* field, const char* shape, const char* meaning = "") {
     Declaration::Put(op_->results, op_->Describe(Locate<Field>(field), name, shape, meaning));
+    return *this;
+  }
+
+  // The next result is that argument itself.
+  Declare& ResultFrom(const char* argument, const char* name, const char* meaning) {
+    Param result = op_->Find(argument);
+    result.alias_of = argument;
+    result.name = name;
+    result.meaning = meaning;
+    Declaration::Put(op_->results, result);
+    return *this;
+  }
+
+  // Unless the method gives 0, the result before it has contiguous columns, which are that far apart.
+  template <typename Owner>
+  Declare& ColumnStrideFrom(int64_t (Owner::*method)() const) {
+    op_->results.back().column_stride = [method](const void* op) {
+      return (static_cast<const Op*>(op)->*method)();
+    };
     return *this;
   }
 

@@ -101,6 +101,11 @@ FD_HD T FromFloat(float value) {
   }
 }
 
+template <typename T>
+FD_HD float RoundedTo(float value) {
+  return ToFloat(FromFloat<T>(value));
+}
+
 template <typename A, typename B>
 FD_HD constexpr std::common_type_t<A, B> Min(A a, B b) {
   return b < a ? b : a;

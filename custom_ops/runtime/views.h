@@ -102,6 +102,7 @@ struct Array {
   int64_t sizes[kMaxRank] = {};
   DType dtype = {};
   bool given = false;
+  uint8_t omitted_axes = 0;
 };
 
 // The slot's entry of a tensor that has one for each slot, or a single one for all.

@@ -10,10 +10,10 @@ from fastdeploy_ops._build.sources import SOURCE_ROOT
 from fastdeploy_ops._build.target import Target, without_suffix
 
 # These folders' results are equal bit for bit on the CPU and the GPU, so neither may fuse a multiply and an add.
-BIT_EXACT_FOLDERS = {"step", "speculative", "sampling", "kv_cache"}
+BIT_EXACT_FOLDERS = {"step", "speculative", "sampling", "kv_cache", "quantization"}
 # These may use instructions that only one architecture has, such as Hopper's `wgmma`. That costs a second pass of
 # the compiler, because the PTX for later GPUs must do without them.
-ARCHITECTURE_SPECIFIC_FOLDERS = {"attention", "model"}
+ARCHITECTURE_SPECIFIC_FOLDERS = {"attention", "model", "experts"}
 
 _LANGUAGE_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-D_GLIBCXX_USE_CXX11_ABI=1", "-I."]
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]

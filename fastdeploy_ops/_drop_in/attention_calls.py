@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
-from paddle.base.data_feeder import convert_dtype
 
+from fastdeploy_ops._drop_in.comparison import numpy_dtype
 from fastdeploy_ops._drop_in.upstream import ATTENTION_OPS
 from fastdeploy_ops._forms import Form, names_of
 
@@ -78,8 +78,3 @@ def _gathered(source: Tensor, runs: list[range]) -> Tensor:
         target[done : done + len(run)].copy_(source[int(run.start) : int(run.stop)], False)  # type: ignore[call-arg]
         done += len(run)
     return target
-
-
-def numpy_dtype(tensor: Tensor) -> str:
-    """Paddle takes bfloat16 as uint16."""
-    return "uint16" if tensor.dtype == paddle.bfloat16 else str(convert_dtype(tensor.dtype))

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_ops._drop_in.attention_calls import cache_names, used_tokens
-from fastdeploy_ops._drop_in.comparison import Outcome, as_numbers, difference, differences
-from fastdeploy_ops._drop_in.upstream import ATTENTION_OPS
+from fastdeploy_ops._drop_in.comparison import Outcome, difference, differences, row_difference
+from fastdeploy_ops._drop_in.model_comparison import model_differences
+from fastdeploy_ops._drop_in.upstream import ATTENTION_OPS, MODEL_OPS
 from fastdeploy_ops._forms import Form, names_of
 
 # The distance between a head's two results, over their length. Real scores can be large, and rounding them to
@@ -24,6 +25,8 @@ _SLACK_FOR_CHANGED_CODES = 4
 
 def differences_in_call(form: Form, values: Sequence[Any], theirs: Outcome, ours: Outcome) -> dict[str, str]:
     """For any op."""
+    if form["name"] in MODEL_OPS:
+        return model_differences(form, dict(zip(names_of(form), values, strict=True)), theirs, ours)
     if form["name"] not in ATTENTION_OPS:
         return differences(theirs, ours)
     return attention_differences(values[names_of(form).index("cache_quant_type")], theirs, ours)
@@ -42,7 +45,7 @@ def attention_differences(
     changed = any(ours[name].dtype == np.uint8 for name in found)
     size = ours["key_cache"].shape[-1] * (2 if cache_type == "cache_int4_zp" else 1)
     tolerance *= _SLACK_FOR_CHANGED_CODES if changed else 1
-    found["fmha_out"] = _result_difference(theirs["fmha_out"], ours["fmha_out"], size, tolerance)
+    found["fmha_out"] = row_difference(theirs["fmha_out"], ours["fmha_out"], size, tolerance, "heads")
     return {name: text for name, text in found.items() if text}
 
 
@@ -94,21 +97,3 @@ def _code_difference(
     first = tuple(np.argwhere(gaps == gaps.max())[0].tolist())
     codes = f"{theirs[first]}, and ours {ours[first]}"
     return f"in {np.count_nonzero(gaps)} codes, of {written} written, most at {list(first)}: {codes}"
-
-
-def _result_difference(theirs: NDArray[Any], ours: NDArray[Any], head_size: int, tolerance: float) -> str:
-    if (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
-        return difference(theirs, ours)
-    their_heads, our_heads = (
-        as_numbers(own).astype(np.float64).reshape(len(own), own.shape[1] // head_size, head_size)
-        for own in (theirs, ours)
-    )
-    with np.errstate(all="ignore"):
-        errors = np.linalg.norm(their_heads - our_heads, axis=2) / np.linalg.norm(our_heads, axis=2)
-    are_equal = np.isclose(their_heads, our_heads, 0, 1e-6, equal_nan=True).all(2)
-    if not (wrong := ~(are_equal | (errors <= tolerance))).any():
-        return ""
-    row, head = np.argwhere(wrong)[0]
-    return (
-        f"in {wrong.sum()} of {wrong.size} heads, first row {row} and head {head}: by {errors[row, head]:.0%}"
-    )

@@ -1,5 +1,6 @@
 """Runs FastDeploy's `append_attention` and ours on a small private cache, in a real call's configuration."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,10 @@ import paddle
 from numpy.typing import ArrayLike
 from paddle import Tensor
 
-from fastdeploy_ops._drop_in.attention_calls import cache_names, numpy_dtype
+from fastdeploy_ops._drop_in.attention_calls import cache_names
 from fastdeploy_ops._drop_in.attention_comparison import attention_differences
-from fastdeploy_ops._drop_in.comparison import outcome_of, run_on_copies
+from fastdeploy_ops._drop_in.comparison import outcome_of, run_on_copies, tensor_like
+from fastdeploy_ops._drop_in.first_use import as_text, tried
 from fastdeploy_ops._forms import Form
 
 # The scores are small here, so rounding moves a result by less than 1%.
@@ -22,10 +24,6 @@ _LONGEST_WINDOW, _MOST_SINK_TOKENS = 40, 3
 # Powers of two make the products exact, so that both ops choose the same codes.
 _SMALLEST_SCALES = {"cache_int8": 16, "cache_fp8": 32, "cache_int4_zp": 1}
 _LISTS = "decoder", "encoder", "kv"
-
-
-class RefusedError(Exception):
-    """Our op does not take the configuration. The cause is its error."""
 
 
 @dataclass(frozen=True)
@@ -64,23 +62,15 @@ class Trial:
         for step in steps:
             values = list((lasting | self._batch(step)).values())
             # Ours goes first, since a refused call of theirs could signal another server.
-            try:
-                ours = run_on_copies(self._form, values)
-            except (TypeError, ValueError) as error:
-                raise RefusedError from error
+            ours = tried(functools.partial(run_on_copies, self._form, values))
             values = self._planned(values)
             theirs = outcome_of(self._form, values, self._theirs(*values))
             if found := attention_differences(self._kind, theirs, ours, _TOLERANCE):
-                return f"in {step.name}, " + "; ".join(
-                    f"'{name}' differs {text}" for name, text in found.items()
-                )
+                return f"in {step.name}, {as_text(found)}"
         return ""
 
     def _like(self, name: str, values: ArrayLike) -> Tensor:
-        """In the dtype of the real argument."""
-        if (dtype := numpy_dtype(self._call[name])) == "uint16":
-            values = np.asarray(values, np.float32).view(np.uint32) >> 16
-        return paddle.to_tensor(np.asarray(values).astype(dtype), place=self._place)
+        return tensor_like(self._call[name], values, self._place)
 
     def _integers(self, values: ArrayLike, on_host: bool = False) -> Tensor:
         return paddle.to_tensor(

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 import paddle
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from paddle import Tensor
+from paddle.base.data_feeder import convert_dtype
 
 from fastdeploy_ops._drop_in.upstream import PLAN_OP
 from fastdeploy_ops._forms import Form, names_of
@@ -17,6 +18,8 @@ from fastdeploy_ops._library import library
 Outcome = dict[str, NDArray[Any]]
 # Relative and absolute. Division and the order of sums can change the last bits.
 _TOLERANCES = {"float32": (1e-5, 1e-6), "float16": (2e-3, 1e-4), "uint16": (1.6e-2, 1e-4)}
+# No op writes them, and they can take gigabytes. So they are neither copied nor compared.
+_WEIGHTS = ("up_gate_proj_weight", "down_proj_weight")
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,26 @@ class Mismatch:
     documented: str = ""
 
 
-def copied(values: Sequence[Any]) -> list[Any]:
+def numpy_dtype(tensor: Tensor) -> str:
+    """Paddle takes bfloat16 as uint16."""
+    return "uint16" if tensor.dtype == paddle.bfloat16 else str(convert_dtype(tensor.dtype))
+
+
+def as_float8(codes: Tensor) -> Tensor:
+    """Paddle makes no fp8 tensor from an array, and Paddle 2 has no such dtype."""
+    return codes.view(paddle.float8_e4m3fn) if hasattr(paddle, "float8_e4m3fn") else codes
+
+
+def tensor_like(real: Tensor, values: ArrayLike, place: Any) -> Tensor:
+    """In the dtype of `real`. For fp8, the values are its codes."""
+    if (dtype := numpy_dtype(real)) == "float8_e4m3fn":
+        return as_float8(paddle.to_tensor(np.asarray(values, np.uint8), place=place))
+    if dtype == "uint16":
+        values = np.asarray(values, np.float32).view(np.uint32) >> 16
+    return paddle.to_tensor(np.asarray(values).astype(dtype), place=place)
+
+
+def copied(values: Sequence[Any], names: Sequence[str] = ()) -> list[Any]:
     """A tensor that is passed twice stays one tensor."""
     twins: dict[Any, Tensor] = {}
 
@@ -40,19 +62,24 @@ def copied(values: Sequence[Any]) -> list[Any]:
             twins[key] = source._copy_to(value.place, True)
         return twins[key]
 
-    return list(map(twin, values))
+    shared = {i for i, name in enumerate(names) if name in _WEIGHTS}
+    return [value if i in shared else twin(value) for i, value in enumerate(values)]
 
 
-def arrays_of(form: Form, values: Sequence[Any]) -> Outcome:
+def arrays_of(form: Form, values: Sequence[Any], but: Sequence[str] = ()) -> Outcome:
     named = zip(names_of(form), values, strict=True)
-    return {name: value.numpy() for name, value in named if isinstance(value, Tensor)}
+    return {name: value.numpy() for name, value in named if isinstance(value, Tensor) and name not in but}
 
 
 def outcome_of(form: Form, values: Sequence[Any], returned: Any) -> Outcome:
     """Leaves out what FastDeploy leaves uninitialised."""
     results = [] if returned is None else returned if isinstance(returned, list | tuple) else [returned]
     outcome = {own["name"]: result.numpy() for own, result in zip(form["results"], results, strict=False)}
-    outcome |= arrays_of(form, values)
+    outcome |= arrays_of(form, values, but=_WEIGHTS)
+    if form["family"] == "quantization" and "codes" in outcome and outcome["codes"].size:
+        # DeepGEMM reads the scales by their address.
+        sizes = zip(results[1].shape, results[1].strides, strict=True)
+        outcome["strides of scales"] = np.array([stride for size, stride in sizes if size > 1], np.int64)
 
     def keep(count: Any, *names: str) -> None:
         outcome.update({name: outcome[name][: int(count)] for name in names})
@@ -78,7 +105,7 @@ def outcome_of(form: Form, values: Sequence[Any], returned: Any) -> Outcome:
 
 
 def run_on_copies(form: Form, values: Sequence[Any]) -> Outcome:
-    copies = copied(values)
+    copies = copied(values, names_of(form))
     return outcome_of(form, copies, getattr(library(), form["entry"])(*copies))
 
 
@@ -101,6 +128,23 @@ def difference(theirs: NDArray[Any], ours: NDArray[Any]) -> str:
     first = tuple(np.argwhere(places)[0].tolist())
     values = f"{as_numbers(theirs)[first]}, and ours {as_numbers(ours)[first]}"
     return f"at {places.sum()} of {places.size} places, first {list(first)}: {values}"
+
+
+def row_difference(
+    theirs: NDArray[Any], ours: NDArray[Any], size: int, tolerance: float, noun: str = "rows"
+) -> str:
+    """For runs of `size` numbers: the distance between two, over their length."""
+    if (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
+        return difference(theirs, ours)
+    their_rows, our_rows = (as_numbers(own).astype(np.float64).reshape(-1, size) for own in (theirs, ours))
+    with np.errstate(all="ignore"):
+        errors = np.linalg.norm(their_rows - our_rows, axis=1) / np.linalg.norm(our_rows, axis=1)
+    are_equal = np.isclose(their_rows, our_rows, 0, 1e-6, equal_nan=True).all(1)
+    if not (wrong := ~(are_equal | (errors <= tolerance))).any():
+        return ""
+    first = wrong.argmax()
+    place = [*map(int, np.unravel_index(first * size, ours.shape))]
+    return f"in {wrong.sum()} of {wrong.size} {noun}, first at {place}: by {errors[first]:.0%}"
 
 
 def differences(theirs: Outcome, ours: Outcome) -> dict[str, str]:

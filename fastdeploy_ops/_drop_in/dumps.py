@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from fastdeploy_ops._drop_in.attention_comparison import differences_in_call
-from fastdeploy_ops._drop_in.comparison import Outcome, arrays_of, run_on_copies
+from fastdeploy_ops._drop_in.comparison import Outcome, arrays_of, as_float8, run_on_copies
 from fastdeploy_ops._forms import Form, names_of
 from fastdeploy_ops._library import declarations
 
@@ -49,14 +49,16 @@ def replay(path: Path) -> dict[str, str]:
         raise ValueError(f"{path}: expected format version {FORMAT_VERSION}, got {call['format_version']}")
     form = declarations()[call["form"]]
 
-    def value_of(name: str) -> Any:
-        if name in call["others"]:
+    def value_of(param: dict[str, Any]) -> Any:
+        if (name := param["name"]) in call["others"]:
             return call["others"][name]
         place = paddle.get_device() if name in call["on_gpu"] else "cpu"
+        if param["dtype"] == "float8_e4m3fn":
+            return as_float8(paddle.to_tensor(arrays[f"given/{name}"].view(np.uint8), place=place))
         return paddle.to_tensor(arrays[f"given/{name}"], place=place)
 
     theirs = {
         name.removeprefix("theirs/"): array for name, array in arrays.items() if name.startswith("theirs/")
     }
-    values = list(map(value_of, names_of(form)))
+    values = list(map(value_of, form["params"]))
     return differences_in_call(form, values, theirs, run_on_copies(form, values))

@@ -8,14 +8,15 @@ from types import ModuleType
 from typing import Any
 
 from fastdeploy_ops import _ops
-from fastdeploy_ops._drop_in.upstream import ATTENTION_OPS, OPS_MODULE, PLAN_OP
+from fastdeploy_ops._block_swap import swap_cache_all_layers
+from fastdeploy_ops._drop_in.upstream import ATTENTION_OPS, BLOCK_SWAP, MODEL_OPS, OPS_MODULE, PLAN_OP
 
 
 def install() -> None:
     """Make `from fastdeploy.model_executor.ops.gpu import ...` give this package's ops.
 
-    A real FastDeploy keeps its attention and all its other ops and modules, and is not imported by this call.
-    Without one, empty packages stand in for it. Names imported before the call keep their old values.
+    A real FastDeploy keeps its attention, its model's ops and all that we lack, and is not imported by this
+    call. Without one, empty packages stand in for it. Names imported before the call keep their old values.
     """
     if OPS_MODULE in sys.modules:
         _add_ops(sys.modules[OPS_MODULE])
@@ -25,9 +26,10 @@ def install() -> None:
 
 def _add_ops(module: ModuleType) -> None:
     # Ours refuse some calls, and only the plugin can pass those back.
-    kept = {name for name in (*ATTENTION_OPS, PLAN_OP) if hasattr(module, name)}
-    for name in set(_ops.__all__) - kept:
-        setattr(module, name, getattr(_ops, name))
+    kept = {name for name in (*ATTENTION_OPS, PLAN_OP, *MODEL_OPS, BLOCK_SWAP) if hasattr(module, name)}
+    ours = {name: getattr(_ops, name) for name in _ops.__all__} | {BLOCK_SWAP: swap_cache_all_layers}
+    for name in ours.keys() - kept:
+        setattr(module, name, ours[name])
 
 
 class _Finder(MetaPathFinder):

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fastdeploy_ops._drop_in.upstream import OPS, OPS_MODULE
+from fastdeploy_ops._drop_in.upstream import BLOCK_SWAP, MODEL_OPS, OPS, OPS_MODULE
 
 
 def has_fastdeploy() -> bool:
@@ -60,11 +60,21 @@ def parameter_names(function: Any) -> list[str] | None:
     return [parameter.name for parameter in parameters]
 
 
+def _documented_names(function: Any) -> list[str]:
+    """pybind11 starts a docstring with the signature."""
+    signature = re.match(r"\w+\((.*)\) -> ", getattr(function, "__doc__", None) or "")
+    return re.findall(r"(?:^|, )(\w+): ", signature[1]) if signature else []
+
+
 class Installed:
     def __init__(self) -> None:
         self.version = fastdeploy_version()
         self.module = importlib.import_module(OPS_MODULE)
-        found = {op: function for op in OPS if (function := getattr(self.module, op, None)) is not None}
+        found = {
+            op: function
+            for op in (*OPS, BLOCK_SWAP)
+            if (function := getattr(self.module, op, None)) is not None
+        }
         self.ops = {
             op: getattr(own, "__wrapped__", own) if is_ours(own) else own for op, own in found.items()
         }
@@ -73,4 +83,6 @@ class Installed:
         """Empty if they cannot be read."""
         registered = getattr(self.module, f"static_op_{op}", None)
         own = None if is_ours(self.ops.get(op)) else self.ops.get(op)  # `install` may have replaced it.
-        return parameter_names(own) or parameter_names(registered) or []
+        names = parameter_names(own) or parameter_names(registered)
+        # Some of the model's ops are only in the binding. Their trial makes up for the weaker check.
+        return names or (_documented_names(own) if op in MODEL_OPS else [])

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fastdeploy_ops._drop_in.installed import Installed
 from fastdeploy_ops._drop_in.meaning import Meaning, identify
 from fastdeploy_ops._drop_in.settings import Settings
-from fastdeploy_ops._drop_in.upstream import UNCOMPARED
+from fastdeploy_ops._drop_in.upstream import BLOCK_SWAP, UNCOMPARED
 
 
 class Plan:
@@ -13,7 +13,7 @@ class Plan:
         self.settings = settings
         self.installed = Installed()
         # The samplers need the meanings of excluded ops too.
-        self.meanings = {op: identify(op, self.installed) for op in self.installed.ops}
+        self.meanings = {op: identify(op, self.installed) for op in self.installed.ops if op != BLOCK_SWAP}
 
     def why_left(self, op: str) -> str:
         if self.settings.excludes(op):

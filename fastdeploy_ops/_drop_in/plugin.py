@@ -9,13 +9,25 @@ from typing import Any
 from fastdeploy_ops._build.stamp import check_architectures
 from fastdeploy_ops._drop_in import report, settings
 from fastdeploy_ops._drop_in.after_import import after_import
-from fastdeploy_ops._drop_in.attention_swap import swapped_attention
+from fastdeploy_ops._drop_in.attention_configurations import AttentionTrials
+from fastdeploy_ops._drop_in.block_swap import swapped_block_swap, why_block_swap_stays
+from fastdeploy_ops._drop_in.first_use import Function, Trials, after_trial
 from fastdeploy_ops._drop_in.installed import is_ours
+from fastdeploy_ops._drop_in.meaning import Meaning
+from fastdeploy_ops._drop_in.model_trial import ModelTrials
+from fastdeploy_ops._drop_in.norm_swap import take_over_norm
 from fastdeploy_ops._drop_in.plan import Plan, by_reason
 from fastdeploy_ops._drop_in.samplers import take_over
 from fastdeploy_ops._drop_in.shadow import shadowed
 from fastdeploy_ops._drop_in.swap import swapped
-from fastdeploy_ops._drop_in.upstream import ATTENTION_OPS, OPS_MODULE, SAMPLERS_MODULE
+from fastdeploy_ops._drop_in.upstream import (
+    ATTENTION_OPS,
+    BLOCK_SWAP,
+    MODEL_OPS,
+    NORM_MODULE,
+    OPS_MODULE,
+    SAMPLERS_MODULE,
+)
 from fastdeploy_ops._library import library, library_path
 
 GROUP = "fastdeploy.model_register_plugins"
@@ -38,13 +50,7 @@ def register() -> None:
             report.schedule_reports(chosen.report_seconds)
         report.tallies |= {op: report.Tally(left_alone=reason) for op, reason in plan.left().items()}
         report.tallies |= {op: report.Tally() for op in fresh}
-        after_trial = functools.partial(swapped_attention, installed=plan.installed)
-        ours = {
-            op: (after_trial if op in ATTENTION_OPS else swapped)(
-                meaning, report.tallies[op], chosen.is_strict
-            )
-            for op, meaning in fresh.items()
-        }
+        ours = {op: _swapped(meaning, plan) for op, meaning in fresh.items()} | _block_swap(plan)
     _rebind(plan.installed.ops, ours)
     # A warning, so that it shows under any logging setup.
     report.log.warning(
@@ -56,6 +62,29 @@ def register() -> None:
         by_reason(plan.left()),
     )
     after_import(SAMPLERS_MODULE, functools.partial(take_over, plan=plan))
+    after_import(NORM_MODULE, functools.partial(take_over_norm, settings=chosen))
+
+
+def _swapped(meaning: Meaning, plan: Plan) -> Function:
+    tally, is_strict = report.tallies[meaning.op], plan.settings.is_strict
+    serve = swapped(meaning, tally, is_strict)
+    trials: Trials
+    if meaning.op in ATTENTION_OPS and meaning.form:
+        trials = AttentionTrials(meaning.form, plan.installed)
+    elif meaning.op in MODEL_OPS:
+        trials = ModelTrials(meaning, len(plan.installed.names(meaning.op)))
+    else:
+        return serve
+    return after_trial(meaning.op, meaning.theirs, serve, trials, tally, is_strict)
+
+
+def _block_swap(plan: Plan) -> dict[str, Function]:
+    if BLOCK_SWAP not in plan.installed.ops or is_ours(getattr(plan.installed.module, BLOCK_SWAP)):
+        return {}
+    reason = why_block_swap_stays(plan.installed, plan.settings)
+    tally = report.tallies[BLOCK_SWAP] = report.Tally(left_alone=reason)
+    theirs = plan.installed.ops[BLOCK_SWAP]
+    return {} if reason else {BLOCK_SWAP: swapped_block_swap(theirs, tally, plan.settings.is_strict)}
 
 
 def _rebind(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:

@@ -140,6 +140,14 @@ def _plan_tiles(op: Op, x: Inputs, *step_tokens: int) -> tuple[Any, ...]:
     return *lists, _flat(maxima)[:6], 80 in _flat(maxima)[6:]
 
 
+def _count_results(op: Op, x: Inputs) -> tuple[Any, ...]:
+    return (len(op(x.of("float16", [1] * 128), x.f32([0] * 8), None, None, 2, False, "none", False)),)
+
+
+def _align_choices(op: Op, x: Inputs) -> tuple[Any, ...]:
+    return tuple(result.shape[0] for result in op(x.i64([1, 0]), 8, 4))
+
+
 _PLAN = (1, 0), (0, 0, 0, 1), (0, 0, 0, 1), (20, 20, 60, 80, 9, 80), False
 
 
@@ -149,6 +157,7 @@ class Probe:
     labels: dict[tuple[Any, ...], str]  # The form that each known result shows.
 
 
+_ALIGNMENT = Probe(_align_choices, {(26, 6, 1): "", (8, 2, 1): "later_lengths"})
 # By the op and its number of parameters. That of the penalty is for the forms on `token_ids_all`.
 PROBES = {
     ("eagle_get_hidden_states", 9): Probe(_select_accepted, {((1, 2), None): "", ((1, 2), 2): "padded"}),
@@ -164,6 +173,7 @@ PROBES = {
     ("get_token_penalty_multi_scores", 12): Probe(
         _penalize, {(0, -1, 0): "token_ids_all", (0, 0, 0): "up_to_cur_len"}
     ),
+    ("moe_expert_dispatch", 8): Probe(_count_results, {(6,): "", (7,): "dequant_scale"}),
     ("set_value_by_flags_and_idx", 8): Probe(
         _record_token, {(9, 9, -1, 7, -1): "token_ids_all", (9, 9, 7, -1, -1): "no_hole"}
     ),
@@ -173,6 +183,8 @@ PROBES = {
     ("speculate_set_stop_value_multi_seqs", 11): Probe(
         _stop_inside_run, {(8, 2, 5, 2, False): "token_ids_all"}
     ),
+    ("tritonmoe_preprocess", 3): _ALIGNMENT,
+    ("tritonmoe_preprocess_func", 3): _ALIGNMENT,
     ("update_inputs_v1", 13): Probe(
         _update_stopped_chunk, {(-1,): "no_stop_nums", (2,): "reports_stopped_chunks"}
     ),

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastdeploy_ops._drop_in.upstream import OPS, SAMPLERS
+from fastdeploy_ops._drop_in.upstream import BLOCK_SWAP, NORM, OPS, SAMPLERS
 
 SWITCH = "FASTDEPLOY_OPS"
 _MODES = {"": "off", "0": "off", "off": "off", "1": "swap", "on": "swap", "swap": "swap", "shadow": "shadow"}
@@ -66,7 +66,7 @@ def _names(variable: str) -> list[str]:
     names = [
         name.removesuffix(".forward_cuda") for name in os.environ.get(variable, "").replace(",", " ").split()
     ]
-    known = [*OPS, *SAMPLERS]
+    known = [*OPS, *SAMPLERS, NORM, BLOCK_SWAP]
     for name in names:
         if name not in known:
             hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))

@@ -20,7 +20,7 @@ from fastdeploy_ops._drop_in.meaning import Meaning, is_in_graph
 from fastdeploy_ops._drop_in.report import log
 from fastdeploy_ops._drop_in.settings import Settings
 from fastdeploy_ops._drop_in.shadow_report import findings
-from fastdeploy_ops._forms import Form, in_order
+from fastdeploy_ops._forms import Form, in_order, names_of
 
 
 def _raised(who: str, error: Exception) -> Mismatch:
@@ -82,7 +82,7 @@ def shadowed(meaning: Meaning, settings: Settings) -> Callable[..., Any]:
             return theirs(*arguments, **keywords)
         try:
             values = in_order(form, arguments, keywords)
-            before = copied(narrowed(form, values))
+            before = copied(narrowed(form, values), names_of(form))
         except Exception as error:  # Nothing of ours may disturb the server.
             findings.count(name, _raised("ours", error))
             return theirs(*arguments, **keywords)

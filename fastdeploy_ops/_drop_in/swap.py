@@ -17,6 +17,24 @@ from fastdeploy_ops._library import library
 _REFUSALS = (TypeError, ValueError)
 
 
+def passing_back(
+    name: str, theirs: Callable[..., Any], ours: Callable[..., Any], tally: Tally, is_strict: bool
+) -> Callable[..., Any]:
+    def serve(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            result = ours(*arguments, **keywords)
+        except _REFUSALS as error:
+            if is_strict:
+                raise
+            tally.pass_back(name, error)
+        else:
+            tally.served += 1
+            return result
+        return theirs(*arguments, **keywords)
+
+    return serve
+
+
 def swapped(meaning: Meaning, tally: Tally, is_strict: bool) -> Callable[..., Any]:
     ours: Callable[..., Any] | None = None
     tally.form = meaning.form["entry"] if meaning.form else None
@@ -50,15 +68,11 @@ def swapped(meaning: Meaning, tally: Tally, is_strict: bool) -> Callable[..., An
             # FastDeploy keeps it out of CUDA graphs by its registered name, which ours lacks.
             tally.delegate("static graph")
             return meaning.theirs(*arguments, **keywords)
-        try:
-            result = getattr(entry_points(), form["entry"])(*in_order(form, arguments, keywords))
-        except _REFUSALS as error:
-            if is_strict:
-                raise
-            tally.pass_back(meaning.op, error)
-        else:
-            tally.served += 1
-            return result
-        return meaning.theirs(*arguments, **keywords)
+        return serve(*arguments, **keywords)
 
+    def call_form(*arguments: Any, **keywords: Any) -> Any:
+        assert meaning.form
+        return getattr(entry_points(), meaning.form["entry"])(*in_order(meaning.form, arguments, keywords))
+
+    serve = passing_back(meaning.op, meaning.theirs, call_form, tally, is_strict)
     return op(standing_in_for(meaning.theirs, swap, meaning.op))

@@ -4,12 +4,21 @@ from fastdeploy_ops._releases import RELEASES
 
 OPS_MODULE = "fastdeploy.model_executor.ops.gpu"
 SAMPLERS_MODULE = "fastdeploy.model_executor.layers.sample.sampler"
+NORM_MODULE = "fastdeploy.model_executor.layers.normalization"
 OUTPUTS_MODULE = "fastdeploy.worker.output"
 
 # `speculate_update_v3` is from before 2.3.
 OPS = sorted({"speculate_update_v3", *(op for forms in RELEASES.values() for op in forms)})
 SAMPLERS = ("Sampler", "SpeculativeSampler")
+# What replaces these is no declared op.
+NORM, BLOCK_SWAP = "fused_rms_norm", "swap_cache_all_layers"
 
+# Like attention, they serve only after a trial.
+MODEL_OPS = frozenset(
+    op
+    for op in OPS
+    if any(word in op for word in ("quant", "swiglu", "moe", "noaux", "expert", "rotary", "gelu"))
+)
 ATTENTION_OPS = frozenset({"append_attention", "append_attention_with_output"})
 PLAN_OP = "get_block_shape_and_split_kv_block"
 

@@ -81,6 +81,36 @@ def fused_linear(
 
 
 @op
+def fused_rotary_position_encoding(
+    query: Tensor,
+    key: Tensor,
+    position_ids: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    is_neox: bool,
+) -> None:
+    """Rotate the first R channels of each query and key head, in float32.
+
+    A pair (x, y) becomes `(x cos - y sin, y cos + x sin)`. A token whose position is outside the table stays
+    as it is.
+
+    Args:
+        query: float32, float16 or bfloat16 [A?, Q, C], written in place. [T, heads, head_size] or [T, heads *
+            head_size].
+        key: float32, float16 or bfloat16 [B?, K, D], written in place. The same, with its own number of
+            heads.
+        position_ids: int32 [T].
+        cos_sin_cache: float32, float16 or bfloat16 [L, R]. For each position, R / 2 cosines and then the
+            sines.
+        head_size: int.
+        is_neox: bool. A pair is channels j and j + R / 2, and not 2j and 2j + 1.
+    """
+    return entry_points().fused_rotary_position_encoding(
+        query, key, position_ids, cos_sin_cache, head_size, is_neox,
+    )
+
+
+@op
 def gated_silu(
     gate_up: Tensor,
 ) -> Tensor:
@@ -94,6 +124,23 @@ def gated_silu(
     """
     return entry_points().gated_silu(
         gate_up,
+    )
+
+
+@op
+def gelu_tanh(
+    input: Tensor,
+) -> Tensor:
+    """Compute `0.5 x (1 + tanh(0.7978845608 (x + 0.044715 x^3)))` in float32.
+
+    Args:
+        input: float32, float16 or bfloat16 [A?, B?, T?, D].
+
+    Returns:
+        out: float32, float16 or bfloat16 [A?, B?, T?, D].
+    """
+    return entry_points().gelu_tanh(
+        input,
     )
 
 

@@ -133,6 +133,8 @@ class Weights:
         return StoredTensor(path, name, stored)
 
     def check_all_taken(self) -> None:
-        # Old checkpoints store RoPE's frequencies, which follow from the config.
-        if unused := [name for name in self._unread if not name.endswith("rotary_emb.inv_freq")]:
+        # Old checkpoints store RoPE's frequencies, which follow from the config. No MTP layer is run.
+        if unused := [
+            name for name in self._unread if not name.endswith("rotary_emb.inv_freq") and "mtp" not in name
+        ]:
             raise CheckpointError(f"{self._folder}: config.json has no place for the weight {min(unused)}")

@@ -45,6 +45,7 @@ class Config:
 
         self.epsilon = config.number("rms_norm_eps", 1e-6)
         self.biases = self.family.biases(config)
+        self.mixture = self.family.mixture(config)
         self.ties_embeddings = config.choice("tie_word_embeddings", False, True)
         self.stored_dtype = config.get("dtype", config.get("torch_dtype"))
         self.rope = Rope(config, self.head_size)

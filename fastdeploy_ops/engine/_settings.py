@@ -27,6 +27,14 @@ class Settings:
         value = self.get(name, default)
         return value if type(value) is int and value > 0 else self.refuse(name, "a positive integer")
 
+    def integer(self, name: str, lowest: int) -> int:
+        value = self.get(name)
+        return (
+            value
+            if type(value) is int and value >= lowest
+            else self.refuse(name, f"an integer, {lowest} or more")
+        )
+
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)
         is_valid = type(value) in (int, float) and 0 < value < math.inf

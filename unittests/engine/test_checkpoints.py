@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import paddle
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from fastdeploy_ops.engine import LLM, CheckpointError
 from unittests.support import tiny_models as tiny
@@ -45,6 +45,35 @@ class TestCheckpoints(EngineCase):
     def test_bfloat16_logits_match_transformers(self):
         for name in ("qwen3", "qwen3_bias"):
             self.assert_transformers_logits(self.tiny(name, dtype="bfloat16"), name, tolerance=0.16)
+
+    def test_mistakes_in_the_experts_settings_are_named(self):
+        for name, changes, *words in (
+            ("qwen3_moe", {"num_experts_per_tok": 7}, "num_experts_per_tok", "at most the 6 experts"),
+            ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers", "a list"),
+            ("qwen3_moe", {"use_sliding_window": True, "max_window_layers": 2}, "use_sliding_window"),
+            ("ernie4_5_moe", {"moe_layer_start_index": 0}, "lack model.layers.0.mlp.gate.weight"),
+            ("ernie4_5_moe", {"moe_layer_end_index": -2}, "moe_layer_end_index", "-1 or more"),
+        ):
+            self.assert_named(*words, call=partial(self.tiny, name, changes=changes))
+
+    def test_experts_decode_as_they_prefill(self):
+        """On a GPU, the decode steps are replayed from graphs."""
+        for name in ("qwen3_moe", "ernie4_5_moe"):
+            llm, prompts = self.tiny(name), [tiny.TOKENS[:count] for count in (9, 40, 70)]
+            for prompt, reply in zip(
+                prompts, llm.generate(prompts, max_new_tokens=12, end_tokens=[]), strict=True
+            ):
+                logits = llm.logits(prompt + reply.tokens[:-1])[len(prompt) - 1 :]
+                leads = logits.max(1) - logits[range(12), reply.tokens]
+                self.assertLessEqual(leads.max(), 0.04 if self.on_gpu else 1e-4)
+
+    def test_an_mtp_layer_is_skipped(self):
+        tiny.write_checkpoint(self.folder, "ernie4_5_moe")
+        weights = load_file(self.folder / "model.safetensors") | {
+            "model.mtp_block.0.weight": np.ones(2, "float32")
+        }
+        save_file(weights, self.folder / "model.safetensors")
+        self.assert_transformers_logits(self.load(self.folder), "ernie4_5_moe")
 
     @gpu_only
     def test_the_dtype_follows_the_checkpoint(self):

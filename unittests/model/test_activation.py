@@ -1,6 +1,7 @@
 import numpy as np
 
 import fastdeploy_ops as ops
+from unittests.support.float8 import assert_near
 from unittests.support.op_case import OpCase
 from unittests.support.places import FLOAT_DTYPES, PlaceCase, assert_same_bits, f32
 
@@ -30,3 +31,23 @@ class TestGatedSilu(OpCase, PlaceCase):
 
     def test_odd_width_is_named(self):
         self.assert_refused(self.draw(1), "gate_up", f32([[1, 2, 3]]), "an even number")
+
+
+class TestGeluTanh(OpCase, PlaceCase):
+    op = staticmethod(ops.gelu_tanh)
+
+    @staticmethod
+    def reference(input):
+        x = input.astype(np.float64)
+        return (0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3)))).astype(input.dtype)
+
+    def assert_output(self, name, got, expected):
+        assert_near(got, expected, name) if name == "out" else assert_same_bits(got, expected, name)
+
+    def example(self, batch):
+        shape = batch, *[3] * self.rng.integers(3), self.rng.choice([1, 8, 13, 64])
+        return {"input": (3 * self.rng.standard_normal(shape)).astype(self.rng.choice(FLOAT_DTYPES))}
+
+    def test_extremes_and_wide_rows(self):
+        self.check({"input": f32([0, -1e-30, 12, -12, 1e20, -1e20, np.inf, np.nan])})
+        self.check({"input": f32(self.rng.standard_normal((2, 20_000)))})

@@ -23,12 +23,15 @@ INCLUDES = {
     "attention": BASE | {"kv_cache"},
     "compression": BASE | {"kv_cache", "attention"},
     "model": BASE,
+    "quantization": BASE | {"model"},
+    "routing": BASE,
+    "experts": BASE | {"model", "routing"},
 }
 FAMILIES = INCLUDES.keys() - BASE - {"binding", "arrays"}
 # A part of the package imports only those before it.
 IMPORT_ORDER = """
-    _errors _checks _text_files _paddle_kernels _build _library _transfers _arrays _dispatch _releases _forms
-    _ops _drop_in __init__ cache presses engine _needle needle _commands __main__
+    _errors _checks _text_files _paddle_kernels _build _library _transfers _block_swap _arrays _dispatch
+    _releases _forms _ops _drop_in __init__ cache presses engine _needle needle _commands __main__
 """.split()  # noqa: SIM905
 PACKAGE = Path(fastdeploy_ops.__file__).parent
 

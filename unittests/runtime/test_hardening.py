@@ -15,6 +15,7 @@ import paddle
 from fastdeploy_ops._library import declarations, library
 from unittests.support.declared import axes_of, draw, dtypes_of, is_left_out, is_queue_op
 from unittests.support.places import (
+    FLOAT8,
     OnHost,
     PlaceCase,
     arrays_in,
@@ -70,7 +71,8 @@ class TestEveryOp(PlaceCase):
             if value is None or not param["dtype"] or param["kind"] == "ignored":
                 continue
             for dtype in map(np.dtype, ("float64", "float32", "int64", "int32", "uint8", "bool")):
-                if dtype not in dtypes_of(param):
+                # Paddle 2 takes fp8 codes as uint8.
+                if dtype not in dtypes_of(param) and (dtype, value.dtype) != (np.uint8, FLOAT8):
                     yield name, value.astype(dtype)
             yield name, np.stack([value, value], -1)[..., None, None]
             for axis, (at_least, symbol, _, omissible) in enumerate(axes_of(param)):

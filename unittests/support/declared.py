@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from unittests.support.places import BFLOAT16, FLOAT_DTYPES, OnHost
+from unittests.support.places import BFLOAT16, FLOAT8, FLOAT_DTYPES, OnHost
 
 _AXIS = re.compile(r"(>=)?([A-Za-z]*)\+?(\d*)(\?)?")
 _SMALL, _ROUND = (1, 2, 3, 5, 9, 33), (1, 1, 2, 2, 4, 16, 16, 16, 64, 64)
@@ -14,6 +14,17 @@ _CACHE_SIZES = {"S": 16, "D": 64, "W": 16, "G": 4, "H": 2, "E": 128, "C": 256}
 _SERVED_SIZES = {"H": 2, "S": 64, "E": 128, "C": 1024, "F": 512, "G": 4, "D": 128, "K": 200, "R": 64, "M": 64}
 _SERVED_SIZES |= {"P": 1, "Q": 1, "U": 1, "V": 1, "X": 256, "Y": 2, "Z": 256}
 _SERVED_SIZES_OF = {"block_wise_fp8": {"N": 3, "P": 3, "Q": 2, "X": 64}, "cache_int4_zp": {"E": 64}}
+# And for the model's ops, by a word of their names. One of the alternatives is drawn.
+_MLP_SIZES = {"E": 4, "H": 16, "G": 32, "I": 16, "U": 1, "V": 4, "W": 32}
+_MODEL_SIZES = {
+    "ffn": [_MLP_SIZES | {"X": 1}, _MLP_SIZES | {"X": 4}],
+    "moe_layer": [_MLP_SIZES],
+    "noaux": [{"E": 16, "K": 2, "X": 16, "Y": 2, "U": 16, "V": 16}],
+    "redundant_topk": [{"E": 16, "X": 16, "Y": 2, "U": 16, "V": 16}],
+    "rotary": [{"A": 5, "B": 5, "T": 5, "C": 16, "D": 16}],
+    "scaled": [{"A": 1, "B": 2, "X": 2, "Y": 1, "U": 2, "V": 1}],
+    "gelu": [{"A": 1, "B": 2}],
+}
 _HOSTILE_INTEGERS = (-(2**63), -(2**31), -1000, -2, -1, 0, 1000, 2**31 - 2, 2**31 - 1, 2**62, 2**63 - 1)
 
 
@@ -35,11 +46,11 @@ def axes_of(param):
 
 def dtypes_of(param):
     names = re.findall(r"bool|b?float\d+|u?int\d+", param["dtype"]) or ["int32"]
-    return [BFLOAT16 if name == "bfloat16" else np.dtype(name) for name in names]
+    return [{"bfloat16": BFLOAT16, "float8": FLOAT8}.get(name) or np.dtype(name) for name in names]
 
 
 def spoil(rng, array):
-    if array.dtype in FLOAT_DTYPES:
+    if array.dtype in (*FLOAT_DTYPES, FLOAT8):
         values = [np.nan, np.inf, -np.inf, -1, 0, 60000]
     else:
         limits = np.iinfo(array.dtype)
@@ -55,6 +66,9 @@ def draw(rng, declaration, hostile):
     sizes, arguments = dict(_CACHE_SIZES) if is_cache and rng.random() < 0.9 else {}, {}
     if is_cache and "C" in sizes and declaration["name"].startswith("write"):
         sizes |= {"B": 2, "R": 4}
+    for word, alternatives in _MODEL_SIZES.items():
+        if word in declaration["name"] and rng.random() < 0.9:
+            sizes |= alternatives[rng.integers(len(alternatives))]
     precision, skips_all = rng.integers(6), rng.random() < 0.3
     texts = {own["name"]: str(rng.choice(own["choices"])) for own in params if own["choices"]}
     if kind := texts.get("cache_quant_type"):

@@ -158,7 +158,7 @@ class OpCase:
         columns = {
             name: array.reshape(-1, 1)
             for name, array in arrays_in(arguments).items()
-            if self.params[name]["kind"] in ("vector", "cell")
+            if self.params[name]["kind"] in ("vector", "cell") and "?" not in self.params[name]["shape"]
         }
         tensors = self.tensors({**arguments, **columns})
         returned = self.op(**tensors)

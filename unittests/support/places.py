@@ -12,12 +12,14 @@ import ml_dtypes
 import numpy as np
 import paddle
 
+from fastdeploy_ops._drop_in.comparison import as_float8
 from fastdeploy_ops._library import library
 from unittests.support.processes import ROOT
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 GUARD = 64
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT_DTYPES = (np.dtype("float32"), np.dtype("float16"), BFLOAT16)
 
 # Multiprocessors, shared memory for a block and for a multiprocessor, and whether there are clusters.
@@ -62,17 +64,21 @@ def arrays_in(arguments):
 
 
 def to_numpy(tensor):
+    """Paddle 2 has no fp8 dtype, so there such codes come as uint8."""
     array = tensor.numpy()
+    if tensor.dtype == getattr(paddle, "float8_e4m3fn", None):
+        return array.view(FLOAT8)
     return array.view(BFLOAT16) if array.dtype == np.uint16 else array
 
 
 def assert_same_bits(got, expected, label=""):
     expected = np.asarray(expected)
+    got = got.view(FLOAT8) if (got.dtype, expected.dtype) == (np.uint8, FLOAT8) else got
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape), (
         f"{label}: {got.dtype} {got.shape}, not {expected.dtype} {expected.shape}"
     )
     if got.tobytes() != expected.tobytes():
-        bits = f"u{got.itemsize}" if got.dtype in FLOAT_DTYPES else got.dtype
+        bits = f"u{got.itemsize}" if got.dtype in (*FLOAT_DTYPES, FLOAT8) else got.dtype
         np.testing.assert_array_equal(got.view(bits), expected.view(bits), err_msg=label)
 
 
@@ -174,6 +180,8 @@ class PlaceCase(unittest.TestCase):
     def tensor(self, array):
         place = paddle.CUDAPlace(0) if self.on_gpu and not isinstance(array, OnHost) else paddle.CPUPlace()
         array = np.array(array, order="C")
+        if array.dtype == FLOAT8:
+            return as_float8(paddle.to_tensor(array.view(np.uint8), place=place))
         return paddle.to_tensor(array.view(np.uint16) if array.dtype == BFLOAT16 else array, place=place)
 
     def tensors(self, arguments):
@@ -194,8 +202,10 @@ class PlaceCase(unittest.TestCase):
 
         def assert_guards_intact():
             for name, buffer in buffers.items():
-                after = to_numpy(buffer)
+                after = to_numpy(buffer).view(arguments[name].dtype)
                 self.assertTrue((after[: GUARD + shift] == 1).all() and (after[-GUARD:] == 1).all(), name)
-                assert_same_bits(after[GUARD + shift : -GUARD], to_numpy(tensors[name]).ravel(), name)
+                assert_same_bits(
+                    after[GUARD + shift : -GUARD], to_numpy(tensors[name]).view(after.dtype).ravel(), name
+                )
 
         return tensors, assert_guards_intact

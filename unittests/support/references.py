@@ -8,11 +8,25 @@ from unittests.support.processes import ROOT
 
 
 @functools.cache
-def reference_of(entry):
-    for family in ("step", "speculative", "sampling", "attention"):
+def case_of(entry):
+    for family in (
+        "step",
+        "speculative",
+        "sampling",
+        "attention",
+        "model",
+        "quantization",
+        "routing",
+        "experts",
+    ):
         for path in sorted((ROOT / "unittests" / family).glob("test_*.py")):
             for name, case in vars(importlib.import_module(f"unittests.{family}.{path.stem}")).items():
                 is_case = name.startswith("Test") and issubclass(case, OpCase)
                 if is_case and case.entry() == entry:
-                    return case().reference
+                    return case
     raise KeyError(entry)
+
+
+@functools.cache
+def reference_of(entry):
+    return case_of(entry)().reference

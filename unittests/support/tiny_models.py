@@ -49,6 +49,42 @@ CONFIGS = {
         "tie_word_embeddings": False,
         "rope_theta": 1e4,
     },
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "head_dim": 64,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "norm_topk_prob": True,
+    },
+    "qwen3_moe_sparse": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 4,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 20,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [1],
+    },
+    "ernie4_5_moe": {
+        "model_type": "ernie4_5_moe",
+        "hidden_size": 128,
+        "num_attention_heads": 2,
+        "moe_num_experts": 8,
+        "moe_k": 3,
+        "moe_intermediate_size": 32,
+    },
+    "ernie4_5_moe_unshared": {
+        "model_type": "ernie4_5_moe",
+        "num_hidden_layers": 3,
+        "moe_num_experts": 4,
+        "moe_k": 2,
+        "moe_intermediate_size": 16,
+        "moe_num_shared_experts": 0,
+        "moe_layer_start_index": 0,
+        "moe_layer_end_index": 1,
+        "use_bias": True,
+    },
     "llama_linear": {
         "model_type": "llama",
         "attention_bias": True,
@@ -56,6 +92,13 @@ CONFIGS = {
         "num_key_value_heads": 4,
         "rope_scaling": {"rope_type": "linear", "factor": 2.0},
     },
+}
+# The layers that have experts, and how many.
+EXPERTS = {
+    "qwen3_moe": ((0, 1), 6),
+    "qwen3_moe_sparse": ((3,), 5),
+    "ernie4_5_moe": ((1,), 8),
+    "ernie4_5_moe_unshared": ((0, 1), 4),
 }
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
@@ -70,7 +113,22 @@ def head_size_of(config):
     return config.get("head_dim", 128 if is_ernie else config["hidden_size"] // config["num_attention_heads"])
 
 
-def weights_of(config):
+def expert_shapes(config, layer, count):
+    def mlp(name, inner):
+        shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+        return {f"{layer}.mlp.{name}.{part}_proj.weight": shape for part, shape in shapes.items() if inner}
+
+    width, inner = config["hidden_size"], config["moe_intermediate_size"]
+    shapes = {f"{layer}.mlp.gate.weight": (count, width)}
+    for expert in range(count):
+        shapes |= mlp(f"experts.{expert}", inner)
+    if config["model_type"] == "ernie4_5_moe":
+        shapes |= mlp("shared_experts", inner * config.get("moe_num_shared_experts", 2))
+        shapes[f"{layer}.mlp.moe_statics.e_score_correction_bias"] = 1, count
+    return shapes
+
+
+def weights_of(config, experts=((), 0)):
     width, inner, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
     size = head_size_of(config)
     q, kv = size * config["num_attention_heads"], size * config["num_key_value_heads"]
@@ -79,12 +137,17 @@ def weights_of(config):
     matrices |= {"mlp.down": (width, inner)}
     shapes = {"model.embed_tokens.weight": (VOCAB, width), "model.norm.weight": (width,)}
     shapes |= (
-        {} if config.get("tie_word_embeddings", family == "ernie4_5") else {"lm_head.weight": (VOCAB, width)}
+        {} if config.get("tie_word_embeddings", "ernie" in family) else {"lm_head.weight": (VOCAB, width)}
     )
-    for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+    shapes |= {"lm_head.bias": (VOCAB,)} if family == "ernie4_5_moe" and config.get("use_bias") else {}
+    for index in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{index}"
+        shapes |= expert_shapes(config, layer, experts[1]) if index in experts[0] else {}
         shapes |= {f"{layer}.{name}_layernorm.weight": (width,) for name in ("input", "post_attention")}
-        shapes |= {f"{layer}.self_attn.{name}_norm.weight": (size,) for name in "qk" if family == "qwen3"}
+        shapes |= {f"{layer}.self_attn.{name}_norm.weight": (size,) for name in "qk" if "qwen3" in family}
         for name, shape in matrices.items():
+            if "mlp" in name and index in experts[0]:
+                continue
             shapes[f"{layer}.{name}_proj.weight"] = shape
             has_bias = config.get("mlp_bias" if "mlp" in name else "attention_bias", config.get("use_bias"))
             if has_bias or (family == "qwen2" and name[-2:] in (".q", ".k", ".v")):
@@ -115,7 +178,7 @@ def byte_tokenizer():
 def write_checkpoint(folder, name, changes=None):
     config = COMMON | CONFIGS[name] | (changes or {})
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(weights_of(config), folder / "model.safetensors", {"format": "pt"})
+    save_file(weights_of(config, EXPERTS.get(name, ((), 0))), folder / "model.safetensors", {"format": "pt"})
     for file, settings in (
         ("config", config),
         ("tokenizer", byte_tokenizer()),

@@ -11,6 +11,25 @@ class Biases(NamedTuple):
     qkv: bool = False
     output: bool = False
     mlp: bool = False
+    head: bool = False
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The experts that some layers have in place of one MLP.
+
+    Attributes:
+        width: Of one expert's MLP.
+        normalizes: A token's weights are divided by their sum.
+        shared_width: Of an MLP that all tokens go through as well, or 0.
+    """
+
+    layers: frozenset[int]
+    experts: int
+    top_k: int
+    width: int
+    normalizes: bool
+    shared_width: int = 0
 
 
 @dataclass(frozen=True)
@@ -23,6 +42,7 @@ class Family:
         defaults: Settings that differ from Llama's when config.json leaves them out.
         norms_heads: Each query and key head is normalised before RoPE.
         interleaves_rope: A pair is channels 2j and 2j + 1.
+        mixture: Reads the experts' settings.
     """
 
     architecture: str
@@ -30,3 +50,9 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     norms_heads: bool = False
     interleaves_rope: bool = False
+    mixture: Callable[[Settings], Mixture | None] = lambda _: None
+
+
+def read_top_k(config: Settings, name: str, experts: int) -> int:
+    top_k = config.count(name)
+    return top_k if top_k <= experts else config.refuse(name, f"at most the {experts} experts")

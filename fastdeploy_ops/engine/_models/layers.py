@@ -91,6 +91,11 @@ class Linear:
         down, up = self._adapter
         return ops.fused_linear(ops.fused_linear(x, down), up, residual=y)
 
+    def gated(self, x: Tensor) -> Tensor:
+        if self.fuses(x):
+            return ops.fused_linear(x, self.weight, bias=self.bias, gated=True)
+        return ops.gated_silu(self(x))
+
     def _suits_our_product(self, x: Tensor) -> bool:
         return not self._is_on_gpu or x.shape[0] <= _MOST_FUSED_ROWS
 
@@ -156,6 +161,10 @@ class ResidualStream:
             self._hidden = ops.fused_linear(x, linear.weight, bias=linear.bias, residual=self._hidden)
         else:
             self._pending = linear(x)
+
+    def add_with(self, adder: Callable[[Tensor], Tensor]) -> None:
+        """`adder` takes the hidden states, and gives the sum. It must follow `normalized`."""
+        self._hidden = adder(self._hidden)
 
     def keep(self, wanted: Rows) -> None:
         """It too must follow a `project`."""

@@ -16,6 +16,7 @@ from fastdeploy_ops._arrays import Array
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.engine._checkpoint import Weights
 from fastdeploy_ops.engine._config import Config
+from fastdeploy_ops.engine._models.experts import Experts
 from fastdeploy_ops.engine._models.layers import (
     Linear,
     ResidualStream,
@@ -51,8 +52,22 @@ class Layer:
         ]
         self.output = linear("self_attn", q, biases.output, o=width)
         self.mlp_norm = norm("post_attention_layernorm", width)
-        self.gate_up = linear("mlp", width, biases.mlp, gate=inner, up=inner)
-        self.down = linear("mlp", inner, biases.mlp, down=width)
+        self.experts: Experts | None = None
+        block = "mlp"
+        if config.mixture and index in config.mixture.layers:
+            self.experts = Experts(weights, dtype, f"{prefix}.mlp", width, config.mixture)
+            block, inner = "mlp.shared_experts", config.mixture.shared_width
+        self.gate_up = linear(block, width, biases.mlp, gate=inner, up=inner) if inner else None
+        self.down = linear(block, inner, biases.mlp, down=width) if inner else None
+
+    def add_mlp(self, stream: ResidualStream) -> None:
+        if self.experts:
+            normed = stream.normalized(self.mlp_norm)
+            stream.add_with(functools.partial(self.experts.added_to, normed))
+            if self.gate_up and self.down:
+                stream.add(self.down, self.gate_up.gated(normed))
+        elif self.gate_up and self.down:
+            stream.add(self.down, stream.project(self.mlp_norm, self.gate_up, gated=True))
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values, ready for RoPE."""
@@ -92,7 +107,10 @@ class Model:
         is_tied = config.ties_embeddings and "lm_head.weight" not in weights
         head = embeddings if is_tied else weights.take("lm_head.weight", *shape)
         head_dtype = matrix_dtype([head], dtype)
-        self.head = Linear(self.embeddings if is_tied and head_dtype == dtype else load([head], head_dtype))
+        self.head = Linear(
+            self.embeddings if is_tied and head_dtype == dtype else load([head], head_dtype),
+            load([weights.take("lm_head.bias", config.vocab)], dtype) if config.biases.head else None,
+        )
         weights.check_all_taken()
         first_rows = embeddings.rows(0, _FINGERPRINT_ROWS).astype(np.float32)
         self.info = ModelInfo(
@@ -108,7 +126,7 @@ class Model:
         yield self.embeddings
         of_layers = (part for layer in self.layers for part in (*vars(layer).values(), *layer.head_norms))
         for part in (self.norm, self.head, *of_layers):
-            if isinstance(part, Linear | RmsNorm):
+            if isinstance(part, Linear | RmsNorm | Experts):
                 yield from (own for own in vars(part).values() if isinstance(own, Tensor))
 
     def adapted(
@@ -139,7 +157,7 @@ class Model:
                 stream.keep(wanted)
                 attended = wanted(attended)
             stream.add(layer.output, attended)
-            stream.add(layer.down, stream.project(layer.mlp_norm, layer.gate_up, gated=True))
+            layer.add_mlp(stream)
         return stream
 
     def logits(self, tokens: Tensor, attend: Attend, wanted: Rows) -> Tensor:

@@ -7,6 +7,9 @@ import paddle
 
 from fastdeploy import RELEASE, assign, flat, tensor
 from fastdeploy.model_executor.ops.gpu.attention import attention_op
+from fastdeploy.model_executor.ops.gpu.model import model_op
+from fastdeploy.model_executor.ops.gpu.model import swap_cache_all_layers as swap_cache_all_layers
+from fastdeploy_ops._drop_in.upstream import MODEL_OPS
 from fastdeploy_ops._library import declarations
 from fastdeploy_ops._releases import RELEASES, entry_name
 from unittests.support.op_case import as_list
@@ -60,6 +63,7 @@ def from_reference(entry):
 
     ours = [param["name"] for param in form["params"]]
     own = attention_op(entry) if entry.startswith("append_attention") else op
+    own = model_op(entry) if form["name"] in MODEL_OPS else own
     return with_names(own, _NAMES[entry].split() if entry in _NAMES else ours)
 
 

@@ -1,0 +1,24 @@
+"""Cases for routing, with DeepSeek-V3's 256 experts in 8 groups."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+import fastdeploy_ops as ops
+from benchmarks.support.case import Case, tensor
+
+EXPERTS, GROUP_COUNT, KEPT_GROUPS, TOP_K = 256, 8, 4, 8
+
+
+def routing(batch: int) -> Iterator[Case]:
+    rng, name = np.random.default_rng(0), f"{EXPERTS} experts"
+    logits, scores = (tensor(rng.random((batch, EXPERTS)), "float32") for _ in range(2))
+    bias = tensor(rng.random(EXPERTS) / 1000, "float32")
+    yield Case(ops.moe_topk_select, name, (logits, bias, TOP_K, True, False))
+    yield Case(ops.noaux_tc, name, (scores, logits, GROUP_COUNT, KEPT_GROUPS, TOP_K, True, 2.5))
+    ids = ops.moe_topk_select(logits, bias, TOP_K, True, False)[0]
+    yield Case(ops.tritonmoe_preprocess, name, (ids, EXPERTS, 64))
+    yield Case(ops.count_tokens_per_expert_func, name, (ids, EXPERTS))
+
+
+GROUPS = (routing,)

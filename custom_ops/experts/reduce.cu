@@ -1,0 +1,78 @@
+#include "experts/placement.h"
+
+namespace fd {
+namespace {
+
+// An item is a piece of one token's result.
+template <typename T, int kWidth>
+struct ReducePiece {
+  Reduction op;
+
+  FD_HD void operator()(int64_t item) const {
+#ifdef __CUDA_ARCH__
+    TriggerDependentLaunch();
+#endif
+    const int64_t pieces = op.out.width / kWidth, token = item / pieces, column = item % pieces * kWidth;
+    Piece<float, kWidth> sum = {};
+    float total = 0;
+    for (int64_t first = 0; first < op.weights.width; first += kReducedRowsInFlight) {
+      int experts[kReducedRowsInFlight], rows[kReducedRowsInFlight];
+      float weights[kReducedRowsInFlight];
+      Piece<T, kWidth> loaded[kReducedRowsInFlight] = {};
+      FD_UNROLL
+      for (int i = 0; i < kReducedRowsInFlight; ++i) {
+        const int64_t j = Min(first + i, op.weights.width - 1);
+        experts[i] = op.ids[token][j];
+        rows[i] = op.row_of_choice[j][token];
+        weights[i] = op.weights[token][j];
+      }
+      const auto counts = [&](int i) {
+        return first + i < op.weights.width && experts[i] >= 0 && InRange(rows[i], op.rows.count);
+      };
+      FD_UNROLL
+      for (int i = 0; i < kReducedRowsInFlight; ++i) {
+        if (counts(i)) loaded[i] = LoadPiece<kWidth>(&op.rows.As<const T>()[rows[i]][column]);
+      }
+      FD_UNROLL
+      for (int i = 0; i < kReducedRowsInFlight; ++i) {
+        total += first + i < op.weights.width ? weights[i] : 0;
+        if (!counts(i)) continue;
+        Piece<float, kWidth> numbers;
+        FD_UNROLL
+        for (int j = 0; j < kWidth; ++j) numbers.at[j] = ToFloat(loaded[i].at[j]);
+        if (experts[i] < op.bias.count)
+          AddScaledTo(numbers, LoadFloats<kWidth>(&op.bias.As<const T>()[experts[i]][column]), 1);
+        AddScaledTo(sum, numbers, weights[i]);
+      }
+    }
+    const float divisor = op.normalizes && total != 0 ? total : 1;
+    FD_UNROLL
+    for (float& number : sum.at) number = number / divisor * op.factor;
+    if (op.residual.given) AddScaledTo(sum, LoadFloats<kWidth>(&op.residual.As<const T>()[token][column]), 1);
+    StoreFloats(&op.out.As<T>()[token][column], sum);
+  }
+};
+
+PD_BUILD_STATIC_OP(moe_expert_reduce, Reduction)
+    .Doc(R"(Sum each token's rows by their weights, in float32 and in the order of its choices.
+
+A choice whose id is negative, or whose row does not exist, adds nothing. Its weight still counts in the sum of weights.)")
+    .Arg("ffn_out", &Reduction::rows, "[R, H]")
+    .Arg("top_k_weight", &Reduction::weights, "[T, K]")
+    .Arg("permute_indices_per_token", &Reduction::row_of_choice, "[K, T]")
+    .Arg("top_k_indices", &Reduction::ids, "[T, K]")
+    .Arg("down_proj_bias", &Reduction::bias, "[E, H]", "An expert's is added to each of its rows.")
+    .OrNone()
+    .Arg("norm_topk_prob", &Reduction::normalizes, "", "Divide by the sum of the weights, unless that is 0.")
+    .Arg("routed_scaling_factor", &Reduction::factor, "", "It multiplies the result.")
+    .Result("out", &Reduction::out, "[T, H]");
+
+}  // namespace
+
+void Reduction::Run(const Device& device) const {
+  DispatchPieces(out.dtype, HaveWidePieces(rows, bias, out, residual), [&](auto zero, auto width) {
+    ForEach(device, out.count * out.width / width(), ReducePiece<decltype(zero), width()>{*this});
+  });
+}
+
+}  // namespace fd

@@ -1,0 +1,121 @@
+#include "quantization/block_quant.h"
+
+#include "runtime/declaration.h"
+#include "runtime/environment.h"
+#include "runtime/for_each.h"
+
+namespace fd {
+namespace {
+
+// A part is a run. A thread keeps its first piece of it, and reads any others twice.
+template <typename T, int kWidth>
+struct QuantizeRuns {
+  BlockQuant op;
+
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t item) const {
+#ifdef __CUDA_ARCH__
+    TriggerDependentLaunch();
+#endif
+    op.ForRowsOf(item, [&](int64_t expert, int64_t row, int run) {
+      constexpr int kStride = Team::kSize * kWidth;
+      const int64_t first = run * op.block_size + team.rank() * kWidth;
+      const int64_t end = Min((run + 1) * op.block_size, op.codes.width);
+      const auto load = [&](int64_t column) { return op.Load<T, kWidth>(expert, row, column); };
+      const auto kept = load(Min(first, end - kWidth));
+      float largest = LargestMagnitude(kept);
+      for (int64_t at = first + kStride; at < end; at += kStride)
+        largest = LargestMagnitude(load(at), largest);
+      const float range = op.RangeOf(team.Reduce(largest, Larger{}));
+      if (first < end) op.StoreCodes(expert, row, first, kept, range);
+      for (int64_t at = first + kStride; at < end; at += kStride)
+        op.StoreCodes(expert, row, at, load(at), range);
+      if (team.rank() == 0) op.StoreScale(expert, row, run, range);
+    });
+  }
+};
+
+}  // namespace
+
+void BlockQuant::Prepare() {
+  runs = CeilDiv(width(), block_size);
+  range_factor = IntegerVariable("PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE", 0) != 0 ? 7 : 1;
+}
+
+void BlockQuant::Run(const Device& device) const {
+  if (!codes.data) return;
+  BlockQuant op = *this;
+  const int64_t items = op.PlanItems("input", CeilDiv(width(), block_size));
+  op.Prepare();
+  const bool are_wide =
+      StartsAligned(input.data) && width() % kCodePiece == 0 && block_size % kCodePiece == 0;
+  DispatchPieces<kCodePiece>(input.dtype, are_wide, [&](auto zero, auto piece) {
+    ForEachInTeams<kLanesPerRun>(device, items, 32 * Min(block_size, width()),
+                                 QuantizeRuns<decltype(zero), piece()>{op});
+  });
+}
+
+namespace {
+
+void DeclareBlocks(Declare<BlockQuant>& op) {
+  op.Arg("block_size", &BlockQuant::block_size, "", "The channels of a run. The last may have fewer.")
+      .Range(1, INT32_MAX)
+      .Size("R", &BlockQuant::ScaleColumns);
+}
+
+void DeclareScales(Declare<BlockQuant>& op) {
+  op.DTypeFrom(&BlockQuant::ScaleDType).ColumnStrideFrom(&BlockQuant::ColumnStride);
+}
+
+void DeclareUe8m0(Declare<BlockQuant>& op) { op.Arg("use_ue8m0", &BlockQuant::use_ue8m0, "", kUe8m0Meaning); }
+
+PD_BUILD_STATIC_OP(per_token_quant, BlockQuant)
+    .Doc(R"(Quantise to fp8, with a scale for each token and run of channels.
+
+With a the run's largest magnitude, and at least 1e-10, a code is `fp8(x * 448 / a)` and the scale `a / 448`. If
+`PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE` is not 0, a is first multiplied by 7. NaN stays NaN, and does not affect a.)")
+    .Arg("input", &BlockQuant::input, "[T, H]")
+    .With(DeclareBlocks)
+    .Result("codes", &BlockQuant::codes, "[T, H]")
+    .Result("scales", &BlockQuant::scales, "[T, R]", "R is the number of runs.")
+    .DTypeFrom(&BlockQuant::ScaleDType);
+FD_BUILD_FORM(per_token_quant, ue8m0).Doc("It has one more option.").With(DeclareUe8m0);
+
+FD_BUILD_OP_LIKE(per_token_quant_padding, per_token_quant)
+    .Doc("Like `per_token_quant`, with the scales laid out for DeepGEMM.")
+    .Sets(&BlockQuant::is_padded)
+    .Size("P", &BlockQuant::ScaleRows)
+    .Result("scales", &BlockQuant::scales, "[P, R]",
+            "P is T rounded up to 4, and the strides are (1, P). The added rows are zeros.")
+    .With(DeclareScales);
+FD_BUILD_FORM(per_token_quant_padding, ue8m0).Doc("It has one more option.").With(DeclareUe8m0);
+
+constexpr char kMaskedScalesMeaning[] =
+    "The strides are (R C, 1, C). With `use_ue8m0`, C is rounded up to 4 in them.";
+
+PD_BUILD_STATIC_OP(masked_per_token_quant, BlockQuant)
+    .Doc("Apply `per_token_quant` to the rows that each expert has.")
+    .Arg("input", &BlockQuant::input, "[E, C, H]")
+    .Arg("recv_expert_count", &BlockQuant::counts, "[E]", kCountsMeaning)
+    .With(DeclareBlocks)
+    .Result("codes", &BlockQuant::codes, "[E, C, H]")
+    .Result("scales", &BlockQuant::scales, "[E, C, R]", kMaskedScalesMeaning)
+    .With(DeclareScales);
+FD_BUILD_FORM(masked_per_token_quant, ue8m0).Doc("It has one more option.").With(DeclareUe8m0);
+
+PD_BUILD_STATIC_OP(fused_mask_swiglu_fp8_quant, BlockQuant)
+    .Doc(
+        "Apply `group_swiglu_with_masked` and then `masked_per_token_quant`, in one pass and with the same "
+        "bits.")
+    .Arg("input", &BlockQuant::input, "[E, C, G]")
+    .Arg("token_nums_per_expert", &BlockQuant::counts, "[E]", kCountsMeaning)
+    .With(DeclareBlocks)
+    .Sets(&BlockQuant::is_gated)
+    .Size("I", &BlockQuant::CodeColumns)
+    .Result("codes", &BlockQuant::codes, "[E, C, I]", "I is G / 2.")
+    .Result("scales", &BlockQuant::scales, "[E, C, R]", kMaskedScalesMeaning)
+    .With(DeclareScales);
+FD_BUILD_FORM(fused_mask_swiglu_fp8_quant, ue8m0).Doc("It has one more option.").With(DeclareUe8m0);
+
+}  // namespace
+}  // namespace fd

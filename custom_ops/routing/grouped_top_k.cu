@@ -1,0 +1,147 @@
+// DeepSeek-V3's routing, which first chooses groups of experts.
+#include "primitives/divisor.h"
+#include "routing/selection.h"
+
+namespace fd {
+namespace {
+
+struct GroupedTopK : Replicas {
+  Rows<float> scores;
+  Rows<const float> biased;
+  int64_t groups, kept_groups, top_k;
+  bool renormalizes;
+  float factor;
+  Rows<float> weights;
+  Rows<int64_t> chosen;
+  Divisor group_size;  // Run sets it.
+
+  static FD_HD float Finite(float value) { return fabsf(value) < INFINITY ? value : -INFINITY; }
+
+  // The sum of the group's two largest values, or the value of a group of one.
+  FD_HD float ScoreOf(const float* group) const {
+    float first = -INFINITY, second = -INFINITY;
+#ifdef __CUDA_ARCH__
+#pragma unroll 16
+#endif
+    for (int i = 0; i < group_size; ++i) {
+      const float value = Finite(group[i]);
+      second = Max(second, Min(first, value));
+      first = Max(first, value);
+    }
+    return group_size == 1 ? first : first + second;
+  }
+
+  // Drops the experts outside the best groups. Returns whether enough groups have a finite score.
+  template <int kOwn, typename Team>
+  FD_HD bool KeepBestGroups(const Team& team, const float* row, Candidates<kOwn, Team>& experts,
+                            Order* memory) const {
+    if (groups == 1) {
+      int finite = 0;
+      experts.Each([&](int, Order order) { finite += order > OrderOf(-INFINITY); });
+      return team.Reduce(finite) >= Min(int{group_size}, 2);
+    }
+    Candidates<Min(kOwn, 1), Team> own(team, groups, memory);
+    own.Each([&](int group, Order& order) { order = OrderOf(ScoreOf(row + group * group_size)); });
+    const Key last = own.Choose(kept_groups, memory + groups);
+    // With the orders in registers, there is a lane for each group.
+    uint32_t kept = 0;
+    if constexpr (kOwn > 0) {
+      own.Each([&](int group, Order order) { kept = uint32_t{MakeKey(order, group) >= last} << group; });
+      kept = team.Reduce(kept);
+    }
+    team.Sync();
+    experts.Each([&](int expert, Order& order) {
+      const int group = group_size.Quotient(expert);
+      if (!(kOwn > 0 ? kept >> group & 1 : MakeKey(memory[group], group) >= last)) order = 0;
+    });
+    return ValueIn(last) > -INFINITY;
+  }
+
+  template <int kOwn, typename Team>
+  FD_HD void Route(const Team& team, int64_t token, Order* memory) const {
+    const Span<float> own_scores = scores[token];
+    int64_t* const own_ids = chosen[token].data;
+    Candidates<kOwn, Team> experts(team, scores.width, memory);
+    experts.Each([&](int expert, Order& order) {
+      own_scores.Prefetch(expert);
+      order = OrderOf(Finite(biased[token][expert]));
+    });
+    if (!KeepBestGroups(team, biased[token].data, experts, memory + scores.width)) {
+      for (int j = team.rank(); j < top_k; j += Team::kSize) {
+        weights[token][j] = 1.0f / top_k;
+        own_ids[j] = Assign(token, j);
+      }
+      return;
+    }
+    const Key last = experts.Choose(top_k, own_ids);
+    const auto score_of = [&](int j) { return own_scores[experts.Chosen(j, own_ids)]; };
+    const float total = renormalizes ? SumEach(team, top_k, score_of) + 1e-20f : 1;
+    for (int j = team.rank(); j < top_k; j += Team::kSize) {
+      weights[token][j] = score_of(j) / total * factor;
+      own_ids[j] = Assign(token, experts.Chosen(j, own_ids));
+    }
+    team.Sync();
+    experts.Each([&](int expert, Order order) {
+      own_scores[expert] = MakeKey(order, expert) >= last ? own_scores[expert] / total * factor : 0;
+    });
+  }
+
+  int64_t Choices(const Device&) const {
+    const auto text = [](int64_t number) { return std::to_string(number); };
+    CheckChoices("scores", scores.width, "topk", top_k);
+    if (scores.width % groups != 0)
+      throw ArgumentError("n_group", "a divisor of the " + text(scores.width) + " experts of 'scores'",
+                          text(groups));
+    if (kept_groups > groups)
+      throw ArgumentError("topk_group", "at most 'n_group' = " + text(groups), text(kept_groups));
+    if (const int64_t kept = scores.width / groups * kept_groups; top_k > kept)
+      throw ArgumentError("topk", "at most the " + text(kept) + " experts of the kept groups", text(top_k));
+    if (const auto fault = most ? Fault(scores.width) : std::nullopt) throw *fault;
+    return top_k;
+  }
+
+  void Run(const Device& device) const {
+    GroupedTopK op = *this;
+    op.group_size = Divisor(scores.width / groups);
+    RouteTokens(device, op, scores.count, scores.width, scores.width + 2 * groups, groups <= 32);
+  }
+};
+
+PD_BUILD_STATIC_OP(noaux_tc, GroupedTopK)
+    .Doc(R"(Choose each token's experts from its best groups, as DeepSeek-V3 does.
+
+A group's score is the sum of its two largest biased values, and one that is not finite counts as minus infinity. Ties go
+to the lower group or expert. If too few groups have a finite score, the token gets the first K experts with weights of
+1 / K, and its `scores` stay.)")
+    .Arg("scores", &GroupedTopK::scores, "[T, E]",
+         "It gets the weights at the chosen experts, and 0 elsewhere.")
+    .Arg("scores_with_bias", &GroupedTopK::biased, "[T, E]", "What the choice goes by.")
+    .Arg("n_group", &GroupedTopK::groups, "", "The experts form this many equal runs.")
+    .Range(1)
+    .Arg("topk_group", &GroupedTopK::kept_groups)
+    .Range(1)
+    .Arg("topk", &GroupedTopK::top_k, "K")
+    .Range(1)
+    .Arg("renormalize", &GroupedTopK::renormalizes, "", "Divide the chosen scores by their sum plus 1e-20.")
+    .Arg("routed_scaling_factor", &GroupedTopK::factor, "", "It then multiplies them.")
+    .Size("K", &GroupedTopK::Choices)
+    .ResultFrom("scores", "sparse_scores", "`scores` itself.")
+    .Result("topk_weights", &GroupedTopK::weights, "[T, K]")
+    .Result("topk_ids", &GroupedTopK::chosen, "[T, K]", "The best first.");
+
+FD_BUILD_FORM(noaux_tc, always_renormalizes)
+    .Doc("It is from before 2.3.")
+    .Without("renormalize")
+    .Sets(&GroupedTopK::renormalizes);
+
+FD_BUILD_OP_LIKE(noaux_tc_redundant, noaux_tc)
+    .Doc("Like `noaux_tc`, with the replicas and counts of `moe_redundant_topk_select`.")
+    .With(DeclareReplicaTables<GroupedTopK>)
+    .With(DeclareMostReplicas<GroupedTopK>)
+    .Takes(
+        "scores, scores_with_bias, expert_id_to_ep_rank_array, expert_in_rank_num_list, "
+        "tokens_per_expert_stats_list, "
+        "n_group, topk_group, topk, renormalize, routed_scaling_factor, redundant_ep_rank_num_plus_one");
+
+}  // namespace
+}  // namespace fd

@@ -1,0 +1,17 @@
+// Constants that affect only the speed of routing.
+#pragma once
+
+namespace fd {
+
+// A warp routes a token. Its lanes keep up to this many experts each in registers, and more go to memory.
+constexpr int kFewExpertsPerLane = 4;
+constexpr int kMostExpertsPerLane = 16;
+
+// A thread block sorts one expert's choices.
+constexpr int kSortThreads = 512;
+
+// With many tokens, a warp of the router multiplies this many of them by this many experts.
+constexpr int kRouterTile = 4;
+constexpr int kMostUntiledLogits = 8192;
+
+}  // namespace fd

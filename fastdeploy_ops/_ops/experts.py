@@ -1,0 +1,266 @@
+"""The ops of custom_ops/experts. scripts/generate_api.py writes this file from their declarations."""
+
+# fmt: off
+from typing import Any, overload
+
+from paddle import Tensor
+
+from fastdeploy_ops._dispatch import entry_points, op
+from fastdeploy_ops._forms import call_form, shown_as
+
+
+@op
+def fused_moe_layer(
+    hidden_states: Tensor,
+    router_logits: Tensor,
+    up_gate_proj_weight: Tensor,
+    down_proj_weight: Tensor,
+    top_k: int,
+    *,
+    bias: Tensor | None = None,
+    raw_weights: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Route the tokens, run their experts and sum the results.
+
+    It gives the bits of `moe_expert_dispatch`, `moe_expert_ffn` and `moe_expert_reduce` in turn. While
+    experts have few rows, it makes no sorted copy of the tokens. On the CPU, float32 tokens with 16-bit
+    weights give the results of float32 weights.
+
+    Args:
+        hidden_states: float32, float16 or bfloat16 [T, H].
+        router_logits: float32 [T, E].
+        up_gate_proj_weight: float32, float16 or bfloat16 [E, H, G]. G is 2 I. The gate's columns come first.
+        down_proj_weight: float32, float16 or bfloat16 [E, I, H].
+        top_k: int.
+        bias: float32 [1?, E], or None, by keyword. As in `moe_topk_select`.
+        raw_weights: bool, by keyword. Do not divide a token's weights by their sum.
+        residual: float32, float16 or bfloat16 [T, H], or None, by keyword. It is added before the result is
+            rounded.
+
+    Returns:
+        out: float32, float16 or bfloat16 [T, H].
+    """
+    return entry_points().fused_moe_layer(
+        hidden_states, router_logits, up_gate_proj_weight, down_proj_weight, top_k, bias, raw_weights,
+        residual,
+    )
+
+
+@overload
+def moe_expert_dispatch(
+    input: Tensor,
+    gating_output: Tensor,
+    gating_correction_bias: Tensor | None,
+    w4a8_in_scale: Tensor | None,
+    moe_topk: int,
+    group_moe: bool,
+    moe_quant_type: str,
+    topk_only_mode: bool,
+) -> list[Tensor]:
+    ...
+@overload
+def moe_expert_dispatch(
+    input: Tensor,
+    gating_output: Tensor,
+    gating_correction_bias: Tensor | None,
+    w4a8_in_scale: Tensor | None,
+    moe_topk: int,
+    group_moe: bool,
+    topk_only_mode: bool,
+) -> list[Tensor]:
+    ...
+@op
+@shown_as("""
+    input gating_output gating_correction_bias w4a8_in_scale moe_topk group_moe moe_quant_type topk_only_mode
+""")
+def moe_expert_dispatch(*arguments: Any, **keywords: Any) -> Any:
+    """Choose each token's experts as `moe_topk_select` does, without normalising, and copy it to a row for
+    each.
+
+    The rows are sorted by expert, and then by token.
+
+    Args:
+        input: float32, float16 or bfloat16 [T, H].
+        gating_output: float32 [T, E].
+        gating_correction_bias: float32 [1?, E], or None.
+        w4a8_in_scale: float32 [1?, E], or None. Each expert's s.
+        moe_topk: int K.
+        group_moe: bool. It must be False.
+        moe_quant_type: str. `w4a8` gives int8 rows of `127 s x`, with ties away from zero, and `w4afp8` fp8
+            rows of `448 s x`. Any other gives copies.
+        topk_only_mode: bool. `gating_output` has the weights themselves.
+
+    Returns:
+        permute_input: int8, float32, float16, bfloat16 or float8_e4m3fn [R, H]. R is T K.
+        tokens_expert_prefix_sum: int64 [E]. Where each expert's rows end.
+        permute_indices_per_token: int32 [K, T]. The row of each choice.
+        topk_weight: float32 [T, K].
+        topk_idx: int32 [T, K].
+        expert_idx_per_token: int32 [R]. The expert of each row.
+
+    The form `dequant_scale` takes the same arguments with the upstream version "later" or as its release has
+    it. It has a seventh result, and `w4afp8` needs no scales.
+        dequant_scale: float32 [M]. For `w4afp8` without scales, each row's largest magnitude m. The codes are
+            then of `440 x / m`. Otherwise [1.0].
+
+    The form `no_quant_type` takes `(input, gating_output, gating_correction_bias, w4a8_in_scale, moe_topk,
+    group_moe, topk_only_mode)`. It is from before 2.3.
+    """
+    return call_form("moe_expert_dispatch", arguments, keywords)
+
+
+@overload
+def moe_expert_ffn(
+    permute_input: Tensor,
+    tokens_expert_prefix_sum: Tensor,
+    up_gate_proj_weight: Tensor,
+    down_proj_weight: Tensor,
+    up_gate_proj_bias: Tensor | None,
+    up_gate_proj_scale: Tensor | None,
+    down_proj_scale: Tensor | None,
+    down_proj_in_scale: Tensor | None,
+    expert_idx_per_token: Tensor | None,
+    quant_method: str,
+    used_in_ep_low_latency: bool,
+    estimate_total_token_nums: int,
+    hadamard_block_size: int,
+    activation: str,
+) -> Tensor:
+    ...
+@overload
+def moe_expert_ffn(
+    permute_input: Tensor,
+    tokens_expert_prefix_sum: Tensor,
+    up_gate_proj_weight: Tensor,
+    down_proj_weight: Tensor,
+    up_proj_in_scale: Tensor | None,
+    up_gate_proj_bias: Tensor | None,
+    up_gate_proj_scale: Tensor | None,
+    down_proj_scale: Tensor | None,
+    down_proj_in_scale: Tensor | None,
+    expert_idx_per_token: Tensor | None,
+    quant_method: str,
+    used_in_ep_low_latency: bool,
+    estimate_total_token_nums: int,
+    hadamard_block_size: int,
+    activation: str,
+) -> Tensor:
+    ...
+@overload
+def moe_expert_ffn(
+    permute_input: Tensor,
+    tokens_expert_prefix_sum: Tensor,
+    up_gate_proj_weight: Tensor,
+    down_proj_weight: Tensor,
+    up_gate_proj_bias: Tensor | None,
+    up_gate_proj_scale: Tensor | None,
+    down_proj_scale: Tensor | None,
+    down_proj_in_scale: Tensor | None,
+    expert_idx_per_token: Tensor | None,
+    quant_method: str,
+    used_in_ep_low_latency: bool,
+    estimate_total_token_nums: int,
+) -> Tensor:
+    ...
+@overload
+def moe_expert_ffn(
+    permute_input: Tensor,
+    tokens_expert_prefix_sum: Tensor,
+    up_gate_proj_weight: Tensor,
+    down_proj_weight: Tensor,
+    up_gate_proj_bias: Tensor | None,
+    up_gate_proj_scale: Tensor | None,
+    down_proj_scale: Tensor | None,
+    down_proj_in_scale: Tensor | None,
+    expert_idx_per_token: Tensor | None,
+    quant_method: str,
+    used_in_ep_low_latency: bool,
+) -> Tensor:
+    ...
+@op
+@shown_as("""
+    permute_input tokens_expert_prefix_sum up_gate_proj_weight down_proj_weight up_gate_proj_bias
+    up_gate_proj_scale down_proj_scale down_proj_in_scale expert_idx_per_token quant_method
+    used_in_ep_low_latency estimate_total_token_nums hadamard_block_size activation
+""")
+def moe_expert_ffn(*arguments: Any, **keywords: Any) -> Any:
+    """Run each expert's gated MLP on its rows.
+
+    With `y = x W1 + bias`, the result is `(silu(y[:I]) * y[I:]) W2`. Sums are in float32, and y, the
+    activation and the result are each rounded to the dtype. An expert without rows is not read. The tuned
+    kernels need one 16-bit dtype, and H and I that are multiples of 8.
+
+    Args:
+        permute_input: float32, float16 or bfloat16 [X?, R, H]. Rows sorted by expert.
+        tokens_expert_prefix_sum: int64 [E]. Where each expert's rows end. Later rows get zeros.
+        up_gate_proj_weight: float32, float16 or bfloat16 [E, H, G]. G is 2 I. The gate's columns come first.
+        down_proj_weight: float32, float16 or bfloat16 [E, I, H].
+        up_gate_proj_bias: float32, float16 or bfloat16 [U?, V?, W], or None. G numbers for each expert.
+        up_gate_proj_scale: any tensor, or None. Not read.
+        down_proj_scale: any tensor, or None. Not read.
+        down_proj_in_scale: any tensor, or None. Not read.
+        expert_idx_per_token: any tensor, or None. Not read.
+        quant_method: str. Those of packed weights are refused: `weight_only_int8`, `weight_only_int4`, `w4a8`
+            and `w4afp8`.
+        used_in_ep_low_latency: bool. The input is [E, R, H], and the sums are each expert's count. Its later
+            rows are neither used nor written.
+        estimate_total_token_nums: int. In that mode, it helps to choose a kernel.
+        hadamard_block_size: int. It has no effect.
+        activation: str, one of `swiglu`, `swigluoai`. With `swigluoai`, gates g and their partners u
+            alternate. The activation is then `g sigmoid(1.702 g) (u + 1)`, with g at most 7 and u from -7 to
+            7.
+
+    Returns:
+        out: float32, float16 or bfloat16 [X?, R, H].
+
+    The form `in_scale` takes `(permute_input, tokens_expert_prefix_sum, up_gate_proj_weight,
+    down_proj_weight, up_proj_in_scale, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale,
+    down_proj_in_scale, expert_idx_per_token, quant_method, used_in_ep_low_latency, estimate_total_token_nums,
+    hadamard_block_size, activation)`. It is from after 2.3.
+        up_proj_in_scale: any tensor, or None. Not read.
+
+    The form `no_activation` takes `(permute_input, tokens_expert_prefix_sum, up_gate_proj_weight,
+    down_proj_weight, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale, down_proj_in_scale,
+    expert_idx_per_token, quant_method, used_in_ep_low_latency, estimate_total_token_nums)`. It is from before
+    2.3.
+
+    The form `no_estimate` takes `(permute_input, tokens_expert_prefix_sum, up_gate_proj_weight,
+    down_proj_weight, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale, down_proj_in_scale,
+    expert_idx_per_token, quant_method, used_in_ep_low_latency)`. It is from before 2.3.
+    """
+    return call_form("moe_expert_ffn", arguments, keywords)
+
+
+@op
+def moe_expert_reduce(
+    ffn_out: Tensor,
+    top_k_weight: Tensor,
+    permute_indices_per_token: Tensor,
+    top_k_indices: Tensor,
+    down_proj_bias: Tensor | None,
+    norm_topk_prob: bool,
+    routed_scaling_factor: float,
+) -> Tensor:
+    """Sum each token's rows by their weights, in float32 and in the order of its choices.
+
+    A choice whose id is negative, or whose row does not exist, adds nothing. Its weight still counts in the
+    sum of weights.
+
+    Args:
+        ffn_out: float32, float16 or bfloat16 [R, H].
+        top_k_weight: float32 [T, K].
+        permute_indices_per_token: int32 [K, T].
+        top_k_indices: int32 [T, K].
+        down_proj_bias: float32, float16 or bfloat16 [E, H], or None. An expert's is added to each of its
+            rows.
+        norm_topk_prob: bool. Divide by the sum of the weights, unless that is 0.
+        routed_scaling_factor: float. It multiplies the result.
+
+    Returns:
+        out: float32, float16 or bfloat16 [T, H].
+    """
+    return entry_points().moe_expert_reduce(
+        ffn_out, top_k_weight, permute_indices_per_token, top_k_indices, down_proj_bias, norm_topk_prob,
+        routed_scaling_factor,
+    )
