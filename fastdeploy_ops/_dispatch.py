@@ -77,8 +77,8 @@ def _append_to_graph(declaration: dict[str, Any], *arguments: Any) -> Any:
     else:
         if any(result["has_strides"] for result in declaration["results"]) and attributes.get("padded", True):
             raise ValueError(
-                f"{declaration['name']}: expected an eager call or Paddle 3's static graphs, got a static graph of "
-                "the older kind, which drops the strides of the scales"
+                f"{declaration['name']}: expected an eager call or Paddle 3's static graphs, got a static "
+                "graph of the older kind, which drops the strides of the scales"
             )
         helper = LayerHelper(name)
         named = {

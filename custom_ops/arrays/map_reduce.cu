@@ -32,7 +32,7 @@ enum class Function {
 };
 enum class Reduction { kSum, kSumOfSquares, kSumOfMagnitudes, kMaximum, kMinimum };
 
-constexpr int kGpuRun = 8, kCpuRun = 256, kReducingLanes = 16;
+constexpr int kGpuRun = 8, kCpuRun = 256, kReducingLanes = 16, kShortLanes = 4, kMostShortTerms = 256;
 constexpr int kOperands = 4;  // The result, and three inputs.
 
 #ifdef __CUDA_ARCH__
@@ -215,6 +215,9 @@ struct Formula {
 #ifdef __CUDA_ARCH__
     FD_EACH_OF_RUN(j) terms[j] = j < count ? terms[j] : Identity();
 #endif
+    Accumulate(terms, count, totals);
+  }
+  FD_HD void Accumulate(const float* terms, [[maybe_unused]] int count, float* totals) const {
     switch (reduction) {
       case Reduction::kSum:
         FD_EACH_OF_RUN(j) totals[j] += terms[j];
@@ -236,6 +239,7 @@ struct Formula {
 
 // An item has one place on each of these axes, the innermost first, and one part of the reduced axis.
 struct Items {
+  static constexpr int kResidentThreads = 768;
   Formula formula;
   int rank = 0;
   Divisor sizes[kMaxRank];
@@ -289,6 +293,46 @@ struct RunsOfTerms : Items {
   }
 };
 
+// The same for the commonest case, in which the terms are an array's aligned pieces as they are.
+template <typename T>
+struct PiecesOfTerms : Items {
+  static constexpr int kLoadsInFlight = 4;
+
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t item) const {
+    Offsets at;
+    const int length = Locate(item, at), stride = Team::kSize * kGpuRun;
+    const T* const terms = reinterpret_cast<const T*>(formula.operands[1].data) + at.of[1];
+    float totals[FD_RUN], total = formula.Identity();
+    [[maybe_unused]] constexpr int count = kGpuRun;
+    FD_EACH_OF_RUN(j) totals[j] = total;
+    for (int first = team.rank() * kGpuRun; first < length; first += kLoadsInFlight * stride) {
+      Piece<T, kGpuRun> pieces[kLoadsInFlight];
+      FD_UNROLL
+      for (int i = 0; i < kLoadsInFlight; ++i)
+        pieces[i] = LoadPiece<kGpuRun>(terms + Min(first + i * stride, length - kGpuRun));
+      FD_UNROLL
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        float numbers[kGpuRun];
+        FD_EACH_OF_RUN(j) numbers[j] = ToFloat(pieces[i].at[j]);
+        if (first + i * stride < length) formula.Accumulate(numbers, count, totals);
+      }
+    }
+    FD_EACH_OF_RUN(j) total = formula(total, totals[j]);
+    totals[0] = team.Reduce(total, formula);
+    if (team.rank() == 0) formula.operands[0].Store(at.of[0], 0, 1, totals);
+  }
+};
+
+bool HasPiecesOfTerms(const Items& items) {
+  const Operand& terms = items.formula.operands[1];
+  int64_t offsets = items.reduced.size;
+  for (int axis = 0; axis < items.rank; ++axis) offsets |= items.strides[axis].of[1];
+  const bool is_float = terms.dtype == DType::kFloat32 || SizeOf(terms.dtype) == 2;
+  return items.formula.function == Function::kCopy && terms.data && is_float && StartsAligned(terms.data) &&
+         items.reduced.strides.of[1] == 1 && offsets % kGpuRun == 0 && items.part_size < 1 << 30;
+}
+
 // `kept` has the result's axes, the innermost first.
 void Reduce(const Device& device, const Formula& formula, std::vector<Dimension> kept, Dimension reduced) {
   int64_t results = 1;
@@ -327,7 +371,13 @@ void Reduce(const Device& device, const Formula& formula, std::vector<Dimension>
     items.strides[items.rank++] = axis.strides;
   }
   const int64_t bytes = 16 * Min(run, along.size) * Min(items.part_size, reduced.size);
-  if (runs_along_terms) {
+  if (runs_along_terms && device.is_gpu() && HasPiecesOfTerms(items)) {
+    DispatchFloat(formula.operands[1].dtype, [&](auto zero) {
+      const PiecesOfTerms<decltype(zero)> body{items};
+      if (items.part_size <= kMostShortTerms) return ForEachInTeams<kShortLanes>(device, count, bytes, body);
+      ForEachInTeams<kReducingLanes>(device, count, bytes, body);
+    });
+  } else if (runs_along_terms) {
     ForEachInTeams<kReducingLanes>(device, count, bytes, RunsOfTerms{items});
   } else {
     ForEachInTeams<1>(device, count, bytes, RunsOfResults{items, along});

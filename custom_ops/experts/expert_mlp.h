@@ -37,7 +37,7 @@ struct ExpertMlp {
   int TileRows([[maybe_unused]] const Device& device, [[maybe_unused]] const Rows<const AnyFloat>& x,
                [[maybe_unused]] int64_t expected_rows) const {
 #ifdef __CUDACC__
-    if (device.is_gpu() && expected_rows >= kLeastRowsForLargeTiles * gate_up.count && x.stride >= x.width &&
+    if (device.is_gpu() && expected_rows >= kLeastRowsForLargeTiles * gate_up.count &&
         CanMultiplyOnHopper(device.traits()) && SuitsTensorCores(x, gate_up, down.rows) &&
         StartsAligned(down.data))
       return kLargeTileRows;
@@ -45,7 +45,7 @@ struct ExpertMlp {
     return kSmallTileRows;
   }
 
-  void Apply(const Device& device, const Rows<const AnyFloat>& x, const int32_t* x_row_of,
+  void Apply(const Device& device, const Rows<const AnyFloat>& x, const RowSources& sources,
              const RowTiles& tiles, const Rows<AnyFloat>& out) const {
     const auto multiply = [&](const GroupedProduct& job) {
 #ifdef __CUDACC__
@@ -54,9 +54,8 @@ struct ExpertMlp {
       MultiplyOnHost(job);
     };
     const Rows<AnyFloat> hidden = ScratchRows(device, out.count, down.rows, out.dtype);
-    multiply({x, gate_up, gate, gate_up_bias, hidden, tiles, x_row_of});
-    multiply(
-        {hidden.As<const AnyFloat>(), down, Gate::kNone, {}, out, tiles, nullptr, /*starts_early=*/true});
+    multiply({x, gate_up, gate, gate_up_bias, hidden, tiles, sources});
+    multiply({hidden.As<const AnyFloat>(), down, Gate::kNone, {}, out, tiles, {}, /*starts_early=*/true});
   }
 };
 

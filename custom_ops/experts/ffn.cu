@@ -65,7 +65,7 @@ struct ExpertFfn : ExpertMlp {
     ForEachInTeams<kPlanThreads>(device, 1, 0, PlanTiles{sums, is_masked ? input.rows : 0, bytes, tiles});
     ExpertMlp mlp = *this;
     mlp.gate = activation == "swigluoai" ? Gate::kClampedSwiglu : Gate::kSwiglu;
-    mlp.Apply(device, x, nullptr, tiles, out.Flat());
+    mlp.Apply(device, x, {}, tiles, out.Flat());
   }
 };
 

@@ -6,6 +6,7 @@
 
 #include "experts/tuning.h"
 #include "model/linear.h"
+#include "primitives/divisor.h"
 #include "primitives/pieces.h"
 
 namespace fd {
@@ -18,6 +19,12 @@ struct alignas(16) RowTile {
 struct RowTiles {
   Span<RowTile> list;
   int tile_rows;
+  // With this, each row is a tile of its own, and the list has only its size.
+  const int32_t* expert_of_row = nullptr;
+
+  FD_HD RowTile operator[](int index) const {
+    return expert_of_row ? RowTile{expert_of_row[index], index, 1} : list[index];
+  }
 
   // `count` bounds the tiles.
   static RowTiles InScratch(const Device& device, int64_t count, int tile_rows) {
@@ -41,6 +48,14 @@ struct RowTiles {
   }
 };
 
+// Which row of the input each row of the result has. By default, its own.
+struct RowSources {
+  const int32_t* list = nullptr;
+  Divisor repeats;
+
+  FD_HD int operator[](int row) const { return list ? list[row] : repeats.Quotient(row); }
+};
+
 enum class Gate : uint8_t {
   kNone,
   kSwiglu,         // The gates are the first half of the weight's columns.
@@ -57,11 +72,10 @@ struct GroupedProduct {
   Span<const AnyFloat> bias;  // [expert, output]. Only a gated product has one.
   Rows<AnyFloat> out;
   RowTiles tiles;
-  const int32_t* x_row_of = nullptr;  // With small tiles, the row of `x` for each of `out`.
+  RowSources sources;
   // The previous kernel is a product on these tiles, so they and the weights can be read while it runs.
   bool starts_early = false;
 
-  FD_HD int64_t RowOfX(int64_t row) const { return x_row_of ? x_row_of[row] : row; }
   FD_HD int panel_pairs() const { return CeilDiv(weights.width, 2 * kPanelColumns); }
   FD_HD int FirstColumnOf(int pair, int panel) const {
     return gate == Gate::kSwiglu ? pair * kPanelColumns + panel * out.width

@@ -45,7 +45,7 @@ struct GroupedProductSm80 : StartsEarly {
     const uint32_t pairs = job.panel_pairs(), items = job.tiles.list.size * pairs;
 #pragma unroll 1
     for (uint32_t item = blockIdx.x; item < items; item += gridDim.x) {
-      const RowTile tile = job.tiles.list[item / pairs];
+      const RowTile tile = job.tiles[item / pairs];
       if (tile.rows == 0) break;
       Sums sums = {};
       Multiply(tile, item % pairs, sums);
@@ -73,7 +73,7 @@ struct GroupedProductSm80 : StartsEarly {
     const T* rows[kRowPasses];
     FD_UNROLL
     for (int pass = 0; pass < kRowPasses; ++pass)
-      rows[pass] = job.x.As<const T>()[job.RowOfX(tile.first_row + Min(OwnLine(pass), tile.rows - 1))].data;
+      rows[pass] = job.x.As<const T>()[job.sources[tile.first_row + Min(OwnLine(pass), tile.rows - 1)]].data;
     // Lines past the tile's rows keep old contents, and their sums are dropped.
     const auto fetch_rows = [&](int turn) {
       const int column = turn * kDepth + kWidePiece * own_piece();
@@ -153,10 +153,10 @@ struct PlainProduct {
 
   FD_HD void operator()(int64_t item) const {
     const int64_t column = item % job.out.width, line = item / job.out.width;
-    const RowTile tile = job.tiles.list[line / kSmallTileRows];
+    const RowTile tile = job.tiles[line / kSmallTileRows];
     if (line % kSmallTileRows >= tile.rows) return;
     const int64_t row = tile.first_row + line % kSmallTileRows, depth = job.weights.rows;
-    const Span<const T> x = job.x.As<const T>()[job.RowOfX(row)];
+    const Span<const T> x = job.x.As<const T>()[job.sources[row]];
     const auto sum_of = [&](bool is_up) {
       float sum = 0;
       for (int64_t i = 0; i < depth; ++i)

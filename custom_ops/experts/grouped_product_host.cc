@@ -40,7 +40,7 @@ FD_VECTORIZED void Multiply(const GroupedProduct& job, const RowTile& tile, int 
     }
     for (int row = 0; row < tile.rows; ++row) {
       float x[kCpuDepth] = {};
-      Widen(job.x, job.RowOfX(tile.first_row + row), first, kCpuDepth, x);
+      Widen(job.x, job.sources[tile.first_row + row], first, kCpuDepth, x);
       for (int column = 0; column < kColumns; ++column) {
         float sum = 0;
 #pragma GCC unroll 8
@@ -64,12 +64,10 @@ void Store(const GroupedProduct& job, const RowTile& tile, int pair, const Sums&
 }  // namespace
 
 void MultiplyOnHost(const GroupedProduct& job) {
-  const RowTile* const tiles = job.tiles.list.data;
-  const int64_t count =
-      std::find_if(tiles, tiles + job.tiles.list.size, [](const RowTile& tile) { return tile.rows == 0; }) -
-      tiles;
+  int64_t count = 0;
+  while (count < job.tiles.list.size && job.tiles[count].rows > 0) ++count;
   ParallelFor(count * job.panel_pairs(), 8 * kColumns * job.weights.rows, [&](int64_t task) {
-    const RowTile& tile = tiles[task / job.panel_pairs()];
+    const RowTile tile = job.tiles[task / job.panel_pairs()];
     const int pair = task % job.panel_pairs();
     alignas(64) Sums sums;
     std::fill_n(sums[0], tile.rows * kColumns, 0);

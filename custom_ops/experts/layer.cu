@@ -22,22 +22,24 @@ struct MoeLayer : ExpertMlp, SoftmaxChoice {
     choice.weights = {reinterpret_cast<float*>(numbers + rows), x.count, top_k, top_k};
     ChooseExperts(device, choice, ids.data);
 
-    const int tile_rows = TileRows(device, x, rows);
-    Placement placement{{numbers + 2 * rows, top_k, x.count, x.count}, numbers + 3 * rows};
-    placement.tiles = RowTiles::InScratch(device, RowTiles::MostFor(rows, experts(), tile_rows), tile_rows);
-    placement.Sort(device, ids.data, experts());
+    Placement placement{};
+    RowSources sources;
+    if (x.count == 1 || rows * kLeastExpertsForUnsorted <= experts()) {
+      placement.tiles = {{nullptr, rows}, kSmallTileRows, ids.data};
+      sources.repeats = Divisor(top_k);
+    } else {
+      const int tile_rows = TileRows(device, x, rows);
+      placement = {{numbers + 2 * rows, top_k, x.count, x.count}, numbers + 3 * rows};
+      placement.tiles = RowTiles::InScratch(device, RowTiles::MostFor(rows, experts(), tile_rows), tile_rows);
+      placement.Sort(device, ids.data, experts());
+      sources.list = placement.token_of_row;
+    }
 
     ExpertMlp mlp = *this;
     mlp.gate = Gate::kSwiglu;
-    const Rows<AnyFloat> sorted = ScratchRows(device, rows, x.width, x.dtype);
-    if (tile_rows == kSmallTileRows) {
-      mlp.Apply(device, x, placement.token_of_row, placement.tiles, sorted);
-    } else {
-      // TMA cannot gather. The second product's results replace the copies.
-      GatherRows(device, x, placement.token_of_row, sorted.data, rows);
-      mlp.Apply(device, sorted.As<const AnyFloat>(), nullptr, placement.tiles, sorted);
-    }
-    Reduction{sorted.As<const AnyFloat>(),
+    const Rows<AnyFloat> results = ScratchRows(device, rows, x.width, x.dtype);
+    mlp.Apply(device, x, sources, placement.tiles, results);
+    Reduction{results.As<const AnyFloat>(),
               choice.weights.As<const float>(),
               placement.row_of_choice.As<const int32_t>(),
               ids.As<const int32_t>(),
@@ -53,8 +55,8 @@ struct MoeLayer : ExpertMlp, SoftmaxChoice {
 PD_BUILD_STATIC_OP(fused_moe_layer, MoeLayer)
     .Doc(R"(Route the tokens, run their experts and sum the results.
 
-It gives the bits of `moe_expert_dispatch`, `moe_expert_ffn` and `moe_expert_reduce` in turn. While experts have few rows, it
-makes no sorted copy of the tokens. On the CPU, float32 tokens with 16-bit weights give the results of float32 weights.)")
+It gives the bits of `moe_expert_dispatch`, `moe_expert_ffn` and `moe_expert_reduce` in turn, and makes no
+sorted copy of the tokens. On the CPU, float32 tokens with 16-bit weights give the results of float32 weights.)")
     .Arg("hidden_states", &MoeLayer::x, "[T, H]")
     .Arg("router_logits", &MoeLayer::logits, "[T, E]")
     .With(DeclareExpertWeights<MoeLayer>)

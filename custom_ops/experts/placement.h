@@ -39,15 +39,11 @@ struct Placement {
   }
 };
 
-// Copies each sorted row from its token.
-void GatherRows(const Device& device, const Rows<const AnyFloat>& tokens, const int32_t* token_of_row,
-                void* to, int64_t rows);
-
 // The way back: each token's weighted sum of its rows.
 struct Reduction {
   Rows<const AnyFloat> rows;
   Rows<const float> weights;
-  Rows<const int32_t> row_of_choice, ids;
+  Rows<const int32_t> row_of_choice, ids;  // Without the first, the rows are in the order of the choices.
   Rows<const AnyFloat> bias;
   bool normalizes;
   float factor;

@@ -6,6 +6,10 @@ namespace {
 // An item is a piece of one token's result.
 template <typename T, int kWidth>
 struct ReducePiece {
+  static constexpr int kResidentThreads = sizeof(T) == 2 ? 768 : 512;
+  // As 16-bit numbers, the rows in flight would take twice the registers.
+  using Word = std::conditional_t<kWidth == 1, T, uint32_t>;
+  static constexpr int kWords = kWidth * sizeof(T) / sizeof(Word);
   Reduction op;
 
   FD_HD void operator()(int64_t item) const {
@@ -18,12 +22,12 @@ struct ReducePiece {
     for (int64_t first = 0; first < op.weights.width; first += kReducedRowsInFlight) {
       int experts[kReducedRowsInFlight], rows[kReducedRowsInFlight];
       float weights[kReducedRowsInFlight];
-      Piece<T, kWidth> loaded[kReducedRowsInFlight] = {};
+      Piece<Word, kWords> loaded[kReducedRowsInFlight] = {};
       FD_UNROLL
       for (int i = 0; i < kReducedRowsInFlight; ++i) {
         const int64_t j = Min(first + i, op.weights.width - 1);
         experts[i] = op.ids[token][j];
-        rows[i] = op.row_of_choice[j][token];
+        rows[i] = op.row_of_choice.data ? op.row_of_choice[j][token] : token * op.weights.width + j;
         weights[i] = op.weights[token][j];
       }
       const auto counts = [&](int i) {
@@ -31,15 +35,15 @@ struct ReducePiece {
       };
       FD_UNROLL
       for (int i = 0; i < kReducedRowsInFlight; ++i) {
-        if (counts(i)) loaded[i] = LoadPiece<kWidth>(&op.rows.As<const T>()[rows[i]][column]);
+        if (counts(i))
+          loaded[i] =
+              LoadPiece<kWords>(reinterpret_cast<const Word*>(&op.rows.As<const T>()[rows[i]][column]));
       }
       FD_UNROLL
       for (int i = 0; i < kReducedRowsInFlight; ++i) {
         total += first + i < op.weights.width ? weights[i] : 0;
         if (!counts(i)) continue;
-        Piece<float, kWidth> numbers;
-        FD_UNROLL
-        for (int j = 0; j < kWidth; ++j) numbers.at[j] = ToFloat(loaded[i].at[j]);
+        auto numbers = ToFloats(BitCast<Piece<T, kWidth>>(loaded[i]));
         if (experts[i] < op.bias.count)
           AddScaledTo(numbers, LoadFloats<kWidth>(&op.bias.As<const T>()[experts[i]][column]), 1);
         AddScaledTo(sum, numbers, weights[i]);

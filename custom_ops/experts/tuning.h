@@ -8,6 +8,9 @@ constexpr int kSmallTileRows = 64;
 constexpr int kLargeTileRows = 128;
 constexpr int kLeastRowsForLargeTiles = 48;
 
+// With this many experts for each choice, few share one, and sorting them would cost more than it saves.
+constexpr int kLeastExpertsForUnsorted = 8;
+
 constexpr int kProductStages = 4;
 // A launch has at most this many thread blocks for each that fits the GPU. Further tiles take turns.
 constexpr int kMostWaves = 8;

@@ -27,13 +27,15 @@ FD_HD void StoreFloat8(Float8* to, const Piece<float, kWidth>& numbers) {
           : "=h"(pairs.at[j / 2])
           : "f"(numbers.at[j + 1]), "f"(numbers.at[j]));
     }
-    return StorePiece(reinterpret_cast<uint16_t*>(to), pairs);
-  }
+    StorePiece(reinterpret_cast<uint16_t*>(to), pairs);
+  } else
 #endif
-  Piece<Float8, kWidth> codes;
-  FD_UNROLL
-  for (int j = 0; j < kWidth; ++j) codes.at[j] = ToFloat8(numbers.at[j]);
-  StorePiece(to, codes);
+  {
+    Piece<Float8, kWidth> codes;
+    FD_UNROLL
+    for (int j = 0; j < kWidth; ++j) codes.at[j] = ToFloat8(numbers.at[j]);
+    StorePiece(to, codes);
+  }
 }
 
 // A piece of this many codes is one 16-byte store.

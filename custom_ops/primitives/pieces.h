@@ -40,20 +40,43 @@ FD_HD void StorePiece(T* to, const Piece<T, kWidth>& piece) {
 }
 
 template <int kWidth, typename T>
-FD_HD Piece<float, kWidth> LoadFloats(const T* from) {
-  const auto piece = LoadPiece<kWidth>(from);
+FD_HD Piece<float, kWidth> ToFloats(const Piece<T, kWidth>& piece) {
   Piece<float, kWidth> numbers;
   FD_UNROLL
   for (int j = 0; j < kWidth; ++j) numbers.at[j] = ToFloat(piece.at[j]);
   return numbers;
 }
 
+// A GPU rounds two numbers to 16 bits in less time than one.
+template <typename T, int kWidth>
+FD_HD Piece<T, kWidth> FromFloats(const Piece<float, kWidth>& numbers) {
+  Piece<T, kWidth> piece;
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 2 && kWidth % 2 == 0) {
+    Piece<uint32_t, kWidth / 2> pairs;
+    FD_UNROLL
+    for (int j = 0; j < kWidth; j += 2) {
+      const float low = numbers.at[j], high = numbers.at[j + 1];
+      pairs.at[j / 2] = std::is_same_v<T, Half> ? BitCast<uint32_t>(__floats2half2_rn(low, high))
+                                                : BitCast<uint32_t>(__floats2bfloat162_rn(low, high));
+    }
+    piece = BitCast<Piece<T, kWidth>>(pairs);
+  } else
+#endif
+  {
+    FD_UNROLL
+    for (int j = 0; j < kWidth; ++j) piece.at[j] = FromFloat<T>(numbers.at[j]);
+  }
+  return piece;
+}
+
+template <int kWidth, typename T>
+FD_HD Piece<float, kWidth> LoadFloats(const T* from) {
+  return ToFloats(LoadPiece<kWidth>(from));
+}
 template <int kWidth, typename T>
 FD_HD void StoreFloats(T* to, const Piece<float, kWidth>& numbers) {
-  Piece<T, kWidth> piece;
-  FD_UNROLL
-  for (int j = 0; j < kWidth; ++j) piece.at[j] = FromFloat<T>(numbers.at[j]);
-  StorePiece(to, piece);
+  StorePiece(to, FromFloats<T>(numbers));
 }
 
 // The GPU fuses the multiplications and additions, so its last bits differ from the CPU's.

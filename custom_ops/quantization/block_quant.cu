@@ -10,6 +10,7 @@ namespace {
 // A part is a run. A thread keeps its first piece of it, and reads any others twice.
 template <typename T, int kWidth>
 struct QuantizeRuns {
+  static constexpr int kResidentThreads = 768;
   BlockQuant op;
 
   template <typename Team>
@@ -27,28 +28,97 @@ struct QuantizeRuns {
       for (int64_t at = first + kStride; at < end; at += kStride)
         largest = LargestMagnitude(load(at), largest);
       const float range = op.RangeOf(team.Reduce(largest, Larger{}));
-      if (first < end) op.StoreCodes(expert, row, first, kept, range);
+      if (first < end) op.StoreCodes(&op.codes[expert][row][first], kept, range);
       for (int64_t at = first + kStride; at < end; at += kStride)
-        op.StoreCodes(expert, row, at, load(at), range);
-      if (team.rank() == 0) op.StoreScale(expert, row, run, range);
+        op.StoreCodes(&op.codes[expert][row][at], load(at), range);
+      if (team.rank() == 0) op.StoreScale(op.ScalesOf(expert, row), row == op.input.rows - 1, run, range);
     });
   }
 };
+
+#ifdef __CUDACC__
+
+// The same for 16-bit rows in runs of 128. A part is the runs that a warp has in flight.
+template <typename T, bool kIsGated>
+struct QuantizeUsualRuns {
+  static constexpr int kThreads = kItemBlockThreads, kBlocksPerSm = kIsGated ? 6 : 9;
+  static constexpr int kWarpColumns = kWarp * kCodePiece, kPartColumns = kRunsInFlight * kWarpColumns;
+  BlockQuant op;
+  uint32_t items;
+
+  FD_DEVICE void Run() const {
+    TriggerDependentLaunch();
+    const uint32_t item = blockIdx.x * (kThreads / kWarp) + threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+    if (item >= items) return;
+    op.ForRowsOf(item, [&](int expert, int64_t row, int part) {
+      const int64_t line = expert * op.input.rows + row;
+      const uint32_t width = op.codes.width, first = part * kPartColumns + lane * kCodePiece;
+      const T* const from = op.input.Flat<const T>()[line].data;
+      Piece<T, kCodePiece> pieces[kRunsInFlight], ups[kRunsInFlight];
+      FD_UNROLL
+      for (int i = 0; i < kRunsInFlight; ++i) {
+        const T* const own = from + Min(first + i * kWarpColumns, width - kCodePiece);
+        pieces[i] = LoadPiece<kCodePiece>(own);
+        if constexpr (kIsGated) ups[i] = LoadPiece<kCodePiece>(own + width);
+      }
+      Float8* const codes = op.codes.data + line * width + first;
+      // Lane i of a run's lanes stores the scale of their i-th.
+      float own_range = 0;
+      FD_UNROLL
+      for (int i = 0; i < kRunsInFlight; ++i) {
+        const auto numbers = kIsGated ? op.Gated(pieces[i], ups[i]) : ToFloats(pieces[i]);
+        float largest = LargestMagnitude(numbers);
+        FD_UNROLL
+        for (int gap = 1; gap < kLanesPerRun; gap *= 2)
+          largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, gap));
+        const float range = op.RangeOf(largest);
+        if (first + i * kWarpColumns < width) op.StoreCodes(codes + i * kWarpColumns, numbers, range);
+        if (lane % kLanesPerRun == i) own_range = range;
+      }
+      const uint32_t run = (first + lane % kLanesPerRun * kWarpColumns) / BlockQuant::kUsualRun;
+      if (lane % kLanesPerRun < kRunsInFlight && run < op.runs)
+        op.StoreScale(op.ScalesOf(expert, row), row == op.input.rows - 1, run, own_range);
+    });
+  }
+};
+
+template <typename T, bool kIsGated>
+void LaunchUsualRuns(const Device& device, BlockQuant op) {
+  using Body = QuantizeUsualRuns<T, kIsGated>;
+  const uint32_t items = op.PlanItems("input", CeilDiv(op.width(), Body::kPartColumns), kWarp);
+  Launch(device, {CeilDiv(items, Body::kThreads / kWarp)}, Body{op, items});
+}
+
+#endif
 
 }  // namespace
 
 void BlockQuant::Prepare() {
   runs = CeilDiv(width(), block_size);
+  const int64_t stride = ColumnStride();
+  expert_step = scales.width * stride;
+  row_step = stride ? 1 : scales.width;
+  column_step = stride ? stride : 1;
   range_factor = IntegerVariable("PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE", 0) != 0 ? 7 : 1;
 }
 
 void BlockQuant::Run(const Device& device) const {
   if (!codes.data) return;
   BlockQuant op = *this;
-  const int64_t items = op.PlanItems("input", CeilDiv(width(), block_size));
   op.Prepare();
   const bool are_wide =
       StartsAligned(input.data) && width() % kCodePiece == 0 && block_size % kCodePiece == 0;
+#ifdef __CUDACC__
+  if (device.is_gpu() && are_wide && input.dtype != DType::kFloat32 && block_size == kUsualRun &&
+      width() < 1 << 30) {
+    const auto launch = [&](auto zero) {
+      is_gated ? LaunchUsualRuns<decltype(zero), true>(device, op)
+               : LaunchUsualRuns<decltype(zero), false>(device, op);
+    };
+    return input.dtype == DType::kFloat16 ? launch(Half{}) : launch(BFloat16{});
+  }
+#endif
+  const int64_t items = op.PlanItems("input", CeilDiv(width(), block_size), kLanesPerRun);
   DispatchPieces<kCodePiece>(input.dtype, are_wide, [&](auto zero, auto piece) {
     ForEachInTeams<kLanesPerRun>(device, items, 32 * Min(block_size, width()),
                                  QuantizeRuns<decltype(zero), piece()>{op});

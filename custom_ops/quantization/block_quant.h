@@ -12,12 +12,14 @@ using AnyScale = DTypeVariable<1, float, int32_t>;
 struct BlockQuant : MaskedRows {
   // DeepGEMM loads 16 bytes of a column of scales at once.
   static constexpr int kRowMultiple = 4, kExponentsInWord = 4;
+  static constexpr int kUsualRun = kLanesPerRun * kCodePiece;
   int64_t block_size;
   bool use_ue8m0, is_padded;
   TypedCube<Float8> codes;
   TypedCube<AnyScale> scales;
   // Prepare sets these.
-  int runs;
+  uint32_t runs;
+  int64_t expert_step, row_step, column_step;
   float range_factor;
 
   DType ScaleDType() const { return use_ue8m0 ? DType::kInt32 : DType::kFloat32; }
@@ -28,11 +30,11 @@ struct BlockQuant : MaskedRows {
     return CeilDiv(CeilDiv(width(), block_size), use_ue8m0 ? kExponentsInWord : 1);
   }
   // It is 0 if the scales' rows are contiguous.
-  FD_HD int64_t ColumnStride() const {
+  int64_t ColumnStride() const {
     if (is_padded || (counts.given && use_ue8m0)) return PaddedRows();
     return counts.given ? input.rows : 0;
   }
-  FD_HD int64_t PaddedRows() const { return CeilDiv(input.rows, kRowMultiple) * kRowMultiple; }
+  int64_t PaddedRows() const { return CeilDiv(input.rows, kRowMultiple) * kRowMultiple; }
 
   void Prepare();
   void Run(const Device& device) const;
@@ -45,8 +47,7 @@ struct BlockQuant : MaskedRows {
   }
 
   template <int kWidth>
-  FD_HD void StoreCodes(int64_t expert, int64_t row, int64_t column, Piece<float, kWidth> numbers,
-                        float range) const {
+  FD_HD void StoreCodes(Float8* to, Piece<float, kWidth> numbers, float range) const {
     if (use_ue8m0) {
       const float inverse = 1 / BitCast<float>(ExponentOf(range) << 23);
       FD_UNROLL
@@ -54,14 +55,15 @@ struct BlockQuant : MaskedRows {
     } else {
       ScaleToRange(numbers, range);
     }
-    StoreFloat8(&codes[expert][row][column], numbers);
+    StoreFloat8(to, numbers);
   }
 
-  FD_HD void StoreScale(int64_t expert, int64_t row, int run, float range) const {
-    const int64_t column = use_ue8m0 ? run / kExponentsInWord : run, stride = ColumnStride();
-    uint32_t* const word =
-        reinterpret_cast<uint32_t*>(scales.data) +
-        (stride ? (expert * scales.width + column) * stride + row : row * scales.width + column);
+  FD_HD uint32_t* ScalesOf(int expert, int64_t row) const {
+    return reinterpret_cast<uint32_t*>(scales.data) + expert * expert_step + row * row_step;
+  }
+  // `of_row` is what ScalesOf gives.
+  FD_HD void StoreScale(uint32_t* of_row, bool is_last_row, uint32_t run, float range) const {
+    uint32_t* const word = of_row + (use_ue8m0 ? run / kExponentsInWord : run) * column_step;
     if (use_ue8m0) {
       uint8_t* const bytes = reinterpret_cast<uint8_t*>(word);
       bytes[run % kExponentsInWord] = ExponentOf(range);
@@ -69,7 +71,11 @@ struct BlockQuant : MaskedRows {
     } else {
       *word = BitCast<uint32_t>(range / kLargestFp8);
     }
-    for (int64_t i = 1; row == input.rows - 1 && row + i < scales.rows; ++i) word[i] = 0;
+    if (!is_last_row) return;
+    FD_UNROLL
+    for (int i = 1; i < kRowMultiple; ++i) {
+      if (input.rows + i <= scales.rows) word[i] = 0;
+    }
   }
 
  private:

@@ -26,13 +26,13 @@ struct MaskedRows {
   }
 
   // An item is one part of some rows of an expert. Returns how many there are.
-  int64_t PlanItems(const char* argument, int64_t row_parts) {
+  int64_t PlanItems(const char* argument, int64_t row_parts, int team) {
     if (input.count * row_parts > INT32_MAX)
       throw ArgumentError(argument, "fewer than 2^31 numbers in a row of all the experts",
                           std::to_string(input.count * input.width));
     parts = Divisor(row_parts);
-    slots =
-        Divisor(Clamp((counts.given ? kMaskedTeams : INT32_MAX) / (input.count * row_parts), 1, input.rows));
+    slots = Divisor(
+        Clamp((counts.given ? kMaskedThreads / team : INT32_MAX) / (input.count * row_parts), 1, input.rows));
     return input.count * slots * parts;
   }
 
@@ -49,17 +49,21 @@ struct MaskedRows {
       visit(expert, row, parts.Remainder(item));
   }
 
-  // Gated numbers are rounded to T, as if they had been stored.
+  // They are rounded to T, as if they had been stored.
+  template <typename T, int kWidth>
+  static FD_HD Piece<float, kWidth> Gated(const Piece<T, kWidth>& gates, const Piece<T, kWidth>& ups) {
+    auto numbers = ToFloats(gates);
+    FD_UNROLL
+    for (int j = 0; j < kWidth; ++j)
+      numbers.at[j] = TimesSigmoid(numbers.at[j], numbers.at[j]) * ToFloat(ups.at[j]);
+    return ToFloats(FromFloats<T>(numbers));
+  }
+
   template <typename T, int kWidth>
   FD_HD Piece<float, kWidth> Load(int64_t expert, int64_t row, int64_t column) const {
     const T* const from = &input.Flat<const T>()[expert * input.rows + row][column];
-    auto numbers = LoadFloats<kWidth>(from);
-    if (!is_gated) return numbers;
-    const auto ups = LoadFloats<kWidth>(from + width());
-    FD_UNROLL
-    for (int j = 0; j < kWidth; ++j)
-      numbers.at[j] = RoundedTo<T>(TimesSigmoid(numbers.at[j], numbers.at[j]) * ups.at[j]);
-    return numbers;
+    const auto piece = LoadPiece<kWidth>(from);
+    return is_gated ? Gated(piece, LoadPiece<kWidth>(from + width())) : ToFloats(piece);
   }
 };
 

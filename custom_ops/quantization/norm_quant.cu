@@ -6,15 +6,13 @@
 namespace fd {
 namespace {
 
-constexpr int kRunChannels = kLanesPerRun * kCodePiece;
-
 struct NormQuant : BlockQuant {
   TypedCube<const AnyFloat> residual;
   Span<const AnyFloat> weight;
   float epsilon = 0;
   Rows<AnyFloat> residual_out;
 
-  NormQuant() : BlockQuant{} { block_size = kRunChannels; }
+  NormQuant() : BlockQuant{} { block_size = kUsualRun; }
 
   bool RunFused(const Device& device) const;
 
@@ -37,7 +35,7 @@ struct NormQuant : BlockQuant {
 // A thread block has a row, and each thread one piece of it.
 template <typename T, int kRowThreads>
 struct NormQuantRow {
-  static constexpr int kThreads = kRowThreads, kBlocksPerSm = 1024 / kThreads;
+  static constexpr int kThreads = kRowThreads, kBlocksPerSm = 1536 / kThreads;
   NormQuant op;
 
   FD_DEVICE void Run() const {
@@ -45,27 +43,30 @@ struct NormQuantRow {
     const int row = blockIdx.x, width = op.input.width, column = threadIdx.x * kCodePiece;
     const bool has_piece = column < width;
     const int at = has_piece ? column : 0;
-    const auto gains = LoadPiece<kCodePiece>(&op.weight.As<const T>()[at]);
-    auto numbers = LoadFloats<kCodePiece>(&op.input.Flat<const T>()[row][at]);
+    op.weight.As<const T>().Prefetch(at);
+    auto sum = LoadPiece<kCodePiece>(&op.input.Flat<const T>()[row][at]);
     if (op.residual.given) {
+      auto numbers = ToFloats(sum);
       AddScaledTo(numbers, LoadFloats<kCodePiece>(&op.residual.Flat<const T>()[row][at]), 1);
-      if (has_piece) StoreFloats(&op.residual_out.As<T>()[row][at], numbers);
-      FD_UNROLL
-      for (float& number : numbers.at) number = RoundedTo<T>(number);
+      sum = FromFloats<T>(numbers);
+      if (has_piece) StorePiece(&op.residual_out.As<T>()[row][at], sum);
     }
+    auto numbers = ToFloats(sum);
     const float squares = BlockTeam<kThreads>{}.Reduce(has_piece ? Dot(numbers, numbers) : 0);
     if (!has_piece) return;
+    const auto gains = LoadPiece<kCodePiece>(&op.weight.As<const T>()[at]);
     const float inverse = InverseRoot(squares / width + op.epsilon);
     FD_UNROLL
-    for (int j = 0; j < kCodePiece; ++j)
-      numbers.at[j] = RoundedTo<T>(numbers.at[j] * inverse * ToFloat(gains.at[j]));
+    for (int j = 0; j < kCodePiece; ++j) numbers.at[j] = numbers.at[j] * inverse * ToFloat(gains.at[j]);
+    numbers = ToFloats(FromFloats<T>(numbers));
     const float range = op.RangeOf(LaneTeam<kLanesPerRun>{}.Reduce(LargestMagnitude(numbers), Larger{}));
-    op.StoreCodes(0, row, column, numbers, range);
-    if (column % kRunChannels == 0) op.StoreScale(0, row, column / kRunChannels, range);
+    op.StoreCodes(&op.codes[0][row][column], numbers, range);
+    if (column % op.kUsualRun == 0)
+      op.StoreScale(op.ScalesOf(0, row), row == gridDim.x - 1, column / op.kUsualRun, range);
   }
 };
 
-template <typename T, int kThreads = kNarrowRowThreads>
+template <typename T, int kThreads = kItemBlockThreads>
 bool LaunchRows(const Device& device, const NormQuant& op) {
   if (op.input.width <= kThreads * kCodePiece) {
     Launch(device, {op.input.rows}, NormQuantRow<T, kThreads>{op});
@@ -79,7 +80,7 @@ bool LaunchRows(const Device& device, const NormQuant& op) {
 
 bool NormQuant::RunFused([[maybe_unused]] const Device& device) const {
 #ifdef __CUDACC__
-  if (device.is_gpu() && input.dtype != DType::kFloat32 && input.width % kRunChannels == 0 &&
+  if (device.is_gpu() && input.dtype != DType::kFloat32 && input.width % kUsualRun == 0 &&
       StartsAligned(input.data) && StartsAligned(residual.data) && StartsAligned(weight.data)) {
     NormQuant op = *this;
     op.Prepare();

@@ -119,7 +119,7 @@ struct TokenQuant : ScaledQuant {
   Span<float> scales;
   float scale_ub;
 
-  // A thread keeps its first piece of the row, and reads any others twice.
+  // A thread keeps its first pieces of the row, and reads any others twice.
   template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t row) const {
 #ifdef __CUDA_ARCH__
@@ -127,21 +127,30 @@ struct TokenQuant : ScaledQuant {
 #endif
     constexpr int kStride = Team::kSize * kWidth;
     const int64_t first = team.rank() * kWidth;
-    const auto load = [&](int64_t column) {
-      return LoadFloats<kWidth>(numbers<T>() + row * width() + column);
-    };
-    const auto kept = first < width() ? load(first) : Piece<float, kWidth>{};
-    float largest = LargestMagnitude(kept);
-    for (int64_t at = first + kStride; at < width(); at += kStride)
-      largest = LargestMagnitude(load(at), largest);
+    const int64_t rest = first + kRowPiecesPerThread * kStride;
+    const T* const from = numbers<T>() + row * width();
+    Piece<T, kWidth> kept[kRowPiecesPerThread] = {};
+    FD_UNROLL
+    for (int i = 0; i < kRowPiecesPerThread; ++i) {
+      if (first + i * kStride < width()) kept[i] = LoadPiece<kWidth>(from + first + i * kStride);
+    }
+    float largest = 0;
+    FD_UNROLL
+    for (const auto& piece : kept) largest = LargestMagnitude(ToFloats(piece), largest);
+    for (int64_t at = rest; at < width(); at += kStride)
+      largest = LargestMagnitude(LoadFloats<kWidth>(from + at), largest);
     largest = team.Reduce(largest, Larger{});
     const float scale = (scale_ub > 0 ? Min(largest, scale_ub) : largest) / kLargestFp8;
     if (team.rank() == 0) scales[row] = scale;
     Float8* const codes = out.data + row * width();
     const bool divides = width() % 8 != 0;
-    if (first < width()) StoreScaled(codes + first, kept, scale, divides);
-    for (int64_t at = first + kStride; at < width(); at += kStride)
-      StoreScaled(codes + at, load(at), scale, divides);
+    FD_UNROLL
+    for (int i = 0; i < kRowPiecesPerThread; ++i) {
+      if (first + i * kStride < width())
+        StoreScaled(codes + first + i * kStride, ToFloats(kept[i]), scale, divides);
+    }
+    for (int64_t at = rest; at < width(); at += kStride)
+      StoreScaled(codes + at, LoadFloats<kWidth>(from + at), scale, divides);
   }
 
   void Run(const Device& device) const {
@@ -149,7 +158,7 @@ struct TokenQuant : ScaledQuant {
     CheckRows("scales", scales.size);
     Dispatch(width(), [&](auto zero, auto piece) {
       const Typed<TokenQuant, decltype(zero), piece()> body{*this};
-      if (width() <= kNarrowRowThreads * piece())
+      if (width() <= kNarrowRowThreads * kRowPiecesPerThread * piece())
         return ForEachInTeams<kNarrowRowThreads>(device, RowsOf(input), 32 * width(), body);
       ForEachInTeams<kWideRowThreads>(device, RowsOf(input), 32 * width(), body);
     });

@@ -27,7 +27,7 @@ struct MaskedSwiglu : MaskedRows {
     if (!out.data) return;
     DispatchPieces(out.dtype, HaveWidePieces(input.Flat(), out.Flat()), [&](auto zero, auto piece) {
       Typed<MaskedSwiglu, decltype(zero), piece()> body{*this};
-      const int64_t items = body.op.PlanItems("x", CeilDiv(out.width, kLanesPerRun * piece()));
+      const int64_t items = body.op.PlanItems("x", CeilDiv(out.width, kLanesPerRun * piece()), kLanesPerRun);
       ForEachInTeams<kLanesPerRun>(device, items, 32 * kLanesPerRun * piece(), body);
     });
   }

@@ -37,24 +37,48 @@ struct GroupedTopK : Replicas {
                             Order* memory) const {
     if (groups == 1) {
       int finite = 0;
-      experts.Each([&](int, Order order) { finite += order > OrderOf(-INFINITY); });
+      experts.Each([&](int, Order order, bool) { finite += order > OrderOf(-INFINITY); });
       return team.Reduce(finite) >= Min(int{group_size}, 2);
     }
     Candidates<Min(kOwn, 1), Team> own(team, groups, memory);
-    own.Each([&](int group, Order& order) { order = OrderOf(ScoreOf(row + group * group_size)); });
-    const Key last = own.Choose(kept_groups, memory + groups);
+    const bool has_register_groups = kOwn > 0 && group_size == Team::kSize;
+    const Order of_own_group = has_register_groups ? ScoreRegisters(team, experts) : 0;
+    own.Each([&](int group, Order& order, bool exists) {
+      order = !exists ? 0 : has_register_groups ? of_own_group : OrderOf(ScoreOf(row + group * group_size));
+    });
+    const Order last = own.Choose(kept_groups, memory + groups);
     // With the orders in registers, there is a lane for each group.
     uint32_t kept = 0;
     if constexpr (kOwn > 0) {
-      own.Each([&](int group, Order order) { kept = uint32_t{MakeKey(order, group) >= last} << group; });
-      kept = team.Reduce(kept);
+      own.Each([&](int group, Order order, bool exists) { kept = uint32_t{exists && order == 0} << group; });
+#ifdef __CUDA_ARCH__
+      kept = __reduce_or_sync(kAllLanes, kept);
+#endif
     }
     team.Sync();
-    experts.Each([&](int expert, Order& order) {
+    experts.Each([&](int expert, Order& order, bool) {
       const int group = group_size.Quotient(expert);
-      if (!(kOwn > 0 ? kept >> group & 1 : MakeKey(memory[group], group) >= last)) order = 0;
+      order = (kOwn > 0 ? kept >> group & 1 : memory[group] == 0) ? order : 0;
     });
-    return ValueIn(last) > -INFINITY;
+    return ValueOf(last) > -INFINITY;
+  }
+
+  // If each register is a group, lane g gets the order of group g's score.
+  template <int kOwn, typename Team>
+  static FD_HD Order ScoreRegisters(const Team& team, Candidates<kOwn, Team>& experts) {
+    Order first = 0, second = 0;
+#ifdef __CUDA_ARCH__
+    int group = 0;
+    experts.Each([&](int, Order order, bool) {
+      const Order best = experts.Largest(order), next = experts.Largest(order == best ? 0 : order);
+      const bool is_tied = __popc(__ballot_sync(kAllLanes, order == best)) > 1;
+      if (group++ == team.rank()) {
+        first = best;
+        second = is_tied ? best : next;
+      }
+    });
+#endif
+    return OrderOf(ValueOf(first) + ValueOf(second));
   }
 
   template <int kOwn, typename Team>
@@ -62,9 +86,10 @@ struct GroupedTopK : Replicas {
     const Span<float> own_scores = scores[token];
     int64_t* const own_ids = chosen[token].data;
     Candidates<kOwn, Team> experts(team, scores.width, memory);
-    experts.Each([&](int expert, Order& order) {
+    experts.Each([&](int expert, Order& order, bool exists) {
       own_scores.Prefetch(expert);
-      order = OrderOf(Finite(biased[token][expert]));
+      const Order own = OrderOf(Finite(biased[token][expert]));
+      order = exists ? own : 0;
     });
     if (!KeepBestGroups(team, biased[token].data, experts, memory + scores.width)) {
       for (int j = team.rank(); j < top_k; j += Team::kSize) {
@@ -73,17 +98,23 @@ struct GroupedTopK : Replicas {
       }
       return;
     }
-    const Key last = experts.Choose(top_k, own_ids);
+    experts.Choose(top_k, own_ids);
     const auto score_of = [&](int j) { return own_scores[experts.Chosen(j, own_ids)]; };
-    const float total = renormalizes ? SumEach(team, top_k, score_of) + 1e-20f : 1;
-    for (int j = team.rank(); j < top_k; j += Team::kSize) {
-      weights[token][j] = score_of(j) / total * factor;
-      own_ids[j] = Assign(token, experts.Chosen(j, own_ids));
-    }
+    const float first_score = score_of(team.rank());
+    const float total = renormalizes ? SumChoices(team, top_k, first_score, score_of) + 1e-20f : 1;
+    const float first_weight = first_score / total * factor;
+    for (int j = team.rank(); j < top_k; j += Team::kSize)
+      weights[token][j] = j < Team::kSize ? first_weight : score_of(j) / total * factor;
     team.Sync();
-    experts.Each([&](int expert, Order order) {
-      own_scores[expert] = MakeKey(order, expert) >= last ? own_scores[expert] / total * factor : 0;
+    experts.Each([&](int expert, Order, bool exists) {
+      if (exists) own_scores[expert] = 0;
     });
+    team.Sync();
+    for (int j = team.rank(); j < top_k; j += Team::kSize) {
+      const int expert = experts.Chosen(j, own_ids);
+      own_scores[expert] = j < Team::kSize ? first_weight : weights[token][j];
+      own_ids[j] = Assign(token, expert);
+    }
   }
 
   int64_t Choices(const Device&) const {

@@ -77,32 +77,49 @@ class Candidates {
   FD_HD Candidates(const Team& team, int experts, Order* memory)
       : team_(team), experts_(experts), memory_(memory) {}
 
-  // Calls `visit(expert, its order)` for each of the member's experts.
+  // Calls `visit(expert, its order, whether it exists)` for each of the member's experts. Registers past the
+  // last expert repeat its number, so that no branch separates the calls.
   template <typename Visit>
   FD_HD void Each(const Visit& visit) {
     if constexpr (kOwn == 0) {
       for (int expert = team_.rank(); expert < experts_; expert += Team::kSize)
-        visit(expert, memory_[expert]);
+        visit(expert, memory_[expert], true);
     } else {
       FD_UNROLL
       for (int i = 0; i < kOwn; ++i) {
-        if (const int expert = i * Team::kSize + team_.rank(); expert < experts_) visit(expert, own_[i]);
+        const int expert = i * Team::kSize + team_.rank();
+        visit(Min(expert, experts_ - 1), own_[i], expert < experts_);
       }
     }
   }
 
-  // Finds the `count` best, and returns the key of the last. Member j % kSize then knows the j-th.
+  // The largest order, for every member.
+  FD_HD Order Largest(Order own) const {
+#ifdef __CUDA_ARCH__
+    return __reduce_max_sync(kAllLanes, own);
+#else
+    return own;
+#endif
+  }
+
+  // Finds the `count` best, and gives them the order 0, which one that does not exist must have already.
+  // Returns the order of the last. Member j % kSize then knows the j-th.
   template <typename Id>
-  FD_HD Key Choose(int count, Id* memory) {
-    Key last = kNoCeiling;
+  FD_HD Order Choose(int count, Id* memory) {
+    Order last = 0;
     for (int j = 0; j < count; ++j) {
-      Key best = 0;
-      Each([&](int expert, Order order) {
-        if (const Key key = MakeKey(order, expert); key < last) best = Max(best, key);
+      Order best = 0;
+      Each([&](int, Order order, bool) { best = Max(best, order); });
+      last = Largest(best);
+      // Inverting the number makes the lowest expert the largest.
+      Order inverted = 0;
+      Each([&](int expert, Order order, bool) {
+        inverted = Max(inverted, order == last ? ~Order(expert) : 0);
       });
-      last = team_.Reduce(best, Larger{});
-      if (j == team_.rank()) first_chosen_ = PositionIn(last);
-      if (j >= Team::kSize && j % Team::kSize == team_.rank()) memory[j] = PositionIn(last);
+      const int chosen = ~Largest(inverted);
+      Each([&](int expert, Order& order, bool) { order = expert == chosen ? 0 : order; });
+      if (j == team_.rank()) first_chosen_ = chosen;
+      if (j >= Team::kSize && j % Team::kSize == team_.rank()) memory[j] = chosen;
     }
     return last;
   }
@@ -117,6 +134,14 @@ class Candidates {
   Order* memory_;
   Order own_[Max(kOwn, 1)] = {};
 };
+
+// The sum of `weight_of(j)` over the choices. `first` is that of the member's rank.
+template <typename Team, typename WeightOf>
+FD_HD float SumChoices(const Team& team, int count, float first, const WeightOf& weight_of) {
+  float sum = team.rank() < count ? first : 0;
+  for (int j = team.rank() + Team::kSize; j < count; j += Team::kSize) sum += weight_of(j);
+  return team.Reduce(sum);
+}
 
 template <typename Op, int kOwn>
 struct RouteToken {

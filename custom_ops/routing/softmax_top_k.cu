@@ -20,19 +20,24 @@ struct SoftmaxTopK : SoftmaxChoice, Replicas {
     Candidates<kOwn, Team> candidates(team, experts(), memory);
     // Until the last pass, an order holds the bits of a number.
     float largest = -FLT_MAX, sum = 0;
-    candidates.Each([&](int expert, Order& bits) { bits = BitCast<Order>(row[expert]); });
+    candidates.Each([&](int expert, Order& bits, bool) {
+      bias.Prefetch(expert);
+      bits = BitCast<Order>(row[expert]);
+    });
     if (!skips_softmax) {
-      candidates.Each([&](int, Order bits) { largest = Max(largest, Tamed(BitCast<float>(bits))); });
-      largest = team.Reduce(largest, Larger{});
-      candidates.Each([&](int, Order& bits) {
-        bits = BitCast<Order>(expf(Tamed(BitCast<float>(bits)) - largest));
-        sum += BitCast<float>(bits);
+      candidates.Each([&](int, Order bits, bool) { largest = Max(largest, Tamed(BitCast<float>(bits))); });
+      largest = ValueOf(candidates.Largest(OrderOf(largest)));
+      candidates.Each([&](int, Order& bits, bool exists) {
+        const float power = expf(Tamed(BitCast<float>(bits)) - largest);
+        bits = BitCast<Order>(power);
+        sum += exists ? power : 0;
       });
       sum = team.Reduce(sum);
     }
     const float inverse = sum > 0 ? 1 / sum : 1;
-    candidates.Each([&](int expert, Order& order) {
-      order = OrderOf(BitCast<float>(order) * inverse + (bias.given ? bias[expert] : 0));
+    candidates.Each([&](int expert, Order& order, bool exists) {
+      const Order biased = OrderOf(BitCast<float>(order) * inverse + bias.Get(expert, 0));
+      order = exists ? biased : 0;
     });
 
     Id* const own_ids = chosen[token].data;
@@ -41,9 +46,11 @@ struct SoftmaxTopK : SoftmaxChoice, Replicas {
       const float logit = row[candidates.Chosen(j, own_ids)];
       return skips_softmax ? logit : expf(Tamed(logit) - largest) * inverse;
     };
-    const float total = normalizes ? SumEach(team, top_k, weight_of) : 0;
+    const float first_weight = weight_of(team.rank());
+    const float total = normalizes ? SumChoices(team, top_k, first_weight, weight_of) : 0;
     for (int j = team.rank(); j < top_k; j += Team::kSize) {
-      weights[token][j] = total == 0 ? weight_of(j) : weight_of(j) / total;
+      const float weight = j < Team::kSize ? first_weight : weight_of(j);
+      weights[token][j] = total == 0 ? weight : weight / total;
       own_ids[j] = Assign(token, candidates.Chosen(j, own_ids));
     }
   }

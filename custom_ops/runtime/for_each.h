@@ -11,9 +11,16 @@ namespace fd {
 #ifdef __CUDACC__
 namespace detail {
 
+// A body can ask for this many threads on a multiprocessor. Otherwise the compiler is free with registers.
+template <typename Body, typename = void>
+constexpr int kResidentThreadsOf = kItemBlockThreads;
+template <typename Body>
+constexpr int kResidentThreadsOf<Body, std::void_t<decltype(Body::kResidentThreads)>> =
+    Body::kResidentThreads;
+
 template <typename Body>
 struct ThreadPerItem {
-  static constexpr int kThreads = kItemBlockThreads, kBlocksPerSm = 1;
+  static constexpr int kThreads = kItemBlockThreads, kBlocksPerSm = kResidentThreadsOf<Body> / kThreads;
   Body body;
   int64_t count;
   FD_DEVICE void Run() const {
@@ -24,7 +31,7 @@ struct ThreadPerItem {
 
 template <typename Team, typename Body>
 struct LanesPerItem {
-  static constexpr int kThreads = kItemBlockThreads, kBlocksPerSm = 1;
+  static constexpr int kThreads = kItemBlockThreads, kBlocksPerSm = kResidentThreadsOf<Body> / kThreads;
   Body body;
   int64_t count;
   FD_DEVICE void Run() const {

@@ -66,7 +66,7 @@ class Blocks:
             freed = blocks[left == 0]
             self.shares -= _total(holders, len(blocks)) - len(freed)
         else:
-            self.holders.put(blocks, 0)
+            self.holders[blocks] = 0
         top = self.touched - self.used
         self._returned[top : top + len(freed)] = freed[::-1]
         self.used -= len(freed)

@@ -262,14 +262,19 @@ class KVzapPress(ScorerPress):
             evict_lowest(self, context, cached, layerwise=False)
 
     def _check_scoring(self, context: Context, width: int | None = None) -> None:
-        take = partial(data_for(self, context.model, can_calibrate=True).take, type(self).__name__)
+        data = data_for(self, context.model, can_calibrate=True)
+        if (sizes := (self.model_type, context.layers, context.kv_heads, width)) in data.fitting:
+            return
+        take = partial(data.take, type(self).__name__)
         for prefix in ("",) if self.model_type == "linear" else ("hidden_", "output_"):
             outputs = None if prefix == "hidden_" else context.kv_heads
             width = take(f"{prefix}weight", context.layers, width, outputs).shape[2]
             take(f"{prefix}bias", context.layers, width)
+        data.fitting.add(sizes)
 
     def _score(self, layer: Layer) -> Array:
-        return layer._of_cached(self._predictions(layer)[layer.heads])
+        scores = self._predictions(layer)
+        return layer._of_cached(scores if layer.kv_heads == len(scores) else scores[layer.heads])
 
     def _predictions(self, layer: Layer) -> Array:
         x, context = layer._hidden, layer.context

@@ -30,6 +30,8 @@ class Data:
     origin: str = "the arrays"
     labels: Mapping[str, str] = field(default_factory=dict, repr=False)
     _uploaded: dict[object, Array] = field(default_factory=dict, repr=False)
+    # The sizes that a press has found the arrays to fit.
+    fitting: set[object] = field(default_factory=set, repr=False)
 
     def on_device(
         self, name: str, layer: int, place: Any, dtype: Any = paddle.float32, flip: bool = False

@@ -16,6 +16,7 @@ from fastdeploy_ops._arrays import (
     reduce,
     run_kernel,
 )
+from fastdeploy_ops._transfers import empty
 from fastdeploy_ops.presses._layer import Layer
 
 # Products with an entry for each pair of tokens are computed in pieces of about this many numbers.
@@ -172,7 +173,9 @@ def received_attention(
 
 def projection(rows: Array, weights: Array, biases: Array, inner_biases: Array | None = None) -> Array:
     """[H, T]: a linear map of rows [T, W], or with `inner_biases` one of GELU(rows + inner_biases)."""
-    scores = Array.empty((len(weights), len(rows)), rows.place)
+    # Its tensor has the batch axis that selection takes, which spares a reshape.
+    shape = len(weights), len(rows)
+    scores = Array(empty([1, *shape], paddle.float32, rows.place), shape)
     run_kernel(
         "projection", scores, rows if rows.strides[1] == 1 else rows.copy(), weights, biases, inner_biases
     )

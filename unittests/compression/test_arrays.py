@@ -7,7 +7,7 @@ import paddle
 
 from fastdeploy_ops import _arrays as arrays
 from fastdeploy_ops._arrays import Array
-from unittests.support.places import BFLOAT16, PlaceCase, f32
+from unittests.support.places import BFLOAT16, FLOAT_DTYPES, PlaceCase, f32
 
 DTYPES = np.float32, np.float16, BFLOAT16, np.int32, np.int64, bool
 FUNCTIONS = {
@@ -78,6 +78,16 @@ class TestArrays(PlaceCase):
                 with self.subTest(name, shape=shape, axes=axes):
                     self.assert_close(
                         getattr(ours, name)(axes), reference(numbers, axes), 1e-5 * max(shape) ** 0.5
+                    )
+
+    def test_reductions_along_aligned_rows(self):
+        for shape in ((33, 8), (70, 128), (5, 264), (3, 20_008)):
+            for dtype in FLOAT_DTYPES:
+                numbers = self.rng.standard_normal(shape).astype(dtype)
+                for name, reference in REDUCTIONS.items():
+                    ours = getattr(Array.of(self.tensor(numbers)), name)((1,))
+                    self.assert_close(
+                        ours, reference(numbers.astype(np.float64), (1,)), 1e-5 * shape[1] ** 0.5
                     )
 
     def test_extremes_pass_nan_on(self):

@@ -71,7 +71,7 @@ class TestKernels(EngineCase):
     def test_a_users_scorer_has_paddles_kernels_wherever_the_cache_is(self):
         class Smallest(p.ScorerPress):
             def score(self, layer):
-                return paddle.zeros([1]) - (layer.keys * layer.keys).sum(-1)
+                return paddle.zeros([1]) - layer.keys.square().sum(-1)
 
         own, built_in = self.tiny().compare(CONTEXT, [Smallest(0.5), p.KnormPress(0.5)], kept_tokens=True)
         self.assertLess((own["kept_tokens"] != built_in["kept_tokens"]).mean(), 0.01)

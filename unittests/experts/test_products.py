@@ -170,7 +170,7 @@ class TestFusedMoeLayer(OpCase, PlaceCase):
         (moe.assert_rows_near if name == "out" else assert_same_bits)(got, expected, name)
 
     def example(self, batch, dtype=None):
-        experts, (width, inner) = int(self.rng.choice([1, 4, 20])), WIDTHS[self.rng.integers(len(WIDTHS))]
+        experts, (width, inner) = int(self.rng.choice([1, 4, 20, 50])), WIDTHS[self.rng.integers(len(WIDTHS))]
         dtype = dtype or self.rng.choice(FLOAT_DTYPES)
         return {
             "hidden_states": self.rng.standard_normal((batch, width)).astype(dtype),
@@ -183,7 +183,7 @@ class TestFusedMoeLayer(OpCase, PlaceCase):
         }
 
     def test_it_has_the_bits_of_the_three_ops_in_every_run(self):
-        for batch in (1, 9, 70, 700, 701):
+        for batch in (1, 2, 2, 9, 70, 700, 701):
             tensors = self.tensors(self.example(batch, BFLOAT16) | {"residual": None})
             x, logits, gate_up, down, count, bias, is_raw, _ = tensors.values()
             rows, ends, places, weights, ids, _ = ops.moe_expert_dispatch(
@@ -195,6 +195,24 @@ class TestFusedMoeLayer(OpCase, PlaceCase):
             apart = to_numpy(ops.moe_expert_reduce(rows, weights, places, ids, None, not is_raw, 1.0))
             for _ in range(3):
                 assert_same_bits(to_numpy(self.op(**tensors)), apart)
+
+    def test_tokens_that_share_an_expert_unsorted_and_on_large_tiles(self):
+        for batch, experts in ((3, 64), (300, 3)):
+            call = self.example(batch, np.float16) | moe.expert_weights(
+                self.rng, experts, 136, 72, np.float16
+            )
+            call |= {
+                "hidden_states": np.float16(self.rng.standard_normal((batch, 136))),
+                "top_k": 2,
+                "residual": None,
+            }
+            self.check(
+                call
+                | {
+                    "router_logits": moe.spaced_logits(self.rng, batch, experts),
+                    "bias": f32([2] + [0] * (experts - 1)),
+                }
+            )
 
     def test_16_bit_weights_give_the_results_of_float32_ones(self):
         call = self.example(11, BFLOAT16)

@@ -46,10 +46,12 @@ class EngineCase(PlaceCase, ProcessCase):
 
     def assert_reply(self, text, expected):
         """The text may leave the NumPy model's reply only at a near-tie."""
-        if min(expected.margins) >= self.near_tie:
+        # Float16 keys and values fall on other 4-bit codes, which moves a margin by up to 0.2.
+        near_tie = self.near_tie * (6 if expected.is_quantized else 1)
+        if min(expected.margins) >= near_tie:
             self.assertEqual(text, expected.text)
         else:
-            start = expected.text_before(self.near_tie)
+            start = expected.text_before(near_tie)
             self.assertEqual(text[: len(start)], start)
 
     def assert_drawn_as_in_a_plain_loop(self, llm, prompt, sampling, tokens, is_whole=True):

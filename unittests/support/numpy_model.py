@@ -17,6 +17,7 @@ def text_of(tokens):
 class Reply:
     tokens: list
     margins: list  # Each token's lead over the runner-up.
+    is_quantized: bool
 
     @property
     def text(self):
@@ -84,7 +85,7 @@ class NumpyQwen3:
         return np.where(is_later, -np.inf, np.einsum("lihgd,ljhd->lhgij", queries, keys, optimize=True) / 8)
 
     def reply(self, question, count):
-        reply, fed = Reply([], []), list(question.encode())
+        reply, fed = Reply([], [], self.quantized), list(question.encode())
         while len(reply.tokens) < count and fed != [tiny.END]:
             fed = [self.feed(fed)]
             reply.tokens += fed
