@@ -24,15 +24,6 @@ struct GatherPlan {
   }
 };
 
-void GatherRows(const Device& device, const Rows<const AnyFloat>& tokens, const int32_t* token_of_row,
-                void* to, int64_t rows) {
-  const int64_t size = SizeOf(tokens.dtype), row_bytes = tokens.width * size;
-  if (row_bytes == 0) return;
-  CopyRows(device, rows, rows, row_bytes,
-           GatherPlan{reinterpret_cast<const char*>(tokens.data), token_of_row, static_cast<char*>(to),
-                      tokens.stride * size, row_bytes});
-}
-
 // An item is a sorted row.
 struct QuantizeRows {
   static constexpr float kLargestInt8 = 127, kDynamicFp8Range = 440;
@@ -167,4 +158,14 @@ FD_BUILD_FORM(moe_expert_dispatch, dequant_scale)
 FD_BUILD_FORM(moe_expert_dispatch, no_quant_type).Doc("It is from before 2.3.").Without("moe_quant_type");
 
 }  // namespace
+
+void GatherRows(const Device& device, const Rows<const AnyFloat>& tokens, const int32_t* token_of_row,
+                void* to, int64_t rows) {
+  const int64_t size = SizeOf(tokens.dtype), row_bytes = tokens.width * size;
+  if (row_bytes == 0) return;
+  CopyRows(device, rows, rows, row_bytes,
+           GatherPlan{reinterpret_cast<const char*>(tokens.data), token_of_row, static_cast<char*>(to),
+                      tokens.stride * size, row_bytes});
+}
+
 }  // namespace fd

@@ -37,7 +37,7 @@ struct ExpertMlp {
   int TileRows([[maybe_unused]] const Device& device, [[maybe_unused]] const Rows<const AnyFloat>& x,
                [[maybe_unused]] int64_t expected_rows) const {
 #ifdef __CUDACC__
-    if (device.is_gpu() && expected_rows >= kLeastRowsForLargeTiles * gate_up.count &&
+    if (device.is_gpu() && expected_rows >= kLeastRowsForLargeTiles * gate_up.count && x.stride >= x.width &&
         CanMultiplyOnHopper(device.traits()) && SuitsTensorCores(x, gate_up, down.rows) &&
         StartsAligned(down.data))
       return kLargeTileRows;

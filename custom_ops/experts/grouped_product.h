@@ -72,7 +72,7 @@ struct GroupedProduct {
   Span<const AnyFloat> bias;  // [expert, output]. Only a gated product has one.
   Rows<AnyFloat> out;
   RowTiles tiles;
-  RowSources sources;
+  RowSources sources;  // Only small tiles can gather.
   // The previous kernel is a product on these tiles, so they and the weights can be read while it runs.
   bool starts_early = false;
 

@@ -1,8 +1,8 @@
 // The grouped product on large tiles, with Hopper's `wgmma`.
 //
-// A thread block stays for the whole launch. One warpgroup loads rounds of 64 inputs: the weights by TMA, and
-// the rows, which it gathers, by `cp.async`. It runs ahead into the next item while two others finish this
-// one. Each of those multiplies 64 rows by two pairs of panels.
+// A thread block stays for the whole launch. One thread has TMA load rounds of 64 inputs, and runs ahead into
+// the next item while two warpgroups finish this one. Each of those multiplies 64 rows by two pairs of
+// panels.
 #ifdef __CUDACC__
 
 #include "experts/grouped_product.h"
@@ -15,7 +15,7 @@ namespace {
 template <typename T>
 struct GroupedProductSm90 {
   static constexpr int kConsumerWarps = kLargeTileRows / 16, kThreads = kWarpgroup + kConsumerWarps * kWarp;
-  static constexpr int kBlocksPerSm = 1, kProducerRegisters = 56, kConsumerRegisters = 224;
+  static constexpr int kBlocksPerSm = 1, kProducerRegisters = 40, kConsumerRegisters = 232;
   static constexpr int kDepth = kSwizzleRowBytes / sizeof(T), kSlices = kDepth / 16, kPairs = 2;
   static constexpr int kPanelBytes = kDepth * kSwizzleRowBytes;
   using Sums = float[kPairs][kPanelColumns];
@@ -32,7 +32,7 @@ struct GroupedProductSm90 {
   };
   static constexpr int kSharedBytes = sizeof(Buffers) + alignof(Buffers);
 
-  CUtensorMap weights_map;
+  CUtensorMap x_map, weights_map;
   GroupedProduct job;
 
   FD_HD int items_of_tile() const { return CeilDiv(job.panel_pairs(), kPairs); }
@@ -54,14 +54,14 @@ struct GroupedProductSm90 {
     auto& buffers =
         *reinterpret_cast<Buffers*>(DynamicShared() + -SharedAddress(DynamicShared()) % alignof(Buffers));
     if (threadIdx.x == 0) {
-      buffers.ring.Init(kConsumerWarps, kWarpgroup + 1);
+      buffers.ring.Init(kConsumerWarps);
       FenceForAsyncUnits();
     }
     __syncthreads();
     // A shuffle tells the compiler that whole warps take a branch.
     if (__shfl_sync(kAllLanes, threadIdx.x < kWarpgroup, 0)) {
       ShrinkRegisters<kProducerRegisters>();
-      Produce(buffers);
+      if (threadIdx.x == 0) Produce(buffers);
     } else {
       GrowRegisters<kConsumerRegisters>();
       Consume(buffers);
@@ -75,43 +75,20 @@ struct GroupedProductSm90 {
     uint32_t turn = 0;
     ForEachItem([&](const RowTile tile, int first_pair) {
       if (tile.rows == 0) return false;
-      constexpr int kLinePieces = kSwizzleRowBytes / 16, kPassRows = kWarpgroup / kLinePieces,
-                    kPasses = kLargeTileRows / kPassRows;
-      const int piece = threadIdx.x % kLinePieces, own_row = threadIdx.x / kLinePieces;
-      const T* rows[kPasses];
-      FD_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass)
-        rows[pass] =
-            job.x.As<const T>()[job.sources[tile.first_row + Min(pass * kPassRows + own_row, tile.rows - 1)]]
-                .data;
 #pragma unroll 1
       for (int first = 0; first < job.weights.rows; first += kDepth, ++turn) {
         Round& round = buffers.rounds[buffers.ring.StageOf(turn)];
         Barrier& filled = buffers.ring.AwaitEmpty(turn);
-        if (threadIdx.x == 0) {
-          filled.ArriveExpecting(sizeof(round.panels));
-          FD_UNROLL
-          for (int i = 0; i < 2 * kPairs; ++i)
-            CopyBox(round.panels[i / 2][i % 2], weights_map, job.FirstColumnOf(first_pair + i / 2, i % 2),
-                    first, tile.expert, filled);
-        }
-        __syncwarp();
-        // Lines past the tile's rows keep old contents, and their sums are dropped.
-        const bool exists = first + kWidePiece * piece < job.weights.rows;
-        const int column = exists ? first + kWidePiece * piece : 0;
-        char* const to = round.x[own_row] + 16 * (piece ^ own_row % 8);
+        filled.ArriveExpecting(sizeof(Round));
+        CopyBox(round.x[0], x_map, first, tile.first_row, filled);
         FD_UNROLL
-        for (int pass = 0; pass < kPasses; ++pass) {
-          if (pass * kPassRows + own_row < tile.rows)
-            CopyAsync(to + pass * kPassRows * kSwizzleRowBytes,
-                      reinterpret_cast<const char*>(rows[pass] + column), exists ? 16 : 0);
+        for (int i = 0; i < 2 * kPairs; ++i) {
+          CopyBox(round.panels[i / 2][i % 2], weights_map, job.FirstColumnOf(first_pair + i / 2, i % 2),
+                  first, tile.expert, filled);
         }
-        filled.ArriveAfterCopies();
       }
       return true;
     });
-    CommitCopies();
-    AwaitCopies<0>();
   }
 
   // Lane 4g + t has rows g and g + 8 of its warp's 16.
@@ -196,10 +173,12 @@ template <typename T>
 void LaunchProduct(const Device& device, const GroupedProduct& job) {
   using Body = GroupedProductSm90<T>;
   const TypedCube<const AnyWeight>& weights = job.weights;
-  const Body body{TensorMapOf<3>(weights.data, {weights.width, weights.rows, weights.count},
-                                 {2 * weights.width, 2 * weights.width * weights.rows},
-                                 {kPanelColumns, Body::kDepth, 1}, CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
-                  job};
+  const Body body{
+      TensorMapOf<2>(job.x.data, {job.x.width, job.x.count}, {2 * job.x.stride},
+                     {Body::kDepth, kLargeTileRows}),
+      TensorMapOf<3>(weights.data, {weights.width, weights.rows, weights.count},
+                     {2 * weights.width, 2 * weights.width * weights.rows}, {kPanelColumns, Body::kDepth, 1}),
+      job};
   const int64_t blocks = Min(job.tiles.list.size * body.items_of_tile(), device.traits().multiprocessors);
   Launch(device, {blocks, 1, Body::kSharedBytes}, body);
 }

@@ -38,7 +38,13 @@ struct MoeLayer : ExpertMlp, SoftmaxChoice {
     ExpertMlp mlp = *this;
     mlp.gate = Gate::kSwiglu;
     const Rows<AnyFloat> results = ScratchRows(device, rows, x.width, x.dtype);
-    mlp.Apply(device, x, sources, placement.tiles, results);
+    if (placement.tiles.tile_rows == kSmallTileRows) {
+      mlp.Apply(device, x, sources, placement.tiles, results);
+    } else {
+      // TMA cannot gather. The second product's results replace the copies.
+      GatherRows(device, x, placement.token_of_row, results.data, rows);
+      mlp.Apply(device, results.As<const AnyFloat>(), {}, placement.tiles, results);
+    }
     Reduction{results.As<const AnyFloat>(),
               choice.weights.As<const float>(),
               placement.row_of_choice.As<const int32_t>(),
@@ -55,8 +61,8 @@ struct MoeLayer : ExpertMlp, SoftmaxChoice {
 PD_BUILD_STATIC_OP(fused_moe_layer, MoeLayer)
     .Doc(R"(Route the tokens, run their experts and sum the results.
 
-It gives the bits of `moe_expert_dispatch`, `moe_expert_ffn` and `moe_expert_reduce` in turn, and makes no
-sorted copy of the tokens. On the CPU, float32 tokens with 16-bit weights give the results of float32 weights.)")
+It gives the bits of `moe_expert_dispatch`, `moe_expert_ffn` and `moe_expert_reduce` in turn. While experts have few rows, it
+makes no sorted copy of the tokens. On the CPU, float32 tokens with 16-bit weights give the results of float32 weights.)")
     .Arg("hidden_states", &MoeLayer::x, "[T, H]")
     .Arg("router_logits", &MoeLayer::logits, "[T, E]")
     .With(DeclareExpertWeights<MoeLayer>)

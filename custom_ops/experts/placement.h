@@ -39,6 +39,10 @@ struct Placement {
   }
 };
 
+// Copies each sorted row from its token.
+void GatherRows(const Device& device, const Rows<const AnyFloat>& tokens, const int32_t* token_of_row,
+                void* to, int64_t rows);
+
 // The way back: each token's weighted sum of its rows.
 struct Reduction {
   Rows<const AnyFloat> rows;

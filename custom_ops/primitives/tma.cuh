@@ -58,10 +58,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
-  // One arrival, once the thread's `cp.async` copies so far are done.
-  FD_DEVICE void ArriveAfterCopies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
-  }
   // Waits for the end of a phase, which must be the current one or the one before. Phase -1 has ended.
   FD_DEVICE void Await(uint32_t phase) {
     asm volatile(
@@ -117,9 +113,9 @@ struct Ring {
 
   static FD_DEVICE int StageOf(uint32_t turn) { return turn % kStages; }
 
-  FD_DEVICE void Init(int releases, int fills = 1) {
+  FD_DEVICE void Init(int releases) {
     for (int stage = 0; stage < kStages; ++stage) {
-      filled[stage].Init(fills);
+      filled[stage].Init(1);
       emptied[stage].Init(releases);
     }
   }
