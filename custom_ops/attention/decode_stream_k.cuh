@@ -7,6 +7,7 @@
 
 #include "attention/query_tile.cuh"
 #include "attention/results.cuh"
+#include "primitives/l2.cuh"
 #include "runtime/team.h"
 
 namespace fd {
@@ -19,6 +20,7 @@ struct StreamKPlan {
   Partials partials;
   // The previous kernel is ours and writes no lengths, so the shares can be found while it runs.
   bool starts_early;
+  int prefetched_chunks;
 
   static FD_HD int PartialOf(int share, bool starts_in_share) {
     return (2 * share + starts_in_share) * kTileRows;
@@ -84,11 +86,25 @@ struct DecodeStreamK : StartsEarly {
       }
       __syncthreads();
       const HeadWork work = WorkOf(found_item);
+      if (step == begin) Prefetch(work, found_step, end - step);
       AwaitPreviousKernel();
       step += AttendPiece(work, found_step, end - step, share);
     }
     // The next kernel relies on this wait, even if there was no work.
     AwaitPreviousKernel();
+  }
+
+  // Has L2 fetch the first of a share's keys and values, while the previous kernel runs.
+  FD_DEVICE void Prefetch(const HeadWork& work, int64_t step, int64_t allowed) const {
+    if constexpr (Chunk::kFollowsPacked) {
+      const int chunk = threadIdx.x % kWarp * kWarps + threadIdx.x / kWarp;
+      const int64_t token = (step + chunk) * kChunkTokens;
+      if (chunk >= Min(plan.prefetched_chunks, allowed) || token >= work.keys) return;
+      if (const int64_t row = work.paged.RowOf(token); row >= 0) {
+        PrefetchToL2(job.keys.Flat<const T>()[row].data, Chunk::kBytes / 2);
+        PrefetchToL2(job.values.Flat<const T>()[row].data, Chunk::kBytes / 2);
+      }
+    }
   }
 
   // Works on the tile that holds the head's step `step`, for at most `allowed` steps. Returns how many.

@@ -87,7 +87,10 @@ void LaunchAttention(const Device& device, const AttentionJob& job) {
                            static_cast<uint32_t>(CeilDiv(items, Decode::kThreads)),
                            workspace.splits.data,
                            workspace.partials,
-                           job.is_served() || job.expects_prefill};
+                           job.is_served() || job.expects_prefill || job.starts_early,
+                           job.starts_early && job.has_aligned_pools && !job.codes.given
+                               ? kPrefetchedCacheBytes / Chunk::kBytes
+                               : 0};
   Launch(device, {shares, 1, Decode::kSharedBytes}, Decode{{}, job, decode});
   Merge(device, job, workspace.splits.As<const SplitTile>(), workspace.partials);
 }

@@ -55,7 +55,7 @@ FD_DEVICE void MergeParts(const AttentionJob& job, const Partials& partials, int
 
 // The blocks of a tile's later parts merge it together. Padding tokens get their zeros here too.
 template <typename T, int kSize>
-struct MergeSplits {
+struct MergeSplits : StartsEarly {
   static constexpr int kThreads = 256, kBlocksPerSm = 4;
   AttentionJob job;
   const SplitTile* tiles;  // One for each thread block.
@@ -71,7 +71,9 @@ struct MergeSplits {
   }
 
   FD_DEVICE void Run() const {
+    // The next kernel can then fetch its weights during attention.
     TriggerDependentLaunch();
+    AwaitPreviousKernel();
     const SplitTile tile = tiles[blockIdx.x];
     const int first_token = job.is_served() ? 0 : job.starts[0];
     const int end_token = job.is_served() ? job.q.count : job.starts[job.slots()];

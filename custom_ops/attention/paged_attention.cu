@@ -57,6 +57,7 @@ tokens get zeros. On a GPU, the dtype must be float16 or bfloat16, and D 64 or 1
          "The most tokens of a slot, or 0 if unknown. A small one saves a kernel, and a wrong one only costs "
          "time.")
     .Range(0)
+    .Arg("starts_early", &PagedAttention::starts_early, "", kStartsEarlyMeaning)
     .Result("out", &PagedAttention::out, "[T, C]");
 
 }  // namespace

@@ -27,6 +27,7 @@ struct AttentionJob : RaggedBatch, StoredTokens {
   Rows<AnyFloat> out;
   // False if long runs are so unlikely that a kernel for them is not worth its launch.
   bool expects_prefill;
+  bool starts_early;  // See kStartsEarlyMeaning.
 
   // Attend sets these.
   Divisor group;

@@ -9,7 +9,7 @@ namespace fd {
 void Merge(const Device& device, const AttentionJob& job, Span<const SplitTile> tiles,
            const Partials& partials) {
   DispatchHeads(job, [&](auto zero, auto size) {
-    Launch(device, {tiles.size}, MergeSplits<decltype(zero), size()>{job, tiles.data, partials});
+    Launch(device, {tiles.size}, MergeSplits<decltype(zero), size()>{{}, job, tiles.data, partials});
   });
 }
 

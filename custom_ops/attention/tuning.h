@@ -58,4 +58,7 @@ constexpr int kTileListSlice = 8192, kTileListThreads = 256;
 // The query rows of one CPU task. It is a multiple of the tile of every instruction set.
 constexpr int kCpuTaskRows = 192;
 
+// What each thread block of a decode has L2 fetch, while the previous kernel runs.
+constexpr int kPrefetchedCacheBytes = 32 << 10;
+
 }  // namespace fd

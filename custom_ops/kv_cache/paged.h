@@ -128,4 +128,8 @@ struct RaggedBatch {
 constexpr char kStartsMeaning[] =
     "Each slot's first token, then the end of the last. Later tokens are padding.";
 
+constexpr char kStartsEarlyMeaning[] =
+    "Lets Hopper read the positions, offsets, tables and lengths while earlier ops still run. It is a "
+    "promise that they were written before the latest op that was called without it.";
+
 }  // namespace fd

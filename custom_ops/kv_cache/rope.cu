@@ -93,28 +93,32 @@ PD_BUILD_STATIC_OP(apply_rope, ApplyRope)
 struct RopeAndCache : RaggedBatch, PlainCache<AnyFloat>, Rotation {
   Rows<const AnyFloat> k, v;
   Rows<AnyFloat> rotated;
+  bool starts_early;
   int group;
+
+  // The row of the pools that gets the token, or -1.
+  FD_HD int64_t PlaceOf(int64_t token, int64_t head) const {
+    const TokenRun run = RunWith(token);
+    if (run.count == 0) return -1;
+    const PagedHead paged = PlainHead(run.slot, head);
+    return paged.RowOf(paged.length + token - run.first);
+  }
 
   // An item is one KV head of one token, or the query heads that read it.
   template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
-#ifdef __CUDA_ARCH__
-    TriggerDependentLaunch();
-#endif
     const int64_t token = item / 2 / heads(), head = item / 2 % heads();
-    const int64_t position = PositionOf(token);
+    const int64_t position = PositionOf(token), row = item % 2 == 0 ? -1 : PlaceOf(token, head);
+#ifdef __CUDA_ARCH__
+    AwaitPreviousKernel();
+#endif
     if (item % 2 == 0) {
       for (int i = team.rank(); i < group * pairs_of_pieces; i += Team::kSize) {
         const int64_t at = (head * group + pairs_of_pieces.Quotient(i)) * size;
         MovePieces<kWidth>(pairs_of_pieces.Remainder(i), position, &q.As<const T>()[token][at],
                            &rotated.As<T>()[token][at]);
       }
-      return;
     }
-    const TokenRun run = RunWith(token);
-    if (run.count == 0) return;
-    const PagedHead paged = PlainHead(run.slot, head);
-    const int64_t row = paged.RowOf(paged.length + token - run.first);
     for (int i = team.rank(); row >= 0 && i < 2 * pairs_of_pieces; i += Team::kSize) {
       const bool is_key = i < pairs_of_pieces;
       MovePieces<kWidth>(is_key ? i : i - pairs_of_pieces, is_key ? position : -1,
@@ -123,22 +127,46 @@ struct RopeAndCache : RaggedBatch, PlainCache<AnyFloat>, Rotation {
     }
   }
 
-  void Run(const Device& device) const {
-    CheckPlain();
-    if (k.width != heads() * head_size()) {
-      throw ArgumentError("k", "H * D = " + std::to_string(heads() * head_size()) + " columns",
-                          std::to_string(k.width));
-    }
-    RopeAndCache op = *this;
-    op.group = GroupOf(q.width);
-    const bool are_wide =
-        op.Prepare(head_size(), q.count, HaveWidePieces(q, k, v, keys.Flat(), values.Flat()));
-    DispatchPieces(q.dtype, are_wide, [&](auto zero, auto width) {
-      ForEachInTeams<32>(device, 2 * q.count * heads(), 8 * (op.group + 2) * head_size(),
-                         Typed<RopeAndCache, decltype(zero), width()>{op});
-    });
+  void Run(const Device& device) const;
+};
+
+#ifdef __CUDACC__
+template <typename T, int kWidth>
+struct RopeAndCacheKernel : StartsEarly {
+  static constexpr int kThreads = kItemBlockThreads, kBlocksPerSm = 1;
+  RopeAndCache op;
+  int64_t items;
+
+  FD_DEVICE void Run() const {
+    if (!op.starts_early) AwaitPreviousKernel();
+    TriggerDependentLaunch();
+    const int64_t item = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarp;
+    if (item < items) op.Apply<T, kWidth>(WarpTeam{}, item);
   }
 };
+#endif
+
+void RopeAndCache::Run([[maybe_unused]] const Device& device) const {
+  CheckPlain();
+  if (k.width != heads() * head_size()) {
+    throw ArgumentError("k", "H * D = " + std::to_string(heads() * head_size()) + " columns",
+                        std::to_string(k.width));
+  }
+  RopeAndCache op = *this;
+  op.group = GroupOf(q.width);
+  const bool are_wide = op.Prepare(head_size(), q.count, HaveWidePieces(q, k, v, keys.Flat(), values.Flat()));
+  const int64_t items = 2 * q.count * heads();
+  DispatchPieces(q.dtype, are_wide, [&](auto zero, auto width) {
+    using T = decltype(zero);
+#ifdef __CUDACC__
+    using Kernel = RopeAndCacheKernel<T, width()>;
+    if (device.is_gpu())
+      return Launch(device, {CeilDiv(items * kWarp, Kernel::kThreads)}, Kernel{{}, op, items});
+#endif
+    ParallelFor(items, 8 * (op.group + 2) * head_size(),
+                [&](int64_t item) { op.Apply<T, width()>(SoloTeam{}, item); });
+  });
+}
 
 PD_BUILD_STATIC_OP(rope_and_cache, RopeAndCache)
     .Doc(R"(Rotate a packed batch's queries and keys, and append the keys and values to a paged cache.
@@ -152,6 +180,7 @@ are, for `paged_attention`. A token whose place has no block in the pool is not 
     .Arg("cu_seqlens_q", &RopeAndCache::starts, "[B+1]", kStartsMeaning)
     .With(DeclarePlainCache<RopeAndCache, true>)
     .With(DeclareStyle)
+    .Arg("starts_early", &RopeAndCache::starts_early, "", kStartsEarlyMeaning)
     .Result("rotated_q", &RopeAndCache::rotated, "[T, C]");
 
 }  // namespace

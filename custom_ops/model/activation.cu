@@ -19,7 +19,7 @@ struct GatePiece {
     FD_UNROLL
     for (int j = 0; j < kWidth; ++j) {
       float gate = ToFloat(gates.at[j]);
-      GateWithSilu<uint32_t>(gate, ToFloat(ups.at[j]));
+      GateFor<T>(gate, ToFloat(ups.at[j]));
       gates.at[j] = FromFloat<T>(gate);
     }
     StorePiece(&to[row][column], gates);

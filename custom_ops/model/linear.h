@@ -2,6 +2,7 @@
 #pragma once
 
 #include "model/activation.h"
+#include "primitives/pieces.h"
 #include "runtime/device.h"
 
 namespace fd {
@@ -16,22 +17,33 @@ struct LinearJob {
   bool is_gated;
   Rows<AnyFloat> out;
 
-  // `sum` is that of the weight's row `column`. If it is gated, `up` is that of the row N further down.
-  template <typename T>
-  FD_HD float Activated(int64_t column, float sum, float up) const {
-    const auto biased = [&](float value, int64_t row) {
-      return bias.given ? value + ToFloat(bias.As<const T>()[row]) : value;
+  // For kWidth columns from `column`. If it is gated, `ups` are the sums of the weight's rows N further down.
+  template <typename T, int kWidth>
+  FD_HD Piece<T, kWidth> Results(int64_t column, Piece<float, kWidth> sums, Piece<float, kWidth> ups,
+                                 const Piece<T, kWidth>& addends) const {
+    const auto add = [](Piece<float, kWidth>& to, const Piece<T, kWidth>& other) {
+      FD_UNROLL
+      for (int j = 0; j < kWidth; ++j) to.at[j] += ToFloat(other.at[j]);
     };
-    sum = biased(sum, column);
-    if (is_gated) GateWithSilu<uint32_t>(sum, biased(up, out.width + column));
-    return sum;
+    if (bias.given) {
+      add(sums, LoadPiece<kWidth>(&bias.As<const T>()[column]));
+      if (is_gated) add(ups, LoadPiece<kWidth>(&bias.As<const T>()[out.width + column]));
+    }
+    if (is_gated) {
+      FD_UNROLL
+      for (int j = 0; j < kWidth; ++j) GateFor<T>(sums.at[j], ups.at[j]);
+    }
+    add(sums, addends);
+    Piece<T, kWidth> results;
+    FD_UNROLL
+    for (int j = 0; j < kWidth; ++j) results.at[j] = FromFloat<T>(sums.at[j]);
+    return results;
   }
 
   template <typename T>
   FD_HD void Finish(int64_t token, int64_t column, float sum, float up) const {
-    sum = Activated<T>(column, sum, up);
-    if (residual.given) sum += ToFloat(residual.As<const T>()[token][column]);
-    out.As<T>()[token][column] = FromFloat<T>(sum);
+    const T addend = residual.given ? residual.As<const T>()[token][column] : T{};
+    out.As<T>()[token][column] = Results<T, 1>(column, {sum}, {up}, {addend}).at[0];
   }
 };
 

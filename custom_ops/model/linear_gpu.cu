@@ -36,9 +36,8 @@ struct ProductSm80 : StartsEarly {
   ProductPlan plan;
 
   FD_DEVICE void Run() const {
-    TriggerDependentLaunch();
     const Tile tile(job, plan);
-    tile.PrefetchWeights(plan.prefetched_width);
+    Prefetch(tile);
     Sums* const sums = reinterpret_cast<Sums*>(DynamicShared());
     Multiply(tile, sums[threadIdx.x / kWarp]);
     __syncthreads();
@@ -53,6 +52,13 @@ struct ProductSm80 : StartsEarly {
     tile.template Finish<1>(sums[0]);
   }
 
+  FD_DEVICE void Prefetch(const Tile& tile) const {
+    const int row = threadIdx.x % kWarp * kWarps + threadIdx.x / kWarp;
+    if (row >= kRows || tile.begin >= tile.end || plan.prefetched_width == 0) return;
+    PrefetchToL2(&job.weight.As<const T>()[tile.WeightRowOf(row)][tile.begin],
+                 Min(plan.prefetched_width, tile.end - tile.begin) * sizeof(T));
+  }
+
   FD_DEVICE void Multiply(const Tile& tile, Sums& to) const {
     const int lane = threadIdx.x % kWarp, stride = job.weight.stride;
     const T* const own_rows = job.weight.As<const T>()[tile.first_column + lane / 4].data;
@@ -63,6 +69,7 @@ struct ProductSm80 : StartsEarly {
     AwaitPreviousKernel();
 #pragma unroll 1
     for (int round = tile.begin; round < tile.end; round += kRoundWidth) {
+      if (round + (kLinearLeadRounds + 1) * kRoundWidth >= tile.end) TriggerDependentLaunch();
       const int own = round + threadIdx.x / kWarp * kTurnWidth + lane % 4 * kWidePiece;
       uint4 weights[kChunks][kOctets] = {}, inputs[kChunks][kTiles][2] = {}, gains[kChunks] = {};
       FD_UNROLL
@@ -113,16 +120,20 @@ struct ProductSm80 : StartsEarly {
   }
 
   static FD_DEVICE void WeighPiece(uint4& numbers, const uint4& gains, float& squares) {
-    Weigh(numbers.x, gains.x, squares);
-    Weigh(numbers.y, gains.y, squares);
-    Weigh(numbers.z, gains.z, squares);
-    Weigh(numbers.w, gains.w, squares);
+    const auto weigh = [&](uint32_t& pair, uint32_t gain) {
+      AddSquares(pair, squares);
+      pair = MultiplyPairs<T>(pair, gain);
+    };
+    weigh(numbers.x, gains.x);
+    weigh(numbers.y, gains.y);
+    weigh(numbers.z, gains.z);
+    weigh(numbers.w, gains.w);
   }
 };
 
 template <typename Body>
-void LaunchProduct(const Device& device, const LinearJob& job) {
-  const ProductPlan plan = PlanProduct<Body>(device.traits(), job, kMmaProduct);
+void LaunchProduct(const Device& device, const LinearJob& job, int eighths) {
+  const ProductPlan plan = PlanProduct<Body>(device.traits(), job, {Body::kRows, Body::kTokens, eighths});
   Launch(device, GridOf<Body>(job, plan), Body{{}, job, plan});
 }
 
@@ -152,21 +163,41 @@ bool SuitsTensorCores(const LinearJob& job) {
          Max(job.x.count, job.weight.count) < kMostSize * 64;
 }
 
+// The shapes below are the fastest that a search found for each product of two Llama models, in whole steps
+// on an H200. It gives none where `mma.sync` wins: a few tokens by a small weight, or by one that follows
+// attention.
+std::optional<ProductShape> HopperShapeFor(const GpuTraits& traits, const LinearJob& job) {
+  const int64_t tokens = job.x.count, rows_per_sm = job.weight.count / traits.multiprocessors;
+  const bool is_tall = rows_per_sm >= 96, is_deep = job.x.width >= 2 * job.weight.count;
+  const bool is_small = job.weight.count * job.x.width < 1 << 23;
+  if (tokens <= kTileTokens) {
+    if (is_tall) return ProductShape{128, 32, 6};
+    if (is_deep) return ProductShape{128, 32, 16};
+    if (job.residual.given || (is_small && tokens > 4)) return std::nullopt;
+    return ProductShape{128, 32, 12, 4};
+  }
+  if (tokens <= 64) {
+    const int tile_tokens = tokens <= 32 ? 32 : 64;
+    if (is_tall) return ProductShape{tokens <= 32 && rows_per_sm < 768 ? 64 : 128, tile_tokens, 6};
+    return ProductShape{64, tile_tokens, rows_per_sm > 32 || (rows_per_sm < 16 && is_deep) ? 12 : 8};
+  }
+  if (is_tall) return ProductShape{rows_per_sm >= 192 ? 256 : 128, 128, 6};
+  if (is_small) return ProductShape{64, 64, job.residual.given ? 8 : 12};
+  return ProductShape{128, 128, job.residual.given ? 6 : 8};
+}
+
 template <typename T>
 void MultiplyOnTensorCores(const Device& device, const LinearJob& job) {
   const GpuTraits traits = device.traits();
-  if (job.x.count > kTileTokens) {
-    if (SuitsHopper(traits, job)) return MultiplyOnHopper(device, job);
-    return LaunchProduct<ProductSm80<T, 8, 2, 1>>(device, job);
-  }
-  // Small tiles balance the load best, unless large ones make one nearly full wave.
-  using Large = ProductSm80<T, 8, 1, 1>;
-  const int64_t tiles = CeilDiv(job.weight.count, Large::kRows),
-                wave = Large::kBlocksPerSm * traits.multiprocessors;
-  if (tiles <= wave && 4 * tiles >= 3 * wave) return LaunchProduct<Large>(device, job);
-  // Each tile reads all the tokens, which should be at most half its rows.
-  if (job.x.count > 8) return LaunchProduct<ProductSm80<T, 4, 1, 2>>(device, job);
-  LaunchProduct<ProductSm80<T, 2, 1, 4>>(device, job);
+  const auto on_hopper = SuitsHopper(traits, job) ? HopperShapeFor(traits, job) : std::nullopt;
+  if (on_hopper) return MultiplyOnHopper(device, job, *on_hopper);
+  if (job.x.count > kTileTokens) return LaunchProduct<ProductSm80<T, 8, 2, 1>>(device, job, 16);
+  // Small tiles balance the load best, if there are enough. Each reads all the tokens, so it suits few.
+  if (job.weight.count >= 24 * traits.multiprocessors && job.x.count <= 8)
+    return LaunchProduct<ProductSm80<T, 2, 1, 4>>(device, job, 16);
+  if (job.weight.count >= 16 * traits.multiprocessors && job.x.count <= 8)
+    return LaunchProduct<ProductSm80<T, 8, 1, 1>>(device, job, 8);
+  LaunchProduct<ProductSm80<T, 4, 1, 2>>(device, job, 12);
 }
 
 }  // namespace

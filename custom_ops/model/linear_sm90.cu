@@ -1,7 +1,7 @@
 // `fused_linear` with Hopper's `wgmma`.
 //
-// A thread block is one warpgroup. One of its threads has TMA load rounds of 64 columns: of the tile's
-// weights, its tokens and the norm's weight. The tokens go through registers, where the norm weighs them.
+// One thread has TMA load rounds of 64 columns: of the tile's weights, its tokens and the norm's weight. A
+// warpgroup takes 64 tokens into registers, where the norm weighs them, and multiplies them by all the rows.
 #ifdef __CUDACC__
 
 #include "model/linear_tile.cuh"
@@ -10,24 +10,28 @@
 namespace fd {
 namespace {
 
-constexpr int kTileRows = 64;
-
 struct ProductMaps {
   CUtensorMap weight, x, norm_weight;
 };
 
-template <typename T, int kTileTokens>
+template <typename T, int kTileRows, int kTileTokens>
 struct ProductSm90 : StartsEarly {
   static constexpr int kRows = kTileRows, kTokens = kTileTokens, kRoundWidth = kSwizzleRowBytes / sizeof(T);
-  static constexpr int kThreads = kWarpgroup, kBlocksPerSm = 2;
-  static_assert(kTokens <= kWarpgroupRows);
+  static constexpr int kConsumers = (kTokens + kWarpgroupRows - 1) / kWarpgroupRows * kWarpgroup;
+  static constexpr int kThreads = kConsumers + kWarp;
+  static constexpr int kBlocksPerSm = kTokens > kWarpgroupRows&& kRows > 64 ? 1 : 2;
+  // One `wgmma` has at most 128 of the rows.
+  static constexpr int kPanelRows = kRows < 128 ? kRows : 128, kPanels = kRows / kPanelRows;
+  // The slices of 16 columns that are in registers at once. Two panels leave room for only half a round.
+  static constexpr int kSlices = kRoundWidth / 16 / kPanels;
   using Tile = ProductTile<T, kRows, kTokens>;
+  using Sums = float[kPanels][kPanelRows / 2];
 
   struct alignas(kSwizzleGroupBytes) Round {
     char weights[kRows][kSwizzleRowBytes], x[kTokens][kSwizzleRowBytes];
     uint32_t gains[kRoundWidth / 2];
   };
-  static constexpr int kStages = kLinearStagesBytes / sizeof(Round);
+  static constexpr int kStages = Max<int, int>(kLinearStagesBytes / sizeof(Round), kBlocksPerSm == 1 ? 4 : 3);
   struct Buffers {
     union {
       Round rounds[kStages];
@@ -47,127 +51,168 @@ struct ProductSm90 : StartsEarly {
         *reinterpret_cast<Buffers*>(DynamicShared() + -SharedAddress(DynamicShared()) % alignof(Buffers));
     const Tile tile(job, plan);
     const int rounds = (tile.end - tile.begin + kRoundWidth - 1) / kRoundWidth;
-    const bool is_loader = threadIdx.x == kThreads - kWarp;
-    tile.PrefetchWeights(plan.prefetched_width);
-    if (is_loader) {
-      PrefetchMap(maps.weight);
+    if (threadIdx.x == 0) {
       PrefetchMap(maps.x);
       if (tile.has_norm()) PrefetchMap(maps.norm_weight);
-      buffers.ring.Init(kThreads / kWarp);
+      buffers.ring.Init(kConsumers / kWarp);
       FenceForAsyncUnits();
     }
     __syncthreads();
-    AwaitPreviousKernel();
-
-#pragma unroll 1
-    for (int turn = 0; is_loader && turn < Min(rounds, int{kStages}); ++turn) Load(tile, buffers, turn);
-    float sums[kRows / 2] = {}, squares[2] = {};
-#pragma unroll 1
-    for (int turn = 0; turn < rounds; ++turn) {
-      // The next kernel's prefetch then fills the pause between the two.
-      if (turn + kStages >= rounds) TriggerDependentLaunch();
-      buffers.ring.AwaitFilled(turn);
+    // The shuffle tells the compiler that whole warps take each branch.
+    if (__shfl_sync(kAllLanes, threadIdx.x < kConsumers, 0)) {
+      AwaitPreviousKernel();
+      tile.has_norm() ? Consume<true>(tile, buffers, rounds) : Consume<false>(tile, buffers, rounds);
+    } else {
+      if (IsElected()) Produce(tile, buffers, rounds);
       __syncwarp();
-      Multiply(tile, buffers.rounds[buffers.ring.StageOf(turn)], sums, squares);
-      buffers.ring.ReleaseForWarp(turn);
-      if (is_loader && turn + kStages < rounds) Load(tile, buffers, turn + kStages);
+      AwaitPreviousKernel();
     }
-    __syncthreads();
-    if (first_token() < tile.tokens) Store(sums, squares, buffers.sums);
     tile.template Finish<kWidePiece>(buffers.sums);
 #else
     __trap();
 #endif
   }
 
+  FD_DEVICE void Produce(const Tile& tile, Buffers& buffers, int rounds) const {
+    const uint64_t policy = EvictFirst();
+    const int bytes = (kRows + kTokens + tile.has_norm()) * kSwizzleRowBytes;
+    const int upper = tile.WeightRowOf(0), lower = tile.WeightRowOf(kRows / 2);
+    PrefetchMap(maps.weight);
+#pragma unroll 1
+    for (int turn = 0; turn < Min(plan.prefetched_width / kRoundWidth, rounds); ++turn) {
+      PrefetchBox(maps.weight, tile.begin + turn * kRoundWidth, upper);
+      if (job.is_gated) PrefetchBox(maps.weight, tile.begin + turn * kRoundWidth, lower);
+    }
+    AwaitPreviousKernel();
+#pragma unroll 1
+    for (int turn = 0; turn < rounds; ++turn) {
+      if (turn == Max(rounds - 1 - kLinearLeadRounds, 0)) TriggerDependentLaunch();
+      const int first = tile.begin + turn * kRoundWidth;
+      Round& round = buffers.rounds[buffers.ring.StageOf(turn)];
+      Barrier& filled = buffers.ring.AwaitEmpty(turn);
+      filled.ArriveExpecting(bytes);
+      CopyBox(round.x[0], maps.x, first, tile.first_token, filled);
+      CopyBoxWithPolicy(round.weights[0], maps.weight, first, upper, filled, policy);
+      if (job.is_gated)
+        CopyBoxWithPolicy(round.weights[kRows / 2], maps.weight, first, lower, filled, policy);
+      if (tile.has_norm()) CopyBox(reinterpret_cast<char*>(round.gains), maps.norm_weight, first, 0, filled);
+    }
+  }
+
   // Lane 4g + t has tokens g and g + 8 of its warp's 16.
   static FD_DEVICE uint32_t lane() { return threadIdx.x % kWarp; }
   static FD_DEVICE int first_token() { return threadIdx.x / kWarp * 16; }
 
-  FD_DEVICE void Load(const Tile& tile, Buffers& buffers, int turn) const {
-    const int first = tile.begin + turn * kRoundWidth;
-    const uint64_t policy = EvictFirst();
-    Round& round = buffers.rounds[buffers.ring.StageOf(turn)];
-    Barrier& filled = buffers.ring.AwaitEmpty(turn);
-    filled.ArriveExpecting((kRows + kTokens + tile.has_norm()) * kSwizzleRowBytes);
-    FD_UNROLL
-    for (int row = 0; row < kRows; row += kRows / 2)
-      CopyBoxWithPolicy(round.weights[row], maps.weight, first, tile.WeightRowOf(row), filled, policy);
-    CopyBox(round.x[0], maps.x, first, tile.first_token, filled);
-    if (tile.has_norm()) CopyBox(reinterpret_cast<char*>(round.gains), maps.norm_weight, first, 0, filled);
+  template <bool kHasNorm>
+  static FD_DEVICE void Consume(const Tile& tile, Buffers& buffers, int rounds) {
+    Sums sums = {};
+    float squares[2] = {};
+#pragma unroll 1
+    for (int turn = 0; turn < rounds; ++turn) {
+      buffers.ring.AwaitFilled(turn);
+      __syncwarp();
+      FD_UNROLL
+      for (int slice = 0; slice < kRoundWidth / 16; slice += kSlices)
+        Multiply<kHasNorm>(buffers.rounds[buffers.ring.StageOf(turn)], slice, sums, squares);
+      buffers.ring.ReleaseForWarp(turn);
+    }
+    // The sums take the place of rounds that other warps may still read.
+    asm volatile("bar.sync 1, %0;" ::"n"(kConsumers) : "memory");
+    if (first_token() < tile.tokens) Store(sums, squares, buffers.sums);
   }
 
-  // A slice has 16 columns. A warp past the tile's tokens multiplies zeros.
-  static FD_DEVICE void Multiply(const Tile& tile, const Round& round, float (&sums)[kRows / 2],
-                                 float (&squares)[2]) {
-    constexpr int kSlices = kRoundWidth / 16;
-    uint32_t x[kSlices][4] = {};
-    if (first_token() < tile.tokens) {
+  template <bool kHasNorm>
+  static FD_DEVICE void Multiply(const Round& round, int first_slice, Sums& sums, float (&squares)[2]) {
+    // A warp past the round's tokens repeats the last ones, and stores nothing.
+    const char* const row = round.x[Min(first_token(), kTokens - 16) + lane() % 16];
+    uint32_t x[kSlices][4], unweighed[4 * kSlices];
+    FD_UNROLL
+    for (int i = 0; i < kSlices; ++i) {
+      const uint32_t piece = 2 * (first_slice + i) + lane() / 16;
+      LoadMatrices<false>(row + 16 * ((piece ^ lane()) % 8), x[i]);
+    }
+    if constexpr (kHasNorm) {
       FD_UNROLL
-      for (int slice = 0; slice < kSlices; ++slice) {
-        const uint32_t piece = 2 * slice + lane() / 16;
-        LoadMatrices<false>(round.x[first_token() + lane() % 16] + 16 * ((piece ^ lane()) % 8), x[slice]);
-      }
-      if (tile.has_norm()) {
-        FD_UNROLL
-        for (int i = 0; i < 4 * kSlices; ++i)
-          Weigh(x[i / 4][i % 4], round.gains[i / 2 * 4 + lane() % 4], squares[i % 2]);
+      for (int i = 0; i < 4 * kSlices; ++i) {
+        uint32_t& pair = x[i / 4][i % 4];
+        if (kPanels > 1) AddSquares(pair, squares[i % 2]);
+        unweighed[i] = pair;
+        pair = MultiplyPairs<T>(pair, round.gains[8 * first_slice + i / 2 * 4 + lane() % 4]);
       }
     }
     __syncwarp();
     const uint64_t weights = MatrixDescriptor(SharedAddress(round.weights));
     Pin(x);
-    BeginProducts(sums);
+    Pin(sums[kPanels - 1]);
+    BeginProducts(sums[0]);
     FD_UNROLL
-    for (int slice = 0; slice < kSlices; ++slice)
-      StartProduct<T, false>(sums, x[slice], Advanced(weights, 32 * slice), true);
+    for (int i = 0; i < kSlices * kPanels; ++i) {
+      const int slice = i / kPanels, panel = i % kPanels;
+      const int offset = panel * kPanelRows * kSwizzleRowBytes + 32 * (first_slice + slice);
+      StartProduct<T, false>(sums[panel], x[slice], Advanced(weights, offset), true);
+    }
     CommitProducts();
-    AwaitProducts<0>(sums);
+    // With one panel, there are registers to put this off until the tensor cores are busy.
+    if constexpr (kPanels == 1 && kHasNorm) {
+      FD_UNROLL
+      for (int i = 0; i < 4 * kSlices; ++i) AddSquares(unweighed[i], squares[i % 2]);
+    }
+    AwaitProducts<0>(sums[0]);
+    Pin(sums[kPanels - 1]);
   }
 
-  static FD_DEVICE void Store(const float (&sums)[kRows / 2], const float (&squares)[2],
-                              typename Tile::Sums& to) {
+  static FD_DEVICE void Store(const Sums& sums, const float (&squares)[2], typename Tile::Sums& to) {
     FD_UNROLL
     for (int own = 0; own < 2; ++own) {
       float* const row = to[first_token() + lane() / 4 + 8 * own];
       const float all_squares = SumOfQuad(squares[own]);
       if (lane() % 4 == 0) row[kRows] = all_squares;
       FD_UNROLL
-      for (int i = 2 * own; i < kRows / 2; i += 4)
-        *reinterpret_cast<float2*>(row + i / 4 * 8 + lane() % 4 * 2) = {sums[i], sums[i + 1]};
+      for (int column = 0; column < kRows; column += 8) {
+        const float* const pair = sums[column / kPanelRows] + column % kPanelRows / 2 + 2 * own;
+        *reinterpret_cast<float2*>(row + column + lane() % 4 * 2) = {pair[0], pair[1]};
+      }
     }
   }
 };
 
-template <typename T, int kTokens>
-void LaunchProduct(const Device& device, const LinearJob& job) {
-  using Body = ProductSm90<T, kTokens>;
+template <typename T, int kRows, int kTokens>
+void LaunchProduct(const Device& device, const LinearJob& job, const ProductShape& shape) {
+  using Body = ProductSm90<T, kRows, kTokens>;
   const auto map_of = [&](const void* data, int64_t count, int64_t stride, int box_rows) {
     // A lone row may have any stride.
     return TensorMapOf<2>(data, {job.x.width, count}, {2 * (count > 1 ? stride : job.x.width)},
-                          {Body::kRoundWidth, box_rows}, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+                          {Body::kRoundWidth, box_rows});
   };
-  const ProductMaps maps{map_of(job.weight.data, job.weight.count, job.weight.stride, kTileRows / 2),
-                         map_of(job.x.data, job.x.count, job.x.stride, kTokens),
-                         job.norm_weight.given ? map_of(job.norm_weight.data, 1, 0, 1) : CUtensorMap{}};
-  const ProductPlan plan = PlanProduct<Body>(device.traits(), job, kWgmmaProduct);
+  const ProductMaps maps{
+      map_of(job.weight.data, job.weight.count, job.weight.stride, job.is_gated ? kRows / 2 : kRows),
+      map_of(job.x.data, job.x.count, job.x.stride, kTokens),
+      job.norm_weight.given ? map_of(job.norm_weight.data, 1, 0, 1) : CUtensorMap{}};
+  const ProductPlan plan = PlanProduct<Body>(device.traits(), job, shape);
   Launch(device, GridOf<Body>(job, plan), Body{{}, maps, job, plan});
+}
+
+template <typename T>
+void LaunchShape(const Device& device, const LinearJob& job, const ProductShape& shape) {
+  if (shape.rows == 256) return LaunchProduct<T, 256, 128>(device, job, shape);
+  if (shape.tokens == 128) return LaunchProduct<T, 128, 128>(device, job, shape);
+  if (shape.rows == 128 && shape.tokens == 64) return LaunchProduct<T, 128, 64>(device, job, shape);
+  if (shape.rows == 128) return LaunchProduct<T, 128, 32>(device, job, shape);
+  if (shape.tokens == 64) return LaunchProduct<T, 64, 64>(device, job, shape);
+  LaunchProduct<T, 64, 32>(device, job, shape);
 }
 
 }  // namespace
 
 bool SuitsHopper(const GpuTraits& traits, const LinearJob& job) {
-  return traits.has_wgmma && traits.shared_bytes_per_block >= ProductSm90<Half, 32>::kSharedBytes &&
-         job.weight.count >= 128 && HaveWidePieces(job.out, job.residual) &&
-         job.weight.stride >= job.x.width && (job.x.count == 1 || job.x.stride >= job.x.width);
+  return traits.has_wgmma && job.weight.count >= 128 && HaveWidePieces(job.out, job.residual) &&
+         StartsAligned(job.bias.data) && job.weight.stride >= job.x.width &&
+         (job.x.count == 1 || job.x.stride >= job.x.width);
 }
 
-void MultiplyOnHopper(const Device& device, const LinearJob& job) {
-  const auto launch = [&](auto zero) {
-    if (job.x.count <= 32) return LaunchProduct<decltype(zero), 32>(device, job);
-    LaunchProduct<decltype(zero), 64>(device, job);
-  };
-  job.x.dtype == DType::kFloat16 ? launch(Half{}) : launch(BFloat16{});
+void MultiplyOnHopper(const Device& device, const LinearJob& job, const ProductShape& shape) {
+  job.x.dtype == DType::kFloat16 ? LaunchShape<Half>(device, job, shape)
+                                 : LaunchShape<BFloat16>(device, job, shape);
 }
 
 }  // namespace fd

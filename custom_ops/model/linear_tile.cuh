@@ -10,10 +10,18 @@
 #include "model/tuning.h"
 #include "primitives/cluster.cuh"
 #include "primitives/divisor.h"
+#include "primitives/l2.cuh"
 #include "primitives/mma.cuh"
 #include "primitives/pieces.h"
 
 namespace fd {
+
+// A thread block's tile, and how far its sums are split.
+struct ProductShape {
+  int rows, tokens;
+  int eighths;  // The most thread blocks, in eighths of one for each multiprocessor.
+  int most_splits = kMostLinearSplits;
+};
 
 struct ProductPlan {
   Divisor column_tiles;
@@ -23,16 +31,16 @@ struct ProductPlan {
 
 // A Body multiplies kRows of the weight by kTokens, in rounds of kRoundWidth.
 template <typename Body>
-ProductPlan PlanProduct(const GpuTraits& traits, const LinearJob& job, const ProductTuning& tuning) {
+ProductPlan PlanProduct(const GpuTraits& traits, const LinearJob& job, const ProductShape& shape) {
   const int column_tiles = CeilDiv(job.weight.count, Body::kRows);
   const int64_t tiles = column_tiles * CeilDiv(job.x.count, Body::kTokens);
   const int64_t rounds = CeilDiv(job.x.width, Body::kRoundWidth);
-  const int64_t most_blocks = tuning.blocks_per_sm * traits.multiprocessors;
-  const int splits = traits.has_clusters ? Clamp(Min(most_blocks / tiles, rounds), 1, kMostLinearSplits) : 1;
+  const int64_t most_blocks = shape.eighths * traits.multiprocessors / 8;
+  const int splits = traits.has_clusters ? Clamp(Min(most_blocks / tiles, rounds), 1, shape.most_splits) : 1;
   const int64_t resident = Min(tiles * splits, Body::kBlocksPerSm * traits.multiprocessors);
-  const int split_width = CeilDiv(rounds, splits) * Body::kRoundWidth;
-  const int lines = tuning.prefetched_bytes / (resident * Body::kRows) / 128;
-  return {Divisor(column_tiles), splits, split_width, 64 * lines};
+  const int prefetched = kPrefetchedWeightBytes / (2 * resident * Body::kRows) / 64 * 64;
+  return {Divisor(column_tiles), splits, static_cast<int>(CeilDiv(rounds, splits) * Body::kRoundWidth),
+          prefetched};
 }
 
 template <typename Body>
@@ -67,15 +75,6 @@ struct ProductTile {
     return first_column + row / (kRows / 2) * second_half + row % (kRows / 2);
   }
 
-  FD_DEVICE void PrefetchWeights([[maybe_unused]] int width) const {
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x >= kRows || begin >= end || width == 0) return;
-    const T* const from = job.weight.As<const T>()[WeightRowOf(threadIdx.x)].data + begin;
-    const int bytes = Min(width, end - begin) * sizeof(T);
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-  }
-
   // The cluster's blocks share out the results, in pieces of kWidth columns.
   template <int kWidth>
   FD_DEVICE void Finish(Sums& sums) const {
@@ -95,8 +94,11 @@ struct ProductTile {
   template <int kWidth>
   FD_DEVICE void FinishPiece(float (&own)[kRows + 8], int token, int row) const {
     const int column = first_column + row;
-    Piece<T, kWidth> result = {};
-    if (job.residual.given) result = LoadPiece<kWidth>(&job.residual.As<const T>()[token][column]);
+    // Unpacking the residual here would wait for it.
+    using Bits = std::conditional_t<kWidth == 1, uint16_t, uint4>;
+    Bits residual = {};
+    if (job.residual.given)
+      residual = reinterpret_cast<const Bits&>(job.residual.As<const T>()[token][column]);
     Piece<float, kWidth> sums = {}, ups = {};
     float squares = 0;
 #pragma unroll 2
@@ -106,32 +108,22 @@ struct ProductTile {
       if (job.is_gated) AddScaledTo(ups, LoadPiece<kWidth>(theirs + row + kRows / 2), 1);
       if (has_norm()) squares += theirs[kRows];
     }
-    const float gain = has_norm() ? rsqrtf(squares / job.x.width + job.epsilon) : 1;
+    const float gain =
+        has_norm() ? rsqrtf(__fdividef(squares, static_cast<int>(job.x.width)) + job.epsilon) : 1;
     FD_UNROLL
-    for (int j = 0; j < kWidth; ++j) {
-      const float value = job.Activated<T>(column + j, sums.at[j] * gain, ups.at[j] * gain);
-      result.at[j] = FromFloat<T>(value + ToFloat(result.at[j]));
-    }
-    StorePiece(&job.out.As<T>()[token][column], result);
+    for (int j = 0; j < kWidth; ++j) sums.at[j] *= gain, ups.at[j] *= gain;
+    StorePiece(&job.out.As<T>()[token][column],
+               job.Results(column, sums, ups, BitCast<Piece<T, kWidth>>(residual)));
   }
 };
 
-// The norm's weight is applied to a pair of a token's bfloat16 numbers, and its root mean square to the sums.
-FD_DEVICE void Weigh(uint32_t& pair, uint32_t gains, float& squares) {
+// Of a pair of bfloat16 numbers. The norm's weight multiplies the tokens, and its root mean square the sums.
+FD_DEVICE void AddSquares(uint32_t pair, float& squares) {
   const float low = BitCast<float>(pair << 16), high = BitCast<float>(pair & 0xffff0000);
   squares = fmaf(low, low, fmaf(high, high, squares));
-  pair = MultiplyPairs<BFloat16>(pair, gains);
-}
-
-// Weights are read once, so they leave L2 before small tensors do. Do not give this policy to `cp.async`:
-// ptxas 13.0 then emits an illegal instruction.
-FD_DEVICE uint64_t EvictFirst() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
 }
 
 bool SuitsHopper(const GpuTraits& traits, const LinearJob& job);
-void MultiplyOnHopper(const Device& device, const LinearJob& job);
+void MultiplyOnHopper(const Device& device, const LinearJob& job, const ProductShape& shape);
 
 }  // namespace fd

@@ -98,6 +98,20 @@ FD_DEVICE void CopyBoxWithPolicy(char* to, const CUtensorMap& map, int x, int y,
       : "memory");
 }
 
+// Has L2 fetch a box.
+FD_DEVICE void PrefetchBox(const CUtensorMap& map, int x, int y) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y)
+               : "memory");
+}
+
+// True in one lane of a converged warp. The compiler then knows that a copy's operands are uniform.
+FD_DEVICE bool IsElected() {
+  uint32_t is_elected;
+  asm volatile("{ .reg .pred own; elect.sync _|own, 0xffffffff; selp.b32 %0, 1, 0, own; }"
+               : "=r"(is_elected));
+  return is_elected;
+}
+
 FD_DEVICE void PrefetchMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

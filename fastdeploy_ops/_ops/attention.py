@@ -565,6 +565,7 @@ def paged_attention(
     packed_tables: Tensor | None = None,
     packed_lens: Tensor | None = None,
     max_query_len: int = 0,
+    starts_early: bool = False,
 ) -> Tensor:
     """Causal attention for a packed batch of prefill, decode and draft tokens, over a paged cache.
 
@@ -589,11 +590,14 @@ def paged_attention(
         packed_lens: int32 [>=B, H], or None, by keyword. Each head's packed tokens, which precede its others.
         max_query_len: int, by keyword. The most tokens of a slot, or 0 if unknown. A small one saves a
             kernel, and a wrong one only costs time.
+        starts_early: bool, by keyword. Lets Hopper read the positions, offsets, tables and lengths while
+            earlier ops still run. It is a promise that they were written before the latest op that was called
+            without it.
 
     Returns:
         out: float32, float16 or bfloat16 [T, C].
     """
     return entry_points().paged_attention(
         q, cu_seqlens_q, key_cache, value_cache, block_tables, cache_lens, packed_codes, packed_ranges,
-        packed_tables, packed_lens, max_query_len,
+        packed_tables, packed_lens, max_query_len, starts_early,
     )

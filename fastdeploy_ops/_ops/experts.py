@@ -23,9 +23,9 @@ def fused_moe_layer(
 ) -> Tensor:
     """Route the tokens, run their experts and sum the results.
 
-    It gives the bits of `moe_expert_dispatch`, `moe_expert_ffn` and `moe_expert_reduce` in turn, and makes no
-    sorted copy of the tokens. On the CPU, float32 tokens with 16-bit weights give the results of float32
-    weights.
+    It gives the bits of `moe_expert_dispatch`, `moe_expert_ffn` and `moe_expert_reduce` in turn. While
+    experts have few rows, it makes no sorted copy of the tokens. On the CPU, float32 tokens with 16-bit
+    weights give the results of float32 weights.
 
     Args:
         hidden_states: float32, float16 or bfloat16 [T, H].

@@ -203,6 +203,7 @@ def rope_and_cache(
     cache_lens: Tensor,
     *,
     interleaved: bool = False,
+    starts_early: bool = False,
 ) -> Tensor:
     """Rotate a packed batch's queries and keys, and append the keys and values to a paged cache.
 
@@ -225,13 +226,16 @@ def rope_and_cache(
         cache_lens: int32 [>=B, H]. Each head's tokens before this step.
         interleaved: bool, by keyword. Pair j is channels 2j and 2j + 1, as in ERNIE, and not j and j + R, as
             in Llama and Qwen.
+        starts_early: bool, by keyword. Lets Hopper read the positions, offsets, tables and lengths while
+            earlier ops still run. It is a promise that they were written before the latest op that was called
+            without it.
 
     Returns:
         rotated_q: float32, float16 or bfloat16 [T, C].
     """
     return entry_points().rope_and_cache(
         q, k, v, positions, cos, sin, cu_seqlens_q, key_cache, value_cache, block_tables, cache_lens,
-        interleaved,
+        interleaved, starts_early,
     )
 
 

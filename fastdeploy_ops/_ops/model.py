@@ -57,9 +57,10 @@ def fused_linear(
     """Multiply rows by a transposed weight, with the norm before it and the activation or residual after it.
 
     It computes `residual + gate(rms_norm(x) @ weight.T + bias)`, leaving out each part that is not given.
-    Sums are in float32. On a GPU it is for up to 32 rows; more work, but `paddle.matmul` is soon faster. The
-    tuned kernel needs one 16-bit dtype for `x` and `weight`, and rows that are multiples of 16 bytes. On the
-    CPU, float32 rows with 16-bit weights give the results of float32 weights from half the bytes.
+    Sums are in float32. On a GPU it is for up to 32 rows, or 128 on Hopper; more work, but `paddle.matmul` is
+    then faster. The tuned kernel needs one 16-bit dtype for `x` and `weight`, and rows that are multiples of
+    16 bytes. On the CPU, float32 rows with 16-bit weights give the results of float32 weights from half the
+    bytes.
 
     Args:
         x: float32, float16 or bfloat16 [T, K].

@@ -87,13 +87,16 @@ class Steps:
         cos: Tensor,
         sin: Tensor,
         interleaved: bool,
+        starts_early: bool = False,
     ) -> Tensor:
         assert self.current
         _, _, longest, reads_packed, starts = self.current
         plain = self._plain.layers[layer]
-        q = ops.rope_and_cache(q, k, v, positions, cos, sin, starts, *plain, interleaved=interleaved)
+        q = ops.rope_and_cache(
+            q, k, v, positions, cos, sin, starts, *plain, interleaved=interleaved, starts_early=starts_early
+        )
         if not self._packed or not reads_packed:
-            return ops.paged_attention(q, starts, *plain, max_query_len=longest)
+            return ops.paged_attention(q, starts, *plain, max_query_len=longest, starts_early=starts_early)
         packed = self._packed.layers[layer]
         out = ops.paged_attention(q, starts, *plain, **named_packed(packed), max_query_len=longest)
         ops.quantize_cache(*plain[:3], self._to_pack_by_layer[layer], *packed)

@@ -160,7 +160,10 @@ class Runner:
 
     def _attend(self, positions: Tensor, layer: int, _: object, qkv: Tensor) -> Tensor:
         q, k, v = self.model.layers[layer].split(qkv)
-        return self.cache.steps.attend(layer, q, k, v, positions, *self._angles, self.model.info.interleaved)
+        # The step's positions, tables and lengths were written before its embeddings.
+        return self.cache.steps.attend(
+            layer, q, k, v, positions, *self._angles, self.model.info.interleaved, starts_early=True
+        )
 
     def _attend_watched(self, counts: Ints, positions: Tensor, watch: Watch) -> Attend:
         ends, interleaved = counts.cumsum().tolist(), self.model.info.interleaved

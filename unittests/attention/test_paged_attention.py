@@ -12,7 +12,7 @@ class TestPagedAttention(OpCase, PlaceCase):
     op = staticmethod(ops.paged_attention)
 
     @staticmethod
-    def reference(q, cu_seqlens_q, max_query_len, **cache):
+    def reference(q, cu_seqlens_q, max_query_len, starts_early, **cache):
         heads, size = cache["block_tables"].shape[1], cache["key_cache"].shape[2]
         queries = q.reshape(len(q), heads, q.shape[1] // heads // size, size)
         out = np.zeros(queries.shape)
@@ -38,7 +38,8 @@ class TestPagedAttention(OpCase, PlaceCase):
         width = cache["cache_lens"].shape[1] * group * size
         # Large queries make the weights uneven, so that a wrong token shows.
         q = 3 * self.rng.standard_normal((counts.sum() + padding, width), np.float32)
-        return {"q": q.astype(dtype), "cu_seqlens_q": offsets(counts), **cache, "max_query_len": 0}
+        hints = {"max_query_len": 0, "starts_early": bool(len(counts) % 2)}
+        return {"q": q.astype(dtype), "cu_seqlens_q": offsets(counts), **cache, **hints}
 
     def example(self, batch):
         pick, small = self.rng.choice, batch > 40

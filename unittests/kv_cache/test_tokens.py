@@ -36,6 +36,7 @@ class TestRopeAndCache(OpCase, PlaceCase):
         block_tables,
         cache_lens,
         interleaved,
+        starts_early,
     ):
         size, rows = key_cache.shape[2], np.clip(positions[: len(q)], 0, len(cos) - 1)
         queries, keys, values = (x.reshape(len(x), x.shape[1] // size, size) for x in (q, k, v))
@@ -67,11 +68,19 @@ class TestRopeAndCache(OpCase, PlaceCase):
             "sin": f32(np.sin(angles)),
             "cu_seqlens_q": offsets(counts),
             "interleaved": bool(pick(2)),
+            "starts_early": bool(pick(2)),
         }
 
     def one_token(self, **changes):
         pool, row = np.zeros((2, 16, 4), np.float32), f32([[1, 2, 3, 4]])
-        arguments = {"q": row, "k": 10 * row, "v": row, "positions": i64([1]), "interleaved": False}
+        arguments = {
+            "q": row,
+            "k": 10 * row,
+            "v": row,
+            "positions": i64([1]),
+            "interleaved": False,
+            "starts_early": False,
+        }
         arguments |= {"cos": f32([[1, 1], [0, 1]]), "sin": f32([[0, 0], [1, 0]]), "cu_seqlens_q": i32([0, 1])}
         arguments |= {"key_cache": pool, "value_cache": pool.copy(), "block_tables": i32([[[0, 1]]])}
         return arguments | {"cache_lens": i32([[19]])} | changes

@@ -72,7 +72,8 @@ class TestFusedLinear(OpCase, PlaceCase):
 
     def test_long_rows_and_many_of_them(self):
         for tokens, (columns, width) in itertools.product(
-            (2, 9, 32, 49, 131), ((70, 14_336), (128, 14_336), (1000, 2056), (9001, 576), (8000, 576))
+            (2, 9, 32, 49, 131),
+            ((70, 14_336), (128, 14_336), (1000, 2056), (9001, 576), (8000, 576), (13_000, 72), (2048, 4096)),
         ):
             with self.subTest(tokens=tokens, columns=columns):
                 self.check(self.layer(tokens, columns, width, PARTS[: 2 + tokens % 3]))

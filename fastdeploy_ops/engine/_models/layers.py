@@ -1,7 +1,9 @@
 """Linear layers and norms, and the residual stream that joins them."""
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +19,7 @@ Rows = Callable[[Tensor], Tensor]
 Arrays = dict[str, NDArray[np.float32]]
 
 # With more rows than this, a GPU's product is no longer bound by reading the weights, and cuBLAS is faster.
-_MOST_FUSED_ROWS = 32
+_MOST_FUSED_ROWS, _MOST_FUSED_ROWS_ON_HOPPER = 32, 128
 
 
 def to_tensor(array: NDArray[np.floating], dtype: str) -> Tensor:
@@ -50,6 +52,13 @@ def matrix_dtype(parts: Sequence[StoredTensor], dtype: str) -> str:
     return stored.pop() if dtype == "float32" and len(stored) == 1 else dtype
 
 
+def _most_fused_rows(place: Any) -> int:
+    if not place.is_gpu_place():
+        return sys.maxsize
+    is_hopper = paddle.device.cuda.get_device_capability(place.gpu_device_id()) == (9, 0)
+    return _MOST_FUSED_ROWS_ON_HOPPER if is_hopper else _MOST_FUSED_ROWS
+
+
 class RmsNorm:
     def __init__(self, weights: Weights, dtype: str, name: str, size: int, epsilon: float) -> None:
         self.weight = load([weights.take(f"{name}.weight", size)], dtype)
@@ -67,7 +76,7 @@ class Linear:
     ) -> None:
         self.weight, self.bias, self._outputs = weight, bias, outputs or {}
         self._adapter: tuple[Tensor, Tensor] | None = None
-        self._is_on_gpu = weight.place.is_gpu_place()
+        self._most_rows = _most_fused_rows(weight.place)
 
     @classmethod
     def read(cls, weights: Weights, dtype: str, inputs: int, outputs: dict[str, int], bias: bool) -> "Linear":
@@ -97,7 +106,7 @@ class Linear:
         return ops.gated_silu(self(x))
 
     def _suits_our_product(self, x: Tensor) -> bool:
-        return not self._is_on_gpu or x.shape[0] <= _MOST_FUSED_ROWS
+        return x.shape[0] <= self._most_rows
 
     def adapted(self, caller: str, adapter: Arrays, scale: float, dtype: str) -> "Linear":
         """Adds the LoRA pairs that have these projections' names, and takes them out of `adapter`."""
@@ -152,8 +161,7 @@ class ResidualStream:
                 epsilon=norm.epsilon,
                 gated=gated,
             )
-        y = linear(self.normalized(norm))
-        return ops.gated_silu(y) if gated else y
+        return (linear.gated if gated else linear)(self.normalized(norm))
 
     def add(self, linear: Linear, x: Tensor) -> None:
         """It must follow a `project`, which leaves nothing pending."""
