@@ -183,6 +183,19 @@ paddle::Tensor AllocateResult(BoundOp& op, const Param& result, const CheckedCal
   return tensor;
 }
 
+bool HasOnlyEmptyOutputs(const Declaration& op, const Arguments& arguments, const CheckedCall& call) {
+  bool has_outputs = !op.results.empty();
+  for (size_t i = 0; i < op.params.size(); ++i) {
+    if (op.params[i].written && call.tensors[i].data) return false;
+    has_outputs |= op.params[i].written;
+  }
+  const auto is_zero = [&](const Axis& axis) { return call.SizeOf(axis) == 0; };
+  return has_outputs && std::all_of(op.results.begin(), op.results.end(), [&](const Param& result) {
+           return !IsRequested(result, arguments) ||
+                  std::any_of(result.axes.begin(), result.axes.end(), is_zero);
+         });
+}
+
 std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments& arguments, Results kept) {
   CheckedCall call = Check(declaration, arguments);
   const PaddleDevice device(call.place, arguments);
@@ -195,6 +208,8 @@ std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments&
   }
   for (const Extent& extent : declaration.extents)
     call.symbols[extent.symbol] = extent.compute(op.get(), device);
+  if (call.oversized && !HasOnlyEmptyOutputs(declaration, arguments, call))
+    RefuseOversized(declaration, arguments, *call.oversized);
 
   std::vector<paddle::Tensor> results;
   if (kept == Results::kDiscarded) {
@@ -210,7 +225,7 @@ std::vector<paddle::Tensor> Run(const Declaration& declaration, const Arguments&
       }
     }
   }
-  declaration.run(op.get(), device);
+  if (!call.oversized) declaration.run(op.get(), device);
   return results;
 }
 

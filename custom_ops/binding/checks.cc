@@ -151,7 +151,11 @@ class Checker {
     }
     for (int axis = 0; axis < rank; ++axis) SetSymbol(param.axes[axis], layout.sizes[axis], i);
 
-    if (dense_stride == 0) return;
+    if (dense_stride == 0) {
+      if (rank > 0 && *std::max_element(layout.sizes, layout.sizes + rank) > kLongestEmptyAxis)
+        call_.oversized = i;
+      return;
+    }
     if (!tensor(i).initialized()) Refuse(i, "a tensor with data", "one without");
     places_[i] = &Unpinned(tensor(i).place());
     call_.tensors[i].data = const_cast<void*>(tensor(i).data());
@@ -238,6 +242,12 @@ bool IsRequested(const Param& result, const Arguments& arguments) {
   return by.empty() || std::any_of(by.begin(), by.end(), [&](size_t i) {
            return arguments[i].integer != 0 || arguments[i].tensor;
          });
+}
+
+void RefuseOversized(const Declaration& op, const Arguments& arguments, int position) {
+  throw ArgumentError(op.params[position].name,
+                      "axes of at most " + std::to_string(kLongestEmptyAxis) + " in an empty tensor",
+                      Text(arguments[position].tensor->dims()));
 }
 
 CheckedCall Check(const Declaration& op, const Arguments& arguments) {

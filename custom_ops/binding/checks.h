@@ -33,17 +33,24 @@ struct CheckedTensor {
 // What a call's tensors have made of each DTypeVariable.
 using DTypeVariables = std::array<std::optional<DType>, kMaxDTypeVariables>;
 
+// No memory bounds the axes of an empty tensor, so a kernel could spin on one, or overflow.
+constexpr int64_t kLongestEmptyAxis = 1 << 24;
+
 struct CheckedCall {
   phi::Place place;
   DTypeVariables dtypes;
   std::array<int64_t, kMaxSymbols> symbols;
   std::bitset<kMaxSymbols> omitted;  // The symbols of axes that the call left out.
   std::array<CheckedTensor, kMaxParams> tensors;
+  // The position of an empty tensor with an axis past kLongestEmptyAxis.
+  std::optional<int> oversized;
 
   int64_t SizeOf(const Axis& axis) const {
     return axis.offset + (axis.symbol < 0 ? 0 : symbols[axis.symbol]);
   }
 };
+
+[[noreturn]] void RefuseOversized(const Declaration& op, const Arguments& arguments, int position);
 
 // Throws ArgumentError.
 CheckedCall Check(const Declaration& op, const Arguments& arguments);

@@ -23,7 +23,7 @@ struct SaveRuns : RunsMessage {
   Span<const int64_t> prompt_lens;
   Cell<const bool> not_need_stop;
   bool skips_prefill;
-  Span<int32_t> words;  // Run sets it. The message is put together on the device, so that one copy is enough.
+  Span<int64_t> words;  // Run sets it. The message is put together on the device, so that one copy is enough.
 
   FD_HD void operator()(int64_t slot) const {
     const bool exists = slot < accept_tokens.count;
@@ -44,9 +44,14 @@ struct SaveRuns : RunsMessage {
     CheckAtMost("accept_tokens", accept_tokens.width, kMaxRun, "columns");
     device.CheckCanWait("accept_tokens");
     SaveRuns op = *this;
-    op.words = device.Scratch<int32_t>(kWords);
+    op.words = device.Scratch<int64_t>(kWords);
     ForEach(device, kMaxSlots, op);
-    Words message = device.Read("accept_tokens", op.words.As<const int32_t>());
+    const std::vector<int64_t> values = device.Read("accept_tokens", op.words.As<const int64_t>());
+    for (int64_t i = 0; i < accept_tokens.count * kMaxRun; ++i) {
+      const bool is_reported = i % kMaxRun < values[kFirstCount + i / kMaxRun];
+      if (is_reported) CheckFitsWord("accept_tokens", values[kFirstToken + i]);
+    }
+    Words message(values.begin(), values.end());
     message[0] = StatusWord(not_need_stop.on_gpu ? message[0] : *not_need_stop.data);
     const Words marks = device.Read("preempted_idx", preempted.Part(0, accept_tokens.count));
     for (size_t slot = 0; slot < marks.size(); ++slot) {

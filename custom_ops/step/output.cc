@@ -22,6 +22,7 @@ struct SaveOutput : TokenMessage {
     CheckAtMost("x", tokens.size, kMaxSlots, "slots");
     Words words(kWords);
     const std::vector<int64_t> values = device.Read("x", tokens);
+    for (const int64_t token : values) CheckFitsWord("x", token);
     words[0] = StatusWord(device.Read("not_need_stop", not_need_stop));
     words[1] = tokens.size;
     std::copy(values.begin(), values.end(), words.begin() + 2);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/errors.h"
+#include "runtime/types.h"
 #include "step/message_queue.h"
 
 namespace fd {
@@ -10,6 +11,11 @@ inline void CheckAtMost(const char* argument, int64_t size, int64_t limit, const
   if (size <= limit) return;
   throw ArgumentError(argument, "at most " + std::to_string(limit) + " " + unit + ", the wire format's limit",
                       std::to_string(size));
+}
+
+inline void CheckFitsWord(const char* argument, int64_t token) {
+  if (token == SaturateToInt32(token)) return;
+  throw ArgumentError(argument, "tokens that fit 32 bits, the wire format's limit", std::to_string(token));
 }
 
 struct Channel {

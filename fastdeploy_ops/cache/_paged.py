@@ -1,6 +1,7 @@
 """The cache as its user sees it: slots that grow by steps, share blocks and shrink."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -278,8 +279,9 @@ def _as_pools(key_cache: Tensor, value_cache: Tensor) -> tuple[Tensor, Tensor]:
         refuse("PagedCache", "key_cache", "dtype float32, float16 or bfloat16", str(key_cache.dtype))
     if (size := key_cache.shape[-2]) < 16 or size & (size - 1):
         refuse("PagedCache", "key_cache", "a block size that is a power of two, 16 or more", size)
-    if key_cache.data_ptr() == value_cache.data_ptr():
-        refuse("PagedCache", "value_cache", "a tensor of its own", "key_cache")
+    pool_bytes = math.prod(key_cache.shape) * key_cache.element_size()
+    if abs(key_cache.data_ptr() - value_cache.data_ptr()) < pool_bytes:
+        refuse("PagedCache", "value_cache", "a tensor of its own", "one that overlaps key_cache")
     shape = [-1, *key_cache.shape[-2:]]
     return key_cache.reshape(shape), value_cache.reshape(shape)
 

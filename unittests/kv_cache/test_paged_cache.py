@@ -304,6 +304,8 @@ class TestPagedCache(PlaceCase):
                 "multiple of 64",
             ),
             (lambda: PagedCache(pool, pool, **sizes), "'value_cache': expected a tensor of its own"),
+            (lambda: PagedCache(pool[:3], pool[2:5], **sizes), "'value_cache': expected a tensor of its own"),
+            (lambda: PagedCache(pool[2:5], pool[:3], **sizes), "'value_cache': expected a tensor of its own"),
             (lambda: PagedCache(*self.pools, **sizes | {"slots": 0}), "'slots'"),
         ):
             with self.subTest(pattern), self.assertRaisesRegex(ValueError, f"^PagedCache.*{pattern}.*, got "):

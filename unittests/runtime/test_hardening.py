@@ -5,6 +5,7 @@ FASTDEPLOY_OPS_TEST_EFFORT multiplies the number of cases. At 100, each form's l
 
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import os
 import sys
@@ -12,8 +13,16 @@ import sys
 import numpy as np
 import paddle
 
+import fastdeploy_ops as ops
 from fastdeploy_ops._library import declarations, library
-from unittests.support.declared import axes_of, draw, dtypes_of, is_left_out, is_queue_op
+from unittests.support.declared import (
+    axes_of,
+    draw,
+    dtypes_of,
+    empty_with_huge_axes,
+    is_left_out,
+    is_queue_op,
+)
 from unittests.support.places import (
     FLOAT8,
     OnHost,
@@ -127,6 +136,25 @@ class TestEveryOp(PlaceCase):
                     for name in arrays_in(arguments).keys() & unwritten:
                         assert_same_bits(to_numpy(tensors[name]), arguments[name], name)
                 self.assertGreater(ran, 0)
+
+    def test_an_empty_tensor_with_a_huge_axis_returns_at_once(self):
+        """The op may refuse the sizes. One that spins ends the process, with a traceback."""
+        self.addCleanup(faulthandler.cancel_dump_traceback_later)
+        ran = 0
+        for entry, declaration, call in self.each_form():
+            faulthandler.dump_traceback_later(120, exit=True, file=sys.__stderr__)
+            for huge in (2**31, 2**40) * 2 * EFFORT:
+                for sizes in empty_with_huge_axes(self.rng, declaration, huge):
+                    arguments = draw(self.rng, declaration, hostile=False, fixed=sizes)
+                    try:
+                        call(self.tensors(arguments))
+                        ran += 1
+                    except ValueError as error:
+                        self.assertRegex(
+                            str(error), r"^\w+: argument '\w+': expected .*, got ", (entry, sizes)
+                        )
+        self.assertGreater(ran, 100)
+        self.assertEqual(ops.gated_silu(self.tensor(np.zeros((2**40, 0), "float32"))).shape, [2**40, 0])
 
     @real_device_only
     def test_calls_leak_nothing(self):

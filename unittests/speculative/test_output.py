@@ -86,10 +86,17 @@ class TestSpeculativeOutput(QueueCase):
             ops.speculate_get_output_dynamic(x, 0, False, number, False)
             self.assertEqual(x.numpy().ravel().tolist(), expected)
 
+    def test_a_wide_value_past_the_accepted_tokens_is_harmless(self):
+        self.assertEqual(self.sent(rows=[[7, 2**32]]), self.sent(rows=[[7, 0]]))
+
     def test_sizes_past_the_format_are_refused(self):
         for shape, limit in (((257, 2), "256 slots"), ((2, 7), "6 columns")):
             with self.assertRaisesRegex(ValueError, f"'accept_tokens': expected at most {limit}"):
                 self.sent(rows=np.zeros(shape))
+        with self.assertRaisesRegex(
+            ValueError, f"'accept_tokens': expected tokens that fit 32 bits.*got {2**31}"
+        ):
+            self.sent(rows=[[1, 2], [3, 2**31]])
         self.assertIsNone(self.queue.receive())
         with self.assertRaisesRegex(ValueError, "speculate_get_output: argument 'x': expected shape"):
             ops.speculate_get_output(self.buffer(1793), 0, False, False)

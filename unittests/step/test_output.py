@@ -124,6 +124,9 @@ class TestOutput(QueueCase):
             ValueError, "save_output: argument 'x': expected at most 512 slots.*got 513"
         ):
             self.save([0] * 513)
+        for token in (2**31, -(2**31) - 1, 2**32 + 5):
+            with self.assertRaisesRegex(ValueError, f"'x': expected tokens that fit 32 bits.*got {token}"):
+                self.save([1, token])
         for value in ("2", "0", "-1", "one"):
             self.set_environment(INFERENCE_MSG_ID=value)
             with self.assertRaisesRegex(ValueError, f"INFERENCE_MSG_ID: expected .*got '{value}'"):

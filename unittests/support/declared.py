@@ -59,7 +59,20 @@ def spoil(rng, array):
     array[chosen] = rng.choice(np.array(values, array.dtype), chosen.sum())
 
 
-def draw(rng, declaration, hostile):
+def empty_with_huge_axes(rng, declaration, huge):
+    """Yield sizes by symbol. One is huge, and each tensor that has it also has one of 0."""
+    tensors = [[axis[1:3] for axis in axes_of(param)] for param in declaration["params"] if param["dtype"]]
+    for symbol in sorted({symbol for axes in tensors for symbol, _ in axes if symbol}):
+        others = [
+            [other for other, offset in axes if other not in ("", symbol) and not offset]
+            for axes in tensors
+            if symbol in dict(axes)
+        ]
+        if all(others):
+            yield {str(rng.choice(own)): 0 for own in others} | {symbol: huge}
+
+
+def draw(rng, declaration, hostile, fixed=None):
     """The shapes agree, but the op may still refuse the sizes. Hostile ones include 0."""
     params, pool = declaration["params"], [_SMALL, _ROUND][rng.integers(2)]
     is_cache = any(param["shape"].endswith(("S, D]", "S, W]")) for param in params)
@@ -73,6 +86,7 @@ def draw(rng, declaration, hostile):
     texts = {own["name"]: str(rng.choice(own["choices"])) for own in params if own["choices"]}
     if kind := texts.get("cache_quant_type"):
         sizes |= _SERVED_SIZES | _SERVED_SIZES_OF.get(kind, {}) if rng.random() < 0.9 else {}
+    sizes |= fixed or {}
 
     def size_of(at_least, symbol, offset, _):
         size = (
@@ -80,7 +94,7 @@ def draw(rng, declaration, hostile):
             if symbol
             else 0
         )
-        return int(size + offset + at_least * rng.integers(2))
+        return int(size + offset + (at_least and not fixed) * rng.integers(2))
 
     for param in params:
         name, shape = param["name"], [size_of(*axis) for axis in axes_of(param)]
