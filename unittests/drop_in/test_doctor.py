@@ -67,7 +67,7 @@ class TestDoctor(StandInCase):
     def test_a_swap_that_would_replace_nothing(self):
         self.install("2.5", "off")
         for op in OPS:
-            setattr(self.gpu, op, lambda unknown: None)
+            setattr(self.gpu, op, lambda: None)
         self.assertIn("Nothing would be replaced", self.doctor())
 
     def test_a_wrong_result(self):

@@ -46,7 +46,7 @@ class TestSwap(StandInCase):
         for function in (early.min_p_sampling, early.min_p_gpu, self.gpu.min_p_sampling):
             self.assertTrue(is_ours(function) and function.__wrapped__ is theirs)
         self.assertIs(self.gpu.static_op_min_p_sampling, theirs)
-        self.assertEqual(self.swapped(), set(RELEASES["2.5"]))
+        self.assertEqual(self.swapped(), {*RELEASES["2.5"], "swap_cache_all_layers"})
         self.assertRegex(
             self.logged[0],
             r"swapped \d+ ops of FastDeploy 2.5.0: append.*save_output.*step_paddle \(replaced in 2.3 only",

@@ -135,7 +135,7 @@ class TestObjects(BuildCase):
         self.edit("sampling/gumbel_max.cuh")
         self.assertEqual(self.compiled(), ["sampling/seeded_gpu.cu"])
         self.edit("model/norm.h")
-        self.assertEqual(self.compiled(), ["model/linear.cu", "model/norm.cu"])
+        self.assertEqual(self.compiled(), ["model/linear.cu", "model/norm.cu", "quantization/norm_quant.cu"])
         next(self.objects.glob("model-rows-*")).write_bytes(bytes(100))
         self.assertEqual(self.compiled(), ["model/rows.cu"])
 
