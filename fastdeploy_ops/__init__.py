@@ -1,6 +1,7 @@
 """Fast, checked drop-in replacements for FastDeploy's custom operators, on GPU and CPU."""
 
 import sys as _sys
+import warnings as _warnings
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 
@@ -13,6 +14,11 @@ if _find_spec("paddle") is None:
 # Paddle 2.6.2 exports part of a zlib, which can crash a later import of this module.
 if "paddle" not in _sys.modules:
     _import_module("numpy.random")
+
+# Paddle warns on this import if ccache is missing. Our build has a cache of its own.
+with _warnings.catch_warnings():
+    _warnings.filterwarnings("ignore", "No ccache found")
+    _import_module("paddle.utils.cpp_extension")
 
 from fastdeploy_ops import _ops
 from fastdeploy_ops._block_swap import swap_cache_all_layers as swap_cache_all_layers

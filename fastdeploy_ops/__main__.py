@@ -1,6 +1,7 @@
 """The command line: `python -m fastdeploy_ops`."""
 
 import argparse
+import os
 import runpy
 import signal
 import sys
@@ -55,7 +56,9 @@ def main(words: list[str]) -> None:
     for name, (module, summary) in _WITH_A_MODEL.items():
         module.add_arguments(commands.add_parser(name, help=summary))
     commands.add_parser("doctor", help="check the install, and show what would be swapped into FastDeploy")
-    commands.add_parser("replay", help="run a call that shadow mode saved").add_argument("file", type=Path)
+    commands.add_parser("replay", help="run a call that shadow mode saved").add_argument(
+        "file", type=Path, help="a .npz from FASTDEPLOY_OPS_SHADOW_DUMP"
+    )
     demo = commands.add_parser("demo", help="check and time one speculative step")
     demo.add_argument("--batch", type=positive, default=32, help="slots in the step (default: 32)")
     demo.add_argument("--vocab", type=positive, default=151_936, help="vocabulary size (default: 151936)")
@@ -71,6 +74,8 @@ def main(words: list[str]) -> None:
     elif (options := parser.parse_args(words)).command in _WITH_A_MODEL:
         try:
             _WITH_A_MODEL[options.command][0].run(options)
+        except BrokenPipeError:
+            raise
         except (ModuleNotFoundError, OSError, ValueError) as error:
             sys.exit(str(error))
         except KeyboardInterrupt:
@@ -86,5 +91,10 @@ def main(words: list[str]) -> None:
 if __name__ == "__main__":
     try:
         main(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python would try to flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
     except BuildError as error:
         sys.exit(str(error))

@@ -17,8 +17,20 @@ _SHORTEST_SAMPLE = 200
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("text", type=Path, help="a UTF-8 file of text like that which the model will serve")
-    add("--presses", nargs="+", choices=RECIPES, default=list(RECIPES), help="(default: all)")
-    add("--output", type=Path, default=Path("press-data"), metavar="FOLDER", help="(default: %(default)s)")
+    add(
+        "--presses",
+        nargs="+",
+        choices=RECIPES,
+        default=list(RECIPES),
+        help="those to make data for (default: all)",
+    )
+    add(
+        "--output",
+        type=Path,
+        default=Path("press-data"),
+        metavar="FOLDER",
+        help="gets NAME.safetensors for each (default: %(default)s)",
+    )
     add(
         "--samples",
         type=positive,

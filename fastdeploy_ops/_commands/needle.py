@@ -6,17 +6,32 @@ from pathlib import Path
 
 from fastdeploy_ops._commands.shared import add_model_arguments, load_model, positive
 from fastdeploy_ops._needle.evaluation import Evaluation
+from fastdeploy_ops._needle.trials import NAMES
 
 _DEFAULT_PRESSES = ["Knorm", "KeyDiff", "StreamingLLM", "SnapKV", "TOVA", "ExpectedAttention"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"The presses: {', '.join(NAMES)}."
     add = parser.add_argument
     default = "(default: %(default)s)"
     calls = "names, your own as module.Class, or calls such as 'AdaKV(SnapKV(window_size=32))'"
     add("--presses", nargs="+", default=_DEFAULT_PRESSES, metavar="PRESS", help=f"{calls} {default}")
-    add("--ratios", nargs="+", type=float, default=[0.1, 0.5], metavar="R", help=default)
-    add("--caches", nargs="+", choices=["dynamic", "quantized"], default=["dynamic"], help=default)
+    add(
+        "--ratios",
+        nargs="+",
+        type=float,
+        default=[0.1, 0.5],
+        metavar="R",
+        help=f"shares of the tokens to remove {default}",
+    )
+    add(
+        "--caches",
+        nargs="+",
+        choices=["dynamic", "quantized"],
+        default=["dynamic"],
+        help=f"quantized has 4 bits a number {default}",
+    )
     add(
         "--lengths", nargs="+", type=positive, metavar="N", help="tokens of prompt and answer (default: 1024)"
     )
@@ -32,11 +47,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="JSON lines with context, question, answer and task, to run instead",
     )
-    add("--seed", type=int, default=0, help=default)
-    add("--max-new-tokens", type=positive, default=50, metavar="N", help=default)
+    add("--seed", type=int, default=0, help=f"fixes the prompts and random presses {default}")
+    add("--max-new-tokens", type=positive, default=50, metavar="N", help=f"the longest answer {default}")
     add("--data", type=Path, metavar="FOLDER", help="holds NAME.safetensors for the presses that need data")
     add("--batch", type=positive, default=16, metavar="N", help=f"answers decoded at once {default}")
-    add("--output", type=Path, default=Path("needle-results"), metavar="FOLDER", help=default)
+    add(
+        "--output",
+        type=Path,
+        default=Path("needle-results"),
+        metavar="FOLDER",
+        help=f"for the rows, table and plot {default}",
+    )
     add_model_arguments(parser)
 
 

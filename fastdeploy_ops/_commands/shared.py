@@ -26,6 +26,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)"
     )
+    parser.add_argument("--revision", help="the branch, tag or commit of a Hugging Face name")
     parser.add_argument("--device", help="cpu, gpu or gpu:N (default: the GPU if there is one)")
 
 
@@ -45,4 +46,4 @@ def load_model(options: argparse.Namespace, **limits: Any) -> "LLM":
     logging.getLogger().setLevel(logging.WARNING)
     paddle.set_device(options.device or default_device())
     library()  # A build then shows before the download, and is not timed.
-    return LLM(options.model, **limits)
+    return LLM(options.model, revision=options.revision, **limits)

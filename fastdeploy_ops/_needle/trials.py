@@ -1,6 +1,7 @@
 """From presses, their classes or their names to presses at each ratio."""
 
 import ast
+import contextlib
 import copy
 import hashlib
 import inspect
@@ -40,28 +41,42 @@ class Trial:
 def trials(choices: Sequence[Choice], ratios: Sequence[float], folder: Path | None) -> list[Trial]:
     found: dict[tuple[str, float | None], Trial] = {("none", 0.0): Trial("none", 0.0, None)}
     for choice in choices:
-        try:
-            name, press = _named(choice, folder)
+        name, press = named_press("--presses", choice, folder)
+        with _blaming("--presses", choice):
             variant = hashlib.sha256(b"\0".join(_contents(press))).hexdigest()[:16]
             # Two presses can differ in what their names do not show.
             if any(own.name == name and own.variant != variant for own in found.values()):
                 name = f"{name} {variant[:4]}"
             for ratio, own in _at_ratios(press, ratios):
                 found[name, ratio] = Trial(name, ratio, own, variant)
-        except (SyntaxError, TypeError, ValueError) as error:
-            raise ValueError(f"--presses: {choice}: {error}") from error
     return list(found.values())
 
 
-def _named(choice: Choice, folder: Path | None) -> tuple[str, presses.Press]:
-    if isinstance(choice, str):
-        tree = ast.parse(choice.strip(), mode="eval").body
-        name, press = ast.unparse(tree), _build(tree, folder)
-    else:
-        press = choice() if isinstance(choice, type) else choice
-        name = _call_of(press)
-    if not isinstance(press, presses.Press):
-        raise ValueError(f"expected a press, got {press!r}")
+@contextlib.contextmanager
+def _blaming(option: str, choice: Choice) -> Iterator[None]:
+    try:
+        yield
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise ValueError(f"{option}: {choice}: {error}") from error
+
+
+def named_press(option: str, choice: Choice, folder: Path | None) -> tuple[str, presses.Press]:
+    with _blaming(option, choice):
+        if isinstance(choice, str):
+            tree = ast.parse(choice.strip(), mode="eval").body
+            name, press = ast.unparse(tree), _build(tree, folder)
+        else:
+            press = choice() if isinstance(choice, type) else choice
+            name = _call_of(press)
+        if not isinstance(press, presses.Press):
+            raise ValueError(f"expected a press, got {press!r}")
+        for own in press._walk() if isinstance(choice, str) else ():
+            if own._is_built_in and getattr(own, "data", True) is None:
+                kind = type(own).__name__.removesuffix("Press")
+                where = (
+                    f"{kind}.safetensors in --data" if option == "--presses" else "data='FILE' in its call"
+                )
+                raise ValueError(f"expected {where}, since {kind} needs data from `calibrate`, got none")
     return name, press
 
 

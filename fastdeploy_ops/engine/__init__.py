@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec as _find_spec
 
-for _name in ("huggingface_hub", "jinja2", "ml_dtypes", "safetensors", "tokenizers"):
+for _name in ("huggingface_hub", "jinja2", "ml_dtypes", "safetensors", "transformers"):
     if _find_spec(_name) is None:
         raise ModuleNotFoundError(
             f"The engine needs {_name}. Install this package with its extra `engine`.", name=_name

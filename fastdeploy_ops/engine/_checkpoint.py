@@ -14,8 +14,11 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 from safetensors import safe_open
+from tqdm.auto import tqdm
 
-_INDEX = "model.safetensors.index.json"
+from fastdeploy_ops._checks import refuse
+
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SETTINGS = "*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja"
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _PIECE_NUMBERS = 1 << 23
@@ -36,17 +39,32 @@ def blaming(source: object, problem: str = "cannot be read") -> Iterator[None]:
         raise CheckpointError(f"{source} {problem}: {error}") from error
 
 
+class _LateBar(tqdm):  # type: ignore[type-arg]
+    """It shows only if a download takes a while, so a cached model loads without one."""
+
+    def __init__(self, *arguments: Any, name: str | None = None, **keywords: Any) -> None:
+        keywords["delay"] = 2
+        super().__init__(*arguments, **keywords)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        """The hub redraws its bars itself, which `delay` does not hold back."""
+        if self.format_dict["elapsed"] >= self.delay:
+            super().display(msg, pos)
+
+
 class Checkpoint:
     """A folder, or a model on the hub. Weights are fetched last, so an unsupported model fails early."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         self._hub_name = None if Path(model).expanduser().is_dir() else os.fspath(model)
         self.folder = Path(model).expanduser()
         # The hub's cache keeps a model in models--OWNER--NAME/snapshots/COMMIT.
         path = self.folder.resolve()
         cached = path.parent.parent.name.split("--")[1:] if path.parent.name == "snapshots" else []
         self.name = self._hub_name or "/".join(cached) or path.name
-        self._commit: str | None = None
+        if revision is not None and self._hub_name is None:
+            refuse("LLM", "revision", f"None, since {model} is a folder", revision)
+        self._commit = revision
         self._fetch(*_SETTINGS, _INDEX)
 
     def settings(self, name: str, *, required: bool = False) -> dict[str, Any]:
@@ -67,20 +85,34 @@ class Checkpoint:
 
     def weights(self) -> "Weights":
         with blaming(self.folder / _INDEX, "has no usable weight_map"):
-            index = self.settings(_INDEX)
-            names = sorted({*index["weight_map"].values()}) if index else ["model.safetensors"]
+            self._fetch(_WHOLE)
+            names = self._weight_files()
             for name in names:
                 if Path(name).name != name:
                     raise ValueError(f"{name} is not in the checkpoint's own folder")
         self._fetch(*names)
         return Weights([self.folder / name for name in names])
 
+    def _weight_files(self) -> list[str]:
+        """A whole file wins over an index, which may be left from an earlier save, unless it is a shard."""
+        has_whole = (self.folder / _WHOLE).exists()
+        with contextlib.suppress(*[Exception] * has_whole):
+            index = self.settings(_INDEX)
+            names = sorted({*index["weight_map"].values()}) if index else [_WHOLE]
+            if not has_whole or (_WHOLE in names and all((self.folder / name).exists() for name in names)):
+                return names
+        return [_WHOLE]
+
     def _fetch(self, *patterns: str) -> None:
         if self._hub_name is None:
             return
         with blaming(repr(self._hub_name), "is not a folder, and could not be fetched from Hugging Face"):
             folder = snapshot_download(
-                self._hub_name, revision=self._commit, allow_patterns=list(patterns), ignore_patterns="*/*"
+                self._hub_name,
+                revision=self._commit,
+                allow_patterns=list(patterns),
+                ignore_patterns="*/*",
+                tqdm_class=_LateBar,
             )
         self.folder, self._commit = Path(folder), Path(folder).name
 

@@ -1,16 +1,21 @@
 """A request's text as its tokens arrive, up to a stop string."""
 
-from collections.abc import Callable, Sequence
+import re
+
+from fastdeploy_ops.engine._decoder import Decoder
+from fastdeploy_ops.engine._stops import StopStrings
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-Decode = Callable[[list[int]], str]
 
 
 class Pieces(dict[int, str | None]):
     """Each token's text in the middle of a sentence, or None if that is not whole characters."""
 
-    def __init__(self, decode: Decode, has_text: bool) -> None:
-        self.decode, self.has_text = decode, has_text
+    def __init__(self, decoder: Decoder | None, any_special: re.Pattern[str]) -> None:
+        self.decoder, self.any_special = decoder, any_special
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.decoder(tokens) if self.decoder else ""
 
     def __missing__(self, token: int) -> str | None:
         # A tokenizer may drop the space before the first word.
@@ -21,13 +26,13 @@ class Pieces(dict[int, str | None]):
 
 
 class Detokenizer:
-    def __init__(self, pieces: Pieces, prompt: list[int], stops: Sequence[str]) -> None:
+    def __init__(self, pieces: Pieces, prompt: list[int], stops: StopStrings) -> None:
         self._pieces, self._stops = pieces, stops
         self._sent: list[str] = []
         self._unsent = ""
         # A token's text can depend on those before it, so new ones are decoded after some settled ones.
         self._settled, self._pending = prompt[-4:], list[int]()
-        self.is_between_characters = not pieces.has_text
+        self.is_between_characters = not pieces.decoder
 
     def add(self, token: int, may_stop: bool) -> bool:
         """Return whether a stop string is complete."""
@@ -56,7 +61,7 @@ class Detokenizer:
         """The new text, without an end that could still grow into a stop string."""
         text, self._unsent = self._unsent, ""
         if self._stops:
-            held = max(n for stop in self._stops for n in range(len(stop)) if text.endswith(stop[:n]))
+            held = self._stops.unfinished_in(text)
             text, self._unsent = text[: len(text) - held], text[len(text) - held :]
         self._sent.append(text)
         return text
@@ -73,8 +78,7 @@ class Detokenizer:
         return after[len(before if after.startswith(before) else before.rstrip(_INCOMPLETE)) :]
 
     def _cut_at_stop(self, piece: str) -> bool:
-        text, known = self._unsent + piece, len(self._unsent)
-        found = [at for stop in self._stops if (at := text.find(stop, max(known + 1 - len(stop), 0))) >= 0]
-        if found:
-            self._unsent, self._pending = text[: min(found)], []
-        return bool(found)
+        text = self._unsent + piece
+        if (at := self._stops.first_in(text, len(self._unsent))) is not None:
+            self._unsent, self._pending = text[:at], []
+        return at is not None

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import difflib
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fastdeploy_ops._checks import checked_integer, refuse
+from fastdeploy_ops.engine import _chat
 from fastdeploy_ops.engine._core import Core
 from fastdeploy_ops.engine._pressing import Framing, Pressing, check_press
 from fastdeploy_ops.engine._prompts import Prompts
@@ -15,6 +17,7 @@ from fastdeploy_ops.engine._sampling import Sampling
 
 _MOST_GUESSES = 64
 _SETTINGS = {field.name for field in dataclasses.fields(Sampling)}
+_CALL_KEYWORDS = "sampling", "guesses", "end_tokens", "press", "cache"
 
 
 def each(caller: str, argument: str, given: Any, count: int) -> list[Any]:
@@ -51,19 +54,19 @@ class Intake:
         cache: str | None,
         settings: Mapping[str, Any],
     ) -> None:
-        self.caller, self.prompts, self.outbox, self._core, self._settings = (
-            caller,
-            prompts,
-            outbox,
-            core,
-            settings,
-        )
-        if unknown := settings.keys() - _SETTINGS:
-            refuse(caller, min(unknown), "a field of Sampling", "an unknown keyword", TypeError)
+        known = [*_SETTINGS, *_chat.KEYWORDS, *_CALL_KEYWORDS]
+        if unknown := settings.keys() - _SETTINGS - _chat.KEYWORDS.keys():
+            nearest = difflib.get_close_matches(min(unknown), known, 1)
+            hint = "".join(f". Did you mean {name}?" for name in nearest)
+            raise TypeError(
+                f"{caller}: argument '{min(unknown)}': expected a field of Sampling, got an unknown keyword"
+                + hint
+            )
+        self.caller, self.outbox, self._core = caller, outbox, core
+        self.prompts = dataclasses.replace(prompts, chat=_chat.chat_options(caller, settings))
+        self._settings = {name: settings[name] for name in settings.keys() & _SETTINGS}
         self.guesses = checked_integer(caller, "guesses", guesses, 0, _MOST_GUESSES)
-        ends = (
-            prompts.config.end_tokens if end_tokens is None else prompts.ids(caller, "end_tokens", end_tokens)
-        )
+        ends = prompts.end_tokens if end_tokens is None else prompts.ids(caller, "end_tokens", end_tokens)
         self._end_tokens = frozenset(ends)
         if cache not in ("dynamic", "quantized", None):
             refuse(caller, "cache", "'dynamic' or 'quantized'", cache)
@@ -78,8 +81,9 @@ class Intake:
         sampling = dataclasses.replace(given, **self._settings) if given else Sampling(**self._settings)
         self.prompts.ids(self.caller, "banned_tokens", sampling.banned_tokens)
         self.prompts.ids(self.caller, "logit_bias", sampling.logit_bias or ())
-        stops = [self.prompts.findable(self.caller, stop) for stop in sampling.stop]
-        return dataclasses.replace(sampling, stop=stops) if stops else sampling
+        for stop in sampling.stop:
+            self.prompts.check_stop(self.caller, stop)
+        return sampling
 
     def for_prompt(
         self, index: int, argument: str, prompt: Any, sampling: Sampling, press: Any

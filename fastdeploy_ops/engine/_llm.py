@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -40,6 +40,7 @@ class LLM:
 
     Args:
         model: A Hugging Face name, or a folder with config.json and safetensors weights.
+        revision: The branch, tag or commit of a Hugging Face name.
         dtype: "float32" on the CPU. On a GPU "bfloat16" or "float16", by default the checkpoint's.
         max_batch: The most requests that run at once.
         max_cache_tokens: The most tokens in the cache. None means what fits in a GPU's free memory, and on
@@ -53,6 +54,7 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
+        revision: str | None = None,
         dtype: str | None = None,
         max_batch: int = 32,
         max_cache_tokens: int | None = None,
@@ -74,7 +76,10 @@ class LLM:
         if dtype not in (None, *dtypes):
             refuse("LLM", "dtype", f"{' or '.join(dtypes)} on {paddle.get_device()}", dtype)
 
-        checkpoint = Checkpoint(model)
+        if not isinstance(revision, str | None):
+            refuse("LLM", "revision", "a branch, a tag or a commit", revision, TypeError)
+
+        checkpoint = Checkpoint(model, revision)
         self._config, self._text = Config(checkpoint, on_gpu=not on_cpu), Text(checkpoint)
         self._prompts, self._settings_digest = Prompts(self._config, self._text), checkpoint.settings_digest()
         stored = self._config.stored_dtype
@@ -164,7 +169,7 @@ class LLM:
     @overload
     def generate(
         self,
-        prompts: str | Iterable[Prompt],
+        prompts: str | Chat | Iterable[Prompt],
         sampling: Samplings = None,
         *,
         guesses: int = 0,
@@ -178,7 +183,7 @@ class LLM:
     @overload
     def generate(
         self,
-        prompts: str | Iterable[Prompt],
+        prompts: str | Chat | Iterable[Prompt],
         sampling: Samplings = None,
         *,
         guesses: int = 0,
@@ -191,7 +196,7 @@ class LLM:
     ) -> Iterator[Delta]: ...
     def generate(
         self,
-        prompts: str | Iterable[Prompt],
+        prompts: str | Chat | Iterable[Prompt],
         sampling: Samplings = None,
         *,
         guesses: int = 0,
@@ -205,8 +210,8 @@ class LLM:
         """Continue each prompt. Returns a Completion for each, or its `n`, in order.
 
         Args:
-            prompts: Each is plain text, a list of token ids, or a list of chat messages. One string counts
-                as a list of one.
+            prompts: Each is plain text, a list of token ids, or a list of chat messages. One string or one
+                chat counts as a list of one.
             sampling: The settings of all prompts, or a list with those of each.
             guesses: The most tokens that n-gram speculation guesses in a step. They change no output.
             end_tokens: Replaces the checkpoint's. With none, only a stop or the length ends a request.
@@ -214,12 +219,11 @@ class LLM:
             cache: "quantized" keeps the cache at 4 bits a number.
             progress: Whether to show a bar. None shows one on a terminal, for a batch that takes long.
             stream: Return an iterator of each step's Delta instead. Steps run as it is consumed.
-            **settings: Fields of Sampling, which apply to all prompts.
+            **settings: Fields of Sampling, which apply to all prompts. For chats also `tools`,
+                `enable_thinking`, `chat_template_kwargs`, `continue_final_message`, `allow_special_tokens`.
         """
         caller = "LLM.generate"
-        if not isinstance(prompts, Iterable):
-            refuse(caller, "prompts", "a string or a list of prompts", prompts, TypeError)
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        prompts = _as_list(caller, prompts)
         samplings, presses = (
             each(caller, "sampling", sampling, len(prompts)),
             each(caller, "press", press, len(prompts)),
@@ -285,7 +289,7 @@ class LLM:
             refuse(caller, "questions", "a list of strings", questions, TypeError)
         if max_new_tokens is None and sampling is None:
             max_new_tokens = _ANSWER_TOKENS
-        settings |= _answer_settings(caller, max_new_tokens, seed)
+        settings |= _answer_settings(caller, max_new_tokens, seed, enable_thinking)
         intake, asked = self._intake(caller, Outbox(), guesses, end_tokens, cache, settings), []
         samplings, presses = (
             each(caller, "sampling", sampling, len(texts)),
@@ -303,9 +307,7 @@ class LLM:
                 len(asked),
             )
 
-        firsts, completions = self._ask(
-            intake, context, asked, answer_prefix, max_context_length, enable_thinking, progress
-        )
+        firsts, completions = self._ask(intake, context, asked, answer_prefix, max_context_length, progress)
         answers = [first.pop("answer") for first in firsts]
         result: dict[str, Any] = {"answer": answers[0]} if questions is None else {"answers": answers}
         if any(presses):
@@ -331,6 +333,7 @@ class LLM:
         seed: int | None = None,
         kept_tokens: bool = False,
         divergence: bool = False,
+        allow_special_tokens: bool = False,
     ) -> list[dict[str, Any]]:
         """What `answer` returns under each press, bytes included, from a single prefill.
 
@@ -346,11 +349,12 @@ class LLM:
             check_press(caller, "presses", press)
         if not isinstance(question, str):
             refuse(caller, "question", "a string", question, TypeError)
-        settings = _answer_settings(caller, max_new_tokens, seed)
+        settings = _answer_settings(caller, max_new_tokens, seed, enable_thinking)
+        settings["allow_special_tokens"] = allow_special_tokens
         intake = self._intake(caller, Outbox(), 0, None, cache, settings | {"kept_tokens": kept_tokens})
         with_plain = [*presses, None] if divergence and all(presses) else list(presses)
         asked = [Question(question, intake.sampling(None), press) for press in with_plain]
-        framing = answer_prefix, max_context_length, enable_thinking
+        framing = answer_prefix, max_context_length
         results, done = self._ask(intake, context, asked, *framing, False)
         if divergence and presses:
             plain = [press is None for press in with_plain].index(True)
@@ -358,7 +362,7 @@ class LLM:
                 self._intake(caller, Outbox(), 0, None, cache, settings), context, asked, *framing
             )
             # The row after the last token is that of the end token, if there was one.
-            output = done[plain].tokens[: max(max_new_tokens - 1, 0)]
+            output = done[plain].tokens[: max(int(max_new_tokens) - 1, 0)]
             logits = forced_logits(self._core, requests, output, lambda request: request.prompt_length - 1)
             for result, own in zip(results, logits, strict=True):
                 result["kl_divergence"] = kl_divergence(logits[plain], own)
@@ -412,13 +416,10 @@ class LLM:
         questions: list[Question],
         answer_prefix: str,
         max_context_length: int | None,
-        enable_thinking: bool,
         progress: bool | None,
     ) -> tuple[list[dict[str, Any]], list[Completion]]:
         """Each question's answer and bytes, and all the completions."""
-        requests = requests_for(
-            intake, context, questions, answer_prefix, max_context_length, enable_thinking
-        )
+        requests = requests_for(intake, context, questions, answer_prefix, max_context_length)
         # A press runs even for no tokens, to report its bytes.
         always_runs = any(question.press for question in questions)
         deltas = _calls.stream(self._core, requests, intake.outbox, always_runs)
@@ -436,8 +437,19 @@ class LLM:
         return firsts, done
 
 
-def _answer_settings(caller: str, max_new_tokens: int | None, seed: int | None) -> dict[str, Any]:
-    settings = {}
+def _as_list(caller: str, prompts: Any) -> list[Prompt]:
+    if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
+        forms = "'Hi', ['Hi', [1, 2]] or [{'role': 'user', 'content': 'Hi'}]"
+        refuse(caller, "prompts", f"a string or a list of prompts, such as {forms}", prompts, TypeError)
+    listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+    is_chat = bool(listed) and all(isinstance(own, Mapping) and "role" in own for own in listed)
+    return [listed] if is_chat else listed
+
+
+def _answer_settings(
+    caller: str, max_new_tokens: int | None, seed: int | None, enable_thinking: bool
+) -> dict[str, Any]:
+    settings: dict[str, Any] = {"enable_thinking": bool(enable_thinking)}
     if max_new_tokens is not None:
         settings["max_new_tokens"] = checked_integer(caller, "max_new_tokens", max_new_tokens, 0)
     if seed is not None:

@@ -1,20 +1,30 @@
 """From what a caller passes to checked token ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fastdeploy_ops._checks import checked_integer, refuse
+from fastdeploy_ops.engine._chat import messages_of
 from fastdeploy_ops.engine._config import Config
-from fastdeploy_ops.engine._text import Text
+from fastdeploy_ops.engine._text import ChatOptions, Text
 
 
 @dataclass(frozen=True)
 class Prompts:
     config: Config
     text: Text
+    chat: ChatOptions = field(default_factory=ChatOptions)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        return self.config.end_tokens + ([] if self.text.end_token is None else [self.text.end_token])
+
+    def as_text(self, text: str, but: int | None = None) -> str:
+        """What a user has typed, in which a special token is only text."""
+        return text if self.chat.allows_special_tokens else self.text.as_text(text, but)
 
     def tokens(self, caller: str, argument: str, prompt: Any) -> list[int]:
         return self._checked(caller, argument, self._encoded(caller, argument, prompt))
@@ -25,22 +35,19 @@ class Prompts:
         """The tokens without the delimiter, and how many of them followed it."""
         if delimiter is None:
             refuse(caller, "press", "one with a delimiter_token_id, to find the prompt's question", None)
-        tokens = list(self._encoded(caller, argument, prompt))
+        tokens = list(self._encoded(caller, argument, prompt, delimiter))
         if (count := tokens.count(delimiter)) != 1 or tokens[-1] == delimiter:
             got = f"{count} delimiters" if count != 1 else "no question"
             refuse(caller, argument, f"a context, one delimiter {delimiter}, and a question", got)
         at = tokens.index(delimiter)
         return self._checked(caller, argument, tokens[:at] + tokens[at + 1 :]), len(tokens) - at - 1
 
-    def _encoded(self, caller: str, argument: str, prompt: Any) -> Any:
+    def _encoded(self, caller: str, argument: str, prompt: Any, delimiter: int | None = None) -> Any:
         if isinstance(prompt, str):
             prompt = self.text.encode(prompt, add_special_tokens=True)
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            if not all(
-                isinstance(message, Mapping) and {"role", "content"} <= {*message} for message in prompt
-            ):
-                refuse(caller, argument, "messages that each have a role and content", prompt)
-            prompt = self.text.encode(self.text.render(prompt))
+            messages = messages_of(caller, argument, prompt, lambda text: self.as_text(text, delimiter))
+            prompt = self.text.encode(self.text.render(messages, self.chat))
         elif not isinstance(prompt, list | tuple | range | np.ndarray):
             refuse(caller, argument, "text, a list of token ids or a list of messages", prompt, TypeError)
         return prompt
@@ -50,12 +57,8 @@ class Prompts:
             refuse(caller, argument, f"1 to {self.config.rope.window:,} tokens", len(prompt))
         return self.ids(caller, argument, prompt)
 
-    def findable(self, caller: str, stop: str | Sequence[int]) -> str | Sequence[int]:
-        """Special tokens never show in the text, so a string with one stops by its ids."""
-        if not isinstance(stop, str):
-            return self.ids(caller, "stop", stop)
-        tokens = self.text.encode(stop)
-        return tokens if self.text.special_ids.intersection(tokens) else stop
+    def check_stop(self, caller: str, stop: str | Sequence[int]) -> None:
+        self.text.require_tokenizer() if isinstance(stop, str) else self.ids(caller, "stop", stop)
 
     def ids(self, caller: str, argument: str, ids: Iterable[int]) -> list[int]:
         if not isinstance(ids, Iterable):

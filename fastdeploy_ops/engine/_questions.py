@@ -23,13 +23,14 @@ def requests_for(
     questions: Sequence[Question],
     answer_prefix: str,
     max_context_length: int | None,
-    enable_thinking: bool,
 ) -> list[Request]:
     caller, prompts, text = intake.caller, intake.prompts, intake.prompts.text
     for name, given in (("context", context), ("answer_prefix", answer_prefix)):
         if not isinstance(given, str):
             refuse(caller, name, "a string", given, TypeError)
-    opening, suffix = text.around_question(context, enable_thinking=enable_thinking)
+    if prompts.chat.continues:
+        refuse(caller, "continue_final_message", "False, since 'answer_prefix' starts the reply", True)
+    opening, suffix = text.around_question(context, prompts.chat)
     shared = prompts.ids(caller, "context", text.encode(opening))
     longest = prompts.longest_context(caller, max_context_length)
     if len(shared) > longest:
@@ -40,7 +41,7 @@ def requests_for(
 
     # Only presses need to know where the template's opening ends.
     has_press = any(question.press for question in questions)
-    before = text.around_question("", enable_thinking=enable_thinking)[0] if has_press else ""
+    before = text.around_question("", prompts.chat)[0] if has_press else ""
     framing = Framing(text.encode, len(text.encode(before)), suffix)
     reports_kept = any(question.sampling.kept_tokens for question in questions)
 
@@ -67,8 +68,14 @@ def requests_for(
         with naming(f"question {index}"):
             _, sampling, press = asked
             tokens = shared + prompts.tokens(
-                caller, "question", text.encode(asked.text + suffix + answer_prefix)
+                caller, "question", text.encode(prompts.as_text(asked.text) + suffix + answer_prefix)
             )
+            if len(tokens) > (window := prompts.config.rope.window):
+                warnings.warn(
+                    f"The context and question {index} have {len(tokens):,} tokens, past the model's "
+                    f"{window:,}, so the answer may be nonsense. Lower max_context_length.",
+                    stacklevel=4,
+                )
             held = len(tokens) - never_held(press, len(shared))
             limit = intake.limit("context", held, sampling, prompts.config.rope.window)
             for sample, seed in enumerate(seeds_of(sampling)):

@@ -12,6 +12,7 @@ from fastdeploy_ops.engine._detokenizer import Detokenizer, Pieces
 from fastdeploy_ops.engine._guesses import NgramGuesser
 from fastdeploy_ops.engine._outputs import Completion, Delta, FinishReason, Logprobs
 from fastdeploy_ops.engine._sampling import Sampling
+from fastdeploy_ops.engine._stops import StopStrings, StopTokens
 
 if TYPE_CHECKING:
     from fastdeploy_ops.engine._prefix_cache import CachedPage
@@ -92,7 +93,7 @@ class Request:
     logits: list[NDArray[np.float32]] | None = field(default=None, init=False)
     _scored_until: int = field(init=False)
     _text: Detokenizer = field(init=False)
-    _stop_tokens: list[list[int]] = field(init=False)
+    _stop_tokens: StopTokens | None = field(init=False)
     _checked_length: int = field(init=False)  # Later tokens came through `pass_on_plain_tokens`.
 
     def __post_init__(self) -> None:
@@ -105,8 +106,11 @@ class Request:
         self.logprobs = None if sampling.logprobs is None else []
         unscored = 1 + (context.length if context else 0)
         self.prompt_logprobs = None if sampling.prompt_logprobs is None else [None] * unscored
-        self._text = Detokenizer(self.pieces, self.tokens, [s for s in sampling.stop if isinstance(s, str)])
-        self._stop_tokens = [list(stop) for stop in sampling.stop if not isinstance(stop, str)]
+        strings = [stop for stop in sampling.stop if isinstance(stop, str)]
+        hidden = [*filter(self.pieces.any_special.search, strings)]
+        self._text = Detokenizer(self.pieces, self.tokens, StopStrings({*strings} - {*hidden}))
+        ids = [stop for stop in sampling.stop if not isinstance(stop, str)]
+        self._stop_tokens = StopTokens(ids, hidden, self.pieces.decoder) if ids or hidden else None
         self.least_length = self.length + sampling.min_tokens
 
     @property
@@ -159,7 +163,7 @@ class Request:
             tokens.append(token)
             length += 1
             may_stop = length >= self.least_length
-            if self._text.add(token, may_stop) or (self._stop_tokens and may_stop and self._ends_in_stop()):
+            if self._text.add(token, may_stop) or (may_stop and self._ends_in_stop()):
                 reason = "stop"
             elif length == self.end:
                 reason = "length"
@@ -202,8 +206,9 @@ class Request:
             self._steps, self._checked_length = self._steps + len(passed), len(self.tokens)
 
     def _ends_in_stop(self) -> bool:
-        generated = len(self.tokens) - self.prompt_length
-        return any(len(stop) <= generated and self.tokens[-len(stop) :] == stop for stop in self._stop_tokens)
+        return bool(
+            self._stop_tokens and self._stop_tokens.end(self.tokens, len(self.tokens) - self.prompt_length)
+        )
 
 
 # A request without tokens had no usable logit.

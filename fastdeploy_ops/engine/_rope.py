@@ -8,18 +8,15 @@ from numpy.typing import NDArray
 from fastdeploy_ops.engine._settings import Settings
 
 Floats = NDArray[np.float32]
+SCALINGS = "linear", "llama3", "yarn"
 
 
 class Rope:
-    def __init__(self, config: Settings, head_size: int) -> None:
-        self.window = config.count("max_position_embeddings")
-        inherited = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-        rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters", **inherited)
+    def __init__(self, rope: Settings, window: int, head_size: int) -> None:
+        self.window = window
         rope.choice("partial_rotary_factor", 1)
-        kind = rope.choice(
-            "rope_type" if "rope_type" in rope else "type", "default", "linear", "llama3", "yarn"
-        )
-        theta = rope.number("rope_theta", 10_000)
+        kind = rope.choice("rope_type", "default", *SCALINGS)
+        theta = rope.number("rope_theta")
         frequencies = 1 / theta ** (np.arange(0, head_size, 2) / head_size)
         self.gain = 1.0
 

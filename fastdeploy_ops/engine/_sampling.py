@@ -21,8 +21,14 @@ FLOAT_RANGES = {
     "presence_penalty": (-_FLOAT32_MAX, _FLOAT32_MAX),
 }
 _MOST_BIASES = 4096
-_MOST_SAMPLES = 4096
-_MOST_LOGPROBS = 256
+_OPTIONAL_INTEGERS = {"seed": (-(2**63), 2**63 - 1), "logprobs": (0, 256), "prompt_logprobs": (0, 256)}
+_INTEGER_RANGES: dict[str, tuple[int, ...]] = {
+    "max_new_tokens": (0,),
+    "min_tokens": (0,),
+    "top_k": (-1,),
+    "n": (1, 4096),
+    **_OPTIONAL_INTEGERS,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,15 +69,10 @@ class Sampling:
     kept_tokens: bool = False
 
     def __post_init__(self) -> None:
-        checked_integer("Sampling", "max_new_tokens", self.max_new_tokens, 0)
-        checked_integer("Sampling", "min_tokens", self.min_tokens, 0)
-        checked_integer("Sampling", "top_k", self.top_k, -1)
-        checked_integer("Sampling", "n", self.n, 1, _MOST_SAMPLES)
-        if self.seed is not None:
-            checked_integer("Sampling", "seed", self.seed, -(2**63), 2**63 - 1)
-        for name in ("logprobs", "prompt_logprobs"):
-            if getattr(self, name) is not None:
-                checked_integer("Sampling", name, getattr(self, name), 0, _MOST_LOGPROBS)
+        # NumPy's integers would wrap around in later sums.
+        for name, bounds in _INTEGER_RANGES.items():
+            if (value := getattr(self, name)) is not None or name not in _OPTIONAL_INTEGERS:
+                object.__setattr__(self, name, checked_integer("Sampling", name, value, *bounds))
         for name, (lowest, highest) in FLOAT_RANGES.items():
             checked_number("Sampling", name, getattr(self, name), lowest, highest)
         if not (self.token_mask is None or callable(self.token_mask)):
@@ -95,7 +96,7 @@ def _checked_ids(name: str, ids: Any) -> tuple[int, ...]:
 
 
 def _checked_stops(given: Any) -> tuple[str | tuple[int, ...], ...]:
-    stops = [given] if isinstance(given, str) else given
+    stops = [given] if isinstance(given, str) else () if given is None else given
     if not isinstance(stops, Sequence) or not all(isinstance(one, Sequence) and one for one in stops):
         refuse("Sampling", "stop", "strings or lists of token ids, none of them empty", given)
     return tuple(one if isinstance(one, str) else _checked_ids("stop", one) for one in stops)

@@ -1,7 +1,6 @@
 """Typed reading of a checkpoint's JSON settings."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from fastdeploy_ops.engine._checkpoint import CheckpointError
@@ -45,11 +44,8 @@ class Settings:
         value = self.get(name, None if required else supported[0])
         return value if value in supported else self.refuse(name, " or ".join(map(repr, supported)))
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
-        return Settings(self._source, {**defaults, **self._values})
-
-    def section(self, name: str, **defaults: Any) -> "Settings":
+    def section(self, name: str) -> "Settings":
         values = self.get(name, {})
         if not isinstance(values, dict):
             self.refuse(name, "an object")
-        return Settings(f"{self._source}: {name}", defaults | Settings("", values)._values)
+        return Settings(f"{self._source}: {name}", values)

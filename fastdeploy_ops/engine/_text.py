@@ -1,107 +1,125 @@
-"""Between text and tokens: the tokenizer and the chat template."""
+"""Between text and tokens: Transformers' tokenizer and chat template."""
 
 import functools
-import json
+import re
 import uuid
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any
 
 import jinja2
-import jinja2.sandbox
-from tokenizers import Tokenizer
 
-from fastdeploy_ops.engine._checkpoint import Checkpoint, CheckpointError, blaming
+from fastdeploy_ops.engine._checkpoint import Checkpoint, CheckpointError
+from fastdeploy_ops.engine._decoder import Decoder
 from fastdeploy_ops.engine._detokenizer import Pieces
+from fastdeploy_ops.engine._transformers import load_tokenizer
 
 Chat = Sequence[Mapping[str, Any]]
 
 
-def _reject(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+@dataclass(frozen=True)
+class ChatOptions:
+    """`variables` go to the template."""
 
-
-def _decode(tokenizer: Any, tokens: list[int]) -> str:
-    return str(tokenizer.decode(tokens, skip_special_tokens=True)) if tokenizer else ""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    continues: bool = False
+    allows_special_tokens: bool = False
 
 
 class Text:
     """A checkpoint without tokenizer.json still takes prompts of token ids, and gives no text."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._folder, self._tokenizer = checkpoint.folder, None
-        if definition := checkpoint.settings("tokenizer.json"):
-            with blaming(self._folder / "tokenizer.json"):
-                tokenizer: Any = Tokenizer.from_str(
-                    json.dumps(definition | {"padding": None, "truncation": None})
-                )
-                # From tokenizers 1.0, a compiled object encodes. Transformers pins an earlier release.
-                self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-        self.pieces = Pieces(functools.partial(_decode, self._tokenizer), self._tokenizer is not None)
-        self.special_ids = {token["id"] for token in definition.get("added_tokens", []) if token["special"]}
-        settings = checkpoint.settings("special_tokens_map.json") | checkpoint.settings(
-            "tokenizer_config.json"
+        self._folder, self._tokenizer = checkpoint.folder, load_tokenizer(checkpoint)
+        tokenizer = self._tokenizer
+        added = {} if tokenizer is None else tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        self._special = {number: token for number, token in added.items() if token.special and token.content}
+        self._ids = {token.content: number for number, token in self._special.items()}
+        self._any_special = re.compile(
+            "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
         )
-        self.longest = settings.get("model_max_length")
-        self._special = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        self._template_file = self._folder / "chat_template.jinja"
-        self._template_source = settings.get("chat_template")
-        self.has_template = bool(self._template_source) or self._template_file.exists()
+        # Stands for a special token's text where that must stay text. No user can guess it.
+        self._mark = uuid.uuid4().hex
+        decoder = None if tokenizer is None else Decoder(tokenizer.backend_tokenizer, self._special)
+        self.pieces = Pieces(decoder, self._any_special)
+        self.longest = getattr(tokenizer, "model_max_length", None)
+        self.end_token: int | None = getattr(tokenizer, "eos_token_id", None)
+        self.has_template = bool(getattr(tokenizer, "chat_template", None))
 
-    def _require_tokenizer(self) -> Any:
+    def require_tokenizer(self) -> Any:
         if self._tokenizer is None:
             raise CheckpointError(f"{self._folder / 'tokenizer.json'} is missing, so text cannot be used")
         return self._tokenizer
 
+    def as_text(self, text: str, but: int | None = None) -> str:
+        """For `encode`, which then reads no special token in this part of its text."""
+
+        def mark(found: re.Match[str]) -> str:
+            return found[0] if (number := self._ids[found[0]]) == but else f"{self._mark}x{number}x"
+
+        return self._any_special.sub(mark, text)
+
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         text.encode()  # Names a lone surrogate, which the tokenizer would call a wrong type.
-        return list(
-            map(int, self._require_tokenizer().encode(text, add_special_tokens=add_special_tokens).ids)
-        )
+        backend = self.require_tokenizer().backend_tokenizer
+        if self._mark not in text:
+            return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        # The real special tokens take secret names, so that the others can have their own text back.
+        text = self._any_special.sub(lambda found: self._secret_name(self._ids[found[0]]), text)
+        text = re.sub(rf"{self._mark}x(\d+)x", lambda found: self._special[int(found[1])].content, text)
+        twin, real_ids = self._with_secret_names
+        return [
+            real_ids.get(own, own) for own in twin.encode(text, add_special_tokens=add_special_tokens).ids
+        ]
 
-    def decode(self, tokens: list[int]) -> str:
-        return _decode(self._require_tokenizer(), tokens)
-
-    def render(self, chat: Chat, **options: Any) -> str:
-        template = self._template
-        try:
-            return template.render(messages=chat, add_generation_prompt=True, **self._special, **options)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template of {self._folder} refused the messages: {error}") from error
-
-    def around_question(self, context: str, **options: Any) -> tuple[str, str]:
-        """The text before and after a question that directly follows `context` in one user message."""
-        if not self.has_template:
-            return (self._special.get("bos_token") or "") + context, "\n"
-        question = uuid.uuid4().hex
-        parts = self.render([{"role": "user", "content": context + question}], **options).split(question)
-        if len(parts) != 2:
-            raise CheckpointError(f"the chat template of {self._folder} must show a message once, unchanged")
-        return parts[0], parts[1]
+    def _secret_name(self, token: int) -> str:
+        return f"{self._mark}s{token}s"
 
     @functools.cached_property
-    def _template(self) -> jinja2.Template:
+    def _with_secret_names(self) -> tuple[Any, dict[int, int]]:
+        from tokenizers import AddedToken
+
+        backend = self.require_tokenizer().backend_tokenizer
+        twin = type(backend).from_str(backend.to_str())
+        twin.encode_special_tokens = True
+        twin.add_tokens(
+            [
+                AddedToken(
+                    self._secret_name(number), lstrip=own.lstrip, rstrip=own.rstrip, normalized=own.normalized
+                )
+                for number, own in self._special.items()
+            ]
+        )
+        return twin, {twin.token_to_id(self._secret_name(number)): number for number in self._special}
+
+    def decode(self, tokens: list[int]) -> str:
+        self.require_tokenizer()
+        return self.pieces.decode(tokens)
+
+    def render(self, chat: Chat, options: ChatOptions) -> str:
+        tokenizer = self.require_tokenizer()
         if not self.has_template:
             raise CheckpointError(
                 f"{self._folder} has no chat template, so prompts must be text or token ids"
             )
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals |= {
-            "raise_exception": _reject,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-        }
-        with blaming(f"the chat template of {self._folder}"):
-            source: Any = self._template_source
-            if self._template_file.exists():
-                source = self._template_file.read_text("utf-8-sig")
-            elif isinstance(source, list):
-                source = {entry["name"]: entry["template"] for entry in source}["default"]
-            return environment.from_string(source)
+        ending = {"add_generation_prompt": not options.continues, "continue_final_message": options.continues}
+        try:
+            return str(
+                tokenizer.apply_chat_template([*chat], tokenize=False, **ending | dict(options.variables))
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise CheckpointError(f"the chat template of {self._folder} cannot be read: {error}") from error
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template of {self._folder} refused the messages: {error}") from error
+
+    def around_question(self, context: str, options: ChatOptions | None = None) -> tuple[str, str]:
+        """The text before and after a question that directly follows `context` in one user message."""
+        options = options or ChatOptions()
+        context = context if options.allows_special_tokens else self.as_text(context)
+        if not self.has_template:
+            return (getattr(self._tokenizer, "bos_token", None) or "") + context, "\n"
+        question = uuid.uuid4().hex
+        parts = self.render([{"role": "user", "content": context + question}], options).split(question)
+        if len(parts) != 2:
+            raise CheckpointError(f"the chat template of {self._folder} must show a message once, unchanged")
+        return parts[0], parts[1]

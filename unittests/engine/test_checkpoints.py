@@ -2,15 +2,18 @@ import json
 import re
 import tracemalloc
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import paddle
 from safetensors.numpy import load_file, save_file
 
-from fastdeploy_ops.engine import LLM, CheckpointError
+from fastdeploy_ops.engine import LLM, CheckpointError, _checkpoint
 from unittests.support import tiny_models as tiny
 from unittests.support.engine_case import FIXTURES, EngineCase
 from unittests.support.places import gpu_only
+
+TRAINED = {"original_max_position_embeddings": 128}
 
 
 class TestCheckpoints(EngineCase):
@@ -92,8 +95,68 @@ class TestCheckpoints(EngineCase):
         (self.folder / "part-1.safetensors").unlink()
         self.assert_named("part-1.safetensors is missing")
         for broken in ({"weights": 1}, {"weight_map": {"a": "../model.safetensors"}}):
+            (self.folder / "model.safetensors").unlink()
             index.write_text(json.dumps(broken))
             self.assert_named("index.json has no usable weight_map")
+
+    def test_a_whole_file_wins_over_a_stale_index(self):
+        stale = {"weight_map": dict.fromkeys(self.weights, "model-00001-of-00002.safetensors")}
+        self.write("model.safetensors.index.json", json.dumps(stale))
+        self.assert_transformers_logits(self.load(self.folder))
+        zeros = {name: np.zeros_like(weight) for name, weight in self.weights.items()}
+        save_file(zeros, self.folder / "model-00001-of-00002.safetensors")
+        self.assert_transformers_logits(self.load(self.folder))
+
+    def test_tied_weights_stored_only_as_the_head(self):
+        tiny.write_checkpoint(self.folder, "ernie4_5")
+        weights = load_file(self.folder / "model.safetensors")
+        weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+        save_file(weights, self.folder / "model.safetensors")
+        self.assert_transformers_logits(self.load(self.folder), "ernie4_5")
+
+    def test_other_spellings_of_a_config(self):
+        llama3 = tiny.CONFIGS["llama3"]["rope_scaling"]
+        for name, changes in (
+            ("qwen3", {"rope_scaling": {}}),
+            ("qwen3", {"rope_scaling": None, "layer_types": None, "pad_token_id": None}),
+            ("qwen3", {"rope_parameters": None, "rope_theta": 50_000}),
+            ("qwen3", {"use_sliding_window": True, "sliding_window": None, "max_window_layers": 0}),
+            ("qwen3", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2}),
+            (
+                "qwen3",
+                {"use_cache": "yes", "torch_dtype": "auto", "initializer_range": 1, "eos_token_id": []},
+            ),
+            ("qwen3_moe", {"use_sliding_window": True, "sliding_window": None}),
+            (
+                "qwen2_yarn",
+                {"rope_scaling": {"type": "yarn", "factor": 4, "attention_factor": None}} | TRAINED,
+            ),
+            ("llama3", {"rope_scaling": llama3 | {"original_max_position_embeddings": 256}} | TRAINED),
+        ):
+            if not self.on_gpu or name.startswith("qwen3"):
+                with self.subTest(changes):
+                    self.assert_transformers_logits(self.tiny(name, changes), name)
+
+    def test_heads_need_not_divide_the_width(self):
+        llm = self.tiny("llama3", {"head_dim": 64, "num_attention_heads": 10})
+        self.assertEqual(llm.logits([1, 2]).shape, (2, tiny.VOCAB))
+
+    def test_the_checkpoints_code_never_runs(self):
+        self.write("own.py", f"open({str(self.folder / 'ran')!r}, 'w')")
+        classes = {"AutoConfig": "own.Config", "AutoTokenizer": ["own.Tokenizer", "own.Tokenizer"]}
+        self.write("config.json", json.dumps(self.config | {"auto_map": classes}))
+        self.write("tokenizer_config.json", json.dumps({"auto_map": classes, "tokenizer_class": "Tokenizer"}))
+        self.assertEqual(self.load(self.folder).encode("ab"), [97, 98])
+        self.assertFalse((self.folder / "ran").exists())
+
+    def test_a_revision_reaches_the_hub(self):
+        with mock.patch.object(_checkpoint, "snapshot_download", return_value=str(self.folder)) as download:
+            self.assert_transformers_logits(self.load("owner/model", revision="v2"))
+        # The later files come from the commit that the first call found.
+        revisions = [call.kwargs["revision"] for call in download.call_args_list]
+        self.assertEqual((revisions[0], {*revisions[1:]}), ("v2", {self.folder.name}))
+        with self.assertRaisesRegex(ValueError, "'revision': expected None, since .* is a folder"):
+            self.load(self.folder, revision="v2")
 
     def test_files_saved_on_windows(self):
         expected = self.load(self.folder).answer("A context.", "Why?", max_new_tokens=8)
@@ -112,7 +175,7 @@ class TestCheckpoints(EngineCase):
             ({"architectures": ["Qwen3ForSequenceClassification"]}, "architectures", "Sequence"),
             ({"hidden_act": "gelu"}, "hidden_act", "gelu"),
             ({"quantization_config": {"bits": 4}}, "quantization_config"),
-            ({"use_sliding_window": True}, "use_sliding_window"),
+            ({"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
             ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
             ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling", "dynamic"),
             ({"rope_scaling": {"type": "linear"}}, "rope_scaling", "factor"),
@@ -121,7 +184,8 @@ class TestCheckpoints(EngineCase):
             ({"hidden_size": "48"}, "hidden_size", "positive integer"),
             ({"eos_token_id": "</s>"}, "eos_token_id"),
             ({"intermediate_size": 81}, "gate_proj.weight", "[81, 48]", "got BF16 [80, 48]"),
-            ({"num_hidden_layers": 10**9}, "lack model.layers.2."),
+            ({"num_hidden_layers": 10**9}, "num_hidden_layers", "at most 10,000"),
+            ({"num_hidden_layers": 3}, "lack model.layers.2."),
             ({"num_hidden_layers": 1}, "no place for the weight model.layers.1."),
         ):
             with self.subTest(changes):

@@ -171,25 +171,3 @@ class TestGenerate(EngineCase):
         ):
             with self.assertRaisesRegex(ValueError, f"^LLM: argument '{min(options)}'"):
                 self.tiny(**options)
-
-    def test_command_line(self):
-        self.cycling("abcd")
-        command = (
-            "-m",
-            "fastdeploy_ops",
-            "generate",
-            *(() if self.on_gpu else ("--device", "cpu")),
-            "--model",
-            self.folder,
-            "--raw",
-            "d",
-        )
-        output = self.python(*command, "--max-new-tokens", 6, "--guesses", 2)
-        self.assertRegex(
-            output, r"abcdab\n1 prompt tokens in [\d.]+ s, then 6 tokens at [\d.]+ tokens a second"
-        )
-        self.assertIn(f"on {self.device()}.", output)
-        (self.folder / "model.safetensors").write_text("short")
-        output = self.python(*command, status=1)
-        self.assertIn("model.safetensors is damaged", output)
-        self.assertNotIn("Traceback", output)

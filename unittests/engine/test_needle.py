@@ -273,3 +273,8 @@ class TestNeedle(CommandCase):
             ("--data", "--data", self.folder / "none"),
         ):
             self.assert_refused(pattern, "needle", *options)
+
+    def test_missing_data_is_asked_for_before_the_model_loads(self):
+        self.model = self.folder / "absent/x/y"
+        for press in ("KVzap", "AdaKV(KVzap)"):
+            self.assert_refused("expected KVzap.safetensors in --data", "needle", "--presses", press)

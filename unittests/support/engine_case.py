@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import paddle
 from safetensors.numpy import save_file
@@ -29,19 +31,25 @@ class EngineCase(PlaceCase, ProcessCase):
     def tiny(self, name="qwen3", changes=None, **options):
         return self.load(tiny.write_checkpoint(self.folder / name, name, changes), **options)
 
-    def cycling(self, text, **options):
-        """A model that always gives the token after its last one in `text`, whose tokens must differ."""
-        config, cycle = (
-            tiny.COMMON | tiny.CONFIGS["qwen3"],
-            list(text.encode() if isinstance(text, str) else text),
-        )
+    def cycling(self, text, files=None, **options):
+        """A model that always gives the token after its last one in `text`, whose tokens must differ.
+
+        `files` has other contents for the JSON files, by name.
+        """
+        files = files or {}
+        config = tiny.COMMON | tiny.CONFIGS["qwen3"] | files.get("config", {})
+        cycle = list(text.encode() if isinstance(text, str) else text)
         weights = {
             name: np.zeros(w.shape, "float32") + ("norm" in name)
             for name, w in tiny.weights_of(config).items()
         }
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            weights[name] = np.zeros((config["vocab_size"], config["hidden_size"]), "float32")
         weights["model.embed_tokens.weight"][cycle, range(len(cycle))] = 1
         weights["lm_head.weight"][np.roll(cycle, -1), range(len(cycle))] = 1
         save_file(weights, tiny.write_checkpoint(self.folder, "qwen3") / "model.safetensors")
+        for name, settings in (files | {"config": config}).items():
+            self.write(f"{name}.json", json.dumps(settings))
         return self.load(self.folder, **options)
 
     def assert_reply(self, text, expected):

@@ -175,6 +175,31 @@ def byte_tokenizer():
     }
 
 
+def sentencepiece_tokenizer():
+    """As Llama 2's: a space before the text, and bytes for what the pieces lack."""
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["<s>", "</s>", "<eot>", "▁", ".", "▁.", "a", "b"]
+    space = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    special = byte_tokenizer()["added_tokens"]
+    return {
+        "version": "1.0",
+        "added_tokens": [*special, special[0] | {"id": 258, "content": "<eot>"}],
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, space]},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "vocab": {piece: number for number, piece in enumerate(pieces)},
+            "merges": ["▁ ."],
+        },
+    }
+
+
 def write_checkpoint(folder, name, changes=None):
     config = COMMON | CONFIGS[name] | (changes or {})
     folder.mkdir(parents=True, exist_ok=True)

@@ -9,15 +9,4 @@ def _biases(config: Settings) -> Biases:
     return Biases(qkv=everywhere, output=everywhere, mlp=everywhere)
 
 
-FAMILY = Family(
-    "Ernie4_5ForCausalLM",
-    _biases,
-    {
-        "head_dim": 128,
-        "num_key_value_heads": 2,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 500_000,
-        "tie_word_embeddings": True,
-    },
-    interleaves_rope=True,
-)
+FAMILY = Family("Ernie4_5ForCausalLM", _biases, interleaves_rope=True)

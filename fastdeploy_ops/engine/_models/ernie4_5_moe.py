@@ -13,12 +13,12 @@ def _biases(config: Settings) -> Biases:
 
 
 def _mixture(config: Settings) -> Mixture:
-    experts, width = config.count("moe_num_experts"), config.count("moe_intermediate_size", 1536)
+    experts, width = config.count("moe_num_experts"), config.count("moe_intermediate_size")
     first, last = config.integer("moe_layer_start_index", 0), config.integer("moe_layer_end_index", -1)
-    step = config.count("moe_layer_interval", 1)
+    step = config.count("moe_layer_interval")
     layers = range(step - 1, config.count("num_hidden_layers"), step)
     return Mixture(
-        layers=frozenset(layer for layer in layers if first <= layer and (layer <= last or last == -1)),
+        layers=frozenset(layer for layer in layers if first <= layer <= last),
         experts=experts,
         top_k=read_top_k(config, "moe_k", experts),
         width=width,
@@ -31,15 +31,5 @@ FAMILY = dataclasses.replace(
     ernie4_5.FAMILY,
     architecture="Ernie4_5_MoeForCausalLM",
     biases=_biases,
-    defaults={
-        **ernie4_5.FAMILY.defaults,
-        "head_dim": None,
-        "num_key_value_heads": 4,
-        "moe_num_experts": 64,
-        "moe_k": 6,
-        "moe_num_shared_experts": 2,
-        "moe_layer_start_index": 1,
-        "moe_layer_end_index": -1,
-    },
     mixture=_mixture,
 )

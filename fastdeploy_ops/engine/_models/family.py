@@ -1,8 +1,8 @@
 """What tells the families of decoder-only transformers apart."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from fastdeploy_ops.engine._settings import Settings
 
@@ -39,7 +39,6 @@ class Family:
     Attributes:
         architecture: The only class that config.json may name.
         biases: Reads which projections have one.
-        defaults: Settings that differ from Llama's when config.json leaves them out.
         norms_heads: Each query and key head is normalised before RoPE.
         interleaves_rope: A pair is channels 2j and 2j + 1.
         mixture: Reads the experts' settings.
@@ -47,7 +46,6 @@ class Family:
 
     architecture: str
     biases: Callable[[Settings], Biases]
-    defaults: Mapping[str, Any] = field(default_factory=dict)
     norms_heads: bool = False
     interleaves_rope: bool = False
     mixture: Callable[[Settings], Mixture | None] = lambda _: None

@@ -9,4 +9,4 @@ def _biases(config: Settings) -> Biases:
     return Biases(qkv=in_attention, output=in_attention)
 
 
-FAMILY = Family("Qwen3ForCausalLM", _biases, {"head_dim": 128}, norms_heads=True)
+FAMILY = Family("Qwen3ForCausalLM", _biases, norms_heads=True)

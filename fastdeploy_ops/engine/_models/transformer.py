@@ -100,7 +100,12 @@ class Model:
     def __init__(self, config: Config, weights: Weights, dtype: str, name: str) -> None:
         self.config, self._dtype = config, dtype
         shape = config.vocab, config.width
-        embeddings = weights.take("model.embed_tokens.weight", *shape)
+        has_only_head = (
+            config.ties_embeddings
+            and "model.embed_tokens.weight" not in weights
+            and "lm_head.weight" in weights
+        )
+        embeddings = weights.take("lm_head.weight" if has_only_head else "model.embed_tokens.weight", *shape)
         self.embeddings = load([embeddings], dtype)
         self.layers = [Layer(config, weights, dtype, index) for index in range(config.layers)]
         self.norm = RmsNorm(weights, dtype, "model.norm", config.width, config.epsilon)
