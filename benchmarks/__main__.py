@@ -1,12 +1,9 @@
 """Time the ops beside their rivals and the bandwidth limit, on the GPU if Paddle has one."""
 
-import argparse
-import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import paddle
 from paddle.base import core
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
@@ -28,7 +25,8 @@ from benchmarks.speculative import step as speculative_step
 from benchmarks.support import timing
 from benchmarks.support.case import Case
 from benchmarks.support.inputs import BATCHES, VOCAB
-from benchmarks.support.report import Figures, plot, table
+from benchmarks.support.report import plot, table
+from benchmarks.support.results import Run, run_parser
 
 MODULES = (
     step,
@@ -54,10 +52,8 @@ def measure(case: Case, bandwidth: float, upstream_ops: list[str]) -> dict[str, 
     timers: dict[str, Callable[[timing.Call], float]] = {"ours, eager": timing.eager}
     if timing.on_gpu() and case.capturable:
         timers["ours, graph"] = timing.replayed
-    times = {
-        name: timer(case.caller()) - (timer(case.reset) if case.reset else 0)
-        for name, timer in timers.items()
-    }
+    call = case.caller()
+    times = {name: timer(call) - (timer(case.reset) if case.reset else 0) for name, timer in timers.items()}
     fastest = timing.replayed if timing.on_gpu() else timing.eager
     for name, rival in case.rivals.items():
         times[name] = fastest(rival)
@@ -74,40 +70,34 @@ def measure(case: Case, bandwidth: float, upstream_ops: list[str]) -> dict[str, 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--batches", nargs="+", type=int, default=list(BATCHES))
+    parser = run_parser("benchmarks", __doc__)
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS), help="(default: all)")
+    parser.add_argument(
+        "--batches", nargs="+", type=int, default=list(BATCHES), help="(default: %(default)s)"
+    )
     parser.add_argument("--upstream", type=Path, help="a library that registers FastDeploy's own gathers")
     parser.add_argument("--peers", type=Path, help="figures from `python -m benchmarks.peers`")
-    parser.add_argument(
-        "--output", type=Path, default=Path("benchmark-results"), help="folder for the results"
-    )
     options = parser.parse_args()
 
     upstream_ops = (
         load_op_meta_info_and_register_op(str(options.upstream.resolve())) if options.upstream else []
     )
-    peers = json.loads(options.peers.read_bytes()) if options.peers else {}
-    bandwidth = timing.bandwidth()
-    device = paddle.device.cuda.get_device_name() if timing.on_gpu() else "CPU"
-    title = f"{device}, Paddle {paddle.__version__}, copies at {bandwidth / 1e3:,.0f} GB/s read plus written"
+    peers = Run.load(options.peers).figures if options.peers else {}
+    run, bandwidth = timing.start_run(options), timing.bandwidth()
+    title = f"{run.device}, {run.software}, copies at {bandwidth / 1e3:,.0f} GB/s read plus written"
     print(title, flush=True)
 
-    figures: Figures = {}
     for group in options.groups:
         for batch in options.batches:
             for case in GROUPS[group](batch):
                 for series, time in measure(case, bandwidth, upstream_ops).items():
-                    figures.setdefault(case.name, {}).setdefault(series, {})[batch] = time
-    for name in figures.keys() & peers.keys():
-        for peer, times in peers[name].items():
-            figures[name][peer] = {int(batch): time for batch, time in times.items()}
+                    run.add(case.name, series, batch, time)
+        run.save(options.output)
 
-    print(table(figures, options.batches))
-    options.output.mkdir(parents=True, exist_ok=True)
-    (options.output / "figures.json").write_text(json.dumps({"device": title, "figures": figures}, indent=1))
-    plot(figures, title, options.output / "figures.png")
-    print(f"Wrote figures.json and figures.png to {options.output}")
+    with_peers = {name: series | peers.get(name, {}) for name, series in run.figures.items()}
+    print(table(with_peers, options.batches))
+    plot(with_peers, title, options.output.with_suffix(".png"))
+    print(f"Wrote {options.output}, and a plot beside it")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Cases for `append_attention`, as FastDeploy 2.5 calls it, in bfloat16. Blocks lie in random order."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -82,7 +83,8 @@ def append(
     }
     tokens = np.minimum(totals, window or totals).sum()
     size = int(tokens * 2 * KV_HEADS * HEAD_SIZE * _BYTES_PER_NUMBER[kind])
-    return Case(ops.append_attention, variant, tuple(arguments.values()), size)
+    cold: list[Any] = [arguments["key_cache"], arguments["value_cache"]] if (totals > counts).any() else []
+    return Case(ops.append_attention, variant, tuple(arguments.values()), size, cold=cold)
 
 
 def append_decode(batch: int) -> Iterator[Case]:
@@ -121,7 +123,7 @@ def append_prefill(batch: int) -> Iterator[Case]:
 def append_host_time(batch: int) -> Iterator[Case]:
     """The GPU's work is so short that eager calls wait only for the host."""
     if batch == 1:
-        yield append("decode, 64 tokens", [1], [64])
+        yield dataclasses.replace(append("decode, 64 tokens", [1], [64]), cold=())
 
 
 GROUPS = (append_decode, append_prefill, append_host_time)

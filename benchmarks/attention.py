@@ -44,9 +44,11 @@ def attention(variant: str, lengths: NDArray[Any], run: int = 1, packed: bool = 
     starts = tensor(np.arange(batch + 1) * run)
     *pools, _ = pool_for(residual)
     size = int((residual * _PLAIN_BYTES + (lengths - residual) * _PACKED_BYTES).sum())
-    return Case(
-        ops.paged_attention, variant, (q, starts, *pools, tensor(residual - run)), size, keywords=[keywords]
-    )
+    arguments = q, starts, *pools, tensor(residual - run)
+    # A whole prompt's keys have just been written.
+    cached = [*pools[:2], *(keywords[name] for name in ("packed_codes", "packed_ranges") if packed)]
+    cold = cached if lengths.max() > run else []
+    return Case(ops.paged_attention, variant, arguments, size, keywords=[keywords], cold=cold)
 
 
 def decode_attention(batch: int) -> Iterator[Case]:

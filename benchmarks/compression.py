@@ -105,6 +105,7 @@ def decode_after_compression(batch: int) -> Iterator[Case]:
             batch * _KEY_BYTES,
             {"uncompressed": whole},
             keywords=[{"max_query_len": 1}],
+            cold=(keys, values),
         )
 
 

@@ -1,15 +1,17 @@
 """Time a prefill and a decode on the CPU, in float32: python -m benchmarks.engine [--transformers]"""
 
-import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
 import numpy as np
 
+from benchmarks.support.results import Run, cpu_name, run_parser
+from benchmarks.support.timer import RUNS
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 32
-RUNS = 5
 # Calls `tick` after each step.
 Generate = Callable[[list[list[int]], Callable[[], None]], None]
 
@@ -58,16 +60,19 @@ def rates(generate: Generate, batch: int, length: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
+    parser = run_parser("benchmarks.engine", __doc__)
     parser.add_argument("--transformers", action="store_true", help="time the rival, which needs no Paddle")
-    generate = theirs() if parser.parse_args().transformers else ours()
+    options = parser.parse_args()
+    generate, series = (theirs(), "Transformers") if options.transformers else (ours(), "ours")
+    modules = ("transformers", "torch") if options.transformers else ("paddle",)
+    software = ", ".join(f"{name.title()} {sys.modules[name].__version__}" for name in modules)
+    run = Run.start(cpu_name(), software, options)
     for batch, length in ((1, 32), (1, 1000), (8, 128)):
         runs = [rates(generate, batch, length) for _ in range(1 + RUNS)][1:]
-        prefill, decode = map(statistics.median, zip(*runs, strict=True))
-        print(
-            f"{batch} x {length} tokens: prefill {prefill:.0f}, decode {decode:.1f} tokens a second",
-            flush=True,
-        )
+        for column, own in zip(("prefill", "decode"), zip(*runs, strict=True), strict=True):
+            run.add(f"tokens a second, {batch} x {length}", series, column, statistics.median(own))
+    run.save(options.output)
+    print(options.output.read_text())
 
 
 if __name__ == "__main__":

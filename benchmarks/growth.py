@@ -15,6 +15,7 @@ from benchmarks.kv_cache import pool_for
 from benchmarks.support import timing
 from benchmarks.support.case import normal, tensor
 from benchmarks.support.inputs import HEAD_SIZE, KV_HEADS, QUERY_HEADS, SNAP_KERNEL, SNAP_WINDOW, VOCAB
+from benchmarks.support.results import run_parser
 from benchmarks.support.timing import Call
 
 USUAL = {"batch": 32, "vocab": VOCAB, "context": 4096}
@@ -89,23 +90,25 @@ CASES: dict[Callable[..., Call], tuple[str, ...]] = {
 }
 
 
-def measure(call: Call) -> tuple[float, float]:
-    """Microseconds, and on a GPU the KiB of results and scratch."""
+def measure(call: Call) -> dict[str, float]:
+    """On a GPU, also the memory of results and scratch."""
     if not timing.on_gpu():
-        return timing.eager(call), float("nan")
-    return timing.replayed(call, 4, 3), timing.extra_bytes(call) / 1024
+        return {"time": timing.eager(call)}
+    return {"time": timing.replayed(call, 4, 3), "memory": timing.extra_bytes(call)}
 
 
 def main() -> None:
-    usual = USUAL if timing.on_gpu() else USUAL | {"batch": 1}
-    print(f"{'':28}{'microseconds':>22}{'factor':>8}{'KiB':>22}{'factor':>8}")
+    options = run_parser("benchmarks.growth", __doc__).parse_args()
+    run, usual = timing.start_run(options), USUAL if timing.on_gpu() else USUAL | {"batch": 1}
     for case, names in CASES.items():
         sizes = {name: usual[name] for name in names}
         small = measure(case(**sizes))
         for name in names:
-            large = measure(case(**sizes | {name: 10 * sizes[name]}))
-            cells = (f"{a:11.1f}{b:11.1f}{b / a:8.1f}" for a, b in zip(small, large, strict=True))
-            print(f"{f'{case.__name__}, {name}':28}{''.join(cells)}", flush=True)
+            for series, large in measure(case(**sizes | {name: 10 * sizes[name]})).items():
+                run.add(f"growth, {case.__name__}", series, "usual", small[series])
+                run.add(f"growth, {case.__name__}", f"{series} factor", name, large / small[series])
+    run.save(options.output)
+    print(options.output.read_text())
 
 
 if __name__ == "__main__":

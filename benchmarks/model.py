@@ -1,6 +1,5 @@
 """Cases for the model's own ops, in bfloat16."""
 
-import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,11 +10,10 @@ import fastdeploy_ops as ops
 from benchmarks.support.case import Case, normal, tensor
 from benchmarks.support.inputs import CONTEXTS, HEAD_SIZE, QUERY_HEADS, SMALL_VOCAB
 from benchmarks.support.random_models import SHAPES, Shape
-from benchmarks.support.timing import Call, copier, on_gpu
+from benchmarks.support.timing import TIMER, Call, copier, on_gpu
 
 HIDDEN = 7168
 MLP_WIDTH = 12_288
-_COLD_BYTES = 160 << 20
 
 
 def norms(batch: int) -> Iterator[Case]:
@@ -71,20 +69,14 @@ def embeddings(batch: int) -> Iterator[Case]:
     )
 
 
-def cublas(x: paddle.Tensor, weights: Iterator[paddle.Tensor]) -> None:
-    paddle.matmul(x, next(weights), transpose_y=True)
-
-
 def products(batch: int) -> Iterator[Case]:
-    """Calls take turns among enough weights that none is still in L2."""
     if not on_gpu():
         return
     for outputs, inputs in (matrix for name in ("1B", "8B") for matrix in SHAPES[name].matrices):
-        x, size = normal(batch, inputs), 2 * outputs * inputs
-        weights = [Shape.random(outputs, inputs) for _ in range(1 + _COLD_BYTES // size)]
-        rivals: dict[str, Call] = {"cuBLAS": partial(cublas, x, itertools.cycle(weights))}
-        turns = [{"weight": weight} for weight in weights]
-        yield Case(ops.fused_linear, f"{inputs} to {outputs}", (x,), size, rivals, keywords=turns)
+        x, weight, size = normal(batch, inputs), Shape.random(outputs, inputs), 2 * outputs * inputs
+        cublas = partial(paddle.matmul, x, weight, transpose_y=True)
+        rivals: dict[str, Call] = {"cuBLAS": TIMER.with_cold([cublas], [weight], size)}
+        yield Case(ops.fused_linear, f"{inputs} to {outputs}", (x, weight), size, rivals, cold=[weight])
 
 
 GROUPS = (norms, activations, embeddings, products)

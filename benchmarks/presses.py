@@ -1,7 +1,5 @@
 """Time presses by the calls that users make, on a GPU: python -m benchmarks.presses"""
 
-import argparse
-import json
 import statistics
 import tempfile
 import time
@@ -13,11 +11,13 @@ from unittest import mock
 import numpy as np
 import paddle
 
-from benchmarks.serving import microseconds, random_prompt, stop
+from benchmarks.serving import random_prompt, stop
 from benchmarks.support import timing
 from benchmarks.support.case import normal
 from benchmarks.support.inputs import BLOCK_SIZE, CONTEXTS, HEAD_SIZE, KV_HEADS, QUERY_HEADS, WIDTH, ZAP_UNITS
 from benchmarks.support.random_models import SHAPES, random_llm
+from benchmarks.support.results import Run, run_parser
+from benchmarks.support.timer import microseconds
 from fastdeploy_ops import presses as p
 from fastdeploy_ops.cache import PagedCache
 from fastdeploy_ops.engine import LLM
@@ -98,9 +98,9 @@ class Prefill:
         return (queued - start) * 1e6
 
 
-def layer_times(names: list[str] | None) -> dict[str, Any]:
+def time_layers(run: Run, names: list[str] | None) -> None:
     """Per layer, from the first `compress` until the blocks are free. Also the extra memory."""
-    prefill, figures = Prefill(), {}
+    prefill = Prefill()
     for name, (press, layers) in layer_presses().items():
         if names and name not in names:
             continue
@@ -112,9 +112,8 @@ def layer_times(names: list[str] | None) -> dict[str, Any]:
         cache = prefill.filled(layers)
         memory = timing.extra_bytes(lambda: prefill.compress(press, cache))  # noqa: B023
         wall, host = map(statistics.median, zip(*runs[1:], strict=True))
-        figures[name] = {"wall": wall, "host": host, "extra bytes": memory}
-        print(name, figures[name], flush=True)
-    return figures
+        for series, value in {"ours, eager": wall, "host": host, "extra bytes": memory}.items():
+            run.add(f"press.compress, {name}", series, 1, value)
 
 
 def first_token_times(calls: dict[str, Callable[[list[int]], object]], runs: int) -> dict[str, float]:
@@ -153,19 +152,18 @@ class UnevenPress(p.KnormPress):
         )
 
 
-def decode_time(llm: LLM, press: p.Press) -> dict[str, float]:
+def decode_time(llm: LLM, press: p.Press) -> float:
     prompts = [random_prompt(DECODE_CONTEXT) for _ in range(DECODE_BATCH)]
     ids = [llm.add_request(prompt, press=press, max_new_tokens=10**4, end_tokens=[]) for prompt in prompts]
     while len(llm.step()) < DECODE_BATCH:
         pass
     times = [microseconds(llm.step) for _ in range(8 + DECODE_STEPS)][8:]
-    figures = {"step": statistics.mean(times), "cache bytes": llm.stats().cache_bytes_used}
     stop(llm, ids)
-    return figures
+    return statistics.mean(times)
 
 
-def model_times(parts: list[str]) -> dict[str, Any]:
-    figures: dict[str, Any] = {}
+def time_model(run: Run, parts: list[str]) -> None:
+    figures: dict[str, dict[str, float]] = {}
     # The random model has no tokenizer. KVzip's instructions get a token for every four letters.
     words = mock.patch.object(Text, "encode", lambda _, text: random_prompt(len(text) // 4 + 1))
     with tempfile.TemporaryDirectory() as folder, words:
@@ -175,34 +173,36 @@ def model_times(parts: list[str]) -> dict[str, Any]:
             return lambda prompt: llm.generate([prompt], press=press, max_new_tokens=1)
 
         if "prefill" in parts:
-            figures["prefill"] = first_token_times(
+            figures["a prefill under a press"] = first_token_times(
                 {"none": under(None), "SnapKV": under(p.SnapKVPress(0.5))}, RUNS
             )
         if "kvzip" in parts:
             calls = {"unscored": under(UnscoredKVzip(0.5)), "KVzip": under(p.KVzipPress(0.5))}
-            figures["prefill and KVzip"] = first_token_times(calls, 1)
+            figures["a prefill and KVzip"] = first_token_times(calls, 1)
         if "decode" in parts:
             presses = {"even": p.KnormPress(0.5), "ragged": UnevenPress(0.5)}
-            figures["decode"] = {name: decode_time(llm, press) for name, press in presses.items()}
-    print(figures, flush=True)
-    return figures
+            figures["a decode step after a press"] = {
+                name: decode_time(llm, press) for name, press in presses.items()
+            }
+    for case, times in figures.items():
+        for series, value in times.items():
+            run.add(case, series, 1, value)
 
 
 def main() -> None:
     parts = ["layers", "prefill", "kvzip", "decode"]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.presses", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser = run_parser("benchmarks.presses", __doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="(default: all)")
     parser.add_argument("--presses", nargs="+", metavar="NAME", help="of those timed by layer (default: all)")
-    parser.add_argument("--output", type=Path, default=Path("presses.json"))
     options = parser.parse_args()
-    results: dict[str, Any] = {
-        "device": f"{paddle.device.cuda.get_device_name()}, Paddle {paddle.__version__}"
-    }
+    run = timing.start_run(options)
     if "layers" in options.parts:
-        results["layers"] = layer_times(options.presses)
+        time_layers(run, options.presses)
+        run.save(options.output)
     if options.parts != ["layers"]:
-        results |= model_times(options.parts)
-    options.output.write_text(json.dumps(results, indent=1))
+        time_model(run, options.parts)
+        run.save(options.output)
+    print(options.output.read_text())
 
 
 if __name__ == "__main__":

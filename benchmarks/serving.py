@@ -1,10 +1,7 @@
 """Time `LLM.step` on a GPU, with random bfloat16 weights: python -m benchmarks.serving"""
 
-import argparse
-import json
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,24 +12,22 @@ import paddle
 
 from benchmarks.support import timing
 from benchmarks.support.random_models import SHAPES, Shape, load_peak_bytes, random_llm
+from benchmarks.support.results import Run, run_parser
+from benchmarks.support.timer import RUNS, microseconds
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops.engine import LLM
 
 BATCHES = (1, 8, 32, 128)
 CONTEXT, LONG_PROMPT = 1024, 4096
 WARM_STEPS, TIMED_STEPS = 8, 32
+# Bytes a microsecond of a large read, which is faster than a copy.
+_READ_RATES = {"H100": 3.10e6, "H200": 4.40e6}
 _rng = np.random.default_rng(0)
 
 
 def random_prompt(length: int) -> list[int]:
     tokens: list[int] = _rng.integers(100, 30_000, length).tolist()
     return tokens
-
-
-def microseconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return (time.perf_counter() - start) * 1e6
 
 
 def start_decoding(llm: LLM, batch: int) -> list[int]:
@@ -71,7 +66,7 @@ def first_token_time(llm: LLM, prompt: Callable[[], list[int]]) -> float:
         paddle.device.synchronize()
         return microseconds(lambda: llm.generate([tokens], max_new_tokens=1))
 
-    return statistics.median([once() for _ in range(2 + timing.RUNS)][2:])
+    return statistics.median([once() for _ in range(2 + RUNS)][2:])
 
 
 def products_time(shape: Shape, rows: int) -> float:
@@ -106,46 +101,48 @@ def experts_read(llm: LLM, batch: int) -> float:
     return statistics.mean(counts)
 
 
-def measure(llm: LLM, shape: Shape, batches: list[int]) -> dict[str, Any]:
-    figures: dict[str, Any] = {"step": {}, "host": {}, "bytes a step": {}}
+def measure(run: Run, name: str, llm: LLM, batches: list[int]) -> None:
+    shape, case = SHAPES[name], f"LLM.step, {name}"
     for batch in batches:
         decode_times(llm, batch)  # The cache grows to its size.
-        figures["step"][batch], figures["host"][batch] = decode_times(llm, batch)
-        figures["bytes a step"][batch] = shape.bytes_read(
-            batch * CONTEXT, experts_read(llm, batch) if shape.experts else 0
-        )
+        step, host = decode_times(llm, batch)
+        size = shape.bytes_read(batch * CONTEXT, experts_read(llm, batch) if shape.experts else 0)
+        for series, value in {"ours, eager": step, "host": host, "bytes": size}.items():
+            run.add(case, series, batch, value)
+        for card in filter(run.device.__contains__, _READ_RATES):
+            run.add(case, "bandwidth limit", batch, size / _READ_RATES[card])
     prefix = random_prompt(LONG_PROMPT)
-    return figures | {
-        "prefill": first_token_time(llm, lambda: random_prompt(LONG_PROMPT)),
-        "prefill's cuBLAS products": products_time(shape, LONG_PROMPT),
-        "first token after a prefix hit": first_token_time(llm, lambda: prefix + random_prompt(16)),
-        "first token of a repeated prompt": first_token_time(llm, lambda: prefix),
-    }
+    for series, value in {
+        "ours, a new prompt": first_token_time(llm, lambda: random_prompt(LONG_PROMPT)),
+        "its cuBLAS products": products_time(shape, LONG_PROMPT),
+        "ours, after a prefix hit": first_token_time(llm, lambda: prefix + random_prompt(16)),
+        "ours, a repeated prompt": first_token_time(llm, lambda: prefix),
+    }.items():
+        run.add(f"first token, {name}", series, 1, value)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--batches", nargs="+", type=int, default=list(BATCHES))
+    parser = run_parser("benchmarks.serving", __doc__)
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES), help="(default: all)")
+    parser.add_argument(
+        "--batches", nargs="+", type=int, default=list(BATCHES), help="(default: %(default)s)"
+    )
     parser.add_argument("--load", action="store_true", help="measure the host's memory in a load instead")
-    parser.add_argument("--output", type=Path, default=Path("serving.json"))
     options = parser.parse_args()
 
-    results: dict[str, Any] = {
-        "device": f"{paddle.device.cuda.get_device_name()}, Paddle {paddle.__version__}"
-    }
+    run = timing.start_run(options)
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder:
             if options.load:
-                results[name] = load_peak_bytes(SHAPES[name], Path(folder))
+                run.figures[f"load, {name}"] = {"ours": load_peak_bytes(SHAPES[name], Path(folder))}
             else:
                 llm = random_llm(
                     SHAPES[name], Path(folder), max_batch=max(options.batches), max_batched_tokens=LONG_PROMPT
                 )
-                results[name] = measure(llm, SHAPES[name], options.batches)
+                measure(run, name, llm, options.batches)
                 del llm
-        print(name, json.dumps(results[name]), flush=True)
-        options.output.write_text(json.dumps(results, indent=1))
+        run.save(options.output)
+    print(options.output.read_text())
 
 
 if __name__ == "__main__":

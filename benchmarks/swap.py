@@ -1,13 +1,10 @@
 """Time FastDeploy's own calls under the swap, eagerly, on the tests' stand-in for its worker."""
 
-import argparse
 import importlib
-import json
 import logging
 import os
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -20,6 +17,7 @@ import fastdeploy_ops
 from benchmarks.support import timing
 from benchmarks.support.case import tensor
 from benchmarks.support.inputs import VOCAB
+from benchmarks.support.results import run_parser
 from fastdeploy_ops._drop_in import plugin
 from fastdeploy_ops._drop_in.upstream import OPS_MODULE
 from fastdeploy_ops._library import library
@@ -83,18 +81,10 @@ class Batch:
 
     def timed(self, call: timing.Call, calls: int = CALLS) -> float:
         """Calls in a row, and one wait."""
-        times = []
-        for _ in range(1 + RUNS):
-            self.assign(self.state["step_idx"], GENERATED)
-            start = time.perf_counter()
-            for _ in range(calls):
-                call()
-            if timing.on_gpu():
-                paddle.device.synchronize()
-            times.append((time.perf_counter() - start) * 1e6 / calls)
+        time = timing.TIMER.median(call, calls, RUNS, lambda: self.assign(self.state["step_idx"], GENERATED))
         if self.state["stop_flags"].numpy().any():
             raise RuntimeError("A request stopped, so later calls did less work.")
-        return statistics.median(times[1:])
+        return time
 
     def sampler_call(self, release: str) -> timing.Call:
         rest: tuple[Any, ...] = ()
@@ -161,23 +151,17 @@ def wrapper_cost(call: Any) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.swap", description=__doc__)
+    parser = run_parser("benchmarks.swap", __doc__)
     parser.add_argument(
         "--rows", nargs="+", type=int, default=[2, 8, 32, 256], help="rows of logits, each even"
     )
-    parser.add_argument("--output", type=Path, default=Path("benchmark-results/swap.json"))
     options = parser.parse_args()
     sys.path.insert(0, str(STAND_IN))
     logging.getLogger("fastdeploy_ops").setLevel(logging.ERROR)
-    bandwidth = timing.bandwidth()
-    figures: dict[str, float] = {}
-
-    def record(name: str, microseconds: float) -> None:
-        figures[name] = round(microseconds, 2)
-        print(f"{name:72}{microseconds:8.1f}", flush=True)
+    run, bandwidth = timing.start_run(options), timing.bandwidth()
 
     for rows in options.rows:
-        record(f"one read of {rows} rows", rows * VOCAB * 4 / bandwidth)
+        run.add("one read of the logits", "bandwidth limit", rows, rows * VOCAB * 4 / bandwidth)
         for release in ("2.5", "2.6"):
             for name, rows_per_slot, is_exact in (
                 ("Sampler", 1, False),
@@ -185,28 +169,20 @@ def main() -> None:
                 ("SpeculativeSampler, exact rule", 2, True),
             ):
                 batch = Batch(start(release, is_exact), rows // rows_per_slot, rows_per_slot)
-                record(f"{name}, {release}, {rows} rows", batch.timed(batch.sampler_call(release)))
+                case, call = f"{name}, {release}", batch.sampler_call(release)
+                run.add(case, "ours, eager", rows, batch.timed(call))
                 if timing.on_gpu() and release == "2.6":  # Its seeds are on the GPU.
-                    record(
-                        f"{name}, {release}, {rows} rows, in a graph",
-                        timing.replayed(batch.sampler_call(release), 20, 2),
-                    )
-                record(
-                    f"{name}, {release}, {rows} rows, with a wait each",
-                    batch.timed(batch.sampler_call(release), 1),
-                )
+                    run.add(case, "ours, graph", rows, timing.replayed(call, 20, 2))
+                run.add(case, "ours, with a wait each", rows, batch.timed(call, 1))
 
     batch = Batch(start("2.5", False), 32, 1)
-    calls = plain_step(batch)
-    record("a plain 2.5 step, B = 32", batch.timed(lambda: [call() for call in calls.values()]))
+    calls, case = plain_step(batch), "a plain 2.5 step"
+    run.add(case, "ours, eager", 32, batch.timed(lambda: [call() for call in calls.values()]))
     for name, call in calls.items():
-        record(f"of that, {name} alone", batch.timed(call))
-    record("the swap's wrapper", wrapper_cost(calls["set_value_by_flags_and_idx"]))
-
-    device = paddle.device.cuda.get_device_name() if timing.on_gpu() else "CPU"
-    title = f"{device}, Paddle {paddle.__version__}, copies at {bandwidth / 1e3:,.0f} GB/s read plus written"
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    options.output.write_text(json.dumps({"device": title, "figures": figures}, indent=1) + "\n")
+        run.add(case, name, 32, batch.timed(call))
+    run.add(case, "the swap's wrapper", 32, wrapper_cost(calls["set_value_by_flags_and_idx"]))
+    run.save(options.output)
+    print(options.output.read_text())
 
 
 if __name__ == "__main__":

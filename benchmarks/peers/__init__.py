@@ -1,5 +1,20 @@
 """The rivals. Each module's `cases(batch)` yields our case's name, the peer's name and its call."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 
-Call = Callable[[], object]
+import torch
+
+from benchmarks.support.timer import Call as Call
+from benchmarks.support.timer import Timer
+
+
+@contextlib.contextmanager
+def _captured(call: Call) -> Iterator[Call]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    yield graph.replay
+
+
+TIMER = Timer(torch.cuda.synchronize, _captured, torch.clone)

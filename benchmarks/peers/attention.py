@@ -6,7 +6,7 @@ from functools import partial
 import flashinfer
 import torch
 
-from benchmarks.peers import Call
+from benchmarks.peers import TIMER, Call
 from benchmarks.support.inputs import (
     BLOCK_SIZE,
     CONTEXTS,
@@ -34,4 +34,5 @@ def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
         wrapper.plan(*map(integers, tables), *sizes, q_data_type=torch.bfloat16, kv_data_type=torch.bfloat16)
         q = normal(batch, QUERY_HEADS, HEAD_SIZE)
         pool = normal(batch * held, 2, KV_HEADS, BLOCK_SIZE, HEAD_SIZE)
-        yield f"paged_attention, decode, {context} tokens", "FlashInfer", partial(wrapper.run, q, pool)
+        call = TIMER.with_cold([partial(wrapper.run, q, pool)], [pool], pool.nbytes)
+        yield f"paged_attention, decode, {context} tokens", "FlashInfer", call

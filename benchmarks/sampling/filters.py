@@ -62,6 +62,7 @@ def penalties(batch: int) -> Iterator[Case]:
             variant,
             (history, prompt, lengths, logits, *scores, *rest),
             size,
+            cold=(history, prompt),
         )
 
 

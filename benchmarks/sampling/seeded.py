@@ -61,6 +61,7 @@ def fused_options(batch: int) -> Iterator[Case]:
     yield sampling("top-p 0.9, bfloat16", halves, {"top_p": 0.9})
     yield sampling("temperature, bfloat16", halves, {"temperature": 0.8})
     yield sampling("top-k 1000, top-p 0.9", scores, {"top_k": 1000, "top_p": 0.9})
+    yield sampling("top-k 1000", scores, {"top_k": 1000})
     yield sampling("min-p 0.05", scores, {"min_p": 0.05})
     yield sampling("top-k 50, top-p 0.9, mask", scores, COMMON, allowed_mask=mask)
     yield sampling("top-k 50, top-p 0.9, 5 logprobs", scores, COMMON, num_logprobs=5)
@@ -77,6 +78,7 @@ def fused_penalties(batch: int) -> Iterator[Case]:
         case = sampling(
             f"penalties, {kind}, V = {vocab}", scores, settings, history=history, prompt_ids=prompt
         )
+        case.cold = history, prompt
 
         # Settings that change almost nothing cost the same, and keep the logits finite over many calls.
         neutral = (tensor([value] * batch, "float32") for value in (1, 0, 0, 1.001))

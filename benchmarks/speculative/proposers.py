@@ -16,7 +16,7 @@ from benchmarks.speculative.step import NO_LIMIT, RUN, verifying_state
 from benchmarks.step import by_name, per_slot
 from benchmarks.support.case import Case, tensor
 from benchmarks.support.inputs import VOCAB, probabilities
-from benchmarks.support.timing import copier, on_gpu
+from benchmarks.support.timing import TIMER, copier, on_gpu
 
 HIDDEN = 8192
 MAX_SIZE = 5
@@ -59,6 +59,10 @@ def plain_scan() -> ctypes.CDLL:
         return ctypes.CDLL(library)
 
 
+def _scan(rows: paddle.Tensor, *sizes: ctypes.c_int64) -> None:
+    plain_scan().plain_scan(ctypes.c_void_p(rows.data_ptr()), *sizes)
+
+
 def lookups(batch: int) -> Iterator[Case]:
     """Histories without a match, and ones that repeat one token, so that every column nearly matches."""
     os.environ["INFER_WITH_REFERENCE_TOKENUM_THRESHOLD"] = os.environ["SPEC_TOKENUM_THRESHOLD"] = str(
@@ -81,13 +85,11 @@ def lookups(batch: int) -> Iterator[Case]:
         }
         variant = f"{length} tokens of history, {'repetitive' if repeats else 'no match'}"
         case = by_name(op, variant, state, max_ngram_size=MAX_SIZE, min_ngram_size=2)
-        case.bytes_moved = history.nbytes
+        case.bytes_moved, case.cold = history.nbytes, [state["pre_ids"]]
         if not on_gpu():
             sizes = map(ctypes.c_int64, (*history.shape, length, MAX_SIZE))
-            rows: paddle.Tensor = state["pre_ids"]
-            case.rivals["plain scan"] = functools.partial(
-                plain_scan().plain_scan, ctypes.c_void_p(rows.data_ptr()), *sizes
-            )
+            scan = functools.partial(_scan, state["pre_ids"], *sizes)
+            case.rivals["plain scan"] = TIMER.with_cold([scan], case.cold, history.nbytes)
         yield case
 
 

@@ -1,4 +1,5 @@
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,7 +10,7 @@ import numpy as np
 import paddle
 from numpy.typing import ArrayLike
 
-from benchmarks.support.timing import Call
+from benchmarks.support.timing import TIMER, Call
 
 
 @dataclass
@@ -31,16 +32,19 @@ class Case:
     stages: Mapping[str, Call] = field(default_factory=dict)
     # Keyword arguments. Calls take these sets in turn.
     keywords: Sequence[Mapping[str, Any]] = ()
+    # The arguments that a server would not find in L2, since a whole model has run after their last use.
+    cold: Sequence[paddle.Tensor] = ()
 
     def caller(self) -> Call:
-        if self.keywords:
-            turns = itertools.cycle(self.keywords)
-            return lambda: self.op(*self.arguments, **next(turns))
         if self.vary_seed:
             seeds = itertools.count()
             arguments = self.arguments[:-1]
             return lambda: self.op(*arguments, next(seeds))
-        return self.after_reset(partial(self.op, *self.arguments))
+        calls = [partial(self.op, *self.arguments, **own) for own in self.keywords or [{}]]
+        if not self.cold and len(calls) == 1:
+            return self.after_reset(calls[0])
+        cold_bytes = sum(math.prod(own.shape) * own.element_size() for own in self.cold)
+        return TIMER.with_cold(calls, self.cold, min(self.bytes_moved, cold_bytes))
 
     def after_reset(self, call: Call) -> Call:
         reset = self.reset

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-# Case, then series, then batch size, to microseconds.
-Figures = dict[str, dict[str, dict[int, float]]]
+from benchmarks.support.results import Figures
+
 PLOT_COLUMNS = 4
 
 
@@ -14,7 +14,7 @@ def table(figures: Figures, batches: list[int]) -> str:
     for case, series in figures.items():
         lines.append(case)
         for name, times in series.items():
-            cells = (f"{times[batch]:10.1f}" if batch in times else " " * 10 for batch in batches)
+            cells = (f"{times[batch]:10.1f}" if batch in times else " " * 10 for batch in map(str, batches))
             lines.append(f"  {name:48}" + "".join(cells))
     return "\n".join(lines)
 
@@ -27,7 +27,7 @@ def plot(figures: Figures, title: str, path: Path) -> None:
         axes = figure.add_subplot(rows, PLOT_COLUMNS, index + 1)
         for name, times in series.items():
             style = "o-" if name.startswith("ours") else ":" if name.startswith("bandwidth") else "x--"
-            axes.loglog(list(times), list(times.values()), style, label=name)
+            axes.loglog([*map(int, times)], list(times.values()), style, label=name)
         axes.set_title(case, fontsize=9)
         axes.set(xlabel="batch", ylabel="microseconds")
         axes.legend(fontsize=7)

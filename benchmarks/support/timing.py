@@ -1,52 +1,53 @@
-"""Microseconds per call, by the wall clock. Inputs are reused, so those that fit in a cache are warm."""
+"""The timer under Paddle, and other measures of its device."""
 
-import statistics
-import time
-from collections.abc import Callable
+import argparse
+import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 import paddle
 
-Call = Callable[[], object]
-RUNS = 5
+from benchmarks.support.results import Run, cpu_name
+from benchmarks.support.timer import Call as Call
+from benchmarks.support.timer import Timer
 
 
 def on_gpu() -> bool:
     return paddle.get_device().startswith("gpu")
 
 
-def _median(call: Call, repeats: int) -> float:
-    times = []
-    for _ in range(1 + RUNS):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        if on_gpu():
-            paddle.device.synchronize()
-        times.append((time.perf_counter() - start) * 1e6 / repeats)
-    return statistics.median(times[1:])
+def _wait() -> None:
+    if on_gpu():
+        paddle.device.synchronize()
 
 
-def eager(call: Call) -> float:
-    """Back-to-back calls, enough to fill about 10 ms, and one wait at the end."""
-    rough = _median(call, 1)
-    return _median(call, int(np.clip(10_000 / rough, 1, 2000)))
-
-
-def replayed(call: Call, calls: int = 20, replays: int = 10) -> float:
+@contextlib.contextmanager
+def _captured(call: Call) -> Iterator[Call]:
     from paddle.device.cuda.graphs import CUDAGraph
 
-    # One long call is enough to hide the launch, and many would take seconds.
-    if _median(call, 1) > 2000:
-        calls = replays = 2
     graph = CUDAGraph()
     graph.capture_begin()
-    for _ in range(calls):
-        call()
+    call()
     graph.capture_end()
-    elapsed = _median(graph.replay, replays) / calls
+    yield graph.replay
     graph.reset()
-    return elapsed
+
+
+def _clone(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Without a kernel of Paddle's, since 2.6.2 has few for Hopper."""
+    copy = paddle.empty(tensor.shape, tensor.dtype)
+    copy.copy_(tensor, True)  # type: ignore[call-arg]
+    return copy
+
+
+TIMER = Timer(_wait, _captured, _clone)
+eager, replayed = TIMER.eager, TIMER.replayed
+
+
+def start_run(options: argparse.Namespace) -> Run:
+    TIMER.is_cold = not options.warm
+    device = paddle.device.cuda.get_device_name() if on_gpu() else cpu_name()
+    return Run.start(device, f"Paddle {paddle.__version__}", options)
 
 
 def copier(size: int) -> Call:

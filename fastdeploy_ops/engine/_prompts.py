@@ -20,7 +20,8 @@ class Prompts:
 
     @property
     def end_tokens(self) -> list[int]:
-        return self.config.end_tokens + ([] if self.text.end_token is None else [self.text.end_token])
+        own = self.text.end_token
+        return [*self.config.end_tokens, *([own] if own is not None and own < self.config.vocab else [])]
 
     def as_text(self, text: str, but: int | None = None) -> str:
         """What a user has typed, in which a special token is only text."""

@@ -1,0 +1,479 @@
+"""Which results the docs' tables show."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from benchmarks.support.inputs import BATCHES
+
+GRAPH, EAGER, LIMIT = "ours, graph", "ours, eager", "bandwidth limit"
+
+
+class Cell(NamedTuple):
+    """Of several series, it shows the least."""
+
+    case: str
+    series: str | tuple[str, ...]
+    column: int | str
+    unit: float = 1
+
+
+class Row(NamedTuple):
+    label: str
+    cells: Sequence[Cell]
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: Sequence[object]
+    rows: Sequence[Row]
+    on_cpu: bool = False
+
+
+# A label, a case, and perhaps a series other than GRAPH. Without a case, it is that of the line before.
+Line = tuple[str, str] | tuple[str, str, str | tuple[str, ...]]
+
+
+def by_batch(
+    title: str, *lines: Line, batches: Sequence[int] = BATCHES, first: str = "B = ", on_cpu: bool = False
+) -> Table:
+    rows, case = [], ""
+    for label, own, *series in lines:
+        case = own or case
+        rows.append(Row(label, [Cell(case, [*series, GRAPH][0], batch) for batch in batches]))
+    return Table(title, [f"{first}{batches[0]}", *batches[1:]], rows, on_cpu)
+
+
+def _seeded(settings: str, kind: str = "peaked", vocab: int = 151_936) -> str:
+    return f"sample_tokens, {settings}, {kind}, V = {vocab}"
+
+
+_COMMON, _JOINT = "top-k 50, top-p 0.9", "FlashInfer softmax, joint"
+_FASTEST = (_JOINT, "FlashInfer softmax, radix", "FlashInfer from logits")
+_VERIFY, _CHAIN = "verify_tokens, unfiltered, peaked, V = ", "FlashInfer softmax, chain"
+_REJECTION, _PENALTIES = "rejection_top_p_sampling", "get_token_penalty_multi_scores"
+
+_SAMPLING = {
+    "seeded": by_batch(
+        "From logits to tokens",
+        ("`sample_tokens`, top-k 50, top-p 0.9", _seeded(_COMMON)),
+        ("FlashInfer softmax and joint sampling", "", _JOINT),
+        ("FlashInfer's fastest way", "", _FASTEST),
+        ("Limit: one read", "", LIMIT),
+        ("flat rows", _seeded(_COMMON, "flat")),
+        ("bfloat16", f"sample_tokens, {_COMMON}, bfloat16"),
+        ("with 5 logprobs", f"sample_tokens, {_COMMON}, 5 logprobs"),
+        ("with penalties from 4,608 tokens", _seeded("penalties")),
+        ("top-p 0.9", _seeded("top-p 0.9")),
+        ("FlashInfer softmax and top-p", "", "FlashInfer softmax, top-p"),
+        ("top-p 0.9, flat rows", _seeded("top-p 0.9", "flat")),
+        ("temperature alone", _seeded("temperature")),
+        ("FlashInfer", "", "FlashInfer"),
+        ("greedy", _seeded("greedy")),
+        ("top-k 1,000, top-p 0.9", "sample_tokens, top-k 1000, top-p 0.9"),
+        ("`verify_tokens`, 3 guesses", f"{_VERIFY}151936"),
+        ("FlashInfer softmax and chain sampling", "", _CHAIN),
+    ),
+    "seeded, short rows": by_batch(
+        "V = 32,000",
+        ("top-k 50, top-p 0.9", _seeded(_COMMON, vocab=32_000)),
+        ("FlashInfer softmax and joint sampling", "", _JOINT),
+        ("with penalties", _seeded("penalties", vocab=32_000)),
+        ("top-p 0.9", _seeded("top-p 0.9", vocab=32_000)),
+        ("FlashInfer softmax and top-p", "", "FlashInfer softmax, top-p"),
+        ("top-p 0.9, flat rows", _seeded("top-p 0.9", "flat", 32_000)),
+        ("`verify_tokens`", f"{_VERIFY}32000"),
+        ("FlashInfer softmax and chain sampling", "", _CHAIN),
+    ),
+    "swap": by_batch(
+        "Rows of logits",
+        ("`Sampler`, 2.5", "Sampler, 2.5", EAGER),
+        ("with a wait after each call", "", "ours, with a wait each"),
+        ("`SpeculativeSampler`, 2.5, default rule", "SpeculativeSampler, default rule, 2.5", EAGER),
+        ("exact rule", "SpeculativeSampler, exact rule, 2.5", EAGER),
+        ("The GPU's part, from a graph: `Sampler`, 2.6", "Sampler, 2.6"),
+        ("`SpeculativeSampler`, 2.6, default rule", "SpeculativeSampler, default rule, 2.6"),
+        ("Limit: one read", "one read of the logits", LIMIT),
+        ("All of a plain 2.5 step's calls of our ops", "a plain 2.5 step", EAGER),
+        ("`set_value_by_flags_and_idx`, the smallest", "", "set_value_by_flags_and_idx"),
+        ("The swap's wrapper, for each call", "", "the swap's wrapper"),
+        batches=(2, 8, 32, 256),
+        first="",
+    ),
+    "filters": by_batch(
+        "From probabilities",
+        (f"`{_REJECTION}`, top-p 0.9", f"{_REJECTION}, top-p 0.9, peaked"),
+        ("FlashInfer", "", "FlashInfer"),
+        ("top-p 0.9, flat rows", f"{_REJECTION}, top-p 0.9, flat"),
+        ("with top-k 50", f"{_REJECTION}, {_COMMON}, peaked"),
+        ("FlashInfer joint", "", "FlashInfer joint"),
+        ("FlashInfer radix", "", "FlashInfer radix"),
+        ("with top-k 50, flat rows", f"{_REJECTION}, {_COMMON}, flat"),
+        ("`top_k_renorm_probs`, k = 50", "top_k_renorm_probs, k = 50, peaked"),
+        ("FlashInfer", "", "FlashInfer"),
+        ("flat rows", "top_k_renorm_probs, k = 50, flat"),
+        ("`min_p_sampling`", "min_p_sampling, peaked"),
+        ("Copy", "", "copy"),
+        ("`top_p_candidates`, K = 5", "top_p_candidates, K = 5, peaked float32"),
+        ("`torch.topk`", "", "torch.topk"),
+        ("FlashInfer `top_k`", "", "FlashInfer top_k"),
+        ("flat rows", "top_p_candidates, K = 5, flat float32"),
+        ("rows in rising order", "top_p_candidates, K = 5, sorted float32"),
+        ("all tied", "top_p_candidates, K = 5, tied float32"),
+        ("bfloat16", "top_p_candidates, K = 5, peaked bfloat16"),
+        (f"`{_PENALTIES}`, 4,096 tokens", f"{_PENALTIES}, float32, pre_ids 4096 wide"),
+        ("PyTorch in-place pass", "", "PyTorch in-place pass"),
+        ("bfloat16", f"{_PENALTIES}, bfloat16, pre_ids 4096 wide"),
+        ("PyTorch in-place pass", "", "PyTorch in-place pass"),
+    ),
+}
+
+_STEP = {
+    "gathers": by_batch(
+        "",
+        ("`speculate_get_logits`", "speculate_get_logits, V = 151936"),
+        ("eager", "", EAGER),
+        ("FastDeploy, eager", "", "upstream, eager"),
+        ("`speculate_get_target_logits`", "speculate_get_target_logits, V = 151936"),
+        ("eager", "", EAGER),
+        ("FastDeploy, eager", "", "upstream, eager"),
+        ("Copy", "", "copy"),
+        ("`rebuild_padding`, 16 B bfloat16 rows of 8,192", "rebuild_padding, 16 x B rows of 8192 bfloat16"),
+        ("32 B rows of 4,096", "rebuild_padding, 32 x B rows of 4096 bfloat16"),
+        (
+            "`eagle_get_self_hidden_states`, 16 B rows of 8,192",
+            "eagle_get_self_hidden_states, 16 x B slots, padded",
+        ),
+        ("Copy", "", "copy"),
+        (
+            "`eagle_get_hidden_states`, prefills of 32 rows of 8,192",
+            "eagle_get_hidden_states, prefills of 32, padded",
+        ),
+        ("Copy", "", "copy"),
+    ),
+    "n-grams": by_batch(
+        "",
+        ("`ngram_match`, 512 tokens without a match", "ngram_match, 512 tokens of history, no match"),
+        ("32,768 tokens", "ngram_match, 32768 tokens of history, no match"),
+        ("One n-gram step, 3 guesses", "ngram_step, 3 guesses, temperature not 1"),
+        ("Of that, penalties", "", f"speculate_{_PENALTIES}"),
+        ("Of that, `top_p_candidates`", "", "top_p_candidates"),
+        ("The step at temperature 1", "ngram_step, 3 guesses, temperature 1"),
+    ),
+}
+
+
+def _decode(tokens: int) -> list[Line]:
+    case = f"paged_attention, decode, {tokens} tokens"
+    return [
+        (f"Decode, {tokens:,} tokens", case),
+        ("FlashInfer", "", "FlashInfer"),
+        ("ragged", f"{case}, ragged"),
+        ("with 3 guesses", f"paged_attention, 3 guesses, {tokens} tokens"),
+        ("4-bit", f"{case}, 4-bit"),
+    ]
+
+
+def _prefill(label: str, op: str, series: str = GRAPH, cache: str = "") -> Row:
+    sizes = (1, 4096), (8, 4096), (1, 32_768)
+    return Row(
+        label, [Cell(f"{op}, prefill, {tokens} tokens{cache}", series, batch) for batch, tokens in sizes]
+    )
+
+
+_APPEND, _MIXED = "append_attention, decode", "append_attention, a chunk of 2048 beside decoding, 4096 tokens"
+_ATTENTION = {
+    "paged decode": by_batch(
+        "`paged_attention`",
+        *_decode(4096),
+        *_decode(32_768),
+        ("`rope_and_cache`, decode", "rope_and_cache, decode"),
+        (
+            "A 32-layer step at 4,096 tokens, without products and norms",
+            "decode_step, 32 layers, 4096 tokens",
+        ),
+        batches=BATCHES[:4],
+    ),
+    "append decode": by_batch(
+        "`append_attention`, with rotation and the cache write",
+        ("Decode, 4,096 tokens", f"{_APPEND}, 4096 tokens"),
+        ("with 3 guesses", "append_attention, 3 guesses, 4096 tokens"),
+        *(
+            (f"`{kind}`", f"{_APPEND}, 4096 tokens, {kind}")
+            for kind in ("cache_int8", "cache_fp8", "block_wise_fp8", "cache_int4_zp")
+        ),
+        ("Decode, 1,024 tokens", f"{_APPEND}, 1024 tokens"),
+        ("A window of 1,024 in 32,768 tokens", f"{_APPEND}, a window of 1024 in 32768 tokens"),
+        ("The host's time for an eager call", f"{_APPEND}, 64 tokens", EAGER),
+        ("A chunk of 2,048 beside decoding slots, at 4,096 tokens", _MIXED),
+        ("The chunk alone", "", "the chunk alone"),
+        ("The decoding alone", "", "the decoding alone"),
+    ),
+    "prefill": Table(
+        "Causal prefill",
+        ("1 x 4,096", "8 x 4,096", "1 x 32,768"),
+        [
+            _prefill("`paged_attention`", "paged_attention"),
+            _prefill("cuDNN, unpaged", "paged_attention", "cuDNN"),
+            _prefill("PyTorch's FlashAttention, unpaged", "paged_attention", "PyTorch flash"),
+            _prefill("`append_attention`", "append_attention"),
+            _prefill("`cache_int8`", "append_attention", cache=", cache_int8"),
+            _prefill("`cache_int4_zp`", "append_attention", cache=", cache_int4_zp"),
+        ],
+    ),
+}
+
+
+def _press(name: str) -> Row:
+    ours, kernels = f"press.compress, {name}", f"compress, {name}, 32768 tokens"
+    sources = (ours, EAGER), (ours, "host"), (kernels, GRAPH), (kernels, "PyTorch")
+    return Row(name, [*(Cell(*source, 1) for source in sources), Cell(ours, "extra bytes", 1, 1e6)])
+
+
+def _with_and_without(label: str, case: str, *series: str) -> Row:
+    return Row(label, [Cell(case, own, 1, 1000) for own in series])
+
+
+_PRESSES = (
+    *("Knorm", "KeyDiff", "StreamingLLM", "SnapKV", "AdaKV(SnapKV)", "TOVA", "ExpectedAttention"),
+    *(
+        "KVzap, MLP",
+        "KVzap, linear",
+        "Compactor",
+        "CUR",
+        "ThinK",
+        "Finch",
+        "LagKV",
+        "Cap",
+        "ObservedAttention",
+    ),
+    *(f"{name}(KeyDiff)" for name in ("ChunkKV", "DMS", "KeyRerotation", "Chunk")),
+    *(f"{name}(KeyDiff)" for name in ("CriticalKV", "CriticalAdaKV", "Block", "Merging")),
+)
+_HALF = "paged_attention, decode, half of 32768 tokens"
+_COMPRESSION = {
+    "presses": Table(
+        "Press",
+        ("Ours", "The host's part", "Its kernels alone", "PyTorch", "Scratch, MB"),
+        [*map(_press, _PRESSES)],
+    ),
+    "presses in a model": Table(
+        "The 8B model, in milliseconds",
+        ("With", "Without"),
+        [
+            _with_and_without(
+                "SnapKV, in a prefill of 32,768 tokens", "a prefill under a press", "SnapKV", "none"
+            ),
+            _with_and_without(
+                "KVzip's scores, in that and its passes", "a prefill and KVzip", "KVzip", "unscored"
+            ),
+            _with_and_without(
+                "Heads of 0.2 to 1.8 times 4,096 tokens, in a decode step of 32 requests",
+                "a decode step after a press",
+                "ragged",
+                "even",
+            ),
+        ],
+    ),
+    "after a press": by_batch(
+        "`paged_attention` afterwards",
+        ("Even heads", f"{_HALF}, even"),
+        ("After AdaKV", f"{_HALF}, AdaKV"),
+        ("Uncompressed", "", "uncompressed"),
+        batches=BATCHES[:3],
+    ),
+}
+
+
+def _norm(label: str, case: str, series: str = GRAPH) -> Row:
+    sizes = (1, 1), (1, 32), (1, 256), (32, 32), (32, 256)
+    return Row(label, [Cell(case.format(scale), series, batch) for scale, batch in sizes])
+
+
+def _experts(label: str, op: str, series: str = GRAPH) -> Row:
+    cells = [Cell(f"{op}, B tokens", series, batch) for batch in BATCHES]
+    return Row(label, [*cells, Cell(f"{op}, 4096 tokens", series, 1)])
+
+
+def _quantization(op: str) -> Row:
+    cells = [Cell(f"{op}, B rows of 7168", GRAPH, batch) for batch in (1, 32, 256)]
+    return Row(f"`{op}`", cells + [Cell(f"{op}, 8192 rows of 7168", own, 1) for own in (GRAPH, "copy")])
+
+
+_RMS, _PER_HEAD = "rms_norm, {} x B rows of 7168, residual", "rms_norm_per_head, {} x B rows of 32 heads"
+_ROW_OPS = (
+    *("per_token_quant", "per_token_quant_padding", "masked_per_token_quant", "rms_norm_quant"),
+    *("group_swiglu_with_masked", "fused_mask_swiglu_fp8_quant"),
+    *(f"{kind}_scaled_fp8_quant" for kind in ("static", "dynamic", "dynamic_per_token")),
+    *("fused_rotary_position_encoding", "gelu_tanh"),
+)
+_MODEL = {
+    "norms": Table(
+        "Rows",
+        (1, 32, 256, "1,024", "8,192"),
+        [
+            _norm("`rms_norm` with a residual, rows of 7,168", _RMS),
+            _norm("Copy", _RMS, "copy"),
+            _norm("`rms_norm_per_head`, 32 heads of 128", _PER_HEAD),
+            _norm("Copy", _PER_HEAD, "copy"),
+        ],
+    ),
+    "embeddings": by_batch(
+        "Rows",
+        ("`embedding_lookup`, rows of 7,168", "embedding_lookup, rows of 7168"),
+        ("Copy", "", "copy"),
+        batches=(1, 32, 256),
+        first="",
+    ),
+    "experts": Table(
+        "Tokens",
+        (*BATCHES, "4,096"),
+        [
+            _experts("`fused_moe_layer`", "fused_moe_layer"),
+            _experts("an eager burst", "fused_moe_layer", EAGER),
+            _experts("Our three ops under FastDeploy's names", "three_moe_ops"),
+            _experts("PyTorch's grouped products, compiled", "fused_moe_layer", "PyTorch"),
+            _experts("Limit", "fused_moe_layer", LIMIT),
+        ],
+    ),
+    "routing": by_batch(
+        "Tokens, among 256 experts",
+        *(
+            (f"`{op}`", f"{op}, 256 experts")
+            for op in ("moe_topk_select", "noaux_tc", "tritonmoe_preprocess")
+        ),
+        first="",
+    ),
+    "quantization": Table(
+        "Rows of 7,168", (1, 32, 256, "8,192", "Its copy"), [*map(_quantization, _ROW_OPS)]
+    ),
+}
+
+
+def _growth(label: str, name: str) -> Row:
+    factors = ((own, size) for own in ("time", "memory") for size in ("batch", "vocab", "context"))
+    return Row(label, [Cell(f"growth, {name}", f"{own} factor", size) for own, size in factors])
+
+
+def _decode_step(model: str) -> list[Line]:
+    rival: list[Line] = [] if "A3B" in model else [("PyTorch", "", "PyTorch")]
+    return [
+        (model, f"LLM.step, {model}", EAGER),
+        ("The host's part", "", "host"),
+        *rival,
+        ("Limit", "", LIMIT),
+    ]
+
+
+def _first_token(label: str, series: str) -> Row:
+    return Row(label, [Cell(f"first token, {model}", series, 1, 1000) for model in ("1B", "8B")])
+
+
+def _rates(size: str) -> Row:
+    sources = ((own, part) for part in ("prefill", "decode") for own in ("ours", "Transformers"))
+    return Row(size, [Cell(f"tokens a second, {size}", *source) for source in sources])
+
+
+_WHOLE = {
+    "growth": Table(
+        "Factor on the time, then on the memory",
+        ("Batch", "Vocabulary", "Context") * 2,
+        [
+            _growth("`sample_tokens` with penalties", "sample_tokens"),
+            _growth(f"`{_REJECTION}`", "rejection_sampler"),
+            _growth("`top_p_candidates`", "candidates"),
+            _growth("`speculate_pre_process`", "packing"),
+            _growth("Decode attention", "decode"),
+            _growth("SnapKV", "snapkv"),
+        ],
+    ),
+    "engine": by_batch(
+        "A decode step",
+        *_decode_step("1B"),
+        *_decode_step("8B"),
+        *_decode_step("30B-A3B"),
+        batches=BATCHES[:4],
+    ),
+    "first token": Table(
+        "Milliseconds from the call to the first token",
+        ("1B", "8B"),
+        [
+            _first_token("4,096 new tokens, in one step", "ours, a new prompt"),
+            _first_token("Their cuBLAS products alone", "its cuBLAS products"),
+            _first_token("16 new tokens, after 4,096 from the prefix cache", "ours, after a prefix hit"),
+        ],
+    ),
+    "cpu ops": by_batch(
+        "",
+        ("`sample_tokens`, top-k 50, top-p 0.9", _seeded(_COMMON), EAGER),
+        ("Paddle's softmax, sort and multinomial", "", "Paddle softmax, sort, multinomial"),
+        ("`top_p_candidates`, K = 5", "top_p_candidates, K = 5, peaked float32", EAGER),
+        ("`paddle.topk`", "", "paddle.topk"),
+        ("`speculate_get_logits`", "speculate_get_logits, V = 151936", EAGER),
+        ("`speculate_get_target_logits`", "speculate_get_target_logits, V = 151936", EAGER),
+        ("`memcpy`, one thread", "", "copy"),
+        (
+            "`ngram_match`, 8,192 tokens without a match",
+            "ngram_match, 8192 tokens of history, no match",
+            EAGER,
+        ),
+        ("A plain scan for each n-gram size, one thread", "", "plain scan"),
+        ("`ngram_match`, one token repeated", "ngram_match, 8192 tokens of history, repetitive", EAGER),
+        ("The plain scan", "", "plain scan"),
+        ("`PagedCache.step`, 32 layers of 8 heads", "paged_cache_step, 32 layers", EAGER),
+        batches=(1, 32, 128),
+        on_cpu=True,
+    ),
+    "cpu engine": Table(
+        "Tokens a second, for prompts x tokens",
+        ("Prefill", "Transformers", "Decode", "Transformers"),
+        [*map(_rates, ("1 x 32", "1 x 1000", "8 x 128"))],
+        on_cpu=True,
+    ),
+}
+
+TABLES = _SAMPLING | _STEP | _ATTENTION | _COMPRESSION | _MODEL | _WHOLE
+
+
+class Headline(NamedTuple):
+    """A bar of the README's plot. Both cells are of equal work."""
+
+    label: str
+    ours: Cell
+    rival_name: str
+    rival: Cell
+
+
+def _headline(
+    label: str, case: str, batch: int, name: str, rival: str | tuple[str, ...], ours: str = GRAPH
+) -> Headline:
+    return Headline(label, Cell(case, ours, batch), name, Cell(case, rival, batch))
+
+
+HEADLINES = (
+    _headline("Sampling, B = 32", _seeded(_COMMON), 32, "FlashInfer", _FASTEST),
+    _headline(
+        "Gathering draft logits, B = 32",
+        "speculate_get_logits, V = 151936",
+        32,
+        "FastDeploy",
+        "upstream, eager",
+        EAGER,
+    ),
+    _headline(
+        "Decode attention, B = 32", "paged_attention, decode, 4096 tokens", 32, "FlashInfer", "FlashInfer"
+    ),
+    _headline(
+        "Prefill attention, 4,096 tokens", "paged_attention, prefill, 4096 tokens", 1, "cuDNN", "cuDNN"
+    ),
+    _headline("A layer's experts, B = 32", "fused_moe_layer, B tokens", 32, "PyTorch", "PyTorch"),
+    Headline(
+        "SnapKV on a layer, 32,768 tokens",
+        Cell("press.compress, SnapKV", EAGER, 1),
+        "PyTorch",
+        Cell("compress, SnapKV, 32768 tokens", "PyTorch", 1),
+    ),
+    _headline("An 8B model's decode step, B = 1", "LLM.step, 8B", 1, "PyTorch", "PyTorch", EAGER),
+    _headline("An 8B model's decode step, B = 128", "LLM.step, 8B", 128, "PyTorch", "PyTorch", EAGER),
+)
