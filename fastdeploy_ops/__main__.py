@@ -2,12 +2,14 @@
 
 import argparse
 import os
+import re
 import runpy
 import signal
 import sys
 from pathlib import Path
 
 from fastdeploy_ops import BuildError, __version__, install
+from fastdeploy_ops._checks import suggestion
 from fastdeploy_ops._commands import calibrate, generate, needle
 from fastdeploy_ops._commands.demo import run_demo
 from fastdeploy_ops._commands.doctor import run_doctor
@@ -49,7 +51,8 @@ def _run_replay(path: Path) -> bool:
     return not found
 
 
-def main(words: list[str]) -> None:
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The whole one, and each command's."""
     parser = argparse.ArgumentParser(prog="python -m fastdeploy_ops")
     parser.add_argument("--version", action="version", version=f"fastdeploy-ops {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -62,16 +65,25 @@ def main(words: list[str]) -> None:
     demo = commands.add_parser("demo", help="check and time one speculative step")
     demo.add_argument("--batch", type=positive, default=32, help="slots in the step (default: 32)")
     demo.add_argument("--vocab", type=positive, default=151_936, help="vocabulary size (default: 151936)")
-    run = commands.add_parser(
+    commands.add_parser(
         "run",
         help="run a program with these ops under FastDeploy's import path",
         usage="%(prog)s (FILE | -m MODULE) [ARGUMENT ...]",
     )
+    return parser, commands.choices
 
+
+def main(words: list[str]) -> None:
+    parser, commands = _parsers()
     # Everything after the program's name is the program's own.
     if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
-        _run_program(run, words[1:])
-    elif (options := parser.parse_args(words)).command in _WITH_A_MODEL:
+        return _run_program(commands["run"], words[1:])
+    options, unknown = parser.parse_known_args(words)
+    if unknown:
+        command = commands[options.command]
+        nearest = suggestion(unknown[0].partition("=")[0], re.findall(r"--[\w-]+", command.format_help()))
+        command.error(f"unrecognized arguments: {' '.join(unknown)}{nearest}")
+    if options.command in _WITH_A_MODEL:
         try:
             _WITH_A_MODEL[options.command][0].run(options)
         except BrokenPipeError:

@@ -95,7 +95,7 @@ def evaluate(
         if isinstance(given, str) or not isinstance(given, Sequence | np.ndarray):
             refuse(_CALLER, name, "a list", given, TypeError)
     if samples is not None:
-        checked_integer(_CALLER, "samples", samples, 1)
+        samples = checked_integer(_CALLER, "samples", samples, 1)
     paths = (None if path is None else Path(path).expanduser() for path in (ruler, data, output))
     return Evaluation(presses, ratios, caches, lengths, samples, seed, max_new_tokens, *paths).run(llm)
 

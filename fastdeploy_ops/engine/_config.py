@@ -14,8 +14,17 @@ _MOST_LAYERS = 10_000
 # Transformers would refuse odd values of these, which the engine does not take from it.
 _TRAINING_SETTINGS = "attention_dropout", "initializer_range", "output_router_logits", "router_aux_loss_coef"
 _HEAD_SETTINGS = "id2label", "label2id", "num_labels", "num_mtp_layers", "problem_type"
-_RUN_SETTINGS = "dtype", "torch_dtype", "output_attentions", "pretraining_tp", "use_cache"
-_UNUSED = {*_TRAINING_SETTINGS, *_HEAD_SETTINGS, *_RUN_SETTINGS}
+_RUN_SETTINGS = "dtype", "torch_dtype", "output_attentions", "pretraining_tp", "use_cache", "use_return_dict"
+_UNUSED = {*_TRAINING_SETTINGS, *_HEAD_SETTINGS, *_RUN_SETTINGS, "layer_types"}
+# It would also refuse 0 and 1 for these.
+_FLAGS = (
+    "attention_bias",
+    "mlp_bias",
+    "norm_topk_prob",
+    "tie_word_embeddings",
+    "use_bias",
+    "use_sliding_window",
+)
 
 
 def _read(checkpoint: Checkpoint, name: str, *, required: bool = False) -> Settings:
@@ -46,6 +55,7 @@ def _completed(checkpoint: Checkpoint, stated: Settings) -> Settings:
         rope.number("factor")
     given = _without_nulls(checkpoint.settings("config.json"))
     given = {name: value for name, value in given.items() if name not in _UNUSED}
+    given |= {name: bool(given[name]) for name in _FLAGS if given.get(name) in (0, 1)}
     if "rms_norm_eps" in stated:
         given["rms_norm_eps"] = stated.number("rms_norm_eps")
     # Transformers wants a width that the heads divide, which matters only if it gives their size.
@@ -61,6 +71,15 @@ def _completed(checkpoint: Checkpoint, stated: Settings) -> Settings:
     return Settings(
         checkpoint.folder / "config.json", completed | {_rope_name(stated): completed["rope_parameters"]}
     )
+
+
+def _require_full_attention(stated: Settings, config: Settings) -> None:
+    has_window = config.get("use_sliding_window") and "sliding_window" in config
+    # Without a list of the layers' types, a window applies to all.
+    kinds = stated.get("layer_types", config.get("layer_types", ["sliding_attention"] if has_window else []))
+    if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
+        name = "layer_types" if "layer_types" in stated else "use_sliding_window"
+        stated.refuse(name, "full attention in every layer")
 
 
 class Config:
@@ -87,12 +106,7 @@ class Config:
                 f"{self.head_size}. This model runs on the CPU."
             )
 
-        has_window = config.get("use_sliding_window") and "sliding_window" in config
-        # Without a list of the layers' types, a window applies to all.
-        if {*config.get("layer_types", ["sliding_attention"] if has_window else [])} - {"full_attention"}:
-            name = "layer_types" if "layer_types" in stated else "use_sliding_window"
-            stated.refuse(name, "full attention in every layer")
-
+        _require_full_attention(stated, config)
         self.epsilon = config.number("rms_norm_eps")
         self.biases = self.family.biases(config)
         self.mixture = self.family.mixture(config)

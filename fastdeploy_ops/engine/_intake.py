@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-import difflib
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from fastdeploy_ops._checks import checked_integer, refuse
+from fastdeploy_ops._checks import check_keywords, checked_integer, refuse
 from fastdeploy_ops.engine import _chat
 from fastdeploy_ops.engine._core import Core
 from fastdeploy_ops.engine._pressing import Framing, Pressing, check_press
@@ -17,7 +16,8 @@ from fastdeploy_ops.engine._sampling import Sampling
 
 _MOST_GUESSES = 64
 _SETTINGS = {field.name for field in dataclasses.fields(Sampling)}
-_CALL_KEYWORDS = "sampling", "guesses", "end_tokens", "press", "cache"
+# These never arrive among the settings, but a misspelling of them can.
+_CALL_KEYWORDS = "guesses", "end_tokens", "press", "cache"
 
 
 def each(caller: str, argument: str, given: Any, count: int) -> list[Any]:
@@ -54,16 +54,11 @@ class Intake:
         cache: str | None,
         settings: Mapping[str, Any],
     ) -> None:
-        known = [*_SETTINGS, *_chat.KEYWORDS, *_CALL_KEYWORDS]
-        if unknown := settings.keys() - _SETTINGS - _chat.KEYWORDS.keys():
-            nearest = difflib.get_close_matches(min(unknown), known, 1)
-            hint = "".join(f". Did you mean {name}?" for name in nearest)
-            raise TypeError(
-                f"{caller}: argument '{min(unknown)}': expected a field of Sampling, got an unknown keyword"
-                + hint
-            )
+        check_keywords(
+            caller, settings, {*_SETTINGS, *_chat.KEYWORDS, *_CALL_KEYWORDS}, "a field of Sampling"
+        )
         self.caller, self.outbox, self._core = caller, outbox, core
-        self.prompts = dataclasses.replace(prompts, chat=_chat.chat_options(caller, settings))
+        self.prompts = dataclasses.replace(prompts, chat=_chat.chat_options(caller, settings, prompts.text))
         self._settings = {name: settings[name] for name in settings.keys() & _SETTINGS}
         self.guesses = checked_integer(caller, "guesses", guesses, 0, _MOST_GUESSES)
         ends = prompts.end_tokens if end_tokens is None else prompts.ids(caller, "end_tokens", end_tokens)

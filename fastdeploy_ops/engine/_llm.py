@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from fastdeploy_ops._checks import checked_integer, refuse
+from fastdeploy_ops._checks import checked_integer, refuse, suggesting_keywords
 from fastdeploy_ops._library import library
 from fastdeploy_ops.engine import _calls
 from fastdeploy_ops.engine._checkpoint import Checkpoint
@@ -35,6 +35,7 @@ _STEP_TOKENS = 2048
 _ANSWER_TOKENS = 50
 
 
+@suggesting_keywords
 class LLM:
     """A Llama, Qwen2, Qwen3 or ERNIE 4.5 model on Paddle's current device.
 
@@ -75,7 +76,6 @@ class LLM:
         dtypes = ["float32"] if on_cpu else ["bfloat16", "float16"]
         if dtype not in (None, *dtypes):
             refuse("LLM", "dtype", f"{' or '.join(dtypes)} on {paddle.get_device()}", dtype)
-
         if not isinstance(revision, str | None):
             refuse("LLM", "revision", "a branch, a tag or a commit", revision, TypeError)
 
@@ -220,7 +220,8 @@ class LLM:
             progress: Whether to show a bar. None shows one on a terminal, for a batch that takes long.
             stream: Return an iterator of each step's Delta instead. Steps run as it is consumed.
             **settings: Fields of Sampling, which apply to all prompts. For chats also `tools`,
-                `enable_thinking`, `chat_template_kwargs`, `continue_final_message`, `allow_special_tokens`.
+                `enable_thinking`, `chat_template_kwargs`, `continue_final_message`, `add_generation_prompt`
+                and `allow_special_tokens`.
         """
         caller = "LLM.generate"
         prompts = _as_list(caller, prompts)

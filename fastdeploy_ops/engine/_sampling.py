@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from fastdeploy_ops._checks import checked_integer, checked_number, refuse
+from fastdeploy_ops._checks import checked_integer, checked_number, refuse, suggesting_keywords
 
 TokenMask = Callable[[list[int]], ArrayLike | None]
 
@@ -31,6 +31,7 @@ _INTEGER_RANGES: dict[str, tuple[int, ...]] = {
 }
 
 
+@suggesting_keywords
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """One request's settings. The filters and penalties are those of `sample_tokens`; the default is greedy.

@@ -19,11 +19,14 @@ Chat = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """`variables` go to the template."""
+    """`variables` go to Transformers' `apply_chat_template`."""
 
     variables: Mapping[str, Any] = field(default_factory=dict)
-    continues: bool = False
     allows_special_tokens: bool = False
+
+    @property
+    def continues(self) -> bool:
+        return bool(self.variables.get("continue_final_message"))
 
 
 class Text:
@@ -102,11 +105,9 @@ class Text:
             raise CheckpointError(
                 f"{self._folder} has no chat template, so prompts must be text or token ids"
             )
-        ending = {"add_generation_prompt": not options.continues, "continue_final_message": options.continues}
+        variables = {"add_generation_prompt": not options.continues, **options.variables, "tokenize": False}
         try:
-            return str(
-                tokenizer.apply_chat_template([*chat], tokenize=False, **ending | dict(options.variables))
-            )
+            return str(tokenizer.apply_chat_template([*chat], **variables))
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(f"the chat template of {self._folder} cannot be read: {error}") from error
         except (jinja2.TemplateError, TypeError) as error:

@@ -34,7 +34,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     if not files["tokenizer.json"]:
         return None
     stated, config = files["tokenizer_config.json"], checkpoint.settings("config.json")
-    stated.pop("auto_map", None)
+    # The first names code to run. The second would turn a template's own special tokens into text.
+    for name in ("auto_map", "split_special_tokens"):
+        stated.pop(name, None)
     # Transformers wants a mark on a token that is given as an object, and not every tool writes it.
     for name, token in stated.items():
         if name.endswith("_token") and isinstance(token, dict):

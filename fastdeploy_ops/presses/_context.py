@@ -86,10 +86,10 @@ class Context:
         for name, kind in (("cache", PagedCache), ("model", ModelInfo)):
             if not isinstance(getattr(self, name), kind):
                 refuse("Context", name, f"a {kind.__name__}", getattr(self, name), TypeError)
-        checked_integer("Context", "seed", self.seed, -(2**63), 2**64 - 1)
-        checked_integer("Context", "question_tokens", self.question_tokens, 0)
+        self.seed = checked_integer("Context", "seed", self.seed, -(2**63), 2**64 - 1)
+        self.question_tokens = checked_integer("Context", "question_tokens", self.question_tokens, 0)
         if self.prompt_tokens is not None:
-            checked_integer("Context", "prompt_tokens", self.prompt_tokens, 1)
+            self.prompt_tokens = checked_integer("Context", "prompt_tokens", self.prompt_tokens, 1)
         self.cache._checked_slot("lengths", "slot", self.slot)
         pool = self.cache._plain
         self.layers, self.kv_heads = pool.ledger.heads_shape

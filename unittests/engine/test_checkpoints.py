@@ -126,7 +126,8 @@ class TestCheckpoints(EngineCase):
                 "qwen3",
                 {"use_cache": "yes", "torch_dtype": "auto", "initializer_range": 1, "eos_token_id": []},
             ),
-            ("qwen3_moe", {"use_sliding_window": True, "sliding_window": None}),
+            ("qwen3", {"layer_types": ["full_attention"] * 5, "use_return_dict": True, "attention_bias": 0}),
+            ("qwen3_moe", {"use_sliding_window": True, "sliding_window": None, "norm_topk_prob": 1}),
             (
                 "qwen2_yarn",
                 {"rope_scaling": {"type": "yarn", "factor": 4, "attention_factor": None}} | TRAINED,

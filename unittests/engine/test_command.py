@@ -1,6 +1,5 @@
 """The `generate` command, and what all commands share."""
 
-import argparse
 import contextlib
 import io
 import json
@@ -10,7 +9,7 @@ import sys
 from unittest import mock
 
 from fastdeploy_ops import presses
-from fastdeploy_ops.__main__ import main
+from fastdeploy_ops.__main__ import _parsers, main
 from unittests.support.engine_case import EngineCase
 
 
@@ -69,15 +68,13 @@ class TestGenerateCommand(EngineCase):
         self.assertEqual(result.returncode, 141)
         self.assertNotRegex(result.stderr, "Traceback|Broken|Exception")
 
+    def test_an_unknown_option_suggests_the_nearest(self):
+        with contextlib.redirect_stderr(io.StringIO()) as printed, self.assertRaises(SystemExit):
+            main(["generate", "Hi", "--max-tokens", "3"])
+        self.assertIn("--max-tokens 3. Did you mean --max-new-tokens?", printed.getvalue())
+
     def test_every_option_has_help(self):
-        with (
-            mock.patch.object(
-                argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit
-            ) as parse,
-            self.assertRaises(SystemExit),
-        ):
-            main(["needle"])
-        commands = parse.call_args.args[0]._actions[-1].choices
+        _, commands = _parsers()
         for name, parser in commands.items():
             for action in parser._actions:
                 self.assertRegex(action.help or "", r"^[^(]", (name, action.dest))

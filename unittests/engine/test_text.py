@@ -1,5 +1,7 @@
 """Chats, tokenizers and stops as they are published."""
 
+import itertools
+
 import numpy as np
 
 from fastdeploy_ops import presses
@@ -60,7 +62,21 @@ class TestChats(EngineCase):
 
     def test_continuing_the_last_turn(self):
         chat, expected = [*HI, {"role": "assistant", "content": "Well"}], "user: Hi;assistant: Well"
-        self.assert_prompt(self.tiny(), chat, ids(tiny.BEGIN, expected), continue_final_message=True)
+        llm, keywords = self.tiny(), {"continue_final_message": True}
+        for own in (
+            keywords,
+            keywords | {"add_generation_prompt": False},
+            {"chat_template_kwargs": keywords},
+        ):
+            self.assert_prompt(llm, chat, ids(tiny.BEGIN, expected), **own)
+        self.assert_prompt(llm, chat, ids(tiny.BEGIN, expected, ";"), add_generation_prompt=False)
+
+    def test_a_special_token_in_a_role_a_tool_or_its_call_stays_text(self):
+        llm = self.with_template(
+            "[{{ messages[0].role }}{{ messages[0].tool_calls | tojson }}{{ tools | tojson }}"
+        )
+        chat = [{"role": "</s>", "tool_calls": [{"</s>": "<s>"}]}]
+        self.assert_prompt(llm, chat, ids('[</s>[{"</s>": "<s>"}][{"a": "</s>"}]'), tools=[{"a": "</s>"}])
 
     def test_a_special_token_in_a_message_stays_text(self):
         llm, chat = self.tiny(), [{"role": "user", "content": "a</s>b"}]
@@ -131,6 +147,34 @@ class TestEnds(EngineCase):
             texts = "".join(delta.text for delta in deltas), deltas[-1].completion.text, llm.decode(output)
             self.assertEqual(texts, (expected,) * 3)
 
+    def test_any_tokens_stream_as_their_bytes_decode(self):
+        """A mask dictates the tokens: whole characters, stray bytes, pieces and special tokens."""
+        pieces = {byte: bytes([byte]) for byte in range(256)} | {tiny.BEGIN: b""}
+        words = {EOT: b"", SPACE: b" ", STOP: b".", SPACED_STOP: b" .", A: b"a"}
+        runs = [
+            *map(ids, ("好", "é", "😀", "\n", " ", "x", "\N{REPLACEMENT CHARACTER}")),
+            [0xFF],
+            [0xE5],
+            [0xA5],
+        ]
+        for files, own in (({}, {}), (SENTENCEPIECE, words)):
+            llm, rng = self.cycling("ab", files), np.random.default_rng(0)
+            choices, vocab = (
+                [*runs, [tiny.BEGIN], *([token] for token in own)],
+                np.arange(258 + 6 * bool(own)),
+            )
+            for _ in range(150):
+                chosen = [choices[index] for index in rng.integers(len(choices), size=rng.integers(1, 8))]
+                output, prompt = ids(*itertools.chain(*chosen)), str(rng.choice(["x", "中文", "x😀", "é好"]))
+                deltas = llm.generate(
+                    prompt,
+                    max_new_tokens=len(output),
+                    token_mask=lambda done, output=output, vocab=vocab: vocab == output[len(done)],
+                    stream=True,
+                )
+                expected = b"".join(map((pieces | own).get, output)).decode(errors="replace")
+                self.assertEqual("".join(delta.text for delta in deltas), expected, (prompt, output))
+
     def test_many_stops_end_where_a_plain_search_does(self):
         llm, rng = self.cycling("abcdefgh"), np.random.default_rng(0)
         text = "bcdefgha" * 3
@@ -152,3 +196,9 @@ class TestEnds(EngineCase):
     def test_an_unknown_keyword_suggests_the_nearest(self):
         with self.assertRaisesRegex(TypeError, r"'max_tokens'.*Did you mean max_new_tokens\?"):
             self.tiny().generate("a", max_tokens=3)
+        with self.assertRaisesRegex(
+            TypeError, r"Sampling: argument 'temprature'.*Did you mean temperature\?"
+        ):
+            Sampling(temprature=1)
+        with self.assertRaisesRegex(TypeError, r"LLM: argument 'max_batch_size'.*Did you mean max_batch\?"):
+            self.tiny(max_batch_size=1)
