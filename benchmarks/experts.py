@@ -8,19 +8,18 @@ from paddle import Tensor
 
 import fastdeploy_ops as ops
 from benchmarks.support.case import Case, normal, tensor
-from benchmarks.support.random_models import SHAPES
+from benchmarks.support.random_models import random_matrix
+from benchmarks.support.shapes import ROUTINGS, SHAPES
 from benchmarks.support.timing import on_gpu
 
 SHAPE = SHAPES["30B-A3B"]
-# Calls take turns among this many routings, so that no expert is still in L2.
-_ROUTINGS = 20
 
 
 @functools.cache
 def _weights() -> dict[str, Tensor]:
     return {
-        "up_gate_proj_weight": SHAPE.random(SHAPE.experts, SHAPE.width, 2 * SHAPE.mlp_width),
-        "down_proj_weight": SHAPE.random(SHAPE.experts, SHAPE.mlp_width, SHAPE.width),
+        "up_gate_proj_weight": random_matrix(SHAPE.experts, SHAPE.width, 2 * SHAPE.mlp_width),
+        "down_proj_weight": random_matrix(SHAPE.experts, SHAPE.mlp_width, SHAPE.width),
     }
 
 
@@ -50,7 +49,7 @@ def three_moe_ops(
 
 
 def _cases(tokens: int, name: str) -> Iterator[Case]:
-    logits = np.random.default_rng(0).standard_normal((_ROUTINGS, tokens, SHAPE.experts))
+    logits = np.random.default_rng(0).standard_normal((ROUTINGS, tokens, SHAPE.experts))
     chosen = np.mean([len(np.unique(own.argsort()[:, -SHAPE.top_k :])) for own in logits])
     turns = [{"router_logits": tensor(own, "float32"), "top_k": SHAPE.top_k, **_weights()} for own in logits]
     for op in (ops.fused_moe_layer, three_moe_ops):

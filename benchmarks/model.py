@@ -9,7 +9,8 @@ import paddle
 import fastdeploy_ops as ops
 from benchmarks.support.case import Case, normal, tensor
 from benchmarks.support.inputs import CONTEXTS, HEAD_SIZE, QUERY_HEADS, SMALL_VOCAB
-from benchmarks.support.random_models import SHAPES, Shape
+from benchmarks.support.random_models import random_matrix
+from benchmarks.support.shapes import SHAPES
 from benchmarks.support.timing import TIMER, Call, copier, on_gpu
 
 HIDDEN = 7168
@@ -73,7 +74,7 @@ def products(batch: int) -> Iterator[Case]:
     if not on_gpu():
         return
     for outputs, inputs in (matrix for name in ("1B", "8B") for matrix in SHAPES[name].matrices):
-        x, weight, size = normal(batch, inputs), Shape.random(outputs, inputs), 2 * outputs * inputs
+        x, weight, size = normal(batch, inputs), random_matrix(outputs, inputs), 2 * outputs * inputs
         cublas = partial(paddle.matmul, x, weight, transpose_y=True)
         rivals: dict[str, Call] = {"cuBLAS": TIMER.with_cold([cublas], [weight], size)}
         yield Case(ops.fused_linear, f"{inputs} to {outputs}", (x, weight), size, rivals, cold=[weight])

@@ -15,8 +15,9 @@ from benchmarks.serving import random_prompt, stop
 from benchmarks.support import timing
 from benchmarks.support.case import normal
 from benchmarks.support.inputs import BLOCK_SIZE, CONTEXTS, HEAD_SIZE, KV_HEADS, QUERY_HEADS, WIDTH, ZAP_UNITS
-from benchmarks.support.random_models import SHAPES, random_llm
+from benchmarks.support.random_models import random_llm
 from benchmarks.support.results import Run, run_parser
+from benchmarks.support.shapes import SHAPES
 from benchmarks.support.timer import microseconds
 from fastdeploy_ops import presses as p
 from fastdeploy_ops.cache import PagedCache

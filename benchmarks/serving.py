@@ -11,14 +11,15 @@ import numpy as np
 import paddle
 
 from benchmarks.support import timing
-from benchmarks.support.random_models import SHAPES, Shape, load_peak_bytes, random_llm
+from benchmarks.support.random_models import load_peak_bytes, random_llm, random_matrix
 from benchmarks.support.results import Run, run_parser
+from benchmarks.support.shapes import CONTEXT, SHAPES, Shape
 from benchmarks.support.timer import RUNS, microseconds
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops.engine import LLM
 
 BATCHES = (1, 8, 32, 128)
-CONTEXT, LONG_PROMPT = 1024, 4096
+LONG_PROMPT = 4096
 WARM_STEPS, TIMED_STEPS = 8, 32
 # Bytes a microsecond of a large read, which is faster than a copy.
 _READ_RATES = {"H100": 3.10e6, "H200": 4.40e6}
@@ -72,7 +73,7 @@ def first_token_time(llm: LLM, prompt: Callable[[], list[int]]) -> float:
 def products_time(shape: Shape, rows: int) -> float:
     """Of cuBLAS alone, for all the layers."""
     pairs = [
-        (shape.random(rows, inputs), shape.random(outputs, inputs)) for outputs, inputs in shape.matrices
+        (random_matrix(rows, inputs), random_matrix(outputs, inputs)) for outputs, inputs in shape.matrices
     ]
 
     def multiply() -> None:

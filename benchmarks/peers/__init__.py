@@ -18,3 +18,7 @@ def _captured(call: Call) -> Iterator[Call]:
 
 
 TIMER = Timer(torch.cuda.synchronize, _captured, torch.clone)
+
+
+def random_weight(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(std=0.02)

@@ -46,8 +46,8 @@ def penalties(batch: int) -> Iterator[Case]:
         prompt = tensor(ids[:, ::-1][:, -PROMPT:], "int64")
         lengths = tensor([PROMPT] * batch, "int64")
         logits = tensor(np.log(probabilities("peaked", batch)), dtype)
-        # Settings that change nothing cost the same, and keep the logits finite over many calls.
-        scores = tensor([1] * batch, dtype), tensor([0] * batch, dtype), tensor([0] * batch, dtype)
+        # Settings that change almost nothing cost the same, and keep the logits finite over many calls.
+        scores = [tensor([value] * batch, dtype) for value in (1, 0, 1e-6)]
         rest = (
             tensor([temperature] * batch, "float32"),
             tensor([[-1]] * batch, "int64"),
@@ -62,6 +62,7 @@ def penalties(batch: int) -> Iterator[Case]:
             variant,
             (history, prompt, lengths, logits, *scores, *rest),
             size,
+            {"copy": copier(batch * VOCAB * logits.element_size())},
             cold=(history, prompt),
         )
 

@@ -62,9 +62,15 @@ def fused_options(batch: int) -> Iterator[Case]:
     yield sampling("temperature, bfloat16", halves, {"temperature": 0.8})
     yield sampling("top-k 1000, top-p 0.9", scores, {"top_k": 1000, "top_p": 0.9})
     yield sampling("top-k 1000", scores, {"top_k": 1000})
+    yield sampling("top-k 2048", scores, {"top_k": 2048})
+    yield sampling("top-k 5000", scores, {"top_k": 5000})
+    yield sampling("top-p 0.5", scores, {"top_p": 0.5})
     yield sampling("min-p 0.05", scores, {"min_p": 0.05})
     yield sampling("top-k 50, top-p 0.9, mask", scores, COMMON, allowed_mask=mask)
     yield sampling("top-k 50, top-p 0.9, 5 logprobs", scores, COMMON, num_logprobs=5)
+    yield sampling("top-p 0.9, 5 logprobs", scores, {"top_p": 0.9}, num_logprobs=5)
+    yield sampling("top-k 50, top-p 0.9, mask, 5 logprobs", scores, COMMON, allowed_mask=mask, num_logprobs=5)
+    yield sampling("top-p 0.9, mask", scores, {"top_p": 0.9}, allowed_mask=mask)
 
 
 def fused_penalties(batch: int) -> Iterator[Case]:
@@ -81,7 +87,7 @@ def fused_penalties(batch: int) -> Iterator[Case]:
         case.cold = history, prompt
 
         # Settings that change almost nothing cost the same, and keep the logits finite over many calls.
-        neutral = (tensor([value] * batch, "float32") for value in (1, 0, 0, 1.001))
+        neutral = (tensor([value] * batch, "float32") for value in (1, 0, 1e-6, 1.001))
         lengths = tensor([PROMPT] * batch, "int64")
         no_ids = tensor([-1], "int64")
         penalize = partial(ops.get_token_penalty_multi_scores, history, prompt, lengths, changed, *neutral)

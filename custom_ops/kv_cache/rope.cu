@@ -3,6 +3,7 @@
 #include "kv_cache/rotation.h"
 #include "kv_cache/tuning.h"
 #include "primitives/divisor.h"
+#include "primitives/epsilon.h"
 #include "runtime/for_each.h"
 
 namespace fd {
@@ -32,10 +33,11 @@ struct Rotation {
 
   // Copies two pieces of a head. It rotates them by row `angles` of the tables, unless that is negative.
   template <int kWidth, typename T>
-  FD_HD void MovePieces(int piece, int64_t angles, const T* from, T* to) const {
+  FD_HD void MovePieces(int piece, int64_t angles, const T* from, T* to, const T* gains = nullptr,
+                        float factor = 1) const {
     const int64_t row = Max(angles, 0);
     const Angles own{cos[row].data, sin[row].data, angles < 0 ? 0 : cos.width, is_interleaved};
-    LoadRotated<T, kWidth>(from, size, piece, own).StoreIn(to);
+    LoadRotated<T, kWidth>(from, size, piece, own, gains, factor).StoreIn(to);
   }
 };
 
@@ -92,6 +94,8 @@ PD_BUILD_STATIC_OP(apply_rope, ApplyRope)
 
 struct RopeAndCache : RaggedBatch, PlainCache<AnyFloat>, Rotation {
   Rows<const AnyFloat> k, v;
+  Span<const AnyFloat> q_norm, k_norm;
+  float epsilon;
   Rows<AnyFloat> rotated;
   bool starts_early;
   int group;
@@ -127,12 +131,45 @@ struct RopeAndCache : RaggedBatch, PlainCache<AnyFloat>, Rotation {
     }
   }
 
+  // With norms, an item is one head of queries, keys or values.
+  template <typename T, int kWidth, typename Team>
+  FD_HD void ApplyWithNorms(const Team& team, int64_t item) const {
+    const int64_t query_heads = group * heads(), token = item / (query_heads + 2 * heads());
+    const int64_t number = item - token * (query_heads + 2 * heads());
+    const bool is_query = number < query_heads, is_value = number >= query_heads + heads();
+    const int64_t head = is_query ? number : number - query_heads - is_value * heads();
+    const int64_t position = PositionOf(token), row = is_query ? 0 : PlaceOf(token, head);
+    const Span<const T> gains = (is_query ? q_norm : k_norm).template As<const T>();
+    gains.Prefetch(team.rank() * kWidth);
+    cos[position].Prefetch(team.rank() * kWidth);
+    sin[position].Prefetch(team.rank() * kWidth);
+#ifdef __CUDA_ARCH__
+    AwaitPreviousKernel();
+#endif
+    if (row < 0) return;
+    const T* const from = &(is_query ? q : is_value ? v : k).template As<const T>()[token][head * size];
+    T* const to = is_query ? &rotated.As<T>()[token][head * size]
+                           : (is_value ? values : keys).template Flat<T>()[row].data;
+    float squares = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 2
+#endif
+    for (int column = team.rank() * kWidth; column < size; column += Team::kSize * kWidth) {
+      const auto numbers = LoadFloats<kWidth>(from + column);
+      squares += Dot(numbers, numbers);
+    }
+    const float factor = InverseRoot(team.Reduce(squares) / size + epsilon);
+    for (int piece = team.rank(); piece < pairs_of_pieces; piece += Team::kSize)
+      MovePieces<kWidth>(piece, is_value ? -1 : position, from, to, is_value ? nullptr : gains.data, factor);
+  }
+
   void Run(const Device& device) const;
 };
 
 #ifdef __CUDACC__
-template <typename T, int kWidth>
+template <typename T, int kWidth, bool kHasNorms>
 struct RopeAndCacheKernel : StartsEarly {
+  using Team = std::conditional_t<kHasNorms, LaneTeam<kLanesPerRotatedHead>, WarpTeam>;
   static constexpr int kThreads = kItemBlockThreads, kBlocksPerSm = 1;
   RopeAndCache op;
   int64_t items;
@@ -140,9 +177,12 @@ struct RopeAndCacheKernel : StartsEarly {
   FD_DEVICE void Run() const {
     if (!op.starts_early) AwaitPreviousKernel();
     TriggerDependentLaunch();
-    const int64_t item = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarp;
-    if (item < items) op.Apply<T, kWidth>(WarpTeam{}, item);
+    const int64_t item = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / Team::kSize;
+    if (item < items)
+      kHasNorms ? op.ApplyWithNorms<T, kWidth>(Team{}, item) : op.Apply<T, kWidth>(Team{}, item);
   }
+
+  void Start(const Device& device) const { Launch(device, {CeilDiv(items * Team::kSize, kThreads)}, *this); }
 };
 #endif
 
@@ -152,17 +192,27 @@ void RopeAndCache::Run([[maybe_unused]] const Device& device) const {
     throw ArgumentError("k", "H * D = " + std::to_string(heads() * head_size()) + " columns",
                         std::to_string(k.width));
   }
+  if (q_norm.given != k_norm.given) {
+    throw ArgumentError(q_norm.given ? "k_norm_weight" : "q_norm_weight",
+                        "a tensor, since the other norm is given", "None");
+  }
   RopeAndCache op = *this;
   op.group = GroupOf(q.width);
-  const bool are_wide = op.Prepare(head_size(), q.count, HaveWidePieces(q, k, v, keys.Flat(), values.Flat()));
-  const int64_t items = 2 * q.count * heads();
+  const bool are_wide = op.Prepare(head_size(), q.count,
+                                   HaveWidePieces(q, k, v, keys.Flat(), values.Flat()) &&
+                                       StartsAligned(q_norm.data) && StartsAligned(k_norm.data));
+  const int64_t items = q.count * heads() * (q_norm.given ? op.group + 2 : 2);
   DispatchPieces(q.dtype, are_wide, [&](auto zero, auto width) {
     using T = decltype(zero);
 #ifdef __CUDACC__
-    using Kernel = RopeAndCacheKernel<T, width()>;
-    if (device.is_gpu())
-      return Launch(device, {CeilDiv(items * kWarp, Kernel::kThreads)}, Kernel{{}, op, items});
+    if (device.is_gpu() && q_norm.given)
+      return RopeAndCacheKernel<T, width(), true>{{}, op, items}.Start(device);
+    if (device.is_gpu()) return RopeAndCacheKernel<T, width(), false>{{}, op, items}.Start(device);
 #endif
+    if (q_norm.given) {
+      return ParallelFor(items, 16 * head_size(),
+                         [&](int64_t item) { op.ApplyWithNorms<T, width()>(SoloTeam{}, item); });
+    }
     ParallelFor(items, 8 * (op.group + 2) * head_size(),
                 [&](int64_t item) { op.Apply<T, width()>(SoloTeam{}, item); });
   });
@@ -181,6 +231,12 @@ are, for `paged_attention`. A token whose place has no block in the pool is not 
     .With(DeclarePlainCache<RopeAndCache, true>)
     .With(DeclareStyle)
     .Arg("starts_early", &RopeAndCache::starts_early, "", kStartsEarlyMeaning)
+    .Arg("q_norm_weight", &RopeAndCache::q_norm, "[D]",
+         "With these two, `rms_norm_per_head` comes before the rotation.")
+    .OrNone()
+    .Arg("k_norm_weight", &RopeAndCache::k_norm, "[D]")
+    .OrNone()
+    .With(DeclareEpsilon)
     .Result("rotated_q", &RopeAndCache::rotated, "[T, C]");
 
 }  // namespace

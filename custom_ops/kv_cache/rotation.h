@@ -27,14 +27,22 @@ struct PiecePair {
   }
 };
 
-// Returns pair number `index` of a head of `size` channels. `To` is T or float.
+// Returns pair number `index` of a head of `size` channels. `To` is T or float. With `gains`, each channel is
+// first multiplied by `factor` and its gain, and rounded.
 template <typename To, int kWidth, typename T>
-FD_HD PiecePair<To, kWidth> LoadRotated(const T* head, int64_t size, int index, const Angles& angles) {
+FD_HD PiecePair<To, kWidth> LoadRotated(const T* head, int64_t size, int index, const Angles& angles,
+                                        const T* gains = nullptr, float factor = 1) {
   const int64_t column = int64_t{index} * kWidth;
   const bool rotates = column < angles.pairs, has_halves = rotates && !angles.is_interleaved;
   const int64_t first = has_halves ? column : 2 * column;
   const int64_t second = Min(first + (has_halves ? angles.pairs : kWidth), size - kWidth);
   PiecePair<T, kWidth> stored{{}, {LoadPiece<kWidth>(head + first), LoadPiece<kWidth>(head + second)}};
+  if (gains) {
+    PiecePair<T, kWidth> own{{}, {LoadPiece<kWidth>(gains + first), LoadPiece<kWidth>(gains + second)}};
+    FD_UNROLL
+    for (int i = 0; i < stored.kSize; ++i)
+      stored[i] = FromFloat<T>(ToFloat(stored[i]) * factor * ToFloat(own[i]));
+  }
   PiecePair<To, kWidth> pair{{first, second}};
   FD_UNROLL
   for (int i = 0; i < pair.kSize; ++i) {

@@ -81,6 +81,20 @@ struct Cluster {
     return variable;
   }
 
+  // Combines the shared array `of_warp` of all blocks, in a fixed order. One whole warp must call it.
+  template <typename T, typename Combine>
+  FD_DEVICE T CombineWarps(T (&of_warp)[kRowWarps], Combine combine) const {
+    const int lane = threadIdx.x % kWarp;
+    T value{};
+    FD_UNROLL
+    for (int first = 0; first < kMaxCluster; first += kWarp / kRowWarps) {
+      const int block = first + lane / kRowWarps;
+      const T theirs = In(min(block, size - 1), of_warp[lane % kRowWarps]);
+      value = combine(value, block < size ? theirs : T{});
+    }
+    return WarpTeam{}.Reduce(value, combine);
+  }
+
   // An all-reduce of each value over the cluster, in a fixed order. Zero must be neutral for `combine`.
   template <typename T, int kCount, typename Combine = Plus>
   FD_DEVICE void ReduceEach(T (&values)[kCount], Combine combine = {}) const {
@@ -93,14 +107,7 @@ struct Cluster {
     }
     Sync();
     if (warp < kCount) {
-      T value{};
-      FD_UNROLL
-      for (int first = 0; first < kMaxCluster; first += kWarp / kRowWarps) {
-        const int block = first + lane / kRowWarps;
-        const T theirs = In(min(block, size - 1), of_warp[warp][lane % kRowWarps]);
-        value = combine(value, block < size ? theirs : T{});
-      }
-      value = WarpTeam{}.Reduce(value, combine);
+      const T value = CombineWarps(of_warp[warp], combine);
       if (lane == 0) of_cluster[warp] = value;
     }
     DoneReading();

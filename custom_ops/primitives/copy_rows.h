@@ -36,6 +36,7 @@ FD_HD void CopyChunk(const SoloTeam&, char* to, const char* from, int64_t bytes)
 template <int kCopyThreads, typename Word, int kBatch>
 FD_DEVICE void CopyWords(char* to, const char* from, int bytes) {
   const int count = bytes / sizeof(Word);
+#pragma unroll 1
   for (int first = threadIdx.x; first < count; first += kBatch * kCopyThreads) {
     Word words[kBatch];
     FD_UNROLL
@@ -55,8 +56,8 @@ template <int kCopyThreads>
 FD_DEVICE void CopyChunk(const BlockTeam<kCopyThreads>&, char* to, const char* from, int bytes) {
   const auto misfit = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes;
   if (misfit % 16 == 0) return CopyWords<kCopyThreads, uint4, 4>(to, from, bytes);
-  if (misfit % 4 == 0) return CopyWords<kCopyThreads, uint32_t, 16>(to, from, bytes);
-  CopyWords<kCopyThreads, uint16_t, 16>(to, from, bytes);
+  if (misfit % 4 == 0) return CopyWords<kCopyThreads, uint32_t, 8>(to, from, bytes);
+  CopyWords<kCopyThreads, uint16_t, 8>(to, from, bytes);
 }
 
 #endif
@@ -75,6 +76,7 @@ FD_HD void FillChunk(const Team& team, char* to, uint16_t fill, int bytes) {
 
 template <typename Plan>
 struct CopyPiece {
+  static constexpr int kResidentThreads = kResidentCopyThreads;
   Plan plan;
   int64_t row_bytes, chunk_bytes;
   uint32_t chunks, lanes;

@@ -17,6 +17,9 @@ constexpr Key kNoCeiling = ~Key{0};
 // Leaves room to step past the end of a row in 32 bits.
 constexpr int64_t kMaxRowWidth = 2'000'000'000;
 
+// The most keys that top_k.cuh selects in one pass.
+constexpr int kMaxSelected = 256;
+
 template <typename T>
 struct FloatFormat;
 template <>
@@ -48,6 +51,9 @@ FD_HD float ValueOf(Order order) {
 }
 
 FD_HD constexpr Key MakeKey(Order order, uint32_t position) { return Key{order} << 32 | ~position; }
+// The keys above this one are usable: neither -inf nor NaN.
+constexpr Key kUnusable = MakeKey(kZeroOrder - FloatFormat<float>::kInfinity, 0);
+
 FD_HD Order OrderIn(Key key) { return key >> 32; }
 FD_HD float ValueIn(Key key) { return ValueOf(OrderIn(key)); }
 FD_HD uint32_t PositionIn(Key key) { return ~static_cast<uint32_t>(key); }

@@ -48,7 +48,7 @@ FD_DEVICE Key BoundReaching(const Row& row, Key bound, Sum target, const Weigh& 
     const float lowest = ValueIn(least), highest = ValueIn(high);
     memory.bins[threadIdx.x] = {};
     __syncthreads();
-    row.template StreamPacks<kHeavyPassLoads>([&](const typename Row::Stored& pack, int index) {
+    row.template StreamPacks<kHeavyPassLoads, Code::kSmall>([&](const typename Row::Stored& pack, int index) {
       const auto values = row.ValuesOf(pack, index);
       unsigned passing = 0;
       FD_UNROLL

@@ -5,6 +5,18 @@
 
 namespace fd {
 
+// A product's low and high words. Left to itself, nvcc spends an instruction on a high word that is always 0.
+FD_HD void MultiplyWide(uint32_t a, uint32_t b, uint32_t& low, uint32_t& high) {
+#ifdef __CUDA_ARCH__
+  asm("{ .reg .u64 both; mul.wide.u32 both, %2, %3; mov.b64 {%0, %1}, both; }"
+      : "=r"(low), "=r"(high)
+      : "r"(a), "r"(b));
+#else
+  low = a * b;
+  high = uint64_t{a} * b >> 32;
+#endif
+}
+
 // Words 0 and 1 of Philox4x32-10.
 FD_HD uint64_t Philox(uint64_t key, uint64_t counter, uint32_t c2, uint32_t c3) {
   uint32_t k0 = key, k1 = key >> 32, c0 = counter, c1 = counter >> 32;
@@ -26,9 +38,10 @@ FD_HD uint64_t ShortPhilox(uint64_t counter) {
   uint32_t c0 = counter, c1 = counter >> 32;
   FD_UNROLL
   for (uint32_t round = 0; round < 10; ++round) {
-    const uint64_t product = uint64_t{0xd256d193u} * c0;
-    c0 = static_cast<uint32_t>(product >> 32) ^ c1 ^ round * 0x9e3779b9u;
-    c1 = product;
+    uint32_t low, high;
+    MultiplyWide(c0, 0xd256d193u, low, high);
+    c0 = high ^ c1 ^ round * 0x9e3779b9u;
+    c1 = low;
   }
   return uint64_t{c1} << 32 | c0;
 }

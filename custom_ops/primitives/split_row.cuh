@@ -73,13 +73,36 @@ struct RowSplit {
   Grid GridFor(int64_t rows) const { return {rows * cluster.size, cluster.size}; }
 };
 
-template <typename T>
+// A pass is fastest with a loop of its own for whole batches of loads. That doubles its code, and does not
+// pay if the pass branches anyway.
+enum class Code : bool { kFast, kSmall };
+
+// Functions that are not inlined take a row in shared memory, so that their callers keep no registers for it.
+// The whole block must call this, once.
+template <typename Row>
+FD_DEVICE const Row& InShared(const Row& row) {
+  __shared__ cub::Uninitialized<Row> shared;
+  if (threadIdx.x == 0) memcpy(&shared, &row, sizeof(row));
+  __syncthreads();
+  return shared.Alias();
+}
+
+template <typename Row>
+FD_DEVICE Row FromShared(const Row& shared) {
+  __builtin_assume(__isShared(&shared));
+  const Row row = shared;
+  __builtin_assume(__isGlobal(row.AddressOf(0)));
+  return row;
+}
+
+template <typename T, int kEntries = Pack<T>::kSize>
 class SplitRow {
  public:
-  static constexpr int kPackSize = Pack<T>::kSize;
+  static constexpr int kPackSize = kEntries;
   static constexpr int kNoPack = -1;
   static constexpr int kMostInFlight = kLightPassLoads;
-  using Stored = Pack<T>;
+  static constexpr bool kIsAdjusted = false;
+  using Stored = Pack<T, kPackSize>;
   using Values = Pack<float, kPackSize>;
 
   FD_DEVICE SplitRow(Span<const T> row, RowSplit split) : SplitRow(row, split, split.cluster.rank()) {}
@@ -91,6 +114,12 @@ class SplitRow {
         origin_(row.data - begin_),
         slice_begin(slice * split.slice_packs),
         slice_end(min(slice_begin + split.slice_packs, (end_ + kPackSize - 1) / kPackSize)) {}
+
+  // The same slice in packs of eight entries, which for float32 are two vectors.
+  FD_DEVICE SplitRow<T, 8> InEights() const {
+    constexpr int kJoined = 8 / kPackSize;
+    return {cluster, begin_, end_, origin_, slice_begin / kJoined, (slice_end + kJoined - 1) / kJoined};
+  }
 
   // The slice from its pack `index` on, which must be a multiple of kRowThreads packs into it.
   FD_DEVICE SplitRow From(int index) const {
@@ -121,11 +150,18 @@ class SplitRow {
     return index * kPackSize >= begin_ && (index + 1) * kPackSize <= end_;
   }
 
-  FD_DEVICE Pack<T> Load(int index) const { return IsWhole(index) ? LoadWhole(index) : LoadEdge(index); }
+  FD_DEVICE Stored Load(int index) const { return IsWhole(index) ? LoadWhole(index) : LoadEdge(index); }
+  FD_DEVICE Stored LoadWhole(int index) const {
+    const Vectors vectors = reinterpret_cast<const Vectors*>(origin_)[index];
+    return BitCast<Stored>(vectors);
+  }
+
+  FD_DEVICE void Prefetch(int index) const {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(AddressOf(index)));
+  }
 
   // Starts the slice's first 64 KiB on their way to L2, while the block waits for something else.
   FD_DEVICE void PrefetchStart() const {
-    constexpr int kPacksPerLine = 8;
     const int index = slice_begin + threadIdx.x * kPacksPerLine;
     if (index < slice_end) Prefetch(index);
   }
@@ -156,9 +192,9 @@ class SplitRow {
   // Like ForEachPack, with kInFlight loads issued at once. It may also visit packs of NaN at index kNoPack,
   // which pad the last batch so that a light visitor needs no branch. A heavy visitor, which is one with
   // fewer loads in flight, skips that padding.
-  template <int kInFlight = kMostInFlight, typename Visit>
+  template <int kInFlight = kMostInFlight, Code kCode = Code::kFast, typename Visit>
   FD_DEVICE void StreamPacks(const Visit& visit) const {
-    constexpr bool kIsHeavy = kInFlight < kMostInFlight;
+    constexpr bool kIsHeavy = kInFlight < kMostInFlight || kCode == Code::kSmall;
     const int whole_end = min(slice_end, end_ / kPackSize);
     int index = slice_begin + threadIdx.x;
     if (index == 0 && begin_ > 0) {
@@ -168,23 +204,37 @@ class SplitRow {
     const bool owns_tail =
         whole_end < slice_end && whole_end >= index && (whole_end - index) % kRowThreads == 0;
     const auto batch = [&](int left) {
-      const uint4* words = reinterpret_cast<const uint4*>(origin_) + index;
-      uint4 loaded[kInFlight];
+      const Vectors* from = reinterpret_cast<const Vectors*>(origin_) + index;
+      Vectors loaded[kInFlight];
       FD_UNROLL
       for (int j = 0; j < kInFlight; ++j) {
-        loaded[j] = j * kRowThreads < left ? words[j * kRowThreads] : uint4{~0u, ~0u, ~0u, ~0u};
+        FD_UNROLL
+        for (int half = 0; half < Vectors::kSize; ++half)
+          loaded[j].at[half] =
+              j * kRowThreads < left ? from[j * kRowThreads].at[half] : uint4{~0u, ~0u, ~0u, ~0u};
       }
       FD_UNROLL
       for (int j = 0; j < kInFlight; ++j) {
         if (kIsHeavy && j * kRowThreads >= left) break;
-        visit(BitCast<Pack<T>>(loaded[j]), j * kRowThreads < left ? index + j * kRowThreads : kNoPack);
+        visit(BitCast<Stored>(loaded[j]), j * kRowThreads < left ? index + j * kRowThreads : kNoPack);
       }
     };
     constexpr int kBatch = kInFlight * kRowThreads;
     const int lane = threadIdx.x % kWarp;  // The condition is the same for a whole warp.
+    if constexpr (kCode == Code::kSmall) {
 #pragma unroll 1
-    for (; index - lane + kWarp + kBatch - kRowThreads <= whole_end; index += kBatch) batch(kBatch);
-    if (index < whole_end) batch(whole_end - index);
+      for (; index < whole_end; index += kBatch) {
+        // With few loads in flight, the warp has L2 fetch its next batch meanwhile.
+        constexpr int kLines = kWarp / kPacksPerLine;
+        const int ahead = index - lane + kBatch + lane / kLines * kRowThreads + lane % kLines * kPacksPerLine;
+        if (kInFlight < kMostInFlight && lane < kInFlight * kLines && ahead < whole_end) Prefetch(ahead);
+        batch(whole_end - index);
+      }
+    } else {
+#pragma unroll 1
+      for (; index - lane + kWarp + kBatch - kRowThreads <= whole_end; index += kBatch) batch(kBatch);
+      if (index < whole_end) batch(whole_end - index);
+    }
     if (owns_tail) visit(LoadEdge(whole_end), whole_end);
   }
 
@@ -226,18 +276,22 @@ class SplitRow {
   const Cluster cluster;
 
  private:
-  FD_DEVICE void Prefetch(int index) const {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(AddressOf(index)));
-  }
+  template <typename, int>
+  friend class SplitRow;
+  using Vectors = Pack<uint4, sizeof(Stored) / 16>;
+  static constexpr int kPacksPerLine = 128 / sizeof(Stored);
 
-  FD_DEVICE Pack<T> LoadWhole(int index) const {
-    const uint4 words = reinterpret_cast<const uint4*>(origin_)[index];
-    return BitCast<Pack<T>>(words);
-  }
+  FD_DEVICE SplitRow(Cluster cluster, int begin, int end, const T* origin, int slice_begin, int slice_end)
+      : cluster(cluster),
+        begin_(begin),
+        end_(end),
+        origin_(origin),
+        slice_begin(slice_begin),
+        slice_end(slice_end) {}
 
-  FD_DEVICE Pack<T> LoadEdge(int index) const {
+  FD_DEVICE Stored LoadEdge(int index) const {
     const T nan = BitCast<T>(typename FloatFormat<T>::Bits{FloatFormat<T>::kMagnitude});
-    Pack<T> pack;
+    Stored pack;
     FD_UNROLL
     for (int j = 0; j < kPackSize; ++j) {
       pack.at[j] = Holds(index * kPackSize + j) ? origin_[index * kPackSize + j] : nan;

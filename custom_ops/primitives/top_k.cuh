@@ -13,7 +13,6 @@
 
 namespace fd {
 
-constexpr int kMaxSelected = 256;
 constexpr int kKeyCapacity = 1024;
 
 struct alignas(16) SelectionMemory {
@@ -63,11 +62,11 @@ FD_DEVICE PackSummary<Row> SummarizeBelow(const Row& row, Key ceiling) {
 
 // Summarises the entries above `lowest`, and shows each pack to `visit`. This loop limits the kernel's
 // speed, so it compares floats, which is cheaper than making keys.
-template <typename Row, typename Visit>
+template <int kInFlight, Code kCode = Code::kFast, typename Row, typename Visit>
 FD_DEVICE PackSummary<Row> SummarizeAbove(const Row& row, float lowest, const Visit& visit) {
   PackSummary<Row> summary;
   float best = lowest, second = lowest;
-  row.template StreamPacks<Row::kMostInFlight>([&](const typename Row::Stored& pack, int index) {
+  row.template StreamPacks<kInFlight, kCode>([&](const typename Row::Stored& pack, int index) {
     const float largest = row.LargestOf(pack, index);
     const bool better = largest > best;
     second = fmaxf(second, better ? best : largest);
@@ -85,7 +84,7 @@ FD_DEVICE PackSummary<Row> SummarizeAbove(const Row& row, float lowest, const Vi
 
 template <typename Row>
 FD_DEVICE PackSummary<Row> SummarizeAbove(const Row& row, float lowest) {
-  return SummarizeAbove(row, lowest, [](const typename Row::Stored&, int) {});
+  return SummarizeAbove<Row::kMostInFlight>(row, lowest, [](const typename Row::Stored&, int) {});
 }
 
 // Summarises all entries, NaN and -inf included.
@@ -233,14 +232,15 @@ FD_DEVICE int MergeFound(Cluster cluster, SelectionMemory& memory) {
 }
 
 // Sorts the keys in [floor, ceiling), where `adjust` turns a key that `k` entries reach into the floor.
-template <typename Row, typename Adjust>
+template <typename Row, typename Adjust, typename Midway>
 FD_DEVICE Selection Select(const Row& row, const PackSummary<Row>& summary, int k, Key ceiling,
-                           SelectionMemory& memory, const Adjust& adjust) {
+                           SelectionMemory& memory, const Adjust& adjust, const Midway& midway) {
   // The pack's last position makes this a lower bound. A thread without entries needs a distinct key too.
   const Key own =
       summary.best ? MakeKey(summary.best, (summary.best_index + 1) * Row::kPackSize - 1) : Key{threadIdx.x};
   if (threadIdx.x == 0) memory.found_count = 0;
   Key floor = adjust(FloorFrom(own, k, row.cluster, memory));
+  midway();
   while (true) {
     Find(row, summary, floor, ceiling, memory);
     const int count = MergeFound(row.cluster, memory);
@@ -255,12 +255,19 @@ FD_DEVICE Selection Select(const Row& row, const PackSummary<Row>& summary, int 
 }  // namespace detail
 
 // Leaves the largest `k` keys in [lowest, ceiling), or all if there are fewer, at the start of every block's
-// `memory.sorted`, and returns their number. `k` is from 1 to kMaxSelected.
+// `memory.sorted`, and returns their number. `k` is from 1 to kMaxSelected. It calls `midway()` between two
+// barriers of the cluster.
+template <typename Row, typename Midway>
+FD_DEVICE int SelectLargest(const Row& row, const PackSummary<Row>& summary, int k, Key lowest, Key ceiling,
+                            SelectionMemory& memory, const Midway& midway) {
+  const auto not_below = [&](Key key) { return max(key, lowest); };
+  return min(k, detail::Select(row, summary, k, ceiling, memory, not_below, midway).count);
+}
+
 template <typename Row>
 FD_DEVICE int SelectLargest(const Row& row, const PackSummary<Row>& summary, int k, Key lowest, Key ceiling,
                             SelectionMemory& memory) {
-  return min(
-      k, detail::Select(row, summary, k, ceiling, memory, [&](Key key) { return max(key, lowest); }).count);
+  return SelectLargest(row, summary, k, lowest, ceiling, memory, [] {});
 }
 
 // Every entry above `bound`, which is not negative, is among the first `count` of `memory.sorted`.
@@ -274,7 +281,7 @@ struct EntriesAbove {
 FD_DEVICE EntriesAbove SelectAbove(const SplitRow<float>& row, const PackSummary<SplitRow<float>>& summary,
                                    int k, SelectionMemory& memory) {
   const auto next_order = [](Key key) { return Key{max(OrderIn(key), kZeroOrder) + 1} << 32; };
-  const Selection selection = detail::Select(row, summary, k + 1, kNoCeiling, memory, next_order);
+  const Selection selection = detail::Select(row, summary, k + 1, kNoCeiling, memory, next_order, [] {});
   return {selection.count, ValueOf(OrderIn(selection.floor) - 1)};
 }
 

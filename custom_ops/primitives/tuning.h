@@ -21,6 +21,11 @@ constexpr int kLargeClusterReachPercent = 80;
 constexpr int kLightPassLoads = 10;
 constexpr int kHeavyPassLoads = 4;
 
+// A sampled selection takes this many entries for each thread of a block. Its floor is so many standard
+// deviations below the k-th entry's expected place, which misleads a few rows in a million.
+constexpr int kSampledEntries = 16;
+constexpr float kSampleDeviations = 5;
+
 // Shared memory that a resident row leaves for the kernel's own variables.
 constexpr int kResidentRowReserveBytes = 6 << 10;
 
@@ -28,6 +33,8 @@ constexpr int kResidentRowReserveBytes = 6 << 10;
 constexpr int64_t kGpuCopyChunkBytes = 16 << 10;
 constexpr int64_t kCpuCopyChunkBytes = 256 << 10;
 constexpr int kBytesPerCopyThread = 64;
+// A block first waits for the loads that locate its row, so many must be resident.
+constexpr int kResidentCopyThreads = 1536;
 // A slot's rows are shared among more thread blocks until the grid has this many, which fills any GPU.
 constexpr int64_t kCopyGridBlocks = 4096;
 // Even in a large batch, each row of a typical speculative run gets its own thread blocks.

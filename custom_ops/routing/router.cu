@@ -4,6 +4,10 @@
 #include "runtime/declaration.h"
 #include "runtime/for_each.h"
 
+#ifdef __CUDACC__
+#include "primitives/l2.cuh"
+#endif
+
 namespace fd {
 namespace {
 
@@ -45,6 +49,23 @@ struct MultiplyTile {
   }
 };
 
+#ifdef __CUDACC__
+// A block of one warp for each logit. A layer's router is cold, so L2 fetches it while the previous kernel
+// runs.
+template <typename T, int kWidth>
+struct FewLogitsKernel : StartsEarly {
+  static constexpr int kThreads = kWarp, kBlocksPerSm = 1;
+  MultiplyTile<T, kWidth, 1> tile;
+
+  FD_DEVICE void Run() const {
+    if (kWidth == kWidePiece && blockIdx.x < tile.weight.count && threadIdx.x == 0)
+      PrefetchToL2(tile.weight[blockIdx.x].data, Min(tile.x.width * sizeof(float), kPrefetchedRouterBytes));
+    AwaitPreviousKernel();
+    tile(WarpTeam{}, blockIdx.x);
+  }
+};
+#endif
+
 struct RouterLogits {
   Rows<const AnyFloat> x;
   Rows<const float> weight;
@@ -59,8 +80,13 @@ struct RouterLogits {
                            8 * tile() * x.width,
                            MultiplyTile<T, width(), tile()>{x.As<const T>(), weight, logits});
       };
-      if (x.count * weight.count <= kMostUntiledLogits) return run(std::integral_constant<int, 1>{});
-      run(std::integral_constant<int, kRouterTile>{});
+      if (x.count * weight.count > kMostUntiledLogits) return run(std::integral_constant<int, kRouterTile>{});
+#ifdef __CUDACC__
+      if (device.is_gpu() && x.width > 0)
+        return Launch(device, {x.count * weight.count},
+                      FewLogitsKernel<T, width()>{{}, {x.As<const T>(), weight, logits}});
+#endif
+      run(std::integral_constant<int, 1>{});
     });
   }
 };

@@ -13,5 +13,7 @@ constexpr int kSortThreads = 512;
 // With many tokens, a warp of the router multiplies this many of them by this many experts.
 constexpr int kRouterTile = 4;
 constexpr int kMostUntiledLogits = 8192;
+// Of each expert's row of the router.
+constexpr int kPrefetchedRouterBytes = 32 << 10;
 
 }  // namespace fd

@@ -42,7 +42,7 @@ struct LanesPerItem {
 
 template <int kTeam, typename Body>
 struct BlockPerItem {
-  static constexpr int kThreads = kTeam, kBlocksPerSm = 1;
+  static constexpr int kThreads = kTeam, kBlocksPerSm = Max(kResidentThreadsOf<Body> / kTeam, 1);
   Body body;
   FD_DEVICE void Run() const { body(BlockTeam<kThreads>{}, int64_t{blockIdx.x}); }
 };

@@ -6,6 +6,7 @@
 #ifdef __CUDACC__
 
 #include "primitives/split_row.cuh"
+#include "sampling/mark_bitmap.cuh"
 #include "sampling/seeded.h"
 #include "sampling/tuning.h"
 
@@ -64,16 +65,28 @@ struct Workspace {
   }
 };
 
-template <typename T>
-class AdjustedRow : public SplitRow<T> {
+// What a block knows of its slice's adjustments.
+struct AdjustmentTables {
+  const BitmapWord* listed = nullptr;
+  const float* losses = nullptr;
+  const uint32_t* allowed = nullptr;
+  Repetition repetition{};
+};
+
+template <typename T, int kEntries = Pack<T>::kSize>
+class AdjustedRow : public SplitRow<T, kEntries> {
  public:
-  using SplitRow<T>::kPackSize;
-  using typename SplitRow<T>::Stored;
-  using typename SplitRow<T>::Values;
+  using Raw = SplitRow<T, kEntries>;
+  using Raw::kPackSize;
+  using typename Raw::Stored;
+  using typename Raw::Values;
   static constexpr int kMostInFlight = kAdjustedRowLoads;
+  static constexpr bool kIsAdjusted = true;
 
   // Until Adjust is called, it reads as `row` does.
-  FD_DEVICE explicit AdjustedRow(const SplitRow<T>& row) : SplitRow<T>(row) {}
+  FD_DEVICE explicit AdjustedRow(const Raw& row, AdjustmentTables tables = {}) : Raw(row), tables_(tables) {}
+
+  FD_DEVICE AdjustedRow<T, 8> InEights() const { return AdjustedRow<T, 8>(Raw::InEights(), tables_); }
 
   // The whole block must call it.
   FD_DEVICE void Adjust(const SamplingJob& job, Draw draw, const Workspace& workspace) {
@@ -83,7 +96,7 @@ class AdjustedRow : public SplitRow<T> {
   }
 
   FD_DEVICE Values ValuesOf(const Stored& pack, int index) const {
-    Values values = SplitRow<T>::ValuesOf(pack, index);
+    Values values = Raw::ValuesOf(pack, index);
     const uint32_t offset = max(index - this->slice_begin, 0) * kPackSize;
     if (tables_.listed) {
       const Word word = tables_.listed[offset / 32];
@@ -105,19 +118,8 @@ class AdjustedRow : public SplitRow<T> {
   FD_DEVICE float LargestOf(const Stored& pack, int index) const { return Largest(ValuesOf(pack, index)); }
 
  private:
-  struct alignas(8) Word {
-    uint32_t bits;
-    uint32_t earlier;  // The bits set in all words before it.
-
-    FD_DEVICE uint32_t Before(int bit) const { return earlier + __popc(bits & ((1u << bit) - 1)); }
-  };
-
-  struct Tables {
-    const Word* listed = nullptr;
-    const float* losses = nullptr;
-    const uint32_t* allowed = nullptr;
-    Repetition repetition{};
-  };
+  using Word = BitmapWord;
+  using Tables = AdjustmentTables;
 
   // It is not inlined, so that the passes over the row get their registers without regard to it.
   static __device__ __noinline__ Tables BuildTables(SplitRow<T> slice, const Adjustments& adjustments,
@@ -173,28 +175,19 @@ class AdjustedRow : public SplitRow<T> {
     ForEachListed(adjustments, words,
                   [&](uint32_t offset, Mark) { atomicOr(&listed[offset / 32].bits, 1u << offset % 32); });
 
-    // An odd share avoids bank conflicts.
-    const int share = CeilDiv(words, kRowThreads) | 1, begin = threadIdx.x * share,
-              end = min(begin + share, words);
-    int own = 0;
-    for (int i = begin; i < end; ++i) own += __popc(listed[i].bits);
-    Prefix<int> counted = BlockTeam<kRowThreads>{}.Scan(own);
-    if (counted.total == 0) return;
-    for (int i = begin; i < end; ++i) {
-      listed[i].earlier = counted.before;
-      counted.before += __popc(listed[i].bits);
-    }
-    if (counted.total <= kMostSharedLosses) {
-      CountMarks(adjustments, listed, words, {marks, counted.total});
+    const int marked = RankBits(listed, words);
+    if (marked == 0) return;
+    if (marked <= kMostSharedLosses) {
+      CountMarks(adjustments, listed, words, {marks, marked});
     } else {
       marks = workspace.overflow + blockIdx.x * workspace.most_losses;
-      CountMarks(adjustments, listed, words, {marks, counted.total});
+      CountMarks(adjustments, listed, words, {marks, marked});
     }
     if (adjustments.biases.size > 0) {
       StoreBiasedValues(*this, adjustments, listed, words, marks);
       tables_.repetition = Overriding();
     } else {
-      for (int i = threadIdx.x; i < counted.total; i += kRowThreads)
+      for (int i = threadIdx.x; i < marked; i += kRowThreads)
         marks[i] = __float_as_uint(adjustments.LossOf(marks[i]));
       tables_.repetition = adjustments.repetition;
     }

@@ -4,37 +4,10 @@
 
 #include "primitives/top_k.cuh"
 #include "sampling/adjusted_row.cuh"
+#include "sampling/weights.cuh"
 
 namespace fd {
 namespace {
-
-// A thread's sum of weights, relative to a logit that it has seen.
-struct RunningSum {
-  // The reference logit moves only when weights grow past this, which keeps the rescaling out of the pass.
-  static constexpr float kMostPackWeight = 0x1p32f;
-  Scale scale{0, 1, -FLT_MAX};
-  float sum = 0;
-
-  template <typename Values>
-  FD_DEVICE void Add(const Values& values) {
-    float added = 0;
-    FD_UNROLL
-    for (const float value : values.at) added += PowerOfTwo(scale.Gap(value));
-    if (added < kMostPackWeight) {
-      sum += added;
-      return;
-    }
-    const float before = scale.top;
-    scale.top = fminf(fmaxf(before, Largest(values)), FLT_MAX);
-    sum *= PowerOfTwo(scale.Gap(before));
-    FD_UNROLL
-    for (const float value : values.at) sum += __saturatef(PowerOfTwo(scale.Gap(value)));  // NaN gives 0.
-  }
-
-  FD_DEVICE Weight Under(const Scale& row) const {
-    return __float2ull_rn(sum * PowerOfTwo(row.Gap(scale.top)) * row.unit);
-  }
-};
 
 // The selection's pass asks once for the largest value of each pack. This row sums the weights meanwhile.
 template <typename T>

@@ -3,6 +3,7 @@
 
 #include "primitives/radix_select.cuh"
 #include "primitives/resident_row.cuh"
+#include "primitives/sampled_select.cuh"
 #include "primitives/top_k.cuh"
 #include "primitives/top_k_host.h"
 #include "runtime/declaration.h"
@@ -84,6 +85,11 @@ struct MinPKernel {
 
 struct TopKKernel {
   static constexpr int kThreads = kRowThreads, kBlocksPerSm = kRowBlocksPerSm;
+  union Memory {
+    SelectionMemory selection;
+    SortMemory sort;
+    RadixMemory<uint32_t> radix;
+  };
   FilterTopK op;
   RowSplit split;
 
@@ -104,11 +110,28 @@ struct TopKKernel {
     }
   }
 
+  // Filters by a large k, or returns false. `shared_slice` is in shared memory. It is not inlined, so that a
+  // small k pays no registers for it.
+  static __device__ __noinline__ bool FilterSorted(const SplitRow<float>& shared_slice, int k, float* to,
+                                                   SortMemory& memory) {
+    __builtin_assume(__isGlobal(to));
+    __builtin_assume(__isShared(&memory));
+    const SplitRow<float> slice = FromShared(shared_slice);
+    const int count = SortLargest(slice, k, FilterTopK::kSmallestPositive, memory,
+                                  [&](const Pack<float>&, int index) { slice.Store(to, index, {}); });
+    if (count <= 0 || slice.cluster.rank() != 0) return count >= 0;
+    const auto value_at = [&](int i) { return ValueIn(memory.sorted[i]); };
+    const float lowest = value_at(min(k, count) - 1);
+    float sum = 0;
+    for (int i = threadIdx.x; i < count && value_at(i) >= lowest; i += kThreads) sum += value_at(i);
+    const float divisor = FilterTopK::Divisor(Cluster{1}.Reduce(sum));
+    for (int i = threadIdx.x; i < count && value_at(i) >= lowest; i += kThreads)
+      to[slice.TokenAt(PositionIn(memory.sorted[i]))] = value_at(i) / divisor;
+    return true;
+  }
+
   FD_DEVICE void Run() const {
-    __shared__ union {
-      SelectionMemory selection;
-      RadixMemory<uint32_t> radix;
-    } memory;
+    __shared__ Memory memory;
     const int64_t row = split.cluster.index();
     const SplitRow<float> slice(op.probs[row], split);
     const StreamedRow streamed{slice};
@@ -121,12 +144,13 @@ struct TopKKernel {
     if (k < kMaxSelected) {
       const auto write_zeros = [&](const Pack<float>&, int index) { slice.Store(to, index, {}); };
       const EntriesAbove selected =
-          SelectAbove(slice, SummarizeAbove(slice, 0, write_zeros), k, memory.selection);
+          SelectAbove(slice, SummarizeAbove<kLightPassLoads>(slice, 0, write_zeros), k, memory.selection);
       if (selected.count >= k || selected.bound == 0) {
         return Scatter(slice, memory.selection.sorted, selected.count, k, to);
       }
       lowest = selected.bound;
     } else {
+      if (k <= kMaxSorted && FilterSorted(InShared(slice), k, to, memory.sort)) return;
       lowest = ValueIn(BoundOfLargest(slice, MakeKey(kZeroOrder, 0), k, Ties::kTogether, memory.radix) + 1);
     }
     double sum = 0;  // In a float, the rounding errors of hundreds of equal entries would add up.

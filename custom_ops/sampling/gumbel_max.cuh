@@ -5,13 +5,14 @@
 // thread then scores a token or two, which gives a floor. Only tokens whose bound reaches the floor get their
 // noise computed, and those whose score does are the candidates. Without top-p, the best candidate is drawn.
 //
-// With top-p, the proposals are the best candidate, the best one with a larger logit, and so on. A second
-// pass sums the weight above each proposal. If top-p refuses them all, another round runs among the larger
-// logits. The noise stays the same, so the result is the token that a sort would give.
+// With top-p, the proposals are the best candidate, the best one with a larger logit, and so on. In a peaked
+// row the first pass also bounds the weight above each proposal closely enough to judge it. Otherwise a
+// second pass sums that weight. If top-p refuses them all, another round runs among the larger logits. The
+// noise stays the same, so the result is the token that a sort would give.
 #pragma once
 #ifdef __CUDACC__
 
-#include "sampling/weights.cuh"
+#include "sampling/nucleus_bounds.cuh"
 
 namespace fd {
 
@@ -38,18 +39,78 @@ struct RoundResult {
   bool is_final;
 };
 
+// `best` and `second` are logits with the noise's ceiling added, since the top is not yet known.
+struct ThreadBounds {
+  float best = -INFINITY, second = -INFINITY;
+  int best_index = 0;
+  LargestPacks largest;
+};
+
+// A pack of an unaligned row can hold tokens of two groups.
+template <typename Row>
+FD_DEVICE float NoiseCeiling(const Row& row, const GumbelNoise& noise, int index, bool is_aligned) {
+  const int first = row.TokenAt(index * Row::kPackSize);
+  return is_aligned ? noise.Ceiling(first)
+                    : fmaxf(noise.Ceiling(first), noise.Ceiling(first + Row::kPackSize - 1));
+}
+
+// The passes are not inlined, which gives their loops all the registers. Rows are in shared memory.
+template <bool kAligned, bool kBoundsNucleus, typename Row>
+static __device__ __noinline__ ThreadBounds FindBounds(const Row& shared_row, const RowRules& rules,
+                                                       Key bound) {
+  __builtin_assume(__isShared(&rules));
+  constexpr bool kIsLight = kAligned && !kBoundsNucleus && !Row::kIsAdjusted;
+  constexpr int kLoads = (Row::kIsAdjusted ? kGumbelAdjustedLoads : kGumbelLoads) * Row::kPackSize / 8;
+  const auto row = FromShared(shared_row).InEights();
+  const Threshold threshold(bound, (PositionIn(bound) + row.kPackSize - 1) / row.kPackSize);
+  const GumbelNoise noise = rules.noise;
+  const float logits_per_bit = 1 / rules.scale.bits_per_logit;
+  ThreadBounds bounds;
+  bounds.largest.weights.scale.bits_per_logit = rules.scale.bits_per_logit;
+  row.template StreamPacks<kLoads, kIsLight ? Code::kFast : Code::kSmall>([&](const auto& pack, int index) {
+    float largest = row.LargestOf(pack, index);
+    largest = largest > threshold.In(index) ? largest : -INFINITY;
+    const float ceiling = __fmaf_ru(NoiseCeiling(row, noise, index, kAligned), logits_per_bit, largest);
+    bounds.second = fmaxf(bounds.second, fminf(bounds.best, ceiling));
+    bounds.best_index = ceiling > bounds.best ? index : bounds.best_index;
+    bounds.best = fmaxf(bounds.best, ceiling);
+    if constexpr (kBoundsNucleus) {
+      bounds.largest.Add(largest, index);
+      bounds.largest.weights.Add(row.ValuesOf(pack, index));
+    } else {
+      bounds.largest.KeepFirst(largest, index);
+    }
+  });
+  return bounds;
+}
+
+// Returns a bit for each proposal that top-p keeps, among the keys above `cut`.
+template <typename Row>
+static __device__ __noinline__ unsigned WeighProposals(const Row& row, const RowRules& rules, Key top,
+                                                       Key cut, const GumbelMaxMemory& memory) {
+  __builtin_assume(__isShared(&rules));
+  __builtin_assume(__isShared(&memory));
+  const auto& [first, second, third] = memory.proposals;
+  const auto weigh = [scale = rules.scale.Under(top)](float value) { return scale.WeightOf(value); };
+  Weight above[4];
+  WeighAbove(FromShared(row), {cut, first, second, third}, weigh, above);
+  const Weight limit = rules.LimitOf(above[0]);
+  return (above[1] < limit) | (above[2] < limit) << 1 | (above[3] < limit) << 2;
+}
+
+// The row has packs of eight.
 template <typename Row>
 class GumbelMaxRound {
  public:
   FD_DEVICE GumbelMaxRound(const Row& row, const RowRules& rules, GumbelMaxMemory& memory, RoundResult before)
       : row_(row), rules_(rules), memory_(memory), bound_(before.key), top_(before.top) {}
 
-  // Top-p weighs the keys above `cut`.
-  FD_DEVICE RoundResult Run(Key cut) {
-    const ThreadBounds bounds = row_.is_aligned() ? FindBounds<true>() : FindBounds<false>();
-    const bool has_any = bounds.top > -INFINITY;
+  // Finds the proposals. Returns false if no token is usable.
+  FD_DEVICE bool FindProposals(const ThreadBounds& bounds) {
+    const LargestPacks& packs = bounds.largest;
+    const bool has_any = packs.first > -INFINITY;
     const Stored best_pack = has_any ? row_.Load(bounds.best_index) : Stored{};
-    const Stored top_pack = has_any ? row_.Load(bounds.top_index) : Stored{};
+    const Stored top_pack = has_any ? row_.Load(packs.first_index) : Stored{};
     // The best pack's bound combines its largest logit with its group's largest noise. Those can belong to
     // different tokens, so both are scored.
     const Key largest = has_any ? LargestKeyIn(best_pack, bounds.best_index) : 0;
@@ -59,9 +120,9 @@ class GumbelMaxRound {
                           ? KeyAt(row_.ValuesOf(best_pack, bounds.best_index), bounds.best_index, element)
                           : 0;
     if (top_ == 0) {
-      top_ = row_.cluster.Reduce(has_any ? LargestKeyIn(top_pack, bounds.top_index) : 0, Larger{});
+      top_ = row_.cluster.Reduce(has_any ? LargestKeyIn(top_pack, packs.first_index) : 0, Larger{});
     }
-    if (top_ == 0) return Final(0);
+    if (top_ == 0) return false;
 
     const auto score = [&](Key key, float noise) {
       return IsEligible(key) ? OrderIn(PerturbedKey(key, noise, scale())) : 0;
@@ -69,21 +130,25 @@ class GumbelMaxRound {
     ListCandidates(bounds, best_pack,
                    FloorFrom(max(score(largest, floors.own), score(first, floors.of_first))));
     Propose();
-    const Key(&proposals)[kProposals] = memory_.proposals;
     // There is always a proposal, unless another kernel changes the logits during the call.
-    if (proposals[0] == kNoCeiling) return Final(0);
-    if (!rules_.has_top_p() || proposals[0] == top_) return Final(proposals[0]);
+    return memory_.proposals[0] != kNoCeiling;
+  }
 
-    Weight above[1 + kProposals];
-    const auto weigh = [weights = scale()](float value) { return weights.WeightOf(value); };
-    WeighAbove(row_, {cut, proposals[0], proposals[1], proposals[2]}, weigh, above);
-    const Weight limit = rules_.LimitOf(above[0]);
+  FD_DEVICE Key top() const { return top_; }
+  FD_DEVICE Scale scale() const { return rules_.scale.Under(top_); }
+
+  // Takes the first proposal that top-p keeps. The result's key is 0 if that is unknown.
+  template <typename Rule>
+  FD_DEVICE RoundResult Judge(const Rule& rule) const {
     Key refused = 0;
     FD_UNROLL
     for (int i = 0; i < kProposals; ++i) {
-      if (proposals[i] == kNoCeiling) break;
-      if (above[1 + i] < limit) return Final(proposals[i]);
-      refused = proposals[i];
+      const Key proposal = memory_.proposals[i];
+      if (proposal == kNoCeiling) break;
+      const Ruling ruling = proposal == top_ ? Ruling::kKept : rule(i);
+      if (ruling == Ruling::kKept) return Final(proposal);
+      if (ruling == Ruling::kUnknown) return {};
+      refused = proposal;
     }
     return {top_, refused, false};
   }
@@ -93,43 +158,10 @@ class GumbelMaxRound {
   using Candidate = GumbelMaxMemory::Candidate;
   static constexpr int kSize = Row::kPackSize, kProposals = GumbelMaxMemory::kProposals;
 
-  // `best` and `second` are logits with the noise's ceiling added, since the top is not yet known.
-  struct ThreadBounds {
-    float best = -INFINITY, second = -INFINITY, top = -INFINITY;
-    int best_index = 0, top_index = 0;
-  };
-
   FD_DEVICE static RoundResult Final(Key key) { return {0, key, true}; }
   FD_DEVICE static int lane() { return threadIdx.x % kWarp; }
-  FD_DEVICE Scale scale() const { return rules_.scale.Under(top_); }
   FD_DEVICE bool IsEligible(Key key) const {
     return key > bound_ && scale().Gap(ValueIn(key)) >= rules_.least_gap;
-  }
-
-  // A pack of an unaligned row can hold tokens of two groups.
-  FD_DEVICE float CeilingOf(const GumbelNoise& noise, int index, bool is_aligned) const {
-    const int first = row_.TokenAt(index * kSize);
-    return is_aligned ? noise.Ceiling(first) : fmaxf(noise.Ceiling(first), noise.Ceiling(first + kSize - 1));
-  }
-
-  template <bool kAligned>
-  FD_DEVICE ThreadBounds FindBounds() const {
-    const Threshold threshold(bound_, (PositionIn(bound_) + kSize - 1) / kSize);
-    const GumbelNoise noise = rules_.noise;
-    const float logits_per_bit = 1 / rules_.scale.bits_per_logit;
-    ThreadBounds bounds;
-    row_.template StreamPacks<kAligned ? kGumbelAlignedLoads : kGumbelUnalignedLoads>(
-        [&](const Stored& pack, int index) {
-          float largest = row_.LargestOf(pack, index);
-          largest = largest > threshold.In(index) ? largest : -INFINITY;
-          const float ceiling = __fmaf_ru(CeilingOf(noise, index, kAligned), logits_per_bit, largest);
-          bounds.second = fmaxf(bounds.second, fminf(bounds.best, ceiling));
-          bounds.best_index = ceiling > bounds.best ? index : bounds.best_index;
-          bounds.best = fmaxf(bounds.best, ceiling);
-          bounds.top_index = largest > bounds.top ? index : bounds.top_index;
-          bounds.top = fmaxf(bounds.top, largest);
-        });
-    return bounds;
   }
 
   FD_DEVICE Key LargestKeyIn(const Stored& pack, int index) const {
@@ -168,7 +200,7 @@ class GumbelMaxRound {
   FD_DEVICE void Enqueue(const Stored& pack, int index, Key floor) const {
     const auto values = row_.ValuesOf(pack, index);
     const float least =
-        fmaxf(ValueIn(floor) - CeilingOf(rules_.noise, index, row_.is_aligned()), rules_.least_gap);
+        fmaxf(ValueIn(floor) - NoiseCeiling(row_, rules_.noise, index, row_.is_aligned()), rules_.least_gap);
     unsigned passing = 0;
     FD_UNROLL
     for (int j = 0; j < kSize; ++j) passing |= unsigned{scale().Gap(values.at[j]) >= least} << j;
@@ -184,7 +216,7 @@ class GumbelMaxRound {
   }
 
   FD_DEVICE void ListCandidates(const ThreadBounds& bounds, const Stored& best_pack, Key floor) const {
-    const bool may_be_eligible = scale().Gap(bounds.top) >= rules_.least_gap;
+    const bool may_be_eligible = scale().Gap(bounds.largest.first) >= rules_.least_gap;
     while (true) {
       const bool several = may_be_eligible && scale().Gap(bounds.second) >= ValueIn(floor);
       if (may_be_eligible && !several && scale().Gap(bounds.best) >= ValueIn(floor))
@@ -249,17 +281,32 @@ class GumbelMaxRound {
   Key top_;
 };
 
-// It is not inlined, because the compiler would hoist its addresses out of the loop below and spill them.
+// Top-p weighs the keys above `cut`. It is not inlined, because the compiler would hoist its addresses out of
+// the loop below and spill them.
 template <typename Row>
-static __device__ __noinline__ RoundResult RunRound(Row row, const RowRules& rules, GumbelMaxMemory& memory,
-                                                    Key cut, RoundResult before) {
-  __builtin_assume(__isGlobal(row.AddressOf(0)));
+static __device__ __noinline__ RoundResult RunRound(const Row& row, const RowRules& rules,
+                                                    GumbelMaxMemory& memory, Key cut, RoundResult before) {
   __builtin_assume(__isShared(&rules));
   __builtin_assume(__isShared(&memory));
-  return GumbelMaxRound<Row>(row, rules, memory, before).Run(cut);
+  const bool bounds_nucleus = rules.has_top_p() && cut == kUnusable;
+  // Unaligned rows are rare, so they have one pass for both cases.
+  const ThreadBounds bounds = !FromShared(row).is_aligned() ? FindBounds<false, true>(row, rules, before.key)
+                              : bounds_nucleus              ? FindBounds<true, true>(row, rules, before.key)
+                                                            : FindBounds<true, false>(row, rules, before.key);
+  const auto wide = FromShared(row).InEights();
+  GumbelMaxRound round(wide, rules, memory, before);
+  if (!round.FindProposals(bounds)) return {0, 0, true};
+  if (!rules.has_top_p() || memory.proposals[0] == round.top()) return {0, memory.proposals[0], true};
+  if (bounds_nucleus) {
+    const NucleusBounds nucleus(wide, round.scale(), bounds.largest, memory.proposals);
+    const RoundResult result = round.Judge([&](int i) { return nucleus.Judge(i, rules.top_p); });
+    if (result.key != 0) return result;
+  }
+  const unsigned kept = WeighProposals(row, rules, round.top(), cut, memory);
+  return round.Judge([&](int i) { return kept >> i & 1 ? Ruling::kKept : Ruling::kRefused; });
 }
 
-// Draws among the keys above `cut`. Returns the drawn key, or 0 if there are none.
+// Draws among the keys above `cut`, of a row in shared memory. Returns the drawn key, or 0 if there are none.
 template <typename Row>
 FD_DEVICE Key GumbelMax(const Row& row, const RowRules& rules, GumbelMaxMemory& memory, Key cut) {
   RoundResult result{0, cut, false};

@@ -1,10 +1,9 @@
-// Log-probabilities on the GPU. They have a kernel of their own, so asking for them cannot change a token.
+// Log-probabilities on the GPU, of tokens that are already drawn.
 #ifdef __CUDACC__
 
 #include "primitives/radix_select.cuh"
-#include "primitives/top_k.cuh"
 #include "sampling/adjusted_row.cuh"
-#include "sampling/weights.cuh"
+#include "sampling/logprobs.cuh"
 
 namespace fd {
 namespace {
@@ -20,22 +19,29 @@ FD_DEVICE Support SupportOfList(const Key* sorted, int count, const RowRules& ru
   return {sorted[kept.count - 1] - 1, kept.weight};
 }
 
+// Here and below, the row is in shared memory. Slow paths are not inlined, so that the usual one pays no
+// registers for them.
+template <typename Row>
+static __device__ __noinline__ Key BoundOfWeight(const Row& row, Key bound, Weight target, Weigher weigh) {
+  __shared__ RadixMemory<Weight> memory;
+  return BoundReaching(FromShared(row), bound, target, weigh, Ties::kByPosition, memory);
+}
+
 template <typename Row>
 FD_DEVICE Support SupportOfRow(const Row& row, const RowRules& rules, Scale scale) {
-  __shared__ RadixMemory<Weight> memory;
-  const auto weigh = [&](float value) { return scale.WeightOf(value); };
   Key bound = kUnusable;
-  if (rules.top_k > 0) {
-    bound = BoundOfLargest(row, bound, rules.top_k, Ties::kByPosition,
-                           reinterpret_cast<RadixMemory<uint32_t>&>(memory));
-  }
-  if (rules.has_top_p()) {
-    bound = BoundReaching(row, bound, rules.LimitOf(WeighAbove(row, bound, weigh)), weigh, Ties::kByPosition,
-                          memory);
-  }
-  const float least_gap = rules.least_gap;
-  return {bound, WeighAbove(row, bound,
-                            [&](float value) { return scale.Gap(value) >= least_gap ? weigh(value) : 0; })};
+  if (rules.top_k > 0) bound = BoundOfWeight(row, bound, rules.top_k, {});
+  if (rules.has_top_p())
+    bound = BoundOfWeight(row, bound, rules.LimitOf(WeightAbove(row, bound, {scale})), {scale});
+  return {bound, WeightAbove(row, bound, {scale, rules.least_gap})};
+}
+
+template <typename Row>
+static __device__ __noinline__ int SelectBelow(const Row& shared_row, int k, Key ceiling,
+                                               SelectionMemory& memory) {
+  __builtin_assume(__isShared(&memory));
+  const Row row = FromShared(shared_row);
+  return SelectLargest(row, SummarizeBelow(row, ceiling), k, kUnusable + 1, ceiling, memory);
 }
 
 template <typename T, bool kAdjusts>
@@ -44,12 +50,6 @@ struct LogprobKernel {
   static constexpr int kThreads = kRowThreads, kBlocksPerSm = kRowBlocksPerSm;
   LogprobJob job;
   Workspace workspace;
-
-  FD_DEVICE void PadTop(int64_t index, int first) const {
-    if (workspace.split.cluster.rank() != 0) return;
-    for (int column = first + threadIdx.x; column < job.top_count; column += kThreads)
-      job.WriteTop(index, column, -1, -INFINITY);
-  }
 
   FD_DEVICE void Run() const {
     __shared__ SelectionMemory memory;
@@ -61,31 +61,41 @@ struct LogprobKernel {
     const bool writes = threadIdx.x == 0 && cluster.rank() == 0;
     if (draw.row < 0 || !InRange(token, job.logits.width)) {
       if (writes) job.WriteDrawn(index, -INFINITY, 0);
-      return PadTop(index, 0);
+      return PadTop(job, cluster, 0);
     }
-    Row row(SplitRow<T>(job.logits.As<const T>()[draw.row], workspace.split));
+    Row own_row(SplitRow<T>(job.logits.As<const T>()[draw.row], workspace.split));
+    own_row.PrefetchStart();
     if (threadIdx.x == 0) rules = job.ReportedRulesOf(draw);
-    if constexpr (kAdjusts) row.Adjust(job, draw, workspace);
-    __syncthreads();
+    if constexpr (kAdjusts) own_row.Adjust(job, draw, workspace);
+    const Row& row = InShared(own_row);
 
     const int wanted = job.top_count, listed = rules.top_k <= kMaxSelected ? rules.top_k : 0;
-    Support support{kNoCeiling, 0};
+    const bool filters = rules.top_k > 0 || rules.has_top_p() || rules.least_gap > -INFINITY;
+    Key bound = kUnusable;
     Scale scale = rules.scale;
     float log_total = 0;
-    const auto keeps = [&](Key key) {
-      return key > support.bound && scale.Gap(ValueIn(key)) >= rules.least_gap;
-    };
-    int done = 0;
+    const auto keeps = [&](Key key) { return key > bound && scale.Gap(ValueIn(key)) >= rules.least_gap; };
+    int done = 0, largest_at_hand = 0;
     // Each round lists the next kMaxSelected tokens.
     for (Key ceiling = kNoCeiling;;) {
-      const auto summary = done == 0 ? SummarizeAbove(row, -INFINITY) : SummarizeBelow(row, ceiling);
-      const int k = listed > 0 ? listed : Clamp(wanted - done, 1, kMaxSelected);
-      const int count = SelectLargest(row, summary, k, kUnusable + 1, ceiling, memory);
-      if (count == 0) break;
+      int count;
       if (done == 0) {
+        const Likeliest likeliest =
+            SelectAndWeigh(row, listed > 0 ? listed : FirstListed(job), scale, memory);
+        count = largest_at_hand = likeliest.count;
+        if (count == 0) break;
         scale = scale.Under(memory.sorted[0]);
-        support = listed > 0 ? SupportOfList(memory.sorted, count, rules) : SupportOfRow(row, rules, scale);
-        log_total = scale.LogTotal(support.weight);
+        log_total = likeliest.log_total;
+        if (filters) {
+          const Support support =
+              listed > 0 ? SupportOfList(memory.sorted, count, rules) : SupportOfRow(row, rules, scale);
+          bound = support.bound;
+          log_total = scale.LogTotal(support.weight);
+        }
+      } else {
+        count = SelectBelow(row, min(wanted - done, kMaxSelected), ceiling, memory);
+        largest_at_hand = 0;
+        if (count == 0) break;
       }
       ceiling = memory.sorted[count - 1];
       const Key key = threadIdx.x < min(count, wanted - done) ? memory.sorted[threadIdx.x] : 0;
@@ -97,17 +107,13 @@ struct LogprobKernel {
       done += kept;
       if (listed > 0 || kept < kMaxSelected || done == wanted) break;
     }
-    PadTop(index, done);
+    PadTop(job, cluster, done);
 
     const int position = row.PositionOf(token), pack = position / row.kPackSize;
     const bool holds_token = threadIdx.x == 0 && row.InSlice(position);
     const Key key =
         holds_token ? KeyAt(row.ValuesOf(row.Load(pack), pack), pack, position % row.kPackSize) : 0;
-    Weight rank = 0;
-    if (job.ranks.given) {
-      const Key lower = MakeKey(OrderIn(cluster.Reduce(key, Larger{})) - 1, 0);
-      rank = WeighAbove(row, lower, [](float) { return Weight{1}; });
-    }
+    const Weight rank = job.ranks.given ? RankOf(row, key, memory.sorted, largest_at_hand) : 0;
     if (holds_token)
       job.WriteDrawn(index, keeps(key) ? scale.Logprob(ValueIn(key), log_total) : -INFINITY,
                      keeps(key) ? rank : 0);

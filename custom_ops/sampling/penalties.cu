@@ -2,6 +2,7 @@
 #include "sampling/penalties.h"
 
 #include "runtime/declaration.h"
+#include "sampling/penalties_gpu.cuh"
 #include "step/row_map.h"
 
 namespace fd {
@@ -38,17 +39,31 @@ struct PenalizeLogits : RowMap {
     penalties.banned =
         OwnOrShared(bad_tokens, slot).Part(0, bad_tokens_len.given ? bad_tokens_len[slot] : INT64_MAX);
     if (generated < 0) return penalties;
+    if (generated + guesses_before < least) penalties.early_ends = end_ids;
+    if (penalties.repetition.divisor == 1 && penalties.frequency == 0 && penalties.presence == 0)
+      return penalties;
     penalties.history =
         ids_follow_prompt ? ids[slot].Part(prompt_len, counts_to_row_end ? INT64_MAX : generated) : ids[slot];
     if (!is_speculative())
       penalties.prompt = (ids_follow_prompt ? ids : prompt_ids)[slot].Part(0, prompt_len);
-    if (generated + guesses_before < least) penalties.early_ends = end_ids;
     return penalties;
   }
 
-  void Run(const Device& device) const {
+  void Run([[maybe_unused]] const Device& device) const {
     CheckOwnOrShared("bad_tokens", bad_tokens.count, slots());
-    Penalize(device, logits, ids.width, *this);
+    CheckRowWidth("logits", logits.width);
+    CheckCountable("pre_ids", ids.width);
+    if (logits.width == 0) return;
+    DispatchFloat(logits.dtype, [&](auto zero) {
+      using T = decltype(zero);
+#ifdef __CUDACC__
+      if (device.is_gpu()) return LaunchPenalties(device, logits.As<T>(), ids.width, *this);
+#endif
+      ParallelFor(logits.count, 2 * logits.width * sizeof(T), [&](int64_t row) {
+        const RowPenalties penalties = PenaltiesOf<T>(row);
+        if (penalties.applies) PenalizeOnHost(penalties, logits.As<T>()[row].template As<AnyFloat>());
+      });
+    });
   }
 };
 

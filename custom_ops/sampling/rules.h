@@ -14,8 +14,6 @@ namespace fd {
 // A token's probability relative to the row's largest, in fixed point.
 using Weight = uint64_t;
 
-// The keys above this one are usable: neither -inf nor NaN.
-constexpr Key kUnusable = MakeKey(kZeroOrder - FloatFormat<float>::kInfinity, 0);
 constexpr float kBitsPerNat = 1.44269504f;
 
 // From logits to weights.

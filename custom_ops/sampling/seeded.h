@@ -146,6 +146,12 @@ struct LogprobJob : SamplingJob {
 
   FD_HD bool adjusts() const { return is_filtered || is_penalized; }
 
+  // Whether the GPU's pass for the draw gives them too: it must see the same logits, and its token be final.
+  bool ComesWithDraw() const {
+    return (logprob.given || ranks.given) && !adjusts() && !drafts.given && MostListed() == 0 &&
+           !allowed.given && top_count <= kMaxSelected;
+  }
+
   FD_HD RowRules ReportedRulesOf(Draw draw) const {
     return is_filtered ? RulesOf(draw) : is_penalized ? UnfilteredRulesOf(draw) : RawRules();
   }
@@ -162,7 +168,7 @@ struct LogprobJob : SamplingJob {
 };
 
 void DrawOnHost(const SamplingJob& job);
-void DrawOnGpu(const Device& device, const SamplingJob& job);
+void DrawOnGpu(const Device& device, const LogprobJob& job);
 void ChooseCandidatesOnHost(const SamplingJob& job);
 void ChooseCandidatesOnGpu(const Device& device, const SamplingJob& job);
 void LogprobsOnHost(const LogprobJob& job);

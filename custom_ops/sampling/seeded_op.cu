@@ -82,7 +82,7 @@ void SeededOp::DrawTokens([[maybe_unused]] const Device& device) const {
 }
 
 void SeededOp::Report(const Device& device) const {
-  if (logprob.given || ranks.given) ComputeLogprobs(device, *this);
+  if ((logprob.given || ranks.given) && !(device.is_gpu() && ComesWithDraw())) ComputeLogprobs(device, *this);
   if (!probability.given) return;
   LogprobJob job{*this};
   job.is_filtered = false;

@@ -7,9 +7,6 @@
 namespace fd {
 namespace {
 
-// The most keys that one pass over a row selects.
-constexpr int64_t kMostCandidates = 256;
-
 // Every row draws its token into `accept_tokens`. This then keeps each slot's tokens up to the first that
 // was not guessed.
 struct VerifyTokens : SeededOp {
@@ -141,7 +138,7 @@ sum passes a seeded, uniform share of top-p, or else the first.)")
     .Arg("reasoning_status", &VerifyTokens::reasoning_status, "[>=B]", "1 refuses all of the slot's guesses.")
     .OrNone()
     .Arg("max_candidate_len", &VerifyTokens::candidates, "", "Up to 256. 0 is the exact rule.")
-    .Range(0, kMostCandidates)
+    .Range(0, kMaxSelected)
     .Arg("unpenalized_guesses", &VerifyTokens::ignores_guesses, "",
          "The penalties do not count this step's guesses, as in FastDeploy.")
     .Arg("out_tokens", &VerifyTokens::out_tokens, "[>=B, >=D]",

@@ -8,11 +8,16 @@ namespace fd {
 // Loads in flight for each thread, as in primitives/tuning.h. More would leave too few registers for the
 // pass.
 constexpr int kAdjustedRowLoads = 5;
-constexpr int kGumbelAlignedLoads = 5;
-constexpr int kGumbelUnalignedLoads = 4;
-constexpr int kOneWeightSumLoads = 6;
-constexpr int kSeveralWeightSumsLoads = 5;
+constexpr int kGumbelLoads = 4;
+constexpr int kGumbelAdjustedLoads = 2;
+constexpr int kOneWeightSumLoads = 4;
+constexpr int kSeveralWeightSumsLoads = 3;
+constexpr int kLogprobLoads = 5;
 constexpr int kPenaltyLoads = 5;
+constexpr int kSparsePenaltyLoads = 3;
+
+// The rank of a token among this many likeliest needs no pass of its own.
+constexpr int kListedForRanks = 64;
 
 // The most penalised tokens whose losses a thread block keeps in shared memory. With the bitmap of a whole
 // vocabulary, two blocks still share a multiprocessor on Hopper.
@@ -27,6 +32,9 @@ constexpr int kSamplerWorkPerLoad = 2;
 constexpr int kPenaltySliceTokens = 20'000;
 // A thread block lists up to this many marked tokens. With more, it scans its whole slice for them.
 constexpr int kMostListedMarks = 4096;
+// The same for the sparse kernel, whose bitmap takes 2 bits a token and whose marks take 8 bytes each.
+constexpr int kSparseSliceTokens = 200'000;
+constexpr int kSparseMarksPerTurn = 5120;
 // Every thread block reads the whole history unless a cluster shares that work, which pays past this width.
 constexpr int64_t kWidestUnsharedHistory = 32'000;
 

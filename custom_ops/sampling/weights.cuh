@@ -32,6 +32,33 @@ FD_DEVICE Kept KeptAmong(const Key* sorted, int count, const RowRules& rules) {
   return {__shfl_sync(kAllLanes, kept.count, last), __shfl_sync(kAllLanes, kept.weight, last)};
 }
 
+// A thread's sum of weights, relative to a logit that it has seen.
+struct RunningSum {
+  // The reference logit moves only when weights grow past this, which keeps the rescaling out of the pass.
+  static constexpr float kMostPackWeight = 0x1p32f;
+  Scale scale{0, 1, -FLT_MAX};
+  float sum = 0;
+
+  template <typename Values>
+  FD_DEVICE void Add(const Values& values) {
+    float added = 0;
+    FD_UNROLL
+    for (const float value : values.at) added += PowerOfTwo(scale.Gap(value));
+    if (added < kMostPackWeight) {
+      sum += added;
+      return;
+    }
+    const float before = scale.top;
+    scale.top = fminf(fmaxf(before, Largest(values)), FLT_MAX);
+    sum *= PowerOfTwo(scale.Gap(before));
+    FD_UNROLL
+    for (const float value : values.at) sum += __saturatef(PowerOfTwo(scale.Gap(value)));  // NaN gives 0.
+  }
+
+  FD_DEVICE float RelativeTo(const Scale& row) const { return sum * PowerOfTwo(row.Gap(scale.top)); }
+  FD_DEVICE Weight Under(const Scale& row) const { return __float2ull_rn(RelativeTo(row) * row.unit); }
+};
+
 // Turns "above this key" into a comparison of floats. An equal value is above the key if it lies earlier in
 // the row, so packs before the key's compare with a slightly lower float.
 struct Threshold {
@@ -65,7 +92,7 @@ FD_DEVICE void WeighAbove(const Row& row, const Key (&bounds)[kCount], const Wei
       sums[i] = ties * weigh(thresholds[i].late);
     }
   }
-  row.template StreamPacks<kCount == 1 ? kOneWeightSumLoads : kSeveralWeightSumsLoads>(
+  row.template StreamPacks<kCount == 1 ? kOneWeightSumLoads : kSeveralWeightSumsLoads, Code::kSmall>(
       [&](const typename Row::Stored& pack, int index) {
         const auto values = row.ValuesOf(pack, index);
         Weight weights[kSize];
@@ -85,10 +112,21 @@ FD_DEVICE void WeighAbove(const Row& row, const Key (&bounds)[kCount], const Wei
   row.cluster.ReduceEach(sums);
 }
 
-template <typename Row, typename Weigh>
-FD_DEVICE Weight WeighAbove(const Row& row, Key bound, const Weigh& weigh) {
+// A token's weight, or 0 below min-p. Without a scale, each token weighs 1.
+struct Weigher {
+  Scale scale{};
+  float least_gap = -INFINITY;
+
+  FD_DEVICE Weight operator()(float value) const {
+    return scale.unit == 0 ? 1 : scale.Gap(value) >= least_gap ? scale.WeightOf(value) : 0;
+  }
+};
+
+// The row is in shared memory.
+template <typename Row>
+static __device__ __noinline__ Weight WeightAbove(const Row& row, Key bound, Weigher weigh) {
   Weight sums[1];
-  WeighAbove(row, {bound}, weigh, sums);
+  WeighAbove(FromShared(row), {bound}, weigh, sums);
   return sums[0];
 }
 

@@ -1,4 +1,5 @@
 // The candidate sets that speculative verification judges guesses by.
+#include "primitives/sampled_select.cuh"
 #include "primitives/top_k.cuh"
 #include "primitives/top_k_host.h"
 #include "runtime/declaration.h"
@@ -58,16 +59,68 @@ struct TopPCandidates : RowMap {
 };
 
 #ifdef __CUDACC__
-// One round takes up to kMaxSelected entries. All blocks hold the same ones, so they stay in step.
+// One round takes up to kMaxSelected entries, after a head start of up to kMaxSorted if there are several.
+// All blocks hold the same ones, so they stay in step.
 template <typename T, bool kSeveralRounds>
 struct CandidatesKernel {
   static constexpr int kThreads = kRowThreads, kBlocksPerSm = kRowBlocksPerSm;
   TopPCandidates op;
   RowSplit split;
 
+  // Writes the nucleus among the first `count` of `memory.sorted`, which is 1 or more.
+  FD_DEVICE Nucleus TakeSorted(const SplitRow<T>& slice, int count, float top_p, SortMemory& memory) const {
+    constexpr int kPerThread = kMaxSorted / kThreads;
+    const int64_t row = split.cluster.index();
+    Pack<float>* const packs = reinterpret_cast<Pack<float>*>(memory.bucketed);
+    float* const sums = packs[0].at;
+    T scores[kPerThread] = {};
+    FD_UNROLL
+    for (int j = 0; j < kPerThread; ++j) {
+      const int i = j * kThreads + threadIdx.x;
+      sums[i] = i < count ? ValueIn(memory.sorted[i]) : 0;
+      if (i < count) scores[j] = op.probs.As<const T>()[row][slice.TokenAt(PositionIn(memory.sorted[i]))];
+    }
+    if (threadIdx.x == 0) memory.count = INT32_MAX;
+    __syncthreads();
+    // The sums must round as one after the other, so one thread does those and nothing else.
+    if (threadIdx.x == 0) {
+      constexpr int kBatch = 8;
+      float sum = 0;
+      for (int first = 0; 4 * first < count; first += kBatch) {
+        Pack<float> batch[kBatch];
+        FD_UNROLL
+        for (int j = 0; j < kBatch; ++j) batch[j] = packs[first + j];
+        FD_UNROLL
+        for (int j = 0; j < kBatch; ++j) {
+          FD_UNROLL
+          for (float& value : batch[j].at) value = sum += value;
+          packs[first + j] = batch[j];
+        }
+      }
+    }
+    __syncthreads();
+    int reached = threadIdx.x;
+    while (reached < count && !(sums[reached] >= top_p)) reached += kThreads;
+    reached = __reduce_min_sync(kAllLanes, reached < count ? reached : INT32_MAX);
+    if (threadIdx.x % kWarp == 0) atomicMin(&memory.count, reached);
+    __syncthreads();
+    const bool is_complete = memory.count < count;
+    const int length = is_complete ? memory.count + 1 : count;
+    FD_UNROLL
+    for (int j = 0; j < kPerThread; ++j) {
+      const int i = j * kThreads + threadIdx.x;
+      if (i < length) op.Write(row, i, slice.TokenAt(PositionIn(memory.sorted[i])), scores[j]);
+    }
+    return {top_p, sums[count - 1], length, is_complete};
+  }
+
   FD_DEVICE void Run() const {
-    __shared__ SelectionMemory memory;
+    __shared__ union {
+      SelectionMemory selection;
+      std::conditional_t<kSeveralRounds, SortMemory, char> sort;
+    } shared;
     __shared__ cub::Uninitialized<Nucleus> progress;
+    SelectionMemory& memory = shared.selection;
     const int64_t row = split.cluster.index();
     const Span<const T> values = op.probs.As<const T>()[row];
     const SplitRow<T> slice(values, split);
@@ -78,8 +131,27 @@ struct CandidatesKernel {
     const int32_t row_entry = sums ? op.row_entries[row] : 0;
     Nucleus nucleus{};
 
-    int length = 0;
-    for (Key ceiling = kNoCeiling; length < wanted;) {
+    Key ceiling = kNoCeiling;
+    if constexpr (kSeveralRounds) {
+      slice.PrefetchStart();
+      const int k = Clamp(wanted, 1, kMaxSorted);
+      const float top_p = ToFloat(op.TopP<T>(row, op.row_entries[row]));
+      const int count = min(SortLargest(slice, k, -FLT_MAX, shared.sort), k);
+      if (count == wanted && !writes) return;
+      if (count > 0) {
+        __shared__ Key last_taken;
+        if (writes) nucleus = TakeSorted(slice, count, top_p, shared.sort);
+        if (count < wanted) {
+          if (writes && own == 0) progress.Alias() = nucleus, last_taken = shared.sort.sorted[count - 1];
+          split.cluster.Sync();
+          nucleus = split.cluster.In(0, progress.Alias());
+          ceiling = split.cluster.In(0, last_taken);
+          split.cluster.SyncRemoteWrites();
+        }
+      }
+    }
+    int length = nucleus.length;
+    for (bool is_complete = nucleus.complete; !is_complete && length < wanted;) {
       const int first = length, count = min(wanted - first, kMaxSelected);
       const auto summary = first == 0 ? Summarize(slice) : SummarizeBelow(slice, ceiling);
       const T top_p = sums ? op.TopP<T>(row, row_entry) : T{};
@@ -97,7 +169,7 @@ struct CandidatesKernel {
       __syncthreads();
       length = progress.Alias().length;
       if (writes && first + own < length) op.Write(row, first + own, token, score);
-      if (!kSeveralRounds || progress.Alias().complete) break;
+      is_complete = !kSeveralRounds || progress.Alias().complete;
     }
     if (!writes) return;
 #pragma unroll 1

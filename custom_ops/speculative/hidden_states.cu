@@ -6,38 +6,43 @@
 namespace fd {
 namespace {
 
-// A slot owns the next `owned` rows of the input, and the result gets `kept` rows from its `first` on.
-struct Selection {
-  int64_t owned, first, kept;
-};
-
 // Where a slot's rows go in the result and where they come from. Only `available` of them exist.
 struct SlotRows {
   int64_t to, from, available;
 };
 
+// A slot owns the next `owned` rows of the input, and the result gets `kept` of them.
 struct RowCounts {
   int64_t owned, kept;
   FD_HD RowCounts operator+(const RowCounts& other) const { return {owned + other.owned, kept + other.kept}; }
 };
 
+struct AcceptedRows {
+  Rows<const AnyHalf> input;
+  Span<const int32_t> this_time, encoder, accept_num, target_this_time;
+  int64_t unused;
+
+  FD_HD RowCounts CountsOf(int64_t slot) const {
+    const int64_t prefill = encoder[slot], verified = Max(target_this_time.Get(slot, 0), 0);
+    const int64_t accepted = Max(accept_num[slot], 0);
+    const bool runs = this_time[slot] != 0;
+    return prefill > 0 ? RowCounts{prefill, Min(prefill, input.count)}
+                       : RowCounts{verified, runs ? Min(accepted, input.count) : 0};
+  }
+};
+
 // Fills `plan`, and an entry past the slots whose `to` is the number of rows kept.
-template <typename Rule>
 struct PlanRows {
-  Rule rule;
+  AcceptedRows rule;
   Span<SlotRows> plan;
   Span<int32_t> reported;
 
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t) const {
     const int64_t slots = plan.size - 1;
-    const auto counts = [&](int64_t slot) {
-      const Selection selection = rule.Select(slot);
-      return RowCounts{selection.owned, Min(selection.kept, rule.MostKept())};
-    };
-    const RowCounts total = ScanEach(team, slots, counts, [&](int64_t slot, RowCounts before, RowCounts) {
-      const Selection selection = rule.Select(slot);
-      plan[slot] = {before.kept, before.owned + selection.first, selection.owned - selection.first};
+    const auto counts = [&](int64_t slot) { return rule.CountsOf(slot); };
+    const RowCounts total = ScanEach(team, slots, counts, [&](int64_t slot, RowCounts before, RowCounts own) {
+      plan[slot] = {before.kept, before.owned, own.owned};
     });
     if (team.rank() != 0) return;
     plan[slots] = {total.kept, 0, 0};
@@ -87,20 +92,19 @@ struct CopyPlanned {
   }
 };
 
-template <typename Rule>
-struct SelectRows : Rule {
+struct SelectAccepted : AcceptedRows {
   Rows<AnyHalf> output;
   Span<int32_t> output_rows;
   bool is_padded;
   mutable Span<SlotRows> plan;  // RowCount makes it first if the result's size depends on it.
 
   void Plan(const Device& device) const {
-    plan = device.Scratch<SlotRows>(this->this_time.size + 1);
-    WithWholeBatch(device, this->this_time.size, PlanRows<Rule>{*this, plan, output_rows});
+    plan = device.Scratch<SlotRows>(this_time.size + 1);
+    WithWholeBatch(device, this_time.size, PlanRows{*this, plan, output_rows});
   }
 
   int64_t RowCount(const Device& device) const {
-    if (is_padded) return this->input.count;
+    if (is_padded) return input.count;
     device.CheckCanWait("seq_lens_this_time");
     Plan(device);
     return device.Read("seq_lens_this_time", Cell<int64_t>{&plan[plan.size - 1].to, device.is_gpu()});
@@ -108,44 +112,68 @@ struct SelectRows : Rule {
 
   void Run(const Device& device) const {
     if (is_padded) Plan(device);
-    const int64_t rows = Min(output.count, this->this_time.size * this->MostKept());
+    const int64_t rows = Min(output.count, this_time.size * input.count);
     const Span<int64_t> sources = device.Scratch<int64_t>(rows);
     ForEach(device, rows, FindSources{plan.As<const SlotRows>(), sources});
     CopyRows(device, rows, rows, output.width * SizeOf(output.dtype),
-             CopyPlanned{sources.As<const int64_t>(), this->input, output});
+             CopyPlanned{sources.As<const int64_t>(), input, output});
   }
 };
 
-struct AcceptedRows {
-  Rows<const AnyHalf> input;
-  Span<const int32_t> this_time, encoder, accept_num, target_this_time;
-  int64_t unused;
-
-  FD_HD int64_t MostKept() const { return input.count; }
-  FD_HD Selection Select(int64_t slot) const {
-    const int64_t prefill = encoder[slot], verified = Max(target_this_time.Get(slot, 0), 0);
-    const int64_t accepted = Max(accept_num[slot], 0);
-    const bool runs = this_time[slot] != 0;
-    return prefill > 0 ? Selection{prefill, 0, prefill} : Selection{verified, 0, runs ? accepted : 0};
-  }
-};
-
-struct LastRows {
+// A slot keeps at most one row, so the scan finds the sources itself.
+struct SelectLast {
   Rows<const AnyHalf> input;
   Span<const int32_t> last_this_time, this_time;
   Span<const int64_t> step_idx;
+  Rows<AnyHalf> output;
+  Span<int32_t> output_rows;
+  bool is_padded;
+  mutable Span<int64_t> sources;  // An entry past the slots has the number of rows kept.
 
-  FD_HD int64_t MostKept() const { return 1; }
-  FD_HD Selection Select(int64_t slot) const {
-    const int64_t fed = Max(last_this_time[slot], 0);
-    const bool runs = this_time[slot] > 0;
-    const int64_t owned = step_idx[slot] == 1 ? runs || fed > 0 : fed;
-    return {owned, Max(owned - 1, 0), runs};
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t) const {
+#ifdef __CUDA_ARCH__
+    TriggerDependentLaunch();
+#endif
+    const int64_t slots = this_time.size;
+    for (int64_t slot = team.rank() + Team::kSize; slot < slots; slot += Team::kSize) {
+      last_this_time.Prefetch(slot);
+      this_time.Prefetch(slot);
+      step_idx.Prefetch(slot);
+    }
+    const auto counts = [&](int64_t slot) {
+      const int64_t fed = Max(last_this_time[slot], 0);
+      const bool runs = this_time[slot] > 0;
+      return RowCounts{step_idx[slot] == 1 ? runs || fed > 0 : fed, runs};
+    };
+    const RowCounts total = ScanEach(team, slots, counts, [&](int64_t, RowCounts before, RowCounts own) {
+      if (own.kept) sources[before.kept] = own.owned > 0 ? before.owned + own.owned - 1 : kMissingRow;
+    });
+    for (int64_t row = total.kept + team.rank(); row < slots; row += Team::kSize) sources[row] = kPadding;
+    if (team.rank() != 0) return;
+    sources[slots] = total.kept;
+    output_rows.Set(0, Min(total.kept, input.count));
+  }
+
+  void Plan(const Device& device) const {
+    sources = device.Scratch<int64_t>(this_time.size + 1);
+    WithWholeBatch(device, this_time.size, *this);
+  }
+
+  int64_t RowCount(const Device& device) const {
+    if (is_padded) return input.count;
+    device.CheckCanWait("seq_lens_this_time");
+    Plan(device);
+    return device.Read("seq_lens_this_time", Cell<int64_t>{&sources[this_time.size], device.is_gpu()});
+  }
+
+  void Run(const Device& device) const {
+    if (is_padded) Plan(device);
+    const int64_t rows = Min(output.count, this_time.size);
+    CopyRows(device, rows, rows, output.width * SizeOf(output.dtype),
+             CopyPlanned{sources.As<const int64_t>(), input, output});
   }
 };
-
-using SelectAccepted = SelectRows<AcceptedRows>;
-using SelectLast = SelectRows<LastRows>;
 
 constexpr char kPaddedDoc[] = "It never waits for the GPU, and also returns how many rows it wrote.";
 constexpr char kPaddedMeaning[] = "Rows from `output_token_num` on are uninitialised.";

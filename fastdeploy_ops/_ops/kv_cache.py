@@ -204,6 +204,9 @@ def rope_and_cache(
     *,
     interleaved: bool = False,
     starts_early: bool = False,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    epsilon: float = 0.0,
 ) -> Tensor:
     """Rotate a packed batch's queries and keys, and append the keys and values to a paged cache.
 
@@ -229,13 +232,17 @@ def rope_and_cache(
         starts_early: bool, by keyword. Lets Hopper read the positions, offsets, tables and lengths while
             earlier ops still run. It is a promise that they were written before the latest op that was called
             without it.
+        q_norm_weight: float32, float16 or bfloat16 [D], or None, by keyword. With these two,
+            `rms_norm_per_head` comes before the rotation.
+        k_norm_weight: float32, float16 or bfloat16 [D], or None, by keyword.
+        epsilon: float, by keyword.
 
     Returns:
         rotated_q: float32, float16 or bfloat16 [T, C].
     """
     return entry_points().rope_and_cache(
         q, k, v, positions, cos, sin, cu_seqlens_q, key_cache, value_cache, block_tables, cache_lens,
-        interleaved, starts_early,
+        interleaved, starts_early, q_norm_weight, k_norm_weight, epsilon,
     )
 
 

@@ -88,12 +88,24 @@ class Steps:
         sin: Tensor,
         interleaved: bool,
         starts_early: bool = False,
+        **norms: Any,
     ) -> Tensor:
+        """`norms` are keywords of `rope_and_cache`."""
         assert self.current
         _, _, longest, reads_packed, starts = self.current
         plain = self._plain.layers[layer]
         q = ops.rope_and_cache(
-            q, k, v, positions, cos, sin, starts, *plain, interleaved=interleaved, starts_early=starts_early
+            q,
+            k,
+            v,
+            positions,
+            cos,
+            sin,
+            starts,
+            *plain,
+            interleaved=interleaved,
+            starts_early=starts_early,
+            **norms,
         )
         if not self._packed or not reads_packed:
             return ops.paged_attention(q, starts, *plain, max_query_len=longest, starts_early=starts_early)

@@ -159,10 +159,19 @@ class Runner:
             return self.model.hidden_states(tokens, functools.partial(self._attend, positions), pick)
 
     def _attend(self, positions: Tensor, layer: int, _: object, qkv: Tensor) -> Tensor:
-        q, k, v = self.model.layers[layer].split(qkv)
+        own = self.model.layers[layer]
+        q, k, v = own.raw_heads(qkv)
         # The step's positions, tables and lengths were written before its embeddings.
         return self.cache.steps.attend(
-            layer, q, k, v, positions, *self._angles, self.model.info.interleaved, starts_early=True
+            layer,
+            q,
+            k,
+            v,
+            positions,
+            *self._angles,
+            self.model.info.interleaved,
+            starts_early=True,
+            **own.norm_keywords(),
         )
 
     def _attend_watched(self, counts: Ints, positions: Tensor, watch: Watch) -> Attend:

@@ -19,6 +19,16 @@ from unittests.support.places import (
 PACKED = ("packed_codes", "packed_ranges", "packed_tables", "packed_lens")
 
 
+NO_NORMS = {"q_norm_weight": None, "k_norm_weight": None, "epsilon": 0.0}
+
+
+def normalized(heads, weight, epsilon):
+    wide = heads.astype(np.float64)
+    return (wide / np.sqrt((wide**2).mean(-1, keepdims=True) + epsilon) * weight.astype(np.float64)).astype(
+        heads.dtype
+    )
+
+
 class TestRopeAndCache(OpCase, PlaceCase):
     op = staticmethod(ops.rope_and_cache)
 
@@ -37,9 +47,17 @@ class TestRopeAndCache(OpCase, PlaceCase):
         cache_lens,
         interleaved,
         starts_early,
+        q_norm_weight,
+        k_norm_weight,
+        epsilon,
     ):
         size, rows = key_cache.shape[2], np.clip(positions[: len(q)], 0, len(cos) - 1)
         queries, keys, values = (x.reshape(len(x), x.shape[1] // size, size) for x in (q, k, v))
+        if q_norm_weight is not None:
+            queries, keys = (
+                normalized(queries, q_norm_weight, epsilon),
+                normalized(keys, k_norm_weight, epsilon),
+            )
         queries, keys = (paged.rotate(x, cos[rows], sin[rows], interleaved) for x in (queries, keys))
         for slot, run in enumerate(paged.runs_of(cu_seqlens_q, len(q))):
             for head, table in enumerate(block_tables[slot]):
@@ -69,7 +87,23 @@ class TestRopeAndCache(OpCase, PlaceCase):
             "cu_seqlens_q": offsets(counts),
             "interleaved": bool(pick(2)),
             "starts_early": bool(pick(2)),
+            **NO_NORMS,
         }
+
+    def test_norms_come_before_the_rotation(self):
+        for batch in (1, 2, 3, 5, 8, 13, 21, 34) * 3:
+            arguments = self.taken(self.example(batch))
+            dtype, size = arguments["q"].dtype, arguments["key_cache"].shape[2]
+            weights = self.rng.uniform(0.5, 1.5, (2, size)).astype(dtype)
+            arguments |= {"q_norm_weight": weights[0], "k_norm_weight": weights[1], "epsilon": 0.1}
+            tensors = self.tensors(arguments)
+            got = self.op(**tensors), tensors["key_cache"], tensors["value_cache"]
+            expected = self.reference(**arguments), arguments["key_cache"], arguments["value_cache"]
+            tolerance = {"float32": 2e-6, "float16": 4e-3, "bfloat16": 3e-2}[dtype.name]
+            for own, right in zip(got, expected, strict=True):
+                np.testing.assert_allclose(f32(to_numpy(own)), f32(right), tolerance, tolerance)
+        self.assert_refused(arguments, "k_norm_weight", None, "the other norm")
+        self.assert_refused(arguments, "q_norm_weight", weights[0, 1:], "")
 
     def one_token(self, **changes):
         pool, row = np.zeros((2, 16, 4), np.float32), f32([[1, 2, 3, 4]])
@@ -80,6 +114,7 @@ class TestRopeAndCache(OpCase, PlaceCase):
             "positions": i64([1]),
             "interleaved": False,
             "starts_early": False,
+            **NO_NORMS,
         }
         arguments |= {"cos": f32([[1, 1], [0, 1]]), "sin": f32([[0, 0], [1, 0]]), "cu_seqlens_q": i32([0, 1])}
         arguments |= {"key_cache": pool, "value_cache": pool.copy(), "block_tables": i32([[[0, 1]]])}

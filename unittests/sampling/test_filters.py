@@ -77,11 +77,13 @@ class TestTopKRenorm(OpCase, PlaceCase):
     def test_awkward_rows_in_every_split(self):
         for vocab, batch in SPLITS:
             probs = np.tile(awkward_rows(self.rng, vocab), (batch // 9, 1))
-            self.check({"probs": probs, "top_k": self.rng.choice([1, 50, 50, 255, 3000], batch)})
+            self.check(
+                {"probs": probs, "top_k": self.rng.choice([1, 50, 255, 1000, 1000, 2048, 3000], batch)}
+            )
 
     def test_each_size_of_k(self):
         probs = awkward_rows(self.rng, 50_257)
-        for k in (1, 15, 16, 50, 128, 255, 256, 5000, 50_256):
+        for k in (1, 15, 16, 50, 128, 255, 256, 1000, 2048, 2049, 5000, 50_256):
             with self.subTest(k=k):
                 self.check({"probs": probs, "top_k": i64([k] * 9)})
 

@@ -117,6 +117,23 @@ class TestPenalties(Penalties, PlaceCase):
                 with self.subTest(dtype=dtype, vocab=vocab, width=width):
                     self.check({**self.example(3, vocab, width, dtype), "temperatures": f32([0.7, 1, 1.3])})
 
+    def test_large_batches_of_long_rows(self):
+        """The GPU then marks by a bitmap, and takes turns if a history has many distinct tokens."""
+        for dtype, (batch, vocab, width) in zip(
+            FLOAT_DTYPES, ((140, 50_257, 20_000), (40, 151_936, 4096), (25, 420_001, 31_000)), strict=True
+        ):
+            with self.subTest(dtype=dtype):
+                self.check(self.example(batch, vocab, width, dtype))
+
+    def test_neutral_penalties_leave_the_minimum_length_and_the_bans(self):
+        arguments = self.example(8, 50, dtype=np.dtype("float32"))
+        arguments["penalty_scores"][:], arguments["frequency_scores"][:], arguments["presence_scores"][:] = (
+            1,
+            0,
+            0,
+        )
+        self.check(arguments | {"min_len": arguments["min_len"] + 99})
+
     def test_one_token_repeated_past_16_bits(self):
         arguments = self.example(2, 100, 70_000, np.dtype("float32"))
         arguments["pre_ids"][:], arguments["cur_len"][:] = 7, 5

@@ -224,6 +224,44 @@ class TestSampleTokens(OpCase, PlaceCase):
             ):
                 assert_same_bits(self.tokens({**case, **change}), expected, str(list(change)))
 
+    def test_a_large_top_k_keeps_exactly_k_of_awkward_rows(self):
+        """At this temperature, the least of the kept tokens are as likely as any."""
+        for vocab, copies, k in ((151_936, 1, 1000), (50_257, 3, 2048), (32_000, 9, 257), (4500, 20, 2000)):
+            logits = np.tile(awkward_logits(self.rng, vocab), (copies, 1)).astype(FLOAT_DTYPES[k % 3])
+            with self.subTest(vocab=vocab):
+                self.check(
+                    self.case(
+                        logits, top_k=k, temperature=1e4, top_p=f32(self.rng.uniform(0.5, 1.5, len(logits)))
+                    )
+                )
+
+    @gpu_only
+    def test_top_p_judged_by_bounds_is_that_of_exact_sums(self):
+        """A top-k that cuts only banned tokens forces the exact sums."""
+        for batch, vocab in ((130, 151_936), (33, 50_257), (2000, 4096)):
+            spreads = self.rng.uniform(1, 8, (batch, 1)).astype(np.float32)
+            logits = spreads * self.rng.standard_normal((batch, vocab), np.float32)
+            logits[::3], logits[:, -2:] = np.round(logits[::3]), -np.inf
+            tensors = self.tensors(self.case(logits, top_p=f32(self.rng.uniform(0.05, 1, batch))))
+            for position in range(100):
+                tensors["positions"] = self.tensor(i64([position] * batch))
+                bounded, exact = (self.op(**tensors | {"top_k": k}).tokens.numpy() for k in (0, vocab - 2))
+                assert_same_bits(bounded, exact)
+
+    def test_logprobs_ignore_the_slot_the_batch_and_the_other_settings(self):
+        """Without adjustments the GPU gives them with the draw, and otherwise from a kernel of their own."""
+        logits = f32(4 * self.rng.standard_normal((12, 50_257)) + self.rng.uniform(-60, 60, (12, 1)))
+        logits[0] += 2000
+        reports = {"num_logprobs": 5, "return_rank": True}
+        case = self.case(logits, **mixed_filters(12), **reports)
+        expected = self.check(case)
+        for turn, batch in enumerate((1, 20, 30, 50, 140)):
+            rows = self.rng.integers(12, size=batch)
+            part = {name: own[rows] if isinstance(own, np.ndarray) else own for name, own in case.items()}
+            got = self.op(**self.tensors(part | {"banned_tokens": i64([-1]) if turn % 2 else None}))
+            for name in ("tokens", "logprob", "top_ids", "top_logprobs", "rank"):
+                assert_same_bits(getattr(got, name).numpy(), expected[name][rows], name)
+
     @gpu_only
     def test_the_cpu_and_the_gpu_agree(self):
         case = self.case(f32(2 * self.rng.standard_normal((5000, 4001))), **mixed_filters(5000))

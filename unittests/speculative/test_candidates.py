@@ -76,18 +76,22 @@ class TestTopPCandidates(TopPCandidates, PlaceCase):
             (50_257, FLOAT_DTYPES[0], 256),
             (50_257, FLOAT_DTYPES[1], 5),
             (32_000, FLOAT_DTYPES[2], 17),
+            (151_936, FLOAT_DTYPES[0], 1000),
+            (50_257, FLOAT_DTYPES[2], 2048),
+            (32_000, FLOAT_DTYPES[1], 2400),
         ):
             with self.subTest(vocab=vocab, dtype=dtype, candidates=candidates):
                 self.check(self.case(awkward_rows(self.rng, vocab), 2, candidates, dtype))
 
     def test_every_way_of_splitting_a_row(self):
         rows = awkward_rows(self.rng, 70_001)
-        expected = self.reference(**self.case(rows, 0.99, 9))
-        for batch in (1, 9, 20, 40, 100, 300):
-            picked = np.arange(batch) % len(rows)
-            returned = self.op(**self.tensors(self.case(rows[picked], 0.99, 9)))
-            for got, want in zip(returned, expected, strict=True):
-                assert_same_bits(got.numpy(), want[picked], f"batch {batch}")
+        for candidates in (9, 900):
+            expected = self.reference(**self.case(rows, 0.99, candidates))
+            for batch in (1, 9, 20, 40, 100, 300):
+                picked = np.arange(batch) % len(rows)
+                returned = self.op(**self.tensors(self.case(rows[picked], 0.99, candidates)))
+                for got, want in zip(returned, expected, strict=True):
+                    assert_same_bits(got.numpy(), want[picked], f"batch {batch}")
 
     def test_any_candidate_count(self):
         rows = awkward_rows(self.rng, 3001)
@@ -109,6 +113,7 @@ class TestTopPCandidates(TopPCandidates, PlaceCase):
         for dtype in FLOAT_DTYPES:
             outcome = self.check(self.case(rows, [0.9] * 7 + [np.nan], 8, dtype))
             self.assertEqual(outcome["verify_tokens"][1].tolist(), list(range(8)))
+            self.check(self.case(rows, [0.9] * 7 + [np.nan], 400, dtype))
 
     def test_slot_is_clamped(self):
         arguments = self.case(np.full((2, 10), 0.1), [0.15, 0.35], 5)

@@ -18,6 +18,8 @@ FILTERS = (
     {"top_p": 0.03, "temperature": 2},
     {"min_p": 0.1},
     {"top_p": 0.95, "min_p": 0.3},
+    {"top_k": 1000, "top_p": 0.95, "min_p": 1e-4, "temperature": 1.5},
+    {"top_k": 2048, "temperature": 3},
 )
 OFF = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 
