@@ -63,7 +63,6 @@ _SAMPLING = {
         ("Limit: one read", "", LIMIT),
         ("flat rows", _seeded(_COMMON, "flat")),
         ("bfloat16", f"sample_tokens, {_COMMON}, bfloat16"),
-        ("with 5 logprobs", f"sample_tokens, {_COMMON}, 5 logprobs"),
         ("with penalties from 4,608 tokens", _seeded("penalties")),
         ("top-p 0.9", _seeded("top-p 0.9")),
         ("FlashInfer softmax and top-p", "", "FlashInfer softmax, top-p"),
@@ -71,9 +70,26 @@ _SAMPLING = {
         ("temperature alone", _seeded("temperature")),
         ("FlashInfer", "", "FlashInfer"),
         ("greedy", _seeded("greedy")),
-        ("top-k 1,000, top-p 0.9", "sample_tokens, top-k 1000, top-p 0.9"),
         ("`verify_tokens`, 3 guesses", f"{_VERIFY}151936"),
         ("FlashInfer softmax and chain sampling", "", _CHAIN),
+    ),
+    "seeded, other settings": by_batch(
+        "`sample_tokens`",
+        *(
+            (settings, f"sample_tokens, {settings}")
+            for settings in (
+                *(
+                    "top-k 1000",
+                    "top-k 1000, top-p 0.9",
+                    "top-k 2048",
+                    "top-k 5000",
+                    "top-p 0.5",
+                    "min-p 0.05",
+                ),
+                *(f"{_COMMON}, 5 logprobs", f"{_COMMON}, mask", f"{_COMMON}, mask, 5 logprobs"),
+                *("top-p 0.9, 5 logprobs", "top-p 0.9, mask", "top-p 0.9, penalties"),
+            )
+        ),
     ),
     "seeded, short rows": by_batch(
         "V = 32,000",
@@ -109,10 +125,12 @@ _SAMPLING = {
         ("with top-k 50", f"{_REJECTION}, {_COMMON}, peaked"),
         ("FlashInfer joint", "", "FlashInfer joint"),
         ("FlashInfer radix", "", "FlashInfer radix"),
+        ("with top-k 1,000", f"{_REJECTION}, top-k 1000, top-p 0.9, peaked"),
         ("with top-k 50, flat rows", f"{_REJECTION}, {_COMMON}, flat"),
         ("`top_k_renorm_probs`, k = 50", "top_k_renorm_probs, k = 50, peaked"),
         ("FlashInfer", "", "FlashInfer"),
         ("flat rows", "top_k_renorm_probs, k = 50, flat"),
+        ("k = 1,000", "top_k_renorm_probs, k = 1000, peaked"),
         ("`min_p_sampling`", "min_p_sampling, peaked"),
         ("Copy", "", "copy"),
         ("`top_p_candidates`, K = 5", "top_p_candidates, K = 5, peaked float32"),
@@ -122,10 +140,13 @@ _SAMPLING = {
         ("rows in rising order", "top_p_candidates, K = 5, sorted float32"),
         ("all tied", "top_p_candidates, K = 5, tied float32"),
         ("bfloat16", "top_p_candidates, K = 5, peaked bfloat16"),
+        ("K = 1,000", "top_p_candidates, K = 1000, peaked float32"),
         (f"`{_PENALTIES}`, 4,096 tokens", f"{_PENALTIES}, float32, pre_ids 4096 wide"),
-        ("PyTorch in-place pass", "", "PyTorch in-place pass"),
+        ("Copy", "", "copy"),
         ("bfloat16", f"{_PENALTIES}, bfloat16, pre_ids 4096 wide"),
-        ("PyTorch in-place pass", "", "PyTorch in-place pass"),
+        ("Copy", "", "copy"),
+        ("float32, at temperature 1", f"{_PENALTIES}, float32, pre_ids 4096 wide, temperature 1"),
+        ("and without penalties", f"{_PENALTIES}, float32, pre_ids 4096 wide, temperature 1, no penalty"),
     ),
 }
 

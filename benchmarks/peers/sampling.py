@@ -39,14 +39,6 @@ def cases_from_probs(batch: int) -> Iterator[tuple[str, str, Call]]:
             partial(sampling.top_k_renorm_probs, probs, k),
         )
 
-    for dtype in ("float32", "bfloat16"):
-        scores = probs.log().to(getattr(torch, dtype))
-        yield (
-            f"get_token_penalty_multi_scores, {dtype}, pre_ids 4096 wide",
-            "PyTorch in-place pass",
-            scores.neg_,
-        )
-
 
 def after_softmax(sample: Callable[[torch.Tensor], object], scores: torch.Tensor) -> Call:
     return lambda: sample(sampling.softmax(scores))

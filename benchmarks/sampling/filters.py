@@ -37,17 +37,22 @@ def samplers(batch: int) -> Iterator[Case]:
 
 
 def penalties(batch: int) -> Iterator[Case]:
-    # At temperature 1 the op skips its pass over the logits.
-    settings = [("float32", HISTORY, 1.001), ("bfloat16", HISTORY, 1.001), ("float32", 32_768, 1.001)]
-    for dtype, width, temperature in (*settings, ("float32", HISTORY, 1)):
+    # At temperature 1 the op skips its pass over the logits. A tiny penalty costs what any does, and
+    # keeps the logits finite over many calls.
+    for dtype, width, temperature, penalty in (
+        ("float32", HISTORY, 1.001, 1e-6),
+        ("bfloat16", HISTORY, 1.001, 1e-6),
+        ("float32", 32_768, 1.001, 1e-6),
+        ("float32", HISTORY, 1, 1e-6),
+        ("float32", HISTORY, 1, 0),
+    ):
         ids = np.full((batch, width), -1)
         ids[:, :HISTORY] = np.random.default_rng(0).integers(VOCAB, size=(batch, HISTORY))
         history = tensor(ids, "int64")
         prompt = tensor(ids[:, ::-1][:, -PROMPT:], "int64")
         lengths = tensor([PROMPT] * batch, "int64")
         logits = tensor(np.log(probabilities("peaked", batch)), dtype)
-        # Settings that change almost nothing cost the same, and keep the logits finite over many calls.
-        scores = [tensor([value] * batch, dtype) for value in (1, 0, 1e-6)]
+        scores = [tensor([value] * batch, dtype) for value in (1, 0, penalty)]
         rest = (
             tensor([temperature] * batch, "float32"),
             tensor([[-1]] * batch, "int64"),
@@ -59,7 +64,7 @@ def penalties(batch: int) -> Iterator[Case]:
         variant = f"{dtype}, pre_ids {width} wide" + ", temperature 1" * (temperature == 1)
         yield Case(
             ops.get_token_penalty_multi_scores,
-            variant,
+            variant + ", no penalty" * (penalty == 0),
             (history, prompt, lengths, logits, *scores, *rest),
             size,
             {"copy": copier(batch * VOCAB * logits.element_size())},

@@ -71,6 +71,12 @@ def fused_options(batch: int) -> Iterator[Case]:
     yield sampling("top-p 0.9, 5 logprobs", scores, {"top_p": 0.9}, num_logprobs=5)
     yield sampling("top-k 50, top-p 0.9, mask, 5 logprobs", scores, COMMON, allowed_mask=mask, num_logprobs=5)
     yield sampling("top-p 0.9, mask", scores, {"top_p": 0.9}, allowed_mask=mask)
+    history = tensor(np.random.default_rng(0).integers(VOCAB, size=(batch, HISTORY)), "int64")
+    case = sampling(
+        "top-p 0.9, penalties", scores, {"top_p": 0.9, "repetition_penalty": 1.1}, history=history
+    )
+    case.cold = [history]
+    yield case
 
 
 def fused_penalties(batch: int) -> Iterator[Case]:

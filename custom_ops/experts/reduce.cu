@@ -17,6 +17,12 @@ struct ReducePiece {
     TriggerDependentLaunch();
 #endif
     const int64_t pieces = op.out.width / kWidth, token = item / pieces, column = item % pieces * kWidth;
+    // A lone token would wait for these in turn: its ids, its rows and its residual.
+    if (op.out.count == 1) {
+      op.residual.As<const T>()[0].Prefetch(column);
+      for (int row = 0; row < Min(op.rows.count, kReducedRowsInFlight); ++row)
+        op.rows.As<const T>()[row].Prefetch(column);
+    }
     Piece<float, kWidth> sum = {};
     float total = 0;
     for (int64_t first = 0; first < op.weights.width; first += kReducedRowsInFlight) {

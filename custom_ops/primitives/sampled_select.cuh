@@ -71,18 +71,23 @@ FD_DEVICE Order SampleOf(const Row& row, int loads) {
   constexpr int kMostLoads = kSampledEntries / Row::kPackSize, kPairs = kRowThreads / 2;
   const int lane = threadIdx.x % kWarp, pair = lane / 2 * kRowWarps + threadIdx.x / kWarp;
   const float step = __fdividef(row.slice_end - row.slice_begin, kRowThreads * loads);
-  typename Row::Stored packs[kMostLoads] = {};
-  int indices[kMostLoads];
-  FD_UNROLL
-  for (int j = 0; j < kMostLoads; ++j) {
-    const int index = row.slice_begin + 2 * static_cast<int>((j * kPairs + pair) * step) + lane % 2;
-    indices[j] = j < loads && step > 0 && index < row.slice_end && row.IsWhole(index) ? index : Row::kNoPack;
-    if (indices[j] != Row::kNoPack) packs[j] = row.LoadWhole(index);
-  }
   float largest = -INFINITY;
-  FD_UNROLL
-  for (int j = 0; j < kMostLoads; ++j) {
-    if (indices[j] != Row::kNoPack) largest = fmaxf(largest, row.LargestOf(packs[j], indices[j]));
+#pragma unroll 1
+  for (int first = 0; first < loads; first += kMostLoads) {
+    typename Row::Stored packs[kMostLoads] = {};
+    int indices[kMostLoads];
+    FD_UNROLL
+    for (int j = 0; j < kMostLoads; ++j) {
+      const int index =
+          row.slice_begin + 2 * static_cast<int>(((first + j) * kPairs + pair) * step) + lane % 2;
+      indices[j] =
+          first + j < loads && step > 0 && index < row.slice_end && row.IsWhole(index) ? index : Row::kNoPack;
+      if (indices[j] != Row::kNoPack) packs[j] = row.LoadWhole(index);
+    }
+    FD_UNROLL
+    for (int j = 0; j < kMostLoads; ++j) {
+      if (indices[j] != Row::kNoPack) largest = fmaxf(largest, row.LargestOf(packs[j], indices[j]));
+    }
   }
   return OrderOf(largest);
 }
@@ -93,7 +98,9 @@ FD_DEVICE Estimate EstimateFromSample(const Row& row, int k, float lowest, SortM
   const Cluster cluster = row.cluster;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   // The threads of one number in all blocks are a group. A binomial share of the groups reach the k-th entry.
-  const int loads = ceilf(__fdividef(kSampledEntries / Row::kPackSize - 0.5f, cluster.size));
+  // Half of the capacity is k itself at the most, so the largest k need a closer estimate.
+  const int entries = k > kMaxSorted / 2 ? 2 * kSampledEntries : kSampledEntries;
+  const int loads = ceilf(__fdividef(entries / Row::kPackSize - 0.5f, cluster.size));
   const float missing = fmaxf(1 - __fdividef(k, row.end_position()), 0);
   const float chance = 1 - __powf(missing, cluster.size * loads * Row::kPackSize),
               expected = kRowThreads * chance;

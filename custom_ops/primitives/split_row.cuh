@@ -77,6 +77,12 @@ struct RowSplit {
 // pay if the pass branches anyway.
 enum class Code : bool { kFast, kSmall };
 
+// Lets a function that is not inlined use the faster instructions for its references.
+template <typename... T>
+FD_DEVICE void AssumeShared(const T&... variables) {
+  (__builtin_assume(__isShared(&variables)), ...);
+}
+
 // Functions that are not inlined take a row in shared memory, so that their callers keep no registers for it.
 // The whole block must call this, once.
 template <typename Row>
@@ -89,7 +95,7 @@ FD_DEVICE const Row& InShared(const Row& row) {
 
 template <typename Row>
 FD_DEVICE Row FromShared(const Row& shared) {
-  __builtin_assume(__isShared(&shared));
+  AssumeShared(shared);
   const Row row = shared;
   __builtin_assume(__isGlobal(row.AddressOf(0)));
   return row;
@@ -102,6 +108,7 @@ class SplitRow {
   static constexpr int kNoPack = -1;
   static constexpr int kMostInFlight = kLightPassLoads;
   static constexpr bool kIsAdjusted = false;
+  using Raw = SplitRow;
   using Stored = Pack<T, kPackSize>;
   using Values = Pack<float, kPackSize>;
 
@@ -136,6 +143,7 @@ class SplitRow {
     return values;
   }
   FD_DEVICE float LargestOf(const Stored& pack, int) const { return Largest(pack); }
+  FD_DEVICE bool reads_as_stored() const { return true; }
 
   FD_DEVICE bool is_aligned() const { return begin_ == 0; }
   FD_DEVICE int end_position() const { return end_; }
@@ -205,13 +213,14 @@ class SplitRow {
         whole_end < slice_end && whole_end >= index && (whole_end - index) % kRowThreads == 0;
     const auto batch = [&](int left) {
       const Vectors* from = reinterpret_cast<const Vectors*>(origin_) + index;
+      // These loads leave the caches first, so a large batch does not evict the code that follows the pass.
       Vectors loaded[kInFlight];
       FD_UNROLL
       for (int j = 0; j < kInFlight; ++j) {
         FD_UNROLL
         for (int half = 0; half < Vectors::kSize; ++half)
           loaded[j].at[half] =
-              j * kRowThreads < left ? from[j * kRowThreads].at[half] : uint4{~0u, ~0u, ~0u, ~0u};
+              j * kRowThreads < left ? __ldcs(&from[j * kRowThreads].at[half]) : uint4{~0u, ~0u, ~0u, ~0u};
       }
       FD_UNROLL
       for (int j = 0; j < kInFlight; ++j) {

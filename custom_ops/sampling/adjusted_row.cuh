@@ -101,10 +101,12 @@ class AdjustedRow : public SplitRow<T, kEntries> {
     if (tables_.listed) {
       const Word word = tables_.listed[offset / 32];
       const float* loss = tables_.losses + word.Before(offset % 32);
-      const uint32_t bits = word.bits >> offset % 32;
-      FD_UNROLL
-      for (int j = 0; j < kPackSize; ++j) {
-        if (bits >> j & 1) values.at[j] = tables_.repetition.Apply(values.at[j], *loss++);
+#pragma unroll 1
+      for (uint32_t bits = (word.bits >> offset % 32) % (1 << kPackSize); bits != 0; bits &= bits - 1) {
+        const int element = __ffs(bits) - 1;
+        const float value = tables_.repetition.Apply(values.Pick(element), *loss++);
+        FD_UNROLL
+        for (int j = 0; j < kPackSize; ++j) values.at[j] = j == element ? value : values.at[j];
       }
     }
     if (tables_.allowed) {
@@ -116,6 +118,7 @@ class AdjustedRow : public SplitRow<T, kEntries> {
   }
 
   FD_DEVICE float LargestOf(const Stored& pack, int index) const { return Largest(ValuesOf(pack, index)); }
+  FD_DEVICE bool reads_as_stored() const { return !tables_.listed && !tables_.allowed; }
 
  private:
   using Word = BitmapWord;

@@ -115,7 +115,7 @@ struct TopKKernel {
   static __device__ __noinline__ bool FilterSorted(const SplitRow<float>& shared_slice, int k, float* to,
                                                    SortMemory& memory) {
     __builtin_assume(__isGlobal(to));
-    __builtin_assume(__isShared(&memory));
+    AssumeShared(memory);
     const SplitRow<float> slice = FromShared(shared_slice);
     const int count = SortLargest(slice, k, FilterTopK::kSmallestPositive, memory,
                                   [&](const Pack<float>&, int index) { slice.Store(to, index, {}); });

@@ -5,45 +5,44 @@
 // thread then scores a token or two, which gives a floor. Only tokens whose bound reaches the floor get their
 // noise computed, and those whose score does are the candidates. Without top-p, the best candidate is drawn.
 //
-// With top-p, the proposals are the best candidate, the best one with a larger logit, and so on. In a peaked
-// row the first pass also bounds the weight above each proposal closely enough to judge it. Otherwise a
-// second pass sums that weight. If top-p refuses them all, another round runs among the larger logits. The
-// noise stays the same, so the result is the token that a sort would give.
+// With top-p, the proposals are the best candidate, the best one with a larger logit, and so on. If top-p
+// refuses them all, another round runs among the larger logits. The noise stays the same, so the result is
+// the token that a sort would give.
+//
+// The steps are not inlined, and meet in shared memory, where the row is too. A register that spilled would
+// have to come back from as far as device memory, since a pass evicts it.
 #pragma once
 #ifdef __CUDACC__
 
-#include "sampling/nucleus_bounds.cuh"
+#include "sampling/top_p_check.cuh"
 
 namespace fd {
 
+// `best` and `second` are logits with the noise's ceiling added, since the top is not yet known.
+struct alignas(16) ThreadBounds {
+  float best = -INFINITY, second = -INFINITY;
+  int best_index = 0;
+  LargestPacks largest;
+};
+
 struct GumbelMaxMemory {
-  static constexpr int kProposals = 3, kQueued = 2048;
+  static constexpr int kQueued = 1024;
   struct alignas(16) Candidate {
     Key perturbed, key;
   };
 
+  FD_DEVICE ThreadBounds& own_bounds() { return bounds[threadIdx.x].Alias(); }
+
+  cub::Uninitialized<ThreadBounds> bounds[kRowThreads];
   Key queue[kQueued];
   Order warp_best[kRowWarps];
-  Key proposals[kProposals];  // kNoCeiling where there is none.
+  Proposals proposals;
   int queued;
   // Read by the other blocks of the cluster. The candidates are all of the block's tokens that reach its
   // floor.
   int candidate_count;
   Key floor;
   Candidate candidates[kWarp];
-};
-
-struct RoundResult {
-  Key top;  // The row's largest key, or 0 before the first round.
-  Key key;  // The drawn token's if `is_final`. Otherwise the filters refuse it and all keys below it.
-  bool is_final;
-};
-
-// `best` and `second` are logits with the noise's ceiling added, since the top is not yet known.
-struct ThreadBounds {
-  float best = -INFINITY, second = -INFINITY;
-  int best_index = 0;
-  LargestPacks largest;
 };
 
 // A pack of an unaligned row can hold tokens of two groups.
@@ -54,11 +53,11 @@ FD_DEVICE float NoiseCeiling(const Row& row, const GumbelNoise& noise, int index
                     : fmaxf(noise.Ceiling(first), noise.Ceiling(first + Row::kPackSize - 1));
 }
 
-// The passes are not inlined, which gives their loops all the registers. Rows are in shared memory.
+// The pass, over the keys above `bound`.
 template <bool kAligned, bool kBoundsNucleus, typename Row>
-static __device__ __noinline__ ThreadBounds FindBounds(const Row& shared_row, const RowRules& rules,
-                                                       Key bound) {
-  __builtin_assume(__isShared(&rules));
+static __device__ __noinline__ void FindBounds(const Row& shared_row, const RowRules& rules, Key bound,
+                                               GumbelMaxMemory& memory) {
+  AssumeShared(rules, memory);
   constexpr bool kIsLight = kAligned && !kBoundsNucleus && !Row::kIsAdjusted;
   constexpr int kLoads = (Row::kIsAdjusted ? kGumbelAdjustedLoads : kGumbelLoads) * Row::kPackSize / 8;
   const auto row = FromShared(shared_row).InEights();
@@ -68,7 +67,8 @@ static __device__ __noinline__ ThreadBounds FindBounds(const Row& shared_row, co
   ThreadBounds bounds;
   bounds.largest.weights.scale.bits_per_logit = rules.scale.bits_per_logit;
   row.template StreamPacks<kLoads, kIsLight ? Code::kFast : Code::kSmall>([&](const auto& pack, int index) {
-    float largest = row.LargestOf(pack, index);
+    const auto values = row.ValuesOf(pack, index);
+    float largest = Row::kIsAdjusted || kBoundsNucleus ? Largest(values) : row.LargestOf(pack, index);
     largest = largest > threshold.In(index) ? largest : -INFINITY;
     const float ceiling = __fmaf_ru(NoiseCeiling(row, noise, index, kAligned), logits_per_bit, largest);
     bounds.second = fmaxf(bounds.second, fminf(bounds.best, ceiling));
@@ -76,37 +76,24 @@ static __device__ __noinline__ ThreadBounds FindBounds(const Row& shared_row, co
     bounds.best = fmaxf(bounds.best, ceiling);
     if constexpr (kBoundsNucleus) {
       bounds.largest.Add(largest, index);
-      bounds.largest.weights.Add(row.ValuesOf(pack, index));
+      bounds.largest.weights.Add(values);
     } else {
       bounds.largest.KeepFirst(largest, index);
     }
   });
-  return bounds;
+  memory.own_bounds() = bounds;
 }
 
-// Returns a bit for each proposal that top-p keeps, among the keys above `cut`.
+// From the threads' bounds to the proposals. The row has packs of eight.
 template <typename Row>
-static __device__ __noinline__ unsigned WeighProposals(const Row& row, const RowRules& rules, Key top,
-                                                       Key cut, const GumbelMaxMemory& memory) {
-  __builtin_assume(__isShared(&rules));
-  __builtin_assume(__isShared(&memory));
-  const auto& [first, second, third] = memory.proposals;
-  const auto weigh = [scale = rules.scale.Under(top)](float value) { return scale.WeightOf(value); };
-  Weight above[4];
-  WeighAbove(FromShared(row), {cut, first, second, third}, weigh, above);
-  const Weight limit = rules.LimitOf(above[0]);
-  return (above[1] < limit) | (above[2] < limit) << 1 | (above[3] < limit) << 2;
-}
-
-// The row has packs of eight.
-template <typename Row>
-class GumbelMaxRound {
+class Proposer {
  public:
-  FD_DEVICE GumbelMaxRound(const Row& row, const RowRules& rules, GumbelMaxMemory& memory, RoundResult before)
-      : row_(row), rules_(rules), memory_(memory), bound_(before.key), top_(before.top) {}
+  FD_DEVICE Proposer(const Row& row, const RowRules& rules, GumbelMaxMemory& memory, Key bound)
+      : row_(row), rules_(rules), memory_(memory), bound_(bound) {}
 
-  // Finds the proposals. Returns false if no token is usable.
-  FD_DEVICE bool FindProposals(const ThreadBounds& bounds) {
+  // Returns false if no token is usable.
+  FD_DEVICE bool Run() {
+    const ThreadBounds& bounds = memory_.own_bounds();
     const LargestPacks& packs = bounds.largest;
     const bool has_any = packs.first > -INFINITY;
     const Stored best_pack = has_any ? row_.Load(bounds.best_index) : Stored{};
@@ -119,9 +106,7 @@ class GumbelMaxRound {
     const Key first = has_any && element < kSize
                           ? KeyAt(row_.ValuesOf(best_pack, bounds.best_index), bounds.best_index, element)
                           : 0;
-    if (top_ == 0) {
-      top_ = row_.cluster.Reduce(has_any ? LargestKeyIn(top_pack, packs.first_index) : 0, Larger{});
-    }
+    top_ = row_.cluster.Reduce(has_any ? LargestKeyIn(top_pack, packs.first_index) : 0, Larger{});
     if (top_ == 0) return false;
 
     const auto score = [&](Key key, float noise) {
@@ -131,34 +116,15 @@ class GumbelMaxRound {
                    FloorFrom(max(score(largest, floors.own), score(first, floors.of_first))));
     Propose();
     // There is always a proposal, unless another kernel changes the logits during the call.
-    return memory_.proposals[0] != kNoCeiling;
-  }
-
-  FD_DEVICE Key top() const { return top_; }
-  FD_DEVICE Scale scale() const { return rules_.scale.Under(top_); }
-
-  // Takes the first proposal that top-p keeps. The result's key is 0 if that is unknown.
-  template <typename Rule>
-  FD_DEVICE RoundResult Judge(const Rule& rule) const {
-    Key refused = 0;
-    FD_UNROLL
-    for (int i = 0; i < kProposals; ++i) {
-      const Key proposal = memory_.proposals[i];
-      if (proposal == kNoCeiling) break;
-      const Ruling ruling = proposal == top_ ? Ruling::kKept : rule(i);
-      if (ruling == Ruling::kKept) return Final(proposal);
-      if (ruling == Ruling::kUnknown) return {};
-      refused = proposal;
-    }
-    return {top_, refused, false};
+    return memory_.proposals.keys[0] != kNoCeiling;
   }
 
  private:
   using Stored = typename Row::Stored;
   using Candidate = GumbelMaxMemory::Candidate;
-  static constexpr int kSize = Row::kPackSize, kProposals = GumbelMaxMemory::kProposals;
+  static constexpr int kSize = Row::kPackSize;
 
-  FD_DEVICE static RoundResult Final(Key key) { return {0, key, true}; }
+  FD_DEVICE Scale scale() const { return rules_.scale.Under(top_); }
   FD_DEVICE static int lane() { return threadIdx.x % kWarp; }
   FD_DEVICE bool IsEligible(Key key) const {
     return key > bound_ && scale().Gap(ValueIn(key)) >= rules_.least_gap;
@@ -182,7 +148,7 @@ class GumbelMaxRound {
     __syncthreads();
     const Order of_warp = memory_.warp_best[lane() % kRowWarps];
     Order floor = __reduce_max_sync(kAllLanes, of_warp);
-    for (int i = 0; rules_.has_top_p() && i < kProposals; ++i) {
+    for (int i = 0; rules_.has_top_p() && i < kProposed; ++i) {
       floor = __reduce_max_sync(kAllLanes, of_warp < floor ? of_warp : 0);
     }
     // The top token is always kept, and scores at least the least noise.
@@ -258,7 +224,7 @@ class GumbelMaxRound {
       }
       Key last = 0;
 #pragma unroll 1
-      for (int i = 0; i < (rules_.has_top_p() ? kProposals : 1); ++i) {
+      for (int i = 0; i < (rules_.has_top_p() ? kProposed : 1); ++i) {
         Candidate own{};
         FD_UNROLL
         for (const Candidate& candidate : candidates) {
@@ -266,8 +232,9 @@ class GumbelMaxRound {
         }
         const Key best = WarpTeam{}.Reduce(own.perturbed, Larger{});
         last = best == 0 ? kNoCeiling : WarpTeam{}.Reduce(own.perturbed == best ? own.key : 0, Larger{});
-        if (lane() == 0) memory_.proposals[i] = last;
+        if (lane() == 0) memory_.proposals.keys[i] = last;
       }
+      if (lane() == 0) memory_.proposals.top = top_;
     }
     cluster.DoneReading();
     __syncthreads();
@@ -278,40 +245,37 @@ class GumbelMaxRound {
   const RowRules& rules_;
   GumbelMaxMemory& memory_;
   const Key bound_;
-  Key top_;
+  Key top_ = 0;
 };
 
-// Top-p weighs the keys above `cut`. It is not inlined, because the compiler would hoist its addresses out of
-// the loop below and spill them.
 template <typename Row>
-static __device__ __noinline__ RoundResult RunRound(const Row& row, const RowRules& rules,
-                                                    GumbelMaxMemory& memory, Key cut, RoundResult before) {
-  __builtin_assume(__isShared(&rules));
-  __builtin_assume(__isShared(&memory));
-  const bool bounds_nucleus = rules.has_top_p() && cut == kUnusable;
-  // Unaligned rows are rare, so they have one pass for both cases.
-  const ThreadBounds bounds = !FromShared(row).is_aligned() ? FindBounds<false, true>(row, rules, before.key)
-                              : bounds_nucleus              ? FindBounds<true, true>(row, rules, before.key)
-                                                            : FindBounds<true, false>(row, rules, before.key);
-  const auto wide = FromShared(row).InEights();
-  GumbelMaxRound round(wide, rules, memory, before);
-  if (!round.FindProposals(bounds)) return {0, 0, true};
-  if (!rules.has_top_p() || memory.proposals[0] == round.top()) return {0, memory.proposals[0], true};
-  if (bounds_nucleus) {
-    const NucleusBounds nucleus(wide, round.scale(), bounds.largest, memory.proposals);
-    const RoundResult result = round.Judge([&](int i) { return nucleus.Judge(i, rules.top_p); });
-    if (result.key != 0) return result;
-  }
-  const unsigned kept = WeighProposals(row, rules, round.top(), cut, memory);
-  return round.Judge([&](int i) { return kept >> i & 1 ? Ruling::kKept : Ruling::kRefused; });
+static __device__ __noinline__ bool FindProposals(const Row& row, const RowRules& rules, Key bound,
+                                                  GumbelMaxMemory& memory) {
+  AssumeShared(rules, memory);
+  return Proposer(FromShared(row).InEights(), rules, memory, bound).Run();
 }
 
 // Draws among the keys above `cut`, of a row in shared memory. Returns the drawn key, or 0 if there are none.
 template <typename Row>
 FD_DEVICE Key GumbelMax(const Row& row, const RowRules& rules, GumbelMaxMemory& memory, Key cut) {
-  RoundResult result{0, cut, false};
-  while (!result.is_final) result = RunRound(row, rules, memory, cut, result);
-  return result.key;
+  TopPVerdict verdict{cut, false};
+  while (!verdict.is_kept) {
+    const auto pass_over = [&](const auto& aligned) {
+      TriesWithoutPass(row, rules, cut) ? FindBounds<true, true>(aligned, rules, verdict.key, memory)
+                                        : FindBounds<true, false>(aligned, rules, verdict.key, memory);
+    };
+    // Unaligned rows are rare, so they have one pass for all cases.
+    if (!row.is_aligned()) {
+      FindBounds<false, true>(row, rules, verdict.key, memory);
+    } else if (row.reads_as_stored()) {
+      pass_over(static_cast<const typename Row::Raw&>(row));
+    } else {
+      pass_over(row);
+    }
+    if (!FindProposals(row, rules, verdict.key, memory)) return 0;
+    verdict = CheckTopP(row, rules, memory.proposals, cut, memory.own_bounds().largest);
+  }
+  return verdict.key;
 }
 
 }  // namespace fd

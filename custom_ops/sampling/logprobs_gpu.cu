@@ -39,7 +39,7 @@ FD_DEVICE Support SupportOfRow(const Row& row, const RowRules& rules, Scale scal
 template <typename Row>
 static __device__ __noinline__ int SelectBelow(const Row& shared_row, int k, Key ceiling,
                                                SelectionMemory& memory) {
-  __builtin_assume(__isShared(&memory));
+  AssumeShared(memory);
   const Row row = FromShared(shared_row);
   return SelectLargest(row, SummarizeBelow(row, ceiling), k, kUnusable + 1, ceiling, memory);
 }

@@ -71,15 +71,14 @@ FD_DEVICE Key DrawAmongMany(const Row& row, const Key* sorted, int count, const 
 template <typename Row>
 static __device__ __noinline__ Key DrawFromSorted(const Row& row, int k, const RowRules& rules,
                                                   SortMemory& memory) {
-  __builtin_assume(__isShared(&rules));
-  __builtin_assume(__isShared(&memory));
+  AssumeShared(rules, memory);
   const int count = SortLargest(FromShared(row), k, -FLT_MAX, memory);
   return count < 0 ? kNoCeiling : DrawAmongMany(FromShared(row), memory.sorted, min(count, k), rules);
 }
 
 template <typename Row>
 static __device__ __noinline__ Key CutOfTopK(const Row& row, int k, RadixMemory<uint32_t>& memory) {
-  __builtin_assume(__isShared(&memory));
+  AssumeShared(memory);
   return BoundOfLargest(FromShared(row), kUnusable, k, Ties::kByPosition, memory);
 }
 
@@ -154,11 +153,11 @@ struct DrawKernel {
       return write(row, DrawAmongFew(row, count, rules, memory.selection));
     }
     const Row& shared_row = InShared(row);
-    const int small_k = !kAdjusts && k <= kMaxSelected ? k : 0;
-    Key drawn = small_k == 0 ? DrawWithoutSmallK(shared_row, rules, memory) : 0;
+    const auto has_small_k = [&] { return 0 < rules.top_k && rules.top_k <= kMaxSelected; };
+    Key drawn = has_small_k() ? 0 : DrawWithoutSmallK(shared_row, rules, memory);
     if (!kAdjusts && reports) {
-      if (small_k == 0) __syncthreads();
-      drawn = Report(shared_row, small_k, drawn, rules, memory.selection);
+      if (!has_small_k()) __syncthreads();
+      drawn = Report(shared_row, has_small_k() ? rules.top_k : 0, drawn, rules, memory.selection);
     }
     write(shared_row, drawn);
   }

@@ -11,10 +11,15 @@ constexpr int kAdjustedRowLoads = 5;
 constexpr int kGumbelLoads = 4;
 constexpr int kGumbelAdjustedLoads = 2;
 constexpr int kOneWeightSumLoads = 4;
-constexpr int kSeveralWeightSumsLoads = 3;
+constexpr int kSeveralWeightSumsLoads = 5;
 constexpr int kLogprobLoads = 5;
 constexpr int kPenaltyLoads = 5;
 constexpr int kSparsePenaltyLoads = 3;
+
+// With fewer tokens for each thread block, a second pass for top-p costs less than avoiding it.
+constexpr int kLeastTokensForOnePass = 40'000;
+// A row counts as flat where a thread's third largest pack weighs within this many bits of the top.
+constexpr float kFlatRowBits = 5;
 
 // The rank of a token among this many likeliest needs no pass of its own.
 constexpr int kListedForRanks = 64;

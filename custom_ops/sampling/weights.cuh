@@ -73,9 +73,9 @@ struct Threshold {
 };
 
 // For each of the rising `bounds`, sums `weigh(value)` over the keys above it, for every thread.
-template <typename Row, int kCount, typename Weigh>
+template <typename Row, int kCount, typename Weigh, typename Sum>
 FD_DEVICE void WeighAbove(const Row& row, const Key (&bounds)[kCount], const Weigh& weigh,
-                          Weight (&sums)[kCount]) {
+                          Sum (&sums)[kCount]) {
   constexpr int kSize = Row::kPackSize;
   Threshold thresholds[kCount];
   FD_UNROLL
@@ -95,14 +95,16 @@ FD_DEVICE void WeighAbove(const Row& row, const Key (&bounds)[kCount], const Wei
   row.template StreamPacks<kCount == 1 ? kOneWeightSumLoads : kSeveralWeightSumsLoads, Code::kSmall>(
       [&](const typename Row::Stored& pack, int index) {
         const auto values = row.ValuesOf(pack, index);
-        Weight weights[kSize];
+        const float largest = Largest(values);
+        if (!(largest > thresholds[0].In(index))) return;
+        Sum weights[kSize];
         FD_UNROLL
         for (int j = 0; j < kSize; ++j) weights[j] = weigh(values.at[j]);
         FD_UNROLL
         for (int i = 0; i < kCount; ++i) {
           const float threshold = thresholds[i].In(index);
           // In a peaked row, this skips the higher bounds for nearly all packs.
-          if (i > 0 && !(Largest(values) > threshold)) break;
+          if (i > 0 && !(largest > threshold)) break;
           FD_UNROLL
           for (int j = 0; j < kSize; ++j) {
             if (values.at[j] > threshold) sums[i] += weights[j];
