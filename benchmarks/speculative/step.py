@@ -141,7 +141,9 @@ def whole_step(batch: int) -> Iterator[Case]:
         steps, reset = restorable({"step_idx": np.full(batch, GENERATED)}, "int64")
         state: dict[str, Any] = verifying_state(batch) | {
             **per_slot(batch, "penalty_scores", 1, "float32"),
-            **per_slot(batch, "frequency_scores presence_scores topp", 0, "float32"),
+            **per_slot(batch, "frequency_scores topp", 0, "float32"),
+            # Without any penalty, the op would skip the history.
+            **per_slot(batch, "presence_scores", 1e-6, "float32"),
             **per_slot(batch, "temperatures", temperature, "float32"),
             **per_slot(batch, "min_len bad_tokens_len", 0, "int64"),
             **per_slot(batch, "bad_tokens", -1, "int64", 1),

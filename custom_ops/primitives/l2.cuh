@@ -13,6 +13,21 @@ FD_DEVICE uint64_t EvictFirst() {
   return policy;
 }
 
+FD_DEVICE uint64_t EvictNormally() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// A load under one of those policies, which is also the first to leave L1.
+FD_DEVICE uint4 LoadOnce(const uint4* from, uint64_t policy) {
+  uint4 words;
+  asm volatile("ld.global.L1::evict_first.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from), "l"(policy));
+  return words;
+}
+
 // Both must be multiples of 16. A warp's lanes issue theirs one after the other, so warps should share them
 // out.
 FD_DEVICE void PrefetchToL2([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {

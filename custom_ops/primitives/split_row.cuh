@@ -5,6 +5,7 @@
 #ifdef __CUDACC__
 
 #include "primitives/cluster.cuh"
+#include "primitives/l2.cuh"
 #include "primitives/order.h"
 #include "runtime/team.h"
 
@@ -211,16 +212,18 @@ class SplitRow {
     }
     const bool owns_tail =
         whole_end < slice_end && whole_end >= index && (whole_end - index) % kRowThreads == 0;
+    // Rows that overflow L2 must not evict the code that follows the pass.
+    const bool overflows = static_cast<float>(gridDim.x) * end_ > cluster.size * (kL2RowBytes / sizeof(T));
+    const uint64_t policy = overflows ? EvictFirst() : EvictNormally();
     const auto batch = [&](int left) {
       const Vectors* from = reinterpret_cast<const Vectors*>(origin_) + index;
-      // These loads leave the caches first, so a large batch does not evict the code that follows the pass.
       Vectors loaded[kInFlight];
       FD_UNROLL
       for (int j = 0; j < kInFlight; ++j) {
         FD_UNROLL
         for (int half = 0; half < Vectors::kSize; ++half)
-          loaded[j].at[half] =
-              j * kRowThreads < left ? __ldcs(&from[j * kRowThreads].at[half]) : uint4{~0u, ~0u, ~0u, ~0u};
+          loaded[j].at[half] = j * kRowThreads < left ? LoadOnce(&from[j * kRowThreads].at[half], policy)
+                                                      : uint4{~0u, ~0u, ~0u, ~0u};
       }
       FD_UNROLL
       for (int j = 0; j < kInFlight; ++j) {

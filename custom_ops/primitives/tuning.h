@@ -21,6 +21,9 @@ constexpr int kLargeClusterReachPercent = 80;
 constexpr int kLightPassLoads = 10;
 constexpr int kHeavyPassLoads = 4;
 
+// The rows of one launch can stay in L2 up to this size.
+constexpr float kL2RowBytes = 45e6f;
+
 // A sampled selection takes this many entries for each thread of a block. Its floor is so many standard
 // deviations below the k-th entry's expected place, which misleads a few rows in a million.
 constexpr int kSampledEntries = 16;

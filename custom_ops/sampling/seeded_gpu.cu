@@ -79,7 +79,9 @@ static __device__ __noinline__ Key DrawFromSorted(const Row& row, int k, const R
 template <typename Row>
 static __device__ __noinline__ Key CutOfTopK(const Row& row, int k, RadixMemory<uint32_t>& memory) {
   AssumeShared(memory);
-  return BoundOfLargest(FromShared(row), kUnusable, k, Ties::kByPosition, memory);
+  const Key cut = BoundOfLargest(FromShared(row), kUnusable, k, Ties::kByPosition, memory);
+  __syncthreads();  // The next step reuses the memory.
+  return cut;
 }
 
 template <typename Row>
