@@ -3,6 +3,7 @@
 
 #include "primitives/random.h"
 #include "runtime/array_kernel.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

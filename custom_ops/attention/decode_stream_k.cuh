@@ -8,7 +8,7 @@
 #include "attention/query_tile.cuh"
 #include "attention/results.cuh"
 #include "primitives/l2.cuh"
-#include "runtime/team.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 

@@ -7,7 +7,7 @@
 
 #include "attention/query_tile.cuh"
 #include "attention/results.cuh"
-#include "runtime/team.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 

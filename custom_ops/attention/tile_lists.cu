@@ -1,5 +1,6 @@
 // The launch plan of FastDeploy's own attention kernels. Ours need none.
 #include "attention/tuning.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/for_each.h"
 

@@ -5,6 +5,7 @@
 #include "kv_cache/head_tables.h"
 #include "primitives/pieces.h"
 #include "runtime/array_kernel.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 #ifdef __CUDACC__

@@ -4,6 +4,7 @@
 #include "primitives/divisor.h"
 #include "primitives/pieces.h"
 #include "runtime/array_kernel.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

@@ -1,5 +1,6 @@
 // Scores for the tokens of a paged KV cache that need no queries.
 #include "compression/scores.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

@@ -1,6 +1,7 @@
 // The last layer of a scoring network: a few float32 outputs for each token, in one read of its row.
 #include "primitives/pieces.h"
 #include "runtime/array_kernel.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

@@ -6,7 +6,7 @@
 #ifdef __CUDACC__
 
 #include "compression/dense_tiles.cuh"
-#include "runtime/team.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 namespace {

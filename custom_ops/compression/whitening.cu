@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "runtime/array_kernel.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

@@ -1,5 +1,6 @@
 // Scores for the tokens of a paged KV cache from the attention of the newest tokens.
 #include "compression/window_scores.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

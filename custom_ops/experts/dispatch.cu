@@ -2,6 +2,7 @@
 #include "experts/placement.h"
 #include "primitives/copy_rows.h"
 #include "primitives/float8.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 namespace {

@@ -1,6 +1,7 @@
 // The experts' MLPs, on rows that are already sorted by expert.
 #include "experts/expert_mlp.h"
 #include "routing/sort_by_expert.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 namespace {

@@ -3,6 +3,7 @@
 #include "kv_cache/rotation.h"
 #include "kv_cache/tuning.h"
 #include "primitives/divisor.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

@@ -4,6 +4,7 @@
 #include "kv_cache/tuning.h"
 #include "primitives/divisor.h"
 #include "primitives/epsilon.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

@@ -6,6 +6,7 @@
 #ifdef __CUDACC__
 
 #include "model/linear_tile.cuh"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

@@ -3,6 +3,7 @@
 
 #include "model/tuning.h"
 #include "primitives/pieces.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "primitives/tuning.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

@@ -4,7 +4,7 @@
 #ifdef __CUDACC__
 
 #include "primitives/tuning.h"
-#include "runtime/team.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 

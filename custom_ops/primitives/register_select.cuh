@@ -5,6 +5,7 @@
 
 #include "primitives/cluster.cuh"
 #include "primitives/order.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 

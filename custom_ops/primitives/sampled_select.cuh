@@ -7,6 +7,7 @@
 #ifdef __CUDACC__
 
 #include "primitives/split_row.cuh"
+#include "runtime/collectives.h"
 
 namespace fd {
 

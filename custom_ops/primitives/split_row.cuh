@@ -7,7 +7,7 @@
 #include "primitives/cluster.cuh"
 #include "primitives/l2.cuh"
 #include "primitives/order.h"
-#include "runtime/team.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 

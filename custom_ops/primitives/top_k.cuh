@@ -9,7 +9,7 @@
 #include <cub/block/block_merge_sort.cuh>
 
 #include "primitives/split_row.cuh"
-#include "runtime/team.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 

@@ -1,5 +1,6 @@
 #include "quantization/block_quant.h"
 
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/environment.h"
 #include "runtime/for_each.h"

@@ -1,6 +1,7 @@
 // The residual sum, the norm and the fp8 quantisation before a layer's product, in one pass.
 #include "model/norm.h"
 #include "quantization/block_quant.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {

@@ -2,6 +2,7 @@
 #include "primitives/atomics.h"
 #include "primitives/float8.h"
 #include "quantization/tuning.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/for_each.h"
 

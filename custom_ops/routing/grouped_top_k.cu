@@ -1,6 +1,7 @@
 // DeepSeek-V3's routing, which first chooses groups of experts.
 #include "primitives/divisor.h"
 #include "routing/selection.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 namespace {

@@ -1,6 +1,7 @@
 // The router's product. Its results stay in float32, since rounding them would change the choice of experts.
 #include "primitives/pieces.h"
 #include "routing/tuning.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/for_each.h"
 

@@ -6,6 +6,7 @@
 #include "primitives/atomics.h"
 #include "primitives/order.h"
 #include "routing/tuning.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/for_each.h"
 

@@ -2,6 +2,7 @@
 #include <cfloat>
 
 #include "routing/selection.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 namespace {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "routing/selection.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 

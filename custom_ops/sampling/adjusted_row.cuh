@@ -6,6 +6,7 @@
 #ifdef __CUDACC__
 
 #include "primitives/split_row.cuh"
+#include "runtime/collectives.h"
 #include "sampling/mark_bitmap.cuh"
 #include "sampling/seeded.h"
 #include "sampling/tuning.h"

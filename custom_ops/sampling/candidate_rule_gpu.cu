@@ -3,6 +3,7 @@
 #ifdef __CUDACC__
 
 #include "primitives/top_k.cuh"
+#include "runtime/collectives.h"
 #include "sampling/adjusted_row.cuh"
 #include "sampling/weights.cuh"
 

@@ -6,6 +6,7 @@
 #include "primitives/sampled_select.cuh"
 #include "primitives/top_k.cuh"
 #include "primitives/top_k_host.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/host.h"
 #include "sampling/filters_host.h"

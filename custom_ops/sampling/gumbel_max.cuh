@@ -14,6 +14,7 @@
 #pragma once
 #ifdef __CUDACC__
 
+#include "runtime/collectives.h"
 #include "sampling/top_p_check.cuh"
 
 namespace fd {

@@ -4,6 +4,7 @@
 #ifdef __CUDACC__
 
 #include "primitives/top_k.cuh"
+#include "runtime/collectives.h"
 #include "sampling/seeded.h"
 #include "sampling/weights.cuh"
 

@@ -3,7 +3,7 @@
 #ifdef __CUDACC__
 
 #include "primitives/tuning.h"
-#include "runtime/team.h"
+#include "runtime/collectives.h"
 
 namespace fd {
 

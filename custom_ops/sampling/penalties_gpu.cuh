@@ -7,6 +7,7 @@
 
 #include "primitives/pieces.h"
 #include "primitives/split_row.cuh"
+#include "runtime/collectives.h"
 #include "sampling/mark_bitmap.cuh"
 #include "sampling/penalties.h"
 

@@ -1,5 +1,6 @@
 // Drawing tokens from probabilities.
 #include "primitives/order.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/host.h"
 #include "sampling/rejection.cuh"

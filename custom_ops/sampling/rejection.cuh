@@ -5,6 +5,7 @@
 
 #include "primitives/resident_row.cuh"
 #include "primitives/top_k.cuh"
+#include "runtime/collectives.h"
 #include "sampling/rejection.h"
 
 namespace fd {

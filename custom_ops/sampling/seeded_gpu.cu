@@ -3,6 +3,7 @@
 
 #include "primitives/radix_select.cuh"
 #include "primitives/sampled_select.cuh"
+#include "runtime/collectives.h"
 #include "sampling/adjusted_row.cuh"
 #include "sampling/gumbel_max.cuh"
 #include "sampling/logprobs.cuh"

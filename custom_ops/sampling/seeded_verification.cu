@@ -1,4 +1,5 @@
 // Verification that draws from the logits itself, as `sample_tokens` does.
+#include "runtime/collectives.h"
 #include "runtime/environment.h"
 #include "runtime/for_each.h"
 #include "sampling/seeded_op.h"

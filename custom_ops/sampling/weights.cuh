@@ -3,6 +3,7 @@
 #ifdef __CUDACC__
 
 #include "primitives/split_row.cuh"
+#include "runtime/collectives.h"
 #include "sampling/rules.h"
 #include "sampling/tuning.h"
 

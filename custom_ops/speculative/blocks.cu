@@ -1,5 +1,6 @@
 // The device scheduler's (V0) block manager for the draft model.
 #include "primitives/batch_flag.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "step/block_pool.h"
 

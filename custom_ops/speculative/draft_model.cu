@@ -1,5 +1,6 @@
 // The state of the draft (MTP) model.
 #include "primitives/batch_flag.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/environment.h"
 #include "step/row_map.h"

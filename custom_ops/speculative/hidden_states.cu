@@ -1,6 +1,7 @@
 // Selecting the hidden states that the draft (MTP) model reads next.
 #include "primitives/batch_flag.h"
 #include "primitives/copy_rows.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 
 namespace fd {

@@ -1,4 +1,5 @@
 // Recording each slot's accepted tokens, and finding stop sequences among them.
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/for_each.h"
 #include "step/tokens.h"

@@ -1,6 +1,7 @@
 // Gathers of the logits and tokens whose log-probabilities a speculative step reports.
 #include "primitives/batch_flag.h"
 #include "primitives/copy_rows.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "speculative/tuning.h"
 

@@ -2,6 +2,7 @@
 #include "speculative/ngram.h"
 
 #include "primitives/batch_flag.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/environment.h"
 

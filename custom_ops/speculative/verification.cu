@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "primitives/random.h"
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/environment.h"
 #include "runtime/for_each.h"

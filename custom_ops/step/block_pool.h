@@ -1,7 +1,7 @@
 // The pool of KV-cache blocks under the device scheduler. One team manages it for the whole batch.
 #pragma once
 
-#include "runtime/team.h"
+#include "runtime/collectives.h"
 #include "step/slots.h"
 
 namespace fd {

@@ -1,4 +1,5 @@
 // Recording generated tokens, and stopping on them.
+#include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/environment.h"
 #include "runtime/for_each.h"

@@ -1,7 +1,7 @@
 // Token rules that the plain and the speculative step share.
 #pragma once
 
-#include "runtime/team.h"
+#include "runtime/collectives.h"
 #include "runtime/views.h"
 
 namespace fd {
