@@ -23,7 +23,6 @@ def rotated(heads: Tensor, angles: Tensor) -> Tensor:
     return heads * cos + torch.cat([-heads[..., half:], heads[..., :half]], -1) * sin
 
 
-@torch.compile(dynamic=False)
 def layer(
     x: Tensor, matrices: list[Tensor], gains: Tensor, angles: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
@@ -52,10 +51,12 @@ def decode_step(shape: Shape, batch: int) -> Call:
     head, tokens = random_weight(shape.vocab, shape.width), torch.arange(batch, device="cuda")
     gains, angles = 1 + random_weight(shape.width), 0.7 + random_weight(2, shape.head_size)
 
+    compiled = torch.compile(layer, dynamic=False)
+
     def step() -> Tensor:
         x = head[tokens]
         for matrices, keys, values in layers:
-            x = layer(x, matrices, gains, angles, keys, values)
+            x = compiled(x, matrices, gains, angles, keys, values)
         return (normalized(x, gains) @ head.T).argmax(1)
 
     return step

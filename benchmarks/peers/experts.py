@@ -21,7 +21,6 @@ def _weights() -> tuple[Tensor, Tensor]:
     return gate_up.mT, random_weight(SHAPE.experts, SHAPE.width, SHAPE.mlp_width).mT
 
 
-@torch.compile(dynamic=False)
 def moe_layer(x: Tensor, logits: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     best = logits.topk(SHAPE.top_k)
     experts, choice_of_row = best.indices.reshape(-1).sort()
@@ -40,7 +39,8 @@ def _turns(tokens: int) -> Call:
     routings = np.random.default_rng(0).standard_normal((ROUTINGS, tokens, SHAPE.experts))
     x = torch.randn(tokens, SHAPE.width, device="cuda", dtype=torch.bfloat16)
     logits = (torch.from_numpy(own).float().cuda() for own in routings)
-    return Turns(functools.partial(moe_layer, x, own, *_weights()) for own in logits)
+    compiled = torch.compile(moe_layer, dynamic=False)
+    return Turns(functools.partial(compiled, x, own, *_weights()) for own in logits)
 
 
 def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
