@@ -160,7 +160,7 @@ class Runner:
 
     def _attend(self, positions: Tensor, layer: int, _: object, qkv: Tensor) -> Tensor:
         own = self.model.layers[layer]
-        q, k, v = own.raw_heads(qkv)
+        q, k, v = own.split(qkv, normalizes=False)
         # The step's positions, tables and lengths were written before its embeddings.
         return self.cache.steps.attend(
             layer,

@@ -69,20 +69,17 @@ class Layer:
         elif self.gate_up and self.down:
             stream.add(self.down, stream.project(self.mlp_norm, self.gate_up, gated=True))
 
-    def raw_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return qkv[:, : self.q_end], qkv[:, self.q_end : self.k_end], qkv[:, self.k_end :]
-
     def norm_keywords(self) -> dict[str, Any]:
-        """With them, `rope_and_cache` takes the raw heads."""
+        """With them, `rope_and_cache` takes the heads from `split(qkv, normalizes=False)`."""
         if not self.head_norms:
             return {}
         q, k = self.head_norms
         return {"q_norm_weight": q.weight, "k_norm_weight": k.weight, "epsilon": q.epsilon}
 
-    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def split(self, qkv: Tensor, normalizes: bool = True) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values, ready for RoPE."""
-        q, k, v = self.raw_heads(qkv)
-        if self.head_norms:
+        q, k, v = qkv[:, : self.q_end], qkv[:, self.q_end : self.k_end], qkv[:, self.k_end :]
+        if self.head_norms and normalizes:
             q = self.head_norms[0].per_head(q)
             k = self.head_norms[1].per_head(k)
         return q, k, v
