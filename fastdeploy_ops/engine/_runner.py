@@ -187,10 +187,18 @@ class Runner:
             pick = functools.partial(ops.embedding_lookup, indices)
 
         def attend(layer: int, normed: Callable[[Rows], Tensor], qkv: Tensor) -> Tensor:
-            q, k, v = self.model.layers[layer].split(qkv)
+            own = self.model.layers[layer]
+            # The norms are fused here too, so a cached key has the same bits whether or not a press watches.
             with self.cache.step(counts, layer) if watch.by_layer else contextlib.nullcontext():
-                attended = self.cache.steps.attend(layer, q, k, v, positions, *self._angles, interleaved)
-            inputs = (pick(q), pick(k), normed(pick)) if wanted else ()
+                attended = self.cache.steps.attend(
+                    layer,
+                    *own.split(qkv, normalizes=False),
+                    positions,
+                    *self._angles,
+                    interleaved,
+                    **own.norm_keywords(),
+                )
+            inputs = (*map(pick, own.split(qkv)[:2]), normed(pick)) if wanted else ()
             slots = zip(wanted, itertools.pairwise(bounds), strict=True)
             watch.see(
                 layer, {slot: tuple(rows[start:end] for rows in inputs) for slot, (start, end) in slots}
