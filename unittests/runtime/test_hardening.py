@@ -153,7 +153,7 @@ class TestEveryOp(PlaceCase):
                         self.assertRegex(
                             str(error), r"^\w+: argument '\w+': expected .*, got ", (entry, sizes)
                         )
-        self.assertGreater(ran, len(declarations()) // 2)
+        self.assertGreater(ran, 100)
         self.assertEqual(ops.gated_silu(self.tensor(np.zeros((2**40, 0), "float32"))).shape, [2**40, 0])
 
     @real_device_only
