@@ -20,7 +20,7 @@ FD_DEVICE uint64_t EvictNormally() {
 }
 
 // A load under one of those policies, which is also the first to leave L1.
-FD_DEVICE uint4 LoadOnce(const uint4* from, uint64_t policy) {
+FD_DEVICE uint4 LoadUnderPolicy(const uint4* from, uint64_t policy) {
   uint4 words;
   asm volatile("ld.global.L1::evict_first.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)

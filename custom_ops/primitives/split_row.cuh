@@ -222,8 +222,9 @@ class SplitRow {
       for (int j = 0; j < kInFlight; ++j) {
         FD_UNROLL
         for (int half = 0; half < Vectors::kSize; ++half)
-          loaded[j].at[half] = j * kRowThreads < left ? LoadOnce(&from[j * kRowThreads].at[half], policy)
-                                                      : uint4{~0u, ~0u, ~0u, ~0u};
+          loaded[j].at[half] = j * kRowThreads < left
+                                   ? LoadUnderPolicy(&from[j * kRowThreads].at[half], policy)
+                                   : uint4{~0u, ~0u, ~0u, ~0u};
       }
       FD_UNROLL
       for (int j = 0; j < kInFlight; ++j) {

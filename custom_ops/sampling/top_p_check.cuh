@@ -1,8 +1,8 @@
 // Whether top-p keeps a few proposed tokens, by the cheapest of three ways that is sure of it.
 //
-// 1. Without a pass. Each thread knows the sum of its weights and its two largest packs. Unless a third pack
-// reaches a
-//    token, those two hold all that the thread has above it. If one does, the sum still bounds the rest.
+// 1. Without a pass. Each thread knows the sum of its weights and its two largest packs. Unless a third
+//    pack reaches a token, those two hold all that the thread has above it. If one does, the sum still
+//    bounds the rest.
 // 2. By a pass that sums floats.
 // 3. By the sums of integers that define the rule, for a token within rounding of the limit.
 #pragma once

@@ -159,23 +159,19 @@ class Runner:
             return self.model.hidden_states(tokens, functools.partial(self._attend, positions), pick)
 
     def _attend(self, positions: Tensor, layer: int, _: object, qkv: Tensor) -> Tensor:
-        own = self.model.layers[layer]
-        q, k, v = own.split(qkv, normalizes=False)
         # The step's positions, tables and lengths were written before its embeddings.
+        return self._cache_and_attend(positions, layer, qkv, starts_early=True)
+
+    def _cache_and_attend(self, positions: Tensor, layer: int, qkv: Tensor, starts_early: bool) -> Tensor:
+        """Every step goes through it, so a cached key has the same bits whether or not a press watches."""
+        own, interleaved = self.model.layers[layer], self.model.info.interleaved
+        q, k, v = own.split(qkv, normalizes=False)
         return self.cache.steps.attend(
-            layer,
-            q,
-            k,
-            v,
-            positions,
-            *self._angles,
-            self.model.info.interleaved,
-            starts_early=True,
-            **own.norm_keywords(),
+            layer, q, k, v, positions, *self._angles, interleaved, starts_early, **own.norm_keywords()
         )
 
     def _attend_watched(self, counts: Ints, positions: Tensor, watch: Watch) -> Attend:
-        ends, interleaved = counts.cumsum().tolist(), self.model.info.interleaved
+        ends = counts.cumsum().tolist()
         wanted = {
             slot: range(ends[slot] - rows, ends[slot]) for slot, rows in sorted(watch.rows.items()) if rows
         }
@@ -187,18 +183,9 @@ class Runner:
             pick = functools.partial(ops.embedding_lookup, indices)
 
         def attend(layer: int, normed: Callable[[Rows], Tensor], qkv: Tensor) -> Tensor:
-            own = self.model.layers[layer]
-            # The norms are fused here too, so a cached key has the same bits whether or not a press watches.
             with self.cache.step(counts, layer) if watch.by_layer else contextlib.nullcontext():
-                attended = self.cache.steps.attend(
-                    layer,
-                    *own.split(qkv, normalizes=False),
-                    positions,
-                    *self._angles,
-                    interleaved,
-                    **own.norm_keywords(),
-                )
-            inputs = (*map(pick, own.split(qkv)[:2]), normed(pick)) if wanted else ()
+                attended = self._cache_and_attend(positions, layer, qkv, starts_early=False)
+            inputs = (*map(pick, self.model.layers[layer].split(qkv)[:2]), normed(pick)) if wanted else ()
             slots = zip(wanted, itertools.pairwise(bounds), strict=True)
             watch.see(
                 layer, {slot: tuple(rows[start:end] for rows in inputs) for slot, (start, end) in slots}
