@@ -11,6 +11,7 @@ from benchmarks.support.case import Case, host_tensor, tensor
 from benchmarks.support.inputs import probabilities
 from benchmarks.support.timing import Call, copier
 from fastdeploy_ops._library import declarations
+from fastdeploy_ops._upstream.records import RECORDS
 
 WIDTH = 1024
 BLOCK_SIZE = 64
@@ -26,7 +27,8 @@ def by_name(op: Callable[..., Any], variant: str, state: dict[str, Any], form: s
     known = state | own
     declaration = declaration_of(op, form)
     case = Case(op, variant, tuple(known[param["name"]] for param in declaration["params"]))
-    case.version = declaration["version"] or "2.3"
+    if record := RECORDS.get(op.__name__):
+        case.version = record.first_release(form)
     return case
 
 

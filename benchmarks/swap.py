@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from fastdeploy_ops._drop_in.upstream import OPS_MODULE
 
 import fastdeploy_ops
 from benchmarks.support import timing
@@ -19,7 +20,6 @@ from benchmarks.support.case import tensor
 from benchmarks.support.inputs import VOCAB
 from benchmarks.support.results import run_parser
 from fastdeploy_ops._drop_in import plugin
-from fastdeploy_ops._drop_in.upstream import OPS_MODULE
 from fastdeploy_ops._library import library
 
 STAND_IN = Path(__file__).resolve().parents[1] / "unittests/drop_in/stand_in"

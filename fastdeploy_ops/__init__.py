@@ -21,12 +21,12 @@ with _warnings.catch_warnings():
     _import_module("paddle.utils.cpp_extension")
 
 from fastdeploy_ops import _ops
-from fastdeploy_ops._block_swap import swap_cache_all_layers as swap_cache_all_layers
 from fastdeploy_ops._drop_in.install import install as install
+from fastdeploy_ops._drop_in.report import shadow_report as shadow_report
 from fastdeploy_ops._drop_in.report import swap_report as swap_report
-from fastdeploy_ops._drop_in.shadow_report import shadow_report as shadow_report
 from fastdeploy_ops._errors import BuildError as BuildError
 from fastdeploy_ops._forms import set_upstream_version as set_upstream_version
+from fastdeploy_ops._host_ops.block_swap import swap_cache_all_layers as swap_cache_all_layers
 from fastdeploy_ops._ops import *  # noqa: F403
 from fastdeploy_ops._ops.model import NormResult as NormResult
 from fastdeploy_ops._ops.quantization import QuantizedNormResult as QuantizedNormResult

@@ -24,13 +24,6 @@ def op(function: Function) -> Function:
     return function
 
 
-def named_results(kind: Any, results: list[Any], attributes: tuple[str, ...]) -> Any:
-    """A named tuple of the class `kind`. The last results become attributes, and not fields."""
-    named = kind._make(results[: -len(attributes)])
-    vars(named).update(zip(attributes, results[-len(attributes) :], strict=True))
-    return named
-
-
 class _EntryPoints:
     """Finds each op on first use, which is when the library gets built."""
 

@@ -10,11 +10,9 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from fastdeploy_ops._drop_in.documented import DOCUMENTED
-from fastdeploy_ops._drop_in.upstream import OPS, UNCOMPARED
-from fastdeploy_ops._forms import label_of
 from fastdeploy_ops._library import declarations
-from fastdeploy_ops._releases import RELEASES
+from fastdeploy_ops._upstream.manifest import RELEASES
+from fastdeploy_ops._upstream.records import RECORDS
 
 ROOT = Path(__file__).resolve().parents[1]
 WIDTH = 110
@@ -53,17 +51,10 @@ IMPORTS = (
     {"typing": ("Any", "NamedTuple", "overload")},
     {"paddle": ("Tensor",)},
     {
-        "fastdeploy_ops._dispatch": ("entry_points", "named_results", "op"),
+        "fastdeploy_ops._dispatch": ("entry_points", "op"),
         "fastdeploy_ops._forms": ("call_form", "shown_as"),
     },
 )
-CONDITIONS = {
-    "": "",
-    "earlier": ' with the upstream version "earlier"',
-    "2.5": ' with the upstream version "2.5"',
-    "later": ' with the upstream version "later" or as its release has it',
-    "probed": " in the swap, if FastDeploy's op is found to work so",
-}
 DEFAULTS = {"int": "0", "bool": "False", "float": "0.0", "str": '""'}
 
 
@@ -96,17 +87,20 @@ def type_text(form: Entry, param: Entry) -> str:
         f"None without `{'` or `'.join(param['requested_by'])}`": param["requested_by"],
         "written in place": param["written"] and is_argument,
         "returned": param["returned"],
-        "an attribute, not a field": param["is_attribute"],
     }
     return ", ".join(note for note, applies in notes.items() if applies)
 
 
 def other_form(base: Entry, form: Entry) -> tuple[str, list[Entry]]:
-    """Return a sentence about the form, and the arguments and results that the 2.3 form lacks."""
-    condition = CONDITIONS[form["version"]]
+    """Return a sentence about the form, and the arguments and results that the first form lacks."""
+    label = form["entry"].partition("__")[2]
+    releases = ", ".join(release for release, own in RECORDS[form["name"]].labels.items() if own == label)
     arguments = "the same arguments" if names(form) == names(base) else f"`({', '.join(names(form))})`"
     own = [param for key in ("params", "results") for param in form[key] if param not in base[key]]
-    return f"The form `{label_of(form)}` takes {arguments}{condition}. {' '.join(form['doc'].split())}", own
+    return (
+        f"The form `{label}`, of FastDeploy {releases}, takes {arguments}. {' '.join(form['doc'].split())}",
+        own,
+    )
 
 
 def wrapped(text: str, indent: int, hanging: int = 0) -> list[str]:
@@ -147,13 +141,8 @@ def return_type(form: Entry) -> str:
 
 def result_class(form: Entry) -> list[str]:
     name, summary = form["result_class"], f'    """What `{form["name"]}` returns."""'
-    results = form["results"]
-    fields = [f"    {own['name']}: {annotation(own)}" for own in results if not own["is_attribute"]]
-    attributes = [f"    {own['name']}: {annotation(own)} = None" for own in results if own["is_attribute"]]
-    if not attributes:
-        return [f"class {name}(NamedTuple):", summary, "", *fields]
-    base = f"_{name}Fields"
-    return [f"class {base}(NamedTuple):", *fields, "", "", f"class {name}({base}):", summary, "", *attributes]
+    fields = [f"    {result['name']}: {annotation(result)}" for result in form["results"]]
+    return [f"class {name}(NamedTuple):", summary, "", *fields]
 
 
 def function(base: Entry, others: list[Entry]) -> list[str]:
@@ -165,10 +154,7 @@ def function(base: Entry, others: list[Entry]) -> list[str]:
     if len(signatures) == 1:
         arguments = wrapped(", ".join(names(base)) + ",", 8)
         start, end = (f'call_form("{name}", (', "), {})") if others else (f"entry_points().{name}(", ")")
-        if attributes := tuple(result["name"] for result in base["results"] if result["is_attribute"]):
-            start = f"named_results({base['result_class']}, {start}"
-            end = f"{end}, {attributes})".replace("'", '"')
-        elif base["result_class"]:
+        if base["result_class"]:
             start = f"{base['result_class']}._make({start}"
             end = f"{end})"
         return [
@@ -269,13 +255,14 @@ def coverage(ops: Ops) -> str:
     """The page, with its first section written anew."""
     page = (ROOT / "docs/coverage.md").read_text()
     lines = [f"| Op | {' | '.join(RELEASES)} | In shadow mode |", "|---" * (len(RELEASES) + 2) + "|"]
-    for name in OPS:
-        labels = (forms.get(name) for forms in RELEASES.values())
+    for name, record in RECORDS.items():
+        labels = (record.labels.get(release) for release in RELEASES)
         cells = " | ".join("" if label is None else f"`{label}`" if label else "first" for label in labels)
-        shadow = f"Skipped: {UNCOMPARED[name]}" if name in UNCOMPARED else "Compared"
-        known = f". Recognises: {DOCUMENTED[name][0]}" if name in DOCUMENTED else ""
-        lines.append(f"| {link(ops[name][0], 'ops/')} | {cells} | {shadow}{known} |")
-    own = ", ".join(link(ops[name][0], "ops/") for name in ops if name not in OPS)
+        shadow = f"Skipped: {record.not_shadowed}" if record.not_shadowed else "Compared"
+        known = "".join(f". Recognises: {known.text}" for known in record.known_differences)
+        title = link(ops[name][0], "ops/") if name in ops else f"`{name}`"
+        lines.append(f"| {title} | {cells} | {shadow}{known} |")
+    own = ", ".join(link(ops[name][0], "ops/") for name in ops if name not in RECORDS)
     lines += ["", *wrapped(f"These are our own, and replace no op: {own}.", 0), "", ""]
     return page[: page.index("| Op |")] + "\n".join(lines) + page[page.index("## Not covered") :]
 

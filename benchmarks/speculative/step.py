@@ -160,7 +160,7 @@ def whole_step(batch: int) -> Iterator[Case]:
         }
         variant = f"{GUESSES} guesses, temperature {'1' if temperature == 1 else 'not 1'}"
         stages = {op.__name__: partial(ngram_step, state, count) for count, (op, _) in enumerate(STEP, 1)}
-        yield Case(ngram_step, variant, (state,), reset=reset, version="later", stages=stages)
+        yield Case(ngram_step, variant, (state,), reset=reset, version="2.6", stages=stages)
         for name in ("accept_num", "seq_lens_this_time"):
             assert (state[name].numpy() == RUN).all(), "the step did not repeat"
 

@@ -3,7 +3,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -27,7 +27,7 @@ class Case:
     vary_seed: bool = False
     # Restores the state that the op uses up. Its own time is subtracted.
     reset: Call | None = None
-    version: Literal["earlier", "2.3", "later"] = "2.3"
+    version: str = "2.3"
     # For a sequence of ops: each one's name, and the call of the sequence up to it.
     stages: Mapping[str, Call] = field(default_factory=dict)
     # Keyword arguments. Calls take these sets in turn.

@@ -164,19 +164,16 @@ py::list Describe(const Declaration& op, const std::vector<Param>& params) {
         "optional"_a = param.optional, "returned"_a = param.returned, "aliased"_a = op.IsAliased(param),
         "keyword_only"_a = param.keyword_only, "number_when_none"_a = param.number_when_none,
         "number"_a = number, "dtype_variable"_a = param.dtypes.variable, "choices"_a = choices,
-        "requested_by"_a = requested_by, "is_attribute"_a = param.is_attribute,
-        "has_strides"_a = bool(param.column_stride)));
+        "requested_by"_a = requested_by, "has_strides"_a = bool(param.column_stride)));
   }
   return described;
 }
 
 py::list DescribeOps() {
   using py::literals::operator""_a;
-  constexpr const char* kVersions[] = {"", "earlier", "2.5", "later", "probed"};
   py::list described;
   for (const Declaration& op : Declarations()) {
     described.append(py::dict("name"_a = op.name, "entry"_a = op.EntryName(), "family"_a = op.family,
-                              "version"_a = kVersions[static_cast<int>(op.version)],
                               "host_only"_a = op.host_only, "registered_name"_a = RegisteredName(op),
                               "doc"_a = op.doc, "result_class"_a = op.result_class,
                               "params"_a = Describe(op, op.params), "results"_a = Describe(op, op.results)));

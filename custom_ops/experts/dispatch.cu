@@ -151,7 +151,6 @@ The rows are sorted by expert, and then by token.)")
 
 FD_BUILD_FORM(moe_expert_dispatch, dequant_scale)
     .Doc("It has a seventh result, and `w4afp8` needs no scales.")
-    .For(Version::kLater)
     .Size("M", &Dispatch::Scales)
     .Result("dequant_scale", &Dispatch::largest_of_row, "[M]",
             "For `w4afp8` without scales, each row's largest magnitude m. The codes are then of `440 x / m`. "

@@ -61,7 +61,6 @@ struct AlignChoices : Choices {
 
 void DeclareLaterLengths(Declare<AlignChoices>& op) {
   op.Doc("L is n m if n is at most E, and otherwise n + (E + 1)(m - 1). B is L / m, rounded up.")
-      .For(Version::kLater)
       .Sets(&AlignChoices::has_later_lengths);
 }
 

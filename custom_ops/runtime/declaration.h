@@ -36,10 +36,6 @@ enum class Kind : uint8_t {
   kString
 };
 
-// Which FastDeploy's meaning a form has, where a call cannot show it. No release is known to have a kProbed
-// form, so only the swap's probes choose one.
-enum class Version : uint8_t { kAny, kEarlier, k2_5, kLater, kProbed };
-
 // One axis of a declared shape: "B", "B+1", ">=B" or "1". Leading axes like "N?" may be left out, and
 // are then 1; a result leaves them out too. A Span with several axes is read flat.
 struct Axis {
@@ -75,8 +71,6 @@ struct Param {
   std::vector<std::string> choices, refused_choices;
   // For a result that exists only if one of these arguments is neither 0 nor None.
   std::vector<size_t> requested_by;
-  // For a result that is an attribute of the named tuple, and not one of its fields.
-  bool is_attribute = false;
   // For a result whose dtype follows from the attributes.
   std::function<DType(const void* op)> choose_dtype;
   // For a result whose columns can be contiguous, in place of its rows: their stride, or 0.
@@ -94,12 +88,11 @@ struct Extent {
   std::function<int64_t(const void* op, const Device& device)> compute;
 };
 
-// One form of an op. The form that has no label is FastDeploy 2.3's.
+// One form of an op. The op's record in fastdeploy_ops/_upstream says which FastDeploy releases have it.
 struct Declaration {
   std::string name;
   std::string label;
   std::string family;  // The folder that declares it.
-  Version version = Version::kAny;
   bool host_only = false;
   std::string doc;
   std::string result_class;
@@ -329,12 +322,6 @@ class Declare {
     return *this;
   }
 
-  // The form applies only while the version switch says so, and then takes precedence.
-  Declare& For(Version version) {
-    op_->version = version;
-    return *this;
-  }
-
   // Sets `symbol` from a method, once the arguments are bound.
   template <typename Owner>
   Declare& Size(const char* symbol, int64_t (Owner::*method)(const Device&) const) {
@@ -373,12 +360,6 @@ class Declare {
   // The result before it is None unless one of these integers, flags or optional tensors is set.
   Declare& RequestedBy(const char* names) {
     op_->results.back().requested_by = op_->PositionsOf(names);
-    return *this;
-  }
-
-  // The result before it is read by name alone, so that callers who unpack the tuple keep working.
-  Declare& AsAttribute() {
-    op_->results.back().is_attribute = true;
     return *this;
   }
 
@@ -423,7 +404,7 @@ class Declare {
   [[maybe_unused]] const auto declared_##name = \
       std::decay_t<decltype(declared_##base)>([] {}, declared_##base, #name, "")
 
-// Declares the form that `name` has in another FastDeploy release, starting from its 2.3 arguments.
+// Declares the form that `name` has in another FastDeploy release, starting from its first form.
 #define FD_BUILD_FORM(name, label)                        \
   [[maybe_unused]] const auto declared_##name##_##label = \
       std::decay_t<decltype(declared_##name)>([] {}, declared_##name, #name, #label)

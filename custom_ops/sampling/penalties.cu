@@ -112,7 +112,6 @@ FD_BUILD_FORM(get_token_penalty_multi_scores, token_ids_all)
 
 FD_BUILD_FORM(get_token_penalty_multi_scores, up_to_cur_len)
     .Doc("The history is the `cur_len` entries after the prompt.")
-    .For(Version::kProbed)
     .With(TakeTokenIdsAll);
 
 FD_BUILD_OP_LIKE(speculate_get_token_penalty_multi_scores, get_token_penalty_multi_scores)

@@ -42,10 +42,8 @@ off.)")
     .Result("invalid", &SampleTokens::invalid, "[B]", "The row had no usable logit, and its token is 0.")
     .Result("rank", &SampleTokens::ranks, "[B]", kRankMeaning)
     .RequestedBy("return_rank")
-    .AsAttribute()
     .Result("probability", &SampleTokens::probability, "[B]", kProbabilityMeaning)
-    .RequestedBy("return_probability")
-    .AsAttribute();
+    .RequestedBy("return_probability");
 
 }  // namespace
 }  // namespace fd

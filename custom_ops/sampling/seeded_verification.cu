@@ -159,19 +159,14 @@ sum passes a seeded, uniform share of top-p, or else the first.)")
             "One of the tokens is from a row without a usable logit.")
     .Result("logprob", &VerifyTokens::logprob, "[B, D]", "Each token's, and -inf past the count.")
     .RequestedBy("num_logprobs, return_logprob")
-    .AsAttribute()
     .Result("top_ids", &VerifyTokens::top_ids, "[B, D, N]", kTopIdsMeaning)
     .RequestedBy("num_logprobs")
-    .AsAttribute()
     .Result("top_logprobs", &VerifyTokens::top_logprobs, "[B, D, N]", "-inf where the id is -1.")
     .RequestedBy("num_logprobs")
-    .AsAttribute()
     .Result("rank", &VerifyTokens::ranks, "[B, D]", kRankMeaning)
     .RequestedBy("return_rank")
-    .AsAttribute()
     .Result("probability", &VerifyTokens::probability, "[B, D]", kProbabilityMeaning)
-    .RequestedBy("return_probability")
-    .AsAttribute();
+    .RequestedBy("return_probability");
 
 }  // namespace
 }  // namespace fd

@@ -220,7 +220,6 @@ and token 0.)")
 
 FD_BUILD_FORM(top_p_candidates, slot_ids)
     .Doc("Each row names its slot.")
-    .For(Version::kLater)
     .Arg("batch_id_per_token_output", &TopPCandidates::row_entries, "[>=R]", "Clamped to the S slots.")
     .InPlaceOf("output_padding_offset")
     .Arg("max_seq_len", &TopPCandidates::max_seq_len, "", "Not read.")

@@ -285,7 +285,6 @@ FD_BUILD_FORM(draft_model_update, never_stops)
         R"(Each slot that feeds tokens has one sample, in slot order, and the others are untouched. No token stops
 a slot. One step from `max_dec_len`, a decoding slot guesses -1 and does not advance, and a prefilling one makes no
 guess. The flag is false only if every slot feeds tokens and is stopped.)")
-    .For(Version::kLater)
     .Ignores("cu_seqlens_q_output")
     .InPlaceOf("output_cum_offsets")
     .Ignores("end_ids")
@@ -293,7 +292,6 @@ guess. The flag is false only if every slot feeds tokens and is stopped.)")
 
 FD_BUILD_FORM(draft_model_update, first_rows)
     .Doc("Each slot's first row is given as it is.")
-    .For(Version::k2_5)
     .Arg("cu_seqlens_q_output", &RecordGuess::slot_entries, "[>=B]", kFirstRowMeaning)
     .InPlaceOf("output_cum_offsets")
     .Sets(&RecordGuess::is_direct);

@@ -201,7 +201,6 @@ Counting the M rows waits for the stream.)")
 
 FD_BUILD_FORM(eagle_get_hidden_states, padded)
     .Doc(kPaddedDoc)
-    .For(Version::kLater)
     .Sets(&SelectAccepted::is_padded)
     .Result("out", &SelectAccepted::output, "[T, H]", kPaddedMeaning)
     .Result("output_token_num", &SelectAccepted::output_rows, "[1]");
@@ -220,7 +219,6 @@ a prefill. A row that the slot or `input` lacks is filled with -1. Counting the 
 
 FD_BUILD_FORM(eagle_get_self_hidden_states, padded)
     .Doc(kPaddedDoc)
-    .For(Version::kLater)
     .Sets(&SelectLast::is_padded)
     .Result("out", &SelectLast::output, "[T, H]", kPaddedMeaning)
     .Result("output_token_num", &SelectLast::output_rows, "[1]");

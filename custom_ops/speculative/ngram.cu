@@ -223,7 +223,6 @@ room for a single guess goes unused.)")
 
 FD_BUILD_FORM(hybrid_mtp_ngram, later_budget)
     .Doc("Only later slots that feed tokens reserve one, and all the room is used.")
-    .For(Version::kLater)
     .Sets(&Proposer::has_later_budget);
 
 FD_BUILD_FORM(hybrid_mtp_ngram, padded)

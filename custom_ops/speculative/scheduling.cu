@@ -70,21 +70,11 @@ FD_BUILD_FORM(speculate_update, no_rollback).Doc("The other results are the same
 
 FD_BUILD_FORM_LIKE(speculate_update, empties_stopped, no_rollback)
     .Doc(kEmptiesStopped)
-    .For(Version::kEarlier)
     .Sets(&CommitAccepted::empties_stopped);
 
 FD_BUILD_FORM(speculate_update, no_stop_nums)
     .Doc("The threshold is the length of `stop_flags`.")
     .Without("stop_nums");
-
-FD_BUILD_OP_LIKE(speculate_update_v3, speculate_update)
-    .Doc("The earlier name of `speculate_update`, without `mask_rollback`.")
-    .Without("mask_rollback");
-
-FD_BUILD_FORM(speculate_update_v3, empties_stopped)
-    .Doc(kEmptiesStopped)
-    .For(Version::kEarlier)
-    .Sets(&CommitAccepted::empties_stopped);
 
 struct ClearAcceptNums {
   Span<int32_t> accept_num;

@@ -129,7 +129,6 @@ subtracted from `accept_num` and `step_idx`.)")
 
 FD_BUILD_FORM(speculate_limit_thinking_content_length, before_update)
     .Doc("Token j is at step `step_idx + j`, and `step_idx` is only read.")
-    .For(Version::kLater)
     .Sets(&LimitRunAndReply::precedes_update);
 
 }  // namespace

@@ -220,7 +220,6 @@ FD_BUILD_FORM(speculate_verify, reasoning)
 
 FD_BUILD_FORM_LIKE(speculate_verify, first_rows, reasoning)
     .Doc("In addition, each slot's first row is given as it is.")
-    .For(Version::kLater)
     .Arg("cu_seqlens_q_output", &VerifyAndAdvance::slot_entries, "[>=B]", kFirstRowMeaning)
     .InPlaceOf("output_cum_offsets")
     .Sets(&VerifyAndAdvance::is_direct);

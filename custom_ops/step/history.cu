@@ -42,7 +42,6 @@ past the end of the row.)")
 
 FD_BUILD_FORM(set_value_by_flags_and_idx, step_zero)
     .Doc("Step 0 writes too.")
-    .For(Version::kEarlier)
     .Sets(&RecordFedToken::records_step_zero);
 
 FD_BUILD_FORM(set_value_by_flags_and_idx, token_ids_all)
@@ -54,7 +53,6 @@ FD_BUILD_FORM(set_value_by_flags_and_idx, token_ids_all)
 
 FD_BUILD_FORM_LIKE(set_value_by_flags_and_idx, no_hole, token_ids_all)
     .Doc("The column is `prompt_lens + step_idx - 1`.")
-    .For(Version::kProbed)
     .Sets(&RecordFedToken::leaves_no_hole);
 
 struct StopOnEnds {

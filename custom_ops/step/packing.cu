@@ -200,7 +200,6 @@ FD_BUILD_FORM(get_position_ids_and_mask_encoder_batch, no_mask)
 FD_BUILD_FORM(get_position_ids_and_mask_encoder_batch, after_cache)
     .Doc("A prefilling slot contributes only the positions after its cached tokens.")
     .Without("mask_encoder_batch")
-    .For(Version::kLater)
     .Sets(&NumberPositions::prefill_follows_cache);
 
 }  // namespace

@@ -121,7 +121,6 @@ FD_BUILD_FORM(update_inputs_v1, no_stop_nums)
 
 FD_BUILD_FORM(update_inputs_v1, reports_stopped_chunks)
     .Doc("The threshold is the length of `stop_flags`, and nothing else changes.")
-    .For(Version::kProbed)
     .Without("stop_nums");
 
 struct WakeParked {

@@ -1,1 +1,1 @@
-"""Putting our ops in the place of FastDeploy's."""
+"""Puts our ops and samplers in FastDeploy: swapped in, as a shadow, or standalone."""

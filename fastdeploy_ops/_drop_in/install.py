@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import Any
 
 from fastdeploy_ops import _ops
-from fastdeploy_ops._block_swap import swap_cache_all_layers
-from fastdeploy_ops._drop_in.upstream import ATTENTION_OPS, BLOCK_SWAP, MODEL_OPS, OPS_MODULE, PLAN_OP
+from fastdeploy_ops._upstream.modules import OPS_MODULE
+from fastdeploy_ops._upstream.records import RECORDS
 
 
 def install() -> None:
@@ -25,11 +25,9 @@ def install() -> None:
 
 
 def _add_ops(module: ModuleType) -> None:
-    # Ours refuse some calls, and only the plugin can pass those back.
-    kept = {name for name in (*ATTENTION_OPS, PLAN_OP, *MODEL_OPS, BLOCK_SWAP) if hasattr(module, name)}
-    ours = {name: getattr(_ops, name) for name in _ops.__all__} | {BLOCK_SWAP: swap_cache_all_layers}
-    for name in ours.keys() - kept:
-        setattr(module, name, ours[name])
+    vars(module).update({name: getattr(_ops, name) for name in _ops.__all__})
+    in_python = (record for record in RECORDS.values() if record.function and record.module == OPS_MODULE)
+    vars(module).update({record.name: record.function for record in in_python})
 
 
 class _Finder(MetaPathFinder):

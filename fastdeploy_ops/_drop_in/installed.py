@@ -1,59 +1,44 @@
-"""The installed FastDeploy: its version, its own ops and their parameter names."""
+"""The FastDeploy on the path: its extension's ops if it has one, their parameter names, and its release."""
 
 import contextlib
 import importlib
 import inspect
 import re
-from collections.abc import Callable
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fastdeploy_ops._drop_in.upstream import BLOCK_SWAP, MODEL_OPS, OPS, OPS_MODULE
+from fastdeploy_ops._forms import explicit_release
+from fastdeploy_ops._upstream.extraction import extract_manifest
+from fastdeploy_ops._upstream.form import Function
+from fastdeploy_ops._upstream.manifest import RELEASES, Signature, closest_release, manifest
+from fastdeploy_ops._upstream.modules import OPS_MODULE
+from fastdeploy_ops._upstream.records import RECORDS
 
 
-def has_fastdeploy() -> bool:
+def fastdeploy_folder() -> Path | None:
     """PyPI's `fastdeploy` is another project, without a model executor."""
-    spec = find_spec("fastdeploy")
-    return bool(spec) and any(
-        Path(folder, "model_executor").is_dir()
-        for folder in getattr(spec, "submodule_search_locations", None) or ()
-    )
+    folders = getattr(find_spec("fastdeploy"), "submodule_search_locations", None) or ()
+    return next((Path(folder) for folder in folders if Path(folder, "model_executor").is_dir()), None)
 
 
 def fastdeploy_version() -> str | None:
-    names = ["fastdeploy-gpu"]
-    if has_fastdeploy():
-        names.append("fastdeploy")
-    for name in names:
+    """A wheel has one, and a checkout that was never built has none."""
+    for name in ("fastdeploy-gpu", "fastdeploy"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             return metadata.version(name)
-    version = (
-        getattr(importlib.import_module("fastdeploy"), "__version__", None) if has_fastdeploy() else None
-    )
-    return version if isinstance(version, str) else None
-
-
-def is_2_3(version: str | None) -> bool:
-    return bool(re.fullmatch(r"2\.3(\.\d+)*(\.post\d+)?(\+.*)?", version or ""))
+    return None
 
 
 def is_ours(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("fastdeploy_ops._")
 
 
-def standing_in_for(theirs: Callable[..., Any], ours: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """`inspect.signature` then still gives FastDeploy's names."""
-    ours.__name__ = ours.__qualname__ = name
-    ours.__wrapped__ = theirs  # type: ignore[attr-defined]
-    return ours
-
-
 def parameter_names(function: Any) -> list[str] | None:
     try:
         parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # Missing, or compiled without names.
+    except (TypeError, ValueError):  # It is missing, or compiled without names.
         return None
     if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in parameters):
         return None
@@ -66,23 +51,51 @@ def _documented_names(function: Any) -> list[str]:
     return re.findall(r"(?:^|, )(\w+): ", signature[1]) if signature else []
 
 
-class Installed:
-    def __init__(self) -> None:
-        self.version = fastdeploy_version()
-        self.module = importlib.import_module(OPS_MODULE)
-        found = {
-            op: function
-            for op in (*OPS, BLOCK_SWAP)
-            if (function := getattr(self.module, op, None)) is not None
-        }
-        self.ops = {
-            op: getattr(own, "__wrapped__", own) if is_ours(own) else own for op, own in found.items()
-        }
+def _signatures_without_extension() -> dict[str, Signature]:
+    """A checkout has the extension's sources, which say more than a version does."""
+    folder = fastdeploy_folder()
+    if folder and (folder.parent / "custom_ops/gpu_ops").is_dir():
+        return {op: Signature(**entry) for op, entry in extract_manifest(folder.parent).items()}
+    version = fastdeploy_version()
+    release = explicit_release() or ".".join((version or "").split(".")[:2])
+    if release not in RELEASES:
+        raise ValueError(
+            f"FastDeploy in {folder}: expected a checkout with its custom_ops folder, or one of the releases "
+            f"{', '.join(RELEASES)}, got version {version}. FASTDEPLOY_OPS_UPSTREAM_VERSION can name one."
+        )
+    return manifest(release)
 
-    def names(self, op: str) -> list[str]:
-        """Empty if they cannot be read."""
+
+class Installed:
+    """Reads FastDeploy's module of ops, before any is replaced.
+
+    Attributes:
+        ops: The extension's function for each op that has a record. It is empty without an extension.
+        names: The parameter names of each op that the extension has or, if there is none, would have.
+        release: The release whose manifest is closest, unless the user names one.
+        is_release_known: Each op with a record fits that release, or the user vouches for it.
+    """
+
+    def __init__(self) -> None:
+        self.module = importlib.import_module(OPS_MODULE)
+        found = {op: getattr(self.module, op, None) for op in RECORDS if RECORDS[op].module == OPS_MODULE}
+        self.ops: dict[str, Function] = {op: function for op, function in found.items() if function}
+        if self.ops:
+            self.names = {op: self._names_in_extension(op) for op in self.ops}
+        else:
+            self.names = {op: signature.visible for op, signature in _signatures_without_extension().items()}
+        recorded = {op: names for op, names in self.names.items() if op in RECORDS}
+        self.release = closest_release(recorded)
+        expected = manifest(self.release)
+        self.is_release_known = all(
+            op in expected and expected[op].visible == recorded[op] for op in recorded
+        )
+        if not self.is_release_known and (vouched := explicit_release()):
+            self.release, self.is_release_known = vouched, True
+
+    def _names_in_extension(self, op: str) -> list[str]:
         registered = getattr(self.module, f"static_op_{op}", None)
-        own = None if is_ours(self.ops.get(op)) else self.ops.get(op)  # `install` may have replaced it.
-        names = parameter_names(own) or parameter_names(registered)
-        # Some of the model's ops are only in the binding. Their trial makes up for the weaker check.
-        return names or (_documented_names(own) if op in MODEL_OPS else [])
+        return parameter_names(self.ops[op]) or parameter_names(registered) or _documented_names(self.ops[op])
+
+    def describe(self) -> str:
+        return self.release if self.is_release_known else f"of no known release, closest to {self.release}"

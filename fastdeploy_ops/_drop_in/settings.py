@@ -1,11 +1,21 @@
-"""The environment variables that steer the swap and shadow mode."""
+"""The environment variables that steer the swap, shadow mode and standalone serving."""
 
-import difflib
+import enum
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastdeploy_ops._drop_in.upstream import BLOCK_SWAP, NORM, OPS, SAMPLERS
+from fastdeploy_ops._checks import suggestion
+from fastdeploy_ops._upstream.modules import SAMPLERS
+from fastdeploy_ops._upstream.records import RECORDS
+
+
+class Mode(enum.Enum):
+    OFF = "off"
+    SWAP = "swap"
+    SHADOW = "shadow"
+    STANDALONE = "standalone"  # The switch cannot choose it: it follows from a missing extension.
+
 
 SWITCH = "FASTDEPLOY_OPS"
 _MODES = {"": "off", "0": "off", "off": "off", "1": "swap", "on": "swap", "swap": "swap", "shadow": "shadow"}
@@ -14,38 +24,44 @@ _FLAGS = {"": False, "0": False, "off": False, "false": False, "1": True, "on": 
 
 @dataclass(frozen=True)
 class Settings:
-    mode: str
+    mode: Mode
     included: list[str]
     excluded: list[str]
     is_strict: bool
     verifies_exactly: bool
     report_seconds: int
+    report_file: Path | None
     shadow_every: int
     dump_folder: Path | None
 
     @classmethod
     def read(cls) -> "Settings":
-        folder = os.environ.get(f"{SWITCH}_SHADOW_DUMP")
         return cls(
-            mode(),
+            switch(),
             _names(f"{SWITCH}_INCLUDE"),
             _names(f"{SWITCH}_EXCLUDE"),
             _flag(f"{SWITCH}_STRICT"),
             _flag(f"{SWITCH}_EXACT_VERIFY"),
             _count(f"{SWITCH}_REPORT_SECONDS", 0),
+            _path(f"{SWITCH}_REPORT_FILE"),
             _count(f"{SWITCH}_SHADOW_EVERY", 1),
-            Path(folder).expanduser() if folder else None,
+            _path(f"{SWITCH}_SHADOW_DUMP"),
         )
 
     def excludes(self, name: str) -> bool:
         return name in self.excluded or bool(self.included and name not in self.included)
 
 
-def mode() -> str:
+def switch() -> Mode:
     given = os.environ.get(SWITCH, "")
     if (found := _MODES.get(given.strip().lower())) is None:
         raise ValueError(f"{SWITCH}: expected swap, shadow or off, got {given!r}")
-    return found
+    return Mode(found)
+
+
+def _path(variable: str) -> Path | None:
+    given = os.environ.get(variable)
+    return Path(given).expanduser().absolute() if given else None
 
 
 def _flag(variable: str) -> bool:
@@ -66,11 +82,11 @@ def _names(variable: str) -> list[str]:
     names = [
         name.removesuffix(".forward_cuda") for name in os.environ.get(variable, "").replace(",", " ").split()
     ]
-    known = [*OPS, *SAMPLERS, NORM, BLOCK_SWAP]
+    known = [*RECORDS, *SAMPLERS]
     for name in names:
         if name not in known:
-            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
+            hint = suggestion(name, known)
             raise ValueError(
-                f"{variable}: expected names of ops or samplers that we replace, got {name!r}.{hint}"
+                f"{variable}: expected names of ops or samplers that we replace, got {name!r}{hint}"
             )
     return names

@@ -213,8 +213,8 @@ def append_attention(*arguments: Any, **keywords: Any) -> Any:
     Returns:
         fmha_out: float32, float16 or bfloat16 [T, F]. F is the width of the queries.
 
-    The form `sink_size` takes `(qkv, key_cache, value_cache, seq_lens_encoder, seq_lens_decoder,
-    seq_lens_this_time, batch_id_per_token, cu_seqlens_q, block_tables, encoder_batch_ids,
+    The form `sink_size`, of FastDeploy 2.5, 2.6, takes `(qkv, key_cache, value_cache, seq_lens_encoder,
+    seq_lens_decoder, seq_lens_this_time, batch_id_per_token, cu_seqlens_q, block_tables, encoder_batch_ids,
     encoder_tile_ids_per_batch, encoder_num_blocks, kv_batch_ids, kv_tile_ids_per_batch, kv_num_blocks,
     decoder_batch_ids, decoder_tile_ids_per_batch, decoder_num_blocks, set_max_lengths, rotary_embs,
     attn_mask, qkv_bias, qkv_out_scales, cache_k_quant_scales, cache_v_quant_scales, cache_k_dequant_scales,
@@ -434,8 +434,8 @@ def append_attention_with_output(*arguments: Any, **keywords: Any) -> Any:
         speculate_decoder: bool. It affects only speed.
         sliding_window: int. If positive, a row sees this many keys, its own included.
 
-    The form `sink_size` takes `(qkv, key_cache, value_cache, seq_lens_encoder, seq_lens_decoder,
-    seq_lens_this_time, batch_id_per_token, cu_seqlens_q, block_tables, encoder_batch_ids,
+    The form `sink_size`, of FastDeploy 2.5, 2.6, takes `(qkv, key_cache, value_cache, seq_lens_encoder,
+    seq_lens_decoder, seq_lens_this_time, batch_id_per_token, cu_seqlens_q, block_tables, encoder_batch_ids,
     encoder_tile_ids_per_batch, encoder_num_blocks, kv_batch_ids, kv_tile_ids_per_batch, kv_num_blocks,
     decoder_batch_ids, decoder_tile_ids_per_batch, decoder_num_blocks, set_max_lengths, fmha_out, rotary_embs,
     attn_mask, qkv_bias, qkv_out_scales, cache_k_quant_scales, cache_v_quant_scales, cache_k_dequant_scales,
@@ -536,16 +536,16 @@ def get_block_shape_and_split_kv_block(*arguments: Any, **keywords: Any) -> Any:
         group_size: int.
         block_size: int.
 
-    The form `step_tokens` takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, decoder_batch_ids,
-    decoder_tile_ids_per_batch, decoder_num_blocks_cpu, decoder_num_blocks_device, decoder_chunk_size_device,
-    max_len_tensor_cpu, encoder_batch_ids, encoder_tile_ids_per_batch, encoder_num_blocks_x_cpu, kv_batch_ids,
-    kv_tile_ids_per_batch, kv_num_blocks_x_cpu, encoder_block_shape_q, decoder_block_shape_q, group_size,
-    block_size, decoder_step_token_num)`. Plan the launches of FastDeploy's own attention kernels. Our
-    `append_attention` does not read the plan. Each of three lists gets a (slot, tile number) for every tile,
-    and then zeros. The decoder's list and count are rewritten only if some slot has cached tokens, and the
-    other two only if some slot prefills. On a GPU the call waits for one copy to the host. In a CUDA graph it
-    skips that, and tensors on the CPU keep their values. If a list is too short, nothing is written, and
-    outside a graph the call raises.
+    The form `step_tokens`, of FastDeploy 2.3, takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time,
+    decoder_batch_ids, decoder_tile_ids_per_batch, decoder_num_blocks_cpu, decoder_num_blocks_device,
+    decoder_chunk_size_device, max_len_tensor_cpu, encoder_batch_ids, encoder_tile_ids_per_batch,
+    encoder_num_blocks_x_cpu, kv_batch_ids, kv_tile_ids_per_batch, kv_num_blocks_x_cpu, encoder_block_shape_q,
+    decoder_block_shape_q, group_size, block_size, decoder_step_token_num)`. Plan the launches of FastDeploy's
+    own attention kernels. Our `append_attention` does not read the plan. Each of three lists gets a (slot,
+    tile number) for every tile, and then zeros. The decoder's list and count are rewritten only if some slot
+    has cached tokens, and the other two only if some slot prefills. On a GPU the call waits for one copy to
+    the host. In a CUDA graph it skips that, and tensors on the CPU keep their values. If a list is too short,
+    nothing is written, and outside a graph the call raises.
         decoder_step_token_num: int. Not read.
     """
     return call_form("get_block_shape_and_split_kv_block", arguments, keywords)

@@ -99,13 +99,13 @@ def moe_expert_dispatch(*arguments: Any, **keywords: Any) -> Any:
         topk_idx: int32 [T, K].
         expert_idx_per_token: int32 [R]. The expert of each row.
 
-    The form `dequant_scale` takes the same arguments with the upstream version "later" or as its release has
-    it. It has a seventh result, and `w4afp8` needs no scales.
+    The form `dequant_scale`, of FastDeploy 2.4, 2.5, 2.6, takes the same arguments. It has a seventh result,
+    and `w4afp8` needs no scales.
         dequant_scale: float32 [M]. For `w4afp8` without scales, each row's largest magnitude m. The codes are
             then of `440 x / m`. Otherwise [1.0].
 
-    The form `no_quant_type` takes `(input, gating_output, gating_correction_bias, w4a8_in_scale, moe_topk,
-    group_moe, topk_only_mode)`. It is from before 2.3.
+    The form `no_quant_type`, of FastDeploy , takes `(input, gating_output, gating_correction_bias,
+    w4a8_in_scale, moe_topk, group_moe, topk_only_mode)`. It is from before 2.3.
     """
     return call_form("moe_expert_dispatch", arguments, keywords)
 
@@ -214,20 +214,20 @@ def moe_expert_ffn(*arguments: Any, **keywords: Any) -> Any:
     Returns:
         out: float32, float16 or bfloat16 [X?, R, H].
 
-    The form `in_scale` takes `(permute_input, tokens_expert_prefix_sum, up_gate_proj_weight,
-    down_proj_weight, up_proj_in_scale, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale,
-    down_proj_in_scale, expert_idx_per_token, quant_method, used_in_ep_low_latency, estimate_total_token_nums,
-    hadamard_block_size, activation)`. It is from after 2.3.
+    The form `in_scale`, of FastDeploy 2.4, 2.5, 2.6, takes `(permute_input, tokens_expert_prefix_sum,
+    up_gate_proj_weight, down_proj_weight, up_proj_in_scale, up_gate_proj_bias, up_gate_proj_scale,
+    down_proj_scale, down_proj_in_scale, expert_idx_per_token, quant_method, used_in_ep_low_latency,
+    estimate_total_token_nums, hadamard_block_size, activation)`. It is from after 2.3.
         up_proj_in_scale: any tensor, or None. Not read.
 
-    The form `no_activation` takes `(permute_input, tokens_expert_prefix_sum, up_gate_proj_weight,
-    down_proj_weight, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale, down_proj_in_scale,
-    expert_idx_per_token, quant_method, used_in_ep_low_latency, estimate_total_token_nums)`. It is from before
-    2.3.
+    The form `no_activation`, of FastDeploy , takes `(permute_input, tokens_expert_prefix_sum,
+    up_gate_proj_weight, down_proj_weight, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale,
+    down_proj_in_scale, expert_idx_per_token, quant_method, used_in_ep_low_latency,
+    estimate_total_token_nums)`. It is from before 2.3.
 
-    The form `no_estimate` takes `(permute_input, tokens_expert_prefix_sum, up_gate_proj_weight,
-    down_proj_weight, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale, down_proj_in_scale,
-    expert_idx_per_token, quant_method, used_in_ep_low_latency)`. It is from before 2.3.
+    The form `no_estimate`, of FastDeploy , takes `(permute_input, tokens_expert_prefix_sum,
+    up_gate_proj_weight, down_proj_weight, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale,
+    down_proj_in_scale, expert_idx_per_token, quant_method, used_in_ep_low_latency)`. It is from before 2.3.
     """
     return call_form("moe_expert_ffn", arguments, keywords)
 

@@ -80,7 +80,8 @@ def fused_mask_swiglu_fp8_quant(*arguments: Any, **keywords: Any) -> Any:
         scales: int32 or float32 [E, C, R]. The strides are (R C, 1, C). With `use_ue8m0`, C is rounded up to
             4 in them.
 
-    The form `ue8m0` takes `(input, token_nums_per_expert, block_size, use_ue8m0)`. It has one more option.
+    The form `ue8m0`, of FastDeploy 2.5, 2.6, takes `(input, token_nums_per_expert, block_size, use_ue8m0)`.
+    It has one more option.
         use_ue8m0: bool. Round each scale up to a power of two. The scales are then int32, each with the
             exponent bytes of four runs.
     """
@@ -139,7 +140,8 @@ def masked_per_token_quant(*arguments: Any, **keywords: Any) -> Any:
         scales: int32 or float32 [E, C, R]. The strides are (R C, 1, C). With `use_ue8m0`, C is rounded up to
             4 in them.
 
-    The form `ue8m0` takes `(input, recv_expert_count, block_size, use_ue8m0)`. It has one more option.
+    The form `ue8m0`, of FastDeploy , takes `(input, recv_expert_count, block_size, use_ue8m0)`. It has one
+    more option.
         use_ue8m0: bool. Round each scale up to a power of two. The scales are then int32, each with the
             exponent bytes of four runs.
     """
@@ -178,7 +180,7 @@ def per_token_quant(*arguments: Any, **keywords: Any) -> Any:
         codes: float8_e4m3fn [T, H].
         scales: int32 or float32 [T, R]. R is the number of runs.
 
-    The form `ue8m0` takes `(input, block_size, use_ue8m0)`. It has one more option.
+    The form `ue8m0`, of FastDeploy 2.6, takes `(input, block_size, use_ue8m0)`. It has one more option.
         use_ue8m0: bool. Round each scale up to a power of two. The scales are then int32, each with the
             exponent bytes of four runs.
     """
@@ -214,7 +216,7 @@ def per_token_quant_padding(*arguments: Any, **keywords: Any) -> Any:
         scales: int32 or float32 [P, R]. P is T rounded up to 4, and the strides are (1, P). The added rows
             are zeros.
 
-    The form `ue8m0` takes `(input, block_size, use_ue8m0)`. It has one more option.
+    The form `ue8m0`, of FastDeploy 2.6, takes `(input, block_size, use_ue8m0)`. It has one more option.
         use_ue8m0: bool. Round each scale up to a power of two. The scales are then int32, each with the
             exponent bytes of four runs.
     """

@@ -36,7 +36,8 @@ def count_tokens_per_expert_func(*arguments: Any, **keywords: Any) -> Any:
     Returns:
         counts: int32 [2, E]. The counts, and then the same rounded up to 128.
 
-    The form `with_flag` takes `(topk_ids, num_experts, compute_padded_cumsum)`. It is from after 2.3.
+    The form `with_flag`, of FastDeploy 2.5, 2.6, takes `(topk_ids, num_experts, compute_padded_cumsum)`. It
+    is from after 2.3.
         compute_padded_cumsum: bool. It must be False.
     """
     return call_form("count_tokens_per_expert_func", arguments, keywords)
@@ -175,8 +176,8 @@ def noaux_tc(*arguments: Any, **keywords: Any) -> Any:
         topk_weights: float32 [T, K].
         topk_ids: int64 [T, K]. The best first.
 
-    The form `always_renormalizes` takes `(scores, scores_with_bias, n_group, topk_group, topk,
-    routed_scaling_factor)`. It is from before 2.3.
+    The form `always_renormalizes`, of FastDeploy , takes `(scores, scores_with_bias, n_group, topk_group,
+    topk, routed_scaling_factor)`. It is from before 2.3.
     """
     return call_form("noaux_tc", arguments, keywords)
 
@@ -241,8 +242,8 @@ def tritonmoe_preprocess(
         expert_ids: int32 [B]. Each used block's expert, and then 0. B is L // m.
         num_tokens_post_pad: int32 [1]. The length of the used blocks.
 
-    The form `later_lengths` takes the same arguments with the upstream version "later" or as its release has
-    it. L is n m if n is at most E, and otherwise n + (E + 1)(m - 1). B is L / m, rounded up.
+    The form `later_lengths`, of FastDeploy , takes the same arguments. L is n m if n is at most E, and
+    otherwise n + (E + 1)(m - 1). B is L / m, rounded up.
     """
     return call_form("tritonmoe_preprocess", (
         topk_ids, num_experts, GEMM_BLOCK_SIZE_M,
@@ -267,8 +268,8 @@ def tritonmoe_preprocess_func(
         expert_ids: int32 [B]. Each used block's expert, and then 0. B is L // m.
         num_tokens_post_pad: int32 [1]. The length of the used blocks.
 
-    The form `later_lengths` takes the same arguments with the upstream version "later" or as its release has
-    it. L is n m if n is at most E, and otherwise n + (E + 1)(m - 1). B is L / m, rounded up.
+    The form `later_lengths`, of FastDeploy , takes the same arguments. L is n m if n is at most E, and
+    otherwise n + (E + 1)(m - 1). B is L / m, rounded up.
     """
     return call_form("tritonmoe_preprocess_func", (
         topk_ids, num_experts, GEMM_BLOCK_SIZE_M,

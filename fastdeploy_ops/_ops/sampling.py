@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, overload
 
 from paddle import Tensor
 
-from fastdeploy_ops._dispatch import entry_points, named_results, op
+from fastdeploy_ops._dispatch import entry_points, op
 from fastdeploy_ops._forms import call_form, shown_as
 
 
@@ -86,21 +86,21 @@ def get_token_penalty_multi_scores(*arguments: Any, **keywords: Any) -> Any:
         min_len: int64 [>=B].
         eos_token_id: int64 [E].
 
-    The form `bad_tokens_len` takes `(pre_ids, prompt_ids, prompt_len, logits, penalty_scores,
-    frequency_scores, presence_scores, temperatures, bad_tokens, bad_tokens_len, cur_len, min_len,
-    eos_token_id)`. A slot's list of bad tokens has a length.
+    The form `bad_tokens_len`, of FastDeploy 2.5, takes `(pre_ids, prompt_ids, prompt_len, logits,
+    penalty_scores, frequency_scores, presence_scores, temperatures, bad_tokens, bad_tokens_len, cur_len,
+    min_len, eos_token_id)`. A slot's list of bad tokens has a length.
         bad_tokens_len: int64 [>=B].
 
-    The form `token_ids_all` takes `(token_ids_all, logits, penalty_scores, frequency_scores, presence_scores,
-    temperatures, bad_tokens, bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id)`. The history is
-    the rest of the row after the prompt.
+    The form `token_ids_all`, of FastDeploy 2.6, takes `(token_ids_all, logits, penalty_scores,
+    frequency_scores, presence_scores, temperatures, bad_tokens, bad_tokens_len, prompt_lens, cur_len,
+    min_len, eos_token_id)`. The history is the rest of the row after the prompt.
         token_ids_all: int64 [>=B, P]. The prompt, then the output.
         bad_tokens_len: int64 [>=B].
         prompt_lens: int64 [>=B].
 
-    The form `up_to_cur_len` takes `(token_ids_all, logits, penalty_scores, frequency_scores, presence_scores,
-    temperatures, bad_tokens, bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id)` in the swap, if
-    FastDeploy's op is found to work so. The history is the `cur_len` entries after the prompt.
+    The form `up_to_cur_len`, of FastDeploy , takes `(token_ids_all, logits, penalty_scores, frequency_scores,
+    presence_scores, temperatures, bad_tokens, bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id)`.
+    The history is the `cur_len` entries after the prompt.
         token_ids_all: int64 [>=B, P]. The prompt, then the output.
         bad_tokens_len: int64 [>=B].
         prompt_lens: int64 [>=B].
@@ -158,19 +158,16 @@ def rejection_top_p_sampling(
     )
 
 
-class _SampleResultFields(NamedTuple):
+class SampleResult(NamedTuple):
+    """What `sample_tokens` returns."""
+
     tokens: Tensor
     logprob: Tensor | None
     top_ids: Tensor | None
     top_logprobs: Tensor | None
     invalid: Tensor
-
-
-class SampleResult(_SampleResultFields):
-    """What `sample_tokens` returns."""
-
-    rank: Tensor | None = None
-    probability: Tensor | None = None
+    rank: Tensor | None
+    probability: Tensor | None
 
 
 @op
@@ -265,17 +262,17 @@ def sample_tokens(
             possible.
         top_logprobs: float32 [B, N], None without `num_logprobs`. -inf where the id is -1.
         invalid: bool [B]. The row had no usable logit, and its token is 0.
-        rank: int64 [B], None without `return_rank`, an attribute, not a field. How many tokens are at least
-            as likely as the drawn one, by the logits that logprobs use. 0 if its logprob is -inf.
-        probability: float32 [B], None without `return_probability`, an attribute, not a field. The drawn
-            token's, as under `penalized_logprobs`.
+        rank: int64 [B], None without `return_rank`. How many tokens are at least as likely as the drawn one,
+            by the logits that logprobs use. 0 if its logprob is -inf.
+        probability: float32 [B], None without `return_probability`. The drawn token's, as under
+            `penalized_logprobs`.
     """
-    return named_results(SampleResult, entry_points().sample_tokens(
+    return SampleResult._make(entry_points().sample_tokens(
         logits, seeds, positions, temperature, top_k, top_p, min_p, repetition_penalty, frequency_penalty,
         presence_penalty, history, history_lens, prompt_ids, prompt_lens, banned_tokens, banned_lens,
         history_starts, history_slack, bias_ids, bias_values, min_dec_len, allowed_mask, end_tokens,
         num_logprobs, return_logprob, filtered_logprobs, penalized_logprobs, return_rank, return_probability,
-    ), ("rank", "probability"))
+    ))
 
 
 @overload
@@ -363,19 +360,19 @@ def speculate_get_token_penalty_multi_scores(*arguments: Any, **keywords: Any) -
         output_cum_offsets: int32 [>=B]. Slot b's first row is `b * max_seq_len - offset[b]`.
         max_seq_len: int.
 
-    The form `bad_tokens_len` takes `(pre_ids, logits, penalty_scores, frequency_scores, presence_scores,
-    temperatures, bad_tokens, bad_tokens_len, cur_len, min_len, eos_token_id, seq_lens_this_time,
-    batch_id_per_token_output, cu_seqlens_q_output, max_seq_len)`. A slot's list of bad tokens has a length,
-    and each row names its slot.
+    The form `bad_tokens_len`, of FastDeploy 2.5, takes `(pre_ids, logits, penalty_scores, frequency_scores,
+    presence_scores, temperatures, bad_tokens, bad_tokens_len, cur_len, min_len, eos_token_id,
+    seq_lens_this_time, batch_id_per_token_output, cu_seqlens_q_output, max_seq_len)`. A slot's list of bad
+    tokens has a length, and each row names its slot.
         bad_tokens_len: int64 [>=B].
         batch_id_per_token_output: int32 [>=R].
         cu_seqlens_q_output: int32 [>=B]. Each slot's first row.
         max_seq_len: int. Not read.
 
-    The form `token_ids_all` takes `(token_ids_all, prompt_lens, logits, penalty_scores, frequency_scores,
-    presence_scores, temperatures, bad_tokens, bad_tokens_len, cur_len, min_len, eos_token_id,
-    seq_lens_this_time, batch_id_per_token_output, cu_seqlens_q_output, max_seq_len)`. In addition, the
-    history is the `cur_len` entries after the prompt.
+    The form `token_ids_all`, of FastDeploy 2.6, takes `(token_ids_all, prompt_lens, logits, penalty_scores,
+    frequency_scores, presence_scores, temperatures, bad_tokens, bad_tokens_len, cur_len, min_len,
+    eos_token_id, seq_lens_this_time, batch_id_per_token_output, cu_seqlens_q_output, max_seq_len)`. In
+    addition, the history is the `cur_len` entries after the prompt.
         token_ids_all: int64 [>=B, P]. The prompt, then the output.
         prompt_lens: int64 [>=B].
         bad_tokens_len: int64 [>=B].
@@ -408,20 +405,17 @@ def top_k_renorm_probs(
     )
 
 
-class _VerifyResultFields(NamedTuple):
+class VerifyResult(NamedTuple):
+    """What `verify_tokens` returns."""
+
     accept_tokens: Tensor
     accept_num: Tensor
     invalid: Tensor
-
-
-class VerifyResult(_VerifyResultFields):
-    """What `verify_tokens` returns."""
-
-    logprob: Tensor | None = None
-    top_ids: Tensor | None = None
-    top_logprobs: Tensor | None = None
-    rank: Tensor | None = None
-    probability: Tensor | None = None
+    logprob: Tensor | None
+    top_ids: Tensor | None
+    top_logprobs: Tensor | None
+    rank: Tensor | None
+    probability: Tensor | None
 
 
 @op
@@ -556,18 +550,17 @@ def verify_tokens(
         accept_tokens: int64 [B, D]. -1 past each slot's count.
         accept_num: int32 [B].
         invalid: bool [B]. One of the tokens is from a row without a usable logit.
-        logprob: float32 [B, D], None without `num_logprobs` or `return_logprob`, an attribute, not a field.
-            Each token's, and -inf past the count.
-        top_ids: int64 [B, D, N], None without `num_logprobs`, an attribute, not a field. Likeliest first, and
-            then -1 if too few are possible.
-        top_logprobs: float32 [B, D, N], None without `num_logprobs`, an attribute, not a field. -inf where
-            the id is -1.
-        rank: int64 [B, D], None without `return_rank`, an attribute, not a field. How many tokens are at
-            least as likely as the drawn one, by the logits that logprobs use. 0 if its logprob is -inf.
-        probability: float32 [B, D], None without `return_probability`, an attribute, not a field. The drawn
-            token's, as under `penalized_logprobs`.
+        logprob: float32 [B, D], None without `num_logprobs` or `return_logprob`. Each token's, and -inf past
+            the count.
+        top_ids: int64 [B, D, N], None without `num_logprobs`. Likeliest first, and then -1 if too few are
+            possible.
+        top_logprobs: float32 [B, D, N], None without `num_logprobs`. -inf where the id is -1.
+        rank: int64 [B, D], None without `return_rank`. How many tokens are at least as likely as the drawn
+            one, by the logits that logprobs use. 0 if its logprob is -inf.
+        probability: float32 [B, D], None without `return_probability`. The drawn token's, as under
+            `penalized_logprobs`.
     """
-    return named_results(VerifyResult, entry_points().verify_tokens(
+    return VerifyResult._make(entry_points().verify_tokens(
         logits, draft_tokens, cu_seqlens_q_output, seeds, positions, step_idx, stop_flags, max_dec_len,
         end_tokens, temperature, top_k, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty,
         history, history_lens, prompt_ids, prompt_lens, banned_tokens, banned_lens, history_starts,
@@ -575,4 +568,4 @@ def verify_tokens(
         max_seq_len, reasoning_status, max_candidate_len, unpenalized_guesses, out_tokens, out_lens,
         leave_state, num_logprobs, return_logprob, filtered_logprobs, penalized_logprobs, return_rank,
         return_probability,
-    ), ("logprob", "top_ids", "top_logprobs", "rank", "probability"))
+    ))

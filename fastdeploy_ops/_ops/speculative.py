@@ -215,18 +215,19 @@ def draft_model_preprocess(*arguments: Any, **keywords: Any) -> Any:
             target's guesses are kept.
         kvcache_scheduler_v1: bool.
 
-    The form `recompute` takes `(draft_tokens, input_ids, stop_flags, seq_lens_this_time, seq_lens_encoder,
-    seq_lens_decoder, step_idx, not_need_stop, is_block_step, batch_drop, pre_ids, mask_rollback,
-    recompute_token_num, accept_tokens, accept_num, base_model_seq_lens_this_time,
-    base_model_seq_lens_encoder, base_model_seq_lens_decoder, base_model_step_idx, base_model_stop_flags,
-    base_model_is_block_step, base_model_draft_tokens, num_model_step, truncate_first_token,
-    splitwise_prefill, kvcache_scheduler_v1)`. A running slot falls back by its own count.
+    The form `recompute`, of FastDeploy 2.4, 2.5, takes `(draft_tokens, input_ids, stop_flags,
+    seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_idx, not_need_stop, is_block_step,
+    batch_drop, pre_ids, mask_rollback, recompute_token_num, accept_tokens, accept_num,
+    base_model_seq_lens_this_time, base_model_seq_lens_encoder, base_model_seq_lens_decoder,
+    base_model_step_idx, base_model_stop_flags, base_model_is_block_step, base_model_draft_tokens,
+    num_model_step, truncate_first_token, splitwise_prefill, kvcache_scheduler_v1)`. A running slot falls back
+    by its own count.
         mask_rollback: int32 [>=B], written in place. Grows by that count.
         recompute_token_num: int32 [>=B], written in place. The count. It becomes `num_model_step - 1`.
 
-    The form `from_target` takes `(draft_tokens, input_ids, stop_flags, seq_lens_this_time, seq_lens_encoder,
-    seq_lens_decoder, step_idx, not_need_stop, pre_ids, accept_tokens, accept_num,
-    target_model_seq_lens_encoder, target_model_seq_lens_decoder, target_model_step_idx,
+    The form `from_target`, of FastDeploy 2.6, takes `(draft_tokens, input_ids, stop_flags,
+    seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_idx, not_need_stop, pre_ids, accept_tokens,
+    accept_num, target_model_seq_lens_encoder, target_model_seq_lens_decoder, target_model_step_idx,
     target_model_stop_flags, max_dec_len, target_model_draft_tokens, num_model_step, is_splitwise_prefill)`. A
     decoding slot always restarts from the target's values less `accept_num`. A prefill always truncates, and
     gets the target's step less 1. An emptied slot gets step 0.
@@ -340,19 +341,19 @@ def draft_model_update(*arguments: Any, **keywords: Any) -> Any:
         max_seq_len: int.
         substep: int.
 
-    The form `never_stops` takes `(inter_next_tokens, draft_tokens, pre_ids, seq_lens_this_time,
-    seq_lens_encoder, seq_lens_decoder, step_idx, cu_seqlens_q_output, stop_flags, not_need_stop, max_dec_len,
-    end_ids, base_model_draft_tokens, max_seq_len, substep)` with the upstream version "later" or as its
-    release has it. Each slot that feeds tokens has one sample, in slot order, and the others are untouched.
-    No token stops a slot. One step from `max_dec_len`, a decoding slot guesses -1 and does not advance, and a
-    prefilling one makes no guess. The flag is false only if every slot feeds tokens and is stopped.
+    The form `never_stops`, of FastDeploy 2.6, takes `(inter_next_tokens, draft_tokens, pre_ids,
+    seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_idx, cu_seqlens_q_output, stop_flags,
+    not_need_stop, max_dec_len, end_ids, base_model_draft_tokens, max_seq_len, substep)`. Each slot that feeds
+    tokens has one sample, in slot order, and the others are untouched. No token stops a slot. One step from
+    `max_dec_len`, a decoding slot guesses -1 and does not advance, and a prefilling one makes no guess. The
+    flag is false only if every slot feeds tokens and is stopped.
         cu_seqlens_q_output: any tensor. Not read.
         end_ids: any tensor. Not read.
 
-    The form `first_rows` takes `(inter_next_tokens, draft_tokens, pre_ids, seq_lens_this_time,
-    seq_lens_encoder, seq_lens_decoder, step_idx, cu_seqlens_q_output, stop_flags, not_need_stop, max_dec_len,
-    end_ids, base_model_draft_tokens, max_seq_len, substep)` with the upstream version "2.5". Each slot's
-    first row is given as it is.
+    The form `first_rows`, of FastDeploy 2.5, takes `(inter_next_tokens, draft_tokens, pre_ids,
+    seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_idx, cu_seqlens_q_output, stop_flags,
+    not_need_stop, max_dec_len, end_ids, base_model_draft_tokens, max_seq_len, substep)`. Each slot's first
+    row is given as it is.
         cu_seqlens_q_output: int32 [>=B]. Each slot's first row.
     """
     return call_form("draft_model_update", arguments, keywords)
@@ -427,8 +428,8 @@ def eagle_get_hidden_states(
     Returns:
         out: float16 or bfloat16 [M, H].
 
-    The form `padded` takes the same arguments with the upstream version "later" or as its release has it. It
-    never waits for the GPU, and also returns how many rows it wrote.
+    The form `padded`, of FastDeploy 2.6, takes the same arguments. It never waits for the GPU, and also
+    returns how many rows it wrote.
         out: float16 or bfloat16 [T, H]. Rows from `output_token_num` on are uninitialised.
         output_token_num: int32 [1].
     """
@@ -460,8 +461,8 @@ def eagle_get_self_hidden_states(
     Returns:
         out: float16 or bfloat16 [M, H].
 
-    The form `padded` takes the same arguments with the upstream version "later" or as its release has it. It
-    never waits for the GPU, and also returns how many rows it wrote.
+    The form `padded`, of FastDeploy 2.6, takes the same arguments. It never waits for the GPU, and also
+    returns how many rows it wrote.
         out: float16 or bfloat16 [T, H]. Rows from `output_token_num` on are uninitialised.
         output_token_num: int32 [1].
     """
@@ -529,12 +530,12 @@ def hybrid_mtp_ngram(*arguments: Any, **keywords: Any) -> Any:
         min_ngram_size: int.
         max_draft_tokens: int.
 
-    The form `later_budget` takes the same arguments with the upstream version "later" or as its release has
-    it. Only later slots that feed tokens reserve one, and all the room is used.
+    The form `later_budget`, of FastDeploy 2.6, takes the same arguments. Only later slots that feed tokens
+    reserve one, and all the room is used.
 
-    The form `padded` takes `(token_ids_all, prompt_lens, pre_ids, step_idx, draft_token_num, draft_tokens,
-    seq_lens_this_time, seq_lens_decoder, max_dec_len, max_ngram_size, min_ngram_size, max_draft_tokens,
-    pad_to_max)`. It has that budget too, and the drafts can be padded.
+    The form `padded`, of FastDeploy , takes `(token_ids_all, prompt_lens, pre_ids, step_idx, draft_token_num,
+    draft_tokens, seq_lens_this_time, seq_lens_decoder, max_dec_len, max_ngram_size, min_ngram_size,
+    max_draft_tokens, pad_to_max)`. It has that budget too, and the drafts can be padded.
         token_ids_all: int64 [>=B, L]. It starts with the prompt.
         prompt_lens: int64 [>=B].
         pad_to_max: bool. A decoding slot feeds D tokens, by repeating its last one.
@@ -706,23 +707,23 @@ def ngram_match(*arguments: Any, **keywords: Any) -> Any:
         max_ngram_size: int.
         max_draft_tokens: int. Not read.
 
-    The form `token_ids_all` takes `(input_ids, input_ids_len, token_ids_all, prompt_lens, step_idx,
-    draft_token_num, draft_tokens, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len,
-    max_ngram_size, max_draft_tokens)`. The history starts after the prompt. Only later slots reserve a token,
-    and all the room is used.
+    The form `token_ids_all`, of FastDeploy 2.6, takes `(input_ids, input_ids_len, token_ids_all, prompt_lens,
+    step_idx, draft_token_num, draft_tokens, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder,
+    max_dec_len, max_ngram_size, max_draft_tokens)`. The history starts after the prompt. Only later slots
+    reserve a token, and all the room is used.
         token_ids_all: int64 [>=B, P]. The prompt, then the history.
         prompt_lens: int64 [>=B].
 
-    The form `one_buffer` takes `(token_ids_all, prompt_lens, step_idx, draft_token_num, draft_tokens,
-    seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len, max_ngram_size, max_draft_tokens)`.
-    In addition, the prompt is read from `token_ids_all`, whose column `prompt_lens + step_idx - 1` is the
-    newest token.
+    The form `one_buffer`, of FastDeploy , takes `(token_ids_all, prompt_lens, step_idx, draft_token_num,
+    draft_tokens, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len, max_ngram_size,
+    max_draft_tokens)`. In addition, the prompt is read from `token_ids_all`, whose column `prompt_lens +
+    step_idx - 1` is the newest token.
         token_ids_all: int64 [>=B, P]. The prompt, then the history.
         prompt_lens: int64 [>=B].
 
-    The form `padded` takes `(token_ids_all, prompt_lens, step_idx, draft_token_num, draft_tokens,
-    seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len, max_ngram_size, max_draft_tokens,
-    pad_to_max)`. In addition, the drafts can be padded.
+    The form `padded`, of FastDeploy , takes `(token_ids_all, prompt_lens, step_idx, draft_token_num,
+    draft_tokens, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len, max_ngram_size,
+    max_draft_tokens, pad_to_max)`. In addition, the drafts can be padded.
         token_ids_all: int64 [>=B, P]. The prompt, then the history.
         prompt_lens: int64 [>=B].
         pad_to_max: bool. A decoding slot feeds D tokens, by repeating its last one.
@@ -880,7 +881,7 @@ def speculate_get_output_padding_offset(
         output_padding_offset: int32 [R]. Row r belongs to slot `(r + offset[r]) // max_seq_len`.
         output_cum_offsets: int32 [B]. Slot b's first row is `b * max_seq_len - offset[b]`.
 
-    The form `int32_count` takes the same arguments. The count may be int32.
+    The form `int32_count`, of FastDeploy , takes the same arguments. The count may be int32.
         out_token_num: int32 [1], on the CPU or GPU. R. Reading it from a GPU waits for the stream.
     """
     return call_form("speculate_get_output_padding_offset", (
@@ -933,8 +934,8 @@ def speculate_get_padding_offset(*arguments: Any, **keywords: Any) -> Any:
         cu_seqlens_q: int32 [B+1]. Where each slot starts.
         cu_seqlens_k: int32 [B+1]. The same, in a buffer of its own.
 
-    The form `sync_free` takes `(input_ids, draft_tokens, cum_offsets, seq_len, seq_lens_encoder, token_num)`.
-    It never waits for the GPU.
+    The form `sync_free`, of FastDeploy , takes `(input_ids, draft_tokens, cum_offsets, seq_len,
+    seq_lens_encoder, token_num)`. It never waits for the GPU.
         token_num: int T.
     """
     return call_form("speculate_get_padding_offset", arguments, keywords)
@@ -1056,8 +1057,8 @@ def speculate_limit_thinking_content_length(
         think_end_id: int.
         splitwise_role_is_decode: bool. A thinking limit of 0 starts at the second injected token.
 
-    The form `before_update` takes the same arguments with the upstream version "later" or as its release has
-    it. Token j is at step `step_idx + j`, and `step_idx` is only read.
+    The form `before_update`, of FastDeploy 2.6, takes the same arguments. Token j is at step `step_idx + j`,
+    and `step_idx` is only read.
     """
     return call_form("speculate_limit_thinking_content_length", (
         next_tokens, max_think_lens, max_reply_lens, step_idx, limit_status, accept_num, stop_flags,
@@ -1124,11 +1125,11 @@ def speculate_limit_thinking_content_length_v1(*arguments: Any, **keywords: Any)
         eos_token_ids: int64 [E].
         think_end_id: int.
 
-    The form `no_end_tokens` takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num,
-    seq_lens_decoder, think_end_id)`. End tokens pass through.
+    The form `no_end_tokens`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx,
+    limit_think_status, accept_num, seq_lens_decoder, think_end_id)`. End tokens pass through.
 
-    The form `no_decoder` takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num,
-    stop_flags, eos_token_ids, think_end_id)`. The other results are the same.
+    The form `no_decoder`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx, limit_think_status,
+    accept_num, stop_flags, eos_token_ids, think_end_id)`. The other results are the same.
     """
     return call_form("speculate_limit_thinking_content_length_v1", arguments, keywords)
 
@@ -1191,11 +1192,11 @@ def speculate_limit_thinking_content_length_v2(*arguments: Any, **keywords: Any)
         think_end_id: int.
         line_break_id: int.
 
-    The form `no_stop_flags` takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num,
-    seq_lens_decoder, think_end_id, line_break_id)`. The results are the same.
+    The form `no_stop_flags`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx,
+    limit_think_status, accept_num, seq_lens_decoder, think_end_id, line_break_id)`. The results are the same.
 
-    The form `no_decoder` takes `(next_tokens, max_think_lens, step_idx, limit_think_status, accept_num,
-    stop_flags, think_end_id, line_break_id)`. The other results are the same.
+    The form `no_decoder`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx, limit_think_status,
+    accept_num, stop_flags, think_end_id, line_break_id)`. The other results are the same.
     """
     return call_form("speculate_limit_thinking_content_length_v2", arguments, keywords)
 
@@ -1290,12 +1291,12 @@ def speculate_save_output(*arguments: Any, **keywords: Any) -> Any:
         save_each_rank: bool. Without it, ranks above 0 do nothing.
         skip_prefill: bool. A slot with more of its prompt to come reports no tokens.
 
-    The form `no_chunks` takes `(accept_tokens, accept_num, not_need_stop, rank_id, save_each_rank)`. Every
-    slot reports its tokens.
+    The form `no_chunks`, of FastDeploy , takes `(accept_tokens, accept_num, not_need_stop, rank_id,
+    save_each_rank)`. Every slot reports its tokens.
 
-    The form `preempted` takes `(accept_tokens, accept_num, not_need_stop, seq_lens_decoder, prompt_lens,
-    preempted_idx, rank_id, save_each_rank, skip_prefill)`. A slot whose `preempted_idx` is 1 reports the
-    count -9.
+    The form `preempted`, of FastDeploy 2.5, 2.6, takes `(accept_tokens, accept_num, not_need_stop,
+    seq_lens_decoder, prompt_lens, preempted_idx, rank_id, save_each_rank, skip_prefill)`. A slot whose
+    `preempted_idx` is 1 reports the count -9.
         preempted_idx: int32 [>=B], on the CPU or GPU.
     """
     return call_form("speculate_save_output", arguments, keywords)
@@ -1357,12 +1358,12 @@ def speculate_save_output_dynamic(*arguments: Any, **keywords: Any) -> Any:
         save_each_rank: bool. Without it, ranks above 0 do nothing.
         skip_prefill: bool. A slot with more of its prompt to come reports no tokens.
 
-    The form `no_chunks` takes `(accept_tokens, accept_num, not_need_stop, rank_id, msg_queue_id,
-    save_each_rank)`. Every slot reports its tokens.
+    The form `no_chunks`, of FastDeploy , takes `(accept_tokens, accept_num, not_need_stop, rank_id,
+    msg_queue_id, save_each_rank)`. Every slot reports its tokens.
 
-    The form `preempted` takes `(accept_tokens, accept_num, not_need_stop, seq_lens_decoder, prompt_lens,
-    preempted_idx, rank_id, msg_queue_id, save_each_rank, skip_prefill)`. A slot whose `preempted_idx` is 1
-    reports the count -9.
+    The form `preempted`, of FastDeploy 2.5, 2.6, takes `(accept_tokens, accept_num, not_need_stop,
+    seq_lens_decoder, prompt_lens, preempted_idx, rank_id, msg_queue_id, save_each_rank, skip_prefill)`. A
+    slot whose `preempted_idx` is 1 reports the count -9.
         preempted_idx: int32 [>=B], on the CPU or GPU.
     """
     return call_form("speculate_save_output_dynamic", arguments, keywords)
@@ -1462,14 +1463,14 @@ def speculate_schedule_cache(*arguments: Any, **keywords: Any) -> Any:
         block_size: int.
         max_draft_tokens: int.
 
-    The form `no_chunks` takes `(draft_tokens, block_tables, stop_flags, seq_lens_this_time, seq_lens_decoder,
-    step_seq_lens_decoder, step_draft_tokens, step_seq_lens_this_time, accept_num, accept_tokens,
-    is_block_step, not_need_stop, stop_nums, block_size, max_draft_tokens)`. It only parks.
+    The form `no_chunks`, of FastDeploy , takes `(draft_tokens, block_tables, stop_flags, seq_lens_this_time,
+    seq_lens_decoder, step_seq_lens_decoder, step_draft_tokens, step_seq_lens_this_time, accept_num,
+    accept_tokens, is_block_step, not_need_stop, stop_nums, block_size, max_draft_tokens)`. It only parks.
 
-    The form `no_stop_nums` takes `(draft_tokens, block_tables, stop_flags, prompt_lens, seq_lens_this_time,
-    seq_lens_encoder, seq_lens_decoder, step_seq_lens_decoder, step_draft_tokens, step_seq_lens_this_time,
-    accept_num, accept_tokens, is_block_step, not_need_stop, block_size, max_draft_tokens)`. The threshold is
-    the length of `stop_flags`.
+    The form `no_stop_nums`, of FastDeploy 2.5, 2.6, takes `(draft_tokens, block_tables, stop_flags,
+    prompt_lens, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_seq_lens_decoder,
+    step_draft_tokens, step_seq_lens_this_time, accept_num, accept_tokens, is_block_step, not_need_stop,
+    block_size, max_draft_tokens)`. The threshold is the length of `stop_flags`.
     """
     return call_form("speculate_schedule_cache", arguments, keywords)
 
@@ -1537,14 +1538,15 @@ def speculate_set_stop_value_multi_seqs(*arguments: Any, **keywords: Any) -> Any
         stop_seqs_len: int32 [M?, Q]. A length outside 1 to K never matches.
         end_ids: int64 [>=1].
 
-    The form `min_tokens` takes `(accept_tokens, accept_num, pre_ids, step_idx, stop_flags, seq_lens,
-    stop_seqs, stop_seqs_len, end_ids, min_tokens)`. A slot with `step_idx < min_tokens` is skipped.
+    The form `min_tokens`, of FastDeploy 2.5, takes `(accept_tokens, accept_num, pre_ids, step_idx,
+    stop_flags, seq_lens, stop_seqs, stop_seqs_len, end_ids, min_tokens)`. A slot with `step_idx < min_tokens`
+    is skipped.
         min_tokens: int64 [>=B].
 
-    The form `token_ids_all` takes `(accept_tokens, accept_num, token_ids_all, prompt_lens, step_idx,
-    stop_flags, seq_lens, stop_seqs, stop_seqs_len, end_ids, min_tokens)`. The history is the `step_idx`
-    entries after the prompt, and the run is not counted yet. A slot with `step_idx + accept_num < min_tokens`
-    is skipped. The stop flag is left to `unified_update_model_status`.
+    The form `token_ids_all`, of FastDeploy 2.6, takes `(accept_tokens, accept_num, token_ids_all,
+    prompt_lens, step_idx, stop_flags, seq_lens, stop_seqs, stop_seqs_len, end_ids, min_tokens)`. The history
+    is the `step_idx` entries after the prompt, and the run is not counted yet. A slot with `step_idx +
+    accept_num < min_tokens` is skipped. The stop flag is left to `unified_update_model_status`.
         token_ids_all: int64 [>=B, P]. The prompt, then the output.
         prompt_lens: int64 [>=B].
         step_idx: int64 [>=B]. Without the run.
@@ -1598,9 +1600,9 @@ def speculate_set_value_by_flags_and_idx(*arguments: Any, **keywords: Any) -> An
         seq_lens_decoder: int32 [>=B], written in place.
         step_idx: int64 [>=B].
 
-    The form `token_ids_all` takes `(token_ids_all, prompt_lens, accept_tokens, accept_num, stop_flags,
-    seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_idx)`. The columns move right by the prompt's
-    length.
+    The form `token_ids_all`, of FastDeploy 2.6, takes `(token_ids_all, prompt_lens, accept_tokens,
+    accept_num, stop_flags, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_idx)`. The columns
+    move right by the prompt's length.
         token_ids_all: int64 [>=B, P], written in place. The prompt, then the output.
         prompt_lens: int64 [>=B].
     """
@@ -1680,60 +1682,20 @@ def speculate_update(*arguments: Any, **keywords: Any) -> Any:
         stop_nums: int64 [1].
         mask_rollback: int32 [>=B], written in place. Becomes a running slot's refused guesses.
 
-    The form `no_rollback` takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop, draft_tokens,
-    actual_draft_token_nums, accept_tokens, accept_num, stop_flags, seq_lens_this_time, is_block_step,
-    stop_nums)`. The other results are the same.
+    The form `no_rollback`, of FastDeploy 2.3, takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop,
+    draft_tokens, actual_draft_token_nums, accept_tokens, accept_num, stop_flags, seq_lens_this_time,
+    is_block_step, stop_nums)`. The other results are the same.
 
-    The form `empties_stopped` takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop, draft_tokens,
-    actual_draft_token_nums, accept_tokens, accept_num, stop_flags, seq_lens_this_time, is_block_step,
-    stop_nums)` with the upstream version "earlier". A stopped slot's `seq_lens_decoder` becomes 0, for
+    The form `empties_stopped`, of FastDeploy , takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop,
+    draft_tokens, actual_draft_token_nums, accept_tokens, accept_num, stop_flags, seq_lens_this_time,
+    is_block_step, stop_nums)`. A stopped slot's `seq_lens_decoder` becomes 0, for
     `speculate_clear_accept_nums`.
 
-    The form `no_stop_nums` takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop, draft_tokens,
-    actual_draft_token_nums, accept_tokens, accept_num, stop_flags, seq_lens_this_time, is_block_step,
-    mask_rollback)`. The threshold is the length of `stop_flags`.
+    The form `no_stop_nums`, of FastDeploy 2.5, 2.6, takes `(seq_lens_encoder, seq_lens_decoder,
+    not_need_stop, draft_tokens, actual_draft_token_nums, accept_tokens, accept_num, stop_flags,
+    seq_lens_this_time, is_block_step, mask_rollback)`. The threshold is the length of `stop_flags`.
     """
     return call_form("speculate_update", arguments, keywords)
-
-
-@op
-def speculate_update_v3(
-    seq_lens_encoder: Tensor,
-    seq_lens_decoder: Tensor,
-    not_need_stop: Tensor,
-    draft_tokens: Tensor,
-    actual_draft_token_nums: Tensor,
-    accept_tokens: Tensor,
-    accept_num: Tensor,
-    stop_flags: Tensor,
-    seq_lens_this_time: Tensor,
-    is_block_step: Tensor,
-    stop_nums: Tensor,
-) -> None:
-    """The earlier name of `speculate_update`, without `mask_rollback`.
-
-    Args:
-        seq_lens_encoder: int32 [>=B], written in place.
-        seq_lens_decoder: int32 [>=B], written in place.
-        not_need_stop: bool [1], on the CPU or GPU, written in place. Becomes whether the batch has work. On
-            the CPU it costs a wait for the stream.
-        draft_tokens: int64 [>=B, D], written in place.
-        actual_draft_token_nums: int32 [>=B], written in place. After a step with guesses it grows by 2, up to
-            D - 1, if that many passed. Otherwise it falls by 1, down to 1.
-        accept_tokens: int64 [>=B, A].
-        accept_num: int32 [>=B].
-        stop_flags: bool [>=B]. One for each allocated slot.
-        seq_lens_this_time: int32 [B].
-        is_block_step: bool [>=B].
-        stop_nums: int64 [1].
-
-    The form `empties_stopped` takes the same arguments with the upstream version "earlier". A stopped slot's
-    `seq_lens_decoder` becomes 0, for `speculate_clear_accept_nums`.
-    """
-    return call_form("speculate_update_v3", (
-        seq_lens_encoder, seq_lens_decoder, not_need_stop, draft_tokens, actual_draft_token_nums,
-        accept_tokens, accept_num, stop_flags, seq_lens_this_time, is_block_step, stop_nums,
-    ), {})
 
 
 @overload
@@ -1915,29 +1877,29 @@ def speculate_verify(*arguments: Any, **keywords: Any) -> Any:
         benchmark_mode: bool. Refuses every guess.
         accept_all_drafts: bool.
 
-    The form `no_samples` takes `(accept_tokens, accept_num, step_idx, stop_flags, seq_lens_encoder,
-    seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens, verify_scores, max_dec_len, end_tokens,
-    is_block_step, output_cum_offsets, actual_candidate_len, actual_draft_token_nums, topp, max_seq_len,
-    verify_window, enable_topp, benchmark_mode, accept_all_drafts)`. There is no target sampling.
-
-    The form `no_accept_all` takes `(accept_tokens, accept_num, step_idx, stop_flags, seq_lens_encoder,
-    seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens, verify_scores, max_dec_len, end_tokens,
-    is_block_step, output_cum_offsets, actual_candidate_len, actual_draft_token_nums, topp, max_seq_len,
-    verify_window, enable_topp, benchmark_mode)`. There is no target sampling.
-
-    The form `reasoning` takes `(sampled_token_ids, accept_tokens, accept_num, step_idx, stop_flags,
+    The form `no_samples`, of FastDeploy 2.3, takes `(accept_tokens, accept_num, step_idx, stop_flags,
     seq_lens_encoder, seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens, verify_scores,
     max_dec_len, end_tokens, is_block_step, output_cum_offsets, actual_candidate_len, actual_draft_token_nums,
-    topp, reasoning_status, max_seq_len, verify_window, enable_topp, benchmark_mode, accept_all_drafts)`. A
-    slot can refuse all its guesses.
+    topp, max_seq_len, verify_window, enable_topp, benchmark_mode, accept_all_drafts)`. There is no target
+    sampling.
+
+    The form `no_accept_all`, of FastDeploy , takes `(accept_tokens, accept_num, step_idx, stop_flags,
+    seq_lens_encoder, seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens, verify_scores,
+    max_dec_len, end_tokens, is_block_step, output_cum_offsets, actual_candidate_len, actual_draft_token_nums,
+    topp, max_seq_len, verify_window, enable_topp, benchmark_mode)`. There is no target sampling.
+
+    The form `reasoning`, of FastDeploy , takes `(sampled_token_ids, accept_tokens, accept_num, step_idx,
+    stop_flags, seq_lens_encoder, seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens,
+    verify_scores, max_dec_len, end_tokens, is_block_step, output_cum_offsets, actual_candidate_len,
+    actual_draft_token_nums, topp, reasoning_status, max_seq_len, verify_window, enable_topp, benchmark_mode,
+    accept_all_drafts)`. A slot can refuse all its guesses.
         reasoning_status: int32 [>=B]. 1 refuses all of the slot's guesses.
 
-    The form `first_rows` takes `(sampled_token_ids, accept_tokens, accept_num, step_idx, stop_flags,
-    seq_lens_encoder, seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens, verify_scores,
-    max_dec_len, end_tokens, is_block_step, cu_seqlens_q_output, actual_candidate_len,
+    The form `first_rows`, of FastDeploy 2.5, 2.6, takes `(sampled_token_ids, accept_tokens, accept_num,
+    step_idx, stop_flags, seq_lens_encoder, seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens,
+    verify_scores, max_dec_len, end_tokens, is_block_step, cu_seqlens_q_output, actual_candidate_len,
     actual_draft_token_nums, topp, reasoning_status, max_seq_len, verify_window, enable_topp, benchmark_mode,
-    accept_all_drafts)` with the upstream version "later" or as its release has it. In addition, each slot's
-    first row is given as it is.
+    accept_all_drafts)`. In addition, each slot's first row is given as it is.
         cu_seqlens_q_output: int32 [>=B]. Each slot's first row.
         reasoning_status: int32 [>=B]. 1 refuses all of the slot's guesses.
     """
@@ -1986,8 +1948,8 @@ def top_p_candidates(*arguments: Any, **keywords: Any) -> Any:
         verify_tokens: int64 [R, K].
         actual_candidate_lens: int32 [R].
 
-    The form `slot_ids` takes `(probs, top_p, batch_id_per_token_output, candidates_len, max_seq_len)` with
-    the upstream version "later" or as its release has it. Each row names its slot.
+    The form `slot_ids`, of FastDeploy 2.5, 2.6, takes `(probs, top_p, batch_id_per_token_output,
+    candidates_len, max_seq_len)`. Each row names its slot.
         batch_id_per_token_output: int32 [>=R]. Clamped to the S slots.
         max_seq_len: int. Not read.
     """

@@ -149,10 +149,12 @@ def get_padding_offset(*arguments: Any, **keywords: Any) -> Any:
         cu_seqlens_q: int32 [B+1]. The running sum of `seq_len`, from 0.
         cu_seqlens_k: int32 [B+1]. The same, in a buffer of its own.
 
-    The form `no_cum_offsets` takes `(input_ids, token_num, seq_len)`. The results are the same.
+    The form `no_cum_offsets`, of FastDeploy 2.4, takes `(input_ids, token_num, seq_len)`. The results are the
+    same.
 
-    The form `sync_free` takes `(input_ids, seq_len, draft_tokens, seq_lens_encoder, cpu_token_num)`. It never
-    waits for the GPU. Positions past the sum of the lengths hold token 2 and slot -1.
+    The form `sync_free`, of FastDeploy 2.5, 2.6, takes `(input_ids, seq_len, draft_tokens, seq_lens_encoder,
+    cpu_token_num)`. It never waits for the GPU. Positions past the sum of the lengths hold token 2 and slot
+    -1.
         draft_tokens: int64 [>=B, D], or None. The tokens of slots that are not prefilling.
         seq_lens_encoder: int32 [>=B], or None.
         cpu_token_num: int T.
@@ -195,12 +197,11 @@ def get_position_ids_and_mask_encoder_batch(*arguments: Any, **keywords: Any) ->
         position_ids: int32 [T], written in place.
         mask_encoder_batch: int32 [N], written in place.
 
-    The form `no_mask` takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids)`. The
-    positions are the same.
+    The form `no_mask`, of FastDeploy , takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time,
+    position_ids)`. The positions are the same.
 
-    The form `after_cache` takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids)` with
-    the upstream version "later" or as its release has it. A prefilling slot contributes only the positions
-    after its cached tokens.
+    The form `after_cache`, of FastDeploy , takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time,
+    position_ids)`. A prefilling slot contributes only the positions after its cached tokens.
     """
     return call_form("get_position_ids_and_mask_encoder_batch", arguments, keywords)
 
@@ -284,8 +285,8 @@ def limit_thinking_content_length_v1(*arguments: Any, **keywords: Any) -> Any:
         eos_token_ids: int64 [E].
         think_end_id: int.
 
-    The form `no_end_tokens` takes `(next_tokens, max_think_lens, step_idx, limit_think_status,
-    think_end_id)`. End tokens pass through.
+    The form `no_end_tokens`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx,
+    limit_think_status, think_end_id)`. End tokens pass through.
     """
     return call_form("limit_thinking_content_length_v1", arguments, keywords)
 
@@ -330,8 +331,8 @@ def limit_thinking_content_length_v2(*arguments: Any, **keywords: Any) -> Any:
         think_end_id: int.
         line_break_id: int.
 
-    The form `no_stop_flags` takes `(next_tokens, max_think_lens, step_idx, limit_think_status, think_end_id,
-    line_break_id)`. The result is the same.
+    The form `no_stop_flags`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx,
+    limit_think_status, think_end_id, line_break_id)`. The result is the same.
     """
     return call_form("limit_thinking_content_length_v2", arguments, keywords)
 
@@ -401,12 +402,12 @@ def rebuild_padding(*arguments: Any, **keywords: Any) -> Any:
     Returns:
         out: float32, float16 or bfloat16 [R, H].
 
-    The form `no_logprobs` takes `(tmp_out, cu_seqlens_q, seq_len_this_time, seq_lens_decoder,
-    seq_lens_encoder, output_padding_offset, max_input_length)`. The result is the same.
+    The form `no_logprobs`, of FastDeploy , takes `(tmp_out, cu_seqlens_q, seq_len_this_time,
+    seq_lens_decoder, seq_lens_encoder, output_padding_offset, max_input_length)`. The result is the same.
 
-    The form `slot_ids` takes `(tmp_out, cu_seqlens_q, seq_len_this_time, seq_lens_decoder, seq_lens_encoder,
-    batch_id_per_token_output, cu_seqlens_q_output, first_token_out, enable_logprob)`. Each row names its
-    slot, so it never waits for the GPU.
+    The form `slot_ids`, of FastDeploy 2.5, 2.6, takes `(tmp_out, cu_seqlens_q, seq_len_this_time,
+    seq_lens_decoder, seq_lens_encoder, batch_id_per_token_output, cu_seqlens_q_output, first_token_out,
+    enable_logprob)`. Each row names its slot, so it never waits for the GPU.
         batch_id_per_token_output: int32 [N], or None. Each row's slot. It gives R.
         cu_seqlens_q_output: int32 [>=B], or None. Each slot's first row.
     """
@@ -466,8 +467,8 @@ def recover_decode_task(*arguments: Any, **keywords: Any) -> Any:
         block_size: int.
         max_draft_tokens: int.
 
-    The form `no_drafts` takes `(stop_flags, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder,
-    step_seq_lens_decoder, block_tables, is_block_step, block_size)`. There are no drafts.
+    The form `no_drafts`, of FastDeploy , takes `(stop_flags, seq_lens_this_time, seq_lens_encoder,
+    seq_lens_decoder, step_seq_lens_decoder, block_tables, is_block_step, block_size)`. There are no drafts.
     """
     return call_form("recover_decode_task", arguments, keywords)
 
@@ -584,13 +585,14 @@ def set_stop_value_multi_ends(*arguments: Any, **keywords: Any) -> Any:
         stop_seqs_len: int32 [>=B, N]. A length outside 1 to K never matches.
         beam_search: bool. End tokens stop nothing.
 
-    The form `min_tokens` takes `(topk_ids, stop_flags, seq_lens, end_ids, next_tokens, pre_ids, step_idx,
-    stop_seqs, stop_seqs_len, min_tokens, beam_search)`. Nothing stops a slot while `step_idx < min_tokens`.
+    The form `min_tokens`, of FastDeploy 2.5, takes `(topk_ids, stop_flags, seq_lens, end_ids, next_tokens,
+    pre_ids, step_idx, stop_seqs, stop_seqs_len, min_tokens, beam_search)`. Nothing stops a slot while
+    `step_idx < min_tokens`.
         min_tokens: int64 [>=B].
 
-    The form `token_ids_all` takes `(topk_ids, stop_flags, seq_lens, end_ids, next_tokens, token_ids_all,
-    prompt_lens, step_idx, stop_seqs, stop_seqs_len, min_tokens, beam_search)`. The history starts after the
-    prompt, and nothing stops a slot before `min_tokens`.
+    The form `token_ids_all`, of FastDeploy 2.6, takes `(topk_ids, stop_flags, seq_lens, end_ids, next_tokens,
+    token_ids_all, prompt_lens, step_idx, stop_seqs, stop_seqs_len, min_tokens, beam_search)`. The history
+    starts after the prompt, and nothing stops a slot before `min_tokens`.
         token_ids_all: int64 [>=B, P]. The prompt, then the output.
         prompt_lens: int64 [>=B].
         min_tokens: int64 [>=B].
@@ -640,17 +642,17 @@ def set_value_by_flags_and_idx(*arguments: Any, **keywords: Any) -> Any:
         step_idx: int64 [>=B].
         stop_flags: bool [>=B].
 
-    The form `step_zero` takes the same arguments with the upstream version "earlier". Step 0 writes too.
+    The form `step_zero`, of FastDeploy , takes the same arguments. Step 0 writes too.
 
-    The form `token_ids_all` takes `(token_ids_all, input_ids, seq_lens_this_time, seq_lens_encoder,
-    seq_lens_decoder, prompt_lens, step_idx, stop_flags)`. The column is `prompt_lens + step_idx`, which
-    leaves a hole after the prompt.
+    The form `token_ids_all`, of FastDeploy 2.6, takes `(token_ids_all, input_ids, seq_lens_this_time,
+    seq_lens_encoder, seq_lens_decoder, prompt_lens, step_idx, stop_flags)`. The column is `prompt_lens +
+    step_idx`, which leaves a hole after the prompt.
         token_ids_all: int64 [>=B, P], written in place. The prompt, then the output.
         prompt_lens: int64 [>=B].
 
-    The form `no_hole` takes `(token_ids_all, input_ids, seq_lens_this_time, seq_lens_encoder,
-    seq_lens_decoder, prompt_lens, step_idx, stop_flags)` in the swap, if FastDeploy's op is found to work so.
-    The column is `prompt_lens + step_idx - 1`.
+    The form `no_hole`, of FastDeploy , takes `(token_ids_all, input_ids, seq_lens_this_time,
+    seq_lens_encoder, seq_lens_decoder, prompt_lens, step_idx, stop_flags)`. The column is `prompt_lens +
+    step_idx - 1`.
         token_ids_all: int64 [>=B, P], written in place. The prompt, then the output.
         prompt_lens: int64 [>=B].
     """
@@ -774,8 +776,9 @@ def update_inputs(*arguments: Any, **keywords: Any) -> Any:
         next_tokens: int64 [>=B].
         is_block_step: bool [>=B].
 
-    The form `no_stop_nums` takes `(stop_flags, not_need_stop, seq_lens_this_time, seq_lens_encoder,
-    seq_lens_decoder, input_ids, next_tokens, is_block_step)`. The threshold is the length of `stop_flags`.
+    The form `no_stop_nums`, of FastDeploy 2.5, 2.6, takes `(stop_flags, not_need_stop, seq_lens_this_time,
+    seq_lens_encoder, seq_lens_decoder, input_ids, next_tokens, is_block_step)`. The threshold is the length
+    of `stop_flags`.
     """
     return call_form("update_inputs", arguments, keywords)
 
@@ -844,14 +847,14 @@ def update_inputs_v1(*arguments: Any, **keywords: Any) -> Any:
         is_block_step: bool [>=B], written in place.
         block_size: int.
 
-    The form `no_stop_nums` takes `(stop_flags, not_need_stop, seq_lens_this_time, seq_lens_encoder,
-    seq_lens_decoder, step_seq_lens_decoder, prompt_lens, topk_ids, input_ids, block_tables, next_tokens,
-    is_block_step, block_size)`. The threshold is the length of `stop_flags`. A slot with more of its prompt
-    to come reports -1 even if it had stopped.
+    The form `no_stop_nums`, of FastDeploy 2.5, 2.6, takes `(stop_flags, not_need_stop, seq_lens_this_time,
+    seq_lens_encoder, seq_lens_decoder, step_seq_lens_decoder, prompt_lens, topk_ids, input_ids, block_tables,
+    next_tokens, is_block_step, block_size)`. The threshold is the length of `stop_flags`. A slot with more of
+    its prompt to come reports -1 even if it had stopped.
 
-    The form `reports_stopped_chunks` takes `(stop_flags, not_need_stop, seq_lens_this_time, seq_lens_encoder,
-    seq_lens_decoder, step_seq_lens_decoder, prompt_lens, topk_ids, input_ids, block_tables, next_tokens,
-    is_block_step, block_size)` in the swap, if FastDeploy's op is found to work so. The threshold is the
-    length of `stop_flags`, and nothing else changes.
+    The form `reports_stopped_chunks`, of FastDeploy , takes `(stop_flags, not_need_stop, seq_lens_this_time,
+    seq_lens_encoder, seq_lens_decoder, step_seq_lens_decoder, prompt_lens, topk_ids, input_ids, block_tables,
+    next_tokens, is_block_step, block_size)`. The threshold is the length of `stop_flags`, and nothing else
+    changes.
     """
     return call_form("update_inputs_v1", arguments, keywords)

@@ -10,9 +10,10 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+from fastdeploy_ops._drop_in.upstream import OPS_MODULE
+
 from fastdeploy_ops import _forms
 from fastdeploy_ops._drop_in import report, shadow_report
-from fastdeploy_ops._drop_in.upstream import OPS_MODULE
 from unittests.support.places import PlaceCase
 from unittests.support.processes import ROOT, ProcessCase
 from unittests.support.queues import Queue

@@ -5,11 +5,11 @@ import os
 from unittest import mock
 
 import numpy as np
+from fastdeploy_ops._drop_in.upstream import PLAN_OP
+from fastdeploy_ops._releases import RELEASES
 
 import fastdeploy_ops as ops
 from fastdeploy_ops._drop_in import dumps
-from fastdeploy_ops._drop_in.upstream import PLAN_OP
-from fastdeploy_ops._releases import RELEASES
 from unittests.attention.served_inputs import (
     norm_weights,
     random_ranges,

@@ -6,13 +6,13 @@ import re
 from unittest import mock
 
 import paddle
+from fastdeploy_ops._drop_in.upstream import OPS
 
 import fastdeploy_ops as ops
 from fastdeploy_ops._build import stamp
 from fastdeploy_ops._build.target import runs_on
 from fastdeploy_ops._commands import doctor
 from fastdeploy_ops._drop_in.installed import is_ours
-from fastdeploy_ops._drop_in.upstream import OPS
 from fastdeploy_ops._library import library_path
 from unittests.drop_in.stand_in_case import StandInCase
 from unittests.support.processes import ROOT

@@ -5,12 +5,12 @@ import inspect
 
 import numpy as np
 import paddle
+from fastdeploy_ops._drop_in.upstream import BLOCK_SWAP, MODEL_OPS, NORM, NORM_MODULE
+from fastdeploy_ops._releases import RELEASES, entry_name
 
 import fastdeploy_ops as ops
 from fastdeploy_ops._drop_in import dumps
-from fastdeploy_ops._drop_in.upstream import BLOCK_SWAP, MODEL_OPS, NORM, NORM_MODULE
 from fastdeploy_ops._library import declarations
-from fastdeploy_ops._releases import RELEASES, entry_name
 from unittests.drop_in.stand_in_case import StandInCase
 from unittests.support.op_case import as_list
 from unittests.support.places import FLOAT8, assert_same_bits, f32, gpu_only, to_numpy

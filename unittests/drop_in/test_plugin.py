@@ -5,14 +5,14 @@ import sys
 from types import ModuleType
 
 import paddle
+from fastdeploy_ops._releases import RELEASES, entry_name
+from fastdeploy_ops._releases.signatures import SIGNATURES
 
 import fastdeploy_ops as ops
 from fastdeploy_ops._drop_in import plugin, report
 from fastdeploy_ops._drop_in.installed import is_ours
 from fastdeploy_ops._forms import choose_form, names_of
 from fastdeploy_ops._library import declarations
-from fastdeploy_ops._releases import RELEASES, entry_name
-from fastdeploy_ops._releases.signatures import SIGNATURES
 from unittests.drop_in.stand_in_case import STAND_IN, StandInCase, write_metadata
 from unittests.support.places import f32, gpu_only, i32, i64, needs_to_static
 from unittests.support.processes import ROOT

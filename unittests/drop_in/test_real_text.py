@@ -3,9 +3,9 @@
 import unittest
 
 import paddle
+from fastdeploy_ops._drop_in.upstream import PLAN_OP
 
 import fastdeploy_ops as ops
-from fastdeploy_ops._drop_in.upstream import PLAN_OP
 from fastdeploy_ops.engine import LLM, CheckpointError
 from unittests.drop_in.stand_in_case import StandInCase
 from unittests.engine.test_smollm2 import BFLOAT16_NEAR_TIE, CASES, END, RECORDED

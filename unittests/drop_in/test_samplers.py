@@ -7,10 +7,10 @@ from unittest import mock
 
 import numpy as np
 import paddle
+from fastdeploy_ops._drop_in.upstream import SAMPLERS_MODULE
 
 import fastdeploy_ops as ops
 from fastdeploy_ops._drop_in.after_import import after_import
-from fastdeploy_ops._drop_in.upstream import SAMPLERS_MODULE
 from unittests.drop_in.stand_in_case import StandInCase
 from unittests.support import seeded_reference
 from unittests.support.places import f32, gpu_only, i32, i64, offsets

@@ -3,9 +3,9 @@
 import inspect
 
 import numpy as np
+from fastdeploy_ops._releases import RELEASES, entry_name
 
 import fastdeploy_ops as ops
-from fastdeploy_ops._releases import RELEASES, entry_name
 from unittests.drop_in.stand_in_case import StandInCase
 from unittests.support.places import assert_same_bits
 

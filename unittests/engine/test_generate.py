@@ -30,8 +30,8 @@ class TestGenerate(EngineCase):
         prompts, samplings = self.traffic(15)
         for limits, guesses, version in (
             ({}, 0, "2.3"),
-            ({"max_batch": 1}, 2, "earlier"),
-            ({"max_batch": 4}, 5, "later"),
+            ({"max_batch": 1}, 2, "2.4"),
+            ({"max_batch": 4}, 5, "2.6"),
             ({"max_cache_tokens": 200}, 3, "2.3"),
         ):
             with self.subTest(limits=limits, guesses=guesses):

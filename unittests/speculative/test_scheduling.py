@@ -76,14 +76,6 @@ class TestUpdateWithoutStopNums(Update, PlaceCase):
     form = "no_stop_nums"
 
 
-class TestUpdateV3(Update, PlaceCase):
-    op = staticmethod(ops.speculate_update_v3)
-
-
-class TestUpdateV3EmptyingStopped(Update, PlaceCase):
-    op, form = staticmethod(ops.speculate_update_v3), "empties_stopped"
-
-
 class TestClearAcceptNums(OpCase, PlaceCase):
     op = staticmethod(ops.speculate_clear_accept_nums)
 

@@ -9,7 +9,6 @@ import contextlib
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -17,7 +16,7 @@ import paddle
 import fastdeploy_ops
 from fastdeploy_ops._dispatch import registered_arguments
 from fastdeploy_ops._library import declarations
-from fastdeploy_ops._releases import RELEASES
+from fastdeploy_ops._upstream.records import RECORDS
 from unittests.support.declared import spoil
 from unittests.support.places import (
     OnHost,
@@ -36,15 +35,11 @@ from unittests.support.streams import delayed_stream
 def as_list(returned):
     if returned is None:
         return []
-    if not isinstance(returned, list | tuple):
-        return [returned]
-    return [*returned, *getattr(returned, "__dict__", {}).values()]
+    return list(returned) if isinstance(returned, list | tuple) else [returned]
 
 
 def call_op(name, arguments):
-    returned = getattr(fastdeploy_ops, name)(**arguments)
-    # `to_static` would rebuild a named tuple from its fields alone.
-    return as_list(returned) if isinstance(returned, tuple) else returned
+    return getattr(fastdeploy_ops, name)(**arguments)
 
 
 def writes_in_place(case):
@@ -72,12 +67,8 @@ class OpCase:
         super().setUp()
         self.declaration = declarations()[self.entry()]
         self.params = {param["name"]: param for param in self.declaration["params"]}
-        version = self.declaration["version"] or "2.3"
-        if version == "probed":  # No version chooses such a form, so it is put into a release's table.
-            table = mock.patch.dict(RELEASES[version := "2.6"], {self.op.__name__: self.form})
-            table.start()
-            self.addCleanup(table.stop)
-        previous = fastdeploy_ops.set_upstream_version(version)
+        record = RECORDS.get(self.op.__name__)
+        previous = fastdeploy_ops.set_upstream_version(record.first_release(self.form) if record else "2.3")
         self.addCleanup(fastdeploy_ops.set_upstream_version, previous)
 
     def taken(self, arguments):

@@ -12,8 +12,8 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-from fastdeploy_ops._drop_in.comparison import as_float8
 from fastdeploy_ops._library import library
+from fastdeploy_ops._upstream.calls import as_float8
 from unittests.support.processes import ROOT
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0

@@ -155,7 +155,7 @@ class SyncFree(Speculative):
 
     def __init__(self, case, *arguments):
         super().__init__(case, *arguments)
-        case.addCleanup(ops.set_upstream_version, ops.set_upstream_version("later"))
+        case.addCleanup(ops.set_upstream_version, ops.set_upstream_version("2.6"))
 
     def logits(self):
         lengths = self.seq_lens_this_time

@@ -4,14 +4,14 @@ import inspect
 
 import numpy as np
 import paddle
+from fastdeploy_ops._drop_in.upstream import MODEL_OPS
+from fastdeploy_ops._releases import RELEASES, entry_name
 
 from fastdeploy import RELEASE, assign, flat, tensor
 from fastdeploy.model_executor.ops.gpu.attention import attention_op
 from fastdeploy.model_executor.ops.gpu.model import model_op
 from fastdeploy.model_executor.ops.gpu.model import swap_cache_all_layers as swap_cache_all_layers
-from fastdeploy_ops._drop_in.upstream import MODEL_OPS
 from fastdeploy_ops._library import declarations
-from fastdeploy_ops._releases import RELEASES, entry_name
 from unittests.support.op_case import as_list
 from unittests.support.references import reference_of
 

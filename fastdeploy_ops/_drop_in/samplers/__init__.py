@@ -1,0 +1,1 @@
+"""Our `forward_cuda` for FastDeploy's `Sampler` and `SpeculativeSampler`."""

@@ -1,0 +1,15 @@
+"""The record of each op that we serve in FastDeploy's place, in a module for each family."""
+
+from fastdeploy_ops._upstream.records import (
+    attention,
+    memory,
+    model,
+    norm,
+    output,
+    sampling,
+    speculative,
+    step,
+)
+
+_FAMILIES = attention, memory, model, norm, output, sampling, speculative, step
+RECORDS = dict(sorted((record.name, record) for family in _FAMILIES for record in family.RECORDS))
