@@ -10,15 +10,16 @@ from pathlib import Path
 
 from fastdeploy_ops import BuildError, __version__, install
 from fastdeploy_ops._checks import suggestion
-from fastdeploy_ops._commands import calibrate, generate, needle
+from fastdeploy_ops._commands import calibrate, convert, generate, needle
 from fastdeploy_ops._commands.demo import run_demo
 from fastdeploy_ops._commands.doctor import run_doctor
 from fastdeploy_ops._commands.shared import positive
 from fastdeploy_ops._drop_in.dumps import replay
-from fastdeploy_ops._library import library
+from fastdeploy_ops._library import library, library_path
 
 _WITH_A_MODEL = {
     "generate": (generate, "stream a language model's reply to a prompt"),
+    "convert": (convert, "write a Llama checkpoint as a Qwen2 one, which FastDeploy can serve"),
     "calibrate": (calibrate, "make presses' data for a model, from a text file"),
     "needle": (needle, "measure presses' accuracy and memory on a retrieval task"),
 }
@@ -32,13 +33,19 @@ def _run_program(parser: argparse.ArgumentParser, words: list[str]) -> None:
         parser.error("expected FILE or -m MODULE")
     if not as_module and not Path(words[0]).exists():
         parser.error(f"no such file: {words[0]}")
-    library()  # A build problem then shows once, not in each of the program's tests.
-    install()
+    # The server's processes then neither wait for a build nor look for a compiler.
+    os.environ["FASTDEPLOY_OPS_LIBRARY"] = str(library_path())
+    library()
     sys.argv = words
+    if not as_module:
+        sys.path[0] = str(Path(words[0]).resolve().parent)
+    try:
+        install()
+    except ValueError as error:
+        sys.exit(str(error))
     if as_module:
         runpy.run_module(words[0], run_name="__main__", alter_sys=True)
     else:
-        sys.path[0] = str(Path(words[0]).resolve().parent)
         runpy.run_path(words[0], run_name="__main__")
 
 
@@ -67,7 +74,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     demo.add_argument("--vocab", type=positive, default=151_936, help="vocabulary size (default: 151936)")
     commands.add_parser(
         "run",
-        help="run a program with these ops under FastDeploy's import path",
+        help="run a program, such as FastDeploy's server, with these ops in all its processes",
         usage="%(prog)s (FILE | -m MODULE) [ARGUMENT ...]",
     )
     return parser, commands.choices

@@ -1,11 +1,8 @@
 """The `doctor` command: what is installed, what would be swapped, and whether the ops work here."""
 
-import importlib
-import os
 import platform
 import textwrap
-from collections.abc import Callable, Iterator
-from importlib import metadata
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,16 +13,9 @@ from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._build.cache import cache_root
 from fastdeploy_ops._build.stamp import check_architectures, check_stamp
 from fastdeploy_ops._build.target import local_architectures
-from fastdeploy_ops._drop_in import plugin
-from fastdeploy_ops._drop_in.installed import fastdeploy_version, has_fastdeploy, is_2_3
-from fastdeploy_ops._drop_in.plan import Plan, by_reason
-from fastdeploy_ops._drop_in.samplers import Takeover
-from fastdeploy_ops._drop_in.settings import SWITCH, Settings, mode
-from fastdeploy_ops._drop_in.upstream import SAMPLERS, SAMPLERS_MODULE
+from fastdeploy_ops._commands.doctor_fastdeploy import Lines, fastdeploy_lines
 from fastdeploy_ops._errors import BuildError
 from fastdeploy_ops._library import library, library_path
-
-Lines = Iterator[tuple[str, str]]
 
 
 def _machine() -> Lines:
@@ -86,64 +76,9 @@ def _self_test(place: Any) -> None:
             )
 
 
-def _inspection(settings: Settings) -> Lines:
-    """Does what the plugin and the first calls would, and replaces nothing."""
-    plan = Plan(settings)
-    has_gpu = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
-    for meaning in plan.meanings.values():
-        meaning.settle_on(paddle.CUDAPlace(0) if has_gpu else paddle.CPUPlace())
-    try:
-        module = importlib.import_module(SAMPLERS_MODULE)
-        reasons = {name: Takeover(name, module, plan).why_left() for name in SAMPLERS}
-    except ImportError as error:
-        reasons = dict.fromkeys(SAMPLERS, f"cannot be imported: {error}")
-    forms = [meaning.form["entry"] for meaning in plan.chosen().values() if meaning.form]
-    samplers = [name for name, reason in reasons.items() if not reason]
-    yield (
-        "Would shadow" if settings.mode == "shadow" else "Would swap",
-        f"{len(forms)} ops: {', '.join(forms) or 'none'}",
-    )
-    yield "Samplers", ", ".join(samplers) or "none"
-    yield "Left alone", by_reason(plan.left() | {name: reason for name, reason in reasons.items() if reason})
-    if not forms and not samplers:
-        raise ValueError("Nothing would be replaced. Use FastDeploy 2.3, 2.5 or 2.6, or exclude less.")
-
-
-def _loading() -> Lines:
-    if fastdeploy_version() is None and not has_fastdeploy():
-        return
-    points = metadata.entry_points(group=plugin.GROUP)
-    names = [point.name for point in points if point.module == plugin.__name__]
-    listed = os.environ.get("FD_PLUGINS")
-    problem = ""
-    if not names:
-        problem = "FastDeploy cannot find our entry point. Install this package with pip, beside FastDeploy."
-    elif listed is None and not is_2_3(fastdeploy_version()):
-        problem = f"This FastDeploy loads only the plugins in FD_PLUGINS. Add: export FD_PLUGINS={names[0]}"
-    elif listed is not None and names[0] not in listed.split(","):
-        wanted = ",".join(dict.fromkeys([*listed.replace(",", " ").split(), names[0]]))
-        problem = f"FD_PLUGINS leaves this package out. Add {names[0]} to it: export FD_PLUGINS={wanted}"
-    if problem and mode() != "off":
-        raise ValueError(problem)
-    unset = f"Some 2.3 builds need it named: export FD_PLUGINS={','.join(names[:1])}"
-    yield "Plugin", problem or (unset if listed is None else "named in FD_PLUGINS")
-
-
-def _drop_in() -> Lines:
-    settings = Settings.read()
-    version = fastdeploy_version()
-    is_installed = version is not None or has_fastdeploy()
-    yield "FastDeploy", version or ("unknown version" if is_installed else "not installed")
-    yield "Switch", f"{settings.mode}. {SWITCH} can be swap, shadow or off."
-    if is_installed:
-        yield from _inspection(settings)
-    elif settings.mode != "off":
-        raise ValueError(f"{SWITCH} is set, but FastDeploy is not installed. Install it, or unset that.")
-
-
 def run_doctor() -> bool:
     problems = []
-    sections: tuple[Callable[[], Lines], ...] = _machine, _library, _drop_in, _loading
+    sections: tuple[Callable[[], Lines], ...] = _machine, _library, fastdeploy_lines
     for section in sections:
         try:
             for label, text in section():

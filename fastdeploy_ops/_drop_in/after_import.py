@@ -22,7 +22,8 @@ def after_import(name: str, callback: Callback) -> None:
 
 def _watch(spec: ModuleSpec, callback: Callback) -> None:
     # The import system has no hook for the end of an import under way, but it then clears this attribute.
-    class Watched(ModuleSpec):
+    # The base is the spec's present class, so that several callbacks can wait for one module.
+    class Watched(type(spec)):  # type: ignore[misc]
         def __setattr__(self, attribute: str, value: Any) -> None:
             super().__setattr__(attribute, value)
             if attribute == "_initializing" and not value and self.name in sys.modules:

@@ -1,58 +1,63 @@
-"""Serves our ops under FastDeploy's import path."""
+"""Serves our ops under FastDeploy's import path, in this process and in all that it starts."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from fastdeploy_ops import _ops
+from fastdeploy_ops._drop_in import standalone
+from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.installed import fastdeploy_folder, is_checkout
+from fastdeploy_ops._drop_in.replace import replace_ops
 from fastdeploy_ops._upstream.modules import OPS_MODULE
 from fastdeploy_ops._upstream.records import RECORDS
+
+_STARTUP = Path(__file__).with_name("startup")
+_is_installed = False
 
 
 def install() -> None:
     """Make `from fastdeploy.model_executor.ops.gpu import ...` give this package's ops.
 
-    A real FastDeploy keeps its attention, its model's ops and all that we lack, and is not imported by this
-    call. Without one, empty packages stand in for it. Names imported before the call keep their old values.
+    A FastDeploy on the path runs standalone if it has no compiled extension, and else under the swap. It is
+    not imported by this call, which should come before its import. Without any FastDeploy, empty packages
+    stand in for it. Python processes that start from this one do the same.
     """
-    if OPS_MODULE in sys.modules:
-        _add_ops(sys.modules[OPS_MODULE])
-    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
+    global _is_installed
+    if _is_installed:
+        return
+    folder = fastdeploy_folder()
+    if folder is None:
+        sys.meta_path.insert(0, _OpsAlone())
+    else:
+        standalone.prepare()
+        after_import(OPS_MODULE, lambda module: replace_ops(reaches_every_process=True))
+    paths = [str(_STARTUP), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    if folder and is_checkout(folder):
+        # FastDeploy starts its workers as scripts, which would not find a checkout in the working directory.
+        paths.append(str(folder.parent))
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
+    _is_installed = True
 
 
-def _add_ops(module: ModuleType) -> None:
-    vars(module).update({name: getattr(_ops, name) for name in _ops.__all__})
-    in_python = (record for record in RECORDS.values() if record.function and record.module == OPS_MODULE)
-    vars(module).update({record.name: record.function for record in in_python})
+class _OpsAlone(MetaPathFinder, Loader):
+    """Makes the module of ops, and the packages above it that do not exist."""
 
-
-class _Finder(MetaPathFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not f"{OPS_MODULE}.".startswith(f"{fullname}."):
+        if fullname == OPS_MODULE:
+            return ModuleSpec(fullname, self, is_package=True)
+        if not OPS_MODULE.startswith(f"{fullname}."):
             return None
         others = (finder.find_spec(fullname, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None) or ModuleSpec(fullname, None, is_package=True)
-        if fullname == OPS_MODULE:
-            spec.loader = _LoaderThatAddsOps(spec.loader)
-        return spec
-
-
-class _LoaderThatAddsOps(Loader):
-    """Adds the ops as soon as the module has run, before FastDeploy's own modules import from it."""
-
-    def __init__(self, real: Loader | None) -> None:
-        self._real = real
+        return next(filter(None, others), None) or ModuleSpec(fullname, None, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        if self._real:
-            self._real.exec_module(module)
-        _add_ops(module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
+        vars(module).update({name: getattr(_ops, name) for name in _ops.__all__})
+        in_python = (record for record in RECORDS.values() if record.function and record.module == OPS_MODULE)
+        vars(module).update({record.name: record.function for record in in_python})

@@ -20,7 +20,13 @@ from fastdeploy_ops._upstream.records import RECORDS
 def fastdeploy_folder() -> Path | None:
     """PyPI's `fastdeploy` is another project, without a model executor."""
     folders = getattr(find_spec("fastdeploy"), "submodule_search_locations", None) or ()
-    return next((Path(folder) for folder in folders if Path(folder, "model_executor").is_dir()), None)
+    return next(
+        (Path(folder).absolute() for folder in folders if Path(folder, "model_executor").is_dir()), None
+    )
+
+
+def is_checkout(folder: Path) -> bool:
+    return (folder.parent / "custom_ops/gpu_ops").is_dir()
 
 
 def fastdeploy_version() -> str | None:
@@ -54,7 +60,7 @@ def _documented_names(function: Any) -> list[str]:
 def _signatures_without_extension() -> dict[str, Signature]:
     """A checkout has the extension's sources, which say more than a version does."""
     folder = fastdeploy_folder()
-    if folder and (folder.parent / "custom_ops/gpu_ops").is_dir():
+    if folder and is_checkout(folder):
         return {op: Signature(**entry) for op, entry in extract_manifest(folder.parent).items()}
     version = fastdeploy_version()
     release = explicit_release() or ".".join((version or "").split(".")[:2])

@@ -1,6 +1,7 @@
 """Carries out a plan: puts our functions wherever FastDeploy's modules look for theirs."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Mapping
 from types import ModuleType
@@ -36,6 +37,7 @@ def replace_ops(reaches_every_process: bool) -> Plan:
     # A library that cannot serve stops the start, not a request.
     check_architectures(library_path())
     library()
+    importlib.import_module(OPS_MODULE)  # Under `install()` this import makes the plan.
     if plan := current_plan():
         return plan
     plan = Plan(settings, reaches_every_process)

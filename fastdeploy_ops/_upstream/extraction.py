@@ -64,7 +64,7 @@ def _result_count(return_type: str, function: str, text: str) -> int | None:
         return 0
     if not return_type.startswith(("std::vector<paddle::Tensor", "std::tuple")):
         return 1
-    body = re.search(rf"\b{function}\([^;{{]*\)\s*\{{(.*?)^\}}", text, re.S | re.M)
+    body = re.search(rf"{function}(?<=\s{function})\([^;{{]*\)\s*\{{(.*?)^\}}", text, re.S | re.M)
     returned = re.search(r"return\s*\{([^;]*)\};\s*$", body[1]) if body else None
     return len(_split_list(returned[1])) if returned else None
 

@@ -1,0 +1,27 @@
+"""What FastDeploy needs besides its ops, in order to run without its extension and without a GPU.
+
+Everything here is a hook on one of its modules or of Paddle's. None of its files is changed.
+"""
+
+import paddle
+
+from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.standalone import config, cpu_device, cpu_kernels, cpu_ranks, optional_packages
+
+
+def has_gpu() -> bool:
+    return paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+
+
+def prepare() -> None:
+    """Must run before FastDeploy's first import."""
+    on_cpu = not has_gpu()
+    dtype = config.chosen_dtype(on_cpu)
+    optional_packages.stand_in(on_cpu)
+    after_import("fastdeploy.config", lambda module: config.adapt(module, on_cpu, dtype))
+    if dtype == "float32":
+        config.widen_host_cache_arguments()
+    if on_cpu:
+        cpu_device.adapt()
+        cpu_kernels.adapt()
+        cpu_ranks.adapt()

@@ -1,0 +1,68 @@
+"""Turns off the settings of FastDeploy's that need its extension or a GPU, and sets the dtype."""
+
+import functools
+import importlib
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fastdeploy_ops._drop_in.replace import current_plan
+from fastdeploy_ops._drop_in.settings import Mode
+from fastdeploy_ops._upstream.modules import OPS_MODULE
+
+_DTYPE = "FASTDEPLOY_OPS_DTYPE"
+_DTYPES = "bfloat16", "float16", "float32"
+# The last number of each gives a block's size.
+_SIZE_OPTIONS = "--head_dim", "--bytes_per_layer_per_block", "--key_cache_shape", "--value_cache_shape"
+
+
+def chosen_dtype(on_cpu: bool) -> str | None:
+    given = os.environ.get(_DTYPE, "").strip()
+    allowed = _DTYPES if on_cpu else _DTYPES[:2]
+    if given and given not in allowed:
+        device = "the CPU" if on_cpu else "a GPU"
+        raise ValueError(f"{_DTYPE}: expected one of {', '.join(allowed)} on {device}, got {given!r}")
+    return given or None
+
+
+def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
+    construct, postprocess = module.ModelConfig.__init__, module.FDConfig.postprocess
+
+    @functools.wraps(construct)
+    def construct_with_dtype(self: Any, *arguments: Any, **keywords: Any) -> None:
+        construct(self, *arguments, **keywords)
+        self.dtype = dtype or self.dtype
+
+    @functools.wraps(postprocess)
+    def postprocess_without_extension(self: Any) -> None:
+        if on_cpu and self.graph_opt_config:
+            graphs = self.graph_opt_config
+            graphs.use_cudagraph = graphs.draft_model_use_cudagraph = graphs.cudagraph_only_prefill = False
+            graphs.graph_opt_level = 0
+        if self.parallel_config.tensor_parallel_size > 1 and _is_standalone():
+            self.parallel_config.disable_custom_all_reduce = True
+        postprocess(self)
+
+    module.ModelConfig.__init__ = construct_with_dtype
+    module.FDConfig.postprocess = postprocess_without_extension
+
+
+def _is_standalone() -> bool:
+    importlib.import_module(OPS_MODULE)
+    plan = current_plan()
+    return plan is not None and plan.mode is Mode.STANDALONE
+
+
+def widen_host_cache_arguments() -> None:
+    """The process that moves cache blocks knows no float32, so it is told of bfloat16 heads twice as long."""
+    if Path(sys.argv[0]).name != "cache_transfer_manager.py":
+        return
+    options = {word: position + 1 for position, word in enumerate(sys.argv[:-1])}
+    if "--cache_dtype" in options and sys.argv[options["--cache_dtype"]] != "bfloat16":
+        return
+    for position in (options[option] for option in _SIZE_OPTIONS if option in options):
+        *leading, last = sys.argv[position].split(",")
+        if last.isdecimal():
+            sys.argv[position] = ",".join([*leading, str(2 * int(last))])

@@ -1,0 +1,101 @@
+"""Makes FastDeploy take its CUDA path on CPU tensors, by answering its questions about the GPU."""
+
+import os
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from fastdeploy_ops._drop_in.after_import import after_import
+
+# The cache takes no more of the free memory than this, since other programs share it.
+_CACHE_SHARE = 0.25
+
+
+def _nothing(*arguments: Any, **keywords: Any) -> None:
+    pass
+
+
+class _FinishedEvent:
+    """On the CPU a call returns when its work is done."""
+
+    __init__ = record = synchronize = _nothing
+
+    def query(self) -> bool:
+        return True
+
+
+class _HostPlace(paddle.CPUPlace):
+    """It stands for a GPU's memory, and for pinned memory."""
+
+    def __init__(self, device_id: int = 0) -> None:
+        super().__init__()
+
+
+def _moved(tensor: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    """A move between the host and a GPU makes a copy, and FastDeploy relies on that."""
+    return tensor.detach().clone()
+
+
+def _adapt_paddle() -> None:
+    device, cuda, set_device = paddle.device, paddle.device.cuda, paddle.device.set_device
+    # As sm_80, FastDeploy chooses none of its kernels for newer cards.
+    card = SimpleNamespace(name="CPU", major=8, minor=0, total_memory=0, multi_processor_count=os.cpu_count())
+    for module in (device, cuda):
+        vars(module).update(
+            get_device_properties=lambda device=None: card,
+            get_device_capability=lambda device=None: (card.major, card.minor),
+            **dict.fromkeys(("synchronize", "empty_cache"), _nothing),
+            **dict.fromkeys(("reset_max_memory_allocated", "reset_max_memory_reserved"), _nothing),
+            **dict.fromkeys(("memory_allocated", "max_memory_allocated"), lambda device=None: 0),
+            **dict.fromkeys(("memory_reserved", "max_memory_reserved"), lambda device=None: 0),
+        )
+    vars(cuda).update(Event=_FinishedEvent, create_event=_FinishedEvent)
+    vars(device).update(set_device=lambda device: set_device("cpu"))
+    vars(paddle).update(set_device=device.set_device, CUDAPlace=_HostPlace, CUDAPinnedPlace=_HostPlace)
+    for method in ("cpu", "cuda", "pin_memory"):
+        setattr(Tensor, method, _moved)
+
+
+def _adapt_platform(module: ModuleType) -> None:
+    platform = module.CUDAPlatform()
+    platform.is_cuda = platform.available = lambda: True
+    vars(module).update(_current_platform=platform)
+
+
+class _Overlay:
+    """A module with some names changed, for one importer. Paddle itself must know that it has no GPU."""
+
+    def __init__(self, module: ModuleType, **changes: Any) -> None:
+        vars(self).update(changes, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _cache_bytes(worker: Any) -> int:
+    """Returns room for every slot at its full length, within a share of the free memory."""
+    import psutil  # It comes with the `fastdeploy` extra, which a program that only calls ops need not have.
+
+    config = worker.fd_config
+    slot_blocks = -(-config.model_config.max_model_len // config.cache_config.block_size)
+    blocks = config.scheduler_config.max_num_seqs * (slot_blocks + config.cache_config.enc_dec_block_num)
+    share = psutil.virtual_memory().available * _CACHE_SHARE / config.parallel_config.tensor_parallel_size
+    # FastDeploy divides by a block's size at two bytes for each number.
+    if config.model_config.dtype == "float32":
+        share /= 2
+    return int(min(blocks * worker.cal_theortical_kvcache(), share))
+
+
+def _adapt_worker(module: ModuleType) -> None:
+    vars(module).update(
+        paddle=_Overlay(paddle, device=_Overlay(paddle.device, is_compiled_with_cuda=lambda: True))
+    )
+    module.GpuWorker.determine_available_memory = _cache_bytes
+
+
+def adapt() -> None:
+    _adapt_paddle()
+    after_import("fastdeploy.platforms", _adapt_platform)
+    after_import("fastdeploy.worker.gpu_worker", _adapt_worker)

@@ -1,0 +1,101 @@
+"""Our kernels for what FastDeploy asks of Paddle, whose CPU build lacks them or has them only in float32."""
+
+from types import ModuleType
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.nn import functional
+
+from fastdeploy_ops import _ops
+from fastdeploy_ops._checks import refuse
+from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._library import library
+
+_SHORT_DTYPES = paddle.bfloat16, paddle.float16
+_PRODUCT_DTYPES = *_SHORT_DTYPES, paddle.float32
+
+
+def _output_rows(weight: Tensor) -> Tensor:
+    """Returns a [K, N] weight as the contiguous [N, K] that `fused_linear` reads.
+
+    The first call moves the numbers, and makes `weight` a transposed view of them, so no second copy stays.
+    """
+    rows: Tensor | None = getattr(weight, "output_rows", None)
+    # Loading weights again replaces the memory or the strides.
+    if rows is not None and weight.data_ptr() == rows.data_ptr() and weight.strides == weight.output_strides:
+        return rows
+    rows = weight.detach().transpose([1, 0]).contiguous()
+    weight.get_tensor()._share_data_with(rows.transpose([1, 0]).get_tensor())
+    weight.output_rows, weight.output_strides = rows, weight.strides
+    return rows
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = _output_rows(weight)
+    if x.ndim == 2:
+        return library().fused_linear(x, rows, bias, None, 0.0, False, None)  # type: ignore[no-any-return]
+    *leading, width = x.shape
+    return _product(x.reshape([-1, width]), weight, bias).reshape([*leading, rows.shape[0]])
+
+
+def _adapt_paddles_linear() -> None:
+    """The output head and the draft model's projection are Paddle's layers."""
+    paddles = functional.linear
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, name: str | None = None) -> Tensor:
+        is_layers = isinstance(weight, paddle.base.framework.EagerParamBase) and weight.ndim == 2
+        if is_layers and weight.dtype in _PRODUCT_DTYPES:
+            return _product(x, weight, bias)
+        return paddles(x, weight, bias, name)
+
+    functional.linear = linear
+
+
+def _adapt_linear(module: ModuleType) -> None:
+    def apply(self: Any, layer: Any, x: Tensor) -> Tensor:
+        return _product(x, layer.weight, layer.bias if layer.with_bias else None)
+
+    module.UnquantizedLinearMethod.apply = apply
+
+
+def _activate(layer: Any, x: Tensor) -> Tensor:
+    if layer.act_method != "swiglu" or layer.quant_scale > 0 or layer.dequant_scales is not None:
+        refuse("SiluAndMul", "act_method", "'swiglu' without quantisation, on the CPU", layer.act_method)
+    if layer.bias is not None:
+        x = x + layer.bias
+    return library().gated_silu(x)  # type: ignore[no-any-return]
+
+
+def _adapt_activation(module: ModuleType) -> None:
+    module.SiluAndMul.forward_cuda = _activate
+
+
+def _top_p_sampling(
+    x: Tensor, ps: Tensor, *, topp_seed: Tensor | None = None, **unused: Any
+) -> tuple[Any, Tensor]:
+    """FastDeploy's own samplers draw with this, in the calls that ours delegate."""
+    rows = x.shape[0]
+    seeds = paddle.randint(0, 2**31 - 1, [rows]) if topp_seed is None else topp_seed
+    tokens = _ops.sample_tokens(x.log(), seeds, paddle.zeros([rows], "int64"), top_p=ps).tokens.unsqueeze(1)
+    return x.take_along_axis(tokens, 1), tokens
+
+
+def _adapt_addition() -> None:
+    """Paddle's CPU build adds no 16-bit numbers."""
+    paddles = Tensor.__add__
+
+    def add(x: Tensor, y: Any) -> Tensor:
+        if x.dtype in _SHORT_DTYPES and isinstance(y, Tensor) and y.dtype == x.dtype:
+            return paddles(x.astype("float32"), y.astype("float32")).astype(x.dtype)
+        return paddles(x, y)
+
+    Tensor.__add__ = add
+
+
+def adapt() -> None:
+    _adapt_paddles_linear()
+    _adapt_addition()
+    paddle.tensor.top_p_sampling = _top_p_sampling
+    after_import("fastdeploy.model_executor.layers.linear", _adapt_linear)
+    after_import("fastdeploy.model_executor.layers.activation", _adapt_activation)

@@ -1,0 +1,92 @@
+"""Placeholders for packages that FastDeploy always imports, but needs only for some options.
+
+Any name imports from one, and using it raises an error that names the package.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from paddle import Tensor
+
+from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._upstream.modules import OPS_MODULE
+
+_IF_MISSING = {
+    "decord": "video input needs the package decord",
+    "fastsafetensors": "this loader needs the package fastsafetensors",
+    "moviepy": "video input needs the package moviepy",
+    "triton": "this option needs the package triton",
+    f"{OPS_MODULE}.deep_gemm": "block-wise fp8 needs FastDeploy's compiled extension",
+}
+# Triton looks for a GPU's driver as FastDeploy imports it, so it is no use here even if it is installed.
+_ON_THE_CPU = {"pynvml": "it needs a GPU", "triton": "this option runs a Triton kernel, which needs a GPU"}
+
+
+def _unavailable(name: str, why: str) -> type:
+    """It is a class, since FastDeploy derives from some such names and annotates with others."""
+
+    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+        raise NotImplementedError(f"FastDeploy called {name}, which is not available: {why}.")
+
+    return type(name.rpartition(".")[2], (), {"__init__": refuse, "__class_getitem__": refuse})
+
+
+class _Placeholder(ModuleType):
+    why: str
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _unavailable(f"{self.__name__}.{name}", self.why)
+
+
+class _Finder(MetaPathFinder, Loader):
+    def __init__(self, reasons: Mapping[str, str]) -> None:
+        self._reasons = reasons
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        parent = sys.modules.get(fullname.rpartition(".")[0])
+        why = parent.why if isinstance(parent, _Placeholder) else self._reasons.get(fullname)
+        return ModuleSpec(fullname, self, loader_state=why, is_package=True) if why else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        module = _Placeholder(spec.name)
+        module.why = spec.loader_state
+        return module
+
+    def exec_module(self, module: ModuleType) -> None:
+        # These are what FastDeploy uses of Triton while it is imported.
+        if module.__name__ == "triton":
+            vars(module).update(
+                __path__=["/nonexistent"],
+                jit=lambda kernel: _unavailable(kernel.__name__, module.why),
+            )
+        elif module.__name__ == "triton.runtime.driver":
+            vars(module).update(_create_driver=lambda: None)
+
+
+def stand_in(on_cpu: bool) -> None:
+    if on_cpu:
+        sys.meta_path.insert(0, _Finder(_ON_THE_CPU))
+    sys.meta_path.append(_Finder(_IF_MISSING))
+    _without_triton("fastdeploy.model_executor.ops.triton_ops", _TRITON_AVAILABLE=False)
+    _without_triton("fastdeploy.model_executor.layers.sample.logprobs", batched_count_greater_than=_ranks)
+
+
+def _without_triton(name: str, **replacements: Any) -> None:
+    def replace(module: ModuleType) -> None:
+        if isinstance(sys.modules.get("triton"), _Placeholder):
+            vars(module).update(replacements)
+
+    after_import(name, replace)
+
+
+def _ranks(x: Tensor, y: Tensor) -> Tensor:
+    """A token's rank counts the logprobs of its row that are at least as large as its own."""
+    return x.greater_equal(y).count_nonzero(-1)
