@@ -1,18 +1,17 @@
-"""Time FastDeploy's own calls under the swap, eagerly, on the tests' stand-in for its worker."""
+"""Time FastDeploy's own calls under the swap, eagerly, on the tests' fake of its extension and samplers."""
 
 import importlib
 import logging
 import os
 import statistics
 import sys
-from collections.abc import Callable
+import tempfile
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
-from fastdeploy_ops._drop_in.upstream import OPS_MODULE
 
 import fastdeploy_ops
 from benchmarks.support import timing
@@ -21,24 +20,25 @@ from benchmarks.support.inputs import VOCAB
 from benchmarks.support.results import run_parser
 from fastdeploy_ops._drop_in import plugin
 from fastdeploy_ops._library import library
+from fastdeploy_ops._upstream.modules import OPS_MODULE, SAMPLERS_MODULE
 
-STAND_IN = Path(__file__).resolve().parents[1] / "unittests/drop_in/stand_in"
 MAX_LENGTH, PROMPT, GENERATED, HIDDEN = 32_768, 1024, 1024, 4096
 CALLS, RUNS = 100, 41
+# The tests have no type annotations.
+fake_batch: Any = importlib.import_module("unittests.drop_in.fake.batch")
+fake_package: Any = importlib.import_module("unittests.drop_in.fake.package")
 
 
-def start(release: str, is_exact: bool) -> Any:
-    """Returns the worker's module, in a FastDeploy that has just been imported and swapped."""
-    for name in [name for name in sys.modules if name.split(".")[0] == "fastdeploy"]:
-        del sys.modules[name]
-    os.environ.update(
-        STAND_IN_RELEASE=release, FD_PLUGINS="", FASTDEPLOY_OPS="swap", FASTDEPLOY_OPS_STRICT="1"
-    )
+def start(folder: str, release: str, is_exact: bool) -> str:
+    """Imports and swaps a fake of that release anew, and returns the release."""
+    site = tempfile.mkdtemp(dir=folder)
+    fake_package.write_package(Path(site), release)
+    sys.path.insert(0, site)
+    fake_package.forget_fastdeploy()
+    os.environ.update(FASTDEPLOY_OPS="swap", FASTDEPLOY_OPS_STRICT="1")
     os.environ["FASTDEPLOY_OPS_EXACT_VERIFY"] = str(int(is_exact))
     plugin.register()
-    worker: Any = importlib.import_module("fastdeploy.worker.worker_process")
-    worker.input_batch.VOCAB = VOCAB
-    return worker
+    return release
 
 
 @cache
@@ -51,55 +51,71 @@ def logits_of(rows: int) -> paddle.Tensor:
 class Batch:
     """Requests in mid-generation, each with every penalty, top-k 50 and top-p 0.9. None of them stops."""
 
-    def __init__(self, worker: Any, slots: int, rows_per_slot: int) -> None:
-        rng = np.random.default_rng(0)
-        self.runner = worker.gpu_model_runner.GPUModelRunner(
-            "plain" if rows_per_slot == 1 else "ngram", slots, MAX_LENGTH
-        )
-        self.state = state = self.runner.share_inputs
-        self.assign = importlib.import_module("fastdeploy").assign
-        self.runner.use_slots(slots)
+    def __init__(self, release: str, slots: int, rows_per_slot: int) -> None:
+        rng, self.guesses = np.random.default_rng(0), rows_per_slot - 1
+        samplers: Any = importlib.import_module(SAMPLERS_MODULE)
+        kind = samplers.SpeculativeSampler if self.guesses else samplers.Sampler
+        self.sampler = kind(fake_batch.FDConfig())
+        self.state = fake_batch.new_state(release, slots, MAX_LENGTH, VOCAB, 2 * self.guesses, rows_per_slot)
+        self.state["draft_tokens"] = tensor(rng.integers(3, VOCAB, (slots, 2)), "int64")
         text = np.full((slots, MAX_LENGTH), -1)
         text[:, : PROMPT + GENERATED] = rng.integers(3, VOCAB, (slots, PROMPT + GENERATED))
-        texts = {"token_ids_all": text, "prompt_ids": text, "pre_ids": np.roll(text, -PROMPT, 1)}
-        contents = {name: own for name, own in texts.items() if name in self.runner.tensors}
-        settings = {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "infer_seed": np.arange(slots)[:, None]}
-        penalties = {"penalty_score": 1.1, "frequency_score": 0.2, "presence_score": 0.1}
-        lengths = {
-            "prompt_lens": PROMPT,
-            "seq_lens_decoder": PROMPT + GENERATED,
-            "seq_lens_this_time": rows_per_slot,
-        }
-        for name, value in (
-            contents | settings | penalties | lengths | {"stop_flags": 0, "block_tables": 0}
-        ).items():
-            self.assign(state[name], value)
-        state["draft_tokens"] = tensor(rng.integers(3, VOCAB, (slots, 2)), "int64")
-        state["cu_seqlens_q_output"] = tensor(np.arange(slots + 1) * rows_per_slot)
+        texts = {"prompt_ids": text, "pre_ids": np.roll(text, -PROMPT, 1)}
+        fake_batch.fill(
+            self.state,
+            **{"token_ids_all": text} if release == "2.6" else texts,
+            temperature=0.8,
+            top_k=50,
+            top_p=0.9,
+            infer_seed=np.arange(slots)[:, None],
+            penalty_score=1.1,
+            frequency_score=0.2,
+            presence_score=0.1,
+            prompt_lens=PROMPT,
+            seq_lens_decoder=PROMPT + GENERATED,
+        )
         self.logits = logits_of(slots * rows_per_slot)
-        self.metadata = worker.input_batch.sampling_metadata(state)
+        self.metadata = fake_batch.sampling_metadata(release, self.state)
 
     def timed(self, call: timing.Call, calls: int = CALLS) -> float:
         """Calls in a row, and one wait."""
-        time = timing.TIMER.median(call, calls, RUNS, lambda: self.assign(self.state["step_idx"], GENERATED))
+        time = timing.TIMER.median(call, calls, RUNS, lambda: fake_batch.fill(self.state, step_idx=GENERATED))
         if self.state["stop_flags"].numpy().any():
             raise RuntimeError("A request stopped, so later calls did less work.")
         return time
 
     def sampler_call(self, release: str) -> timing.Call:
         rest: tuple[Any, ...] = ()
-        if self.runner.guesses:
+        if self.guesses:
             rest = MAX_LENGTH, self.state, *((self.logits.shape[0], 8) if release == "2.6" else ())
-        return partial(self.runner.sampler.forward_cuda, self.logits, self.metadata, *rest)
+        return partial(self.sampler.forward_cuda, self.logits, self.metadata, *rest)
 
 
 def plain_step(batch: Batch) -> dict[str, timing.Call]:
     """The calls of a 2.5 step that reach our ops, in order."""
     gpu: Any = importlib.import_module(OPS_MODULE)
-    pick: Callable[[str], list[Any]] = partial(
-        importlib.import_module("fastdeploy.worker.gpu_model_runner").pick, batch.state
-    )
     slots = batch.logits.shape[0]
+    # Only the ops around the samplers read these.
+    others = {
+        "this": batch.state["seq_lens_this_time"],
+        "enc": batch.state["seq_lens_encoder"],
+        "dec": batch.state["seq_lens_decoder"],
+        "stop": batch.state["stop_flags"],
+        "step": batch.state["step_idx"],
+        "parked": batch.state["is_block_step"],
+        "eos": batch.state["eos_token_id"],
+        "block_tables": tensor(np.zeros((slots, MAX_LENGTH // 64))),
+        "max_think_lens": tensor(np.full((slots, 1), -1)),
+        "max_reply_lens": tensor(np.full((slots, 1), -1)),
+        "inject_token_ids": tensor(np.array([[12], [11]]), "int64"),
+        "stop_seqs": tensor(np.full((slots, 2, 3), -1), "int64"),
+        "stop_seqs_len": tensor(np.zeros((slots, 2))),
+        "not_need_stop_device": tensor(np.zeros(1), "bool"),
+    }
+
+    def pick(names: str) -> list[Any]:
+        return [others[name] if name in others else batch.state[name] for name in names.split()]
+
     hidden, starts = tensor(np.zeros((slots, HIDDEN)), "bfloat16"), tensor(np.arange(slots + 1))
     tokens = tensor(np.full((slots, 1), 5), "int64")
     arguments = {
@@ -156,7 +172,7 @@ def main() -> None:
         "--rows", nargs="+", type=int, default=[2, 8, 32, 256], help="rows of logits, each even"
     )
     options = parser.parse_args()
-    sys.path.insert(0, str(STAND_IN))
+    folder = tempfile.TemporaryDirectory()
     logging.getLogger("fastdeploy_ops").setLevel(logging.ERROR)
     run, bandwidth = timing.start_run(options), timing.bandwidth()
 
@@ -168,19 +184,20 @@ def main() -> None:
                 ("SpeculativeSampler, default rule", 2, False),
                 ("SpeculativeSampler, exact rule", 2, True),
             ):
-                batch = Batch(start(release, is_exact), rows // rows_per_slot, rows_per_slot)
+                batch = Batch(start(folder.name, release, is_exact), rows // rows_per_slot, rows_per_slot)
                 case, call = f"{name}, {release}", batch.sampler_call(release)
                 run.add(case, "ours, eager", rows, batch.timed(call))
                 if timing.on_gpu() and release == "2.6":  # Its seeds are on the GPU.
                     run.add(case, "ours, graph", rows, timing.replayed(call, 20, 2))
                 run.add(case, "ours, with a wait each", rows, batch.timed(call, 1))
 
-    batch = Batch(start("2.5", False), 32, 1)
+    batch = Batch(start(folder.name, "2.5", False), 32, 1)
     calls, case = plain_step(batch), "a plain 2.5 step"
     run.add(case, "ours, eager", 32, batch.timed(lambda: [call() for call in calls.values()]))
     for name, call in calls.items():
         run.add(case, name, 32, batch.timed(call))
     run.add(case, "the swap's wrapper", 32, wrapper_cost(calls["set_value_by_flags_and_idx"]))
+    folder.cleanup()
     run.save(options.output)
     print(options.output.read_text())
 

@@ -1,15 +1,15 @@
-"""`append_attention` in the swap and in shadow mode, against the stand-in for FastDeploy."""
+"""`append_attention` in the swap and in shadow mode, against the fake FastDeploy."""
 
-import inspect
 import os
 from unittest import mock
 
 import numpy as np
-from fastdeploy_ops._drop_in.upstream import PLAN_OP
-from fastdeploy_ops._releases import RELEASES
 
 import fastdeploy_ops as ops
 from fastdeploy_ops._drop_in import dumps
+from fastdeploy_ops._upstream.manifest import RELEASES
+from fastdeploy_ops._upstream.records import RECORDS
+from fastdeploy_ops._upstream.records.attention.plan import PLAN_OP
 from unittests.attention.served_inputs import (
     norm_weights,
     random_ranges,
@@ -17,31 +17,34 @@ from unittests.attention.served_inputs import (
     served_batch,
     tile_lists,
 )
-from unittests.drop_in.stand_in_case import StandInCase
+from unittests.drop_in.fake.tensors import assign
+from unittests.drop_in.fake_case import FakeCase
 from unittests.support import paged, served
 from unittests.support.places import BFLOAT16, assert_same_bits, gpu_only, i32, on_host, to_numpy
 
 OP = "append_attention"
 
 
+def _parameters(op):
+    return RECORDS[op].form(RECORDS[op].labels["2.5"]).parameters
+
+
 def _with(**changes):
     """A FastDeploy that reads these arguments otherwise. Each change gets the call."""
 
     def wrap(op, *arguments):
-        call = dict(zip(inspect.signature(op).parameters, arguments, strict=True))
+        call = dict(zip(_parameters(OP), arguments, strict=True))
         return op(*(call | {name: change(call) for name, change in changes.items()}).values())
 
     return wrap
 
 
-def _then(name, change):
+def _then(name, change, changed_op=OP):
     """A FastDeploy that leaves other bytes in an argument."""
 
     def wrap(op, *arguments):
-        from fastdeploy import assign
-
         returned = op(*arguments)
-        written = arguments[list(inspect.signature(op).parameters).index(name)]
+        written = arguments[_parameters(changed_op).index(name)]
         assign(written, change(written.numpy()))
         return returned
 
@@ -52,14 +55,14 @@ def _raises(*_):
     raise OSError("no such kernel")
 
 
-class AttentionCase(StandInCase):
+class AttentionCase(FakeCase):
     def batch(self, **options):
         arguments = served_batch(self.rng, [20, 1, 1], [0, 130, 64], **{"heads": 1} | options)
         return arguments | {"set_max_lengths": on_host([20], np.int32)}
 
     def call(self, arguments, op=OP):
         function, tensors = getattr(self.gpu, op), self.tensors(arguments)
-        return function(*(tensors[name] for name in inspect.signature(function).parameters)), tensors
+        return function(*(tensors[name] for name in self.form(op).parameters)), tensors
 
     def is_served_by_ours(self, arguments, op=OP):
         """FastDeploy's op overwrites `qkv`."""
@@ -106,7 +109,7 @@ class TestSwap(AttentionCase):
     def test_a_trial_runs_once_on_tensors_of_its_own(self):
         calls = self.start_counting()
         arguments = self.batch(kind="block_wise_fp8")
-        names = inspect.signature(self.gpu.append_attention).parameters
+        names = self.form(OP).parameters
         direct = self.tensors({name: arguments[name] for name in names})
         expected = ops.append_attention(**direct)
         result, tensors = self.call(arguments)
@@ -196,7 +199,7 @@ class TestSwap(AttentionCase):
 
     def test_an_unknown_plan_op_keeps_attention_with_fastdeploy(self):
         self.install("2.5")
-        self.gpu.with_names(getattr(self.gpu, PLAN_OP), "abc")
+        self.show(PLAN_OP, "abc")
         self.run_hook()
         self.assertFalse(self.is_served_by_ours(self.batch()))
         self.assertEqual(len(self.lines_with("has an unknown signature")), 1)
@@ -208,25 +211,17 @@ class TestSwap(AttentionCase):
             (lambda maxima: np.r_[maxima[:8], maxima[3]], False),
         ):
             self.install("2.5")
-            self.change(PLAN_OP, _then("max_len_tensor_cpu", change))
+            self.change(PLAN_OP, _then("max_len_tensor_cpu", change, PLAN_OP))
             self.run_hook()
             self.call(arguments, PLAN_OP)
             self.assertEqual(ops.swap_report()[PLAN_OP]["served"], is_ours)
-
-    def test_install_leaves_a_real_attention_alone(self):
-        self.install("2.5", "off")
-        theirs = self.gpu.append_attention
-        ops.install()
-        self.assertEqual((self.gpu.append_attention, self.gpu.rebuild_padding), (theirs, ops.rebuild_padding))
 
     @gpu_only
     def test_a_capture_starts_no_trial(self):
         is_capturing, calls = False, []
         self.start_with(lambda op, *arguments: calls.append(is_capturing) or is_capturing or op(*arguments))
         arguments = self.batch()
-        tensors = [
-            self.tensors(arguments)[name] for name in inspect.signature(self.gpu.append_attention).parameters
-        ]
+        tensors = [self.tensors(arguments)[name] for name in self.form(OP).parameters]
         with self.capture():
             is_capturing = True
             self.gpu.append_attention(*tensors)

@@ -5,16 +5,19 @@ import inspect
 
 import numpy as np
 import paddle
-from fastdeploy_ops._drop_in.upstream import BLOCK_SWAP, MODEL_OPS, NORM, NORM_MODULE
-from fastdeploy_ops._releases import RELEASES, entry_name
 
 import fastdeploy_ops as ops
 from fastdeploy_ops._drop_in import dumps
-from fastdeploy_ops._library import declarations
-from unittests.drop_in.stand_in_case import StandInCase
+from fastdeploy_ops._drop_in.replace import replace_ops
+from fastdeploy_ops._upstream.manifest import RELEASES, manifest
+from fastdeploy_ops._upstream.modules import NORM_MODULE
+from unittests.drop_in.fake.behaviours import MODEL_OPS
+from unittests.drop_in.fake_case import FakeCase
 from unittests.support.op_case import as_list
 from unittests.support.places import FLOAT8, assert_same_bits, f32, gpu_only, to_numpy
-from unittests.support.references import case_of
+from unittests.support.references import example_of
+
+BLOCK_SWAP, NORM = "swap_cache_all_layers", "fused_rms_norm"
 
 
 def _changing(index, change):
@@ -42,12 +45,9 @@ def _reversed(tensor):
     return paddle.to_tensor(tensor.numpy()[..., ::-1].copy(), place=tensor.place)
 
 
-class TestModelOps(StandInCase):
-    def example(self, release, op, batch=9):
-        entry = entry_name(op, RELEASES[release][op])
-        case = case_of(entry)()
-        case.rng, case.params = self.rng, {own["name"]: own for own in declarations()[entry]["params"]}
-        call = case.draw(batch)
+class TestModelOps(FakeCase):
+    def example(self, op, batch=9):
+        call = example_of(self.form(op).entry, self.rng, batch)
         if "topk_ids" in call:
             call["num_experts"] = 8
         return call
@@ -57,21 +57,21 @@ class TestModelOps(StandInCase):
         return own["served"], own["passed_back"], own["delegated"]
 
     def test_each_op_passes_its_trial_and_then_serves(self):
-        for release in ("2.3", "2.6"):
+        for release in RELEASES:
             self.start(release, STRICT="1")
-            for op in sorted(MODEL_OPS & RELEASES[release].keys()):
+            for op in sorted(MODEL_OPS & manifest(release).keys()):
                 with self.subTest(release=release, op=op):
                     for batch in (9, 0, 4, 7):
-                        getattr(self.gpu, op)(**self.tensors(self.example(release, op, batch)))
+                        getattr(self.gpu, op)(*self.tensors(self.example(op, batch)).values())
                     self.assertEqual(self.counts(op), (4, 0, {}), self.lines_with(f"{op} keeps"))
-                    self.assertEqual(ops.swap_report()[op]["form"], entry_name(op, RELEASES[release][op]))
+                    self.assertEqual(ops.swap_report()[op]["form"], self.form(op).entry)
 
     def test_a_configuration_has_one_trial_and_the_call_is_untouched_by_it(self):
         self.install("2.3")
         calls = []
         self.change("moe_redundant_topk_select", lambda op, *given: calls.append(len(given[0])) or op(*given))
         self.run_hook()
-        call = self.example("2.3", "moe_redundant_topk_select")
+        call = self.example("moe_redundant_topk_select")
         tensors = self.tensors(call)
         for tokens in (9, 3):
             self.gpu.moe_redundant_topk_select(
@@ -94,7 +94,7 @@ class TestModelOps(StandInCase):
                 self.install("2.3")
                 self.change(op, _changing(index, change))
                 self.run_hook()
-                call = self.example("2.3", op)
+                call = self.example(op)
                 call |= {"input": np.ones((9, 512), np.float16), "block_size": 128} if "quant" in op else {}
                 for _ in range(2):
                     getattr(self.gpu, op)(*self.tensors(call).values())
@@ -106,23 +106,13 @@ class TestModelOps(StandInCase):
         self.install("2.3")
         self.change("moe_expert_ffn", lambda op, *arguments: "theirs")
         self.run_hook()
-        call = self.example("2.3", "moe_expert_ffn") | {"quant_method": "weight_only_int8"}
+        call = self.example("moe_expert_ffn") | {"quant_method": "weight_only_int8"}
         call["down_proj_weight"] = call["down_proj_weight"].astype(np.int8)
         self.assertEqual(
             [self.gpu.moe_expert_ffn(*self.tensors(call).values()) for _ in range(2)], ["theirs"] * 2
         )
         self.assertEqual(self.counts("moe_expert_ffn"), (0, 2, {}))
         self.assertIn("'quant_method'", ops.swap_report()["moe_expert_ffn"]["first_refusal"])
-
-    def test_an_op_that_only_the_binding_has_is_known_by_its_docstring(self):
-        self.install("2.3")
-        name = "count_tokens_per_expert_func"
-        theirs = getattr(self.gpu, name)
-        del theirs.__signature__
-        theirs.__doc__ = f"{name}(arg0: paddle::Tensor, arg1: int) -> list[paddle::Tensor]\n\nCounts."
-        self.run_hook()
-        getattr(self.gpu, name)(*self.tensors(self.example("2.3", name)).values())
-        self.assertEqual(self.counts(name), (1, 0, {}))
 
     @gpu_only
     def test_a_graph_before_the_trial_gets_fastdeploys_op(self):
@@ -134,17 +124,11 @@ class TestModelOps(StandInCase):
             self.assertEqual(self.gpu.gelu_tanh(x), "theirs")
         self.assertEqual(self.counts("gelu_tanh"), (0, 0, {"not compared yet": 1}))
 
-    def test_install_leaves_a_real_fastdeploys_ops(self):
-        self.install("2.3", "off")
-        theirs = {name: getattr(self.gpu, name) for name in ("moe_expert_ffn", BLOCK_SWAP)}
-        ops.install()
-        self.assertEqual({name: getattr(self.gpu, name) for name in theirs}, theirs)
-
     def test_shadow_mode_finds_no_difference(self):
         self.start("2.6", "shadow")
-        for op in sorted(MODEL_OPS & RELEASES["2.6"].keys()):
+        for op in sorted(MODEL_OPS & manifest("2.6").keys()):
             for batch in (9, 5):
-                getattr(self.gpu, op)(**self.tensors(self.example("2.6", op, batch)))
+                getattr(self.gpu, op)(*self.tensors(self.example(op, batch)).values())
             own = ops.shadow_report()[op]
             self.assertEqual((own["calls"], own["mismatches"], own["skipped"]), (2, 0, 0), self.logged[-1])
 
@@ -159,7 +143,7 @@ class TestModelOps(StandInCase):
         self.assertEqual([*dumps.replay(path)], ["out"])
 
 
-class TestNorm(StandInCase):
+class TestNorm(FakeCase):
     def layer(self, shape, **settings):
         module = importlib.import_module(NORM_MODULE)
         x, residual = (self.tensor(np.float16(self.rng.standard_normal(shape))) for _ in range(2))
@@ -204,7 +188,7 @@ class TestNorm(StandInCase):
         self.assertFalse(hasattr(self.layer((2, 8))[0].norm_func, "__wrapped__"))
 
 
-class TestBlockSwap(StandInCase):
+class TestBlockSwap(FakeCase):
     def copied_block(self):
         cache, on_host = (
             self.tensor(np.arange(24, dtype=np.float16).reshape(3, 8)),
@@ -213,14 +197,24 @@ class TestBlockSwap(StandInCase):
         self.gpu.swap_cache_all_layers([cache], [on_host.ctypes.data], 2, [2], [1], 0, 0)
         return on_host[1].tolist() == to_numpy(cache)[2].tolist()
 
+    def test_a_plugin_leaves_it_alone_since_its_process_loads_none(self):
+        for release in RELEASES:
+            self.install(release)
+            theirs = self.gpu.swap_cache_all_layers
+            self.run_hook()
+            self.assertIs(self.gpu.swap_cache_all_layers, theirs)
+            self.assertIn("loads no plugin", ops.swap_report()[BLOCK_SWAP]["left_alone"])
+            self.assertRegex(self.logged[0], f"Left alone: .*{BLOCK_SWAP}")
+
     def test_it_serves_after_its_trial(self):
-        self.start("2.6")
+        self.install("2.6")
+        replace_ops(reaches_every_process=True)
         self.assertTrue(self.copied_block())
         self.assertEqual(ops.swap_report()[BLOCK_SWAP]["served"], 1)
 
     def test_another_meaning_stays(self):
         self.install("2.6")
         self.change(BLOCK_SWAP, lambda op, *arguments: op(*arguments[:-1], 1 - arguments[-1]))
-        self.run_hook()
+        replace_ops(reaches_every_process=True)
         self.copied_block()
         self.assertEqual(ops.swap_report()[BLOCK_SWAP]["delegated"], {"failed its trial": 1})

@@ -1,4 +1,4 @@
-"""Shadow mode, against the stand-in for FastDeploy."""
+"""Shadow mode, against the fake FastDeploy."""
 
 import json
 import os
@@ -11,12 +11,16 @@ import paddle
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 import fastdeploy_ops as ops
-from fastdeploy_ops._drop_in import comparison, documented, dumps, shadow_draws, shadow_report
-from fastdeploy_ops._library import declarations
-from unittests.drop_in.test_samplers import SLOTS, SamplerCase
-from unittests.speculative import test_candidates, test_hidden_states, test_scheduling
-from unittests.step import test_history
+from fastdeploy_ops._drop_in import dumps
+from fastdeploy_ops._drop_in.report import report
+from fastdeploy_ops._drop_in.samplers import draws
+from fastdeploy_ops._upstream.calls import run_on_copies
+from fastdeploy_ops._upstream.differences import difference
+from fastdeploy_ops._upstream.record import Disagreement
+from fastdeploy_ops._upstream.records import RECORDS
+from unittests.drop_in.fake_case import SLOTS, SamplerCase
 from unittests.support.places import BFLOAT16, f32, flags, gpu_only, i32, i64, offsets
+from unittests.support.references import example_of
 
 
 class TestShadow(SamplerCase):
@@ -56,16 +60,14 @@ class TestShadow(SamplerCase):
         )
         for line, pattern in zip(self.lines_with("differs"), patterns, strict=True):
             self.assertRegex(line, pattern)
-        shadow_report.findings.log()
+        report.log()
         self.assertIn("top_k_renorm_probs 5 calls, 5 mismatches, 2 in", self.logged[-1])
 
     def test_each_documented_difference_is_told_from_any_other(self):
-        def example(case, batch=4):
-            (own := case()).setUp()
-            self.addCleanup(own.doCleanups)
-            return own.draw(batch)
+        def example(op, batch=4):
+            return example_of(op, self.rng, batch)
 
-        stops = example(test_history.TestSetStopValue, 2) | {
+        stops = example("set_stop_value_multi_ends", 2) | {
             "topk_ids": i64([6, 6]),
             "stop_flags": flags([0, 0]),
             "pre_ids": i64([[8, 8], [8, 9]]),
@@ -73,10 +75,10 @@ class TestShadow(SamplerCase):
             "stop_seqs": i64([[[8, 9]]] * 2),
             "stop_seqs_len": i32([[2]] * 2),
         }
-        candidates = example(test_candidates.TestTopPCandidates, 1)
+        candidates = example("top_p_candidates", 1)
         candidates |= {"probs": f32([[0.4, 0.4, 0.2]]), "top_p": f32([0.3]), "candidates_len": 2}
-        update = example(test_scheduling.TestUpdate) | {"accept_num": i32([0] * 6)}
-        rows = example(test_hidden_states.TestLastRows, 2) | {
+        update = example("speculate_update") | {"accept_num": i32([0] * 6)}
+        rows = example("eagle_get_self_hidden_states", 2) | {
             "last_seq_lens_this_time": i32([0, 1]),
             "seq_lens_this_time": i32([1, 1]),
             "step_idx": i64([5, 5]),
@@ -92,16 +94,14 @@ class TestShadow(SamplerCase):
             ("speculate_update", update, {"draft_tokens": ((1, 0), 12345)}),
             ("eagle_get_self_hidden_states", rows, {"out": (0, 0)}),
         ):
-            form, values = declarations()[op], list(self.tensors(arguments).values())
-            ours = comparison.run_on_copies(form, values)
+            record, call = RECORDS[op], self.tensors(arguments)
+            ours = run_on_copies(form := record.form(""), call)
             theirs = {name: array.copy() for name, array in ours.items()}
             for name, (index, value) in changes.items():
                 theirs[name][index] = value
-            self.assertTrue(documented.documented_difference(documented.Call(form, values, theirs, ours)), op)
+            self.assertTrue(record.known_difference(Disagreement(form, call, theirs, ours)), op)
             theirs[next(iter(changes))][:] = 2 if op == "top_p_candidates" else 0
-            self.assertFalse(
-                documented.documented_difference(documented.Call(form, values, theirs, ours)), op
-            )
+            self.assertFalse(record.known_difference(Disagreement(form, call, theirs, ours)), op)
 
     def test_the_first_row_of_bad_tokens_for_all(self):
         self.install("2.3", "shadow", EXCLUDE="Sampler")
@@ -150,7 +150,7 @@ class TestShadow(SamplerCase):
                 call(self.logits(rows))
             self.assertEqual((self.counts(name), self.counts("rejection_top_p_sampling")), ([20, 0, 0],) * 2)
             # Their penalty op now bans tokens that ours allows.
-            with mock.patch.dict(shadow_draws._FIELDS, bad_tokens="others", bad_tokens_len="count"):
+            with mock.patch.dict(draws._FIELDS, bad_tokens="others", bad_tokens_len="count"):
                 self.metadata.others, self.metadata.count = (
                     self.tensor(i64([range(30)])),
                     self.tensor(i64([30] * SLOTS)),
@@ -164,7 +164,7 @@ class TestShadow(SamplerCase):
             numbers = np.array([1.5, np.nan, np.inf], dtype)
             bits = numbers.view(f"u{dtype.itemsize}")
             near, far = ((bits + np.array([step, 0, 0], bits.dtype)).view(dtype) for step in (1, 1000))
-            compare = partial(comparison.difference, self.tensor(numbers).numpy())
+            compare = partial(difference, self.tensor(numbers).numpy())
             self.assertEqual(
                 [bool(compare(self.tensor(other).numpy())) for other in (near, far)], [False, True]
             )

@@ -1,10 +1,13 @@
-import os
+"""FastDeploy's two samplers, with each release's parameters and calls of the ops."""
 
 import numpy as np
 import paddle
-
-from fastdeploy import RELEASE, assign, flat, tensor
+from fastdeploy import RELEASE
 from fastdeploy.worker.output import LogprobsTensors, SamplerOutput
+
+from unittests.drop_in.fake.tensors import assign, flat, tensor
+
+IS_BEFORE_2_5 = RELEASE in ("2.3", "2.4")
 
 
 def _log_softmax(logits):
@@ -37,7 +40,7 @@ def _penalize(logits, m):
 
 
 def _row_map(state):
-    if RELEASE == "2.3":
+    if IS_BEFORE_2_5:
         return state["output_padding_offset"], state["output_cum_offsets"]
     return state["batch_id_per_token_output"], state["cu_seqlens_q_output"]
 
@@ -46,7 +49,7 @@ def penalize_rows(logits, m, state, length):
     from fastdeploy.model_executor.ops.gpu import speculate_get_token_penalty_multi_scores as op
 
     history = (m.token_ids_all, m.prompt_lens) if RELEASE == "2.6" else (m.pre_token_ids,)
-    lengths = () if RELEASE == "2.3" else (m.bad_words_token_len,)
+    lengths = () if IS_BEFORE_2_5 else (m.bad_words_token_len,)
     limits = m.step_idx, m.min_dec_lens, m.eos_token_ids
     op(
         *history,
@@ -95,7 +98,17 @@ class Sampler(paddle.nn.Layer):
             *(tensor(own, on_host=True) for own in (ids, chosen, (values >= chosen[:, :1]).sum(1)))
         )
 
-    def forward_cuda(self, logits, sampling_metadata, p_done_idxs=()):
+    if RELEASE == "2.3":
+
+        def forward_cuda(self, logits, sampling_metadata, skip_idx_list=()):
+            return self._sample(logits, sampling_metadata, skip_idx_list)
+
+    else:
+
+        def forward_cuda(self, logits, sampling_metadata, p_done_idxs=()):
+            return self._sample(logits, sampling_metadata, p_done_idxs)
+
+    def _sample(self, logits, sampling_metadata, p_done_idxs):
         from fastdeploy.model_executor.ops.gpu import min_p_sampling
 
         m, count = sampling_metadata, sampling_metadata.max_num_logprobs
@@ -119,7 +132,7 @@ class SpeculativeSampler(paddle.nn.Layer):
         self.speculative_verify_window = fd_config.speculative_config.verify_window
         self.speculative_max_candidate_len = fd_config.speculative_config.max_candidate_len
         self.speculative_benchmark_mode = self.enf_gen_phase_tag = False
-        self.verify_strategy = int(os.environ.get("STAND_IN_STRATEGY", "0"))
+        self.verify_strategy = 0
 
     def _candidates(self, probs, m, s, length):
         from fastdeploy.model_executor.ops.gpu import top_p_candidates
@@ -179,12 +192,13 @@ class SpeculativeSampler(paddle.nn.Layer):
             m, s = sampling_metadata, share_inputs
             penalize_rows(logits, m, s, max_model_len)
             probs, slots = _softmax(logits), flat(_row_map(s)[0])
-            if RELEASE == "2.3":
+            if IS_BEFORE_2_5:
                 slots = (np.arange(len(slots)) + slots) // max_model_len
             sampled = _draw(probs, tensor(m.top_p.numpy()[slots]), tensor(m.top_k.numpy()[slots]))
             scores, ids, lengths = self._candidates(probs, m, s, max_model_len)
             speculate_verify(
-                sampled, s["accept_tokens"], s["accept_num"], s["step_idx"], s["stop_flags"],
+                *[sampled] * (RELEASE != "2.3"),
+                s["accept_tokens"], s["accept_num"], s["step_idx"], s["stop_flags"],
                 s["seq_lens_encoder"], s["seq_lens_decoder"], s["draft_tokens"], s["seq_lens_this_time"],
                 ids, scores, s["max_dec_len"], m.eos_token_ids, s["is_block_step"], _row_map(s)[1], lengths,
                 s["actual_draft_token_num"], m.top_p, *[s["reasoning_status"]] if RELEASE == "2.5" else [],

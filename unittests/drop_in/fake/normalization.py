@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fastdeploy import tensor
+from unittests.drop_in.fake.tensors import tensor
 
 
 def fused_rms_norm(
-    x, norm_weight, norm_bias, epsilon, begin_norm_axis, bias=None, residual=None, **quantization
+    x, norm_weight, norm_bias, epsilon, begin_norm_axis, bias=None, residual=None, *scales, **quantization
 ):
     total = x.numpy() if residual is None else x.numpy() + residual.numpy()
     rows = total.reshape(-1, norm_weight.shape[0]).astype(np.float64)

@@ -1,3 +1,5 @@
+"""What the samplers return."""
+
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
