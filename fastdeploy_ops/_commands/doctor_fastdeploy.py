@@ -14,7 +14,7 @@ from fastdeploy_ops._drop_in.plan import Plan, by_reason
 from fastdeploy_ops._drop_in.replace import replace_ops
 from fastdeploy_ops._drop_in.samplers.takeover import takeovers
 from fastdeploy_ops._drop_in.settings import SWITCH, Mode, Settings
-from fastdeploy_ops._upstream.modules import OPS_MODULE, SAMPLERS, SAMPLERS_MODULE
+from fastdeploy_ops._upstream.modules import MODELS_MODULE, OPS_MODULE, SAMPLERS, SAMPLERS_MODULE
 
 Lines = Iterator[tuple[str, str]]
 # Without these, little of a step would be ours.
@@ -73,6 +73,7 @@ def _plan() -> Plan:
     after_import(OPS_MODULE, lambda module: replace_ops(reaches_every_process=False))
     try:
         plan = replace_ops(reaches_every_process=False)
+        importlib.import_module(MODELS_MODULE)
     except ImportError as error:
         raise ValueError(
             f"FastDeploy cannot be imported: {error}. The extra `fastdeploy` has what it needs."

@@ -3,6 +3,7 @@
 Any name imports from one, and using it raises an error that names the package.
 """
 
+import functools
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -35,6 +36,10 @@ def _unavailable(name: str, why: str) -> type:
     return type(name.rpartition(".")[2], (), {"__init__": refuse, "__class_getitem__": refuse})
 
 
+def _jit(kernel: Any = None, *, why: str, **options: Any) -> Any:
+    return functools.partial(_jit, why=why) if kernel is None else _unavailable(kernel.__name__, why)
+
+
 class _Placeholder(ModuleType):
     why: str
 
@@ -63,10 +68,7 @@ class _Finder(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         # These are what FastDeploy uses of Triton while it is imported.
         if module.__name__ == "triton":
-            vars(module).update(
-                __path__=["/nonexistent"],
-                jit=lambda kernel: _unavailable(kernel.__name__, module.why),
-            )
+            vars(module).update(__path__=["/nonexistent"], jit=functools.partial(_jit, why=module.why))
         elif module.__name__ == "triton.runtime.driver":
             vars(module).update(_create_driver=lambda: None)
 
