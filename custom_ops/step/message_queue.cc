@@ -2,18 +2,35 @@
 
 #include <sys/ipc.h>
 #include <sys/msg.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
+#include <string>
 #include <system_error>
 
-#include "runtime/environment.h"
 #include "runtime/host.h"
 
 namespace fd {
 namespace {
 
+constexpr int kOwnerOnly = 0600, kEveryone = 0666;
+
 [[noreturn]] void Fail(int error, const char* action) {
   throw std::system_error(error, std::generic_category(), action);
+}
+
+struct stat StatusOf(const char* folder) {
+  struct stat status;
+  if (stat(folder, &status) < 0) Fail(errno, "cannot find the folder of the message queue's key");
+  return status;
+}
+
+// The two ends would part if one of them followed a later change of directory.
+struct stat FirstWorkingFolder() {
+  static const struct stat status = StatusOf(".");
+  return status;
 }
 
 // The system's layout: a `long` with the type, then the payload.
@@ -31,10 +48,44 @@ ssize_t WithoutInterpreter(const SystemCall& call) {
 
 }  // namespace
 
-MessageQueue::MessageQueue(const char* path, int64_t id) {
-  const key_t key = ftok(path, IntegerVariable("INFERENCE_MSG_QUEUE_ID", id));
-  handle_ = key == -1 ? -1 : msgget(key, IPC_CREAT | 0666);
+int32_t QueueKey(KeyFolder folder, int64_t id, bool is_wide) {
+  const struct stat status = folder == KeyFolder::kWorking ? FirstWorkingFolder() : StatusOf("/dev/shm");
+  const uint32_t device = status.st_dev, inode = status.st_ino, number = id;
+  const int32_t key = is_wide ? (device & 0xf) << 28 | (inode & 0xff) << 20 | (number & 0xfffff)
+                              : (number & 0xff) << 24 | (device & 0xff) << 16 | (inode & 0xffff);
+  if (key != IPC_PRIVATE) return key;
+  throw std::runtime_error("the queue id " + std::to_string(id) + " gives the key 0, which names no queue");
+}
+
+MessageQueue::MessageQueue(int32_t key) : handle_(msgget(key, IPC_CREAT | kOwnerOnly)) {
   if (handle_ < 0) Fail(errno, "cannot open the message queue");
+  // FastDeploy's ops create queues that every user can read, and a queue outlives its server.
+  msqid_ds state;
+  if (msgctl(handle_, IPC_STAT, &state) < 0) return;
+  if (state.msg_perm.uid != geteuid() || (state.msg_perm.mode & 0777) != kEveryone) return;
+  state.msg_perm.mode = kOwnerOnly;
+  msgctl(handle_, IPC_SET, &state);
+}
+
+// A send of more than the queue's capacity would wait forever.
+void MessageQueue::MakeRoomFor(size_t bytes) const {
+  msginfo limits;
+  msqid_ds state;
+  if (msgctl(handle_, IPC_INFO, reinterpret_cast<msqid_ds*>(&limits)) < 0 ||
+      msgctl(handle_, IPC_STAT, &state) < 0) {
+    Fail(errno, "cannot send to the message queue");
+  }
+  const size_t longest = limits.msgmax, capacity = std::max<size_t>(limits.msgmnb, state.msg_qbytes);
+  if (bytes > longest || bytes > capacity) {
+    throw std::runtime_error("a message of " + std::to_string(bytes) +
+                             " bytes does not fit kernel.msgmax = " + std::to_string(longest) +
+                             " and kernel.msgmnb = " + std::to_string(limits.msgmnb) +
+                             ". Raise them: sysctl -w kernel.msgmax=1048576 kernel.msgmnb=268435456");
+  }
+  if (bytes <= state.msg_qbytes) return;
+  // The queue is older than the raised limit.
+  state.msg_qbytes = capacity;
+  if (msgctl(handle_, IPC_SET, &state) < 0) Fail(errno, "cannot enlarge the message queue to kernel.msgmnb");
 }
 
 void MessageQueue::Send(const Words& words) const {
@@ -42,6 +93,8 @@ void MessageQueue::Send(const Words& words) const {
   std::vector<long> message = EmptyMessage(bytes);
   message[0] = 1;
   std::memcpy(&message[1], words.data(), bytes);
+  if (msgsnd(handle_, message.data(), bytes, IPC_NOWAIT) == 0) return;
+  MakeRoomFor(bytes);
   while (const ssize_t result =
              WithoutInterpreter([&] { return msgsnd(handle_, message.data(), bytes, 0); })) {
     if (result != -EINTR) Fail(-result, "cannot send to the message queue");
@@ -49,29 +102,25 @@ void MessageQueue::Send(const Words& words) const {
   }
 }
 
-Words MessageQueue::Receive(size_t size, bool waits) const {
+Words MessageQueue::Receive(std::initializer_list<size_t> sizes, bool waits) const {
   // Room for one byte more shows an oversized message. Truncating it keeps it from blocking the queue.
-  const size_t bytes = size * sizeof(int32_t);
-  std::vector<long> message = EmptyMessage(bytes + 1);
+  const size_t most = std::max(sizes) * sizeof(int32_t);
+  std::vector<long> message = EmptyMessage(most + 1);
   const int flags = MSG_NOERROR | (waits ? 0 : IPC_NOWAIT);
   const ssize_t result =
-      WithoutInterpreter([&] { return msgrcv(handle_, message.data(), bytes + 1, 0, flags); });
+      WithoutInterpreter([&] { return msgrcv(handle_, message.data(), most + 1, 0, flags); });
   if (result == -EINTR) HandleSignals();
   if (result == -EINTR || result == -ENOMSG || result == -EIDRM) return {};
   if (result < 0) Fail(-result, "cannot receive from the message queue");
-  if (static_cast<size_t>(result) != bytes) {
-    const std::string got = static_cast<size_t>(result) > bytes ? "a longer one" : std::to_string(result);
-    throw std::runtime_error("expected a message of " + std::to_string(bytes) + " bytes, got " + got);
+  const size_t bytes = result;
+  if (std::none_of(sizes.begin(), sizes.end(),
+                   [&](size_t size) { return size * sizeof(int32_t) == bytes; })) {
+    const std::string got = bytes > most ? "a longer one" : std::to_string(bytes);
+    throw std::runtime_error("expected a message of " + std::to_string(most) + " bytes, got " + got);
   }
-  Words words(size);
+  Words words(bytes / sizeof(int32_t));
   std::memcpy(words.data(), &message[1], bytes);
   return words;
-}
-
-int32_t StatusWord(bool not_need_stop) {
-  const int32_t id = IntegerVariable("INFERENCE_MSG_ID", 1, 1);
-  if (id == -kNoMessage) RefuseVariable("INFERENCE_MSG_ID", "an id other than 2, since -2 means no message");
-  return not_need_stop ? id : -id;
 }
 
 }  // namespace fd

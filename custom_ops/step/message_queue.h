@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <vector>
 
 namespace fd {
@@ -10,25 +11,28 @@ namespace fd {
 // A message's payload.
 using Words = std::vector<int32_t>;
 
+// The folder whose device and inode are part of a queue's key.
+enum class KeyFolder { kSharedMemory, kWorking };
+
+// A key holds 8 bits of the id, as that of `ftok` does, or 20 if it is wide.
+int32_t QueueKey(KeyFolder folder, int64_t id, bool is_wide);
+
 class MessageQueue {
  public:
-  // Opens or creates the queue of `ftok(path, id)`. INFERENCE_MSG_QUEUE_ID overrides `id`.
-  MessageQueue(const char* path, int64_t id);
+  // Opens the queue, or creates it for this user alone.
+  explicit MessageQueue(int32_t key);
 
-  // Waits while the queue is full.
+  // Waits while the queue is full. Throws if the kernel's limits can never admit the message.
   void Send(const Words& words) const;
 
-  // Gives the oldest message, which must have `size` words. Gives none if the queue is empty and `waits` is
-  // false, or if a signal or the queue's removal ends the wait.
-  Words Receive(size_t size, bool waits) const;
+  // Gives the oldest message, which must have one of these numbers of words. Gives none if the queue is empty
+  // and `waits` is false, or if a signal or the queue's removal ends the wait.
+  Words Receive(std::initializer_list<size_t> sizes, bool waits) const;
 
  private:
+  void MakeRoomFor(size_t bytes) const;
+
   int handle_;
 };
-
-// A message's first word: INFERENCE_MSG_ID, negated when the batch has no more work.
-int32_t StatusWord(bool not_need_stop);
-
-constexpr int32_t kNoMessage = -2;
 
 }  // namespace fd

@@ -823,21 +823,23 @@ def speculate_get_output(
     rank_id: int,
     wait_flag: bool,
     get_each_rank: bool,
-) -> None:
+) -> Tensor:
     """Receive the oldest message of `speculate_save_output`.
 
     `x` gets the status word, the number of slots, 256 counts and 256 rows of 6 tokens. With no message, it
     starts with -2 and 0. Other Python threads run during a wait, and a signal ends it.
 
     Args:
-        x: int64 [>=1794], on the CPU, written in place.
+        x: int64 [>=1794], on the CPU, written in place, returned.
         rank_id: int.
         wait_flag: bool.
         get_each_rank: bool. Without it, ranks above 0 do nothing.
+
+    The form `wide_key`, of FastDeploy 2.5, 2.6, takes the same arguments. The queue has the wide key.
     """
-    return entry_points().speculate_get_output(
+    return call_form("speculate_get_output", (
         x, rank_id, wait_flag, get_each_rank,
-    )
+    ), {})
 
 
 @op
@@ -847,19 +849,21 @@ def speculate_get_output_dynamic(
     wait_flag: bool,
     msg_queue_id: int,
     get_each_rank: bool,
-) -> None:
+) -> Tensor:
     """`speculate_get_output` on a queue of the caller's choice.
 
     Args:
-        x: int64 [>=1794], on the CPU, written in place.
+        x: int64 [>=1794], on the CPU, written in place, returned.
         rank_id: int.
         wait_flag: bool.
         msg_queue_id: int. INFERENCE_MSG_QUEUE_ID overrides it.
         get_each_rank: bool. Without it, ranks above 0 do nothing.
+
+    The form `wide_key`, of FastDeploy 2.5, 2.6, takes the same arguments. The queue has the wide key.
     """
-    return entry_points().speculate_get_output_dynamic(
+    return call_form("speculate_get_output_dynamic", (
         x, rank_id, wait_flag, msg_queue_id, get_each_rank,
-    )
+    ), {})
 
 
 @op
@@ -886,6 +890,39 @@ def speculate_get_output_padding_offset(
     """
     return call_form("speculate_get_output_padding_offset", (
         output_cum_offsets_tmp, out_token_num, seq_lens_output, max_seq_len,
+    ), {})
+
+
+@op
+def speculate_get_output_topk(
+    output_tokens: Tensor,
+    output_scores: Tensor,
+    output_ranks: Tensor,
+    real_k: int,
+    rank_id: int,
+    wait_flag: bool,
+) -> list[Tensor]:
+    """Receive the oldest message of `speculate_save_output_topk`.
+
+    `output_tokens` gets the status word, the sender's flag, the number of slots, 512 counts, and for each
+    slot 6 rows of 21 ids. Rows past a slot's count are left alone. With no message, it starts with -2, 0 and
+    0. Other Python threads run during a wait, and a signal ends it.
+
+    Args:
+        output_tokens: int64 [>=65027], on the CPU, written in place, returned.
+        output_scores: float32 [>=64512], on the CPU, written in place, returned. 6 rows of 21 for each slot.
+        output_ranks: int64 [>=3072], on the CPU, written in place, returned. 6 for each slot.
+        real_k: int. Only the first real_k + 1 columns of a row are written.
+        rank_id: int. Not read.
+        wait_flag: bool.
+
+    The form `wide_key`, of FastDeploy 2.5, takes the same arguments. The queue has the wide key.
+
+    The form `stated_columns`, of FastDeploy 2.6, takes the same arguments. The queue has the wide key, and
+    `real_k` is not read. The sender's C columns are written, and the flag's word has 256 C added.
+    """
+    return call_form("speculate_get_output_topk", (
+        output_tokens, output_scores, output_ranks, real_k, rank_id, wait_flag,
     ), {})
 
 
@@ -1254,15 +1291,6 @@ def speculate_save_output(
     accept_tokens: Tensor,
     accept_num: Tensor,
     not_need_stop: Tensor,
-    rank_id: int,
-    save_each_rank: bool,
-) -> None:
-    ...
-@overload
-def speculate_save_output(
-    accept_tokens: Tensor,
-    accept_num: Tensor,
-    not_need_stop: Tensor,
     seq_lens_decoder: Tensor,
     prompt_lens: Tensor,
     preempted_idx: Tensor,
@@ -1282,22 +1310,25 @@ def speculate_save_output(*arguments: Any, **keywords: Any) -> Any:
     It waits while the queue is full. A message holds at most 256 slots of 6 columns.
 
     Args:
-        accept_tokens: int64 [B, D].
-        accept_num: int32 [>=B].
+        accept_tokens: int64 [B, D], on the CPU or GPU.
+        accept_num: int32 [>=B], on the CPU or GPU.
         not_need_stop: bool [1], on the CPU or GPU.
-        seq_lens_decoder: int32 [>=B].
-        prompt_lens: int64 [>=B].
+        seq_lens_decoder: int32 [>=B], on the CPU or GPU.
+        prompt_lens: int64 [>=B], on the CPU or GPU.
         rank_id: int.
         save_each_rank: bool. Without it, ranks above 0 do nothing.
         skip_prefill: bool. A slot with more of its prompt to come reports no tokens.
 
-    The form `no_chunks`, of FastDeploy , takes `(accept_tokens, accept_num, not_need_stop, rank_id,
-    save_each_rank)`. Every slot reports its tokens.
+    The form `preempted`, of FastDeploy 2.5, takes `(accept_tokens, accept_num, not_need_stop,
+    seq_lens_decoder, prompt_lens, preempted_idx, rank_id, save_each_rank, skip_prefill)`. The queue has the
+    wide key.
+        preempted_idx: int32 [>=B], on the CPU or GPU. A slot with 1 here reports -9.
 
-    The form `preempted`, of FastDeploy 2.5, 2.6, takes `(accept_tokens, accept_num, not_need_stop,
-    seq_lens_decoder, prompt_lens, preempted_idx, rank_id, save_each_rank, skip_prefill)`. A slot whose
-    `preempted_idx` is 1 reports the count -9.
-        preempted_idx: int32 [>=B], on the CPU or GPU.
+    The form `first_rank`, of FastDeploy 2.6, takes `(accept_tokens, accept_num, not_need_stop,
+    seq_lens_decoder, prompt_lens, preempted_idx, rank_id, save_each_rank, skip_prefill)`. The queue has the
+    wide key, and ranks above 0 do nothing.
+        preempted_idx: int32 [>=B], on the CPU or GPU. A slot with 1 here reports -9.
+        save_each_rank: bool. Not read.
     """
     return call_form("speculate_save_output", arguments, keywords)
 
@@ -1313,17 +1344,7 @@ def speculate_save_output_dynamic(
     msg_queue_id: int,
     save_each_rank: bool,
     skip_prefill: bool,
-) -> None:
-    ...
-@overload
-def speculate_save_output_dynamic(
-    accept_tokens: Tensor,
-    accept_num: Tensor,
-    not_need_stop: Tensor,
-    rank_id: int,
-    msg_queue_id: int,
-    save_each_rank: bool,
-) -> None:
+) -> Tensor:
     ...
 @overload
 def speculate_save_output_dynamic(
@@ -1337,7 +1358,7 @@ def speculate_save_output_dynamic(
     msg_queue_id: int,
     save_each_rank: bool,
     skip_prefill: bool,
-) -> None:
+) -> Tensor:
     ...
 @op
 @shown_as("""
@@ -1348,25 +1369,133 @@ def speculate_save_output_dynamic(*arguments: Any, **keywords: Any) -> Any:
     """`speculate_save_output` on a queue of the caller's choice.
 
     Args:
-        accept_tokens: int64 [B, D].
-        accept_num: int32 [>=B].
+        accept_tokens: int64 [B, D], on the CPU or GPU, returned.
+        accept_num: int32 [>=B], on the CPU or GPU.
         not_need_stop: bool [1], on the CPU or GPU.
-        seq_lens_decoder: int32 [>=B].
-        prompt_lens: int64 [>=B].
+        seq_lens_decoder: int32 [>=B], on the CPU or GPU.
+        prompt_lens: int64 [>=B], on the CPU or GPU.
         rank_id: int.
         msg_queue_id: int. INFERENCE_MSG_QUEUE_ID overrides it.
         save_each_rank: bool. Without it, ranks above 0 do nothing.
         skip_prefill: bool. A slot with more of its prompt to come reports no tokens.
 
-    The form `no_chunks`, of FastDeploy , takes `(accept_tokens, accept_num, not_need_stop, rank_id,
-    msg_queue_id, save_each_rank)`. Every slot reports its tokens.
+    The form `preempted`, of FastDeploy 2.5, takes `(accept_tokens, accept_num, not_need_stop,
+    seq_lens_decoder, prompt_lens, preempted_idx, rank_id, msg_queue_id, save_each_rank, skip_prefill)`. The
+    queue has the wide key.
+        preempted_idx: int32 [>=B], on the CPU or GPU. A slot with 1 here reports -9.
 
-    The form `preempted`, of FastDeploy 2.5, 2.6, takes `(accept_tokens, accept_num, not_need_stop,
-    seq_lens_decoder, prompt_lens, preempted_idx, rank_id, msg_queue_id, save_each_rank, skip_prefill)`. A
-    slot whose `preempted_idx` is 1 reports the count -9.
-        preempted_idx: int32 [>=B], on the CPU or GPU.
+    The form `first_rank`, of FastDeploy 2.6, takes `(accept_tokens, accept_num, not_need_stop,
+    seq_lens_decoder, prompt_lens, preempted_idx, rank_id, msg_queue_id, save_each_rank, skip_prefill)`. The
+    queue has the wide key, and ranks above 0 do nothing.
+        preempted_idx: int32 [>=B], on the CPU or GPU. A slot with 1 here reports -9.
+        save_each_rank: bool. Not read.
     """
     return call_form("speculate_save_output_dynamic", arguments, keywords)
+
+
+@overload
+def speculate_save_output_topk(
+    sampled_token_ids: Tensor,
+    logprob_token_ids: Tensor,
+    logprob_scores: Tensor,
+    logprob_ranks: Tensor,
+    token_num_per_batch: Tensor,
+    cu_batch_token_offset: Tensor,
+    not_need_stop: Tensor,
+    message_flag: int,
+    rank_id: int,
+) -> None:
+    ...
+@overload
+def speculate_save_output_topk(
+    sampled_token_ids: Tensor,
+    logprob_token_ids: Tensor,
+    logprob_scores: Tensor,
+    logprob_ranks: Tensor,
+    token_num_per_batch: Tensor,
+    cu_batch_token_offset: Tensor,
+    not_need_stop: Tensor,
+    seq_lens_decoder: Tensor,
+    prompt_lens: Tensor,
+    message_flag: int,
+    rank_id: int,
+    save_each_rank: bool,
+) -> None:
+    ...
+@overload
+def speculate_save_output_topk(
+    sampled_token_ids: Tensor,
+    logprob_token_ids: Tensor,
+    logprob_scores: Tensor,
+    logprob_ranks: Tensor,
+    token_num_per_batch: Tensor,
+    cu_batch_token_offset: Tensor,
+    not_need_stop: Tensor,
+    seq_lens_decoder: Tensor,
+    prompt_lens: Tensor,
+    preempted_idx: Tensor,
+    message_flag: int,
+    rank_id: int,
+    save_each_rank: bool,
+) -> None:
+    ...
+@op
+@shown_as("""
+    sampled_token_ids logprob_token_ids logprob_scores logprob_ranks token_num_per_batch cu_batch_token_offset
+    not_need_stop message_flag rank_id
+""")
+def speculate_save_output_topk(*arguments: Any, **keywords: Any) -> Any:
+    """Send each slot's tokens and their logprobs, through the queue that `speculate_get_output_topk` reads.
+
+    A message holds at most 512 slots of 6 tokens with 21 columns, and needs more than Linux's default
+    `kernel.msgmax` and `kernel.msgmnb`. Columns past C, and rows that do not exist, get the id -1 and the
+    score 0.
+
+    Args:
+        sampled_token_ids: int64 [T], on the CPU or GPU. The token of each row of logprobs.
+        logprob_token_ids: int64 [R, C], on the CPU or GPU. The token is sent in place of column 0.
+        logprob_scores: float32 [R, C], on the CPU or GPU.
+        logprob_ranks: int64 [>=R], on the CPU or GPU.
+        token_num_per_batch: int32 [B], on the CPU or GPU.
+        cu_batch_token_offset: int32 [N], on the CPU or GPU. Each slot's first row.
+        not_need_stop: bool [1], on the CPU or GPU.
+        message_flag: int. 3 for the model's tokens, and 4 for the draft model's.
+        rank_id: int. Ranks above 0 do nothing.
+
+    The form `token_rows`, of FastDeploy 2.4, takes `(sampled_token_ids, logprob_token_ids, logprob_scores,
+    logprob_ranks, token_num_per_batch, cu_batch_token_offset, not_need_stop, seq_lens_decoder, prompt_lens,
+    message_flag, rank_id, save_each_rank)`. A slot with more of its prompt to come reports no tokens.
+        sampled_token_ids: int64 [S?, D], on the CPU or GPU. A row for each slot, or with one axis the token
+            of each row of logprobs.
+        seq_lens_decoder: int32 [>=B], on the CPU or GPU.
+        prompt_lens: int64 [>=B], on the CPU or GPU.
+        rank_id: int.
+        save_each_rank: bool. Without it, ranks above 0 do nothing.
+
+    The form `preempted`, of FastDeploy 2.5, takes `(sampled_token_ids, logprob_token_ids, logprob_scores,
+    logprob_ranks, token_num_per_batch, cu_batch_token_offset, not_need_stop, seq_lens_decoder, prompt_lens,
+    preempted_idx, message_flag, rank_id, save_each_rank)`. It is `token_rows` on the queue with the wide key.
+        sampled_token_ids: int64 [S?, D], on the CPU or GPU. A row for each slot, or with one axis the token
+            of each row of logprobs.
+        seq_lens_decoder: int32 [>=B], on the CPU or GPU.
+        prompt_lens: int64 [>=B], on the CPU or GPU.
+        preempted_idx: int32 [>=B], on the CPU or GPU. A slot with 1 here reports -9.
+        rank_id: int.
+        save_each_rank: bool. Without it, ranks above 0 do nothing.
+
+    The form `stated_columns`, of FastDeploy 2.6, takes `(sampled_token_ids, logprob_token_ids,
+    logprob_scores, logprob_ranks, token_num_per_batch, cu_batch_token_offset, not_need_stop,
+    seq_lens_decoder, prompt_lens, preempted_idx, message_flag, rank_id, save_each_rank)`. It is `preempted`,
+    but the message states C, and ranks above 0 do nothing.
+        sampled_token_ids: int64 [S?, D], on the CPU or GPU. A row for each slot, or with one axis the token
+            of each row of logprobs.
+        seq_lens_decoder: int32 [>=B], on the CPU or GPU.
+        prompt_lens: int64 [>=B], on the CPU or GPU.
+        preempted_idx: int32 [>=B], on the CPU or GPU. A slot with 1 here reports -9.
+        rank_id: int.
+        save_each_rank: bool. Not read.
+    """
+    return call_form("speculate_save_output_topk", arguments, keywords)
 
 
 @overload

@@ -76,10 +76,12 @@ def get_output(
         x: int64 [>=514], on the CPU, written in place, returned.
         rank_id: int. Ranks above 0 do nothing.
         wait_flag: bool.
+
+    The form `wide_key`, of FastDeploy 2.5, 2.6, takes the same arguments. The queue has the wide key.
     """
-    return entry_points().get_output(
+    return call_form("get_output", (
         x, rank_id, wait_flag,
-    )
+    ), {})
 
 
 @op
@@ -96,10 +98,86 @@ def get_output_dynamic(
         rank_id: int. Ranks above 0 do nothing.
         wait_flag: bool.
         msg_queue_id: int. INFERENCE_MSG_QUEUE_ID overrides it.
+
+    The form `wide_key`, of FastDeploy 2.5, 2.6, takes the same arguments. The queue has the wide key.
     """
-    return entry_points().get_output_dynamic(
+    return call_form("get_output_dynamic", (
         x, rank_id, wait_flag, msg_queue_id,
-    )
+    ), {})
+
+
+@op
+def get_output_ep(
+    x: Tensor,
+    rank_id: int,
+    wait_flag: bool,
+) -> Tensor:
+    """`get_output` on every rank.
+
+    Args:
+        x: int64 [>=514], on the CPU, written in place, returned.
+        rank_id: int. Not read.
+        wait_flag: bool.
+
+    The form `wide_key`, of FastDeploy 2.5, 2.6, takes the same arguments. The queue has the wide key.
+    """
+    return call_form("get_output_ep", (
+        x, rank_id, wait_flag,
+    ), {})
+
+
+@op
+def get_output_ep_dynamic(
+    x: Tensor,
+    rank_id: int,
+    wait_flag: bool,
+    msg_queue_id: int,
+) -> Tensor:
+    """`get_output_ep` on a queue of the caller's choice.
+
+    Args:
+        x: int64 [>=514], on the CPU, written in place, returned.
+        rank_id: int. Not read.
+        wait_flag: bool.
+        msg_queue_id: int. INFERENCE_MSG_QUEUE_ID overrides it.
+
+    The form `wide_key`, of FastDeploy 2.5, 2.6, takes the same arguments. The queue has the wide key.
+    """
+    return call_form("get_output_ep_dynamic", (
+        x, rank_id, wait_flag, msg_queue_id,
+    ), {})
+
+
+@op
+def get_output_topk(
+    x: Tensor,
+    scores: Tensor,
+    ranks: Tensor,
+    k: int,
+    rank_id: int,
+    wait_flag: bool,
+) -> list[Tensor]:
+    """Receive the oldest message of `save_output_topk`, or of `save_output` with empty logprobs.
+
+    `x` gets the status word, the number of slots and a row of 21 ids for each. With no message, it starts
+    with -2 and 0. Other Python threads run during a wait, and a signal ends it.
+
+    Args:
+        x: int64 [>=10754], on the CPU, written in place, returned.
+        scores: float32 [>=10752], on the CPU, written in place, returned. A row of 21 for each slot.
+        ranks: int64 [>=512], on the CPU, written in place, returned.
+        k: int. Only the first k + 1 columns of a row are written.
+        rank_id: int. Not read.
+        wait_flag: bool.
+
+    The form `wide_key`, of FastDeploy 2.5, takes the same arguments. The queue has the wide key.
+
+    The form `stated_columns`, of FastDeploy 2.6, takes the same arguments. The queue has the wide key, and
+    `k` is not read. Rows have the sender's C columns, and `x[1]` is the number of slots plus 65,536 C.
+    """
+    return call_form("get_output_topk", (
+        x, scores, ranks, k, rank_id, wait_flag,
+    ), {})
 
 
 @overload
@@ -473,13 +551,28 @@ def recover_decode_task(*arguments: Any, **keywords: Any) -> Any:
     return call_form("recover_decode_task", arguments, keywords)
 
 
-@op
+@overload
 def save_output(
     x: Tensor,
     not_need_stop: Tensor,
     rank_id: int,
     save_each_rank: bool,
 ) -> None:
+    ...
+@overload
+def save_output(
+    x: Tensor,
+    not_need_stop: Tensor,
+    preempted_idx: Tensor,
+    rank_id: int,
+    save_each_rank: bool,
+) -> None:
+    ...
+@op
+@shown_as("""
+    x not_need_stop rank_id save_each_rank
+""")
+def save_output(*arguments: Any, **keywords: Any) -> Any:
     """Send this step's tokens to the engine process, through the System V queue that `get_output` reads.
 
     It waits while the queue is full. A message holds at most 512 slots.
@@ -489,32 +582,103 @@ def save_output(
         not_need_stop: bool [1], on the CPU or GPU.
         rank_id: int. Ranks above 0 do nothing.
         save_each_rank: bool. Not read.
+
+    The form `preempted`, of FastDeploy 2.5, 2.6, takes `(x, not_need_stop, preempted_idx, rank_id,
+    save_each_rank)`. The queue has the wide key.
+        preempted_idx: int32 [>=B], on the CPU or GPU. A slot with 1 here reports -9.
     """
-    return entry_points().save_output(
-        x, not_need_stop, rank_id, save_each_rank,
-    )
+    return call_form("save_output", arguments, keywords)
 
 
-@op
+@overload
 def save_output_dynamic(
     x: Tensor,
     not_need_stop: Tensor,
     rank_id: int,
     msg_queue_id: int,
     save_each_rank: bool,
-) -> None:
+) -> Tensor:
+    ...
+@overload
+def save_output_dynamic(
+    x: Tensor,
+    not_need_stop: Tensor,
+    preempted_idx: Tensor,
+    rank_id: int,
+    msg_queue_id: int,
+    save_each_rank: bool,
+) -> Tensor:
+    ...
+@op
+@shown_as("""
+    x not_need_stop rank_id msg_queue_id save_each_rank
+""")
+def save_output_dynamic(*arguments: Any, **keywords: Any) -> Any:
     """`save_output` on a queue of the caller's choice.
 
     Args:
-        x: int64 [B]. A token for each slot, or -1.
+        x: int64 [B], returned. A token for each slot, or -1.
         not_need_stop: bool [1], on the CPU or GPU.
         rank_id: int. Ranks above 0 do nothing.
         msg_queue_id: int. INFERENCE_MSG_QUEUE_ID overrides it.
         save_each_rank: bool. Not read.
+
+    The form `preempted`, of FastDeploy 2.5, 2.6, takes `(x, not_need_stop, preempted_idx, rank_id,
+    msg_queue_id, save_each_rank)`. The queue has the wide key.
+        preempted_idx: int32 [>=B], on the CPU or GPU. A slot with 1 here reports -9.
     """
-    return entry_points().save_output_dynamic(
-        x, not_need_stop, rank_id, msg_queue_id, save_each_rank,
-    )
+    return call_form("save_output_dynamic", arguments, keywords)
+
+
+@overload
+def save_output_topk(
+    x: Tensor,
+    topk_ids: Tensor,
+    logprob_scores: Tensor,
+    ranks: Tensor,
+    not_need_stop: Tensor,
+    rank_id: int,
+) -> Tensor:
+    ...
+@overload
+def save_output_topk(
+    x: Tensor,
+    topk_ids: Tensor,
+    logprob_scores: Tensor,
+    ranks: Tensor,
+    not_need_stop: Tensor,
+    preempted_idx: Tensor,
+    rank_id: int,
+) -> Tensor:
+    ...
+@op
+@shown_as("""
+    x topk_ids logprob_scores ranks not_need_stop rank_id
+""")
+def save_output_topk(*arguments: Any, **keywords: Any) -> Any:
+    """Send this step's tokens and their logprobs, through the queue that `get_output_topk` reads.
+
+    A message holds at most 512 slots of 21 columns, and needs more than Linux's default `kernel.msgmax` and
+    `kernel.msgmnb`. Columns past C, and slots past R, get the id -1 and the score 0.
+
+    Args:
+        x: int64 [B], on the CPU or GPU, returned. A token for each slot, or -1.
+        topk_ids: int64 [R, C], on the CPU or GPU. The slot's token is sent in place of column 0.
+        logprob_scores: float32 [R, C], on the CPU or GPU.
+        ranks: int64 [>=R], on the CPU or GPU. The rank of each slot's token.
+        not_need_stop: bool [1], on the CPU or GPU.
+        rank_id: int. Ranks above 0 do nothing.
+
+    The form `preempted`, of FastDeploy 2.5, takes `(x, topk_ids, logprob_scores, ranks, not_need_stop,
+    preempted_idx, rank_id)`. The queue has the wide key.
+        preempted_idx: int32 [>=B], on the CPU or GPU. A slot with 1 here reports -9.
+
+    The form `stated_columns`, of FastDeploy 2.6, takes `(x, topk_ids, logprob_scores, ranks, not_need_stop,
+    preempted_idx, rank_id)`. The queue has the wide key, and the message states C and has rows of that
+    length.
+        preempted_idx: int32 [>=B], on the CPU or GPU. A slot with 1 here reports -9.
+    """
+    return call_form("save_output_topk", arguments, keywords)
 
 
 @overload

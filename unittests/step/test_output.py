@@ -1,7 +1,5 @@
 import json
 import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,42 +9,12 @@ import paddle
 
 import fastdeploy_ops as ops
 from unittests.support import queues
-from unittests.support.places import PlaceCase, i64, needs_to_static, on_host
+from unittests.support.places import f32, i32, i64, needs_to_static, on_host
+from unittests.support.queue_case import UNTOUCHED, LongMessageCase, QueueCase, as_words
 
 
 class Interrupted(Exception):
     pass
-
-
-class QueueCase(PlaceCase):
-    cards = ()
-
-    key_path = "/dev/shm"
-
-    def setUp(self):
-        super().setUp()
-        self.queue, self.number = self.new_queue()
-        self.set_environment(INFERENCE_MSG_QUEUE_ID=str(self.number), INFERENCE_MSG_ID="")
-
-    def new_queue(self):
-        queue, number = queues.Queue.create_unused(self.key_path)
-        self.addCleanup(queue.remove)
-        return queue, number
-
-    def peer(self, command, *words):
-        process = subprocess.Popen(
-            [sys.executable, queues.__file__, command, str(self.queue.key), *map(str, words)],
-            stdout=subprocess.PIPE,
-        )
-        self.addCleanup(process.communicate)
-        self.addCleanup(process.kill)
-        return process
-
-    def flag(self, value):
-        return self.tensor(on_host([value], bool))
-
-    def buffer(self, size):
-        return self.tensor(on_host(np.full((size, 1), 77), np.int64))
 
 
 def message(*words):
@@ -54,8 +22,17 @@ def message(*words):
 
 
 class TestOutput(QueueCase):
+    def arguments(self, tokens, has_work=True, rank=0):
+        return {
+            "x": i64(tokens).reshape(-1, 1),
+            "not_need_stop": on_host([has_work], bool),
+            "preempted_idx": on_host(np.zeros((600, 1)), np.int32),
+            "rank_id": rank,
+            "save_each_rank": True,
+        }
+
     def save(self, tokens, has_work=True, rank=0):
-        ops.save_output(self.tensor(i64(tokens).reshape(-1, 1)), self.flag(has_work), rank, False)
+        self.call("save_output", self.arguments(tokens, has_work, rank))
 
     def get(self, waits=False, rank=0):
         x = self.buffer(514)
@@ -86,27 +63,65 @@ class TestOutput(QueueCase):
     def test_another_process_reads_what_is_sent(self):
         # More messages than the queue holds, so some sends wait.
         batches = [[17, -1], [], list(range(512)), *([step] for step in range(20))]
-        peer = self.peer("receive", len(batches))
-        for index, tokens in enumerate(batches):
-            self.save(tokens, has_work=index != 1)
         expected = [
             [1, *message(1 if index != 1 else -1, len(tokens), *tokens)]
             for index, tokens in enumerate(batches)
         ]
-        self.assertEqual(json.loads(peer.stdout.read()), expected)
+        for release in self.releases():
+            peer = self.peer("receive", len(batches))
+            for index, tokens in enumerate(batches):
+                self.save(tokens, has_work=index != 1)
+                # A send to another queue would otherwise fill it, and wait.
+                self.assertTrue(self.queue.was_sent_to(), release)
+            self.assertEqual(json.loads(peer.stdout.read()), expected, release)
 
     def test_receives_what_another_process_sends(self):
-        self.peer("send", message(1, 2, 17, -1, 55), message(-3, 512, *range(512)))
-        self.assertEqual(self.get(waits=True), [1, 2, 17, -1] + [77] * 510)
-        self.assertEqual(self.get(waits=True), [-3, 512, *range(512)])
-        self.assertEqual(self.get(), [-2, 0] + [77] * 512)
+        for release in self.releases():
+            self.peer("send", message(1, 2, 17, -1, 55), message(-3, 512, *range(512))).wait()
+            self.assertEqual(self.get(), [1, 2, 17, -1] + [77] * 510, release)
+            self.assertEqual(self.get(waits=True), [-3, 512, *range(512)])
+            self.assertEqual(self.get(), [-2, 0] + [77] * 512)
 
     def test_other_ranks_do_nothing(self):
-        self.save([5], rank=1)
-        self.assertIsNone(self.queue.receive())
-        self.save([5])
-        self.assertEqual(self.get(rank=1), [77] * 514)
-        self.assertEqual(self.get()[:3], [1, 1, 5])
+        for _ in self.releases():
+            self.save([5], rank=1)
+            self.assertIsNone(self.queue.receive())
+            self.save([5])
+            self.assertEqual(self.get(rank=1), [77] * 514)
+            self.assertEqual(self.get()[:3], [1, 1, 5])
+
+    def test_preempted_slots(self):
+        for _ in self.releases("2.5"):
+            for marks in (on_host([0, 1, 2, 1], np.int32), i32([0, 1, 2, 1])):
+                sent = self.sent("save_output", self.arguments([5, 6, 7]) | {"preempted_idx": marks})
+                self.assertEqual(sent, message(1, 3, 5, -9, 7))
+
+    def test_twins_with_a_queue_id_or_for_any_rank(self):
+        for release in self.releases():
+            receivers = ("get_output_ep", 1), ("get_output_dynamic", 0), ("get_output_ep_dynamic", 1)
+            for op, rank in receivers:
+                x, given = self.buffer(514), {"msg_queue_id": self.number}
+                self.queue.send(message(1, 1, 5))
+                self.call(op, given | {"x": x, "rank_id": rank, "wait_flag": False})
+                self.assertEqual(x.numpy()[:4, 0].tolist(), [1, 1, 5, 77], (release, op))
+                self.set_environment(INFERENCE_MSG_QUEUE_ID="")
+            self.assertEqual(self.sent("save_output_dynamic", self.arguments([4]) | given), message(1, 1, 4))
+
+    def test_only_its_user_can_read_a_queue(self):
+        for _ in self.releases():
+            for open_queue in (lambda: self.save([1]), self.get):
+                self.queue.remove()
+                open_queue()
+                self.queue = queues.Queue(self.queue.key)
+                self.addCleanup(self.queue.remove)
+                self.assertEqual(self.queue.mode(), 0o600)
+
+    def test_a_queue_that_everyone_could_read_is_closed_to_others(self):
+        for before, after in ((0o666, 0o600), (0o660, 0o660)):
+            queue, number = self.new_queue(before)
+            self.set_environment(INFERENCE_MSG_QUEUE_ID=str(number))
+            self.save([1])
+            self.assertEqual((queue.mode(), queue.receive()[1:]), (after, message(1, 1, 1)))
 
     def test_ids_are_read_on_every_call(self):
         other, number = self.new_queue()
@@ -185,6 +200,121 @@ class TestOutput(QueueCase):
     def test_to_static(self):
         paddle.jit.to_static(send_and_add, full_graph=True)(self.tensor(i64([4])), self.flag(True))
         self.assertEqual(self.get()[:3], [1, 1, 4])
+
+
+LOGPROBS = np.dtype(
+    [("header", "i4", 2), ("ids", "i4", 512 * 21), ("scores", "f4", 512 * 21), ("ranks", "i4", 512)]
+)
+BUFFER_SIZES = 10754, 10752, 512
+
+
+def logprobs_message(release, x, topk_ids, logprob_scores, ranks, preempted_idx, **_):
+    slots, columns = topk_ids.shape
+    stride = columns if release == "2.6" else 21
+    ids, scores = np.full((slots, stride), -1), np.zeros((slots, stride))
+    ids[:, :columns], scores[:, :columns] = topk_ids, logprob_scores
+    ids[:, 0] = x
+    if release >= "2.5":
+        ids[preempted_idx == 1] = -9
+    record = np.zeros((), LOGPROBS)
+    record["header"] = 1, slots + 65536 * columns * (release == "2.6")
+    record["ids"][: ids.size], record["scores"][: ids.size] = ids.ravel(), scores.ravel()
+    record["ranks"][:slots] = ranks
+    return record
+
+
+class TestLogprobOutput(LongMessageCase):
+    def arguments(self, slots, columns):
+        return dict(
+            zip(("topk_ids", "logprob_scores", "ranks"), self.logprobs(slots, columns), strict=True)
+        ) | {
+            "x": self.rng.integers(-1, 2**31, slots),
+            "not_need_stop": np.array([True]),
+            "preempted_idx": i32(self.rng.integers(0, 3, slots)),
+            "rank_id": 0,
+        }
+
+    def get(self, **given):
+        return self.received("get_output_topk", BUFFER_SIZES, **given)
+
+    def test_sent_messages(self):
+        for release in self.releases():
+            for slots, columns in ((0, 3), (1, 1), (7, 4), (512, 21)):
+                arguments = self.arguments(slots, columns)
+                sent = self.sent("save_output_topk", self.with_some_on_host(arguments))
+                np.testing.assert_array_equal(sent, as_words(logprobs_message(release, **arguments)), release)
+            self.assertIsNone(self.sent("save_output_topk", arguments | {"rank_id": 1}))
+
+    def test_received_messages(self):
+        for release in self.releases():
+            for slots, columns, k in ((0, 3, 20), (7, 4, 20), (7, 4, 1), (512, 21, 20)):
+                record = logprobs_message(release, **self.arguments(slots, columns))
+                self.queue.send(as_words(record))
+                places = np.arange(512 * 21)
+                is_written = (places < slots * 21) & (places % 21 <= k)
+                if release == "2.6":
+                    is_written = places < slots * columns
+                ids, scores = (np.where(is_written, record[name], UNTOUCHED) for name in ("ids", "scores"))
+                ranks = np.where(np.arange(512) < slots, record["ranks"], UNTOUCHED)
+                self.assert_all_equal(self.get(k=k, rank=1), ([*record["header"], *ids], scores, ranks))
+            self.assertEqual(self.get()[0][:3].tolist(), [-2, 0, UNTOUCHED])
+
+    def test_rows_of_2_6_are_as_long_as_the_callers(self):
+        self.use("2.6")
+        logprobs = {"topk_ids": i64([[0, 6], [0, 8]]), "logprob_scores": f32([[-1, -2], [-3, -4]])}
+        given = {"x": i64([5, 7]), "ranks": i64([2, 1]), "preempted_idx": i32([0, 1])}
+        self.call("save_output_topk", self.arguments(2, 2) | logprobs | given)
+        expected = [1, 131074, 5, 6, -9, -9, 77], [-1, -2, -3, -4, 77, 77, 77], [2, 1, 77, 77, 77, 77, 77]
+        self.assert_all_equal([array[:7] for array in self.get()], expected)
+
+    def test_a_step_that_only_reports_a_preemption_has_fewer_rows_than_slots(self):
+        self.use("2.6")
+        given = {"x": i64([-9, -1, -1]), "preempted_idx": i32([1, 0, 0])}
+        sent = self.sent("save_output_topk", self.arguments(1, 1) | given)
+        self.assertEqual(sent[:6], [1, 65539, -9, -1, -1, 0])
+
+    def test_a_step_without_logprobs_gives_each_slot_its_token(self):
+        for release in self.releases():
+            self.queue.send(message(1, 2, 5, 6))
+            rows = [2 + 65536, 5, 6] if release == "2.6" else [2, 5, *[-1] * 20, 6, *[-1] * 20]
+            ids, scores, ranks = self.get()
+            self.assertEqual(ids[: len(rows) + 2].tolist(), [1, *rows, UNTOUCHED])
+            self.assertFalse(scores[: len(rows) - 1].any() or ranks[:2].any())
+
+    def test_sizes_past_the_format_are_refused(self):
+        for shape, limit in (
+            ((513, 1), "at most 512 slots"),
+            ((1, 22), "at most 21"),
+            ((1, 0), "at least 1"),
+        ):
+            with self.assertRaisesRegex(ValueError, f"save_output_topk: argument '.*': expected {limit}"):
+                self.call("save_output_topk", self.arguments(*shape))
+        self.assertIsNone(self.queue.receive())
+
+    def test_malformed_messages_raise_and_do_not_block_the_queue(self):
+        for release, header in (("2.3", 513), ("2.3", -1), ("2.6", 513), ("2.6", -1), ("2.6", 22 << 16)):
+            self.use(release)
+            self.queue.send([1, header, *[0] * (LOGPROBS.itemsize // 4 - 2)])
+            with self.assertRaisesRegex(RuntimeError, "get_output_topk: expected a message with 0 to"):
+                self.get()
+            self.assertEqual(self.get()[0][0], -2)
+
+    def test_the_kernels_limits_are_named_until_they_are_raised(self):
+        if not self.can_set_limits:
+            self.skipTest("needs the right to unshare IPC")
+        arguments, enough = self.arguments(2, 2), LOGPROBS.itemsize
+        queues.set_limits(msgmnb=16384)
+        self.use("2.3")
+        for longest, capacity in ((8192, 16384), (enough, enough - 1), (enough - 1, enough)):
+            queues.set_limits(msgmax=longest, msgmnb=capacity)
+            text = f"88072 bytes does not fit kernel.msgmax = {longest} and kernel.msgmnb = {capacity}"
+            with self.assertRaisesRegex(RuntimeError, text):
+                self.call("save_output_topk", arguments)
+        # The queue still has the capacity that it was created with.
+        queues.set_limits(msgmax=enough, msgmnb=enough)
+        self.assertEqual(
+            self.sent("save_output_topk", arguments), as_words(logprobs_message("2.3", **arguments))
+        )
 
 
 def send_and_add(tokens, flag):
