@@ -30,6 +30,7 @@ def install() -> None:
     global _is_installed
     if _is_installed:
         return
+    _is_installed = True  # The search for FastDeploy can call this function again.
     folder = fastdeploy_folder()
     if folder is None:
         sys.meta_path.insert(0, _OpsAlone())
@@ -41,7 +42,6 @@ def install() -> None:
         # FastDeploy starts its workers as scripts, which would not find a checkout in the working directory.
         paths.append(str(folder.parent))
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
-    _is_installed = True
 
 
 class _OpsAlone(MetaPathFinder, Loader):
