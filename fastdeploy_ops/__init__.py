@@ -27,6 +27,14 @@ from fastdeploy_ops._drop_in.report import swap_report as swap_report
 from fastdeploy_ops._errors import BuildError as BuildError
 from fastdeploy_ops._forms import set_upstream_version as set_upstream_version
 from fastdeploy_ops._host_ops.block_swap import swap_cache_all_layers as swap_cache_all_layers
+from fastdeploy_ops._host_ops.copies import custom_numpy_to_tensor as custom_numpy_to_tensor
+from fastdeploy_ops._host_ops.copies import get_stop as get_stop
+from fastdeploy_ops._host_ops.copies import set_stop as set_stop
+from fastdeploy_ops._host_ops.host_memory import cuda_host_alloc as cuda_host_alloc
+from fastdeploy_ops._host_ops.host_memory import cuda_host_free as cuda_host_free
+from fastdeploy_ops._host_ops.shared_tensors import set_data_ipc as set_data_ipc
+from fastdeploy_ops._host_ops.shared_tensors import share_external_data as share_external_data
+from fastdeploy_ops._host_ops.shared_tensors import unset_data_ipc as unset_data_ipc
 from fastdeploy_ops._ops import *  # noqa: F403
 from fastdeploy_ops._ops.model import NormResult as NormResult
 from fastdeploy_ops._ops.quantization import QuantizedNormResult as QuantizedNormResult
@@ -41,10 +49,18 @@ __all__ = [
     "QuantizedNormResult",
     "SampleResult",
     "VerifyResult",
+    "cuda_host_alloc",
+    "cuda_host_free",
+    "custom_numpy_to_tensor",
+    "get_stop",
     "install",
+    "set_data_ipc",
+    "set_stop",
     "set_upstream_version",
     "shadow_report",
+    "share_external_data",
     "swap_cache_all_layers",
     "swap_report",
+    "unset_data_ipc",
 ]
 __all__ += _ops.__all__

@@ -4,12 +4,14 @@
 #include "runtime/array_kernel.h"
 #include "runtime/block_swap.h"
 #include "runtime/host.h"
+#include "runtime/shared_memory.h"
 #include "runtime/transfers.h"
 
 // With CUDA, Paddle 3.3's pybind.h adds casters for ATen, whose headers need cuBLAS. The tensor's own header
 // has been included above, so hiding the macro cannot change its layout.
 #pragma push_macro("PADDLE_WITH_CUDA")
 #undef PADDLE_WITH_CUDA
+#include "paddle/phi/core/dense_tensor.h"
 #include "paddle/utils/pybind.h"
 #pragma pop_macro("PADDLE_WITH_CUDA")
 
@@ -232,6 +234,62 @@ void AddTransfers(py::module_& module) {
       });
 }
 
+// Gives Paddle one given piece of memory, which lasts until its last tensor is gone.
+class Lender final : public phi::Allocator {
+ public:
+  Lender(std::shared_ptr<void> memory, const phi::Place& place) : memory_(std::move(memory)), place_(place) {}
+
+  AllocationPtr Allocate(size_t bytes) override {
+    return {new phi::Allocation(memory_.get(), bytes, place_),
+            [memory = memory_](phi::Allocation* allocation) { delete allocation; }};
+  }
+
+ private:
+  std::shared_ptr<void> memory_;
+  phi::Place place_;
+};
+
+using Shape = std::vector<int64_t>;
+
+// The result has the dtype and the place of `like`.
+paddle::Tensor TensorOn(std::shared_ptr<void> memory, const paddle::Tensor& like, const Shape& shape) {
+  paddle::Tensor tensor = paddle::experimental::empty(Shape{0}, like.dtype(), like.place());
+  auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
+  dense.clear();
+  dense.Resize(common::make_ddim(shape));
+  Lender lender(std::move(memory), like.place());
+  dense.AllocateFrom(&lender, like.dtype());
+  return tensor;
+}
+
+// The ops in fastdeploy_ops/_host_ops check the arguments of these.
+void AddSharedMemory(py::module_& module) {
+  module.def("map_file", [](const paddle::Tensor& like, const Shape& shape, int descriptor, size_t offset) {
+    const size_t bytes = common::product(common::make_ddim(shape)) * phi::SizeOf(like.dtype());
+    return TensorOn(MapFile(descriptor, offset, bytes), like, shape);
+  });
+  module.def("alias_memory",
+             [](const paddle::Tensor& like, const Shape& shape, const paddle::Tensor& source) {
+               return TensorOn({source.impl(), const_cast<void*>(source.data())}, like, shape);
+             });
+  module.def("export_gpu_memory", [](const paddle::Tensor& tensor) {
+    std::string exported;
+    OnDeviceOf(tensor, [&](const Device& device) { exported = ExportGpuMemory(device, tensor.data()); });
+    return py::bytes(exported);
+  });
+  module.def("import_gpu_memory",
+             [](const paddle::Tensor& like, const Shape& shape, const py::bytes& exported) {
+               std::shared_ptr<void> memory;
+               OnDeviceOf(like, [&](const Device&) { memory = ImportGpuMemory(exported); });
+               return TensorOn(std::move(memory), like, shape);
+             });
+  module.def("allocate_pinned", [](size_t bytes, unsigned flags) {
+    const ReleasedInterpreter released;
+    return reinterpret_cast<uintptr_t>(AllocatePinned(bytes, flags));
+  });
+  module.def("free_pinned", [](uintptr_t address) { FreePinned(reinterpret_cast<void*>(address)); });
+}
+
 // A view is None, a number, or (a tensor or a number, offset, sizes, strides). Returns its tensor, if any.
 const paddle::Tensor* ToView(py::handle given, View& view) {
   if (given.is_none()) return nullptr;
@@ -290,6 +348,7 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
              [](const char* name) { return py::bytes(std::getenv(name) ? std::getenv(name) : ""); });
   module.def("is_capturing", fd::IsCapturing);
   fd::AddTransfers(module);
+  fd::AddSharedMemory(module);
   module.def("run_array_kernel", fd::RunArrayKernel);
   module.def("impose_gpu_traits", [](int multiprocessors, int shared_per_block, int shared_per_sm,
                                      bool has_clusters) {

@@ -68,13 +68,31 @@ struct QuantizeRows {
   }
 };
 
+// The results of one number each, which later releases have added.
+struct Summarize {
+  Span<const int64_t> ends;
+  Span<int64_t> most_rows;
+  Span<float> unused_scale;
+
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t) const {
+    int64_t most = 0;
+    for (int64_t expert = team.rank(); expert < ends.size; expert += Team::kSize)
+      most = Max(most, ends[expert] - ends.Get(expert - 1, 0));
+    most = team.Reduce(most, Larger{});
+    if (team.rank() != 0) return;
+    most_rows.Set(0, most);
+    unused_scale.Set(0, 1);
+  }
+};
+
 struct Dispatch : SoftmaxChoice {
   Rows<const AnyFloat> input;
   Span<const float> expert_scales;
   bool groups_experts;
   std::string_view quant_type;
   Rows<DTypeVariable<1, int8_t, float, Half, BFloat16, Float8>> sorted;
-  Span<int64_t> ends;
+  Span<int64_t> ends, most_rows;
   Rows<int32_t> row_of_choice, ids;
   Span<int32_t> expert_of_row;
   Span<float> largest_of_row;
@@ -100,7 +118,10 @@ struct Dispatch : SoftmaxChoice {
     ChooseExperts(device, *this, ids.data);
     Placement placement{row_of_choice, device.Scratch<int32_t>(sorted.count).data, expert_of_row, ends};
     placement.Sort(device, ids.data, experts());
-    if (largest_of_row.given && !finds_scales()) ForEach(device, 1, SetToOne{largest_of_row.data});
+    if (largest_of_row.given) {
+      const Span<float> unused_scale = finds_scales() ? Span<float>{} : largest_of_row;
+      ForEachInTeams<32>(device, 1, 0, Summarize{ends.As<const int64_t>(), most_rows, unused_scale});
+    }
     if (!quantizes) return GatherRows(device, input, placement.token_of_row, sorted.data, sorted.count);
     const QuantizeRows job{input,
                            placement.token_of_row,
@@ -115,11 +136,6 @@ struct Dispatch : SoftmaxChoice {
                                                      Typed<QuantizeRows, decltype(zero), width()>{job});
                                });
   }
-
-  struct SetToOne {
-    float* number;
-    FD_HD void operator()(int64_t) const { *number = 1; }
-  };
 };
 
 PD_BUILD_STATIC_OP(moe_expert_dispatch, Dispatch)
@@ -155,7 +171,9 @@ FD_BUILD_FORM(moe_expert_dispatch, dequant_scale)
     .Result("dequant_scale", &Dispatch::largest_of_row, "[M]",
             "For `w4afp8` without scales, each row's largest magnitude m. The codes are then of `440 x / m`. "
             "Otherwise [1.0].");
-FD_BUILD_FORM(moe_expert_dispatch, no_quant_type).Doc("It is from before 2.3.").Without("moe_quant_type");
+FD_BUILD_FORM_LIKE(moe_expert_dispatch, max_tokens, dequant_scale)
+    .Doc("It has an eighth result.")
+    .Result("max_tokens_per_expert", &Dispatch::most_rows, "[1]", "The most rows that one expert has.");
 
 }  // namespace
 

@@ -107,14 +107,15 @@ are multiples of 8.)")
     .Result("out", &ExpertFfn::out, "[X?, R, H]");
 
 FD_BUILD_FORM(moe_expert_ffn, in_scale)
-    .Doc("It is from after 2.3.")
+    .Doc("It also takes the scales of fp8 rows.")
     .Ignores("up_proj_in_scale")
     .OrNone()
     .After("down_proj_weight");
-FD_BUILD_FORM(moe_expert_ffn, no_activation)
-    .Doc("It is from before 2.3.")
-    .Without("hadamard_block_size, activation");
-FD_BUILD_FORM_LIKE(moe_expert_ffn, no_estimate, no_activation).Without("estimate_total_token_nums");
+FD_BUILD_FORM_LIKE(moe_expert_ffn, max_tokens, in_scale)
+    .Doc("It also takes the eighth result of `moe_expert_dispatch`, which only packed weights need.")
+    .Ignores("max_tokens_per_expert")
+    .OrNone()
+    .After("expert_idx_per_token");
 
 }  // namespace
 }  // namespace fd

@@ -9,6 +9,7 @@ from unittests.support.places import FLOAT_DTYPES, PlaceCase, assert_same_bits, 
 
 class TestMoeExpertDispatch(OpCase, PlaceCase):
     op = staticmethod(ops.moe_expert_dispatch)
+    result_count = 6
 
     def reference(
         self,
@@ -19,7 +20,7 @@ class TestMoeExpertDispatch(OpCase, PlaceCase):
         moe_topk,
         group_moe,
         topk_only_mode,
-        moe_quant_type="",
+        moe_quant_type,
     ):
         values = gating_output if topk_only_mode else moe.probabilities(gating_output)
         ids, weights = moe.chosen(values, gating_correction_bias, moe_topk)
@@ -33,9 +34,10 @@ class TestMoeExpertDispatch(OpCase, PlaceCase):
         elif moe_quant_type == "w4afp8":
             largest = abs(f32(rows)).max(1)
             rows = codes_of(f32(440) * f32(rows) / np.where(largest == 0, 1, largest)[:, None])
-        ends = np.bincount(experts, minlength=values.shape[1]).cumsum()
+        counts = np.bincount(experts, minlength=values.shape[1])
+        ends = counts.cumsum()
         results = rows, ends, i32(order.argsort().reshape(ids.shape).T), weights, i32(ids), i32(experts)
-        return (*results, largest) if self.form == "dequant_scale" else results
+        return (*results, largest, counts.max(keepdims=True))[: self.result_count]
 
     def assert_output(self, name, got, expected):
         (assert_near if name == "topk_weight" else assert_same_bits)(got, expected, name)
@@ -81,12 +83,12 @@ class TestMoeExpertDispatch(OpCase, PlaceCase):
 
     def test_what_is_left_to_fastdeploy_is_named(self):
         self.assert_refused(self.plain(), "group_moe", True, "False")
-        if "moe_quant_type" in self.params:
-            self.assert_refused(self.plain(), "moe_quant_type", "w4a8", "a tensor")
+        self.assert_refused(self.plain(), "moe_quant_type", "w4a8", "a tensor")
 
 
 class TestMoeExpertDispatchDequantScale(TestMoeExpertDispatch):
     form = "dequant_scale"
+    result_count = 7
 
     def test_each_row_can_have_its_own_scale(self):
         for batch in (1, 40):
@@ -96,8 +98,15 @@ class TestMoeExpertDispatchDequantScale(TestMoeExpertDispatch):
         )
 
 
-class TestMoeExpertDispatchNoQuantType(TestMoeExpertDispatch):
-    form = "no_quant_type"
+class TestMoeExpertDispatchMaxTokens(TestMoeExpertDispatchDequantScale):
+    form = "max_tokens"
+    result_count = 8
+
+    def test_the_busiest_expert_is_counted(self):
+        logits = f32([[0, 0, 2, 1], [1, 0, 2, 0], [0, 1, 2, 0]])
+        for kind in ("w16a16", "w4afp8"):
+            outcome = self.check(self.plain(gating_output=logits, moe_quant_type=kind))
+            self.assertEqual(outcome["max_tokens_per_expert"].tolist(), [3])
 
 
 class TestMoeExpertReduce(OpCase, PlaceCase):

@@ -20,6 +20,7 @@ UNUSED = (
     "down_proj_scale",
     "down_proj_in_scale",
     "expert_idx_per_token",
+    "max_tokens_per_expert",
 )
 # Hidden and inner widths: whole panels, parts of them, many rounds, and what no tuned kernel takes.
 WIDTHS = (128, 64), (72, 40), (328, 136), (8, 8), (13, 5)
@@ -37,7 +38,7 @@ class TestMoeExpertFfn(OpCase, PlaceCase):
         down_proj_weight,
         up_gate_proj_bias,
         used_in_ep_low_latency,
-        activation="swiglu",
+        activation,
         **unused,
     ):
         out, start = np.zeros_like(permute_input), 0
@@ -133,12 +134,8 @@ class TestMoeExpertFfnInScale(TestMoeExpertFfn):
     cards = ()
 
 
-class TestMoeExpertFfnNoActivation(TestMoeExpertFfnInScale):
-    form = "no_activation"
-
-
-class TestMoeExpertFfnNoEstimate(TestMoeExpertFfnInScale):
-    form = "no_estimate"
+class TestMoeExpertFfnMaxTokens(TestMoeExpertFfnInScale):
+    form = "max_tokens"
 
 
 class TestFusedMoeLayer(OpCase, PlaceCase):

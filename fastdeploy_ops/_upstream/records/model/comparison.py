@@ -83,6 +83,8 @@ def dispatched_rows(call: Call, outcome: Outcome) -> Outcome:
     unset = set()
     if call["moe_quant_type"] != "w4afp8" or call["w4a8_in_scale"] is not None:
         unset.add("dequant_scale")
+    if call["moe_quant_type"] != "w4afp8":
+        unset.add("max_tokens_per_expert")
     if not len(outcome["input"]):
         unset.add("tokens_expert_prefix_sum")
     return {name: array for name, array in outcome.items() if name not in unset}
