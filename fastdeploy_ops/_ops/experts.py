@@ -47,7 +47,7 @@ def fused_moe_layer(
     )
 
 
-@overload
+@op
 def moe_expert_dispatch(
     input: Tensor,
     gating_output: Tensor,
@@ -58,23 +58,6 @@ def moe_expert_dispatch(
     moe_quant_type: str,
     topk_only_mode: bool,
 ) -> list[Tensor]:
-    ...
-@overload
-def moe_expert_dispatch(
-    input: Tensor,
-    gating_output: Tensor,
-    gating_correction_bias: Tensor | None,
-    w4a8_in_scale: Tensor | None,
-    moe_topk: int,
-    group_moe: bool,
-    topk_only_mode: bool,
-) -> list[Tensor]:
-    ...
-@op
-@shown_as("""
-    input gating_output gating_correction_bias w4a8_in_scale moe_topk group_moe moe_quant_type topk_only_mode
-""")
-def moe_expert_dispatch(*arguments: Any, **keywords: Any) -> Any:
     """Choose each token's experts as `moe_topk_select` does, without normalising, and copy it to a row for
     each.
 
@@ -99,15 +82,20 @@ def moe_expert_dispatch(*arguments: Any, **keywords: Any) -> Any:
         topk_idx: int32 [T, K].
         expert_idx_per_token: int32 [R]. The expert of each row.
 
-    The form `dequant_scale`, of FastDeploy 2.4, 2.5, 2.6, takes the same arguments. It has a seventh result,
-    and `w4afp8` needs no scales.
+    The form `dequant_scale`, of FastDeploy 2.4, takes the same arguments. It has a seventh result, and
+    `w4afp8` needs no scales.
         dequant_scale: float32 [M]. For `w4afp8` without scales, each row's largest magnitude m. The codes are
             then of `440 x / m`. Otherwise [1.0].
 
-    The form `no_quant_type`, of FastDeploy , takes `(input, gating_output, gating_correction_bias,
-    w4a8_in_scale, moe_topk, group_moe, topk_only_mode)`. It is from before 2.3.
+    The form `max_tokens`, of FastDeploy 2.5, 2.6, takes the same arguments. It has an eighth result.
+        dequant_scale: float32 [M]. For `w4afp8` without scales, each row's largest magnitude m. The codes are
+            then of `440 x / m`. Otherwise [1.0].
+        max_tokens_per_expert: int64 [1]. The most rows that one expert has.
     """
-    return call_form("moe_expert_dispatch", arguments, keywords)
+    return call_form("moe_expert_dispatch", (
+        input, gating_output, gating_correction_bias, w4a8_in_scale, moe_topk, group_moe, moe_quant_type,
+        topk_only_mode,
+    ), {})
 
 
 @overload
@@ -153,29 +141,18 @@ def moe_expert_ffn(
     tokens_expert_prefix_sum: Tensor,
     up_gate_proj_weight: Tensor,
     down_proj_weight: Tensor,
+    up_proj_in_scale: Tensor | None,
     up_gate_proj_bias: Tensor | None,
     up_gate_proj_scale: Tensor | None,
     down_proj_scale: Tensor | None,
     down_proj_in_scale: Tensor | None,
     expert_idx_per_token: Tensor | None,
+    max_tokens_per_expert: Tensor | None,
     quant_method: str,
     used_in_ep_low_latency: bool,
     estimate_total_token_nums: int,
-) -> Tensor:
-    ...
-@overload
-def moe_expert_ffn(
-    permute_input: Tensor,
-    tokens_expert_prefix_sum: Tensor,
-    up_gate_proj_weight: Tensor,
-    down_proj_weight: Tensor,
-    up_gate_proj_bias: Tensor | None,
-    up_gate_proj_scale: Tensor | None,
-    down_proj_scale: Tensor | None,
-    down_proj_in_scale: Tensor | None,
-    expert_idx_per_token: Tensor | None,
-    quant_method: str,
-    used_in_ep_low_latency: bool,
+    hadamard_block_size: int,
+    activation: str,
 ) -> Tensor:
     ...
 @op
@@ -214,20 +191,19 @@ def moe_expert_ffn(*arguments: Any, **keywords: Any) -> Any:
     Returns:
         out: float32, float16 or bfloat16 [X?, R, H].
 
-    The form `in_scale`, of FastDeploy 2.4, 2.5, 2.6, takes `(permute_input, tokens_expert_prefix_sum,
+    The form `in_scale`, of FastDeploy 2.4, takes `(permute_input, tokens_expert_prefix_sum,
     up_gate_proj_weight, down_proj_weight, up_proj_in_scale, up_gate_proj_bias, up_gate_proj_scale,
     down_proj_scale, down_proj_in_scale, expert_idx_per_token, quant_method, used_in_ep_low_latency,
-    estimate_total_token_nums, hadamard_block_size, activation)`. It is from after 2.3.
+    estimate_total_token_nums, hadamard_block_size, activation)`. It also takes the scales of fp8 rows.
         up_proj_in_scale: any tensor, or None. Not read.
 
-    The form `no_activation`, of FastDeploy , takes `(permute_input, tokens_expert_prefix_sum,
-    up_gate_proj_weight, down_proj_weight, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale,
-    down_proj_in_scale, expert_idx_per_token, quant_method, used_in_ep_low_latency,
-    estimate_total_token_nums)`. It is from before 2.3.
-
-    The form `no_estimate`, of FastDeploy , takes `(permute_input, tokens_expert_prefix_sum,
-    up_gate_proj_weight, down_proj_weight, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale,
-    down_proj_in_scale, expert_idx_per_token, quant_method, used_in_ep_low_latency)`. It is from before 2.3.
+    The form `max_tokens`, of FastDeploy 2.5, 2.6, takes `(permute_input, tokens_expert_prefix_sum,
+    up_gate_proj_weight, down_proj_weight, up_proj_in_scale, up_gate_proj_bias, up_gate_proj_scale,
+    down_proj_scale, down_proj_in_scale, expert_idx_per_token, max_tokens_per_expert, quant_method,
+    used_in_ep_low_latency, estimate_total_token_nums, hadamard_block_size, activation)`. It also takes the
+    eighth result of `moe_expert_dispatch`, which only packed weights need.
+        up_proj_in_scale: any tensor, or None. Not read.
+        max_tokens_per_expert: any tensor, or None. Not read.
     """
     return call_form("moe_expert_ffn", arguments, keywords)
 
