@@ -11,6 +11,7 @@ from fastdeploy_ops._drop_in.after_import import after_import
 
 # The cache takes no more of the free memory than this, since other programs share it.
 _CACHE_SHARE = 0.25
+_PROFILED_TOKENS_PER_SLOT = 8
 
 
 def _nothing(*arguments: Any, **keywords: Any) -> None:
@@ -74,11 +75,22 @@ class _Overlay:
         return getattr(self._module, name)
 
 
+def _profile_briefly(runner: Any, limits: Any) -> None:
+    """The runner sets itself up in its profile run, which at full size would take a CPU minutes."""
+    most_tokens = limits.max_num_batched_tokens
+    limits.max_num_batched_tokens = min(most_tokens, _PROFILED_TOKENS_PER_SLOT * limits.max_num_seqs)
+    try:
+        runner.profile_run()
+    finally:
+        limits.max_num_batched_tokens = most_tokens
+
+
 def _cache_bytes(worker: Any) -> int:
     """Returns room for every slot at its full length, within a share of the free memory."""
     import psutil  # It comes with the `fastdeploy` extra, which a program that only calls ops need not have.
 
     config = worker.fd_config
+    _profile_briefly(worker.model_runner, config.scheduler_config)
     slot_blocks = -(-config.model_config.max_model_len // config.cache_config.block_size)
     blocks = config.scheduler_config.max_num_seqs * (slot_blocks + config.cache_config.enc_dec_block_num)
     share = psutil.virtual_memory().available * _CACHE_SHARE / config.parallel_config.tensor_parallel_size
