@@ -19,7 +19,7 @@ struct PenalizeLogits : RowMap {
   Span<const int64_t> bad_tokens_len;
   Span<const int64_t> cur_len, min_len, end_ids;
   Span<const int32_t> this_time;
-  bool ids_follow_prompt, counts_to_row_end;
+  bool ids_follow_prompt;
 
   FD_HD bool is_speculative() const { return this_time.given; }
   FD_HD int64_t slots() const { return is_speculative() ? this_time.size : logits.count; }
@@ -43,7 +43,7 @@ struct PenalizeLogits : RowMap {
     if (penalties.repetition.divisor == 1 && penalties.frequency == 0 && penalties.presence == 0)
       return penalties;
     penalties.history =
-        ids_follow_prompt ? ids[slot].Part(prompt_len, counts_to_row_end ? INT64_MAX : generated) : ids[slot];
+        ids_follow_prompt ? ids[slot].Part(prompt_len, is_speculative() ? generated : INT64_MAX) : ids[slot];
     if (!is_speculative())
       penalties.prompt = (ids_follow_prompt ? ids : prompt_ids)[slot].Part(0, prompt_len);
     return penalties;
@@ -94,25 +94,14 @@ FD_BUILD_FORM(get_token_penalty_multi_scores, bad_tokens_len)
     .Arg("bad_tokens_len", &PenalizeLogits::bad_tokens_len, "[>=B]")
     .After("bad_tokens");
 
-void TakeTokenIdsAll(Declare<PenalizeLogits>& op) {
-  op.Arg("token_ids_all", &PenalizeLogits::ids, "[>=B, P]", "The prompt, then the output.")
-      .Arg("bad_tokens_len", &PenalizeLogits::bad_tokens_len, "[>=B]")
-      .Arg("prompt_lens", &PenalizeLogits::prompt_lens, "[>=B]")
-      .Sets(&PenalizeLogits::ids_follow_prompt)
-      .Takes(
-          "token_ids_all, logits, penalty_scores, frequency_scores, presence_scores, temperatures, "
-          "bad_tokens, "
-          "bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id");
-}
-
-FD_BUILD_FORM(get_token_penalty_multi_scores, token_ids_all)
-    .Doc("The history is the rest of the row after the prompt.")
-    .With(TakeTokenIdsAll)
-    .Sets(&PenalizeLogits::counts_to_row_end);
-
-FD_BUILD_FORM(get_token_penalty_multi_scores, up_to_cur_len)
-    .Doc("The history is the `cur_len` entries after the prompt.")
-    .With(TakeTokenIdsAll);
+FD_BUILD_FORM_LIKE(get_token_penalty_multi_scores, token_ids_all, bad_tokens_len)
+    .Doc("In addition, the history is the rest of the row after the prompt.")
+    .Arg("token_ids_all", &PenalizeLogits::ids, "[>=B, P]", "The prompt, then the output.")
+    .InPlaceOf("pre_ids")
+    .Arg("prompt_lens", &PenalizeLogits::prompt_lens, "[>=B]")
+    .After("bad_tokens_len")
+    .Without("prompt_ids, prompt_len")
+    .Sets(&PenalizeLogits::ids_follow_prompt);
 
 FD_BUILD_OP_LIKE(speculate_get_token_penalty_multi_scores, get_token_penalty_multi_scores)
     .Doc(R"(`get_token_penalty_multi_scores` for a step with several rows of logits for each slot.

@@ -14,14 +14,12 @@ struct RecordFedToken {
   Span<const int32_t> this_time, encoder, decoder;
   Span<const int64_t> prompt_lens, step_idx;
   Span<const bool> stop;
-  bool records_step_zero, leaves_no_hole;
 
   FD_HD void operator()(int64_t slot) const {
     const int64_t step = step_idx[slot], prefill = encoder[slot], column = prefill > 0 ? prefill - 1 : 0;
     const bool idle = stop[slot] || (prefill == 0 && decoder[slot] == 0);
-    if (idle || (step == 0 && !records_step_zero) || column >= input_ids.width) return;
-    const int64_t start = Bounded(prompt_lens.Get(slot, 0)) - leaves_no_hole;
-    if (step >= 0) history[slot].Set(start + Bounded(step), input_ids[slot][column]);
+    if (idle || step <= 0 || column >= input_ids.width) return;
+    history[slot].Set(Bounded(prompt_lens.Get(slot, 0)) + Bounded(step), input_ids[slot][column]);
   }
 
   void Run(const Device& device) const { ForEach(device, this_time.size, *this); }
@@ -40,20 +38,12 @@ past the end of the row.)")
     .Arg("step_idx", &RecordFedToken::step_idx, "[>=B]")
     .Arg("stop_flags", &RecordFedToken::stop, "[>=B]");
 
-FD_BUILD_FORM(set_value_by_flags_and_idx, step_zero)
-    .Doc("Step 0 writes too.")
-    .Sets(&RecordFedToken::records_step_zero);
-
 FD_BUILD_FORM(set_value_by_flags_and_idx, token_ids_all)
     .Doc("The column is `prompt_lens + step_idx`, which leaves a hole after the prompt.")
     .Arg("token_ids_all", &RecordFedToken::history, "[>=B, P]", "The prompt, then the output.")
     .InPlaceOf("pre_ids_all")
     .Arg("prompt_lens", &RecordFedToken::prompt_lens, "[>=B]")
     .After("seq_lens_decoder");
-
-FD_BUILD_FORM_LIKE(set_value_by_flags_and_idx, no_hole, token_ids_all)
-    .Doc("The column is `prompt_lens + step_idx - 1`.")
-    .Sets(&RecordFedToken::leaves_no_hole);
 
 struct StopOnEnds {
   Span<int64_t> sampled;
@@ -91,7 +81,9 @@ struct StopOnEnds {
       token = empty ? -1 : end;
       keeps_next = empty;
     }
-    const bool may_finish = !min_tokens.given || step >= min_tokens[slot];
+    // An idle slot still holds its last request's history, and an end token would end the next one's reply.
+    const bool is_idle = empty && (was_stopped || stops_after_prefill);
+    const bool may_finish = !is_idle && (!min_tokens.given || step >= min_tokens[slot]);
     const bool finishes = may_finish && (hits > 0 || (!beam_search && Contains(end_ids, token)));
     sampled[slot] = finishes ? end : token;
     if (finishes || !keeps_next) next_tokens[slot] = finishes ? end : token;
@@ -108,9 +100,9 @@ struct StopOnEnds {
 PD_BUILD_STATIC_OP(set_stop_value_multi_ends, StopOnEnds)
     .Doc(R"(Stop the slots that sampled an end token or whose history ends with a stop sequence.
 
-Their token becomes `end_ids[0]`, as does that of a slot that was stopped in this step. An empty slot reports
--1 and keeps its `next_tokens`. If PREFILL_NODE_ONE_STEP_STOP starts with 1, every slot stops and keeps its
-token.)")
+Their token becomes `end_ids[0]`, as does that of a slot that was stopped in this step. An idle slot, which is
+stopped and has length 0, reports -1, matches nothing and keeps its `next_tokens`. If PREFILL_NODE_ONE_STEP_STOP
+starts with 1, every slot stops and keeps its token.)")
     .Arg("topk_ids", &StopOnEnds::sampled, "[B]", "This step's samples.")
     .Arg("stop_flags", &StopOnEnds::stop, "[>=B]")
     .Arg("seq_lens", &StopOnEnds::this_time, "[>=B]", "`seq_lens_this_time`.")

@@ -42,7 +42,7 @@ struct GatherOutputRows {
   Span<const int32_t> cu_seqlens, this_time, decoder, encoder, padding_offsets, row_slots, first_rows;
   Rows<AnyFloat> first_token_out;
   int64_t max_input_length;
-  bool enable_logprob;
+  bool enable_logprob, unread_flag;
   Rows<AnyFloat> gathered;
 
   // One row of the result, then perhaps its slot's row of `first_token_out`.
@@ -51,8 +51,6 @@ struct GatherOutputRows {
   };
 
   FD_HD int64_t slots() const { return cu_seqlens.size - 1; }
-
-  FD_HD bool has_row_map() const { return padding_offsets.given || row_slots.given; }
 
   int64_t RowCount(const Device& device) const {
     if (row_slots.given && !first_rows.given) {
@@ -105,7 +103,7 @@ struct GatherOutputRows {
     if (is_empty || (prefill == 0 && !has_cache)) return {1, row, slot, -1};
     const int64_t column = ColumnOf(row, slot, prefill > 0);
     // If a prefilling slot has several rows, only its last one writes.
-    const bool keeps_first = has_row_map() && enable_logprob && prefill > 0 &&
+    const bool keeps_first = padding_offsets.given && enable_logprob && prefill > 0 &&
                              (row + 1 == gathered.count || SlotOf(row + 1) != slot);
     return {1 + keeps_first, row, slot, start + column + Max(prefill - 1, 0)};
   }
@@ -142,12 +140,14 @@ stream. Rows of idle slots, and rows that point outside `tmp_out`, are zeros.)")
     .Size("R", &GatherOutputRows::RowCount)
     .Result("out", &GatherOutputRows::gathered, "[R, H]");
 
-FD_BUILD_FORM(rebuild_padding, no_logprobs)
-    .Doc("The result is the same.")
-    .Without("first_token_out, enable_logprob");
+FD_BUILD_FORM(rebuild_padding, no_first_token)
+    .Doc("It does not write `first_token_out`.")
+    .Ignores("first_token_out")
+    .OrNone()
+    .Arg("enable_logprob", &GatherOutputRows::unread_flag, "", "Not read.");
 
-FD_BUILD_FORM(rebuild_padding, slot_ids)
-    .Doc("Each row names its slot, so it never waits for the GPU.")
+FD_BUILD_FORM_LIKE(rebuild_padding, slot_ids, no_first_token)
+    .Doc("In addition, each row names its slot, so it never waits for the GPU.")
     .Arg("batch_id_per_token_output", &GatherOutputRows::row_slots, "[N]", "Each row's slot. It gives R.")
     .OrNone()
     .InPlaceOf("output_padding_offset")
@@ -159,17 +159,14 @@ FD_BUILD_FORM(rebuild_padding, slot_ids)
 struct NumberPositions {
   Span<const int32_t> encoder, decoder, this_time;
   Span<int32_t> positions, is_prefill;
-  bool prefill_follows_cache;
 
   FD_HD int64_t Length(int64_t slot) const {
     const int64_t prefill = Max(encoder[slot], 0), fed = Max(this_time[slot], 0);
-    const bool decodes = decoder[slot] > 0 && !(prefill_follows_cache && prefill > 0);
-    return prefill + (decodes ? fed : 0);
+    return prefill + (decoder[slot] > 0 ? fed : 0);
   }
   FD_HD void OnPosition(int64_t position, int64_t slot, int64_t index) const {
     const int64_t prefill = Max(encoder[slot], 0), cached = decoder[slot];
-    const int64_t in_prefill = prefill_follows_cache ? cached + index : index;
-    positions.Set(position, SaturateToInt32(index < prefill ? in_prefill : cached + index - prefill));
+    positions.Set(position, SaturateToInt32(index < prefill ? index : cached + index - prefill));
     is_prefill.Set(position, index < prefill);
   }
   FD_HD void OnSlot(int64_t, int64_t, int64_t) const {}
@@ -192,15 +189,6 @@ values, and what does not fit is dropped.)")
     .Arg("seq_lens_this_time", &NumberPositions::this_time, "[B]")
     .Arg("position_ids", &NumberPositions::positions, "[T]")
     .Arg("mask_encoder_batch", &NumberPositions::is_prefill, "[N]");
-
-FD_BUILD_FORM(get_position_ids_and_mask_encoder_batch, no_mask)
-    .Doc("The positions are the same.")
-    .Without("mask_encoder_batch");
-
-FD_BUILD_FORM(get_position_ids_and_mask_encoder_batch, after_cache)
-    .Doc("A prefilling slot contributes only the positions after its cached tokens.")
-    .Without("mask_encoder_batch")
-    .Sets(&NumberPositions::prefill_follows_cache);
 
 }  // namespace
 }  // namespace fd

@@ -112,15 +112,12 @@ parked. If PREFILL_NODE_ONE_STEP_STOP_V1 starts with 1, every slot stops. The ba
     .Arg("block_size", &UpdateInputsV1::block_size)
     .Range(1);
 
-FD_BUILD_FORM(update_inputs_v1, no_stop_nums)
-    .Doc(
-        "The threshold is the length of `stop_flags`. A slot with more of its prompt to come reports -1 even "
-        "if it had stopped.")
-    .Without("stop_nums")
+FD_BUILD_FORM(update_inputs_v1, hides_stopped_chunks)
+    .Doc("A slot with more of its prompt to come reports -1 even if it had stopped.")
     .Sets(&UpdateInputsV1::hides_stopped_chunks);
 
-FD_BUILD_FORM(update_inputs_v1, reports_stopped_chunks)
-    .Doc("The threshold is the length of `stop_flags`, and nothing else changes.")
+FD_BUILD_FORM_LIKE(update_inputs_v1, no_stop_nums, hides_stopped_chunks)
+    .Doc("In addition, the threshold is the length of `stop_flags`.")
     .Without("stop_nums");
 
 struct WakeParked {
@@ -181,10 +178,6 @@ and it gets its saved drafts back.)")
     .Range(1, INT32_MAX)
     .Arg("max_draft_tokens", &WakeParked::max_draft_tokens)
     .Range(0, INT32_MAX);
-
-FD_BUILD_FORM(recover_decode_task, no_drafts)
-    .Doc("There are no drafts.")
-    .Without("draft_tokens, step_draft_tokens, step_seq_lens_this_time, max_draft_tokens");
 
 }  // namespace
 }  // namespace fd

@@ -41,10 +41,6 @@ the stop flag. Stopped slots are not skipped, so an empty slot left in status 0 
     .Arg("eos_token_ids", &LimitV1::end_ids, "[E]")
     .Arg("think_end_id", &LimitV1::think_end_id);
 
-FD_BUILD_FORM(limit_thinking_content_length_v1, no_end_tokens)
-    .Doc("End tokens pass through.")
-    .Without("stop_flags, eos_token_ids");
-
 PD_BUILD_STATIC_OP(limit_thinking_content_length_v2, LimitV2)
     .Doc(R"(End a slot's thinking with four forced tokens once it reaches its limit.
 
@@ -57,10 +53,6 @@ past those four is never cut.)")
     .Arg("stop_flags", &LimitV2::stop, "[N]", "Not read.")
     .Arg("think_end_id", &LimitV2::think_end_id)
     .Arg("line_break_id", &LimitV2::line_break_id);
-
-FD_BUILD_FORM(limit_thinking_content_length_v2, no_stop_flags)
-    .Doc("The result is the same.")
-    .Without("stop_flags");
 
 struct LimitThinkingAndReply : ThinkingAndReplyLimit {
   Span<int64_t> tokens;

@@ -20,9 +20,9 @@ struct ThinkingLimitV1 {
   int64_t think_end_id;
 
   FD_HD ThinkingStep Step(int32_t status, int64_t over, int64_t token) const {
-    if (status == 0 && over >= 0) return {2, true, think_end_id};
-    if (status == 0 && Contains(end_ids, token)) return {2, true, think_end_id, true};
-    return {(status == 0 || status == 1) && token == think_end_id ? 2 : status};
+    if (status <= 0 && over >= 0) return {2, true, think_end_id};
+    if (status <= 0 && Contains(end_ids, token)) return {2, true, think_end_id, true};
+    return {status <= 1 && token == think_end_id ? 2 : status};
   }
   FD_HD void ClearStop(int64_t slot) const { stop[slot] = false; }
 };
@@ -34,7 +34,7 @@ struct ThinkingLimitV2 {
   int64_t line_break_id;
 
   FD_HD ThinkingStep Step(int32_t status, int64_t over, int64_t token) const {
-    if ((status == 0 || status == 1) && InRange(over, 4)) {
+    if (status <= 1 && InRange(over, 4)) {
       return {over == 3 ? 3 : 1, true, over == 1 ? think_end_id : line_break_id};
     }
     return {status == 2 || (status == 0 && token == think_end_id) ? 3 : status};

@@ -93,14 +93,7 @@ def get_token_penalty_multi_scores(*arguments: Any, **keywords: Any) -> Any:
 
     The form `token_ids_all`, of FastDeploy 2.6, takes `(token_ids_all, logits, penalty_scores,
     frequency_scores, presence_scores, temperatures, bad_tokens, bad_tokens_len, prompt_lens, cur_len,
-    min_len, eos_token_id)`. The history is the rest of the row after the prompt.
-        token_ids_all: int64 [>=B, P]. The prompt, then the output.
-        bad_tokens_len: int64 [>=B].
-        prompt_lens: int64 [>=B].
-
-    The form `up_to_cur_len`, of FastDeploy , takes `(token_ids_all, logits, penalty_scores, frequency_scores,
-    presence_scores, temperatures, bad_tokens, bad_tokens_len, prompt_lens, cur_len, min_len, eos_token_id)`.
-    The history is the `cur_len` entries after the prompt.
+    min_len, eos_token_id)`. In addition, the history is the rest of the row after the prompt.
         token_ids_all: int64 [>=B, P]. The prompt, then the output.
         bad_tokens_len: int64 [>=B].
         prompt_lens: int64 [>=B].

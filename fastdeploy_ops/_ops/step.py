@@ -240,7 +240,7 @@ def get_padding_offset(*arguments: Any, **keywords: Any) -> Any:
     return call_form("get_padding_offset", arguments, keywords)
 
 
-@overload
+@op
 def get_position_ids_and_mask_encoder_batch(
     seq_lens_encoder: Tensor,
     seq_lens_decoder: Tensor,
@@ -248,20 +248,6 @@ def get_position_ids_and_mask_encoder_batch(
     position_ids: Tensor,
     mask_encoder_batch: Tensor,
 ) -> None:
-    ...
-@overload
-def get_position_ids_and_mask_encoder_batch(
-    seq_lens_encoder: Tensor,
-    seq_lens_decoder: Tensor,
-    seq_lens_this_time: Tensor,
-    position_ids: Tensor,
-) -> None:
-    ...
-@op
-@shown_as("""
-    seq_lens_encoder seq_lens_decoder seq_lens_this_time position_ids mask_encoder_batch
-""")
-def get_position_ids_and_mask_encoder_batch(*arguments: Any, **keywords: Any) -> Any:
     """Number the packed tokens by their positions, and mark those of prefills.
 
     Each slot contributes the positions from 0 of its prefill, with mask 1. If it has cached tokens, the
@@ -274,14 +260,10 @@ def get_position_ids_and_mask_encoder_batch(*arguments: Any, **keywords: Any) ->
         seq_lens_this_time: int32 [B].
         position_ids: int32 [T], written in place.
         mask_encoder_batch: int32 [N], written in place.
-
-    The form `no_mask`, of FastDeploy , takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time,
-    position_ids)`. The positions are the same.
-
-    The form `after_cache`, of FastDeploy , takes `(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time,
-    position_ids)`. A prefilling slot contributes only the positions after its cached tokens.
     """
-    return call_form("get_position_ids_and_mask_encoder_batch", arguments, keywords)
+    return entry_points().get_position_ids_and_mask_encoder_batch(
+        seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids, mask_encoder_batch,
+    )
 
 
 @op
@@ -323,7 +305,7 @@ def limit_thinking_content_length(
     )
 
 
-@overload
+@op
 def limit_thinking_content_length_v1(
     next_tokens: Tensor,
     max_think_lens: Tensor,
@@ -333,21 +315,6 @@ def limit_thinking_content_length_v1(
     eos_token_ids: Tensor,
     think_end_id: int,
 ) -> None:
-    ...
-@overload
-def limit_thinking_content_length_v1(
-    next_tokens: Tensor,
-    max_think_lens: Tensor,
-    step_idx: Tensor,
-    limit_think_status: Tensor,
-    think_end_id: int,
-) -> None:
-    ...
-@op
-@shown_as("""
-    next_tokens max_think_lens step_idx limit_think_status stop_flags eos_token_ids think_end_id
-""")
-def limit_thinking_content_length_v1(*arguments: Any, **keywords: Any) -> Any:
     """End a slot's thinking with `think_end_id` once it reaches its limit.
 
     While thinking, a token at or past the limit becomes `think_end_id`. So does an end token, which also
@@ -362,14 +329,13 @@ def limit_thinking_content_length_v1(*arguments: Any, **keywords: Any) -> Any:
         stop_flags: bool [>=B], written in place.
         eos_token_ids: int64 [E].
         think_end_id: int.
-
-    The form `no_end_tokens`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx,
-    limit_think_status, think_end_id)`. End tokens pass through.
     """
-    return call_form("limit_thinking_content_length_v1", arguments, keywords)
+    return entry_points().limit_thinking_content_length_v1(
+        next_tokens, max_think_lens, step_idx, limit_think_status, stop_flags, eos_token_ids, think_end_id,
+    )
 
 
-@overload
+@op
 def limit_thinking_content_length_v2(
     next_tokens: Tensor,
     max_think_lens: Tensor,
@@ -379,22 +345,6 @@ def limit_thinking_content_length_v2(
     think_end_id: int,
     line_break_id: int,
 ) -> None:
-    ...
-@overload
-def limit_thinking_content_length_v2(
-    next_tokens: Tensor,
-    max_think_lens: Tensor,
-    step_idx: Tensor,
-    limit_think_status: Tensor,
-    think_end_id: int,
-    line_break_id: int,
-) -> None:
-    ...
-@op
-@shown_as("""
-    next_tokens max_think_lens step_idx limit_think_status stop_flags think_end_id line_break_id
-""")
-def limit_thinking_content_length_v2(*arguments: Any, **keywords: Any) -> Any:
     """End a slot's thinking with four forced tokens once it reaches its limit.
 
     The steps from the limit on emit `line_break_id`, `think_end_id` and `line_break_id` twice. A slot first
@@ -408,11 +358,10 @@ def limit_thinking_content_length_v2(*arguments: Any, **keywords: Any) -> Any:
         stop_flags: bool [N]. Not read.
         think_end_id: int.
         line_break_id: int.
-
-    The form `no_stop_flags`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx,
-    limit_think_status, think_end_id, line_break_id)`. The result is the same.
     """
-    return call_form("limit_thinking_content_length_v2", arguments, keywords)
+    return entry_points().limit_thinking_content_length_v2(
+        next_tokens, max_think_lens, step_idx, limit_think_status, stop_flags, think_end_id, line_break_id,
+    )
 
 
 @overload
@@ -426,17 +375,6 @@ def rebuild_padding(
     first_token_out: Tensor | None,
     max_input_length: int,
     enable_logprob: bool,
-) -> Tensor:
-    ...
-@overload
-def rebuild_padding(
-    tmp_out: Tensor,
-    cu_seqlens_q: Tensor,
-    seq_len_this_time: Tensor,
-    seq_lens_decoder: Tensor,
-    seq_lens_encoder: Tensor,
-    output_padding_offset: Tensor | None,
-    max_input_length: int,
 ) -> Tensor:
     ...
 @overload
@@ -480,19 +418,23 @@ def rebuild_padding(*arguments: Any, **keywords: Any) -> Any:
     Returns:
         out: float32, float16 or bfloat16 [R, H].
 
-    The form `no_logprobs`, of FastDeploy , takes `(tmp_out, cu_seqlens_q, seq_len_this_time,
-    seq_lens_decoder, seq_lens_encoder, output_padding_offset, max_input_length)`. The result is the same.
+    The form `no_first_token`, of FastDeploy 2.4, takes the same arguments. It does not write
+    `first_token_out`.
+        first_token_out: any tensor, or None. Not read.
+        enable_logprob: bool. Not read.
 
     The form `slot_ids`, of FastDeploy 2.5, 2.6, takes `(tmp_out, cu_seqlens_q, seq_len_this_time,
     seq_lens_decoder, seq_lens_encoder, batch_id_per_token_output, cu_seqlens_q_output, first_token_out,
-    enable_logprob)`. Each row names its slot, so it never waits for the GPU.
+    enable_logprob)`. In addition, each row names its slot, so it never waits for the GPU.
         batch_id_per_token_output: int32 [N], or None. Each row's slot. It gives R.
         cu_seqlens_q_output: int32 [>=B], or None. Each slot's first row.
+        first_token_out: any tensor, or None. Not read.
+        enable_logprob: bool. Not read.
     """
     return call_form("rebuild_padding", arguments, keywords)
 
 
-@overload
+@op
 def recover_decode_task(
     stop_flags: Tensor,
     seq_lens_this_time: Tensor,
@@ -507,25 +449,6 @@ def recover_decode_task(
     block_size: int,
     max_draft_tokens: int,
 ) -> None:
-    ...
-@overload
-def recover_decode_task(
-    stop_flags: Tensor,
-    seq_lens_this_time: Tensor,
-    seq_lens_encoder: Tensor,
-    seq_lens_decoder: Tensor,
-    step_seq_lens_decoder: Tensor,
-    block_tables: Tensor,
-    is_block_step: Tensor,
-    block_size: int,
-) -> None:
-    ...
-@op
-@shown_as("""
-    stop_flags seq_lens_this_time seq_lens_encoder seq_lens_decoder step_seq_lens_decoder block_tables
-    is_block_step draft_tokens step_draft_tokens step_seq_lens_this_time block_size max_draft_tokens
-""")
-def recover_decode_task(*arguments: Any, **keywords: Any) -> Any:
     """Wake the parked slots that now have a block for their next position.
 
     With `draft_tokens`, a slot needs a block `2 * max_draft_tokens + 1` positions further on, or the table's
@@ -544,11 +467,12 @@ def recover_decode_task(*arguments: Any, **keywords: Any) -> Any:
         step_seq_lens_this_time: int32 [>=B], or None.
         block_size: int.
         max_draft_tokens: int.
-
-    The form `no_drafts`, of FastDeploy , takes `(stop_flags, seq_lens_this_time, seq_lens_encoder,
-    seq_lens_decoder, step_seq_lens_decoder, block_tables, is_block_step, block_size)`. There are no drafts.
     """
-    return call_form("recover_decode_task", arguments, keywords)
+    return entry_points().recover_decode_task(
+        stop_flags, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_seq_lens_decoder,
+        block_tables, is_block_step, draft_tokens, step_draft_tokens, step_seq_lens_this_time, block_size,
+        max_draft_tokens,
+    )
 
 
 @overload
@@ -733,9 +657,9 @@ def set_stop_value_multi_ends(
 def set_stop_value_multi_ends(*arguments: Any, **keywords: Any) -> Any:
     """Stop the slots that sampled an end token or whose history ends with a stop sequence.
 
-    Their token becomes `end_ids[0]`, as does that of a slot that was stopped in this step. An empty slot
-    reports -1 and keeps its `next_tokens`. If PREFILL_NODE_ONE_STEP_STOP starts with 1, every slot stops and
-    keeps its token.
+    Their token becomes `end_ids[0]`, as does that of a slot that was stopped in this step. An idle slot,
+    which is stopped and has length 0, reports -1, matches nothing and keeps its `next_tokens`. If
+    PREFILL_NODE_ONE_STEP_STOP starts with 1, every slot stops and keeps its token.
 
     Args:
         topk_ids: int64 [B], written in place. This step's samples.
@@ -806,17 +730,9 @@ def set_value_by_flags_and_idx(*arguments: Any, **keywords: Any) -> Any:
         step_idx: int64 [>=B].
         stop_flags: bool [>=B].
 
-    The form `step_zero`, of FastDeploy , takes the same arguments. Step 0 writes too.
-
     The form `token_ids_all`, of FastDeploy 2.6, takes `(token_ids_all, input_ids, seq_lens_this_time,
     seq_lens_encoder, seq_lens_decoder, prompt_lens, step_idx, stop_flags)`. The column is `prompt_lens +
     step_idx`, which leaves a hole after the prompt.
-        token_ids_all: int64 [>=B, P], written in place. The prompt, then the output.
-        prompt_lens: int64 [>=B].
-
-    The form `no_hole`, of FastDeploy , takes `(token_ids_all, input_ids, seq_lens_this_time,
-    seq_lens_encoder, seq_lens_decoder, prompt_lens, step_idx, stop_flags)`. The column is `prompt_lens +
-    step_idx - 1`.
         token_ids_all: int64 [>=B, P], written in place. The prompt, then the output.
         prompt_lens: int64 [>=B].
     """
@@ -1011,14 +927,11 @@ def update_inputs_v1(*arguments: Any, **keywords: Any) -> Any:
         is_block_step: bool [>=B], written in place.
         block_size: int.
 
+    The form `hides_stopped_chunks`, of FastDeploy 2.4, takes the same arguments. A slot with more of its
+    prompt to come reports -1 even if it had stopped.
+
     The form `no_stop_nums`, of FastDeploy 2.5, 2.6, takes `(stop_flags, not_need_stop, seq_lens_this_time,
     seq_lens_encoder, seq_lens_decoder, step_seq_lens_decoder, prompt_lens, topk_ids, input_ids, block_tables,
-    next_tokens, is_block_step, block_size)`. The threshold is the length of `stop_flags`. A slot with more of
-    its prompt to come reports -1 even if it had stopped.
-
-    The form `reports_stopped_chunks`, of FastDeploy , takes `(stop_flags, not_need_stop, seq_lens_this_time,
-    seq_lens_encoder, seq_lens_decoder, step_seq_lens_decoder, prompt_lens, topk_ids, input_ids, block_tables,
-    next_tokens, is_block_step, block_size)`. The threshold is the length of `stop_flags`, and nothing else
-    changes.
+    next_tokens, is_block_step, block_size)`. In addition, the threshold is the length of `stop_flags`.
     """
     return call_form("update_inputs_v1", arguments, keywords)

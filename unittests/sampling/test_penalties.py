@@ -90,8 +90,7 @@ class Penalties(PenaltyCase):
             elif token_ids_all is None:
                 history, prompt = pre_ids[slot], prompt_ids[slot, : prompt_len[slot]]
             else:
-                prompt, output = np.split(token_ids_all[slot], [prompt_lens[slot]])
-                history = output[: cur_len[slot]] if self.form == "up_to_cur_len" else output
+                prompt, history = np.split(token_ids_all[slot], [prompt_lens[slot]])
             ends = eos_token_id if 0 <= cur_len[slot] < min_len[slot] else []
             scores = penalty_scores[slot], frequency_scores[slot], presence_scores[slot], temperatures[slot]
             penalize_row(row, history, prompt, ends, banned_for(slot, bad_tokens, bad_tokens_len), *scores)
@@ -180,10 +179,6 @@ class TestPenaltiesOnTokenIdsAll(Penalties, PlaceCase):
         }
         state |= {"prompt_lens": i64([1]), "cur_len": i64([1]), "min_len": i64([0])}
         self.assertEqual(self.check(self.example(1) | state)["logits"].tolist(), [[0, -1, 0]])
-
-
-class TestPenaltiesUpToCurLen(Penalties, PlaceCase):
-    form = "up_to_cur_len"
 
 
 class SpeculativePenalties(PenaltyCase):

@@ -22,14 +22,11 @@ class SetValue(OpCase):
         token_ids_all=None,
         prompt_lens=None,
     ):
-        first_step = 0 if self.form == "step_zero" else 1
         for slot in range(len(seq_lens_this_time)):
             running = not stop_flags[slot] and (seq_lens_encoder[slot] or seq_lens_decoder[slot])
             row = pre_ids_all[slot] if token_ids_all is None else token_ids_all[slot, prompt_lens[slot] :]
-            if running and step_idx[slot] >= first_step:
-                row[step_idx[slot] - (self.form == "no_hole") :][:1] = input_ids[
-                    slot, max(seq_lens_encoder[slot] - 1, 0)
-                ]
+            if running and step_idx[slot] > 0:
+                row[step_idx[slot] :][:1] = input_ids[slot, max(seq_lens_encoder[slot] - 1, 0)]
 
     def example(self, batch):
         slots = batch + 1
@@ -51,10 +48,6 @@ class TestSetValue(SetValue, PlaceCase):
         self.assertTrue((self.check({**self.example(2), **running})["pre_ids_all"] == -1).all())
 
 
-class TestSetValueAtStepZero(SetValue, PlaceCase):
-    form = "step_zero"
-
-
 class TestSetValueOnTokenIdsAll(SetValue, PlaceCase):
     form = "token_ids_all"
 
@@ -68,10 +61,6 @@ class TestSetValueOnTokenIdsAll(SetValue, PlaceCase):
         lengths = {"seq_lens_encoder": i32([0]), "seq_lens_decoder": i32([2])}
         outcome = self.check(self.example(1) | state | lengths | {"token_ids_all": i64([[9, 9, -1, -1, -1]])})
         self.assertEqual(outcome["token_ids_all"].tolist(), [[9, 9, -1, 7, -1]])
-
-
-class TestSetValueWithoutHole(SetValue, PlaceCase):
-    form = "no_hole"
 
 
 class SetStopValue(OpCase):
@@ -104,7 +93,9 @@ class SetStopValue(OpCase):
             else:
                 topk_ids[slot] = -1
             step = step_idx[slot]
-            if min_tokens is not None and step < min_tokens[slot]:
+            if (stop_flags[slot] and not seq_lens[slot]) or (
+                min_tokens is not None and step < min_tokens[slot]
+            ):
                 continue
             history = list(
                 pre_ids[slot] if token_ids_all is None else token_ids_all[slot, prompt_lens[slot] :]
@@ -136,6 +127,29 @@ class SetStopValue(OpCase):
             "stop_seqs_len": i32(rng.choice([-1, 0, 2, 3, 4, 5], (slots, sequences))),
             "beam_search": bool(rng.random() < 0.3),
         }
+
+    def test_an_idle_slot_reports_nothing_although_its_last_request_ended_at_a_stop_sequence(self):
+        history = i64([[-1, 8, 9]] * 2)
+        state = {
+            "topk_ids": i64([6, 6]),
+            "stop_flags": flags([1, 0]),
+            "seq_lens": i32([0, 1]),
+            "next_tokens": i64([20, 21]),
+            "pre_ids": history,
+            "token_ids_all": history,
+            "prompt_lens": i64([0, 0]),
+            "min_tokens": i64([0, 0]),
+            "step_idx": i64([3, 3]),
+            "stop_seqs": i64([[[8, 9]]] * 2),
+            "stop_seqs_len": i32([[2]] * 2),
+            "beam_search": False,
+        }
+        for one_step, kept in (("0", 20), ("1", -1)):
+            self.set_environment(PREFILL_NODE_ONE_STEP_STOP=one_step)
+            for end_ids in ([2], [2, -1]):
+                outcome = self.check(state | {"end_ids": i64(end_ids)})
+                self.assertEqual(outcome["topk_ids"].tolist(), [-1, 2])
+                self.assertEqual(outcome["next_tokens"].tolist(), [kept, 2])
 
 
 class TestSetStopValue(SetStopValue, PlaceCase):

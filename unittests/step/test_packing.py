@@ -139,8 +139,8 @@ class RebuildPadding(OpCase):
         seq_lens_encoder,
         output_padding_offset,
         max_input_length,
-        first_token_out=None,
-        enable_logprob=False,
+        first_token_out,
+        enable_logprob,
     ):
         batch = len(cu_seqlens_q) - 1
         last = np.maximum(seq_lens_encoder[:batch] - 1, 0)
@@ -201,13 +201,6 @@ class TestRebuildPadding(RebuildPadding, PlaceCase):
                 self.check(self.case(*draw_lengths(self.rng, 6), width))
 
 
-class TestRebuildPaddingWithoutLogprobs(RebuildPadding, PlaceCase):
-    form = "no_logprobs"
-
-    def test_with_offsets(self):
-        self.check(self.case(*draw_lengths(self.rng, 9), with_offsets=True))
-
-
 class TestRebuildPaddingWithOffsets(RebuildPadding, PlaceCase):
     capturable = False
     refuses_some_contents = True
@@ -232,6 +225,18 @@ class TestRebuildPaddingWithOffsets(RebuildPadding, PlaceCase):
         self.assert_refused(arguments, "output_padding_offset", i32([0, 0]), "each of 3 rows")
 
 
+class TestRebuildPaddingWithoutFirstToken(RebuildPadding, PlaceCase):
+    form = "no_first_token"
+
+    @staticmethod
+    def reference(**arguments):
+        return RebuildPadding.reference(**arguments | {"enable_logprob": False})
+
+    def test_with_offsets_and_logprobs(self):
+        outcome = self.check(self.case(*draw_lengths(self.rng, 9), with_offsets=True))
+        self.assertTrue((outcome["first_token_out"] == 9).all())
+
+
 class TestRebuildPaddingWithSlotIds(RebuildPadding, PlaceCase):
     form = "slot_ids"
 
@@ -247,8 +252,6 @@ class TestRebuildPaddingWithSlotIds(RebuildPadding, PlaceCase):
                 continue
             source = s.cu_seqlens_q[slot] + (prefill - 1 if prefill else row - cu_seqlens_q_output[slot])
             out[row] = s.tmp_out[source]
-            if prefill and source and s.enable_logprob and s.first_token_out is not None:
-                s.first_token_out[slot] = s.tmp_out[source - 1]
         return out
 
     def case(self, this_time, decoder, encoder):
@@ -275,21 +278,17 @@ class PositionIds(OpCase):
     op = staticmethod(ops.get_position_ids_and_mask_encoder_batch)
 
     def reference(
-        self, seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids, mask_encoder_batch=None
+        self, seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids, mask_encoder_batch
     ):
         positions, mask = [], []
         for this_time, encoder, decoder in zip(
             seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, strict=False
         ):
-            if self.form == "after_cache" and encoder:
-                positions += range(decoder, decoder + encoder)
-            else:
-                decoded = range(decoder, decoder + this_time) if decoder > 0 else []
-                positions += [*range(encoder), *decoded]
-                mask += [1] * encoder + [0] * len(decoded)
+            decoded = range(decoder, decoder + this_time) if decoder > 0 else []
+            positions += [*range(encoder), *decoded]
+            mask += [1] * encoder + [0] * len(decoded)
         for buffer, values in ((position_ids, positions), (mask_encoder_batch, mask)):
-            if buffer is not None:
-                buffer[: len(values)] = values[: len(buffer)]
+            buffer[: len(values)] = values[: len(buffer)]
 
     def case(self, this_time, decoder, encoder, size):
         return {
@@ -318,14 +317,3 @@ class TestPositionIds(PositionIds, PlaceCase):
 
     def test_long_prompts(self):
         self.check(self.case([90_000, 1, 40_001], [0, 9, 0], [90_000, 0, 40_001], 140_000))
-
-
-class TestPositionIdsWithoutMask(PositionIds, PlaceCase):
-    form = "no_mask"
-
-
-class TestPositionIdsAfterCache(PositionIds, PlaceCase):
-    form = "after_cache"
-
-    def test_cache_hit_gives_one_run(self):
-        self.assertEqual(self.check(self.case([2, 1], [8, 3], [2, 0], 3))["position_ids"].tolist(), [8, 9, 3])

@@ -119,7 +119,7 @@ class UpdateInputsV1(FlagCase, SlotState):
             was_stopped, stop_flags[slot] = stop_flags[slot], True
             seq_lens_this_time[slot] = seq_lens_encoder[slot] = seq_lens_decoder[slot] = 0
             if was_stopped:
-                if self.form == "no_stop_nums" and cached < prompt_lens[slot]:
+                if self.form and cached < prompt_lens[slot]:
                     topk_ids[slot] = -1
                 continue
             if cached < prompt_lens[slot]:
@@ -131,6 +131,16 @@ class UpdateInputsV1(FlagCase, SlotState):
                 else:
                     is_block_step[slot], step_seq_lens_decoder[slot] = True, cached
         not_need_stop[0] = has_work(stop_flags[: len(seq_lens_this_time)], stop_flags, stop_nums)
+
+    def test_a_chunk_that_sampled_an_end_token_reports_it_only_in_2_3(self):
+        state = {
+            "stop_flags": flags([1]),
+            "seq_lens_this_time": i32([4]),
+            "seq_lens_decoder": i32([0]),
+            "prompt_lens": i64([8]),
+            "topk_ids": i64([2]),
+        }
+        self.assertEqual(self.check(self.example(1) | state)["topk_ids"].tolist(), [-1 if self.form else 2])
 
 
 class TestUpdateInputsV1(UpdateInputsV1, PlaceCase):
@@ -157,8 +167,8 @@ class TestUpdateInputsV1WithoutStopNums(UpdateInputsV1, PlaceCase):
     form = "no_stop_nums"
 
 
-class TestUpdateInputsV1ReportingStoppedChunks(UpdateInputsV1, PlaceCase):
-    form = "reports_stopped_chunks"
+class TestUpdateInputsV1HidingStoppedChunks(UpdateInputsV1, PlaceCase):
+    form = "hides_stopped_chunks"
 
 
 class RecoverDecodeTask(SlotState):
@@ -174,10 +184,10 @@ class RecoverDecodeTask(SlotState):
         block_tables,
         is_block_step,
         block_size,
-        draft_tokens=None,
-        step_draft_tokens=None,
-        step_seq_lens_this_time=None,
-        max_draft_tokens=0,
+        draft_tokens,
+        step_draft_tokens,
+        step_seq_lens_this_time,
+        max_draft_tokens,
     ):
         for slot in np.flatnonzero(is_block_step[: len(seq_lens_this_time)]):
             position, tokens = step_seq_lens_decoder[slot], 1
@@ -209,7 +219,3 @@ class TestRecoverDecodeTask(RecoverDecodeTask, PlaceCase):
     def example(self, batch):
         absent = dict.fromkeys(("draft_tokens", "step_draft_tokens", "step_seq_lens_this_time"))
         return {**super().example(batch), **absent, "max_draft_tokens": 0}
-
-
-class TestRecoverDecodeTaskWithoutDrafts(RecoverDecodeTask, PlaceCase):
-    form = "no_drafts"

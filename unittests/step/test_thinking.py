@@ -9,13 +9,13 @@ END, LINE_BREAK, EOS = 5, 6, 2
 
 def v1_rule(status, over, token, end_tokens):
     """Return the status, the forced token or None, and whether the stop flag is cleared."""
-    if status == 0 and (over >= 0 or token in end_tokens):
+    if status < 1 and (over >= 0 or token in end_tokens):
         return 2, END, over < 0
-    return 2 if status in (0, 1) and token == END else status, None, False
+    return 2 if status < 2 and token == END else status, None, False
 
 
 def v2_rule(status, over, token, _):
-    if status in (0, 1) and over in range(4):
+    if status < 2 and over in range(4):
         return (1, 1, 1, 3)[over], (LINE_BREAK, END, LINE_BREAK, LINE_BREAK)[over], False
     return 3 if (status, token) == (0, END) or status == 2 else status, None, False
 
@@ -27,7 +27,7 @@ class LimitThinking(OpCase):
         max_think_lens,
         step_idx,
         limit_think_status,
-        stop_flags=None,
+        stop_flags,
         eos_token_ids=(),
         **_,
     ):
@@ -47,7 +47,7 @@ class LimitThinking(OpCase):
             "next_tokens": self.rng.choice([EOS, END, 9, 3], batch),
             "max_think_lens": i32(self.rng.choice([-1, 0, 4, 4], slots)),
             "step_idx": self.rng.integers(10, size=slots),
-            "limit_think_status": i32(self.rng.choice([0, 0, 1, 2, 3], slots)),
+            "limit_think_status": i32(self.rng.choice([-1, 0, 0, 1, 2, 3], slots)),
             "stop_flags": self.rng.random(slots) < 0.5,
             "eos_token_ids": i64([3, EOS]),
             "think_end_id": END,
@@ -59,14 +59,6 @@ class TestLimitThinkingV1(LimitThinking, PlaceCase):
     op, rule = staticmethod(ops.limit_thinking_content_length_v1), staticmethod(v1_rule)
 
 
-class TestLimitThinkingV1WithoutEndTokens(LimitThinking, PlaceCase):
-    op, rule, form = (
-        staticmethod(ops.limit_thinking_content_length_v1),
-        staticmethod(v1_rule),
-        "no_end_tokens",
-    )
-
-
 class TestLimitThinkingV2(LimitThinking, PlaceCase):
     op, rule = staticmethod(ops.limit_thinking_content_length_v2), staticmethod(v2_rule)
 
@@ -75,11 +67,3 @@ class TestLimitThinkingV2(LimitThinking, PlaceCase):
         outcome = self.check({**self.example(4), **state, "limit_think_status": i32([0, 1, 1, 1])})
         self.assertEqual(outcome["next_tokens"].tolist(), [LINE_BREAK, END, LINE_BREAK, LINE_BREAK])
         self.assertEqual(outcome["limit_think_status"].tolist(), [1, 1, 1, 3])
-
-
-class TestLimitThinkingV2WithoutStopFlags(LimitThinking, PlaceCase):
-    op, rule, form = (
-        staticmethod(ops.limit_thinking_content_length_v2),
-        staticmethod(v2_rule),
-        "no_stop_flags",
-    )

@@ -164,11 +164,12 @@ class Server:
         tokens, owners, starts, _ = self.call(ops.get_padding_offset, seq_len=lengths, **packing)
         (hidden,) = self.call(
             ops.rebuild_padding,
-            "no_logprobs",
             tmp_out=self.forward(tokens, owners, starts),
             cu_seqlens_q=starts,
             seq_len_this_time=lengths,
             output_padding_offset=None,
+            first_token_out=None,
+            enable_logprob=False,
             max_input_length=LENGTH,
         )
         self.call(ops.set_value_by_flags_and_idx, pre_ids_all=self.pre_ids)
@@ -305,7 +306,8 @@ class HostScheduled(Server):
 
     def step(self):
         self.schedule()
-        self.call(ops.recover_decode_task, "no_drafts")
+        no_drafts = dict.fromkeys(("draft_tokens", "step_draft_tokens", "step_seq_lens_this_time"))
+        self.call(ops.recover_decode_task, max_draft_tokens=0, **no_drafts)
         was_parked = self.is_block_step.copy()
         sampled = self.sample()
         self.call(ops.update_inputs_v1, topk_ids=sampled)

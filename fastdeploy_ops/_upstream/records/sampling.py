@@ -38,6 +38,8 @@ def _uncut_rows_unchanged(found: Disagreement) -> Outcome:
 
 
 def _first_row_of_bad_tokens(found: Disagreement) -> Outcome:
+    if "bad_tokens_len" in found.call:
+        return found.ours
     return found.ours_with("bad_tokens", np.atleast_2d(found.given["bad_tokens"])[:1])
 
 
