@@ -50,10 +50,9 @@ def verifying_state(batch: int) -> dict[str, Any]:
         **per_slot(rows, "verify_scores candidate_scores", 0.2, "float32", CANDIDATES),
         **per_slot(rows, "actual_candidate_len candidate_lens", CANDIDATES),
         **dict.fromkeys(("verify_tokens", "candidate_ids"), tensor(candidates, "int64")),
-        **dict.fromkeys(("cum_offsets", "output_cum_offsets_tmp"), tensor(offsets + WIDTH - RUN)),
-        **dict.fromkeys(("token_num", "cpu_token_num"), rows),
         **dict.fromkeys(("benchmark_mode", "accept_all_drafts", "reject_all", "accept_all"), False),
         **dict.fromkeys(("enable_topp", "truncate_first_token", "kvcache_scheduler_v1"), True),
+        "cpu_token_num": rows,
         "output_cum_offsets": tensor(offsets),
         "cu_seqlens_q_output": tensor(starts),
         "has_running_seqs": tensor([True], "bool"),
@@ -84,7 +83,6 @@ def speculative_state_ops(batch: int) -> Iterator[Case]:
         ops.draft_model_set_value_by_flags,
     ):
         yield by_name(op, "decoding", verifying_state(batch))
-    yield by_name(ops.speculate_get_padding_offset, "decoding", verifying_state(batch), "sync_free")
     for limit in (
         ops.speculate_limit_thinking_content_length_v1,
         ops.speculate_limit_thinking_content_length_v2,

@@ -37,10 +37,16 @@ struct VerifyTokens : SeededOp {
   }
 
   template <typename Team>
+  FD_HD void ClearTail(const Team& team, int64_t slot, int64_t emitted) const {
+    if (!leaves_state || slot >= out_tokens.count) return;
+    for (int64_t i = emitted + team.rank(); i < out_tokens.width; i += Team::kSize) out_tokens[slot][i] = -1;
+  }
+
+  template <typename Team>
   FD_HD void operator()(const Team& team, int64_t slot) const {
     if (slot >= accept_num.size) {
-      if (team.rank() == 0) out_lens[slot] = 0;
-      return;
+      if (team.rank() == 0) out_lens.Set(slot, 0);
+      return ClearTail(team, slot, 0);
     }
     const Span<int64_t> run = tokens.Part(slot * drafts.width, drafts.width);
     const int64_t step = Bounded(step_idx[slot]);
@@ -59,6 +65,7 @@ struct VerifyTokens : SeededOp {
     team.Sync();
     for (int64_t i = verdict.emitted + team.rank(); i < run.size; i += Team::kSize) run[i] = -1;
     for (int64_t i = team.rank(); i < verdict.emitted; i += Team::kSize) out_tokens[slot].Set(i, run[i]);
+    ClearTail(team, slot, verdict.emitted);
     if (team.rank() != 0) return;
     accept_num[slot] = verdict.emitted;
     if (leaves_state || !is_skipped) out_lens.Set(slot, verdict.emitted);
@@ -90,7 +97,8 @@ struct VerifyTokens : SeededOp {
     op.Prepare(device, slots);
     if (reports()) op.deferred = device.Scratch<Verdict>(slots);
     op.DrawTokens(device);
-    ForEachInTeams<32>(device, leaves_state ? Max(slots, out_lens.size) : slots, 256, op);
+    ForEachInTeams<32>(device, leaves_state ? Max(slots, Max(out_lens.size, out_tokens.count)) : slots, 256,
+                       op);
     op.Report(device);
     ForEach(device, op.deferred.size, op);
   }
@@ -108,7 +116,7 @@ As in `speculate_verify`, an end token stops the slot. So does reaching `max_dec
 `end_tokens[0]`. If PREFILL_NODE_ONE_STEP_STOP starts with 1, every slot stops. A slot that is stopped, parked or
 without a row gets no tokens.
 
-With `max_candidate_len` it applies FastDeploy's default rule instead, which accepts more guesses and does not keep
+With `max_candidate_len` it applies FastDeploy's top-p rule instead, which accepts more guesses and does not keep
 the model's distribution. A row's candidates are its likeliest tokens, up to that many, top-k, min-p, or the one
 that takes their probability to top-p. Any candidate is accepted. Otherwise the token is the candidate at which that
 sum passes a seeded, uniform share of top-p, or else the first.)")
@@ -143,14 +151,14 @@ sum passes a seeded, uniform share of top-p, or else the first.)")
     .Arg("unpenalized_guesses", &VerifyTokens::ignores_guesses, "",
          "The penalties do not count this step's guesses, as in FastDeploy.")
     .Arg("out_tokens", &VerifyTokens::out_tokens, "[>=B, >=D]",
-         "Also gets each slot's tokens. Its other entries are kept.")
+         "Also gets each slot's tokens. Its other entries are kept, unless `leave_state` is set.")
     .OrNone()
     .Arg("out_lens", &VerifyTokens::out_lens, "[>=B]",
          "Also gets the count of each slot that is neither stopped nor parked.")
     .OrNone()
     .Arg("leave_state", &VerifyTokens::leaves_state, "",
          "As in `verify_draft_tokens`: `step_idx` and `stop_flags` are only read, an end token at the length "
-         "limit is kept, and the other entries of `out_lens` become 0.")
+         "limit is kept, and the other entries of `out_lens` become 0 and of `out_tokens` -1.")
     .With(DeclareReportOptions)
     .ResultsAs("VerifyResult")
     .Result("accept_tokens", &VerifyTokens::tokens, "[B, D]", "-1 past each slot's count.")

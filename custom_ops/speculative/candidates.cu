@@ -37,6 +37,9 @@ struct TopPCandidates : RowMap {
     return top_p.As<const T>()[Clamp(SlotOf(row, row_entry, top_p.size), 0, top_p.size - 1)];
   }
 
+  // Such a row is padding, and gets no candidates.
+  FD_HD bool HasNoSlot(int64_t row) const { return is_direct && row_entries[row] < 0; }
+
   template <typename T>
   FD_HD void Write(int64_t row, int64_t column, int64_t token, T score) const {
     tokens[row][column] = token;
@@ -52,8 +55,8 @@ struct TopPCandidates : RowMap {
       nucleus.Add(ToFloat(values[PositionIn(key)]));
       if (nucleus.complete) break;
     }
-    for (int64_t column = nucleus.length; column < candidates_len; ++column) Write(row, column, 0, T{});
-    lengths[row] = nucleus.length;
+    lengths[row] = HasNoSlot(row) ? 0 : nucleus.length;
+    for (int64_t column = lengths[row]; column < candidates_len; ++column) Write(row, column, 0, T{});
   }
 
   void Run(const Device& device) const;
@@ -173,6 +176,11 @@ struct CandidatesKernel {
       is_complete = !kSeveralRounds || progress.Alias().complete;
     }
     if (!writes) return;
+    // Checking this last keeps its load off the path of every other row.
+    if (op.HasNoSlot(row)) {
+      __syncthreads();
+      length = 0;
+    }
 #pragma unroll 1
     for (int64_t column = length + own; column < op.candidates_len; column += kThreads) {
       op.Write(row, column, 0, T{});
@@ -220,7 +228,8 @@ and token 0.)")
 
 FD_BUILD_FORM(top_p_candidates, slot_ids)
     .Doc("Each row names its slot.")
-    .Arg("batch_id_per_token_output", &TopPCandidates::row_entries, "[>=R]", "Clamped to the S slots.")
+    .Arg("batch_id_per_token_output", &TopPCandidates::row_entries, "[>=R]",
+         "A row with a negative entry gets no candidates. One past the S slots counts as the last.")
     .InPlaceOf("output_padding_offset")
     .Arg("max_seq_len", &TopPCandidates::max_seq_len, "", "Not read.")
     .Sets(&TopPCandidates::is_direct);

@@ -19,7 +19,7 @@ struct RowCounts {
 };
 
 struct AcceptedRows {
-  Rows<const AnyHalf> input;
+  Rows<const AnyFloat> input;
   Span<const int32_t> this_time, encoder, accept_num, target_this_time;
   int64_t unused;
 
@@ -74,12 +74,16 @@ struct FindSources {
 // Copies by row of the result, so that a long prefill is spread like any other rows.
 struct CopyPlanned {
   Span<const int64_t> sources;
-  Rows<const AnyHalf> input;
-  Rows<AnyHalf> output;
+  Rows<const AnyFloat> input;
+  Rows<AnyFloat> output;
+  // A copy can fill a row only with 16-bit words, so float32 takes its missing rows from here.
+  Span<float> minus_ones;
 
   struct RowRun {
     int64_t rows, to, from;
   };
+
+  FD_HD void operator()(int64_t column) const { minus_ones[column] = -1; }
 
   template <typename Team>
   FD_HD RowRun Locate(const Team&, int64_t row, bool) const {
@@ -88,13 +92,22 @@ struct CopyPlanned {
 
   FD_HD RowMove Move(const RowRun& run, int64_t) const {
     constexpr uint16_t kMinusOneHalf = 0xbc00, kMinusOneBFloat16 = 0xbf80;
-    return {RowOrNull(output, run.to), RowOrNull(input, run.from),
+    const void* const from = RowOrNull(input, run.from);
+    return {RowOrNull(output, run.to), from ? from : minus_ones.data,
             input.dtype == DType::kFloat16 ? kMinusOneHalf : kMinusOneBFloat16};
+  }
+
+  void Copy(const Device& device, int64_t rows) {
+    if (rows > 0 && input.dtype == DType::kFloat32) {
+      minus_ones = device.Scratch<float>(input.width);
+      ForEach(device, input.width, *this);
+    }
+    CopyRows(device, rows, rows, output.width * SizeOf(output.dtype), *this);
   }
 };
 
 struct SelectAccepted : AcceptedRows {
-  Rows<AnyHalf> output;
+  Rows<AnyFloat> output;
   Span<int32_t> output_rows;
   bool is_padded;
   mutable Span<SlotRows> plan;  // RowCount makes it first if the result's size depends on it.
@@ -116,17 +129,16 @@ struct SelectAccepted : AcceptedRows {
     const int64_t rows = Min(output.count, this_time.size * input.count);
     const Span<int64_t> sources = device.Scratch<int64_t>(rows);
     ForEach(device, rows, FindSources{plan.As<const SlotRows>(), sources});
-    CopyRows(device, rows, rows, output.width * SizeOf(output.dtype),
-             CopyPlanned{sources.As<const int64_t>(), input, output});
+    CopyPlanned{sources.As<const int64_t>(), input, output, {}}.Copy(device, rows);
   }
 };
 
 // A slot keeps at most one row, so the scan finds the sources itself.
 struct SelectLast {
-  Rows<const AnyHalf> input;
-  Span<const int32_t> last_this_time, this_time;
+  Rows<const AnyFloat> input;
+  Span<const int32_t> last_this_time, this_time, encoder;
   Span<const int64_t> step_idx;
-  Rows<AnyHalf> output;
+  Rows<AnyFloat> output;
   Span<int32_t> output_rows;
   bool is_padded;
   mutable Span<int64_t> sources;  // An entry past the slots has the number of rows kept.
@@ -141,11 +153,13 @@ struct SelectLast {
       last_this_time.Prefetch(slot);
       this_time.Prefetch(slot);
       step_idx.Prefetch(slot);
+      encoder.Prefetch(slot);
     }
     const auto counts = [&](int64_t slot) {
       const int64_t fed = Max(last_this_time[slot], 0);
       const bool runs = this_time[slot] > 0;
-      return RowCounts{step_idx[slot] == 1 ? runs || fed > 0 : fed, runs};
+      const bool prefilled = encoder.given ? encoder[slot] > 0 : step_idx[slot] == 1;
+      return RowCounts{prefilled ? runs || fed > 0 : fed, runs};
     };
     const RowCounts total = ScanEach(team, slots, counts, [&](int64_t, RowCounts before, RowCounts own) {
       if (own.kept) sources[before.kept] = own.owned > 0 ? before.owned + own.owned - 1 : kMissingRow;
@@ -171,8 +185,7 @@ struct SelectLast {
   void Run(const Device& device) const {
     if (is_padded) Plan(device);
     const int64_t rows = Min(output.count, this_time.size);
-    CopyRows(device, rows, rows, output.width * SizeOf(output.dtype),
-             CopyPlanned{sources.As<const int64_t>(), input, output});
+    CopyPlanned{sources.As<const int64_t>(), input, output, {}}.Copy(device, rows);
   }
 };
 
@@ -219,6 +232,8 @@ a prefill. A row that the slot or `input` lacks is filled with -1. Counting the 
 
 FD_BUILD_FORM(eagle_get_self_hidden_states, padded)
     .Doc(kPaddedDoc)
+    .Arg("seq_lens_encoder", &SelectLast::encoder, "[>=B]", "Above 0 for a slot that prefilled.")
+    .InPlaceOf("step_idx")
     .Sets(&SelectLast::is_padded)
     .Result("out", &SelectLast::output, "[T, H]", kPaddedMeaning)
     .Result("output_token_num", &SelectLast::output_rows, "[1]");

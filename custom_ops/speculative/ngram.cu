@@ -31,7 +31,7 @@ struct Proposer {
   Rows<int64_t> draft_tokens;
   Span<int32_t> this_time;
   int64_t max_size, min_size = 1, max_draft_tokens;
-  bool is_hybrid, has_later_budget, output_starts_at_zero, pads;
+  bool is_hybrid;
 
   // Run sets these. A slot's search has `parts`, each of which leaves its best match.
   int64_t threshold, parts;
@@ -43,20 +43,28 @@ struct Proposer {
     const int32_t cached = decoder[slot];
     if (is_hybrid) {
       const int64_t limit = fed == 0 ? 0 : Min(max_draft_tokens + 1 - fed, remaining);
-      return {fed, Min(limit, draft_tokens.width - fed), has_later_budget ? fed > 0 : cached > 0,
-              has_later_budget ? fed > 0 : limit > 0};
+      return {fed, Min(limit, draft_tokens.width - fed), cached > 0, limit > 0};
     }
     const int64_t limit = Min(Min(draft_budget[slot], remaining), draft_tokens.width - 1);
-    if (encoder[slot] > 0) return {fed, 0, true, has_later_budget};
+    if (encoder[slot] > 0) return {fed, 0, true, false};
     return cached == 0 ? Role{} : Role{1, limit, true, true};
   }
 
+  FD_HD bool follows_prompt() const { return history_starts.given; }
+
+  // FastDeploy's runner never fills `input_ids` for `ngram_match`, and leaves its lengths at 0.
+  FD_HD Span<const int64_t> PromptOf(int64_t slot) const {
+    const int64_t size = prompt_sizes[slot];
+    if (size == 0 && follows_prompt()) return history[slot].Part(0, history_starts[slot]);
+    return prompts[slot].Part(0, size);
+  }
+
   FD_HD NgramQuery QueryOf(int64_t slot, const Role& role) const {
-    const Span<const int64_t> row = history[slot].Part(history_starts.Get(slot, 0));
-    const Span<const int64_t> prompt = prompts[slot].Part(0, prompt_sizes[slot]);
+    const Span<const int64_t> row = history[slot].Part(history_starts.Get(slot, 0)), prompt = PromptOf(slot);
     const int64_t step = step_idx[slot], size = Min(max_size, step);
     if (role.limit <= 0 || size < min_size) return {};
-    const int64_t newest = step - output_starts_at_zero;
+    // FastDeploy 2.6 has ops that record the output from column 0, and ops that record it from column 1.
+    const int64_t newest = follows_prompt() && row.Get(step, -1) < 0 ? step - 1 : step;
     if (newest >= row.size) return {};
     return {prompt, row.Part(0, step), row.Part(newest - size + 1, size), min_size};
   }
@@ -64,18 +72,15 @@ struct Proposer {
   FD_HD Span<const int64_t> Found(int64_t slot, const Role& role) const {
     MatchRank best = 0;
     for (int64_t part = 0; part < parts; ++part) best = Max(best, matches[slot * parts + part]);
-    return QueryOf(slot, role).TokensAfter(best).Part(0, role.limit);
+    const Span<const int64_t> found = QueryOf(slot, role).TokensAfter(best).Part(0, role.limit);
+    if (!follows_prompt()) return found;
+    // A request that resumes after a preemption has -1 in place of its earlier output.
+    int64_t tokens = 0;
+    while (tokens < found.size && found[tokens] >= 0) ++tokens;
+    return found.Part(0, tokens);
   }
 
-  // A graph needs every slot to feed as many tokens as it was captured with.
-  FD_HD void Pad(int64_t slot, int64_t length) const {
-    const Span<int64_t> row = draft_tokens[slot];
-    if (length <= 0 || length >= row.size) return;
-    for (int64_t column = length; column < row.size; ++column) row[column] = row[length - 1];
-    this_time[slot] = row.size;
-  }
-
-  // FastDeploy 2.3 gives each slot what the earlier ones left of the budget. That room never grows, and is
+  // FastDeploy gives each slot what the earlier ones left of the budget. That room never grows, and is
   // gone after the first slot that gets fewer tokens than it found. So a prefix sum of the found tokens gives
   // the same result in parallel.
   template <typename Team>
@@ -91,13 +96,12 @@ struct Proposer {
       found.Prefetch(0);
       return Tally{role.held + found.size, role.releases};
     };
-    ScanEach(team, slots, wish, [&](int64_t slot, Tally before, Tally own) {
+    ScanEach(team, slots, wish, [&](int64_t slot, Tally before, Tally wished) {
       const int64_t room =
-          threshold - role.held - before.tokens - (reserved - before.released - own.released);
-      const Span<const int64_t> drafts = found.Part(0, has_later_budget || room > 1 ? room : 0);
+          threshold - role.held - before.tokens - (reserved - before.released - wished.released);
+      const Span<const int64_t> drafts = found.Part(0, room > 1 ? room : 0);
       CopyFitting(draft_tokens[slot].Part(role.held), drafts);
       if (drafts.size > 0 || (!is_hybrid && encoder[slot] <= 0)) this_time[slot] = role.held + drafts.size;
-      if (pads && (is_hybrid || encoder[slot] <= 0)) Pad(slot, role.held + drafts.size);
     });
   }
 
@@ -133,12 +137,8 @@ void CheckColumns(const char* argument, int64_t columns) {
 
 void Proposer::Run(const Device& device) const {
   CheckColumns("input_ids", prompts.width);
-  CheckColumns(history_starts.given ? "token_ids_all" : "pre_ids", history.width);
+  CheckColumns(follows_prompt() ? "token_ids_all" : "pre_ids", history.width);
   Proposer op = *this;
-  if (output_starts_at_zero) {
-    op.prompts = history;
-    op.prompt_sizes = history_starts;
-  }
   op.threshold = is_hybrid ? IntegerVariable("SPEC_TOKENUM_THRESHOLD", 1024)
                            : IntegerVariable("INFER_WITH_REFERENCE_TOKENUM_THRESHOLD", 128);
   const int64_t slots = this_time.size, columns = Max(prompts.width, history.width);
@@ -182,25 +182,13 @@ decoding slots and all prefilling ones reserve one token each, and room for a si
     .Arg("max_draft_tokens", &Proposer::max_draft_tokens, "", "Not read.");
 
 FD_BUILD_FORM(ngram_match, token_ids_all)
-    .Doc("The history starts after the prompt. Only later slots reserve a token, and all the room is used.")
-    .Arg("token_ids_all", &Proposer::history, "[>=B, P]", "The prompt, then the history.")
+    .Doc(R"(The history starts after the prompt. Its newest token is in column `step_idx - 1`, where
+`unified_update_model_status` puts it, unless column `step_idx` holds a token too. A slot whose `input_ids_len`
+is 0 has its prompt read from `token_ids_all`. The guesses end before a negative entry.)")
+    .Arg("token_ids_all", &Proposer::history, "[>=B, P]", "The prompt, then the history, then -1.")
     .InPlaceOf("pre_ids")
     .Arg("prompt_lens", &Proposer::history_starts, "[>=B]")
-    .After("token_ids_all")
-    .Sets(&Proposer::has_later_budget);
-
-FD_BUILD_FORM_LIKE(ngram_match, one_buffer, token_ids_all)
-    .Doc(
-        "In addition, the prompt is read from `token_ids_all`, whose column `prompt_lens + step_idx - 1` is "
-        "the newest token.")
-    .Without("input_ids, input_ids_len")
-    .Sets(&Proposer::output_starts_at_zero);
-
-constexpr char kPadMeaning[] = "A decoding slot feeds D tokens, by repeating its last one.";
-
-FD_BUILD_FORM_LIKE(ngram_match, padded, one_buffer)
-    .Doc("In addition, the drafts can be padded.")
-    .Arg("pad_to_max", &Proposer::pads, "", kPadMeaning);
+    .After("token_ids_all");
 
 FD_BUILD_OP_LIKE(hybrid_mtp_ngram, ngram_match)
     .Doc(R"(Append the guesses of `ngram_match`'s lookup to those of the draft model.
@@ -220,19 +208,6 @@ room for a single guess goes unused.)")
     .Range(0, INT32_MAX)
     .Sets(&Proposer::is_hybrid)
     .Returns();
-
-FD_BUILD_FORM(hybrid_mtp_ngram, later_budget)
-    .Doc("Only later slots that feed tokens reserve one, and all the room is used.")
-    .Sets(&Proposer::has_later_budget);
-
-FD_BUILD_FORM(hybrid_mtp_ngram, padded)
-    .Doc("It has that budget too, and the drafts can be padded.")
-    .Sets(&Proposer::has_later_budget)
-    .Arg("token_ids_all", &Proposer::prompts, "[>=B, L]", "It starts with the prompt.")
-    .InPlaceOf("input_ids")
-    .Arg("prompt_lens", &Proposer::prompt_sizes, "[>=B]")
-    .InPlaceOf("input_ids_len")
-    .Arg("pad_to_max", &Proposer::pads, "", kPadMeaning);
 
 }  // namespace
 }  // namespace fd

@@ -33,12 +33,6 @@ past a row's end. Where slots overlap, the last one wins.)")
     .Result("cu_seqlens_q", &PlaceTokens::cu_seqlens_q, "[B+1]", "Where each slot starts.")
     .Result("cu_seqlens_k", &PlaceTokens::cu_seqlens_k, "[B+1]", "The same, in a buffer of its own.");
 
-FD_BUILD_FORM(speculate_get_padding_offset, sync_free)
-    .Doc("It never waits for the GPU.")
-    .Arg("token_num", &PlaceTokens::known_token_num, "T")
-    .Range(0, INT32_MAX)
-    .After("seq_lens_encoder");
-
 FD_HD int32_t LogitsRows(int32_t tokens, int32_t prefill) { return tokens != 0 && prefill != 0 ? 1 : tokens; }
 
 struct CountRows {
@@ -60,16 +54,22 @@ PD_BUILD_STATIC_OP(speculate_get_seq_lens_output, CountRows)
 
 struct OffsetRows {
   Span<const int32_t> padding_through;
-  Cell<const int64_t> row_count;
-  Cell<const int32_t> narrow_row_count;
+  Span<const DTypeVariable<0, int32_t, int64_t>> row_count;
   Span<const int32_t> rows;
   int64_t max_seq_len;
   Span<int32_t> row_padding, slot_padding;
 
+  template <typename T>
+  int64_t ReadCount(const Device& device) const {
+    return device.Read("out_token_num", Cell<const T>{row_count.As<const T>().data, !row_count.on_host});
+  }
+
   int64_t RowCount(const Device& device) const {
-    const char* name = "out_token_num";
-    return CheckedCount(name,
-                        row_count.data ? device.Read(name, row_count) : device.Read(name, narrow_row_count));
+    const int64_t count =
+        row_count.dtype == DType::kInt32 ? ReadCount<int32_t>(device) : ReadCount<int64_t>(device);
+    const int64_t most = Min(rows.size * Min(max_seq_len, INT32_MAX), INT32_MAX);
+    if (InRange(count, most + 1)) return count;
+    throw ArgumentError("out_token_num", "a count from 0 to " + std::to_string(most), std::to_string(count));
   }
 
   FD_HD int32_t PaddingBefore(int64_t slot) const { return slot == 0 ? 0 : padding_through[slot - 1]; }
@@ -83,23 +83,19 @@ struct OffsetRows {
   void Run(const Device& device) const { ForEachRaggedAtOffsets(device, rows.size, row_padding.size, *this); }
 };
 
-constexpr char kRowCountMeaning[] = "R. Reading it from a GPU waits for the stream.";
-
 PD_BUILD_STATIC_OP(speculate_get_output_padding_offset, OffsetRows)
     .Doc("Compute the offsets that map rows of logits to slots and back. Rows that no slot covers get 0.")
     .Arg("output_cum_offsets_tmp", &OffsetRows::padding_through, "[>=B]",
          "The running sum of `max_seq_len - seq_lens_output`.")
-    .Arg("out_token_num", &OffsetRows::row_count, "[1]", kRowCountMeaning)
+    .Arg("out_token_num", &OffsetRows::row_count, "[1]",
+         "R, at most `B * max_seq_len`. Reading it from a GPU waits for the stream.")
+    .OrOnHost()
     .Arg("seq_lens_output", &OffsetRows::rows, "[B]")
     .Arg("max_seq_len", &OffsetRows::max_seq_len)
     .Range(1)
     .Size("R", &OffsetRows::RowCount)
     .Result("output_padding_offset", &OffsetRows::row_padding, "[R]", kPaddingOffsetMeaning)
     .Result("output_cum_offsets", &OffsetRows::slot_padding, "[B]", kCumOffsetsMeaning);
-
-FD_BUILD_FORM(speculate_get_output_padding_offset, int32_count)
-    .Doc("The count may be int32.")
-    .Arg("out_token_num", &OffsetRows::narrow_row_count, "[1]", kRowCountMeaning);
 
 struct LayOutRows {
   Span<const int32_t> lengths, prefills;
@@ -108,7 +104,7 @@ struct LayOutRows {
   FD_HD int64_t Length(int64_t slot) const { return LogitsRows(Max(lengths[slot], 0), prefills[slot]); }
   FD_HD void OnSlot(int64_t slot, int64_t start, int64_t) const { first_rows[slot] = SaturateToInt32(start); }
   FD_HD void OnPosition(int64_t row, int64_t slot, int64_t) const { slot_of_row[row] = slot; }
-  FD_HD void OnUnowned(int64_t row) const { slot_of_row[row] = 0; }
+  FD_HD void OnUnowned(int64_t row) const { slot_of_row[row] = -1; }
   FD_HD void OnTotal(int64_t total) const {
     first_rows[lengths.size] = row_count[0] = SaturateToInt32(total);
   }
@@ -131,8 +127,9 @@ PD_BUILD_STATIC_OP(speculate_pre_process, PrepareStep)
     .Doc(R"(Pack a speculative step's tokens and lay out its rows of logits, without waiting for the GPU.
 
 T may exceed the sum of `seq_len`, as in a graph that is padded to B * D tokens. Positions that no slot covers
-hold token 0 and slot -1, and such rows hold 0.)")
+hold token 2 and slot -1, and such rows hold slot -1.)")
     .Sets(&PrepareStep::surplus_has_no_slot)
+    .Sets(&PrepareStep::surplus_is_token_two)
     .Arg("cpu_token_num", &PrepareStep::known_token_num, "T")
     .Range(0, INT32_MAX)
     .Arg("input_ids", &PrepareStep::input_ids, "[>=B, L]", "The tokens of slots that prefill.")

@@ -20,18 +20,18 @@ struct CommitAccepted {
   Span<const bool> parked;
   Span<const int64_t> stop_nums;
   Span<int32_t> rollback;
-  bool empties_stopped;
+  bool advances_stopped;
 
   FD_HD int64_t IdleLimit() const { return IdleLimitOf(stop_nums, stop.size, this_time.size); }
 
   FD_HD bool UpdateSlot(int64_t slot) const {
     const int64_t prefill = encoder[slot], cached = decoder[slot], fed = this_time[slot];
     const int64_t count = accept_num[slot], budget = draft_budget[slot];
-    const bool stopped = stop[slot], decoded = prefill == 0 && !stopped;
+    const bool stopped = stop[slot], decoded = prefill == 0 && (!stopped || advances_stopped);
     accept_tokens[slot].Prefetch(0);
     if (parked[slot]) return false;
     if (InRange(count - 1, accept_tokens.width)) draft_tokens[slot].Set(0, accept_tokens[slot][count - 1]);
-    decoder[slot] = stopped && empties_stopped ? 0 : SaturateToInt32(cached + (decoded ? count : prefill));
+    decoder[slot] = SaturateToInt32(cached + (decoded ? count : prefill));
     encoder[slot] = 0;
     rollback.Set(slot, decoded ? SaturateToInt32(fed - count) : 0);
     if (prefill == 0 && fed > 1) {
@@ -44,7 +44,8 @@ struct CommitAccepted {
 };
 
 PD_BUILD_STATIC_OP(speculate_update, CommitAccepted)
-    .Doc(R"(Advance every slot that is not parked past its prefill or its accepted tokens.
+    .Doc(
+        R"(Advance every slot that is not parked past its prefill or, unless it has stopped, its accepted tokens.
 
 The last accepted token, if any, goes to column 0 of the drafts. The batch has work while fewer than `stop_nums`
 slots are past B, or stopped without being parked.)")
@@ -63,14 +64,10 @@ slots are past B, or stopped without being parked.)")
     .Arg("stop_nums", &CommitAccepted::stop_nums, "[1]")
     .Arg("mask_rollback", &CommitAccepted::rollback, "[>=B]", "Becomes a running slot's refused guesses.");
 
-constexpr char kEmptiesStopped[] =
-    "A stopped slot's `seq_lens_decoder` becomes 0, for `speculate_clear_accept_nums`.";
-
-FD_BUILD_FORM(speculate_update, no_rollback).Doc("The other results are the same.").Without("mask_rollback");
-
-FD_BUILD_FORM_LIKE(speculate_update, empties_stopped, no_rollback)
-    .Doc(kEmptiesStopped)
-    .Sets(&CommitAccepted::empties_stopped);
+FD_BUILD_FORM(speculate_update, no_rollback)
+    .Doc("A stopped slot advances past its accepted tokens too.")
+    .Without("mask_rollback")
+    .Sets(&CommitAccepted::advances_stopped);
 
 FD_BUILD_FORM(speculate_update, no_stop_nums)
     .Doc("The threshold is the length of `stop_flags`.")
@@ -111,7 +108,7 @@ struct ParkWithoutBlock {
 
   FD_HD bool UpdateSlot(int64_t slot) const {
     const int32_t cached = decoder[slot], tokens = this_time[slot];
-    const bool pauses = prompt_lens.given && (cached < prompt_lens[slot] || stops_after_prefill);
+    const bool pauses = cached < prompt_lens[slot] || stops_after_prefill;
     if (stop[slot]) return true;
     if (pauses) {
       encoder[slot] = 0;
@@ -161,10 +158,6 @@ included.)")
     .Range(1)
     .Arg("max_draft_tokens", &ParkWithoutBlock::max_draft_tokens)
     .Range(0, INT32_MAX);
-
-FD_BUILD_FORM(speculate_schedule_cache, no_chunks)
-    .Doc("It only parks.")
-    .Without("prompt_lens, seq_lens_encoder");
 
 FD_BUILD_FORM(speculate_schedule_cache, no_stop_nums)
     .Doc("The threshold is the length of `stop_flags`.")

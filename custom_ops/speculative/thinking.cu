@@ -16,7 +16,7 @@ struct LimitThinkingRun : Rule {
 
   FD_HD void operator()(int64_t slot) const {
     const int64_t limit = max_think_lens[slot], count = accept_num[slot], generated = Bounded(step_idx[slot]);
-    const int64_t cached = decoder.given ? decoder[slot] : 0;
+    const int64_t cached = decoder[slot];
     ThinkingStep step{status[slot]};
     const Span<int64_t> run = tokens[slot].Part(0, count);
     tokens[slot].Prefetch(0);
@@ -30,7 +30,7 @@ struct LimitThinkingRun : Rule {
     run[kept - 1] = step.token;
     accept_num[slot] = kept;
     step_idx[slot] = generated - (count - kept);
-    decoder.Set(slot, SaturateToInt32(cached - (count - kept)));
+    decoder[slot] = SaturateToInt32(cached - (count - kept));
     if (step.clears_stop) this->ClearStop(slot);
   }
 
@@ -55,14 +55,6 @@ dropped is subtracted from `accept_num`, `step_idx` and `seq_lens_decoder`. Stop
     .Arg("eos_token_ids", &LimitRunV1::end_ids, "[E]")
     .Arg("think_end_id", &LimitRunV1::think_end_id);
 
-FD_BUILD_FORM(speculate_limit_thinking_content_length_v1, no_end_tokens)
-    .Doc("End tokens pass through.")
-    .Without("stop_flags, eos_token_ids");
-
-FD_BUILD_FORM(speculate_limit_thinking_content_length_v1, no_decoder)
-    .Doc("The other results are the same.")
-    .Without("seq_lens_decoder");
-
 PD_BUILD_STATIC_OP(speculate_limit_thinking_content_length_v2, LimitRunV2)
     .Doc(R"(`limit_thinking_content_length_v2` for each slot's run of accepted tokens.
 
@@ -76,14 +68,6 @@ The run is cut as in `speculate_limit_thinking_content_length_v1`, so each step 
     .Arg("stop_flags", &LimitRunV2::stop, "[N]", "Not read.")
     .Arg("think_end_id", &LimitRunV2::think_end_id)
     .Arg("line_break_id", &LimitRunV2::line_break_id);
-
-FD_BUILD_FORM(speculate_limit_thinking_content_length_v2, no_stop_flags)
-    .Doc("The results are the same.")
-    .Without("stop_flags");
-
-FD_BUILD_FORM(speculate_limit_thinking_content_length_v2, no_decoder)
-    .Doc("The other results are the same.")
-    .Without("seq_lens_decoder");
 
 struct LimitRunAndReply : ThinkingAndReplyLimit {
   Rows<int64_t> tokens;

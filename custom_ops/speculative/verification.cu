@@ -17,6 +17,9 @@ enum class Accepts : uint8_t { kNone, kAll, kSample, kFirstCandidate, kAnyCandid
 // Which token follows them.
 enum class Closes : uint8_t { kWithSample, kWithFirstCandidate, kWithDraw };
 
+// FastDeploy 2.6 puts this token in place of a guessed end token when it accepts all, so that no slot stops.
+constexpr int64_t kFillerToken = 5;
+
 // Tensor-parallel ranks must draw alike. They need not share Paddle's seed, but they make the same calls.
 RandomSource NextDraws(const Device& device) {
   static std::atomic<uint64_t> calls;
@@ -39,7 +42,7 @@ struct Judge : RowMap {
   // Run sets these.
   Accepts accepts;
   Closes closes;
-  bool resumes_after_window, keeps_end_token_at_limit;
+  bool has_window, keeps_end_token_at_limit, hides_guessed_ends;
   int64_t rows;
   RandomSource random;
 
@@ -64,7 +67,7 @@ struct Judge : RowMap {
   // Whether a refused guess is its row's second choice, and the next `window` are all first choices.
   template <typename Team>
   FD_HD bool PassesWindow(const Team& team, int64_t row, Span<const int64_t> guesses) const {
-    if (accepts != Accepts::kAnyCandidate || candidates.width < 2 || guesses.size <= window) return false;
+    if (!has_window || candidates.width < 2 || guesses.size <= window) return false;
     const bool is_padding = guesses[0] == 0 && candidate_lens[row] < 2;
     if (guesses[0] != candidates[row][1] || is_padding) return false;
     return FirstWhere(team, window,
@@ -73,15 +76,10 @@ struct Judge : RowMap {
 
   template <typename Team>
   FD_HD int64_t CountAccepted(const Team& team, int64_t first_row, Span<const int64_t> guesses) const {
-    int64_t accepted = 0;
-    do {
-      accepted += FirstWhere(team, guesses.size - accepted, [&](int64_t i) {
-        return !IsAccepted(first_row + accepted + i, guesses[accepted + i]);
-      });
-      if (!PassesWindow(team, first_row + accepted, guesses.Part(accepted))) break;
-      accepted += window + 1;
-    } while (resumes_after_window);
-    return accepted;
+    const int64_t accepted =
+        FirstWhere(team, guesses.size, [&](int64_t i) { return !IsAccepted(first_row + i, guesses[i]); });
+    return PassesWindow(team, first_row + accepted, guesses.Part(accepted)) ? accepted + window + 1
+                                                                            : accepted;
   }
 
   FD_HD int64_t ClosingToken(int64_t row, float threshold) const {
@@ -124,7 +122,10 @@ struct Judge : RowMap {
     const Span<const int64_t> guesses = draft_tokens[slot].Part(1, refuses ? 0 : most - 1);
     const int64_t accepted = CountAccepted(team, first_row, guesses);
     const int64_t closing = ClosingToken(first_row + accepted, threshold);
-    const auto token_at = [&](int64_t i) { return i < accepted ? guesses[i] : closing; };
+    const auto token_at = [&](int64_t i) -> int64_t {
+      if (i >= accepted) return closing;
+      return hides_guessed_ends && Contains(end_ids, guesses[i]) ? kFillerToken : guesses[i];
+    };
     return limits.Emit(team, accepted + 1, token_at, accept_tokens[slot]);
   }
 };
@@ -165,6 +166,7 @@ struct VerifyAndAdvance : Judge {
               : draws    ? Closes::kWithDraw
                          : Closes::kWithFirstCandidate,
               "verify_tokens");
+    op.has_window = op.accepts == Accepts::kAnyCandidate;
     ForEachInTeams<32>(device, this_time.size, 256, op);
   }
 };
@@ -211,15 +213,10 @@ PREFILL_NODE_ONE_STEP_STOP starts with 1, every slot stops. Stopped and parked s
 
 FD_BUILD_FORM(speculate_verify, no_samples).Doc("There is no target sampling.").Without("sampled_token_ids");
 
-FD_BUILD_FORM_LIKE(speculate_verify, no_accept_all, no_samples).Without("accept_all_drafts");
-
-FD_BUILD_FORM(speculate_verify, reasoning)
-    .Doc("A slot can refuse all its guesses.")
+FD_BUILD_FORM(speculate_verify, first_rows)
+    .Doc("A slot can refuse all its guesses, and each slot's first row is given as it is.")
     .Arg("reasoning_status", &VerifyAndAdvance::reasoning_status, "[>=B]", kReasoningMeaning)
-    .After("topp");
-
-FD_BUILD_FORM_LIKE(speculate_verify, first_rows, reasoning)
-    .Doc("In addition, each slot's first row is given as it is.")
+    .After("topp")
     .Arg("cu_seqlens_q_output", &VerifyAndAdvance::slot_entries, "[>=B]", kFirstRowMeaning)
     .InPlaceOf("output_cum_offsets")
     .Sets(&VerifyAndAdvance::is_direct);
@@ -233,7 +230,10 @@ struct VerifyOnly : Judge {
   FD_HD void operator()(const Team& team, int64_t slot) const {
     Verdict verdict{};
     if (slot < this_time.size) verdict = Emit(team, slot, stop[slot] | parked[slot], Bounded(step_idx[slot]));
-    if (team.rank() == 0) accept_num[slot] = verdict.emitted;
+    if (team.rank() == 0) accept_num.Set(slot, verdict.emitted);
+    if (slot >= accept_tokens.count) return;
+    const Span<int64_t> tail = accept_tokens[slot].Part(verdict.emitted);
+    for (int64_t i = team.rank(); i < tail.size; i += Team::kSize) tail[i] = -1;
   }
 
   void Require(const char* argument, bool given) const {
@@ -243,7 +243,8 @@ struct VerifyOnly : Judge {
 
   void Run(const Device& device) const {
     VerifyOnly op = *this;
-    op.is_direct = op.resumes_after_window = op.keeps_end_token_at_limit = true;
+    op.is_direct = op.keeps_end_token_at_limit = true;
+    op.hides_guessed_ends = accepts_all;
     if (strategy == 0) {
       Require("candidate_ids", candidates.given);
       Require("candidate_scores", scores.given);
@@ -253,7 +254,7 @@ struct VerifyOnly : Judge {
       Require("target_tokens", samples.given);
       op.Choose(device, Accepts::kSample, Closes::kWithSample, "");
     }
-    ForEachInTeams<32>(device, accept_num.size, 256, op);
+    ForEachInTeams<32>(device, Max(accept_num.size, accept_tokens.count), 256, op);
   }
 };
 
@@ -261,10 +262,11 @@ PD_BUILD_STATIC_OP(verify_draft_tokens, VerifyOnly)
     .Doc(
         R"(`speculate_verify` with its mode as an argument, leaving the state to `unified_update_model_status`.
 
-Strategy 0 is that op's default mode with a drawn token, except that judging goes on after a window. Strategies
-1 and 2 accept and add `target_tokens`. An end token at the length limit is kept. Stopped and parked slots, and
-those past B, get length 0.)")
-    .Arg("step_output_ids", &VerifyOnly::accept_tokens, "[>=B, >=1]", "Its width limits a slot's run.")
+Strategy 0 is that op's default mode with a drawn token and without a window. Strategies 1 and 2 accept and add
+`target_tokens`. An end token at the length limit is kept. Stopped and parked slots, and those past B, get
+length 0.)")
+    .Arg("step_output_ids", &VerifyOnly::accept_tokens, "[>=B, >=1]",
+         "Its width limits a slot's run. The rest of every row becomes -1.")
     .Arg("step_output_len", &VerifyOnly::accept_num, "[>=B]")
     .Arg("step_input_ids", &VerifyOnly::draft_tokens, "[>=B, D]", kDraftMeaning)
     .Arg("target_tokens", &VerifyOnly::samples, "[N]", "One for each row. Strategies 1 and 2 need it.")
@@ -286,12 +288,11 @@ those past B, get length 0.)")
     .Arg("max_dec_len", &VerifyOnly::max_dec_len, "[>=B]")
     .Arg("step_idx", &VerifyOnly::step_idx, "[>=B]")
     .Arg("max_seq_len", &VerifyOnly::max_seq_len, "", "Not read.")
-    .Arg("verify_window", &VerifyOnly::window)
-    .Range(0)
+    .Arg("verify_window", &VerifyOnly::window, "", "Not read.")
     .Arg("verify_strategy", &VerifyOnly::strategy, "", "0 top-p, 1 greedy, 2 target match.")
     .Range(0, 2)
     .Arg("reject_all", &VerifyOnly::rejects_all)
-    .Arg("accept_all", &VerifyOnly::accepts_all);
+    .Arg("accept_all", &VerifyOnly::accepts_all, "", "A guessed end token then becomes token 5.");
 
 }  // namespace
 }  // namespace fd

@@ -469,7 +469,7 @@ def verify_tokens(
     becomes `end_tokens[0]`. If PREFILL_NODE_ONE_STEP_STOP starts with 1, every slot stops. A slot that is
     stopped, parked or without a row gets no tokens.
 
-    With `max_candidate_len` it applies FastDeploy's default rule instead, which accepts more guesses and does
+    With `max_candidate_len` it applies FastDeploy's top-p rule instead, which accepts more guesses and does
     not keep the model's distribution. A row's candidates are its likeliest tokens, up to that many, top-k,
     min-p, or the one that takes their probability to top-p. Any candidate is accepted. Otherwise the token is
     the candidate at which that sum passes a seeded, uniform share of top-p, or else the first.
@@ -525,11 +525,12 @@ def verify_tokens(
         unpenalized_guesses: bool, by keyword. The penalties do not count this step's guesses, as in
             FastDeploy.
         out_tokens: int64 [>=B, >=D], or None, by keyword, written in place. Also gets each slot's tokens. Its
-            other entries are kept.
+            other entries are kept, unless `leave_state` is set.
         out_lens: int32 [>=B], or None, by keyword, written in place. Also gets the count of each slot that is
             neither stopped nor parked.
         leave_state: bool, by keyword. As in `verify_draft_tokens`: `step_idx` and `stop_flags` are only read,
-            an end token at the length limit is kept, and the other entries of `out_lens` become 0.
+            an end token at the length limit is kept, and the other entries of `out_lens` become 0 and of
+            `out_tokens` -1.
         num_logprobs: int N, by keyword. How many of the likeliest tokens to report, up to V.
         return_logprob: bool, by keyword. Reports the drawn token's even if N is 0.
         filtered_logprobs: bool, by keyword. Logprobs are those of the distribution that is drawn from, not of

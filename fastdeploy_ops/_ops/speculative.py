@@ -415,7 +415,7 @@ def eagle_get_hidden_states(
     Counting the M rows waits for the stream.
 
     Args:
-        input: float16 or bfloat16 [T, H].
+        input: float32, float16 or bfloat16 [T, H].
         seq_lens_this_time: int32 [B]. The draft model's.
         seq_lens_encoder: int32 [>=B]. The draft model's.
         seq_lens_decoder: any tensor. Not read.
@@ -426,11 +426,11 @@ def eagle_get_hidden_states(
         actual_draft_token_num: int. Not read.
 
     Returns:
-        out: float16 or bfloat16 [M, H].
+        out: float32, float16 or bfloat16 [M, H].
 
     The form `padded`, of FastDeploy 2.6, takes the same arguments. It never waits for the GPU, and also
     returns how many rows it wrote.
-        out: float16 or bfloat16 [T, H]. Rows from `output_token_num` on are uninitialised.
+        out: float32, float16 or bfloat16 [T, H]. Rows from `output_token_num` on are uninitialised.
         output_token_num: int32 [1].
     """
     return call_form("eagle_get_hidden_states", (
@@ -439,13 +439,27 @@ def eagle_get_hidden_states(
     ), {})
 
 
-@op
+@overload
 def eagle_get_self_hidden_states(
     input: Tensor,
     last_seq_lens_this_time: Tensor,
     seq_lens_this_time: Tensor,
     step_idx: Tensor,
-) -> Any:
+) -> Tensor:
+    ...
+@overload
+def eagle_get_self_hidden_states(
+    input: Tensor,
+    last_seq_lens_this_time: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+) -> list[Tensor]:
+    ...
+@op
+@shown_as("""
+    input last_seq_lens_this_time seq_lens_this_time step_idx
+""")
+def eagle_get_self_hidden_states(*arguments: Any, **keywords: Any) -> Any:
     """Select each running slot's last hidden state of the draft model, for its next substep.
 
     Slots own consecutive rows of `input`: `last_seq_lens_this_time` each, but one at `step_idx` 1, which
@@ -453,25 +467,24 @@ def eagle_get_self_hidden_states(
     for the stream.
 
     Args:
-        input: float16 or bfloat16 [T, H]. From `rebuild_padding`.
+        input: float32, float16 or bfloat16 [T, H]. From `rebuild_padding`.
         last_seq_lens_this_time: int32 [>=B]. From before `draft_model_update`.
         seq_lens_this_time: int32 [B]. From after it.
         step_idx: int64 [>=B]. From after it.
 
     Returns:
-        out: float16 or bfloat16 [M, H].
+        out: float32, float16 or bfloat16 [M, H].
 
-    The form `padded`, of FastDeploy 2.6, takes the same arguments. It never waits for the GPU, and also
-    returns how many rows it wrote.
-        out: float16 or bfloat16 [T, H]. Rows from `output_token_num` on are uninitialised.
+    The form `padded`, of FastDeploy 2.6, takes `(input, last_seq_lens_this_time, seq_lens_this_time,
+    seq_lens_encoder)`. It never waits for the GPU, and also returns how many rows it wrote.
+        seq_lens_encoder: int32 [>=B]. Above 0 for a slot that prefilled.
+        out: float32, float16 or bfloat16 [T, H]. Rows from `output_token_num` on are uninitialised.
         output_token_num: int32 [1].
     """
-    return call_form("eagle_get_self_hidden_states", (
-        input, last_seq_lens_this_time, seq_lens_this_time, step_idx,
-    ), {})
+    return call_form("eagle_get_self_hidden_states", arguments, keywords)
 
 
-@overload
+@op
 def hybrid_mtp_ngram(
     input_ids: Tensor,
     input_ids_len: Tensor,
@@ -486,30 +499,6 @@ def hybrid_mtp_ngram(
     min_ngram_size: int,
     max_draft_tokens: int,
 ) -> list[Tensor]:
-    ...
-@overload
-def hybrid_mtp_ngram(
-    token_ids_all: Tensor,
-    prompt_lens: Tensor,
-    pre_ids: Tensor,
-    step_idx: Tensor,
-    draft_token_num: Tensor,
-    draft_tokens: Tensor,
-    seq_lens_this_time: Tensor,
-    seq_lens_decoder: Tensor,
-    max_dec_len: Tensor,
-    max_ngram_size: int,
-    min_ngram_size: int,
-    max_draft_tokens: int,
-    pad_to_max: bool,
-) -> list[Tensor]:
-    ...
-@op
-@shown_as("""
-    input_ids input_ids_len pre_ids step_idx draft_token_num draft_tokens seq_lens_this_time seq_lens_decoder
-    max_dec_len max_ngram_size min_ngram_size max_draft_tokens
-""")
-def hybrid_mtp_ngram(*arguments: Any, **keywords: Any) -> Any:
     """Append the guesses of `ngram_match`'s lookup to those of the draft model.
 
     A slot that feeds tokens grows to at most `max_draft_tokens + 1`. The budget is SPEC_TOKENUM_THRESHOLD
@@ -529,18 +518,11 @@ def hybrid_mtp_ngram(*arguments: Any, **keywords: Any) -> Any:
         max_ngram_size: int.
         min_ngram_size: int.
         max_draft_tokens: int.
-
-    The form `later_budget`, of FastDeploy 2.6, takes the same arguments. Only later slots that feed tokens
-    reserve one, and all the room is used.
-
-    The form `padded`, of FastDeploy , takes `(token_ids_all, prompt_lens, pre_ids, step_idx, draft_token_num,
-    draft_tokens, seq_lens_this_time, seq_lens_decoder, max_dec_len, max_ngram_size, min_ngram_size,
-    max_draft_tokens, pad_to_max)`. It has that budget too, and the drafts can be padded.
-        token_ids_all: int64 [>=B, L]. It starts with the prompt.
-        prompt_lens: int64 [>=B].
-        pad_to_max: bool. A decoding slot feeds D tokens, by repeating its last one.
     """
-    return call_form("hybrid_mtp_ngram", arguments, keywords)
+    return entry_points().hybrid_mtp_ngram(
+        input_ids, input_ids_len, pre_ids, step_idx, draft_token_num, draft_tokens, seq_lens_this_time,
+        seq_lens_decoder, max_dec_len, max_ngram_size, min_ngram_size, max_draft_tokens,
+    )
 
 
 @op
@@ -646,37 +628,6 @@ def ngram_match(
     max_draft_tokens: int,
 ) -> None:
     ...
-@overload
-def ngram_match(
-    token_ids_all: Tensor,
-    prompt_lens: Tensor,
-    step_idx: Tensor,
-    draft_token_num: Tensor,
-    draft_tokens: Tensor,
-    seq_lens_this_time: Tensor,
-    seq_lens_encoder: Tensor,
-    seq_lens_decoder: Tensor,
-    max_dec_len: Tensor,
-    max_ngram_size: int,
-    max_draft_tokens: int,
-) -> None:
-    ...
-@overload
-def ngram_match(
-    token_ids_all: Tensor,
-    prompt_lens: Tensor,
-    step_idx: Tensor,
-    draft_token_num: Tensor,
-    draft_tokens: Tensor,
-    seq_lens_this_time: Tensor,
-    seq_lens_encoder: Tensor,
-    seq_lens_decoder: Tensor,
-    max_dec_len: Tensor,
-    max_ngram_size: int,
-    max_draft_tokens: int,
-    pad_to_max: bool,
-) -> None:
-    ...
 @op
 @shown_as("""
     input_ids input_ids_len pre_ids step_idx draft_token_num draft_tokens seq_lens_this_time seq_lens_encoder
@@ -709,24 +660,12 @@ def ngram_match(*arguments: Any, **keywords: Any) -> Any:
 
     The form `token_ids_all`, of FastDeploy 2.6, takes `(input_ids, input_ids_len, token_ids_all, prompt_lens,
     step_idx, draft_token_num, draft_tokens, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder,
-    max_dec_len, max_ngram_size, max_draft_tokens)`. The history starts after the prompt. Only later slots
-    reserve a token, and all the room is used.
-        token_ids_all: int64 [>=B, P]. The prompt, then the history.
+    max_dec_len, max_ngram_size, max_draft_tokens)`. The history starts after the prompt. Its newest token is
+    in column `step_idx - 1`, where `unified_update_model_status` puts it, unless column `step_idx` holds a
+    token too. A slot whose `input_ids_len` is 0 has its prompt read from `token_ids_all`. The guesses end
+    before a negative entry.
+        token_ids_all: int64 [>=B, P]. The prompt, then the history, then -1.
         prompt_lens: int64 [>=B].
-
-    The form `one_buffer`, of FastDeploy , takes `(token_ids_all, prompt_lens, step_idx, draft_token_num,
-    draft_tokens, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len, max_ngram_size,
-    max_draft_tokens)`. In addition, the prompt is read from `token_ids_all`, whose column `prompt_lens +
-    step_idx - 1` is the newest token.
-        token_ids_all: int64 [>=B, P]. The prompt, then the history.
-        prompt_lens: int64 [>=B].
-
-    The form `padded`, of FastDeploy , takes `(token_ids_all, prompt_lens, step_idx, draft_token_num,
-    draft_tokens, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len, max_ngram_size,
-    max_draft_tokens, pad_to_max)`. In addition, the drafts can be padded.
-        token_ids_all: int64 [>=B, P]. The prompt, then the history.
-        prompt_lens: int64 [>=B].
-        pad_to_max: bool. A decoding slot feeds D tokens, by repeating its last one.
     """
     return call_form("ngram_match", arguments, keywords)
 
@@ -877,20 +816,18 @@ def speculate_get_output_padding_offset(
 
     Args:
         output_cum_offsets_tmp: int32 [>=B]. The running sum of `max_seq_len - seq_lens_output`.
-        out_token_num: int64 [1], on the CPU or GPU. R. Reading it from a GPU waits for the stream.
+        out_token_num: int32 or int64 [1], on the CPU or GPU. R, at most `B * max_seq_len`. Reading it from a
+            GPU waits for the stream.
         seq_lens_output: int32 [B].
         max_seq_len: int.
 
     Returns:
         output_padding_offset: int32 [R]. Row r belongs to slot `(r + offset[r]) // max_seq_len`.
         output_cum_offsets: int32 [B]. Slot b's first row is `b * max_seq_len - offset[b]`.
-
-    The form `int32_count`, of FastDeploy , takes the same arguments. The count may be int32.
-        out_token_num: int32 [1], on the CPU or GPU. R. Reading it from a GPU waits for the stream.
     """
-    return call_form("speculate_get_output_padding_offset", (
+    return entry_points().speculate_get_output_padding_offset(
         output_cum_offsets_tmp, out_token_num, seq_lens_output, max_seq_len,
-    ), {})
+    )
 
 
 @op
@@ -926,7 +863,7 @@ def speculate_get_output_topk(
     ), {})
 
 
-@overload
+@op
 def speculate_get_padding_offset(
     input_ids: Tensor,
     draft_tokens: Tensor,
@@ -935,22 +872,6 @@ def speculate_get_padding_offset(
     seq_len: Tensor,
     seq_lens_encoder: Tensor,
 ) -> list[Tensor]:
-    ...
-@overload
-def speculate_get_padding_offset(
-    input_ids: Tensor,
-    draft_tokens: Tensor,
-    cum_offsets: Tensor,
-    seq_len: Tensor,
-    seq_lens_encoder: Tensor,
-    token_num: int,
-) -> list[Tensor]:
-    ...
-@op
-@shown_as("""
-    input_ids draft_tokens cum_offsets token_num seq_len seq_lens_encoder
-""")
-def speculate_get_padding_offset(*arguments: Any, **keywords: Any) -> Any:
     """Pack each slot's first `seq_len[b]` tokens into one vector: its prompt's if it prefills, else its
     drafts.
 
@@ -970,12 +891,10 @@ def speculate_get_padding_offset(*arguments: Any, **keywords: Any) -> Any:
         batch_id_per_token: int32 [T].
         cu_seqlens_q: int32 [B+1]. Where each slot starts.
         cu_seqlens_k: int32 [B+1]. The same, in a buffer of its own.
-
-    The form `sync_free`, of FastDeploy , takes `(input_ids, draft_tokens, cum_offsets, seq_len,
-    seq_lens_encoder, token_num)`. It never waits for the GPU.
-        token_num: int T.
     """
-    return call_form("speculate_get_padding_offset", arguments, keywords)
+    return entry_points().speculate_get_padding_offset(
+        input_ids, draft_tokens, cum_offsets, token_num, seq_len, seq_lens_encoder,
+    )
 
 
 @op
@@ -1103,48 +1022,18 @@ def speculate_limit_thinking_content_length(
     ), {})
 
 
-@overload
-def speculate_limit_thinking_content_length_v1(
-    next_tokens: Tensor,
-    max_think_lens: Tensor,
-    step_idx: Tensor,
-    limit_think_status: Tensor,
-    accept_num: Tensor,
-    seq_lens_decoder: Tensor,
-    stop_flags: Tensor,
-    eos_token_ids: Tensor,
-    think_end_id: int,
-) -> None:
-    ...
-@overload
-def speculate_limit_thinking_content_length_v1(
-    next_tokens: Tensor,
-    max_think_lens: Tensor,
-    step_idx: Tensor,
-    limit_think_status: Tensor,
-    accept_num: Tensor,
-    seq_lens_decoder: Tensor,
-    think_end_id: int,
-) -> None:
-    ...
-@overload
-def speculate_limit_thinking_content_length_v1(
-    next_tokens: Tensor,
-    max_think_lens: Tensor,
-    step_idx: Tensor,
-    limit_think_status: Tensor,
-    accept_num: Tensor,
-    stop_flags: Tensor,
-    eos_token_ids: Tensor,
-    think_end_id: int,
-) -> None:
-    ...
 @op
-@shown_as("""
-    next_tokens max_think_lens step_idx limit_think_status accept_num seq_lens_decoder stop_flags
-    eos_token_ids think_end_id
-""")
-def speculate_limit_thinking_content_length_v1(*arguments: Any, **keywords: Any) -> Any:
+def speculate_limit_thinking_content_length_v1(
+    next_tokens: Tensor,
+    max_think_lens: Tensor,
+    step_idx: Tensor,
+    limit_think_status: Tensor,
+    accept_num: Tensor,
+    seq_lens_decoder: Tensor,
+    stop_flags: Tensor,
+    eos_token_ids: Tensor,
+    think_end_id: int,
+) -> None:
     """`limit_thinking_content_length_v1` for each slot's run of accepted tokens.
 
     The last accepted token has position `step_idx`. The first token that is forced ends the run, and the
@@ -1161,59 +1050,25 @@ def speculate_limit_thinking_content_length_v1(*arguments: Any, **keywords: Any)
         stop_flags: bool [>=B], written in place.
         eos_token_ids: int64 [E].
         think_end_id: int.
-
-    The form `no_end_tokens`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx,
-    limit_think_status, accept_num, seq_lens_decoder, think_end_id)`. End tokens pass through.
-
-    The form `no_decoder`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx, limit_think_status,
-    accept_num, stop_flags, eos_token_ids, think_end_id)`. The other results are the same.
     """
-    return call_form("speculate_limit_thinking_content_length_v1", arguments, keywords)
+    return entry_points().speculate_limit_thinking_content_length_v1(
+        next_tokens, max_think_lens, step_idx, limit_think_status, accept_num, seq_lens_decoder, stop_flags,
+        eos_token_ids, think_end_id,
+    )
 
 
-@overload
-def speculate_limit_thinking_content_length_v2(
-    next_tokens: Tensor,
-    max_think_lens: Tensor,
-    step_idx: Tensor,
-    limit_think_status: Tensor,
-    accept_num: Tensor,
-    seq_lens_decoder: Tensor,
-    stop_flags: Tensor,
-    think_end_id: int,
-    line_break_id: int,
-) -> None:
-    ...
-@overload
-def speculate_limit_thinking_content_length_v2(
-    next_tokens: Tensor,
-    max_think_lens: Tensor,
-    step_idx: Tensor,
-    limit_think_status: Tensor,
-    accept_num: Tensor,
-    seq_lens_decoder: Tensor,
-    think_end_id: int,
-    line_break_id: int,
-) -> None:
-    ...
-@overload
-def speculate_limit_thinking_content_length_v2(
-    next_tokens: Tensor,
-    max_think_lens: Tensor,
-    step_idx: Tensor,
-    limit_think_status: Tensor,
-    accept_num: Tensor,
-    stop_flags: Tensor,
-    think_end_id: int,
-    line_break_id: int,
-) -> None:
-    ...
 @op
-@shown_as("""
-    next_tokens max_think_lens step_idx limit_think_status accept_num seq_lens_decoder stop_flags think_end_id
-    line_break_id
-""")
-def speculate_limit_thinking_content_length_v2(*arguments: Any, **keywords: Any) -> Any:
+def speculate_limit_thinking_content_length_v2(
+    next_tokens: Tensor,
+    max_think_lens: Tensor,
+    step_idx: Tensor,
+    limit_think_status: Tensor,
+    accept_num: Tensor,
+    seq_lens_decoder: Tensor,
+    stop_flags: Tensor,
+    think_end_id: int,
+    line_break_id: int,
+) -> None:
     """`limit_thinking_content_length_v2` for each slot's run of accepted tokens.
 
     The run is cut as in `speculate_limit_thinking_content_length_v1`, so each step forces one token at most.
@@ -1228,14 +1083,11 @@ def speculate_limit_thinking_content_length_v2(*arguments: Any, **keywords: Any)
         stop_flags: bool [N]. Not read.
         think_end_id: int.
         line_break_id: int.
-
-    The form `no_stop_flags`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx,
-    limit_think_status, accept_num, seq_lens_decoder, think_end_id, line_break_id)`. The results are the same.
-
-    The form `no_decoder`, of FastDeploy , takes `(next_tokens, max_think_lens, step_idx, limit_think_status,
-    accept_num, stop_flags, think_end_id, line_break_id)`. The other results are the same.
     """
-    return call_form("speculate_limit_thinking_content_length_v2", arguments, keywords)
+    return entry_points().speculate_limit_thinking_content_length_v2(
+        next_tokens, max_think_lens, step_idx, limit_think_status, accept_num, seq_lens_decoder, stop_flags,
+        think_end_id, line_break_id,
+    )
 
 
 @op
@@ -1250,7 +1102,7 @@ def speculate_pre_process(
     """Pack a speculative step's tokens and lay out its rows of logits, without waiting for the GPU.
 
     T may exceed the sum of `seq_len`, as in a graph that is padded to B * D tokens. Positions that no slot
-    covers hold token 0 and slot -1, and such rows hold 0.
+    covers hold token 2 and slot -1, and such rows hold slot -1.
 
     Args:
         cpu_token_num: int T.
@@ -1524,25 +1376,6 @@ def speculate_schedule_cache(
     draft_tokens: Tensor,
     block_tables: Tensor,
     stop_flags: Tensor,
-    seq_lens_this_time: Tensor,
-    seq_lens_decoder: Tensor,
-    step_seq_lens_decoder: Tensor,
-    step_draft_tokens: Tensor,
-    step_seq_lens_this_time: Tensor,
-    accept_num: Tensor,
-    accept_tokens: Tensor,
-    is_block_step: Tensor,
-    not_need_stop: Tensor,
-    stop_nums: Tensor,
-    block_size: int,
-    max_draft_tokens: int,
-) -> None:
-    ...
-@overload
-def speculate_schedule_cache(
-    draft_tokens: Tensor,
-    block_tables: Tensor,
-    stop_flags: Tensor,
     prompt_lens: Tensor,
     seq_lens_this_time: Tensor,
     seq_lens_encoder: Tensor,
@@ -1591,10 +1424,6 @@ def speculate_schedule_cache(*arguments: Any, **keywords: Any) -> Any:
         stop_nums: int64 [1].
         block_size: int.
         max_draft_tokens: int.
-
-    The form `no_chunks`, of FastDeploy , takes `(draft_tokens, block_tables, stop_flags, seq_lens_this_time,
-    seq_lens_decoder, step_seq_lens_decoder, step_draft_tokens, step_seq_lens_this_time, accept_num,
-    accept_tokens, is_block_step, not_need_stop, stop_nums, block_size, max_draft_tokens)`. It only parks.
 
     The form `no_stop_nums`, of FastDeploy 2.5, 2.6, takes `(draft_tokens, block_tables, stop_flags,
     prompt_lens, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, step_seq_lens_decoder,
@@ -1790,7 +1619,7 @@ def speculate_update(
     accept_num stop_flags seq_lens_this_time is_block_step stop_nums mask_rollback
 """)
 def speculate_update(*arguments: Any, **keywords: Any) -> Any:
-    """Advance every slot that is not parked past its prefill or its accepted tokens.
+    """Advance every slot that is not parked past its prefill or, unless it has stopped, its accepted tokens.
 
     The last accepted token, if any, goes to column 0 of the drafts. The batch has work while fewer than
     `stop_nums` slots are past B, or stopped without being parked.
@@ -1813,12 +1642,7 @@ def speculate_update(*arguments: Any, **keywords: Any) -> Any:
 
     The form `no_rollback`, of FastDeploy 2.3, takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop,
     draft_tokens, actual_draft_token_nums, accept_tokens, accept_num, stop_flags, seq_lens_this_time,
-    is_block_step, stop_nums)`. The other results are the same.
-
-    The form `empties_stopped`, of FastDeploy , takes `(seq_lens_encoder, seq_lens_decoder, not_need_stop,
-    draft_tokens, actual_draft_token_nums, accept_tokens, accept_num, stop_flags, seq_lens_this_time,
-    is_block_step, stop_nums)`. A stopped slot's `seq_lens_decoder` becomes 0, for
-    `speculate_clear_accept_nums`.
+    is_block_step, stop_nums)`. A stopped slot advances past its accepted tokens too.
 
     The form `no_stop_nums`, of FastDeploy 2.5, 2.6, takes `(seq_lens_encoder, seq_lens_decoder,
     not_need_stop, draft_tokens, actual_draft_token_nums, accept_tokens, accept_num, stop_flags,
@@ -1873,59 +1697,6 @@ def speculate_verify(
     actual_candidate_len: Tensor,
     actual_draft_token_nums: Tensor,
     topp: Tensor,
-    max_seq_len: int,
-    verify_window: int,
-    enable_topp: bool,
-    benchmark_mode: bool,
-    accept_all_drafts: bool,
-) -> None:
-    ...
-@overload
-def speculate_verify(
-    accept_tokens: Tensor,
-    accept_num: Tensor,
-    step_idx: Tensor,
-    stop_flags: Tensor,
-    seq_lens_encoder: Tensor,
-    seq_lens_decoder: Tensor,
-    draft_tokens: Tensor,
-    seq_lens_this_time: Tensor,
-    verify_tokens: Tensor,
-    verify_scores: Tensor,
-    max_dec_len: Tensor,
-    end_tokens: Tensor,
-    is_block_step: Tensor,
-    output_cum_offsets: Tensor,
-    actual_candidate_len: Tensor,
-    actual_draft_token_nums: Tensor,
-    topp: Tensor,
-    max_seq_len: int,
-    verify_window: int,
-    enable_topp: bool,
-    benchmark_mode: bool,
-) -> None:
-    ...
-@overload
-def speculate_verify(
-    sampled_token_ids: Tensor,
-    accept_tokens: Tensor,
-    accept_num: Tensor,
-    step_idx: Tensor,
-    stop_flags: Tensor,
-    seq_lens_encoder: Tensor,
-    seq_lens_decoder: Tensor,
-    draft_tokens: Tensor,
-    seq_lens_this_time: Tensor,
-    verify_tokens: Tensor,
-    verify_scores: Tensor,
-    max_dec_len: Tensor,
-    end_tokens: Tensor,
-    is_block_step: Tensor,
-    output_cum_offsets: Tensor,
-    actual_candidate_len: Tensor,
-    actual_draft_token_nums: Tensor,
-    topp: Tensor,
-    reasoning_status: Tensor,
     max_seq_len: int,
     verify_window: int,
     enable_topp: bool,
@@ -2012,23 +1783,11 @@ def speculate_verify(*arguments: Any, **keywords: Any) -> Any:
     topp, max_seq_len, verify_window, enable_topp, benchmark_mode, accept_all_drafts)`. There is no target
     sampling.
 
-    The form `no_accept_all`, of FastDeploy , takes `(accept_tokens, accept_num, step_idx, stop_flags,
-    seq_lens_encoder, seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens, verify_scores,
-    max_dec_len, end_tokens, is_block_step, output_cum_offsets, actual_candidate_len, actual_draft_token_nums,
-    topp, max_seq_len, verify_window, enable_topp, benchmark_mode)`. There is no target sampling.
-
-    The form `reasoning`, of FastDeploy , takes `(sampled_token_ids, accept_tokens, accept_num, step_idx,
-    stop_flags, seq_lens_encoder, seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens,
-    verify_scores, max_dec_len, end_tokens, is_block_step, output_cum_offsets, actual_candidate_len,
-    actual_draft_token_nums, topp, reasoning_status, max_seq_len, verify_window, enable_topp, benchmark_mode,
-    accept_all_drafts)`. A slot can refuse all its guesses.
-        reasoning_status: int32 [>=B]. 1 refuses all of the slot's guesses.
-
     The form `first_rows`, of FastDeploy 2.5, 2.6, takes `(sampled_token_ids, accept_tokens, accept_num,
     step_idx, stop_flags, seq_lens_encoder, seq_lens_decoder, draft_tokens, seq_lens_this_time, verify_tokens,
     verify_scores, max_dec_len, end_tokens, is_block_step, cu_seqlens_q_output, actual_candidate_len,
     actual_draft_token_nums, topp, reasoning_status, max_seq_len, verify_window, enable_topp, benchmark_mode,
-    accept_all_drafts)`. In addition, each slot's first row is given as it is.
+    accept_all_drafts)`. A slot can refuse all its guesses, and each slot's first row is given as it is.
         cu_seqlens_q_output: int32 [>=B]. Each slot's first row.
         reasoning_status: int32 [>=B]. 1 refuses all of the slot's guesses.
     """
@@ -2079,7 +1838,8 @@ def top_p_candidates(*arguments: Any, **keywords: Any) -> Any:
 
     The form `slot_ids`, of FastDeploy 2.5, 2.6, takes `(probs, top_p, batch_id_per_token_output,
     candidates_len, max_seq_len)`. Each row names its slot.
-        batch_id_per_token_output: int32 [>=R]. Clamped to the S slots.
+        batch_id_per_token_output: int32 [>=R]. A row with a negative entry gets no candidates. One past the S
+            slots counts as the last.
         max_seq_len: int. Not read.
     """
     return call_form("top_p_candidates", arguments, keywords)
@@ -2160,12 +1920,13 @@ def verify_draft_tokens(
 ) -> None:
     """`speculate_verify` with its mode as an argument, leaving the state to `unified_update_model_status`.
 
-    Strategy 0 is that op's default mode with a drawn token, except that judging goes on after a window.
-    Strategies 1 and 2 accept and add `target_tokens`. An end token at the length limit is kept. Stopped and
-    parked slots, and those past B, get length 0.
+    Strategy 0 is that op's default mode with a drawn token and without a window. Strategies 1 and 2 accept
+    and add `target_tokens`. An end token at the length limit is kept. Stopped and parked slots, and those
+    past B, get length 0.
 
     Args:
-        step_output_ids: int64 [>=B, >=1], written in place. Its width limits a slot's run.
+        step_output_ids: int64 [>=B, >=1], written in place. Its width limits a slot's run. The rest of every
+            row becomes -1.
         step_output_len: int32 [>=B], written in place.
         step_input_ids: int64 [>=B, D]. The last committed token, then the guesses.
         target_tokens: int64 [N], or None. One for each row. Strategies 1 and 2 need it.
@@ -2183,10 +1944,10 @@ def verify_draft_tokens(
         max_dec_len: int64 [>=B].
         step_idx: int64 [>=B].
         max_seq_len: int. Not read.
-        verify_window: int.
+        verify_window: int. Not read.
         verify_strategy: int. 0 top-p, 1 greedy, 2 target match.
         reject_all: bool.
-        accept_all: bool.
+        accept_all: bool. A guessed end token then becomes token 5.
     """
     return entry_points().verify_draft_tokens(
         step_output_ids, step_output_len, step_input_ids, target_tokens, candidate_ids, candidate_scores,

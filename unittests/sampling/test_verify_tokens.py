@@ -57,6 +57,8 @@ class VerifyTokens(OpCase):
         counts, invalid = np.zeros(shape[0], np.int32), np.zeros(shape[0], bool)
         if s.leave_state and s.out_lens is not None:
             s.out_lens[:] = 0
+        if s.leave_state and s.out_tokens is not None:
+            s.out_tokens[:] = -1
         for slot, run in enumerate(accepted):
             if s.stop_flags[slot] or (s.is_block_step is not None and s.is_block_step[slot]):
                 continue
@@ -146,7 +148,7 @@ class VerifyTokens(OpCase):
 
     def test_few_results_are_the_default(self):
         result = self.op(**self.tensors(self.case(f32([[0, 1]]), [[0]], [1])))
-        self.assertEqual((len(result), result.logprob, result.rank), (3, None, None))
+        self.assertEqual(result[3:], (None,) * 5)
 
     def test_logprobs_follow_the_state_before_the_call(self):
         """The slot stops, and passes its minimum length. Its positions are `step_idx` itself."""
@@ -185,9 +187,7 @@ class TestCandidateRule(VerifyTokens, PlaceCase):
         )
         for slot, count in enumerate(outcome["accept_num"]):
             rows = slice(slot * width, None)
-            accepted = accepted_by_candidates(
-                drafts[slot, 1:], candidates[rows], lengths[rows], 2, resumes=True
-            )
+            accepted = accepted_by_candidates(drafts[slot, 1:], candidates[rows], lengths[rows])
             self.assertEqual(count, accepted + 1)
         self.assertEqual(set(outcome["accept_num"]), {1, 2, 3, 4})
 

@@ -21,6 +21,8 @@ class TopPCandidates(OpCase):
         scores = np.zeros((len(probs), candidates_len), probs.dtype)
         tokens, lengths = np.zeros(scores.shape, np.int64), np.zeros(len(probs), np.int32)
         for index, row in enumerate(probs.astype(np.float32)):
+            if batch_id_per_token_output is not None and slots[index] < 0:
+                continue
             slot = np.clip(slots[index], 0, len(top_p) - 1)
             best = np.argsort(-row, kind="stable")[:candidates_len]
             with np.errstate(all="ignore"):
@@ -56,6 +58,13 @@ class TopPCandidates(OpCase):
 
 class TestTopPCandidatesWithSlotIds(TopPCandidates, PlaceCase):
     form = "slot_ids"
+
+    def test_a_row_of_padding_gets_no_candidates(self):
+        for vocab, candidates in ((4, 3), (20_001, 300)):
+            arguments = self.case(np.full((2, vocab), 1 / vocab), 0.7, candidates)
+            outcome = self.check(arguments | {"batch_id_per_token_output": i32([0, -1])})
+            self.assertEqual(outcome["actual_candidate_lens"].tolist(), [candidates, 0])
+            self.assertFalse(outcome["verify_tokens"][1].any() or outcome["verify_scores"][1].any())
 
 
 class TestTopPCandidates(TopPCandidates, PlaceCase):

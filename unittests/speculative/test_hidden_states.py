@@ -29,9 +29,7 @@ class HiddenStates(OpCase):
 
     def states(self, rows, width):
         width = width or self.rng.choice([1, 7, 8, 130])
-        return self.rng.standard_normal((rows, width), np.float32).astype(
-            FLOAT_DTYPES[self.rng.integers(1, 3)]
-        )
+        return self.rng.standard_normal((rows, width), np.float32).astype(FLOAT_DTYPES[self.rng.integers(3)])
 
     def numbered(self, rows):
         return np.arange(rows, dtype=np.float16)[:, None]
@@ -42,11 +40,8 @@ class HiddenStates(OpCase):
 
     def test_rows_past_the_input_are_minus_one(self):
         arguments = self.example(30)
-        self.check({**arguments, "input": arguments["input"][:20]})
-
-    def test_float32_is_refused(self):
-        arguments = self.example(3)
-        self.assert_refused(arguments, "input", arguments["input"].astype("f4"), "float16 or bfloat16")
+        for dtype in FLOAT_DTYPES:
+            self.check({**arguments, "input": arguments["input"][:20].astype(dtype)})
 
 
 class AcceptedRows(HiddenStates):
@@ -101,10 +96,11 @@ class LastRows(HiddenStates):
     op = staticmethod(ops.eagle_get_self_hidden_states)
 
     @staticmethod
-    def selected(last_seq_lens_this_time, seq_lens_this_time, step_idx):
+    def selected(last_seq_lens_this_time, seq_lens_this_time, step_idx=None, seq_lens_encoder=None):
         batch, running = len(seq_lens_this_time), seq_lens_this_time > 0
         last = last_seq_lens_this_time[:batch]
-        owned = np.where(step_idx[:batch] == 1, running | (last > 0), last)
+        prefilled = step_idx == 1 if seq_lens_encoder is None else seq_lens_encoder > 0
+        owned = np.where(prefilled[:batch], running | (last > 0), last)
         return np.where(owned > 0, np.cumsum(owned) - 1, -1)[running]
 
     def example(self, batch, width=None):
@@ -114,6 +110,7 @@ class LastRows(HiddenStates):
             "last_seq_lens_this_time": last,
             "seq_lens_this_time": i32(self.rng.random(batch) < 0.7),
             "step_idx": self.rng.integers(5, size=batch + 1),
+            "seq_lens_encoder": i32(self.rng.choice([0, 0, 7], batch + 1)),
         }
 
 
@@ -130,6 +127,15 @@ class TestLastRows(LastRows, PlaceCase):
 
 class TestLastRowsPadded(LastRows, PlaceCase):
     form = "padded"
+
+    def test_a_slot_that_prefilled_has_one_row(self):
+        arguments = {
+            "input": self.numbered(4),
+            "last_seq_lens_this_time": i32([5, 3]),
+            "seq_lens_this_time": i32([1, 1]),
+            "seq_lens_encoder": i32([5, 0]),
+        }
+        self.assertEqual(self.check(arguments)["out"][:2, 0].tolist(), [0, 3])
 
 
 class TestGatherLastRows(OpCase, PlaceCase):

@@ -9,15 +9,13 @@ from unittests.support.places import PlaceCase, i32, i64
 
 
 def look_up(s, slot, min_size, limit):
-    history = s.pre_ids[slot] if hasattr(s, "pre_ids") else s.token_ids_all[slot, s.prompt_lens[slot] :]
-    has_own_prompt = hasattr(s, "input_ids")
-    prompt = (
-        s.input_ids[slot, : s.input_ids_len[slot]]
-        if has_own_prompt
-        else s.token_ids_all[slot, : s.prompt_lens[slot]]
-    )
-    step = s.step_idx[slot]
-    end = step + (has_own_prompt or hasattr(s, "pre_ids"))
+    prompt, step = s.input_ids[slot, : s.input_ids_len[slot]], s.step_idx[slot]
+    if follows_prompt := hasattr(s, "token_ids_all"):
+        stored_prompt, history = np.split(s.token_ids_all[slot], [s.prompt_lens[slot]])
+        prompt = prompt if s.input_ids_len[slot] else stored_prompt
+        end = step + np.count_nonzero(history[step : step + 1] >= 0)
+    else:
+        history, end = s.pre_ids[slot], step + 1
     if limit <= 0 or end > len(history):
         return []
     for size in range(min(s.max_ngram_size, step), min_size - 1, -1):
@@ -26,21 +24,9 @@ def look_up(s, slot, min_size, limit):
             if len(source) > size:
                 hits = (np.lib.stride_tricks.sliding_window_view(source[:-1], size) == key).all(1)
                 if hits.any():
-                    return source[hits.argmax() + size :][:limit]
+                    found = source[hits.argmax() + size :][:limit]
+                    return found[np.minimum.accumulate(found) >= 0] if follows_prompt else found
     return []
-
-
-def share_out_wishes(s, held, found, takes_part, threshold):
-    """The later budget. `found` has the tokens of each slot that may grow, or else None."""
-    wishes = [own + len(() if tokens is None else tokens) for own, tokens in zip(held, found, strict=True)]
-    for slot, tokens in enumerate(found):
-        if tokens is not None:
-            left = threshold - sum(wishes[:slot]) - np.count_nonzero(takes_part[slot + 1 :])
-            length = s.seq_lens_this_time[slot] = max(held[slot], min(wishes[slot], left))
-            s.draft_tokens[slot, held[slot] : length] = tokens[: length - held[slot]]
-            if getattr(s, "pad_to_max", False) and 0 < length < s.draft_tokens.shape[1]:
-                s.draft_tokens[slot, length:] = s.draft_tokens[slot, length - 1]
-                s.seq_lens_this_time[slot] = s.draft_tokens.shape[1]
 
 
 class Lookup(OpCase):
@@ -53,10 +39,10 @@ class Lookup(OpCase):
         history, step_idx = rng.integers(-1, vocab, (slots, width)), rng.integers(width + 1, size=slots)
         return {
             "input_ids": rng.integers(-1, vocab, (slots, width + 3)),
-            "input_ids_len": rng.integers(width + 6, size=slots),
+            "input_ids_len": rng.integers(width + 6, size=slots) * (rng.random(slots) < 0.7),
             "pre_ids": history,
             "token_ids_all": history,
-            "prompt_lens": rng.integers(4, size=slots),
+            "prompt_lens": rng.integers(9, size=slots),
             "step_idx": step_idx,
             "draft_token_num": i32(rng.integers(7, size=slots)),
             "draft_tokens": rng.integers(100, 200, (slots, 6)),
@@ -64,7 +50,6 @@ class Lookup(OpCase):
             "seq_lens_encoder": encoder,
             "seq_lens_decoder": i32(rng.integers(6, size=slots)),
             "max_dec_len": step_idx + rng.integers(12, size=slots),
-            "pad_to_max": batch % 4 != 0,
             "max_ngram_size": int(rng.choice([1, 3, 5, 40])),
             "min_ngram_size": int(rng.choice([1, 1, 2])),
             "max_draft_tokens": int(rng.choice([3, 5, 7])),
@@ -114,10 +99,6 @@ class NgramMatch(Lookup):
         limits = np.minimum(s.draft_token_num[slots], s.max_dec_len[slots] - s.step_idx[slots] - 1)
         limits = limits.clip(max=s.draft_tokens.shape[1] - 1)
         lengths[~prefills] = decodes[~prefills]
-        if self.form:
-            found = [look_up(s, slot, 1, limits[slot]) if decodes[slot] else None for slot in slots]
-            share_out_wishes(s, lengths.tolist(), found, prefills | decodes, self.threshold())
-            return
         for slot in np.flatnonzero(decodes):
             room = (
                 self.threshold() - 1 - int(lengths[:slot].sum() + decodes[slot + 1 :].sum() + prefills.sum())
@@ -125,12 +106,13 @@ class NgramMatch(Lookup):
             tokens = look_up(s, slot, 1, min(limits[slot], room)) if room > 1 else []
             s.draft_tokens[slot, 1:][: len(tokens)], lengths[slot] = tokens, 1 + len(tokens)
 
-    def lengths_under_a_threshold_of_eight(self):
+    def test_room_for_one_guess_goes_unused(self):
         self.set_environment(**{self.variable: "8"})
         text = i64([[1, 1, 2, 3, 4, 5]] * 3)
         sources = dict.fromkeys(("input_ids", "pre_ids", "token_ids_all"), text)
         sizes = {"input_ids_len": i64([6] * 3), "step_idx": i64([1] * 3), "prompt_lens": i64([0] * 3)}
-        return self.check(self.eager_slots(3, **sources, **sizes))["seq_lens_this_time"].tolist()
+        outcome = self.check(self.eager_slots(3, **sources, **sizes))
+        self.assertEqual(outcome["seq_lens_this_time"].tolist(), [5, 1, 1])
 
 
 class TestNgramMatch(NgramMatch, PlaceCase):
@@ -145,7 +127,6 @@ class TestNgramMatch(NgramMatch, PlaceCase):
     def test_worked_examples(self):
         self.assertEqual(self.guesses([4, 7, 8, 1, 2, 7, 8, 3], [-1, 5, 7, 8]), [1, 2, 7])
         self.assertEqual(self.guesses([1, 2], [-1, 6, 9, 4, 6, 9]), [4, 6])
-        self.assertEqual(self.lengths_under_a_threshold_of_eight(), [5, 1, 1])
 
     def test_size_then_source_then_position(self):
         self.assertEqual(self.guesses([9, 50, 0], [-1, 6, 9, 4, 6, 9]), [4, 6])
@@ -159,33 +140,36 @@ class TestNgramMatch(NgramMatch, PlaceCase):
 class TestNgramMatchOnTokenIdsAll(NgramMatch, PlaceCase):
     form = "token_ids_all"
 
-    def test_worked_example(self):
-        self.assertEqual(self.lengths_under_a_threshold_of_eight(), [5, 2, 1])
+    def guesses(self, row, prompt_len, step):
+        """The state is as the runner of 2.6 leaves it, without a prompt in `input_ids`."""
+        state = {
+            "token_ids_all": i64([row]),
+            "prompt_lens": i64([prompt_len]),
+            "step_idx": i64([step]),
+            "input_ids_len": i64([0]),
+        }
+        outcome = self.check(self.eager_slots(1, **state, max_ngram_size=3))
+        return outcome["draft_tokens"][0, 1 : outcome["seq_lens_this_time"][0]].tolist()
+
+    def test_it_finds_matches_in_the_output_and_in_the_prompt(self):
+        self.assertEqual(self.guesses([1, 2, 6, 9, 4, 6, 9, -1, -1], 2, 5), [4, 6, 9])
+        self.assertEqual(self.guesses([7, 8, 3, 5, 7, 8, -1], 4, 2), [3, 5])
+        self.assertEqual(self.guesses([7, 8, 3, 5, 7, 8], 4, 2), [3, 5])
+
+    def test_an_output_that_starts_at_column_one(self):
+        self.assertEqual(self.guesses([1, 2, -1, 6, 9, 4, 6, 9, -1], 2, 5), [4, 6])
+
+    def test_the_gap_of_a_resumed_request_is_never_proposed(self):
+        self.assertEqual(self.guesses([7, 8, -1, -1, -1, -1, 7, -1], 4, 3), [8])
 
 
-class TestNgramMatchOnOneBuffer(NgramMatch, PlaceCase):
-    form = "one_buffer"
-
-    def test_worked_example(self):
-        text = {"token_ids_all": i64([[1, 2, 3, 9, 1, 2, 3]]), "prompt_lens": i64([4]), "step_idx": i64([3])}
-        self.assertEqual(self.check(self.eager_slots(1, **text))["draft_tokens"][0, 1], 9)
-
-
-class TestNgramMatchPadded(NgramMatch, PlaceCase):
-    form = "padded"
-
-
-class Hybrid(Lookup):
+class TestHybrid(Lookup, PlaceCase):
     op, variable, default_threshold = staticmethod(ops.hybrid_mtp_ngram), "SPEC_TOKENUM_THRESHOLD", 1024
 
     def reference(self, **arguments):
         s, lengths = SimpleNamespace(**arguments), arguments["seq_lens_this_time"]
         slots, widest = range(len(lengths)), min(s.max_draft_tokens + 1, s.draft_tokens.shape[1])
         limits = np.minimum(widest - lengths, s.max_dec_len[slots] - s.step_idx[slots] - 1) * (lengths != 0)
-        if self.form:
-            found = [look_up(s, slot, s.min_ngram_size, limits[slot]) for slot in slots]
-            share_out_wishes(s, lengths.tolist(), found, lengths > 0, self.threshold())
-            return
         for turn, slot in enumerate(np.flatnonzero(limits > 0), start=1):
             room = self.threshold() - int(
                 lengths[: slot + 1].sum() + (s.seq_lens_decoder[slots] > 0).sum() - turn
@@ -202,20 +186,6 @@ class Hybrid(Lookup):
             "step_idx": i64([2]),
             "input_ids": i64([[3, 5, 6, 9, 1, 4]]),
             "input_ids_len": i64([6]),
-            "token_ids_all": i64([[3, 5, 6, 9, 1, 4]]),
-            "prompt_lens": i64([6]),
         }
         outcome = self.check(self.eager_slots(1, **state, max_ngram_size=3, min_ngram_size=2))
         self.assertEqual(outcome["draft_tokens"].tolist(), [[2, 5, 6, 9, 1]])
-
-
-class TestHybrid(Hybrid, PlaceCase):
-    pass
-
-
-class TestHybridWithLaterBudget(Hybrid, PlaceCase):
-    form = "later_budget"
-
-
-class TestHybridPadded(Hybrid, PlaceCase):
-    form = "padded"

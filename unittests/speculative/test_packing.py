@@ -6,8 +6,8 @@ from unittests.support.places import PlaceCase, i32, i64, offsets, on_host
 from unittests.support.row_maps import row_map, rows_per_slot
 
 
-def packed(starts, count, input_ids, draft_tokens, seq_len, seq_lens_encoder, no_slot=0):
-    tokens, owners = np.zeros(count, np.int64), np.full(count, no_slot, np.int32)
+def packed(starts, count, input_ids, draft_tokens, seq_len, seq_lens_encoder, no_token=0, no_slot=0):
+    tokens, owners = np.full(count, no_token, np.int64), np.full(count, no_slot, np.int32)
     for slot, length in enumerate(seq_len):
         source = (input_ids if seq_lens_encoder[slot] > 0 else draft_tokens)[slot]
         for index, position in enumerate(range(starts[slot], starts[slot] + length)):
@@ -30,7 +30,7 @@ def draw_step(rng, batch, width=None):
     }
 
 
-class PlaceTokens(OpCase):
+class TestPlaceTokens(OpCase, PlaceCase):
     op = staticmethod(ops.speculate_get_padding_offset)
 
     @staticmethod
@@ -41,14 +41,8 @@ class PlaceTokens(OpCase):
     def example(self, batch):
         step = draw_step(self.rng, batch)
         count = int(step["seq_len"].sum())
-        return {**step, "token_num": count if self.form else on_host([count], np.int64)}
+        return {**step, "token_num": on_host([count], np.int64)}
 
-
-class TestPlaceTokensSyncFree(PlaceTokens, PlaceCase):
-    form = "sync_free"
-
-
-class TestPlaceTokens(PlaceTokens, PlaceCase):
     def test_worked_example(self):
         arguments = {
             "input_ids": i64([[7, 8, 9, 1, 1, 1, 1, 1]] * 3),
@@ -87,7 +81,8 @@ class TestCountRows(OpCase, PlaceCase):
         return {"seq_lens_this_time": lengths, "seq_lens_encoder": encoder, "seq_lens_decoder": encoder * 2}
 
 
-class OffsetRows(OpCase):
+class TestOffsetRows(OpCase, PlaceCase):
+    refuses_some_contents = True
     op = staticmethod(ops.speculate_get_output_padding_offset)
 
     @staticmethod
@@ -101,7 +96,7 @@ class OffsetRows(OpCase):
         rows = i32(self.rng.choice([0, 1, 2, 4, 20], batch))
         return {
             "output_cum_offsets_tmp": np.cumsum(max_seq_len - i64(rows)).astype(np.int32),
-            "out_token_num": on_host([rows.sum() + batch % 3], np.int32 if self.form else np.int64),
+            "out_token_num": on_host([rows.sum() + batch % 3], np.int32 if batch % 2 else np.int64),
             "seq_lens_output": rows,
             "max_seq_len": max_seq_len,
         }
@@ -110,17 +105,15 @@ class OffsetRows(OpCase):
         arguments = self.example(7)
         self.check({**arguments, "out_token_num": np.asarray(arguments["out_token_num"])})
 
-
-class TestOffsetRowsWithInt32Count(OffsetRows, PlaceCase):
-    form = "int32_count"
-
-
-class TestOffsetRows(OffsetRows, PlaceCase):
     def test_worked_example(self):
         results = self.op(
             self.tensor(i32([7, 15, 21])), self.tensor(i64([3])), self.tensor(i32([1, 0, 2])), 8
         )
         self.assertEqual([result.numpy().tolist() for result in results], [[0, 15, 15], [0, 7, 15]])
+
+    def test_a_count_that_the_slots_cannot_hold_is_named(self):
+        for count in (-1, 65):
+            self.assert_refused(self.example(2), "out_token_num", i64([count]), "a count from 0 to 64")
 
     def test_sums_that_wrap_past_two_to_the_31(self):
         arguments = self.example(3000, max_seq_len=2**20)
@@ -135,10 +128,10 @@ class TestPreProcess(OpCase, PlaceCase):
     @staticmethod
     def reference(cpu_token_num, seq_lens_decoder, **step):
         rows = rows_per_slot(step["seq_len"], step["seq_lens_encoder"])
-        owners = np.zeros(len(rows) * step["draft_tokens"].shape[1], np.int32)
+        owners = np.full(len(rows) * step["draft_tokens"].shape[1], -1, np.int32)
         owners[: rows.sum()] = np.arange(len(rows)).repeat(rows)
         return (
-            *packed(offsets(step["seq_len"]), cpu_token_num, **step, no_slot=-1),
+            *packed(offsets(step["seq_len"]), cpu_token_num, **step, no_token=2, no_slot=-1),
             offsets(rows),
             owners,
             i32([rows.sum()]),
@@ -148,7 +141,13 @@ class TestPreProcess(OpCase, PlaceCase):
         step = draw_step(self.rng, batch)
         return {**step, "cpu_token_num": int(step["seq_len"].sum() + batch % 3)}
 
-    def test_no_tokens_gives_zeros(self):
+    def test_a_step_without_tokens(self):
         outcome = self.check({**self.example(5), "seq_len": i32([0] * 5), "cpu_token_num": 0})
         self.assertEqual(outcome["cu_seq_lens_q_output"].tolist(), [0] * 6)
-        self.assertEqual(outcome["batch_id_per_token_output"].tolist(), [0] * 20)
+        self.assertEqual(outcome["batch_id_per_token_output"].tolist(), [-1] * 20)
+
+    def test_the_padding_is_fastdeploys(self):
+        step = {"draft_tokens": i64([[7, 8, 9]]), "seq_len": i32([2]), "seq_lens_encoder": i32([0])}
+        outcome = self.check(self.example(1) | step | {"cpu_token_num": 3})
+        names = "ids_remove_padding", "batch_id_per_token", "batch_id_per_token_output"
+        self.assertEqual([outcome[name].tolist() for name in names], [[7, 8, 2], [0, 0, -1], [0, 0, -1]])

@@ -29,11 +29,9 @@ class Update(FlagCase, AcceptedState):
         s, batch = SimpleNamespace(**arguments), len(arguments["seq_lens_this_time"])
         for slot in np.flatnonzero(~s.is_block_step[:batch]):
             fed, count, prefill = s.seq_lens_this_time[slot], s.accept_num[slot], s.seq_lens_encoder[slot]
-            decodes = not prefill and not s.stop_flags[slot]
+            decodes = not prefill and (mask_rollback is None or not s.stop_flags[slot])
             s.seq_lens_decoder[slot] += count if decodes else prefill
             s.seq_lens_encoder[slot] = 0
-            if s.stop_flags[slot] and self.form == "empties_stopped":
-                s.seq_lens_decoder[slot] = 0
             if mask_rollback is not None:
                 mask_rollback[slot] = (fed - count) * decodes
             if count:
@@ -44,6 +42,17 @@ class Update(FlagCase, AcceptedState):
                     min(budget + 2, most) if count == budget + 1 else max(budget - 1, 1)
                 )
         s.not_need_stop[0] = has_work((s.stop_flags & ~s.is_block_step)[:batch], s.stop_flags, stop_nums)
+
+    def test_only_2_3_advances_a_slot_that_has_just_stopped(self):
+        state = {
+            "stop_flags": flags([1]),
+            "is_block_step": flags([0]),
+            "seq_lens_encoder": i32([0]),
+            "seq_lens_decoder": i32([20]),
+            "accept_num": i32([3]),
+        }
+        cached = self.check(self.example(1) | state)["seq_lens_decoder"]
+        self.assertEqual(cached.tolist(), [23 if self.form == "no_rollback" else 20])
 
 
 class TestUpdate(Update, PlaceCase):
@@ -68,10 +77,6 @@ class TestUpdateWithoutRollback(Update, PlaceCase):
     form = "no_rollback"
 
 
-class TestUpdateEmptyingStopped(Update, PlaceCase):
-    form = "empties_stopped"
-
-
 class TestUpdateWithoutStopNums(Update, PlaceCase):
     form = "no_stop_nums"
 
@@ -92,13 +97,13 @@ class ScheduleCache(FlagCase, AcceptedState):
     op = staticmethod(ops.speculate_schedule_cache)
 
     @staticmethod
-    def reference(stop_nums=None, prompt_lens=None, **arguments):
+    def reference(stop_nums=None, **arguments):
         s, batch = SimpleNamespace(**arguments), len(arguments["seq_lens_this_time"])
         one_step = os.environ.get("PREFILL_NODE_ONE_STEP_STOP_V1") == "1"
         for slot in np.flatnonzero(~s.stop_flags[:batch]):
             cached, table = s.seq_lens_decoder[slot], s.block_tables[slot]
             column = (cached + 2 * s.max_draft_tokens + 2) // s.block_size
-            if prompt_lens is not None and (cached < prompt_lens[slot] or one_step):
+            if cached < s.prompt_lens[slot] or one_step:
                 s.seq_lens_encoder[slot] = 0
             elif column < len(table) and table[column] == -1:
                 s.step_seq_lens_this_time[slot], s.step_seq_lens_decoder[slot] = (
@@ -131,10 +136,6 @@ class TestScheduleCache(ScheduleCache, PlaceCase):
         for value in "010":
             self.set_environment(PREFILL_NODE_ONE_STEP_STOP_V1=value)
             self.check({**self.example(60), "stop_flags": flags([0] * 62)})
-
-
-class TestScheduleCacheWithoutChunks(ScheduleCache, PlaceCase):
-    form = "no_chunks"
 
 
 class TestScheduleCacheWithoutStopNums(ScheduleCache, PlaceCase):

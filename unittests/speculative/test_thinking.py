@@ -14,8 +14,8 @@ class LimitRun(OpCase):
         step_idx,
         limit_think_status,
         accept_num,
-        seq_lens_decoder=None,
-        stop_flags=None,
+        seq_lens_decoder,
+        stop_flags,
         eos_token_ids=(),
         **_,
     ):
@@ -29,8 +29,7 @@ class LimitRun(OpCase):
                     continue
                 next_tokens[slot, column] = forced
                 for counter in (accept_num, step_idx, seq_lens_decoder):
-                    if counter is not None:
-                        counter[slot] -= later
+                    counter[slot] -= later
                 if clears:
                     stop_flags[slot] = False
                 break
@@ -73,21 +72,5 @@ class TestLimitRunV1(LimitRunV1, PlaceCase):
     pass
 
 
-class TestLimitRunV1WithoutEndTokens(LimitRunV1, PlaceCase):
-    form = "no_end_tokens"
-
-
-class TestLimitRunV1WithoutDecoder(LimitRunV1, PlaceCase):
-    form = "no_decoder"
-
-
 class TestLimitRunV2(LimitRunV2, PlaceCase):
     pass
-
-
-class TestLimitRunV2WithoutStopFlags(LimitRunV2, PlaceCase):
-    form = "no_stop_flags"
-
-
-class TestLimitRunV2WithoutDecoder(LimitRunV2, PlaceCase):
-    form = "no_decoder"

@@ -13,23 +13,18 @@ END, OTHER_END, VOCAB = 90, 7, 40
 SAMPLING, TOP_K = "SPECULATE_VERIFY_USE_TARGET_SAMPLING", "SPECULATE_VERIFY_USE_TOPK"
 
 
-def accepted_by_candidates(guesses, candidates, lengths, window, resumes):
-    count = 0
-    while count < len(guesses):
-        guess, row = guesses[count], candidates[count]
-        if guess in row[: lengths[count]]:
-            count += 1
-            continue
-        is_second = len(row) > 1 and guess == row[1] and not (guess == 0 and lengths[count] < 2)
-        following = list(guesses[count + 1 :][:window])
-        if not (
-            is_second and len(following) == window and following == list(candidates[count + 1 :, 0][:window])
-        ):
-            break
-        count += window + 1
-        if not resumes:
-            break
-    return count
+def accepted_by_candidates(guesses, candidates, lengths):
+    refused = (i for i, guess in enumerate(guesses) if guess not in candidates[i, : lengths[i]])
+    return next(refused, len(guesses))
+
+
+def accepted_with_window(guesses, candidates, lengths, window):
+    count = accepted_by_candidates(guesses, candidates, lengths)
+    if len(guesses) <= count + window or candidates.shape[1] < 2:
+        return count
+    wanted = [candidates[count, 1], *candidates[count + 1 :, 0][:window]]
+    is_padding = guesses[count] == 0 and lengths[count] < 2
+    return count + window + 1 if guesses[count:][: window + 1] == wanted and not is_padding else count
 
 
 def accepted_by_match(guesses, wanted):
@@ -164,7 +159,7 @@ class Verify(OpCase):
     op, renamed = staticmethod(ops.speculate_verify), dict
 
     @staticmethod
-    def reference(accept_all_drafts=False, reasoning_status=None, sampled_token_ids=None, **arguments):
+    def reference(accept_all_drafts, reasoning_status=None, sampled_token_ids=None, **arguments):
         s = SimpleNamespace(**arguments)
         by_samples = sampled_token_ids is not None and os.environ.get(SAMPLING) == "1"
         for slot, fed in enumerate(s.seq_lens_this_time):
@@ -183,7 +178,7 @@ class Verify(OpCase):
                     guesses, sampled_token_ids[rows] if by_samples else candidates[:, 0]
                 )
             else:
-                count = accepted_by_candidates(guesses, candidates, lengths, s.verify_window, resumes=False)
+                count = accepted_with_window(guesses, candidates, lengths, s.verify_window)
             if fed == 0:
                 tokens = []
             elif by_samples:
@@ -254,14 +249,6 @@ class TestVerifyWithoutSamples(Verify, PlaceCase):
     form = "no_samples"
 
 
-class TestVerifyWithoutAcceptAll(Verify, PlaceCase):
-    form = "no_accept_all"
-
-
-class TestVerifyWithReasoning(Verify, PlaceCase):
-    form = "reasoning"
-
-
 class TestVerifyWithFirstRows(Verify, PlaceCase):
     form = "first_rows"
 
@@ -272,7 +259,7 @@ class TestVerifyDraftTokens(DrawCase, OpCase, PlaceCase):
     @staticmethod
     def reference(**arguments):
         s = SimpleNamespace(**arguments)
-        s.step_output_len[:] = 0
+        s.step_output_len[:], s.step_output_ids[:] = 0, -1
         for slot, fed in enumerate(s.seq_lens_this_time):
             if s.stop_flags[slot] or s.is_block_step[slot] or fed == 0:
                 continue
@@ -280,12 +267,12 @@ class TestVerifyDraftTokens(DrawCase, OpCase, PlaceCase):
             if s.seq_lens_encoder[slot] or s.reject_all or s.reasoning_status[slot] == 1:
                 count = 0
             elif s.accept_all:
+                guesses = [5 if guess in s.end_tokens else guess for guess in guesses]
                 count = len(guesses)
             elif s.verify_strategy:
                 count = accepted_by_match(guesses, s.target_tokens[row:])
             else:
-                rows = s.candidate_ids[row:], s.candidate_lens[row:]
-                count = accepted_by_candidates(guesses, *rows, s.verify_window, resumes=True)
+                count = accepted_by_candidates(guesses, s.candidate_ids[row:], s.candidate_lens[row:])
             row += count
             if s.verify_strategy:
                 closing = s.target_tokens[row]
@@ -322,10 +309,18 @@ class TestVerifyDraftTokens(DrawCase, OpCase, PlaceCase):
         outcome = self.check(self.renamed(one_slot(self.rng, *slot, **settings)))
         return outcome["step_output_ids"][0, : outcome["step_output_len"][0]].tolist()
 
-    def test_no_position_is_skipped_after_a_window(self):
-        candidates = [[9, 8], [3, 0], [4, 0], [1, 0], [2, 0], [6, 0]]
-        self.assertEqual(self.emitted([5, 8, 3, 4, 1, 2], candidates, [1] * 6), [8, 3, 4, 1, 2, 6])
-        self.assertEqual(self.emitted([5, 8, 3, 4, 9, 2], candidates, [1] * 6), [8, 3, 4, 1])
+    def test_there_is_no_window(self):
+        self.assertEqual(self.emitted([5, 8, 3, 4], [[9, 8], [3, 0], [4, 0], [1, 0]], [1] * 4), [9])
+
+    def test_the_rest_of_every_row_is_minus_one(self):
+        slot = one_slot(self.rng, [5, 8, 6], [[8], [3], [4]], [1] * 3)
+        outcome = self.check(self.renamed(slot))
+        self.assertEqual(outcome["step_output_ids"].tolist(), [[8, 3, -1], [-1] * 3, [-1] * 3])
+
+    def test_accepting_all_hides_a_guessed_end_token(self):
+        self.assertEqual(
+            self.emitted([1, END, 3], [[8], [8], [4]], [1] * 3, accept_all_drafts=True), [5, 3, 4]
+        )
 
     def test_an_accepted_end_token_ends_the_run_and_is_kept_at_the_limit(self):
         slot = [5, OTHER_END, 3], [[OTHER_END], [3], [4]], [1] * 3

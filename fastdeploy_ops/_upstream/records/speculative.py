@@ -28,10 +28,6 @@ def _select_accepted(op: Function, x: ProbeInputs) -> tuple[Any, ...]:
     return _rows_and_count(op(_hidden_states(x), *draft, x.i32(1), x.i32(2), x.i32(2), 1))
 
 
-def _select_last(op: Function, x: ProbeInputs) -> tuple[Any, ...]:
-    return _rows_and_count(op(_hidden_states(x), x.i32(2), x.i32(1), x.i64(5)))
-
-
 def _limit_run(op: Function, x: ProbeInputs) -> tuple[Any, ...]:
     counts, steps = x.i32(3, 3), x.i64(4, 4)
     limits = x.i32(2, 5), x.i32(-1, -1)
@@ -87,9 +83,23 @@ def _counted_rows(outcome: Outcome) -> Outcome:
     return first_rows(outcome, outcome["output_token_num"].item(), "out")
 
 
+def _nothing_looked_up(found: Disagreement) -> Outcome:
+    """The key of 2.6 ends in the -1 after the output, which matches nothing."""
+    given, slots = found.given, np.arange(len(found.given["seq_lens_this_time"]))
+    history = np.pad(given["token_ids_all"], ((0, 0), (0, 1)), constant_values=-1)
+    columns = given["prompt_lens"].ravel()[slots] + given["step_idx"].ravel()[slots]
+    budgets = given["draft_token_num"].copy()
+    budgets[slots[history[slots, columns.clip(max=history.shape[1] - 1)] < 0]] = 0
+    return found.ours_with("draft_token_num", budgets)
+
+
 def _packed_tokens(outcome: Outcome) -> Outcome:
-    outcome = first_rows(outcome, outcome["seq_len"].sum(), "ids_remove_padding", "batch_id_per_token")
-    return first_rows(outcome, outcome["real_output_token_num"].item(), "batch_id_per_token_output")
+    """FastDeploy leaves the offsets of a step without tokens uninitialised."""
+    if outcome["ids_remove_padding"].size:
+        return outcome
+    return first_rows(
+        outcome, 0, "cu_seqlens_q", "cu_seqlens_k", "cu_seq_lens_q_output", "real_output_token_num"
+    )
 
 
 def _rows_of_slots(outcome: Outcome) -> Outcome:
@@ -118,14 +128,21 @@ RECORDS = [
     OpRecord(
         "eagle_get_self_hidden_states",
         {"2.3": "", "2.6": "padded"},
-        probe=Probe(_select_last, {((2,), None): "", ((2,), 1): "padded"}),
         compare=equal_after(_counted_rows),
         known_differences=[_MISSING_ROWS],
     ),
-    OpRecord("hybrid_mtp_ngram", {"2.3": "", "2.6": "later_budget"}),
+    OpRecord("hybrid_mtp_ngram"),
     OpRecord("mtp_step_paddle"),
     OpRecord("naive_update_model_status"),
-    OpRecord("ngram_match", {"2.3": "", "2.6": "token_ids_all"}),
+    OpRecord(
+        "ngram_match",
+        {"2.3": "", "2.6": "token_ids_all"},
+        known_differences=[
+            KnownDifference(
+                "the lookup starts from the newest token, and reads the prompt", _nothing_looked_up
+            )
+        ],
+    ),
     OpRecord("speculate_clear_accept_nums"),
     OpRecord("speculate_get_accept_tokens_and_logits"),
     OpRecord("speculate_get_logits"),
