@@ -28,7 +28,7 @@ class Settings:
     included: list[str]
     excluded: list[str]
     is_strict: bool
-    verifies_exactly: bool
+    verifies_exactly: bool | None  # None leaves the choice to the sampler.
     report_seconds: int
     report_file: Path | None
     shadow_every: int
@@ -41,7 +41,7 @@ class Settings:
             _names(f"{SWITCH}_INCLUDE"),
             _names(f"{SWITCH}_EXCLUDE"),
             _flag(f"{SWITCH}_STRICT"),
-            _flag(f"{SWITCH}_EXACT_VERIFY"),
+            _flag(f"{SWITCH}_EXACT_VERIFY") if os.environ.get(f"{SWITCH}_EXACT_VERIFY") else None,
             _count(f"{SWITCH}_REPORT_SECONDS", 0),
             _path(f"{SWITCH}_REPORT_FILE"),
             _count(f"{SWITCH}_SHADOW_EVERY", 1),

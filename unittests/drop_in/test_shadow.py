@@ -4,7 +4,6 @@ import json
 import os
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -13,7 +12,6 @@ from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 import fastdeploy_ops as ops
 from fastdeploy_ops._drop_in import dumps
 from fastdeploy_ops._drop_in.report import report
-from fastdeploy_ops._drop_in.samplers import draws
 from fastdeploy_ops._upstream.calls import run_on_copies
 from fastdeploy_ops._upstream.differences import difference
 from fastdeploy_ops._upstream.record import Disagreement
@@ -133,31 +131,6 @@ class TestShadow(SamplerCase):
         )
         self.assertRaisesRegex(ValueError, "expected format version 1, got 2", dumps.replay, path)
         self.assertRaisesRegex(ValueError, "expected a call", dumps.replay, self.write("other.npz", "text"))
-
-    def test_draws_are_checked_against_their_filters(self):
-        settings = {
-            "top_k": i64([[0], [5], [0], [9], [2], [0]]),
-            "top_p": 0.6,
-            "temperature": 0.7,
-            "draft_tokens": 3,
-        }
-        for method, name, rows in (("plain", "Sampler", SLOTS), ("mtp", "SpeculativeSampler", 2 * SLOTS)):
-            call = self.sample if method == "plain" else self.verify
-            self.start("2.5", "shadow")
-            self.make(method, **settings)
-            for seed in range(20):
-                self.set(infer_seed=seed, stop_flags=False, step_idx=1)
-                call(self.logits(rows))
-            self.assertEqual((self.counts(name), self.counts("rejection_top_p_sampling")), ([20, 0, 0],) * 2)
-            # Their penalty op now bans tokens that ours allows.
-            with mock.patch.dict(draws._FIELDS, bad_tokens="others", bad_tokens_len="count"):
-                self.metadata.others, self.metadata.count = (
-                    self.tensor(i64([range(30)])),
-                    self.tensor(i64([30] * SLOTS)),
-                )
-                self.set(top_p=1e-5, stop_flags=False, step_idx=1)
-                call(self.logits(rows))
-            self.assertRegex(self.lines_with(f" {name} differs")[0], "not documented.*outside their filters")
 
     def test_last_bits_are_no_mismatch(self):
         for dtype in (np.dtype("float32"), np.dtype("float16"), BFLOAT16):

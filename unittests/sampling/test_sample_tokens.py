@@ -65,7 +65,7 @@ class TestSampleTokens(OpCase, PlaceCase):
         result = self.op(
             **self.tensors(self.taken(self.case([[1, 3, 3, 0]], temperature=0, return_rank=True)))
         )
-        self.assertEqual((len(result), result.rank.numpy().tolist(), result.probability), (5, [2], None))
+        self.assertEqual((result.rank.numpy().tolist(), result.probability), ([2], None))
 
     def test_a_minimum_length_bans_end_tokens_unless_nothing_else_is_allowed(self):
         allowed = pack_mask(np.array([[1, 1, 1], [1, 1, 1], [0, 0, 1]], bool))

@@ -51,9 +51,11 @@ def pack(model):
 
 def judging_rows(model, hidden, starts):
     lengths = {"cu_seqlens_q": starts, "seq_len_this_time": model.seq_lens_this_time}
-    return model.call(ops.rebuild_padding, "no_logprobs", tmp_out=hidden, max_input_length=LENGTH, **lengths)[
-        0
-    ]
+    no_logprobs = {"first_token_out": None, "enable_logprob": False}
+    (rows,) = model.call(
+        ops.rebuild_padding, tmp_out=hidden, max_input_length=LENGTH, **lengths, **no_logprobs
+    )
+    return rows
 
 
 class Speculative(HostScheduled):

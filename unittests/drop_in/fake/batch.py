@@ -50,6 +50,9 @@ def new_state(release, slots, length, vocab, guesses=0, rows_per_slot=1):
         "bad_tokens": (-1, "int64", (slots, vocab)),
         "bad_tokens_len": (1, "int64", (slots,)),
         "draft_tokens accept_tokens": (0, "int64", (slots, width)),
+        "cu_batch_token_offset": (0, "int32", (slots + 1,)),
+        "reasoning_allowed_tokens": (7, "int64", (1,)),
+        "enable_thinking": (True, "bool", column),
         "accept_num": (0, "int32", (slots,)),
         "actual_draft_token_num": (guesses, "int32", (slots,)),
     }
@@ -84,6 +87,7 @@ def sampling_metadata(release, state):
         "bad_words_token_ids": "bad_tokens",
     }
     names |= {name: name for name in ("temperature", "top_p", "top_k", "min_p", "step_idx", "prompt_lens")}
+    names["stop_flags"] = "stop_flags"
     if release == "2.6":
         names["token_ids_all"] = "token_ids_all"
     else:
@@ -93,4 +97,5 @@ def sampling_metadata(release, state):
         fields["bad_words_token_ids"] = state["bad_tokens"][:, : int(flat(state["bad_tokens_len"]).max())]
     else:
         fields["bad_words_token_len"] = state["bad_tokens_len"]
+    fields |= {"share_inputs": state, "top_k_list": flat(state["top_k"]).tolist()}
     return SimpleNamespace(**fields, max_num_logprobs=None, enable_early_stop=False, logits_processors=None)

@@ -16,3 +16,6 @@ class SamplerOutput:
     logprobs_tensors: Any
     token_num_per_batch: Any = None
     cu_batch_token_offset: Any = None
+    logits: Any = None
+    sampling_mask: Any = None
+    logz_per_batch: Any = None

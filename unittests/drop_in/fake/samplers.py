@@ -1,5 +1,7 @@
 """FastDeploy's two samplers, with each release's parameters and calls of the ops."""
 
+import enum
+
 import numpy as np
 import paddle
 from fastdeploy import RELEASE
@@ -8,6 +10,7 @@ from fastdeploy.worker.output import LogprobsTensors, SamplerOutput
 from unittests.drop_in.fake.tensors import assign, flat, tensor
 
 IS_BEFORE_2_5 = RELEASE in ("2.3", "2.4")
+VerifyStrategy = enum.IntEnum("VerifyStrategy", "TOPP GREEDY TARGET_MATCH", start=0)
 
 
 def _log_softmax(logits):
@@ -69,14 +72,43 @@ def _draw(probs, top_p, top_k):
     return rejection_top_p_sampling(top_k_renorm_probs(probs, top_k), top_p, None, -1)
 
 
+def _compute_sampling_mask(probs, top_p, top_k=None, top_k_list=None):
+    """It knows only top-k, and has each release's results."""
+    order = np.argsort(-probs.numpy(), axis=1)
+    is_kept = np.arange(order.shape[1]) < np.where(top_k.numpy() > 0, top_k.numpy(), order.shape[1])
+    logz = np.log((np.take_along_axis(probs.numpy(), order, 1) * is_kept).sum(1))
+    if RELEASE == "2.6":
+        return tensor(order), tensor(is_kept), tensor(logz), len(order)
+    return [tokens[kept] for tokens, kept in zip(order, is_kept, strict=True)], logz
+
+
+def reasoning_phase_token_constraint(
+    logits, history, stop, fed, prefills, steps, allowed, status, slots, first_rows, thinks, *token_ids
+):
+    """Every slot enters its next phase. In phase 2 its first row has only the allowed tokens."""
+    assign(status, status.numpy() + 1)
+    values = logits.numpy()
+    for row in flat(first_rows)[:-1][flat(status) == 2]:
+        values[row, ~np.isin(np.arange(values.shape[1]), flat(allowed))] = -1e10
+    assign(logits, values)
+
+
+def _gather_logprobs(logprobs, count, token_ids):
+    values = logprobs.numpy()
+    ids = np.column_stack([flat(token_ids), np.argsort(-values, axis=1)[:, :count]])
+    chosen = np.take_along_axis(values, ids, 1)
+    ranks = (values >= chosen[:, :1]).sum(1)
+    return LogprobsTensors(*(tensor(array, on_host=True) for array in (ids, chosen, ranks)))
+
+
 class GuidedDecoding:
     allowed = True
-    steps = 0
 
-    def apply_token_mask(self, logits, p_done_idxs):
-        self.steps += 1
+    def apply_token_mask(self, logits, slots):
+        """2.3 is told which slots to skip."""
         if self.allowed is not True:
-            assign(logits, np.where(self.allowed, logits.numpy(), -np.inf))
+            is_skipped = np.isin(np.arange(len(logits)), slots if RELEASE == "2.3" else ())
+            assign(logits, np.where(self.allowed | is_skipped[:, None], logits.numpy(), -np.inf))
         return logits
 
 
@@ -91,12 +123,7 @@ class Sampler(paddle.nn.Layer):
         return tensor(_log_softmax(logits), "float32")
 
     def gather_logprobs(self, logprobs, num_logprobs, token_ids):
-        values = logprobs.numpy()
-        ids = np.concatenate([token_ids.numpy(), np.argsort(-values, axis=1)[:, :num_logprobs]], axis=1)
-        chosen = np.take_along_axis(values, ids, 1)
-        return LogprobsTensors(
-            *(tensor(own, on_host=True) for own in (ids, chosen, (values >= chosen[:, :1]).sum(1)))
-        )
+        return _gather_logprobs(logprobs, num_logprobs, token_ids)
 
     if RELEASE == "2.3":
 
@@ -132,7 +159,22 @@ class SpeculativeSampler(paddle.nn.Layer):
         self.speculative_verify_window = fd_config.speculative_config.verify_window
         self.speculative_max_candidate_len = fd_config.speculative_config.max_candidate_len
         self.speculative_benchmark_mode = self.enf_gen_phase_tag = False
-        self.verify_strategy = 0
+        self.logprobs_mode, self.think_end_id, self.line_break_id = "raw_logprobs", 3, 4
+        if RELEASE == "2.6":
+            self.spec_method, self.verify_strategy = "mtp", VerifyStrategy.TARGET_MATCH
+
+    def compute_logprobs(self, logits, sampling_metadata, *real_bsz):
+        """Each release has its way to know the rows."""
+        state = sampling_metadata.share_inputs
+        if RELEASE == "2.6":
+            assert len(logits) == real_bsz[0] * state["accept_tokens"].shape[1]
+        else:
+            assert len(logits) == flat(state["batch_token_num" if RELEASE == "2.3" else "accept_num"]).sum()
+        with np.errstate(all="ignore"):  # The padding of 2.6 is uninitialised.
+            return tensor(_log_softmax(logits), "float32")
+
+    def gather_logprobs(self, logprobs, num_logprobs, token_ids):
+        return _gather_logprobs(logprobs, num_logprobs, token_ids)
 
     def _candidates(self, probs, m, s, length):
         from fastdeploy.model_executor.ops.gpu import top_p_candidates
@@ -171,7 +213,7 @@ class SpeculativeSampler(paddle.nn.Layer):
                 s["accept_tokens"], s["accept_num"], s["draft_tokens"], targets, ids, scores, lengths,
                 m.top_p, s["stop_flags"], s["seq_lens_encoder"], s["seq_lens_this_time"], m.eos_token_ids,
                 s["is_block_step"], s["cu_seqlens_q_output"], s["reasoning_status"], s["max_dec_len"],
-                s["step_idx"], max_model_len, self.speculative_verify_window, self.verify_strategy,
+                s["step_idx"], max_model_len, self.speculative_verify_window, self.verify_strategy.value,
                 reject_all_drafts, accept_all_drafts,
             )  # fmt: skip
             return SamplerOutput(s["accept_tokens"], None, s["accept_num"])
