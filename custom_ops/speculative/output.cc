@@ -200,8 +200,8 @@ PD_BUILD_STATIC_OP(speculate_save_output_topk, SaveLogprobRuns)
     .Doc(
         R"(Send each slot's tokens and their logprobs, through the queue that `speculate_get_output_topk` reads.
 
-A message holds at most 512 slots of 6 tokens with 21 columns, and needs more than Linux's default
-`kernel.msgmax` and `kernel.msgmnb`. Columns past C, and rows that do not exist, get the id -1 and the score 0.)")
+A message holds at most 512 slots of 6 tokens with 21 columns. Columns past C, and rows that do not exist, get
+the id -1 and the score 0.)")
     .Arg("sampled_token_ids", &SaveLogprobRuns::packed_tokens, "[T]", "The token of each row of logprobs.")
     .OrOnHost()
     .Arg("logprob_token_ids", &SaveLogprobRuns::ids, "[R, C]", "The token is sent in place of column 0.")

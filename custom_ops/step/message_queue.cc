@@ -11,6 +11,7 @@
 #include <system_error>
 
 #include "runtime/host.h"
+#include "step/fragments.h"
 
 namespace fd {
 namespace {
@@ -67,38 +68,44 @@ MessageQueue::MessageQueue(int32_t key) : handle_(msgget(key, IPC_CREAT | kOwner
   msgctl(handle_, IPC_SET, &state);
 }
 
-// A send of more than the queue's capacity would wait forever.
-void MessageQueue::MakeRoomFor(size_t bytes) const {
+// Returns the most words that a send can ever deliver. One past the queue's capacity would wait forever.
+size_t MessageQueue::LongestMessage(size_t wanted) const {
   msginfo limits;
   msqid_ds state;
   if (msgctl(handle_, IPC_INFO, reinterpret_cast<msqid_ds*>(&limits)) < 0 ||
       msgctl(handle_, IPC_STAT, &state) < 0) {
     Fail(errno, "cannot send to the message queue");
   }
-  const size_t longest = limits.msgmax, capacity = std::max<size_t>(limits.msgmnb, state.msg_qbytes);
-  if (bytes > longest || bytes > capacity) {
-    throw std::runtime_error("a message of " + std::to_string(bytes) +
-                             " bytes does not fit kernel.msgmax = " + std::to_string(longest) +
-                             " and kernel.msgmnb = " + std::to_string(limits.msgmnb) +
-                             ". Raise them: sysctl -w kernel.msgmax=1048576 kernel.msgmnb=268435456");
+  size_t capacity = state.msg_qbytes;
+  if (capacity < wanted * sizeof(int32_t) && capacity < static_cast<size_t>(limits.msgmnb)) {
+    // The queue is older than the raised limit.
+    state.msg_qbytes = limits.msgmnb;
+    if (msgctl(handle_, IPC_SET, &state) == 0) capacity = limits.msgmnb;
   }
-  if (bytes <= state.msg_qbytes) return;
-  // The queue is older than the raised limit.
-  state.msg_qbytes = capacity;
-  if (msgctl(handle_, IPC_SET, &state) < 0) Fail(errno, "cannot enlarge the message queue to kernel.msgmnb");
+  const size_t longest = std::min<size_t>(limits.msgmax, capacity) / sizeof(int32_t);
+  if (longest >= kShortestFragment) return longest;
+  throw std::runtime_error("no message fits kernel.msgmax = " + std::to_string(limits.msgmax) +
+                           " and kernel.msgmnb = " + std::to_string(limits.msgmnb) +
+                           ". Raise them with sysctl");
 }
 
-void MessageQueue::Send(const Words& words) const {
+void MessageQueue::SendWhole(const Words& words) const {
   const size_t bytes = words.size() * sizeof(int32_t);
   std::vector<long> message = EmptyMessage(bytes);
   message[0] = 1;
   std::memcpy(&message[1], words.data(), bytes);
-  if (msgsnd(handle_, message.data(), bytes, IPC_NOWAIT) == 0) return;
-  MakeRoomFor(bytes);
   while (const ssize_t result =
              WithoutInterpreter([&] { return msgsnd(handle_, message.data(), bytes, 0); })) {
     if (result != -EINTR) Fail(-result, "cannot send to the message queue");
     HandleSignals();
+  }
+}
+
+void MessageQueue::Send(const Words& words) const {
+  const size_t longest = LongestMessage(words.size());
+  if (words.size() <= longest) return SendWhole(words);
+  for (const Words& fragment : SplitIntoFragments(words, std::min(longest, kLongestFragment))) {
+    SendWhole(fragment);
   }
 }
 
@@ -107,20 +114,25 @@ Words MessageQueue::Receive(std::initializer_list<size_t> sizes, bool waits) con
   const size_t most = std::max(sizes) * sizeof(int32_t);
   std::vector<long> message = EmptyMessage(most + 1);
   const int flags = MSG_NOERROR | (waits ? 0 : IPC_NOWAIT);
-  const ssize_t result =
-      WithoutInterpreter([&] { return msgrcv(handle_, message.data(), most + 1, 0, flags); });
-  if (result == -EINTR) HandleSignals();
-  if (result == -EINTR || result == -ENOMSG || result == -EIDRM) return {};
-  if (result < 0) Fail(-result, "cannot receive from the message queue");
-  const size_t bytes = result;
-  if (std::none_of(sizes.begin(), sizes.end(),
-                   [&](size_t size) { return size * sizeof(int32_t) == bytes; })) {
+  while (true) {
+    const ssize_t result =
+        WithoutInterpreter([&] { return msgrcv(handle_, message.data(), most + 1, 0, flags); });
+    if (result == -EINTR) HandleSignals();
+    if (result == -EINTR || result == -ENOMSG || result == -EIDRM) return {};
+    if (result < 0) Fail(-result, "cannot receive from the message queue");
+    size_t bytes = result;
+    Words words(bytes / sizeof(int32_t));
+    if (!words.empty()) std::memcpy(words.data(), &message[1], words.size() * sizeof(int32_t));
+    if (IsFragment(words)) {
+      words = AddFragment(words);
+      if (words.empty()) continue;
+      bytes = words.size() * sizeof(int32_t);
+    }
+    const auto is_its_size = [&](size_t size) { return size * sizeof(int32_t) == bytes; };
+    if (std::any_of(sizes.begin(), sizes.end(), is_its_size)) return words;
     const std::string got = bytes > most ? "a longer one" : std::to_string(bytes);
     throw std::runtime_error("expected a message of " + std::to_string(most) + " bytes, got " + got);
   }
-  Words words(bytes / sizeof(int32_t));
-  std::memcpy(words.data(), &message[1], bytes);
-  return words;
 }
 
 }  // namespace fd

@@ -11,6 +11,9 @@ namespace fd {
 // A message's payload.
 using Words = std::vector<int32_t>;
 
+// No whole message starts with this word.
+constexpr int32_t kNoMessage = -2;
+
 // The folder whose device and inode are part of a queue's key.
 enum class KeyFolder { kSharedMemory, kWorking };
 
@@ -22,7 +25,7 @@ class MessageQueue {
   // Opens the queue, or creates it for this user alone.
   explicit MessageQueue(int32_t key);
 
-  // Waits while the queue is full. Throws if the kernel's limits can never admit the message.
+  // Waits while the queue is full. A message that the kernel's limits can never admit goes in fragments.
   void Send(const Words& words) const;
 
   // Gives the oldest message, which must have one of these numbers of words. Gives none if the queue is empty
@@ -30,7 +33,8 @@ class MessageQueue {
   Words Receive(std::initializer_list<size_t> sizes, bool waits) const;
 
  private:
-  void MakeRoomFor(size_t bytes) const;
+  size_t LongestMessage(size_t wanted) const;
+  void SendWhole(const Words& words) const;
 
   int handle_;
 };

@@ -152,8 +152,7 @@ FD_BUILD_FORM(get_output_ep_dynamic, wide_key).With(WithWideKey);
 PD_BUILD_STATIC_OP(save_output_topk, SaveLogprobs)
     .Doc(R"(Send this step's tokens and their logprobs, through the queue that `get_output_topk` reads.
 
-A message holds at most 512 slots of 21 columns, and needs more than Linux's default `kernel.msgmax` and
-`kernel.msgmnb`. Columns past C, and slots past R, get the id -1 and the score 0.)")
+A message holds at most 512 slots of 21 columns. Columns past C, and slots past R, get the id -1 and the score 0.)")
     .Arg("x", &SaveLogprobs::tokens, "[B]", "A token for each slot, or -1.")
     .OrOnHost()
     .Arg("topk_ids", &SaveLogprobs::ids, "[R, C]", "The slot's token is sent in place of column 0.")

@@ -10,7 +10,7 @@
 
 namespace fd {
 
-constexpr int32_t kNoMessage = -2, kPreempted = -9;
+constexpr int32_t kPreempted = -9;
 // The logprob of a token, and those of the 20 likeliest.
 constexpr int64_t kLogprobColumns = 21;
 

@@ -1299,9 +1299,8 @@ def speculate_save_output_topk(
 def speculate_save_output_topk(*arguments: Any, **keywords: Any) -> Any:
     """Send each slot's tokens and their logprobs, through the queue that `speculate_get_output_topk` reads.
 
-    A message holds at most 512 slots of 6 tokens with 21 columns, and needs more than Linux's default
-    `kernel.msgmax` and `kernel.msgmnb`. Columns past C, and rows that do not exist, get the id -1 and the
-    score 0.
+    A message holds at most 512 slots of 6 tokens with 21 columns. Columns past C, and rows that do not exist,
+    get the id -1 and the score 0.
 
     Args:
         sampled_token_ids: int64 [T], on the CPU or GPU. The token of each row of logprobs.

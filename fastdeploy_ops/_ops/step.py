@@ -582,8 +582,8 @@ def save_output_topk(
 def save_output_topk(*arguments: Any, **keywords: Any) -> Any:
     """Send this step's tokens and their logprobs, through the queue that `get_output_topk` reads.
 
-    A message holds at most 512 slots of 21 columns, and needs more than Linux's default `kernel.msgmax` and
-    `kernel.msgmnb`. Columns past C, and slots past R, get the id -1 and the score 0.
+    A message holds at most 512 slots of 21 columns. Columns past C, and slots past R, get the id -1 and the
+    score 0.
 
     Args:
         x: int64 [B], on the CPU or GPU, returned. A token for each slot, or -1.

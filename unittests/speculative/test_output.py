@@ -7,7 +7,7 @@ import numpy as np
 
 import fastdeploy_ops as ops
 from unittests.support.places import flags, i32, i64, offsets, on_host
-from unittests.support.queue_case import UNTOUCHED, LongMessageCase, QueueCase, as_words
+from unittests.support.queue_case import UNTOUCHED, FragmentCase, LongMessageCase, QueueCase, as_words
 
 
 def runs_message(status, counts, rows):
@@ -150,7 +150,19 @@ def logprobs_message(release, given):
     return record
 
 
-class TestSpeculativeLogprobOutput(LongMessageCase):
+def left_by(release, record, columns, k=20):
+    """Returns what a receiver's buffers hold after the message."""
+    has_row = np.arange(6) < record["counts"][:, None]
+    is_written = has_row[..., None] & (np.arange(21) < (columns if release == "2.6" else k + 1))
+    ids, scores, ranks = (
+        np.where(mask, record["slots"][name], UNTOUCHED).ravel()
+        for name, mask in (("ids", is_written), ("scores", is_written), ("ranks", has_row))
+    )
+    counts = np.where(np.arange(512) < record["header"][2], record["counts"], UNTOUCHED)
+    return np.concatenate([record["header"], counts, ids]), scores, ranks
+
+
+class LogprobRuns:
     def arguments(self, slots, columns, is_packed=False):
         counts = i32(self.rng.integers(0, 7, slots))
         names = "logprob_token_ids", "logprob_scores", "logprob_ranks"
@@ -171,6 +183,18 @@ class TestSpeculativeLogprobOutput(LongMessageCase):
     def get(self, **given):
         return self.received(GET, (65027, 64512, 3072), **given)
 
+
+class TestSpeculativeLogprobFragments(LogprobRuns, FragmentCase):
+    def test_messages_arrive_whole_and_in_order(self):
+        for release in self.releases():
+            steps = [self.arguments(slots, 5) for slots in (512, 0, 9)]
+            with self.sending([(SAVE, arguments) for arguments in steps]):
+                received = [self.get(waits=True) for _ in steps]
+            for got, arguments in zip(received, steps, strict=True):
+                self.assert_all_equal(got, left_by(release, logprobs_message(release, arguments), 5))
+
+
+class TestSpeculativeLogprobOutput(LogprobRuns, LongMessageCase):
     def test_sent_messages(self):
         for release in self.releases():
             for shape in ((0, 3), (1, 1), (9, 4), (9, 4, True), (512, 21)):
@@ -191,14 +215,7 @@ class TestSpeculativeLogprobOutput(LongMessageCase):
             for slots, columns, k in ((0, 3, 20), (9, 4, 20), (9, 4, 1), (512, 21, 20)):
                 record = logprobs_message(release, self.arguments(slots, columns))
                 self.queue.send(as_words(record))
-                has_row = np.arange(6) < record["counts"][:, None]
-                is_written = has_row[..., None] & (np.arange(21) < (columns if release == "2.6" else k + 1))
-                ids, scores, ranks = (
-                    np.where(mask, record["slots"][name], UNTOUCHED).ravel()
-                    for name, mask in (("ids", is_written), ("scores", is_written), ("ranks", has_row))
-                )
-                counts = np.where(np.arange(512) < slots, record["counts"], UNTOUCHED)
-                expected = np.concatenate([record["header"], counts, ids]), scores, ranks
+                expected = left_by(release, record, columns, k)
                 self.assert_all_equal(self.get(k=k, rank=1), expected)
             self.assertEqual(self.get()[0][:4].tolist(), [-2, 0, 0, UNTOUCHED])
 

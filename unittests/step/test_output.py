@@ -10,7 +10,7 @@ import paddle
 import fastdeploy_ops as ops
 from unittests.support import queues
 from unittests.support.places import f32, i32, i64, needs_to_static, on_host
-from unittests.support.queue_case import UNTOUCHED, LongMessageCase, QueueCase, as_words
+from unittests.support.queue_case import UNTOUCHED, FragmentCase, LongMessageCase, QueueCase, as_words
 
 
 class Interrupted(Exception):
@@ -188,6 +188,7 @@ class TestOutput(QueueCase):
             self.save([1])
 
     def test_a_failed_send_raises(self):
+        self.save([1])  # The first call may build the library, which would outlast the timer.
         self.fill_queue()
         tokens, flag = self.tensor(i64([1])), self.flag(True)
         remover = threading.Timer(1, self.queue.remove)
@@ -223,7 +224,15 @@ def logprobs_message(release, x, topk_ids, logprob_scores, ranks, preempted_idx,
     return record
 
 
-class TestLogprobOutput(LongMessageCase):
+def left_by(release, record, slots, columns, k=20):
+    """Returns what a receiver's buffers hold after the message."""
+    places = np.arange(512 * 21)
+    is_written = places < slots * columns if release == "2.6" else (places < slots * 21) & (places % 21 <= k)
+    ids, scores = (np.where(is_written, record[name], UNTOUCHED) for name in ("ids", "scores"))
+    return [*record["header"], *ids], scores, np.where(np.arange(512) < slots, record["ranks"], UNTOUCHED)
+
+
+class Logprobs:
     def arguments(self, slots, columns):
         return dict(
             zip(("topk_ids", "logprob_scores", "ranks"), self.logprobs(slots, columns), strict=True)
@@ -237,6 +246,8 @@ class TestLogprobOutput(LongMessageCase):
     def get(self, **given):
         return self.received("get_output_topk", BUFFER_SIZES, **given)
 
+
+class TestLogprobOutput(Logprobs, LongMessageCase):
     def test_sent_messages(self):
         for release in self.releases():
             for slots, columns in ((0, 3), (1, 1), (7, 4), (512, 21)):
@@ -250,13 +261,7 @@ class TestLogprobOutput(LongMessageCase):
             for slots, columns, k in ((0, 3, 20), (7, 4, 20), (7, 4, 1), (512, 21, 20)):
                 record = logprobs_message(release, **self.arguments(slots, columns))
                 self.queue.send(as_words(record))
-                places = np.arange(512 * 21)
-                is_written = (places < slots * 21) & (places % 21 <= k)
-                if release == "2.6":
-                    is_written = places < slots * columns
-                ids, scores = (np.where(is_written, record[name], UNTOUCHED) for name in ("ids", "scores"))
-                ranks = np.where(np.arange(512) < slots, record["ranks"], UNTOUCHED)
-                self.assert_all_equal(self.get(k=k, rank=1), ([*record["header"], *ids], scores, ranks))
+                self.assert_all_equal(self.get(k=k, rank=1), left_by(release, record, slots, columns, k))
             self.assertEqual(self.get()[0][:3].tolist(), [-2, 0, UNTOUCHED])
 
     def test_rows_of_2_6_are_as_long_as_the_callers(self):
@@ -299,7 +304,7 @@ class TestLogprobOutput(LongMessageCase):
                 self.get()
             self.assertEqual(self.get()[0][0], -2)
 
-    def test_the_kernels_limits_are_named_until_they_are_raised(self):
+    def test_a_message_goes_whole_exactly_if_it_fits_the_kernels_limits(self):
         if not self.can_set_limits:
             self.skipTest("needs the right to unshare IPC")
         arguments, enough = self.arguments(2, 2), LOGPROBS.itemsize
@@ -307,14 +312,75 @@ class TestLogprobOutput(LongMessageCase):
         self.use("2.3")
         for longest, capacity in ((8192, 16384), (enough, enough - 1), (enough - 1, enough)):
             queues.set_limits(msgmax=longest, msgmnb=capacity)
-            text = f"88072 bytes does not fit kernel.msgmax = {longest} and kernel.msgmnb = {capacity}"
-            with self.assertRaisesRegex(RuntimeError, text):
-                self.call("save_output_topk", arguments)
+            self.assertEqual(self.sent("save_output_topk", arguments)[:3], [-2, 0, 0])
+        queues.set_limits(msgmnb=16384)
+        self.use("2.3")
         # The queue still has the capacity that it was created with.
         queues.set_limits(msgmax=enough, msgmnb=enough)
         self.assertEqual(
             self.sent("save_output_topk", arguments), as_words(logprobs_message("2.3", **arguments))
         )
+        queues.set_limits(msgmax=16)
+        with self.assertRaisesRegex(RuntimeError, "no message fits kernel.msgmax = 16 and kernel.msgmnb"):
+            self.call("save_output_topk", arguments)
+
+
+class TestLogprobFragments(Logprobs, FragmentCase):
+    def expected(self, arguments):
+        return left_by(
+            self.release, logprobs_message(self.release, **arguments), *arguments["topk_ids"].shape
+        )
+
+    def fragments(self, arguments):
+        self.call("save_output_topk", arguments)
+        return [message[1:] for message in iter(self.queue.receive, None)]
+
+    def test_messages_arrive_whole_and_in_order(self):
+        for _ in self.releases():
+            steps = [self.arguments(*shape) for shape in ((512, 21), (0, 3), (7, 4), (200, 2))]
+            with self.sending([("save_output_topk", arguments) for arguments in steps]):
+                received = [self.get(waits=True) for _ in steps]
+            for got, arguments in zip(received, steps, strict=True):
+                self.assert_all_equal(got, self.expected(arguments))
+
+    def test_a_step_without_logprobs_keeps_its_place(self):
+        steps = self.arguments(2, 2), self.arguments(3, 2)
+        self.call("save_output_topk", steps[0])
+        self.queue.send(message(1, 1, 5))
+        self.call("save_output_topk", steps[1])
+        self.assertEqual([self.get()[0][1] for _ in range(4)], [2, 1, 3, 0])
+
+    def test_fastdeploys_receivers_would_pass_over_them(self):
+        fragments = self.fragments(self.arguments(40, 21))
+        self.assertGreater(len(fragments), 1)
+        for fragment in fragments:
+            self.assertEqual(fragment[:3], [-2, 0, 0])
+            self.assertLessEqual(len(fragment), 514)
+
+    def test_receives_that_do_not_wait_keep_what_has_come(self):
+        arguments = self.arguments(40, 21)
+        for fragment in self.fragments(arguments):
+            self.assertEqual(self.get()[0][:3].tolist(), [-2, 0, UNTOUCHED])
+            self.queue.send(fragment)
+        self.assert_all_equal(self.get(), self.expected(arguments))
+
+    def test_two_senders_at_once_and_one_that_died_midway(self):
+        steps = [self.arguments(20, 21) for _ in range(3)]
+        dead, first, second = map(self.fragments, steps)
+        for fragment in (dead[0], first[0], second[0], *first[1:], *second[1:]):
+            self.queue.send(fragment)
+        for arguments in steps[1:]:
+            self.assert_all_equal(self.get(), self.expected(arguments))
+        self.assertEqual(self.get()[0][0], -2)
+
+    def test_malformed_fragments_raise_and_do_not_block_the_queue(self):
+        runs = [0], [0, 2, 1], [0, -1], [-1, 1, 1], [513, 2, 1, 1]
+        for rest in ([-1], [2**30], [515], *([514, *run] for run in runs)):
+            self.queue.send([-2, 0, 0, 1, 1, 1, *rest])
+            with self.assertRaisesRegex(RuntimeError, "get_output_topk: expected a message"):
+                self.get()
+        self.queue.send([-2, 0, 0, 1, 1, 1, 514, 0, 2, 1, 1, 2, 1, 5])
+        self.assertEqual(self.get()[0][:3].tolist(), [1, 1, 5])
 
 
 def send_and_add(tokens, flag):

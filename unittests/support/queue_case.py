@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -83,20 +84,23 @@ class QueueCase(PlaceCase):
         return self.tensor(on_host(np.full((size, 1), UNTOUCHED), dtype))
 
 
-class LongMessageCase(QueueCase):
-    """Messages with logprobs are longer than Linux allows by default."""
+class LogprobCase(QueueCase):
+    """It runs under the kernel's limits `msgmax` and `msgmnb`, or others that do as well."""
 
     def setUp(self):
         namespace = contextlib.ExitStack()
         self.addCleanup(namespace.close)
-        limits = {"msgmax": queues.LONGEST_MESSAGE, "msgmnb": queues.LONGEST_MESSAGE}
         try:
-            namespace.enter_context(queues.private_queues(**limits))
+            namespace.enter_context(queues.private_queues(msgmax=self.msgmax, msgmnb=self.msgmnb))
             self.can_set_limits = True
         except OSError:
             self.can_set_limits = False
-            if any(int(Path("/proc/sys/kernel", name).read_text()) < limits[name] for name in limits):
-                self.skipTest("needs kernel.msgmax and kernel.msgmnb of 1 MiB, or the right to unshare IPC")
+            if not self.suits(
+                *(int(Path("/proc/sys/kernel", name).read_text()) for name in ("msgmax", "msgmnb"))
+            ):
+                self.skipTest(
+                    f"needs the right to unshare IPC, or a kernel.msgmax and msgmnb like {self.msgmax}"
+                )
         super().setUp()
 
     def logprobs(self, rows, columns):
@@ -106,12 +110,48 @@ class LongMessageCase(QueueCase):
         )
         return ids, scores, self.rng.integers(1, 1000, rows)
 
-    def received(self, op, sizes, k=20, rank=0):
+    def received(self, op, sizes, k=20, rank=0, waits=False):
         """Returns the ids, scores and ranks that a call leaves in its buffers."""
         buffers = list(map(self.buffer, sizes, (np.int64, np.float32, np.int64)))
-        self.assertEqual(list(map(id, getattr(ops, op)(*buffers, k, rank, False))), list(map(id, buffers)))
+        self.assertEqual(list(map(id, getattr(ops, op)(*buffers, k, rank, waits))), list(map(id, buffers)))
         return [buffer.numpy().ravel() for buffer in buffers]
 
     def assert_all_equal(self, got, expected):
         for got_array, expected_array in zip(got, expected, strict=True):
             np.testing.assert_array_equal(got_array, expected_array, self.release)
+
+
+class LongMessageCase(LogprobCase):
+    msgmax = msgmnb = queues.LONGEST_MESSAGE
+
+    def suits(self, msgmax, msgmnb):
+        return min(msgmax, msgmnb) >= queues.LONGEST_MESSAGE
+
+
+class FragmentCase(LogprobCase):
+    """Its limits are Linux's defaults."""
+
+    msgmax, msgmnb = 8192, 16384
+
+    def suits(self, msgmax, msgmnb):
+        return self.msgmax <= msgmax <= 65536 and msgmnb >= self.msgmnb
+
+    @contextlib.contextmanager
+    def sending(self, calls):
+        """Makes the calls on another thread. If either end fails, the queue's removal wakes the other."""
+
+        def send():
+            try:
+                for call in calls:
+                    self.call(*call)
+            except BaseException:
+                self.queue.remove()
+                raise
+
+        with ThreadPoolExecutor(1) as pool:
+            sender = pool.submit(send)
+            try:
+                yield
+            finally:
+                self.queue.remove()
+            sender.result()
