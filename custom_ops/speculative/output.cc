@@ -17,7 +17,8 @@ struct RunsMessage {
 struct LogprobRunsMessage {
   static constexpr int64_t kMaxSlots = 512, kFirstCount = 3, kFirstSlot = kFirstCount + kMaxSlots;
   static constexpr int64_t kSlotIds = kMaxRun * kLogprobColumns, kSlotWords = 2 * kSlotIds + kMaxRun;
-  static constexpr int64_t kWords = kFirstSlot + kMaxSlots * kSlotWords;
+  // FastDeploy also sends the word that pads its struct to a multiple of 8 bytes.
+  static constexpr int64_t kWords = kFirstSlot + kMaxSlots * kSlotWords + 1;
   // Where the number of columns lies in the word that has the flag.
   static constexpr int kColumnsShift = 8;
 

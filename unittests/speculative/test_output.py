@@ -125,7 +125,7 @@ class TestSpeculativeOutput(QueueCase):
 
 
 SLOT = np.dtype([("ids", "i4", (6, 21)), ("scores", "f4", (6, 21)), ("ranks", "i4", 6)])
-LOGPROBS = np.dtype([("header", "i4", 3), ("counts", "i4", 512), ("slots", SLOT, 512)])
+LOGPROBS = np.dtype([("header", "i4", 3), ("counts", "i4", 512), ("slots", SLOT, 512), ("padding", "i4")])
 SAVE, GET = "speculate_save_output_topk", "speculate_get_output_topk"
 
 
@@ -201,6 +201,9 @@ class TestSpeculativeLogprobOutput(LogprobRuns, LongMessageCase):
                 arguments = self.arguments(*shape)
                 sent = self.sent(SAVE, self.with_some_on_host(arguments))
                 np.testing.assert_array_equal(sent, as_words(logprobs_message(release, arguments)), release)
+
+    def test_the_message_is_as_long_as_fastdeploys_padded_struct(self):
+        self.assertEqual(4 * len(self.sent(SAVE, self.arguments(1, 1))), 530_448)
 
     def test_other_ranks_send_only_on_request_in_2_4_and_2_5(self):
         for release in self.releases():
