@@ -15,6 +15,7 @@ from fastdeploy_ops._commands.demo import run_demo
 from fastdeploy_ops._commands.doctor import run_doctor
 from fastdeploy_ops._commands.shared import positive
 from fastdeploy_ops._drop_in.dumps import replay
+from fastdeploy_ops._host_ops.named_files import SERVER_VARIABLE
 from fastdeploy_ops._library import library, library_path
 
 _WITH_A_MODEL = {
@@ -36,6 +37,7 @@ def _run_program(parser: argparse.ArgumentParser, words: list[str]) -> None:
     # The server's processes then neither wait for a build nor look for a compiler.
     os.environ["FASTDEPLOY_OPS_LIBRARY"] = str(library_path())
     library()
+    os.environ.pop(SERVER_VARIABLE, None)  # Each run is another server, with its own shared caches.
     sys.argv = words
     if not as_module:
         sys.path[0] = str(Path(words[0]).resolve().parent)

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import paddle
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 from fastdeploy_ops._build.cache import cached_library
@@ -25,9 +26,16 @@ def library() -> ModuleType:
         return _load()
 
 
+def share_threads_with_paddle() -> None:
+    """Gives Paddle's CPU kernels and ours one pool of threads, since an idle pool spins."""
+    # Importing Paddle limits it to one thread.
+    paddle.base.core.set_num_threads(library().thread_limit())
+    library().share_threads_with_paddle()
+
+
 @functools.cache
 def declarations() -> dict[str, dict[str, Any]]:
-    """Every form of every op, by the name of its entry point. An op's 2.3 form comes first."""
+    """Every form of every op, by the name of its entry point."""
     return {declaration["entry"]: declaration for declaration in library().describe()}
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import uuid
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -13,6 +14,7 @@ from fastdeploy_ops._drop_in import standalone
 from fastdeploy_ops._drop_in.after_import import after_import
 from fastdeploy_ops._drop_in.installed import fastdeploy_folder, is_checkout
 from fastdeploy_ops._drop_in.replace import replace_ops
+from fastdeploy_ops._host_ops.named_files import SERVER_VARIABLE
 from fastdeploy_ops._upstream.modules import OPS_MODULE
 from fastdeploy_ops._upstream.records import RECORDS
 
@@ -31,6 +33,7 @@ def install() -> None:
     if _is_installed:
         return
     _is_installed = True  # The search for FastDeploy can call this function again.
+    os.environ.setdefault(SERVER_VARIABLE, uuid.uuid4().hex)
     folder = fastdeploy_folder()
     if folder is None:
         sys.meta_path.insert(0, _OpsAlone())

@@ -10,7 +10,7 @@ import paddle
 from numpy.typing import NDArray
 
 from fastdeploy_ops._checks import checked_integer, refuse, suggesting_keywords
-from fastdeploy_ops._library import library
+from fastdeploy_ops._library import share_threads_with_paddle
 from fastdeploy_ops.engine import _calls
 from fastdeploy_ops.engine._checkpoint import Checkpoint
 from fastdeploy_ops.engine._config import Config
@@ -90,9 +90,7 @@ class LLM:
             checkpoint.name,
         )
         if on_cpu:
-            # Importing Paddle limits its matrix products to one thread.
-            paddle.base.core.set_num_threads(library().thread_limit())
-            library().share_threads_with_paddle()
+            share_threads_with_paddle()
         self._core = Core(
             self._model, Limits(max_batch, max_batched_tokens, max_cache_tokens, prefix_caching)
         )

@@ -8,6 +8,8 @@ import paddle
 from paddle import Tensor
 
 from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.standalone.overlay import Overlay
+from fastdeploy_ops._library import share_threads_with_paddle
 
 # The cache takes no more of the free memory than this, since other programs share it.
 _CACHE_SHARE = 0.25
@@ -65,16 +67,6 @@ def _adapt_platform(module: ModuleType) -> None:
     vars(module).update(_current_platform=platform)
 
 
-class _Overlay:
-    """A module with some names changed, for one importer. Paddle itself must know that it has no GPU."""
-
-    def __init__(self, module: ModuleType, **changes: Any) -> None:
-        vars(self).update(changes, _module=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-
 def _profile_briefly(runner: Any, limits: Any) -> None:
     """The runner sets itself up in its profile run, which at full size would take a CPU minutes."""
     most_tokens = limits.max_num_batched_tokens
@@ -101,9 +93,22 @@ def _cache_bytes(worker: Any) -> int:
 
 
 def _adapt_worker(module: ModuleType) -> None:
+    # Only the worker hears of CUDA, since Paddle itself must know that it has none.
     vars(module).update(
-        paddle=_Overlay(paddle, device=_Overlay(paddle.device, is_compiled_with_cuda=lambda: True))
+        paddle=Overlay(paddle, device=Overlay(paddle.device, is_compiled_with_cuda=lambda: True))
     )
+    init_device = module.GpuWorker.init_device
+
+    def init_threads_and_device(worker: Any) -> None:
+        ranks = worker.parallel_config.tensor_parallel_size
+        if ranks > 1:
+            os.environ.setdefault(
+                "FASTDEPLOY_OPS_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // ranks, 1))
+            )
+        share_threads_with_paddle()
+        init_device(worker)
+
+    module.GpuWorker.init_device = init_threads_and_device
     module.GpuWorker.determine_available_memory = _cache_bytes
 
 

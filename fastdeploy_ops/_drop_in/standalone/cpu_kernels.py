@@ -1,19 +1,22 @@
 """Our kernels for what FastDeploy asks of Paddle, whose CPU build lacks them or has them only in float32."""
 
+import functools
+import operator
 from types import ModuleType
 from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.nn import functional
+from paddle.base.framework import EagerParamBase
 
 from fastdeploy_ops import _ops
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.standalone.overlay import Overlay
 from fastdeploy_ops._library import library
 
 _SHORT_DTYPES = paddle.bfloat16, paddle.float16
-_PRODUCT_DTYPES = *_SHORT_DTYPES, paddle.float32
+_LAYERS = "fastdeploy.model_executor.layers"
 
 
 def _output_rows(weight: Tensor) -> Tensor:
@@ -31,7 +34,7 @@ def _output_rows(weight: Tensor) -> Tensor:
     return rows
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = _output_rows(weight)
     if x.ndim == 2:
         return library().fused_linear(x, rows, bias, None, 0.0, False, None)  # type: ignore[no-any-return]
@@ -39,17 +42,10 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _product(x.reshape([-1, width]), weight, bias).reshape([*leading, rows.shape[0]])
 
 
-def _adapt_paddles_linear() -> None:
-    """The output head and the draft model's projection are Paddle's layers."""
-    paddles = functional.linear
-
-    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, name: str | None = None) -> Tensor:
-        is_layers = isinstance(weight, paddle.base.framework.EagerParamBase) and weight.ndim == 2
-        if is_layers and weight.dtype in _PRODUCT_DTYPES:
-            return _product(x, weight, bias)
-        return paddles(x, weight, bias, name)
-
-    functional.linear = linear
+def _matmul(x: Tensor, y: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    if isinstance(y, EagerParamBase) and y.ndim == 2 and not arguments and not keywords:
+        return _product(x, y)
+    return paddle.matmul(x, y, *arguments, **keywords)
 
 
 def _adapt_linear(module: ModuleType) -> None:
@@ -57,6 +53,20 @@ def _adapt_linear(module: ModuleType) -> None:
         return _product(x, layer.weight, layer.bias if layer.with_bias else None)
 
     module.UnquantizedLinearMethod.apply = apply
+    # In 2.3 a row-parallel layer multiplies and adds by itself.
+    vars(module).update(paddle=Overlay(paddle, matmul=_matmul, add=operator.add))
+
+
+def _adapt_projection(layer_class: Any) -> None:
+    """The output head and the draft model's projection each hold one of Paddle's parallel layers."""
+    construct = layer_class.__init__
+
+    @functools.wraps(construct)
+    def construct_on_our_product(self: Any, *arguments: Any, **keywords: Any) -> None:
+        construct(self, *arguments, **keywords)
+        self.linear.linear = lambda x, weight, bias=None, name=None: _product(x, weight, bias)
+
+    layer_class.__init__ = construct_on_our_product
 
 
 def _activate(layer: Any, x: Tensor) -> Tensor:
@@ -94,8 +104,9 @@ def _adapt_addition() -> None:
 
 
 def adapt() -> None:
-    _adapt_paddles_linear()
     _adapt_addition()
     paddle.tensor.top_p_sampling = _top_p_sampling
-    after_import("fastdeploy.model_executor.layers.linear", _adapt_linear)
-    after_import("fastdeploy.model_executor.layers.activation", _adapt_activation)
+    after_import(f"{_LAYERS}.linear", _adapt_linear)
+    after_import(f"{_LAYERS}.lm_head", lambda module: _adapt_projection(module.ParallelLMHead))
+    after_import(f"{_LAYERS}.mtp_linear", lambda module: _adapt_projection(module.ParallelEHProjection))
+    after_import(f"{_LAYERS}.activation", _adapt_activation)

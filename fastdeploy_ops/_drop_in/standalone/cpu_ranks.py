@@ -6,6 +6,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from fastdeploy_ops import _ops
 from fastdeploy_ops._drop_in.after_import import after_import
 
 
@@ -25,7 +26,14 @@ def _concatenated(x: Tensor, rank: int, ranks: int, group_id: int, *unused: Any)
     return paddle.concat(parts, -1)
 
 
+def _embedded(table: Tensor, ids: Tensor, first_id: int, vocabulary: int) -> Tensor:
+    """A rank has some of the table's rows, and gives zeros for the other tokens."""
+    return _ops.embedding_lookup(ids.flatten() - first_id, table).reshape([*ids.shape, table.shape[1]])
+
+
 def adapt() -> None:
     after_import("paddle.distributed.launch.context.device", _adapt_launcher)
     paddle.base.core.ProcessGroup.all_reduce_on_calc_stream = _all_reduce
-    vars(paddle._C_ops).update(c_concat=_concatenated, c_identity=lambda x, *unused: x.clone())
+    vars(paddle._C_ops).update(
+        c_concat=_concatenated, c_embedding=_embedded, c_identity=lambda x, *unused: x.clone()
+    )

@@ -4,6 +4,7 @@ Any name imports from one, and using it raises an error that names the package.
 """
 
 import functools
+import importlib
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -73,10 +74,27 @@ class _Finder(MetaPathFinder, Loader):
             vars(module).update(_create_driver=lambda: None)
 
 
+class _MovedModule(MetaPathFinder, Loader):
+    """FastDeploy 2.3 and 2.4 import a module that PaddleFormers has since moved."""
+
+    _OLD, _NEW = "paddleformers.trl.llm_utils", "paddleformers.cli.utils.llm_utils"
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname in (self._OLD, self._OLD.rpartition(".")[0]):
+            return ModuleSpec(fullname, self, is_package=True)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ == self._OLD:
+            sys.modules[self._OLD] = importlib.import_module(self._NEW)
+
+
 def stand_in(on_cpu: bool) -> None:
     if on_cpu:
         sys.meta_path.insert(0, _Finder(_ON_THE_CPU))
-    sys.meta_path.append(_Finder(_IF_MISSING))
+    sys.meta_path += [_Finder(_IF_MISSING), _MovedModule()]
     _without_triton("fastdeploy.model_executor.ops.triton_ops", _TRITON_AVAILABLE=False)
     _without_triton("fastdeploy.model_executor.layers.sample.logprobs", batched_count_greater_than=_ranks)
 
