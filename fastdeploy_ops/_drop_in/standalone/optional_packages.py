@@ -67,11 +67,14 @@ class _Finder(MetaPathFinder, Loader):
         return module
 
     def exec_module(self, module: ModuleType) -> None:
-        # These are what FastDeploy uses of Triton while it is imported.
+        # FastDeploy uses these at every start, whatever its options.
         if module.__name__ == "triton":
             vars(module).update(__path__=["/nonexistent"], jit=functools.partial(_jit, why=module.why))
         elif module.__name__ == "triton.runtime.driver":
             vars(module).update(_create_driver=lambda: None)
+        elif module.__name__ == "pynvml":
+            calls = "nvmlInit", "nvmlShutdown", "nvmlDeviceGetHandleByIndex"
+            vars(module).update(dict.fromkeys(calls, lambda *arguments: None))
 
 
 class _MovedModule(MetaPathFinder, Loader):
