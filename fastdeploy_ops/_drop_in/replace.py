@@ -31,6 +31,12 @@ def current_plan() -> Plan | None:
     return getattr(sys.modules.get(OPS_MODULE), _PLAN, None)
 
 
+def is_standalone() -> bool:
+    importlib.import_module(OPS_MODULE)
+    plan = current_plan()
+    return plan is not None and plan.mode is Mode.STANDALONE
+
+
 def replace_ops(reaches_every_process: bool) -> Plan:
     """A second call changes nothing."""
     settings = Settings.read()

@@ -6,7 +6,14 @@ Everything here is a hook on one of its modules or of Paddle's. None of its file
 import paddle
 
 from fastdeploy_ops._drop_in.after_import import after_import
-from fastdeploy_ops._drop_in.standalone import config, cpu_device, cpu_kernels, cpu_ranks, optional_packages
+from fastdeploy_ops._drop_in.standalone import (
+    config,
+    cpu_device,
+    cpu_kernels,
+    cpu_ranks,
+    optional_packages,
+    warm_up,
+)
 
 
 def has_gpu() -> bool:
@@ -19,6 +26,7 @@ def prepare() -> None:
     dtype = config.chosen_dtype(on_cpu)
     optional_packages.stand_in(on_cpu)
     after_import("fastdeploy.config", lambda module: config.adapt(module, on_cpu, dtype))
+    after_import("fastdeploy.worker.gpu_model_runner", warm_up.adapt)
     if dtype == "float32":
         config.widen_host_cache_arguments()
     if on_cpu:

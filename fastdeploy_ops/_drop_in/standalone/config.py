@@ -1,16 +1,13 @@
 """Turns off the settings of FastDeploy's that need its extension or a GPU, and sets the dtype."""
 
 import functools
-import importlib
 import os
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fastdeploy_ops._drop_in.replace import current_plan
-from fastdeploy_ops._drop_in.settings import Mode
-from fastdeploy_ops._upstream.modules import OPS_MODULE
+from fastdeploy_ops._drop_in.replace import is_standalone
 
 _DTYPE = "FASTDEPLOY_OPS_DTYPE"
 _DTYPES = "bfloat16", "float16", "float32"
@@ -41,18 +38,12 @@ def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
             graphs = self.graph_opt_config
             graphs.use_cudagraph = graphs.draft_model_use_cudagraph = graphs.cudagraph_only_prefill = False
             graphs.graph_opt_level = 0
-        if self.parallel_config.tensor_parallel_size > 1 and _is_standalone():
+        if self.parallel_config.tensor_parallel_size > 1 and is_standalone():
             self.parallel_config.disable_custom_all_reduce = True
         postprocess(self)
 
     module.ModelConfig.__init__ = construct_with_dtype
     module.FDConfig.postprocess = postprocess_without_extension
-
-
-def _is_standalone() -> bool:
-    importlib.import_module(OPS_MODULE)
-    plan = current_plan()
-    return plan is not None and plan.mode is Mode.STANDALONE
 
 
 def widen_host_cache_arguments() -> None:
