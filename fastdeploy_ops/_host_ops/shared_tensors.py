@@ -42,7 +42,7 @@ def set_data_ipc(tmp_input: Tensor, shm_name: str) -> Tensor:
     if not on_gpu and any(tensor is tmp_input for tensor in (*_shared.values(), *_attached.values())):
         refuse(op, "tmp_input", "a tensor that is not shared yet", "one that is")
 
-    header = {"process": os.getpid(), "count": count, "element_size": tmp_input.element_size()}
+    header = {"process": os.getpid(), "shape": tmp_input.shape, "element_size": tmp_input.element_size()}
     descriptor = named_files.create(shm_name)
     weakref.finalize(tmp_input, os.close, descriptor)
     if on_gpu:
@@ -59,7 +59,8 @@ def share_external_data(input: Tensor, shm_name: str, shape: Sequence[int]) -> T
     """Return a tensor on the memory that `set_data_ipc` was last given under this name.
 
     Args:
-        input: It gives only the dtype and the place.
+        input: It gives only the place and the dtype. That may differ in size from the shared one, if a
+            block, which is an entry of the first axis, has the same bytes.
         shape: It may cover less than the shared tensor, from the start.
     """
     op = "share_external_data"
@@ -130,12 +131,13 @@ def _check_fit(op: str, header: dict[str, Any], like: Tensor, sizes: list[int]) 
     if _is_on_gpu(op, "input", like) != ("gpu_handle" in header):
         place = "a GPU" if "gpu_handle" in header else "the CPU"
         refuse(op, "input", f"a tensor on {place}, like the shared one", str(like.place))
-    if like.element_size() != header["element_size"]:
-        refuse(
-            op, "input", f"a dtype of {header['element_size']} bytes, like the shared one", str(like.dtype)
-        )
-    if math.prod(sizes) > header["count"]:
-        refuse(op, "shape", f"at most {header['count']} entries, as many as the shared tensor has", sizes)
+    shape, element_size = header["shape"], header["element_size"]
+    has_same_blocks = math.prod(sizes[1:]) * like.element_size() == math.prod(shape[1:]) * element_size
+    if like.element_size() != element_size and not has_same_blocks:
+        expected = f"a dtype of {element_size} bytes, or blocks as large as those of the shared {shape}"
+        refuse(op, "input", expected, f"{like.dtype} {sizes}")
+    if math.prod(sizes) > (room := math.prod(shape) * element_size // like.element_size()):
+        refuse(op, "shape", f"at most {room} entries, which fill the shared tensor", sizes)
 
 
 def _move_to_file(tensor: Tensor, descriptor: int) -> None:

@@ -88,6 +88,14 @@ class TestSharedTensors(ProcessCase, PlaceCase):
             ops.custom_numpy_to_tensor(contents[0], start)
             assert_same_bits(to_numpy(cache), contents)
 
+    def test_blocks_of_the_same_bytes_may_have_another_dtype(self):
+        contents = f32(self.rng.standard_normal((3, 2, 4)))
+        cache = ops.set_data_ipc(self.tensor(contents), "cache")
+        assert_same_bits(to_numpy(self.attach("cache", [3, 2, 8], BFLOAT16)), to_numpy(cache).view(BFLOAT16))
+        for shape, argument in (([3, 2, 4], "input"), ([4, 2, 8], "shape")):
+            with self.assertRaisesRegex(ValueError, f"argument '{argument}'"):
+                self.attach("cache", shape, BFLOAT16)
+
     def test_a_name_means_its_latest_tensor_in_this_server(self):
         caches = [ops.set_data_ipc(self.tensor(i32([value])), "cache") for value in (1, 2)]
         self.set_environment(**{SERVER_VARIABLE: uuid.uuid4().hex})
