@@ -3,6 +3,8 @@
 
 #include "attention/paged_attention.h"
 #include "kv_cache/append.h"
+#include "runtime/deferred_fault.h"
+#include "runtime/environment.h"
 
 namespace fd {
 namespace {
@@ -164,6 +166,13 @@ struct AppendAttention : ServedBatch {
     return {nullptr, own_window, 0, true, own_window > 0 ? TypedCube<const bool>{} : attn_mask};
   }
 
+  TableCheck Checking() const {
+    const Visibility visible = Visible();
+    // A draft model runs ahead of the drafts that are being verified.
+    return {rotary_embs.given ? rotary_embs.sizes[3] : INT64_MAX,
+            has_drafts ? 2 * Clamp(draft_rows, 0, INT32_MAX) : 0, visible.ranges ? 0 : visible.window};
+  }
+
   AppendJob Appending() const {
     ServedBatch batch = *this;
     batch.tokens = qkv.count;
@@ -184,7 +193,8 @@ struct AppendAttention : ServedBatch {
             {PoolOf({key_cache, key_quant_scales, key_dequant_scales, key_zero_points, "cache_k_quant_scales",
                      "cache_k_dequant_scales", "cache_k_zp"}),
              PoolOf({value_cache, value_quant_scales, value_dequant_scales, value_zero_points,
-                     "cache_v_quant_scales", "cache_v_dequant_scales", "cache_v_zp"})}};
+                     "cache_v_quant_scales", "cache_v_dequant_scales", "cache_v_zp"})},
+            Checking()};
   }
 
   // The rotated queries wait in the result, so no scratch memory grows with the batch.
@@ -209,10 +219,12 @@ struct AppendAttention : ServedBatch {
     const int64_t decode_tokens = step_lens.size * (has_drafts ? Clamp(draft_rows, 1, kMostDecodeRows) : 1);
     const int64_t group = out.width / (heads() * head_size());
     job.expects_prefill = qkv.count > decode_tokens && qkv.count * group > kMostDecodeRows;
+    job.is_batch_invariant = StartsWithOne("FD_DETERMINISTIC_MODE");
     return job;
   }
 
   void Run(const Device& device) const {
+    RaiseDeferredFault();
     if (is_given_output) QueryWidth(device);
     CheckOptions();
     const AppendJob append = Appending();
@@ -293,9 +305,10 @@ void DeclareAttributes(Declare<Op>& op) {
     op.Arg(name, &Op::unread_integer, "", unread);
   }
   op.Arg("speculate_max_draft_token_num", &Op::draft_rows, "",
-         "With `speculate_decoder`, the most rows of a decoding slot. A wrong one only costs time.")
+         "With `speculate_decoder`, the most rows of a decoding slot. Such a slot may pass the end of the "
+         "tables by twice as many.")
       .Arg("causal", &Op::is_causal, "", "If false, each row sees all its slot's keys, whatever the window.")
-      .Arg("speculate_decoder", &Op::has_drafts, "", "It affects only speed.")
+      .Arg("speculate_decoder", &Op::has_drafts, "", "Decoding slots may have draft tokens.")
       .Arg("sliding_window", &Op::window, "", "If positive, a row sees this many keys, its own included.");
 }
 
@@ -313,7 +326,11 @@ constexpr char kDoc[] =
 A slot takes part if its `seq_lens_encoder` or `seq_lens_decoder` is positive. Its token i has the position
 `seq_lens_decoder + i`, and sees the cached keys up to there, with scores scaled by 1 / sqrt(D). Other rows get zeros.
 On a GPU, the dtype must be float16 or bfloat16, and D 64 or 128. A quantised cache is uint8, in FastDeploy's layout,
-with S = 64 and D = 128. int32 input, quantised output and the signal of disaggregated serving are refused.)";
+with S = 64 and D = 128. int32 input, quantised output and the signal of disaggregated serving are refused.
+
+A slot that needs a missing block, or a position past `block_tables` or `rotary_embs`, raises RuntimeError: at once on the
+CPU, and on a GPU in the first call of any op after the kernel has run. With `FD_DETERMINISTIC_MODE=1`, a token's result has
+the same bits in any batch, and whether it is prefilled or decoded.)";
 
 PD_BUILD_STATIC_OP(append_attention, AppendAttention)
     .Doc(kDoc)

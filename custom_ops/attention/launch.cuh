@@ -53,10 +53,29 @@ struct Workspace {
   }
 };
 
+template <typename Prefill>
+void LaunchPrefill(const Device& device, const AttentionJob& job, const PrefillSchedule& schedule) {
+  Launch(device, {1}, CountPrefillTiles{job, schedule});
+  Launch(device, {schedule.workers, 1, Prefill::kSharedBytes}, Prefill{job, schedule});
+}
+
+// In the `mma.sync` prefill, each row takes its keys in steps that start at multiples of 64, and a step that
+// it cannot see changes nothing. Hopper's kernel will not do, since the rows of a warp choose together when
+// to rescale.
+template <typename Prefill>
+void LaunchBatchInvariant(const Device& device, const AttentionJob& job) {
+  int64_t* const counters = device.Scratch<int64_t>(job.slots() + 2).data;
+  PrefillSchedule schedule{kPrefillTileRows, device.traits().multiprocessors};
+  schedule.UseCounters(counters);
+  schedule.is_batch_invariant = true;
+  LaunchPrefill<Prefill>(device, job, schedule);
+}
+
 template <typename T, int kSize, typename Chunk>
 void LaunchAttention(const Device& device, const AttentionJob& job) {
   using Decode = DecodeStreamK<T, kSize, Chunk>;
   using Prefill = PrefillSm80<T, kSize, Chunk>;
+  if (job.is_batch_invariant) return LaunchBatchInvariant<Prefill>(device, job);
   const GpuTraits traits = device.traits();
   const uint32_t items = job.slots() * job.heads();
   const int blocks = traits.ResidentBlocks(Decode::kSharedBytes, Decode::kBlocksPerSm);
@@ -69,15 +88,13 @@ void LaunchAttention(const Device& device, const AttentionJob& job) {
   const Workspace workspace(device, decode_partials + prefill.most_split_items() * kPrefillTileRows, kSize,
                             shares + prefill.most_split_items(), job.slots() + 2);
   if (job.expects_prefill) {
-    prefill.taken = reinterpret_cast<unsigned long long*>(workspace.counters);
-    prefill.tile_starts = workspace.counters + 1;
+    prefill.UseCounters(workspace.counters);
     prefill.splits = workspace.splits.data + shares;
     prefill.partials = workspace.partials;
     if (CanPrefillOnHopper(traits, job)) {
       PrefillOnHopper(device, job, prefill);
     } else {
-      Launch(device, {1}, CountPrefillTiles{job, prefill});
-      Launch(device, {prefill.workers, 1, Prefill::kSharedBytes}, Prefill{job, prefill});
+      LaunchPrefill<Prefill>(device, job, prefill);
     }
   }
 

@@ -28,6 +28,8 @@ struct AttentionJob : RaggedBatch, StoredTokens {
   // False if long runs are so unlikely that a kernel for them is not worth its launch.
   bool expects_prefill;
   bool starts_early;  // See kStartsEarlyMeaning.
+  // A row's result may depend on nothing but its query and its keys. On the CPU that is always so.
+  bool is_batch_invariant;
 
   // Attend sets these.
   Divisor group;

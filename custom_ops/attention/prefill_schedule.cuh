@@ -26,12 +26,19 @@ struct PrefillSchedule {
   unsigned long long* taken;
   SplitTile* splits;  // One for each item that a split prefill can have.
   Partials partials;
+  bool is_batch_invariant;  // It then has all slots, and splits no keys.
 
-  FD_HD int most_split_items() const { return kMostSplitWaves * workers; }
+  // It needs two more than there are slots.
+  void UseCounters(int64_t* counters) {
+    taken = reinterpret_cast<unsigned long long*>(counters);
+    tile_starts = counters + 1;
+  }
+
+  FD_HD int most_split_items() const { return is_batch_invariant ? 0 : kMostSplitWaves * workers; }
 
   FD_DEVICE uint32_t TilesOfHead(const AttentionJob& job, const TokenRun& run) const {
     const uint32_t rows = run.count * job.group;
-    return rows > kMostDecodeRows ? (rows + tile_rows - 1) / tile_rows : 0;
+    return is_batch_invariant || rows > kMostDecodeRows ? (rows + tile_rows - 1) / tile_rows : 0;
   }
 
   // An item is a tile, or a part of one. A thread block's first item is its own index.
@@ -78,7 +85,7 @@ struct PrefillSchedule {
 
  private:
   FD_DEVICE int SplitsOf(int64_t all_tiles) const {
-    if (all_tiles == 0 || all_tiles >= workers) return 1;
+    if (is_batch_invariant || all_tiles == 0 || all_tiles >= workers) return 1;
     const uint32_t tiles = all_tiles, in_one_wave = workers / tiles;
     return in_one_wave * tiles >= kLeastWaveShare * workers ? in_one_wave : most_split_items() / tiles;
   }

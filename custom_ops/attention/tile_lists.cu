@@ -9,6 +9,8 @@ namespace {
 
 enum List { kDecoder, kEncoder, kKv, kLists };
 constexpr int kMaxima = 6;
+// 2.3 has three zeros before the last of them.
+constexpr int kMaximaWithZeros = 9;
 
 // All that the host needs, so that one copy brings it.
 struct Summary {
@@ -31,6 +33,7 @@ struct TileLists {
   Span<int32_t> decoder_slots, decoder_tiles, encoder_slots, encoder_tiles, kv_slots, kv_tiles;
   Span<int32_t> decoder_count, encoder_count, kv_count, maxima, decoder_count_on_device;
   int64_t encoder_tile_rows, decoder_tile_rows, group, block_size, unread;
+  bool has_zeros_in_maxima, always_counts_decoder, marks_padding;
   Summary* summary;
 
   FD_HD Span<int32_t> SlotsOf(int list) const {
@@ -66,10 +69,13 @@ struct TileLists {
       if (to.on_host == on_host) to.Set(index, value);
     };
     FD_UNROLL
-    for (int i = 0; i < kMaxima; ++i) set(maxima, i, all.maxima[i]);
-    if (all.Rewrites(kDecoder)) {
-      set(decoder_count, 0, all.counts[kDecoder]);
-      set(decoder_count_on_device, 0, all.counts[kDecoder]);
+    for (int i = 0; i < kMaxima - 1; ++i) set(maxima, i, all.maxima[i]);
+    const int last = (has_zeros_in_maxima ? kMaximaWithZeros : kMaxima) - 1;
+    for (int i = kMaxima - 1; i <= last; ++i) set(maxima, i, i == last ? all.maxima[kMaxima - 1] : 0);
+    if (all.Rewrites(kDecoder) || always_counts_decoder) {
+      const int64_t count = all.Rewrites(kDecoder) ? all.counts[kDecoder] : 0;
+      set(decoder_count, 0, count);
+      set(decoder_count_on_device, 0, count);
     }
     if (all.Rewrites(kEncoder)) {
       set(encoder_count, 0, all.counts[kEncoder]);
@@ -93,8 +99,10 @@ struct TileLists {
       SlotsOf(list).Set(entry, slot);
       TilesOf(list).Set(entry, tile);
     };
-    for (int64_t entry = Max(first, all.counts[list]) + team.rank(); entry < end; entry += Team::kSize)
-      set(entry, 0, 0);
+    for (int64_t entry = Max(first, all.counts[list]) + team.rank(); entry < end; entry += Team::kSize) {
+      // FastDeploy's decode kernel has a fixed grid in a graph, and a thread block stops at this mark.
+      marks_padding&& list == kDecoder ? decoder_slots.Set(entry, -1) : set(entry, 0, 0);
+    }
     if (first >= all.counts[list]) return;
     ScanEach(
         team, step_lens.size, [&](int64_t slot) { return CountOf(list, slot); },
@@ -105,9 +113,10 @@ struct TileLists {
   }
 
   void Run(const Device& device) const {
-    if (const char* backend = std::getenv("FD_ATTENTION_BACKEND"); backend && !strcmp(backend, "MLA_ATTN")) {
+    const char* const backend = std::getenv("FD_ATTENTION_BACKEND");
+    if (backend && (!strcmp(backend, "MLA_ATTN") || !strcmp(backend, "DSA_ATTN"))) {
       throw ArgumentError("decoder_batch_ids", "a list of query tiles",
-                          "FD_ATTENTION_BACKEND=MLA_ATTN, which needs one of KV chunks");
+                          std::string("FD_ATTENTION_BACKEND=") + backend + ", which needs one of KV chunks");
     }
     int64_t longest = 1;
     for (int list = 0; list < kLists; ++list) longest = Max(longest, TilesOf(list).size);
@@ -174,7 +183,17 @@ short, nothing is written, and outside a graph the call raises.)")
     .Range(1, INT32_MAX);
 
 FD_BUILD_FORM(get_block_shape_and_split_kv_block, step_tokens)
-    .Arg("decoder_step_token_num", &Op::unread, "", "Not read.");
+    .Doc("If no slot has cached tokens, the decoder's count becomes 0.")
+    .Arg("max_len_tensor_cpu", &Op::maxima, "[>=9]",
+         "The last of the maxima is at index 8, after three zeros.")
+    .OrOnHost()
+    .Arg("decoder_step_token_num", &Op::unread, "", "Not read.")
+    .Sets(&Op::has_zeros_in_maxima)
+    .Sets(&Op::always_counts_decoder);
+
+FD_BUILD_FORM(get_block_shape_and_split_kv_block, marked_padding)
+    .Doc("Past the decoder's tiles, `decoder_batch_ids` gets -1, and the tile numbers keep their values.")
+    .Sets(&Op::marks_padding);
 
 }  // namespace
 }  // namespace fd

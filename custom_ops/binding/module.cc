@@ -3,6 +3,7 @@
 #include "binding/registered.h"
 #include "runtime/array_kernel.h"
 #include "runtime/block_swap.h"
+#include "runtime/deferred_fault.h"
 #include "runtime/host.h"
 #include "runtime/shared_memory.h"
 #include "runtime/transfers.h"
@@ -125,6 +126,8 @@ template <Results kKept>
 PyObject* CallEagerly(PyObject* index, PyObject* const* objects, Py_ssize_t count) {
   const Declaration& op = Declarations()[PyLong_AsSize_t(index)];
   try {
+    // A step that replays a graph calls no attention, but it does call some op.
+    RaiseDeferredFault();
     return ToPython(op, objects, Call(op, ToArguments(op, objects, count), kKept));
   } catch (py::error_already_set& error) {
     error.restore();
@@ -347,6 +350,8 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
   module.def("getenv",
              [](const char* name) { return py::bytes(std::getenv(name) ? std::getenv(name) : ""); });
   module.def("is_capturing", fd::IsCapturing);
+  module.def("pause_faults", fd::PauseFaults);
+  module.def("resume_faults", fd::ResumeFaults);
   fd::AddTransfers(module);
   fd::AddSharedMemory(module);
   module.def("run_array_kernel", fd::RunArrayKernel);

@@ -3,6 +3,7 @@
 
 #include "experts/grouped_product.h"
 #include "routing/selection.h"
+#include "runtime/environment.h"
 
 namespace fd {
 
@@ -33,13 +34,14 @@ struct ExpertMlp {
     }
   }
 
-  // `expected_rows` affects only the speed.
+  // `expected_rows` chooses a kernel. Nothing promises that the two round alike, so a deterministic mode has
+  // one.
   int TileRows([[maybe_unused]] const Device& device, [[maybe_unused]] const Rows<const AnyFloat>& x,
                [[maybe_unused]] int64_t expected_rows) const {
 #ifdef __CUDACC__
     if (device.is_gpu() && expected_rows >= kLeastRowsForLargeTiles * gate_up.count && x.stride >= x.width &&
         CanMultiplyOnHopper(device.traits()) && SuitsTensorCores(x, gate_up, down.rows) &&
-        StartsAligned(down.data))
+        StartsAligned(down.data) && !StartsWithOne("FD_DETERMINISTIC_MODE"))
       return kLargeTileRows;
 #endif
     return kSmallTileRows;

@@ -4,6 +4,7 @@
 #include "kv_cache/tuning.h"
 #include "primitives/divisor.h"
 #include "runtime/collectives.h"
+#include "runtime/deferred_fault.h"
 #include "runtime/for_each.h"
 
 namespace fd {
@@ -70,12 +71,24 @@ struct FinishedHead {
 struct Append : AppendJob {
   Divisor all_heads;
   int query_heads;
+  // On a GPU, some more teams check each slot's tables while the others work.
+  int64_t head_items;
+  Divisor teams_per_check;
+  volatile uint64_t* fault_word;
+
+  template <typename Team>
+  FD_HD void CheckTables(const Team& team, int64_t item) const {
+    const int rank = teams_per_check.Remainder(item) * Team::kSize + team.rank();
+    const int slot = teams_per_check.Quotient(item), members = teams_per_check * Team::kSize;
+    if (const uint64_t fault = check.FaultOf(batch, token_slots, slot, rank, members)) *fault_word = fault;
+  }
 
   // An item is one head of one token.
   template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
 #ifdef __CUDA_ARCH__
     TriggerDependentLaunch();
+    if (item >= head_items) return CheckTables(team, item - head_items);
 #endif
     const int token = all_heads.Quotient(item), head = all_heads.Remainder(item), slot = token_slots[token];
     // While all slots decode, a token's slot is its own index.
@@ -158,15 +171,38 @@ struct Append : AppendJob {
   }
 };
 
+void CheckTablesOnHost(const AppendJob& job) {
+  if (AreFaultsPaused()) return;
+  for (int64_t slot = 0; slot < job.batch.step_lens.size; ++slot) {
+    if (const uint64_t fault = job.check.FaultOf(job.batch, job.token_slots, slot, 0, 1))
+      throw std::runtime_error(TableFault::Unpacked(fault).Message());
+  }
+}
+
+// Returns how many more teams the launch needs.
+int64_t AddTableChecks(Append& append, int lanes) {
+#ifdef __CUDACC__
+  append.fault_word = DeferredFaultWord([](uint64_t word) {
+    return "append_attention, in an earlier call: " + TableFault::Unpacked(word).Message();
+  });
+#endif
+  const int64_t teams = CeilDiv(append.batch.block_tables.width, kCheckedBlocksInFlight * lanes);
+  append.teams_per_check = Divisor(Clamp(teams, 1, INT32_MAX / Max(append.batch.step_lens.size, 1)));
+  return append.batch.step_lens.size * append.teams_per_check;
+}
+
 }  // namespace
 
 void AppendTokens(const Device& device, const AppendJob& job) {
+  if (job.qkv.count == 0) return;
+  if (!device.is_gpu()) CheckTablesOnHost(job);
   const int all_heads = job.qkv.width / job.head_size;
-  const Append append{job, Divisor(all_heads), all_heads - 2 * job.batch.kv_heads};
+  Append append{job, Divisor(all_heads), all_heads - 2 * job.batch.kv_heads, job.qkv.count * all_heads};
   const auto run = [&](auto zero, auto width) {
     constexpr int kLanes =
         width() == kQuantizedPiece ? kTileChannels / (2 * kQuantizedPiece) : kLanesPerRotatedHead;
-    ForEachInTeams<kLanes>(device, job.qkv.count * all_heads, 16 * job.head_size,
+    const int64_t check_items = device.is_gpu() ? AddTableChecks(append, kLanes) : 0;
+    ForEachInTeams<kLanes>(device, append.head_items + check_items, 16 * job.head_size,
                            Typed<Append, decltype(zero), width()>{append});
   };
   if (job.format != CacheFormat::kPlain)

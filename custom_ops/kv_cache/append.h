@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kv_cache/quantized.h"
-#include "kv_cache/served_batch.h"
+#include "kv_cache/table_check.h"
 
 namespace fd {
 
@@ -37,8 +37,10 @@ struct AppendJob {
   float epsilon;
   CacheFormat format;
   AppendedPool pools[2];
+  TableCheck check;
 };
 
+// A fault in the tables raises at once on the CPU, before any write. On a GPU it is deferred.
 // On a GPU, the stream's next kernel may start early. It can then read all but the queries and the cache.
 void AppendTokens(const Device& device, const AppendJob& job);
 

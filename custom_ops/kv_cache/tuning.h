@@ -15,5 +15,7 @@ constexpr int kLanesPerRotatedHead = 8;
 
 // The lanes that look for missing blocks in one head's table.
 constexpr int kLanesPerCheckedHead = 8;
+// `append_attention` has enough lanes for each to check this many of a table's blocks, in one round of loads.
+constexpr int kCheckedBlocksInFlight = 4;
 
 }  // namespace fd

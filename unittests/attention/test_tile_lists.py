@@ -10,14 +10,21 @@ class TestTileLists(OpCase, PlaceCase):
     op = staticmethod(ops.get_block_shape_and_split_kv_block)
     refuses_some_contents = True
     cards = ()
+    known_maxima = 20, 20, 60, 80, 9, 80
+    known_decoder_slots = 1, 0, 0
 
-    @staticmethod
-    def reference(seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, group_size, block_size, **plan):
+    def reference(
+        self, seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, group_size, block_size, **plan
+    ):
         this = seq_lens_this_time.astype(np.int64)
         enc, dec = (lens[: len(this)].astype(np.int64) for lens in (seq_lens_encoder, seq_lens_decoder))
         total = (dec + this) * (this > 0)
         lengths = this, enc, dec, total, dec * (this > 0) * (enc == 0), total * (dec > 0)
-        plan["max_len_tensor_cpu"][:6] = [own.max(initial=0) for own in lengths]
+        maxima = [each.max(initial=0) for each in lengths]
+        if self.form == "step_tokens":
+            maxima[5:5] = 0, 0, 0
+            plan["decoder_num_blocks_cpu"][:] = plan["decoder_num_blocks_device"][:] = 0
+        plan["max_len_tensor_cpu"][: len(maxima)] = maxima
         for name, rows, size, is_due, counts in (
             (
                 "decoder",
@@ -32,8 +39,12 @@ class TestTileLists(OpCase, PlaceCase):
             if not is_due:
                 continue
             tiles = [(slot, tile) for slot, own in enumerate(rows) for tile in range(-(-own // size))]
-            for column, entries in enumerate((plan[f"{name}_batch_ids"], plan[f"{name}_tile_ids_per_batch"])):
-                entries[:] = 0
+            slots, numbers = plan[f"{name}_batch_ids"], plan[f"{name}_tile_ids_per_batch"]
+            if name == "decoder" and self.form == "marked_padding":
+                slots[:] = -1
+            else:
+                slots[:] = numbers[:] = 0
+            for column, entries in enumerate((slots, numbers)):
                 entries[: len(tiles)] = [pair[column] for pair in tiles]
             for count in counts:
                 plan[f"{name}_num_blocks_{count}"][:] = len(tiles)
@@ -50,16 +61,12 @@ class TestTileLists(OpCase, PlaceCase):
 
     def test_known_plan(self):
         plan = self.check(self.as_served(tile_lists(self.rng, [20, 0], [60, 9], [20, 1], room=3)))
-        self.assertEqual(plan["max_len_tensor_cpu"][:6].tolist(), [20, 20, 60, 80, 9, 80])
-        for name, slots, tiles in (
-            ("decoder", [1, 0, 0], [0] * 3),
-            ("encoder", [0] * 3, [0, 1, 0]),
-            ("kv", [0] * 3, [0, 1, 0]),
-        ):
-            self.assertEqual(
-                (plan[f"{name}_batch_ids"].tolist(), plan[f"{name}_tile_ids_per_batch"].tolist()),
-                (slots, tiles),
-            )
+        self.assertEqual(tuple(plan["max_len_tensor_cpu"][: len(self.known_maxima)]), self.known_maxima)
+        self.assertEqual(tuple(plan["decoder_batch_ids"]), self.known_decoder_slots)
+        self.assertEqual(plan["decoder_tile_ids_per_batch"][0], 0)
+        for name in ("encoder", "kv"):
+            self.assertEqual(plan[f"{name}_batch_ids"].tolist(), [0, 0, 0])
+            self.assertEqual(plan[f"{name}_tile_ids_per_batch"].tolist(), [0, 1, 0])
 
     def test_lists_of_many_slices(self):
         self.check(
@@ -75,8 +82,11 @@ class TestTileLists(OpCase, PlaceCase):
         self.assert_refused(arguments, "encoder_batch_ids", i32([0] * 6), "room for 7 tiles")
 
     def test_the_plan_of_mla_is_refused(self):
-        self.set_environment(FD_ATTENTION_BACKEND="MLA_ATTN")
-        self.assert_refused(tile_lists(self.rng, [0], [9], [1]), "decoder_batch_ids", i32([0]), "query tiles")
+        for backend in ("MLA_ATTN", "DSA_ATTN"):
+            self.set_environment(FD_ATTENTION_BACKEND=backend)
+            self.assert_refused(
+                tile_lists(self.rng, [0], [9], [1]), "decoder_batch_ids", i32([0]), "query tiles"
+            )
 
     @gpu_only
     def test_a_graph_leaves_the_host_alone(self):
@@ -85,10 +95,22 @@ class TestTileLists(OpCase, PlaceCase):
         with self.capture() as graph:
             self.op(**tensors)
         graph.replay()
-        self.assertEqual(to_numpy(tensors["decoder_batch_ids"])[:4].tolist(), [0, 1, 1, 0])
+        self.assertEqual(
+            to_numpy(tensors["decoder_batch_ids"])[:4].tolist(), [0, 1, 1, self.known_decoder_slots[-1]]
+        )
         for name in ON_HOST:
             self.assertEqual(to_numpy(tensors[name]).tolist(), arguments[name].tolist())
 
 
 class TestTileListsWithStepTokens(TestTileLists):
     form = "step_tokens"
+    known_maxima = 20, 20, 60, 80, 9, 0, 0, 0, 80
+
+    def test_without_cached_tokens_the_decoder_has_no_tiles(self):
+        plan = self.check(self.as_served(tile_lists(self.rng, [20], [0], [20])))
+        self.assertEqual([plan["decoder_num_blocks_cpu"][0], plan["decoder_num_blocks_device"][0]], [0, 0])
+
+
+class TestTileListsWithMarkedPadding(TestTileLists):
+    form = "marked_padding"
+    known_decoder_slots = 1, -1, -1

@@ -115,6 +115,17 @@ class TestMoeExpertFfn(OpCase, PlaceCase):
             spoiled = to_numpy(self.op(**tensors | {"permute_input": self.tensor(call["permute_input"])}))
             assert_same_bits(np.delete(spoiled, count, 0), np.delete(clean, count, 0))
 
+    @first_form_only
+    def test_a_row_has_the_same_bits_in_any_batch_in_deterministic_mode(self):
+        self.set_environment(FD_DETERMINISTIC_MODE="1")
+        call = self.taken(self.call_for([200, 150], (328, 136), BFLOAT16))
+        whole = to_numpy(self.op(**self.tensors(call)))
+        few = {
+            "permute_input": call["permute_input"][[77, 200, 349]],
+            "tokens_expert_prefix_sum": i64([1, 3]),
+        }
+        assert_same_bits(to_numpy(self.op(**self.tensors(call | few))), whole[[77, 200, 349]])
+
     def test_packed_weights_are_refused_by_their_method(self):
         call = self.call_for([1, 1], (8, 8), np.float16)
         call |= {name: call[name].view(np.int8) for name in ("up_gate_proj_weight", "down_proj_weight")}
