@@ -1,4 +1,6 @@
 // Routing, and the copy of each token to its experts' rows.
+#include <cfloat>
+
 #include "experts/placement.h"
 #include "primitives/copy_rows.h"
 #include "primitives/float8.h"
@@ -33,26 +35,29 @@ struct QuantizeRows {
   Span<const float> expert_scales;
   Rows<int8_t> codes;
   float* largest_of_row;  // Without the experts' scales.
+  float least_range;
   bool is_int8;
 
   template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t row) const {
     const T* const from = tokens.As<const T>()[token_of_row[row]].data;
     const int64_t first = team.rank() * kWidth, stride = Team::kSize * kWidth;
-    float factor = is_int8 ? kLargestInt8 : kLargestFp8, largest = 0;
+    float factor = is_int8 ? kLargestInt8 : kLargestFp8;
     if (expert_scales.given) {
       factor *= expert_scales[expert_of_row[row]];
     } else {
+      float largest = least_range;
       for (int64_t at = first; at < codes.width; at += stride)
         largest = LargestMagnitude(LoadFloats<kWidth>(from + at), largest);
       largest = team.Reduce(largest, Larger{});
       if (team.rank() == 0) largest_of_row[row] = largest;
-      factor = kDynamicFp8Range;
+      // FastDeploy's factor is infinite for a row of zeros or tiny numbers.
+      factor = Min(kDynamicFp8Range / largest, FLT_MAX);
     }
     for (int64_t at = first; at < codes.width; at += stride) {
       auto numbers = LoadFloats<kWidth>(from + at);
       FD_UNROLL
-      for (float& number : numbers.at) number = largest > 0 ? factor * number / largest : factor * number;
+      for (float& number : numbers.at) number *= factor;
       if (!is_int8) {
         StoreFloat8(reinterpret_cast<Float8*>(&codes[row][at]), numbers);
         continue;
@@ -89,7 +94,7 @@ struct Summarize {
 struct Dispatch : SoftmaxChoice {
   Rows<const AnyFloat> input;
   Span<const float> expert_scales;
-  bool groups_experts;
+  bool groups_experts, has_least_range;
   std::string_view quant_type;
   Rows<DTypeVariable<1, int8_t, float, Half, BFloat16, Float8>> sorted;
   Span<int64_t> ends, most_rows;
@@ -129,6 +134,7 @@ struct Dispatch : SoftmaxChoice {
                            expert_scales,
                            sorted.As<int8_t>(),
                            largest_of_row.data,
+                           has_least_range ? 1e-4f : 0,
                            sorted.dtype == DType::kInt8};
     DispatchPieces<kCodePiece>(input.dtype, HaveWidePieces(input) && input.width % kCodePiece == 0,
                                [&](auto zero, auto width) {
@@ -168,11 +174,13 @@ The rows are sorted by expert, and then by token.)")
 FD_BUILD_FORM(moe_expert_dispatch, dequant_scale)
     .Doc("It has a seventh result, and `w4afp8` needs no scales.")
     .Size("M", &Dispatch::Scales)
-    .Result("dequant_scale", &Dispatch::largest_of_row, "[M]",
-            "For `w4afp8` without scales, each row's largest magnitude m. The codes are then of `440 x / m`. "
-            "Otherwise [1.0].");
+    .Result(
+        "dequant_scale", &Dispatch::largest_of_row, "[M]",
+        "For `w4afp8` without scales, each row's largest magnitude m. The codes are then of `(440 / m) x`. "
+        "Otherwise [1.0].");
 FD_BUILD_FORM_LIKE(moe_expert_dispatch, max_tokens, dequant_scale)
-    .Doc("It has an eighth result.")
+    .Doc("It has an eighth result, and m is at least 1e-4.")
+    .Sets(&Dispatch::has_least_range)
     .Result("max_tokens_per_expert", &Dispatch::most_rows, "[1]", "The most rows that one expert has.");
 
 }  // namespace

@@ -100,6 +100,7 @@ void BlockQuant::Prepare() {
   expert_step = scales.width * stride;
   row_step = stride ? 1 : scales.width;
   column_step = stride ? stride : 1;
+  exponent_margin = is_gated ? 0 : 5e-7f;
   range_factor = IntegerVariable("PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE", 0) != 0 ? 7 : 1;
 }
 
@@ -138,7 +139,9 @@ void DeclareScales(Declare<BlockQuant>& op) {
   op.DTypeFrom(&BlockQuant::ScaleDType).ColumnStrideFrom(&BlockQuant::ColumnStride);
 }
 
-void DeclareUe8m0(Declare<BlockQuant>& op) { op.Arg("use_ue8m0", &BlockQuant::use_ue8m0, "", kUe8m0Meaning); }
+void DeclareUe8m0(Declare<BlockQuant>& op) {
+  op.Doc("It has one more option.").Arg("use_ue8m0", &BlockQuant::use_ue8m0, "", kUe8m0Meaning);
+}
 
 PD_BUILD_STATIC_OP(per_token_quant, BlockQuant)
     .Doc(R"(Quantise to fp8, with a scale for each token and run of channels.
@@ -150,7 +153,7 @@ With a the run's largest magnitude, and at least 1e-10, a code is `fp8(x * 448 /
     .Result("codes", &BlockQuant::codes, "[T, H]")
     .Result("scales", &BlockQuant::scales, "[T, R]", "R is the number of runs.")
     .DTypeFrom(&BlockQuant::ScaleDType);
-FD_BUILD_FORM(per_token_quant, ue8m0).Doc("It has one more option.").With(DeclareUe8m0);
+FD_BUILD_FORM(per_token_quant, ue8m0).With(DeclareUe8m0);
 
 FD_BUILD_OP_LIKE(per_token_quant_padding, per_token_quant)
     .Doc("Like `per_token_quant`, with the scales laid out for DeepGEMM.")
@@ -159,10 +162,9 @@ FD_BUILD_OP_LIKE(per_token_quant_padding, per_token_quant)
     .Result("scales", &BlockQuant::scales, "[P, R]",
             "P is T rounded up to 4, and the strides are (1, P). The added rows are zeros.")
     .With(DeclareScales);
-FD_BUILD_FORM(per_token_quant_padding, ue8m0).Doc("It has one more option.").With(DeclareUe8m0);
+FD_BUILD_FORM(per_token_quant_padding, ue8m0).With(DeclareUe8m0);
 
-constexpr char kMaskedScalesMeaning[] =
-    "The strides are (R C, 1, C). With `use_ue8m0`, C is rounded up to 4 in them.";
+constexpr char kMaskedScalesMeaning[] = "The strides are (R C, 1, C).";
 
 PD_BUILD_STATIC_OP(masked_per_token_quant, BlockQuant)
     .Doc("Apply `per_token_quant` to the rows that each expert has.")
@@ -172,7 +174,6 @@ PD_BUILD_STATIC_OP(masked_per_token_quant, BlockQuant)
     .Result("codes", &BlockQuant::codes, "[E, C, H]")
     .Result("scales", &BlockQuant::scales, "[E, C, R]", kMaskedScalesMeaning)
     .With(DeclareScales);
-FD_BUILD_FORM(masked_per_token_quant, ue8m0).Doc("It has one more option.").With(DeclareUe8m0);
 
 PD_BUILD_STATIC_OP(fused_mask_swiglu_fp8_quant, BlockQuant)
     .Doc(
@@ -186,7 +187,9 @@ PD_BUILD_STATIC_OP(fused_mask_swiglu_fp8_quant, BlockQuant)
     .Result("codes", &BlockQuant::codes, "[E, C, I]", "I is G / 2.")
     .Result("scales", &BlockQuant::scales, "[E, C, R]", kMaskedScalesMeaning)
     .With(DeclareScales);
-FD_BUILD_FORM(fused_mask_swiglu_fp8_quant, ue8m0).Doc("It has one more option.").With(DeclareUe8m0);
+FD_BUILD_FORM(fused_mask_swiglu_fp8_quant, ue8m0)
+    .Doc("It has one more option. With that, C is rounded up to 4 in the scales' strides.")
+    .Arg("use_ue8m0", &BlockQuant::use_ue8m0, "", "As in `per_token_quant`, but without adding 5e-7.");
 
 }  // namespace
 }  // namespace fd

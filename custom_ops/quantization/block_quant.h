@@ -20,7 +20,7 @@ struct BlockQuant : MaskedRows {
   // Prepare sets these.
   uint32_t runs;
   int64_t expert_step, row_step, column_step;
-  float range_factor;
+  float range_factor, exponent_margin;
 
   DType ScaleDType() const { return use_ue8m0 ? DType::kInt32 : DType::kFloat32; }
   int64_t CodeColumns(const Device&) const { return width(); }
@@ -41,9 +41,10 @@ struct BlockQuant : MaskedRows {
 
   // What the largest code stands for, from the largest magnitude of a run.
   FD_HD float RangeOf(float largest) const { return Max(largest, 1e-10f) * range_factor; }
-  // The biased exponent of the scale, rounded up to a power of two.
-  static FD_HD uint32_t ExponentOf(float range) {
-    return (BitCast<uint32_t>(range / kLargestFp8) + 0x7fffffu) >> 23;
+  // The biased exponent of the scale, rounded up to a power of two. The floor and the margin are
+  // FastDeploy's.
+  FD_HD uint32_t ExponentOf(float range) const {
+    return (BitCast<uint32_t>(Max(range / kLargestFp8, 1e-10f) + exponent_margin) + 0x7fffffu) >> 23;
   }
 
   template <int kWidth>
@@ -100,7 +101,8 @@ struct BlockQuant : MaskedRows {
 };
 
 constexpr char kUe8m0Meaning[] =
-    "Round each scale up to a power of two. The scales are then int32, each with the exponent bytes of four "
+    "Raise each scale to 1e-10, add 5e-7, and round it up to a power of two. The scales are then int32, each "
+    "with the exponent bytes of four "
     "runs.";
 
 }  // namespace fd

@@ -10,34 +10,37 @@ struct Choices {
   Span<const AnyId> ids;
   int64_t experts;
 
+  // With a `lowest` of -1, that id is sorted too, as one more expert before the others.
   template <typename Output>
-  void Sort(const Device& device, int block_rows, const Output& output) const {
+  void Sort(const Device& device, int block_rows, const Output& output, int lowest = 0) const {
     if (ids.dtype == DType::kInt32)
-      return SortByExpert(device, ids.As<const int32_t>(), experts, block_rows, output);
-    SortByExpert(device, ids.As<const int64_t>(), experts, block_rows, output);
+      return SortByExpert(device, ids.As<const int32_t>(), experts - lowest, block_rows, output, lowest);
+    SortByExpert(device, ids.As<const int64_t>(), experts - lowest, block_rows, output, lowest);
   }
 };
 
 template <typename Op>
 void DeclareChoices(Declare<Op>& op) {
-  op.Arg("topk_ids", &Op::ids, "[T?, K]", "An id that is no expert's, such as -1, is skipped.")
+  op.Arg("topk_ids", &Op::ids, "[A?, T?, K]", "An id that is no expert's, such as -1, is skipped.")
       .Arg("num_experts", &Op::experts, "E")
       .Range(1, kMostExperts);
 }
 
 struct AlignChoices : Choices {
   int64_t block_rows;
-  bool has_later_lengths;
+  bool lists_unrouted;
   Span<int32_t> sorted, expert_of_block, used;
 
+  FD_HD int lowest_id() const { return lists_unrouted ? -1 : 0; }
+
   int64_t Length(const Device&) const {
-    int64_t length = ids.size + (experts + has_later_lengths) * (block_rows - 1);
-    if (has_later_lengths && ids.size <= experts) length = ids.size * block_rows;
+    int64_t length = ids.size + (experts - lowest_id()) * (block_rows - 1);
+    if (lists_unrouted && ids.size <= experts) length = ids.size * block_rows;
     CheckSortedCount("topk_ids", length);
     return length;
   }
   int64_t Blocks(const Device& device) const {
-    return has_later_lengths ? CeilDiv(Length(device), block_rows) : Length(device) / block_rows;
+    return lists_unrouted ? CeilDiv(Length(device), block_rows) : Length(device) / block_rows;
   }
 
   FD_HD void Place(int choice, const ExpertRun& run, int rank) const {
@@ -52,16 +55,18 @@ struct AlignChoices : Choices {
       sorted[i] = ids.size;
     const int64_t last = run.is_last ? expert_of_block.size : end_block;
     for (int64_t i = run.first_block + team.rank(); i < last; i += Team::kSize)
-      expert_of_block[i] = i < end_block ? run.expert : 0;
+      expert_of_block[i] = i < end_block ? run.expert + lowest_id() : 0;
     if (run.is_last && team.rank() == 0) used[0] = end_block * block_rows;
   }
 
-  void Run(const Device& device) const { Sort(device, block_rows, *this); }
+  void Run(const Device& device) const { Sort(device, block_rows, *this, lowest_id()); }
 };
 
 void DeclareLaterLengths(Declare<AlignChoices>& op) {
-  op.Doc("L is n m if n is at most E, and otherwise n + (E + 1)(m - 1). B is L / m, rounded up.")
-      .Sets(&AlignChoices::has_later_lengths);
+  op.Doc(
+        "Choices of -1 come first, in blocks of the expert -1. L is n m if n is at most E, and otherwise n + "
+        "(E + 1)(m - 1). B is L / m, rounded up.")
+      .Sets(&AlignChoices::lists_unrouted);
 }
 
 PD_BUILD_STATIC_OP(tritonmoe_preprocess, AlignChoices)
@@ -94,12 +99,13 @@ struct CountChoices : Choices {
     if (team.rank() != 0) return;
     counts[0][run.expert] = run.rows;
     counts[1][run.expert] = run.blocks * kBlockRows;
+    if (wants_sums) counts[2][run.expert] = (run.first_block + run.blocks) * kBlockRows;
   }
 
+  int64_t ResultRows(const Device&) const { return wants_sums ? 3 : 2; }
+
   void Run(const Device& device) const {
-    if (wants_sums)
-      throw ArgumentError("compute_padded_cumsum", "False, since its meaning is not confirmed", "True");
-    CheckSortedCount("topk_ids", ids.size + kBlockRows);
+    CheckSortedCount("topk_ids", ids.size + experts * kBlockRows);
     Sort(device, kBlockRows, *this);
   }
 };
@@ -109,8 +115,10 @@ PD_BUILD_STATIC_OP(count_tokens_per_expert_func, CountChoices)
     .With(DeclareChoices<CountChoices>)
     .Result("counts", &CountChoices::counts, "[2, E]", "The counts, and then the same rounded up to 128.");
 FD_BUILD_FORM(count_tokens_per_expert_func, with_flag)
-    .Doc("It is from after 2.3.")
-    .Arg("compute_padded_cumsum", &CountChoices::wants_sums, "", "It must be False.");
+    .Doc("It has one more option.")
+    .Arg("compute_padded_cumsum", &CountChoices::wants_sums, "", "Adds a third row.")
+    .Size("N", &CountChoices::ResultRows)
+    .Result("counts", &CountChoices::counts, "[N, E]", "The third row has the running sums of the second.");
 
 }  // namespace
 }  // namespace fd

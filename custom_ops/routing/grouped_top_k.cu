@@ -161,11 +161,6 @@ to the lower group or expert. If too few groups have a finite score, the token g
     .Result("topk_weights", &GroupedTopK::weights, "[T, K]")
     .Result("topk_ids", &GroupedTopK::chosen, "[T, K]", "The best first.");
 
-FD_BUILD_FORM(noaux_tc, always_renormalizes)
-    .Doc("It is from before 2.3.")
-    .Without("renormalize")
-    .Sets(&GroupedTopK::renormalizes);
-
 FD_BUILD_OP_LIKE(noaux_tc_redundant, noaux_tc)
     .Doc("Like `noaux_tc`, with the replicas and counts of `moe_redundant_topk_select`.")
     .With(DeclareReplicaTables<GroupedTopK>)
@@ -174,6 +169,9 @@ FD_BUILD_OP_LIKE(noaux_tc_redundant, noaux_tc)
         "scores, scores_with_bias, expert_id_to_ep_rank_array, expert_in_rank_num_list, "
         "tokens_per_expert_stats_list, "
         "n_group, topk_group, topk, renormalize, routed_scaling_factor, redundant_ep_rank_num_plus_one");
+FD_BUILD_FORM(noaux_tc_redundant, returns_stats)
+    .Doc("It has a fourth result.")
+    .ResultFrom("tokens_per_expert_stats_list", "stats", "`tokens_per_expert_stats_list` itself.");
 
 }  // namespace
 }  // namespace fd

@@ -17,6 +17,16 @@ struct ExpertRun {
   bool is_last;
 };
 
+// The ids, counted from the lowest that is sorted.
+template <typename Id>
+struct ShiftedIds {
+  const Id* data;
+  int64_t size;
+  int lowest;
+
+  FD_HD Id operator[](int64_t i) const { return static_cast<std::make_unsigned_t<Id>>(data[i]) - lowest; }
+};
+
 #ifdef __CUDACC__
 namespace detail {
 
@@ -24,7 +34,7 @@ template <typename Id, typename Output>
 struct SortChoices {
   static constexpr int kThreads = kSortThreads, kBlocksPerSm = 2, kWarps = kThreads / kWarp,
                        kLoadsInFlight = 4;
-  Span<const Id> ids;
+  ShiftedIds<Id> ids;
   int block_rows;
   Output output;
 
@@ -81,12 +91,14 @@ struct SortChoices {
 }  // namespace detail
 #endif
 
-// An id that is no expert's is skipped. There are fewer than 2^31 choices. The Output has:
+// Expert 0 is the id `lowest`, and an id that is no expert's is skipped. There are fewer than 2^31 choices.
+// The Output has:
 //   Place(choice, run, its rank in the run)
 //   Close(team, run)                          once for each expert
 template <typename Id, typename Output>
-void SortByExpert([[maybe_unused]] const Device& device, Span<const Id> ids, int experts, int block_rows,
-                  const Output& output) {
+void SortByExpert([[maybe_unused]] const Device& device, Span<const Id> given, int experts, int block_rows,
+                  const Output& output, int lowest = 0) {
+  const ShiftedIds<Id> ids{given.data, given.size, lowest};
 #ifdef __CUDACC__
   if (device.is_gpu())
     return Launch(device, {experts}, detail::SortChoices<Id, Output>{ids, block_rows, output});

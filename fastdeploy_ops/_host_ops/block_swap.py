@@ -20,10 +20,11 @@ def swap_cache_all_layers(
     swap_block_ids_cpu: Sequence[int],
     rank: int,
     mode: int,
-) -> None:
+) -> list[Tensor]:
     """Copy whole blocks of each layer's cache to or from the host, and wait until they have arrived.
 
-    With pinned memory it is one launch, however scattered the blocks are. It runs only eagerly.
+    It returns the caches. With pinned memory it is one launch, however scattered the blocks are. It runs
+    only eagerly.
 
     Args:
         cache_gpu_tensors: Contiguous, of any dtype and in one place. The first axis counts blocks.
@@ -49,6 +50,7 @@ def swap_cache_all_layers(
         library().swap_blocks(
             [caches[i] for i in filled], addresses[filled].tolist(), pairs.tobytes(), to_host
         )
+    return list(caches)
 
 
 def _checked_caches(caches: Sequence[Tensor]) -> Sequence[Tensor]:

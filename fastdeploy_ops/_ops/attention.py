@@ -145,6 +145,11 @@ def append_attention(*arguments: Any, **keywords: Any) -> Any:
     is uint8, in FastDeploy's layout, with S = 64 and D = 128. int32 input, quantised output and the signal of
     disaggregated serving are refused.
 
+    A slot that needs a missing block, or a position past `block_tables` or `rotary_embs`, raises
+    RuntimeError: at once on the CPU, and on a GPU in the first call of any op after the kernel has run. With
+    `FD_DETERMINISTIC_MODE=1`, a token's result has the same bits in any batch, and whether it is prefilled or
+    decoded.
+
     Args:
         qkv: float32, float16 or bfloat16 [T, C]. All query heads, then the H key heads, then the values. It
             is left unchanged.
@@ -204,10 +209,10 @@ def append_attention(*arguments: Any, **keywords: Any) -> Any:
         decoder_block_shape_q: int. Not read.
         max_partition_size: int. Not read.
         encoder_max_partition_size: int. Not read.
-        speculate_max_draft_token_num: int. With `speculate_decoder`, the most rows of a decoding slot. A
-            wrong one only costs time.
+        speculate_max_draft_token_num: int. With `speculate_decoder`, the most rows of a decoding slot. Such a
+            slot may pass the end of the tables by twice as many.
         causal: bool. If false, each row sees all its slot's keys, whatever the window.
-        speculate_decoder: bool. It affects only speed.
+        speculate_decoder: bool. Decoding slots may have draft tokens.
         sliding_window: int. If positive, a row sees this many keys, its own included.
 
     Returns:
@@ -228,7 +233,10 @@ def append_attention(*arguments: Any, **keywords: Any) -> Any:
     and sees the cached keys up to there, with scores scaled by 1 / sqrt(D). Other rows get zeros. On a GPU,
     the dtype must be float16 or bfloat16, and D 64 or 128. A quantised cache is uint8, in FastDeploy's
     layout, with S = 64 and D = 128. int32 input, quantised output and the signal of disaggregated serving are
-    refused.
+    refused. A slot that needs a missing block, or a position past `block_tables` or `rotary_embs`, raises
+    RuntimeError: at once on the CPU, and on a GPU in the first call of any op after the kernel has run. With
+    `FD_DETERMINISTIC_MODE=1`, a token's result has the same bits in any batch, and whether it is prefilled or
+    decoded.
         sink_size: int. With `mask_offset` and a window, a row sees this many keys at the start of its range,
             and the window at its end.
     """
@@ -428,10 +436,10 @@ def append_attention_with_output(*arguments: Any, **keywords: Any) -> Any:
         decoder_block_shape_q: int. Not read.
         max_partition_size: int. Not read.
         encoder_max_partition_size: int. Not read.
-        speculate_max_draft_token_num: int. With `speculate_decoder`, the most rows of a decoding slot. A
-            wrong one only costs time.
+        speculate_max_draft_token_num: int. With `speculate_decoder`, the most rows of a decoding slot. Such a
+            slot may pass the end of the tables by twice as many.
         causal: bool. If false, each row sees all its slot's keys, whatever the window.
-        speculate_decoder: bool. It affects only speed.
+        speculate_decoder: bool. Decoding slots may have draft tokens.
         sliding_window: int. If positive, a row sees this many keys, its own included.
 
     The form `sink_size`, of FastDeploy 2.5, 2.6, takes `(qkv, key_cache, value_cache, seq_lens_encoder,
@@ -540,13 +548,14 @@ def get_block_shape_and_split_kv_block(*arguments: Any, **keywords: Any) -> Any:
     decoder_batch_ids, decoder_tile_ids_per_batch, decoder_num_blocks_cpu, decoder_num_blocks_device,
     decoder_chunk_size_device, max_len_tensor_cpu, encoder_batch_ids, encoder_tile_ids_per_batch,
     encoder_num_blocks_x_cpu, kv_batch_ids, kv_tile_ids_per_batch, kv_num_blocks_x_cpu, encoder_block_shape_q,
-    decoder_block_shape_q, group_size, block_size, decoder_step_token_num)`. Plan the launches of FastDeploy's
-    own attention kernels. Our `append_attention` does not read the plan. Each of three lists gets a (slot,
-    tile number) for every tile, and then zeros. The decoder's list and count are rewritten only if some slot
-    has cached tokens, and the other two only if some slot prefills. On a GPU the call waits for one copy to
-    the host. In a CUDA graph it skips that, and tensors on the CPU keep their values. If a list is too short,
-    nothing is written, and outside a graph the call raises.
+    decoder_block_shape_q, group_size, block_size, decoder_step_token_num)`. If no slot has cached tokens, the
+    decoder's count becomes 0.
+        max_len_tensor_cpu: int32 [>=9], on the CPU or GPU, written in place. The last of the maxima is at
+            index 8, after three zeros.
         decoder_step_token_num: int. Not read.
+
+    The form `marked_padding`, of FastDeploy 2.5, 2.6, takes the same arguments. Past the decoder's tiles,
+    `decoder_batch_ids` gets -1, and the tile numbers keep their values.
     """
     return call_form("get_block_shape_and_split_kv_block", arguments, keywords)
 

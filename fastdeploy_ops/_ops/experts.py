@@ -85,11 +85,12 @@ def moe_expert_dispatch(
     The form `dequant_scale`, of FastDeploy 2.4, takes the same arguments. It has a seventh result, and
     `w4afp8` needs no scales.
         dequant_scale: float32 [M]. For `w4afp8` without scales, each row's largest magnitude m. The codes are
-            then of `440 x / m`. Otherwise [1.0].
+            then of `(440 / m) x`. Otherwise [1.0].
 
-    The form `max_tokens`, of FastDeploy 2.5, 2.6, takes the same arguments. It has an eighth result.
+    The form `max_tokens`, of FastDeploy 2.5, 2.6, takes the same arguments. It has an eighth result, and m is
+    at least 1e-4.
         dequant_scale: float32 [M]. For `w4afp8` without scales, each row's largest magnitude m. The codes are
-            then of `440 x / m`. Otherwise [1.0].
+            then of `(440 / m) x`. Otherwise [1.0].
         max_tokens_per_expert: int64 [1]. The most rows that one expert has.
     """
     return call_form("moe_expert_dispatch", (

@@ -77,13 +77,11 @@ def fused_mask_swiglu_fp8_quant(*arguments: Any, **keywords: Any) -> Any:
 
     Returns:
         codes: float8_e4m3fn [E, C, I]. I is G / 2.
-        scales: int32 or float32 [E, C, R]. The strides are (R C, 1, C). With `use_ue8m0`, C is rounded up to
-            4 in them.
+        scales: int32 or float32 [E, C, R]. The strides are (R C, 1, C).
 
     The form `ue8m0`, of FastDeploy 2.5, 2.6, takes `(input, token_nums_per_expert, block_size, use_ue8m0)`.
-    It has one more option.
-        use_ue8m0: bool. Round each scale up to a power of two. The scales are then int32, each with the
-            exponent bytes of four runs.
+    It has one more option. With that, C is rounded up to 4 in the scales' strides.
+        use_ue8m0: bool. As in `per_token_quant`, but without adding 5e-7.
     """
     return call_form("fused_mask_swiglu_fp8_quant", arguments, keywords)
 
@@ -107,26 +105,12 @@ def group_swiglu_with_masked(
     )
 
 
-@overload
-def masked_per_token_quant(
-    input: Tensor,
-    recv_expert_count: Tensor,
-    block_size: int,
-) -> list[Tensor]:
-    ...
-@overload
-def masked_per_token_quant(
-    input: Tensor,
-    recv_expert_count: Tensor,
-    block_size: int,
-    use_ue8m0: bool,
-) -> list[Tensor]:
-    ...
 @op
-@shown_as("""
-    input recv_expert_count block_size
-""")
-def masked_per_token_quant(*arguments: Any, **keywords: Any) -> Any:
+def masked_per_token_quant(
+    input: Tensor,
+    recv_expert_count: Tensor,
+    block_size: int,
+) -> list[Tensor]:
     """Apply `per_token_quant` to the rows that each expert has.
 
     Args:
@@ -137,15 +121,11 @@ def masked_per_token_quant(*arguments: Any, **keywords: Any) -> Any:
 
     Returns:
         codes: float8_e4m3fn [E, C, H].
-        scales: int32 or float32 [E, C, R]. The strides are (R C, 1, C). With `use_ue8m0`, C is rounded up to
-            4 in them.
-
-    The form `ue8m0`, of FastDeploy , takes `(input, recv_expert_count, block_size, use_ue8m0)`. It has one
-    more option.
-        use_ue8m0: bool. Round each scale up to a power of two. The scales are then int32, each with the
-            exponent bytes of four runs.
+        scales: int32 or float32 [E, C, R]. The strides are (R C, 1, C).
     """
-    return call_form("masked_per_token_quant", arguments, keywords)
+    return entry_points().masked_per_token_quant(
+        input, recv_expert_count, block_size,
+    )
 
 
 @overload
@@ -181,8 +161,8 @@ def per_token_quant(*arguments: Any, **keywords: Any) -> Any:
         scales: int32 or float32 [T, R]. R is the number of runs.
 
     The form `ue8m0`, of FastDeploy 2.6, takes `(input, block_size, use_ue8m0)`. It has one more option.
-        use_ue8m0: bool. Round each scale up to a power of two. The scales are then int32, each with the
-            exponent bytes of four runs.
+        use_ue8m0: bool. Raise each scale to 1e-10, add 5e-7, and round it up to a power of two. The scales
+            are then int32, each with the exponent bytes of four runs.
     """
     return call_form("per_token_quant", arguments, keywords)
 
@@ -217,8 +197,8 @@ def per_token_quant_padding(*arguments: Any, **keywords: Any) -> Any:
             are zeros.
 
     The form `ue8m0`, of FastDeploy 2.6, takes `(input, block_size, use_ue8m0)`. It has one more option.
-        use_ue8m0: bool. Round each scale up to a power of two. The scales are then int32, each with the
-            exponent bytes of four runs.
+        use_ue8m0: bool. Raise each scale to 1e-10, add 5e-7, and round it up to a power of two. The scales
+            are then int32, each with the exponent bytes of four runs.
     """
     return call_form("per_token_quant_padding", arguments, keywords)
 
@@ -251,8 +231,8 @@ def rms_norm_quant(
         epsilon: float.
         residual: float32, float16 or bfloat16 [T, H], or None, by keyword.
         padded: bool, by keyword. Lay out the scales as `per_token_quant_padding` does.
-        use_ue8m0: bool, by keyword. Round each scale up to a power of two. The scales are then int32, each
-            with the exponent bytes of four runs.
+        use_ue8m0: bool, by keyword. Raise each scale to 1e-10, add 5e-7, and round it up to a power of two.
+            The scales are then int32, each with the exponent bytes of four runs.
 
     Returns:
         codes: float8_e4m3fn [T, H].

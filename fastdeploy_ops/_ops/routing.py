@@ -30,15 +30,16 @@ def count_tokens_per_expert_func(*arguments: Any, **keywords: Any) -> Any:
     """Count each expert's choices.
 
     Args:
-        topk_ids: int32 or int64 [T?, K]. An id that is no expert's, such as -1, is skipped.
+        topk_ids: int32 or int64 [A?, T?, K]. An id that is no expert's, such as -1, is skipped.
         num_experts: int E.
 
     Returns:
         counts: int32 [2, E]. The counts, and then the same rounded up to 128.
 
     The form `with_flag`, of FastDeploy 2.5, 2.6, takes `(topk_ids, num_experts, compute_padded_cumsum)`. It
-    is from after 2.3.
-        compute_padded_cumsum: bool. It must be False.
+    has one more option.
+        compute_padded_cumsum: bool. Adds a third row.
+        counts: int32 [N, E]. The third row has the running sums of the second.
     """
     return call_form("count_tokens_per_expert_func", arguments, keywords)
 
@@ -130,7 +131,7 @@ def moe_topk_select(
     )
 
 
-@overload
+@op
 def noaux_tc(
     scores: Tensor,
     scores_with_bias: Tensor,
@@ -140,22 +141,6 @@ def noaux_tc(
     renormalize: bool,
     routed_scaling_factor: float,
 ) -> list[Tensor]:
-    ...
-@overload
-def noaux_tc(
-    scores: Tensor,
-    scores_with_bias: Tensor,
-    n_group: int,
-    topk_group: int,
-    topk: int,
-    routed_scaling_factor: float,
-) -> list[Tensor]:
-    ...
-@op
-@shown_as("""
-    scores scores_with_bias n_group topk_group topk renormalize routed_scaling_factor
-""")
-def noaux_tc(*arguments: Any, **keywords: Any) -> Any:
     """Choose each token's experts from its best groups, as DeepSeek-V3 does.
 
     A group's score is the sum of its two largest biased values, and one that is not finite counts as minus
@@ -175,11 +160,10 @@ def noaux_tc(*arguments: Any, **keywords: Any) -> Any:
         sparse_scores: float32 [T, E]. `scores` itself.
         topk_weights: float32 [T, K].
         topk_ids: int64 [T, K]. The best first.
-
-    The form `always_renormalizes`, of FastDeploy , takes `(scores, scores_with_bias, n_group, topk_group,
-    topk, routed_scaling_factor)`. It is from before 2.3.
     """
-    return call_form("noaux_tc", arguments, keywords)
+    return entry_points().noaux_tc(
+        scores, scores_with_bias, n_group, topk_group, topk, renormalize, routed_scaling_factor,
+    )
 
 
 @op
@@ -216,12 +200,15 @@ def noaux_tc_redundant(
         sparse_scores: float32 [T, E]. `scores` itself.
         topk_weights: float32 [T, K].
         topk_ids: int64 [T, K]. The best first.
+
+    The form `returns_stats`, of FastDeploy 2.5, 2.6, takes the same arguments. It has a fourth result.
+        stats: int32 [V]. `tokens_per_expert_stats_list` itself.
     """
-    return entry_points().noaux_tc_redundant(
+    return call_form("noaux_tc_redundant", (
         scores, scores_with_bias, expert_id_to_ep_rank_array, expert_in_rank_num_list,
         tokens_per_expert_stats_list, n_group, topk_group, topk, renormalize, routed_scaling_factor,
         redundant_ep_rank_num_plus_one,
-    )
+    ), {})
 
 
 @op
@@ -233,7 +220,7 @@ def tritonmoe_preprocess(
     """List each expert's choices in ascending order, in blocks of m that do not mix experts.
 
     Args:
-        topk_ids: int32 or int64 [T?, K]. An id that is no expert's, such as -1, is skipped.
+        topk_ids: int32 or int64 [A?, T?, K]. An id that is no expert's, such as -1, is skipped.
         num_experts: int E.
         GEMM_BLOCK_SIZE_M: int. m.
 
@@ -242,8 +229,8 @@ def tritonmoe_preprocess(
         expert_ids: int32 [B]. Each used block's expert, and then 0. B is L // m.
         num_tokens_post_pad: int32 [1]. The length of the used blocks.
 
-    The form `later_lengths`, of FastDeploy , takes the same arguments. L is n m if n is at most E, and
-    otherwise n + (E + 1)(m - 1). B is L / m, rounded up.
+    The form `later_lengths`, of FastDeploy 2.6, takes the same arguments. Choices of -1 come first, in blocks
+    of the expert -1. L is n m if n is at most E, and otherwise n + (E + 1)(m - 1). B is L / m, rounded up.
     """
     return call_form("tritonmoe_preprocess", (
         topk_ids, num_experts, GEMM_BLOCK_SIZE_M,
@@ -259,7 +246,7 @@ def tritonmoe_preprocess_func(
     """The name of `tritonmoe_preprocess` in FastDeploy's eager code.
 
     Args:
-        topk_ids: int32 or int64 [T?, K]. An id that is no expert's, such as -1, is skipped.
+        topk_ids: int32 or int64 [A?, T?, K]. An id that is no expert's, such as -1, is skipped.
         num_experts: int E.
         GEMM_BLOCK_SIZE_M: int. m.
 
@@ -268,8 +255,8 @@ def tritonmoe_preprocess_func(
         expert_ids: int32 [B]. Each used block's expert, and then 0. B is L // m.
         num_tokens_post_pad: int32 [1]. The length of the used blocks.
 
-    The form `later_lengths`, of FastDeploy , takes the same arguments. L is n m if n is at most E, and
-    otherwise n + (E + 1)(m - 1). B is L / m, rounded up.
+    The form `later_lengths`, of FastDeploy 2.6, takes the same arguments. Choices of -1 come first, in blocks
+    of the expert -1. L is n m if n is at most E, and otherwise n + (E + 1)(m - 1). B is L / m, rounded up.
     """
     return call_form("tritonmoe_preprocess_func", (
         topk_ids, num_experts, GEMM_BLOCK_SIZE_M,

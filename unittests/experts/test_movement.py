@@ -10,6 +10,7 @@ from unittests.support.places import FLOAT_DTYPES, PlaceCase, assert_same_bits, 
 class TestMoeExpertDispatch(OpCase, PlaceCase):
     op = staticmethod(ops.moe_expert_dispatch)
     result_count = 6
+    least_range = 0
 
     def reference(
         self,
@@ -32,8 +33,8 @@ class TestMoeExpertDispatch(OpCase, PlaceCase):
         elif moe_quant_type == "w4afp8" and w4a8_in_scale is not None:
             rows = codes_of(f32(448) * w4a8_in_scale[experts, None] * f32(rows))
         elif moe_quant_type == "w4afp8":
-            largest = abs(f32(rows)).max(1)
-            rows = codes_of(f32(440) * f32(rows) / np.where(largest == 0, 1, largest)[:, None])
+            largest = abs(f32(rows)).max(1).clip(f32(self.least_range))
+            rows = codes_of(f32(440) / np.where(largest == 0, 1, largest)[:, None] * f32(rows))
         counts = np.bincount(experts, minlength=values.shape[1])
         ends = counts.cumsum()
         results = rows, ends, i32(order.argsort().reshape(ids.shape).T), weights, i32(ids), i32(experts)
@@ -93,14 +94,14 @@ class TestMoeExpertDispatchDequantScale(TestMoeExpertDispatch):
     def test_each_row_can_have_its_own_scale(self):
         for batch in (1, 40):
             self.check(self.example(batch) | {"moe_quant_type": "w4afp8", "w4a8_in_scale": None})
-        self.assertEqual(
-            self.check(self.plain(moe_quant_type="w4afp8"))["dequant_scale"].tolist(), [0, 1, 0, 2, 1, 2]
-        )
+        scales = self.check(self.plain(moe_quant_type="w4afp8"))["dequant_scale"]
+        assert_same_bits(scales, f32([self.least_range, 1, self.least_range, 2, 1, 2]))
 
 
 class TestMoeExpertDispatchMaxTokens(TestMoeExpertDispatchDequantScale):
     form = "max_tokens"
     result_count = 8
+    least_range = 1e-4
 
     def test_the_busiest_expert_is_counted(self):
         logits = f32([[0, 0, 2, 1], [1, 0, 2, 0], [0, 1, 2, 0]])

@@ -39,7 +39,8 @@ class TestSwapCacheAllLayers(PlaceCase):
                         caches[:, own] = copies[:, partner]
                     else:
                         copies[:, partner] = caches[:, own]
-                self.assertIsNone(ops.swap_cache_all_layers(**call | {"mode": mode + 1 if mode < 4 else 0}))
+                returned = ops.swap_cache_all_layers(**call | {"mode": mode + 1 if mode < 4 else 0})
+                self.assertEqual([*map(id, returned)], [*map(id, call["cache_gpu_tensors"])])
                 assert_same_bits(read_host(), copies)
                 assert_same_bits(np.array([*map(to_numpy, call["cache_gpu_tensors"])]), caches)
 

@@ -22,7 +22,7 @@ from unittests.support.places import (
 FINE_RANGE = "PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE"
 
 
-def quantized(x, block_size, use_ue8m0=False):
+def quantized(x, block_size, use_ue8m0=False, margin=5e-7):
     x, starts = f32(x), np.arange(0, x.shape[-1], block_size)
     ranges = np.maximum.reduceat(magnitudes(x), starts, -1).clip(f32(1e-10)) * f32(
         7 if int(os.getenv(FINE_RANGE, "0")) else 1
@@ -30,7 +30,8 @@ def quantized(x, block_size, use_ue8m0=False):
     run_of = np.arange(x.shape[-1]) // block_size
     if not use_ue8m0:
         return codes_of(x * f32(448) / ranges[..., run_of]), ranges / f32(448)
-    exponents = np.ceil(np.log2((ranges / f32(448)).astype(np.float64))).clip(max=128)
+    scales = (ranges / f32(448)).clip(f32(1e-10)) + f32(margin)
+    exponents = np.ceil(np.log2(scales.astype(np.float64))).clip(max=128)
     packed = np.pad((exponents + 127).astype(np.uint8), [(0, 0)] * (x.ndim - 1) + [(0, -len(starts) % 4)])
     return codes_of(x / f32(2**exponents)[..., run_of]), packed.view(np.int32)
 
@@ -119,6 +120,14 @@ class TestPerTokenQuant(BlockQuantCase, PlaceCase):
 class TestPerTokenQuantUe8m0(TestPerTokenQuant):
     form = "ue8m0"
 
+    def test_the_margin_lifts_zeros_and_exact_powers_of_two(self):
+        call = {
+            "input": np.float16([[0] * 128 + [3.5] * 128 + [3] * 128]),
+            "block_size": 128,
+            "use_ue8m0": True,
+        }
+        self.assertEqual(self.check(call)["scales"].view(np.uint8).tolist(), [[107, 121, 120, 0]])
+
 
 class TestPerTokenQuantPadding(TestPerTokenQuant):
     op = staticmethod(ops.per_token_quant_padding)
@@ -170,26 +179,15 @@ class TestMaskedPerTokenQuant(MaskedCase, PlaceCase):
     op = staticmethod(ops.masked_per_token_quant)
 
     @staticmethod
-    def reference(input, recv_expert_count, block_size, use_ue8m0=False):
-        return quantized(input, block_size, use_ue8m0)
+    def reference(input, recv_expert_count, block_size):
+        return quantized(input, block_size)
 
     def assert_rows(self, name, got, expected):
         assert_same_bits(got, expected, name)
 
     def test_strides(self):
-        call = {
-            "input": self.numbers(2, 6, width=640),
-            "recv_expert_count": i32([6, 1]),
-            "block_size": 128,
-            "use_ue8m0": True,
-        }
-        self.assertEqual(
-            self.op(**self.tensors(self.taken(call)))[1].strides, [16, 1, 8] if self.form else [30, 1, 6]
-        )
-
-
-class TestMaskedPerTokenQuantUe8m0(TestMaskedPerTokenQuant):
-    form = "ue8m0"
+        numbers, counts = self.tensor(self.numbers(2, 6, width=640)), self.tensor(i32([6, 1]))
+        self.assertEqual(self.op(numbers, counts, 128)[1].strides, [30, 1, 6])
 
 
 class TestGroupSwigluWithMasked(MaskedCase, PlaceCase):
@@ -215,7 +213,7 @@ class TestFusedMaskSwigluFp8Quant(MaskedCase, PlaceCase):
 
     @staticmethod
     def reference(input, token_nums_per_expert, block_size, use_ue8m0=False):
-        return quantized(swiglu(input), block_size, use_ue8m0)
+        return quantized(swiglu(input), block_size, use_ue8m0, margin=0)
 
     def assert_rows(self, name, got, expected):
         if name == "codes":
@@ -226,10 +224,10 @@ class TestFusedMaskSwigluFp8Quant(MaskedCase, PlaceCase):
 
     def test_it_has_the_bits_of_the_two_ops(self):
         for batch in (3, 40):
-            arguments = self.draw(batch)
+            arguments = self.taken(self.example(batch) | {"use_ue8m0": False})
             numbers, counts, *settings = self.tensors(arguments).values()
             apart = ops.masked_per_token_quant(
-                ops.group_swiglu_with_masked(numbers, counts), counts, *settings
+                ops.group_swiglu_with_masked(numbers, counts), counts, settings[0]
             )
             used = np.arange(batch) < arguments["token_nums_per_expert"][:, None]
             for fused, expected in zip(self.op(numbers, counts, *settings), apart, strict=True):
@@ -238,6 +236,12 @@ class TestFusedMaskSwigluFp8Quant(MaskedCase, PlaceCase):
 
 class TestFusedMaskSwigluFp8QuantUe8m0(TestFusedMaskSwigluFp8Quant):
     form = "ue8m0"
+
+    def test_zeros_get_the_least_scale_and_rows_are_padded(self):
+        call = {"input": np.zeros((2, 6, 1280), BFLOAT16), "token_nums_per_expert": i32([6, 1])}
+        _, scales = self.op(**self.tensors(call), block_size=128, use_ue8m0=True)
+        self.assertEqual(scales.strides, [16, 1, 8])
+        self.assertEqual(to_numpy(scales)[1, 0].tolist(), [0x5E5E5E5E, 0x5E])
 
 
 class TestRmsNormQuant(BlockQuantCase, PlaceCase):

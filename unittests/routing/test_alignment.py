@@ -14,7 +14,7 @@ class ChoicesCase(OpCase):
             "topk_ids": ids.astype(self.rng.choice(["int32", "int64"])),
             "num_experts": experts,
             "GEMM_BLOCK_SIZE_M": int(self.rng.choice([1, 3, 16, 64])),
-            "compute_padded_cumsum": False,
+            "compute_padded_cumsum": self.rng.random() < 0.5,
         }
 
     def test_a_vector_and_the_most_experts(self):
@@ -27,7 +27,7 @@ class TestTritonmoePreprocess(ChoicesCase, PlaceCase):
 
     def reference(self, topk_ids, num_experts, GEMM_BLOCK_SIZE_M):
         count, block, listed, experts = topk_ids.size, GEMM_BLOCK_SIZE_M, [], []
-        for expert in range(num_experts):
+        for expert in range(-1 if self.form else 0, num_experts):
             own = np.flatnonzero(topk_ids == expert).tolist()
             listed += own + [count] * (-len(own) % block)
             experts += [expert] * (len(listed) // block - len(experts))
@@ -53,6 +53,11 @@ class TestTritonmoePreprocess(ChoicesCase, PlaceCase):
 class TestTritonmoePreprocessLaterLengths(TestTritonmoePreprocess):
     form = "later_lengths"
 
+    def test_choices_of_no_expert_come_first(self):
+        outcome = self.check({"topk_ids": i64([[1, -1], [0, 1]]), "num_experts": 2, "GEMM_BLOCK_SIZE_M": 2})
+        self.assertEqual(outcome["sorted_ids"].tolist(), [1, 4, 2, 4, 0, 3, 4])
+        self.assertEqual(outcome["expert_ids"][:3].tolist(), [-1, 0, 1])
+
 
 class TestTritonmoePreprocessFunc(TestTritonmoePreprocess):
     op = staticmethod(ops.tritonmoe_preprocess_func)
@@ -69,11 +74,13 @@ class TestCountTokensPerExpertFunc(ChoicesCase, PlaceCase):
     @staticmethod
     def reference(topk_ids, num_experts, compute_padded_cumsum=False):
         counts = np.bincount(topk_ids[topk_ids >= 0], minlength=num_experts)[:num_experts]
-        return i32([counts, counts + -counts % 128])
+        padded = counts + -counts % 128
+        return i32([counts, padded, padded.cumsum()][: 2 + compute_padded_cumsum])
 
 
 class TestCountTokensPerExpertFuncWithFlag(TestCountTokensPerExpertFunc):
     form = "with_flag"
 
-    def test_the_flag_is_refused(self):
-        self.assert_refused(self.draw(1), "compute_padded_cumsum", True, "False")
+    def test_the_flag_adds_the_sums_of_the_padded_counts(self):
+        call = {"topk_ids": i64([[2]] * 129 + [[0]]), "num_experts": 3, "compute_padded_cumsum": True}
+        self.assertEqual(self.check(call)["counts"].tolist(), [[1, 0, 129], [128, 0, 256], [128, 128, 384]])

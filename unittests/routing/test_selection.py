@@ -172,7 +172,7 @@ class TestNoauxTc(RoutingCase, PlaceCase):
 
     def test_the_best_group_wins_over_the_best_expert(self):
         tensors = self.tensors(self.taken(self.small()))
-        scores, weights, _ = self.op(**tensors)
+        scores, weights, *_ = self.op(**tensors)
         self.assertEqual(scores.data_ptr(), tensors["scores"].data_ptr())
         np.testing.assert_allclose(scores.numpy(), [[0, 0, 1.875, 0.625]], 1e-6)
         np.testing.assert_allclose(weights.numpy(), [[1.875, 0.625]], 1e-6)
@@ -186,16 +186,28 @@ class TestNoauxTc(RoutingCase, PlaceCase):
             self.assert_refused(self.small(), name, value, expected)
 
 
-class TestNoauxTcAlwaysRenormalizes(TestNoauxTc):
-    form = "always_renormalizes"
-
-
 class TestNoauxTcRedundant(TestNoauxTc):
     op = staticmethod(ops.noaux_tc_redundant)
 
     def test_short_tables_are_named(self):
         for name in TABLES:
             self.assert_refused(call := self.small(), name, call[name][:3], "4")
+
+
+class TestNoauxTcRedundantReturnsStats(TestNoauxTcRedundant):
+    form = "returns_stats"
+    cards = ()
+
+    def reference(self, **arguments):
+        return *super().reference(**arguments), arguments["tokens_per_expert_stats_list"]
+
+    def assert_output(self, name, got, expected):
+        super().assert_output(name, got.ravel() if name == "stats" else got, expected)
+
+    def test_the_fourth_result_is_the_table_of_counts(self):
+        tensors = self.tensors(self.draw(3))
+        _, _, _, stats = self.op(**tensors)
+        self.assertEqual(stats.data_ptr(), tensors["tokens_per_expert_stats_list"].data_ptr())
 
 
 class TestMoeRouterLogits(OpCase, PlaceCase):

@@ -57,6 +57,7 @@ RECORDS = [
     OpRecord(
         "swap_cache_all_layers",
         function=swap_cache_all_layers,
+        results=["cache_dst_outs"],
         trial=Trial(lambda names: _swap_configuration, _swap_samples),
         needs_every_process=True,
         not_shadowed="host memory",

@@ -100,4 +100,4 @@ def _swap_cache_all_layers(caches, addresses, host_blocks, device_ids, host_ids,
         else:
             blocks[device_ids] = on_host[host_ids]
             assign(cache, blocks)
-    return []
+    return [list(caches)]

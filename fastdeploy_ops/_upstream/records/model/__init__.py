@@ -8,8 +8,13 @@ from fastdeploy_ops._upstream.record import OpRecord, Probe, ProbeInputs
 from fastdeploy_ops._upstream.records.model import comparison, samples
 
 
-def _count_results(op: Function, x: ProbeInputs) -> tuple[Any, ...]:
+def _count_dispatch_results(op: Function, x: ProbeInputs) -> tuple[Any, ...]:
     return (len(op(x.of("float16", [1] * 128), x.f32([0] * 8), None, None, 2, False, "none", False)),)
+
+
+def _count_routing_results(op: Function, x: ProbeInputs) -> tuple[Any, ...]:
+    scores, replicas = (x.f32([1, 0]), x.f32([1, 0])), (x.i32(0, 1), x.i32(1, 1), x.zeros(2))
+    return (len(op(*scores, *replicas, 1, 1, 1, False, 1.0, 1)),)
 
 
 def _align_choices(op: Function, x: ProbeInputs) -> tuple[Any, ...]:
@@ -31,9 +36,15 @@ def _masked(name: str, counts: str, **more: Any) -> OpRecord:
 
 
 def _alignment(name: str) -> OpRecord:
-    probe = Probe(_align_choices, {(26, 6, 1): ""})
+    probe = Probe(_align_choices, {(26, 6, 1): "", (8, 2, 1): "later_lengths"})
+    forms = {"2.3": "", "2.6": "later_lengths"}
     return _record(
-        name, samples.chosen_experts, comparison.ordered_within_experts, varying=["topk_ids"], probe=probe
+        name,
+        samples.chosen_experts,
+        comparison.ordered_within_experts,
+        varying=["topk_ids"],
+        forms=forms,
+        probe=probe,
     )
 
 
@@ -65,7 +76,7 @@ RECORDS = [
         samples.rows("input", "gating_output"),
         comparison.dispatched_rows,
         forms={"2.3": "", "2.4": "dequant_scale", "2.5": "max_tokens"},
-        probe=Probe(_count_results, {(6,): "", (7,): "dequant_scale", (8,): "max_tokens"}),
+        probe=Probe(_count_dispatch_results, {(6,): "", (7,): "dequant_scale", (8,): "max_tokens"}),
     ),
     _record(
         "moe_expert_ffn",
@@ -79,7 +90,13 @@ RECORDS = [
     _record("moe_redundant_topk_select", samples.flat_rows("gating_logits"), comparison.first_replicas),
     _record("moe_topk_select", samples.flat_rows("gating_logits")),
     _record("noaux_tc", samples.biased_scores),
-    _record("noaux_tc_redundant", samples.biased_scores, comparison.first_replicas),
+    _record(
+        "noaux_tc_redundant",
+        samples.biased_scores,
+        comparison.first_replicas,
+        forms={"2.4": "", "2.5": "returns_stats"},
+        probe=Probe(_count_routing_results, {(3,): "", (4,): "returns_stats"}),
+    ),
     _record("per_token_quant", samples.rows("input"), comparison.unpacked_exponents, forms=_UE8M0_FORMS),
     _record(
         "per_token_quant_padding",
