@@ -13,7 +13,7 @@ def _count_dispatch_results(op: Function, x: ProbeInputs) -> tuple[Any, ...]:
 
 
 def _count_routing_results(op: Function, x: ProbeInputs) -> tuple[Any, ...]:
-    scores, replicas = (x.f32([1, 0]), x.f32([1, 0])), (x.i32(0, 1), x.i32(1, 1), x.zeros(2))
+    scores, replicas = (x.f32([1, 0]), x.f32([1, 0])), (x.i32(0, 1), x.i32(1, 1).reshape([2]), x.zeros(2))
     return (len(op(*scores, *replicas, 1, 1, 1, False, 1.0, 1)),)
 
 
