@@ -39,12 +39,28 @@ def install() -> None:
         sys.meta_path.insert(0, _OpsAlone())
     else:
         standalone.prepare()
-        after_import(OPS_MODULE, lambda module: replace_ops(reaches_every_process=True))
+        after_import(OPS_MODULE, _serve_in)
     paths = [str(_STARTUP), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     if folder and is_checkout(folder):
         # FastDeploy starts its workers as scripts, which would not find a checkout in the working directory.
         paths.append(str(folder.parent))
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
+
+
+def _serve_in(module: ModuleType) -> None:
+    replace_ops(reaches_every_process=True)
+    _add_other_ops(module)
+
+
+def _add_other_ops(module: ModuleType) -> None:
+    ours = {name: getattr(_ops, name) for name in _ops.__all__}
+    ours |= {
+        name: record.function
+        for name, record in RECORDS.items()
+        if record.function and record.module == OPS_MODULE
+    }
+    for name, function in ours.items():
+        vars(module).setdefault(name, function)
 
 
 class _OpsAlone(MetaPathFinder, Loader):
@@ -61,6 +77,4 @@ class _OpsAlone(MetaPathFinder, Loader):
         return next(filter(None, others), None) or ModuleSpec(fullname, None, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update({name: getattr(_ops, name) for name in _ops.__all__})
-        in_python = (record for record in RECORDS.values() if record.function and record.module == OPS_MODULE)
-        vars(module).update({record.name: record.function for record in in_python})
+        _add_other_ops(module)

@@ -1,4 +1,4 @@
-"""`doctor`, alone and beside the stand-in for FastDeploy."""
+"""`doctor`, alone and beside a fake FastDeploy."""
 
 import contextlib
 import io
@@ -6,21 +6,21 @@ import re
 from unittest import mock
 
 import paddle
-from fastdeploy_ops._drop_in.upstream import OPS
 
 import fastdeploy_ops as ops
 from fastdeploy_ops._build import stamp
 from fastdeploy_ops._build.target import runs_on
 from fastdeploy_ops._commands import doctor
-from fastdeploy_ops._drop_in.installed import is_ours
+from fastdeploy_ops._drop_in import standalone
 from fastdeploy_ops._library import library_path
-from unittests.drop_in.stand_in_case import StandInCase
+from unittests.drop_in.fake_case import FakeCase
 from unittests.support.processes import ROOT
 
 
-class TestDoctor(StandInCase):
+class TestDoctor(FakeCase):
     def doctor(self):
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
+        # Standalone's hooks on Paddle would outlive the test.
+        with contextlib.redirect_stdout(io.StringIO()) as printed, mock.patch.object(standalone, "prepare"):
             is_well = doctor.run_doctor()
         self.assertEqual(is_well, "Problem" not in printed.getvalue())
         return " ".join(printed.getvalue().split())
@@ -43,20 +43,19 @@ class TestDoctor(StandInCase):
 
     def test_it_inspects_and_probes_the_installed_ops(self):
         self.install("2.6")
-        self.change("update_inputs_v1", lambda *_: 1 / 0)
+        self.change("set_value_by_flags_and_idx", lambda *_: 1 / 0)
         self.assertRegex(
             self.doctor(),
-            r"FastDeploy 2.6.0 .*Would swap \d+ ops: .*eagle_get_hidden_states__padded.*Samplers Sampler, "
-            r"SpeculativeSampler.*update_inputs_v1 \(its probe raised.*All is well",
+            r"FastDeploy 2.6.0 .*Release 2.6 Extension loaded .*Would swap \d+ ops: .*eagle_get_hidden_states__padded.*Samplers Sampler, "
+            r"SpeculativeSampler.*set_value_by_flags_and_idx \(its probe raised.*All is well",
         )
-        self.assertFalse(is_ours(self.gpu.min_p_sampling))
 
     def test_a_swap_that_would_not_load(self):
         for release, mode, plugins, line, is_well in (
             ("2.5", "swap", None, "fastdeploy_ops", False),
             ("2.6", "shadow", None, "fastdeploy_ops", False),
+            ("2.4", "swap", None, "fastdeploy_ops", False),
             ("2.3", "swap", "other, fastdeploy_ops", "other,fastdeploy_ops", False),
-            ("2.3", "swap", None, "fastdeploy_ops", True),
             ("2.5", "off", None, "fastdeploy_ops", True),
         ):
             self.install(release, mode, plugins=plugins)
@@ -64,11 +63,29 @@ class TestDoctor(StandInCase):
             self.assertIn(f"export FD_PLUGINS={line}", output)
             self.assertEqual("All is well" in output, is_well)
 
-    def test_a_swap_that_would_replace_nothing(self):
-        self.install("2.5", "off")
-        for op in OPS:
-            setattr(self.gpu, op, lambda: None)
-        self.assertIn("Nothing would be replaced", self.doctor())
+        self.install("2.3", plugins=None)
+        self.assertRegex(self.doctor(), "Plugin will load.*All is well")
+
+    def test_a_missing_extension(self):
+        self.install("2.6", "off", extension=False)
+        self.assertRegex(self.doctor(), "Extension missing.* run` Would serve .*Left alone none All is well")
+        self.install("2.6", "swap", extension=False)
+        self.assertRegex(
+            self.doctor(), "Problem: .*compiled extension, fastdeploy.*gpu.fastdeploy_ops, is missing"
+        )
+
+    def test_attention_the_experts_or_a_sampler_would_be_left_alone(self):
+        for op, lost in (
+            ("append_attention", "append_attention"),
+            ("moe_expert_ffn", "moe_expert_ffn"),
+            ("get_token_penalty_multi_scores", "Sampler"),
+        ):
+            self.install("2.5")
+            self.show(op, ["other"])
+            self.assertRegex(self.doctor(), rf"Problem: These would be left alone: {lost} \(")
+            self.install("2.5", EXCLUDE=lost)
+            self.show(op, ["other"])
+            self.assertIn("All is well", self.doctor())
 
     def test_a_wrong_result(self):
         with mock.patch.object(doctor.ops, "paged_attention", lambda q, *_: q):

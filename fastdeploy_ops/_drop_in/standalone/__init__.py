@@ -3,9 +3,12 @@
 Everything here is a hook on one of its modules or of Paddle's. None of its files is changed.
 """
 
+import sys
+
 import paddle
 
 from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.report import log
 from fastdeploy_ops._drop_in.standalone import (
     config,
     cpu_device,
@@ -30,6 +33,8 @@ def prepare() -> None:
     if dtype == "float32":
         config.widen_host_cache_arguments()
     if on_cpu:
+        if "fastdeploy.platforms" in sys.modules:
+            log.warning("fastdeploy-ops: to serve without a GPU, call install() before importing FastDeploy.")
         cpu_device.adapt()
         cpu_kernels.adapt()
         cpu_ranks.adapt()

@@ -77,7 +77,7 @@ def _profile_briefly(runner: Any, limits: Any) -> None:
         limits.max_num_batched_tokens = most_tokens
 
 
-def _cache_bytes(worker: Any) -> int:
+def cache_bytes(worker: Any) -> int:
     """Returns room for every slot at its full length, within a share of the free memory."""
     import psutil  # It comes with the `fastdeploy` extra, which a program that only calls ops need not have.
 
@@ -109,7 +109,7 @@ def _adapt_worker(module: ModuleType) -> None:
         init_device(worker)
 
     module.GpuWorker.init_device = init_threads_and_device
-    module.GpuWorker.determine_available_memory = _cache_bytes
+    module.GpuWorker.determine_available_memory = cache_bytes
 
 
 def adapt() -> None:

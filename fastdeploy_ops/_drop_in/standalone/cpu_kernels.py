@@ -22,35 +22,33 @@ _LAYERS = "fastdeploy.model_executor.layers"
 def _output_rows(weight: Tensor) -> Tensor:
     """Returns a [K, N] weight as the contiguous [N, K] that `fused_linear` reads.
 
-    The first call moves the numbers, and makes `weight` a transposed view of them, so no second copy stays.
+    The numbers move there, and `weight` keeps only its shape. So there is no second copy, and weights that
+    are loaded again show by having memory.
+    Paddle would write into a transposed view in the wrong order.
     """
-    rows: Tensor | None = getattr(weight, "output_rows", None)
-    # Loading weights again replaces the memory or the strides.
-    if rows is not None and weight.data_ptr() == rows.data_ptr() and weight.strides == weight.output_strides:
-        return rows
-    rows = weight.detach().transpose([1, 0]).contiguous()
-    weight.get_tensor()._share_data_with(rows.transpose([1, 0]).get_tensor())
-    weight.output_rows, weight.output_strides = rows, weight.strides
-    return rows
+    if weight._is_initialized():
+        weight.output_rows = weight.detach().transpose([1, 0]).contiguous()
+        weight._clear_data()
+    return weight.output_rows
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = _output_rows(weight)
     if x.ndim == 2:
         return library().fused_linear(x, rows, bias, None, 0.0, False, None)  # type: ignore[no-any-return]
     *leading, width = x.shape
-    return _product(x.reshape([-1, width]), weight, bias).reshape([*leading, rows.shape[0]])
+    return product(x.reshape([-1, width]), weight, bias).reshape([*leading, rows.shape[0]])
 
 
 def _matmul(x: Tensor, y: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
     if isinstance(y, EagerParamBase) and y.ndim == 2 and not arguments and not keywords:
-        return _product(x, y)
+        return product(x, y)
     return paddle.matmul(x, y, *arguments, **keywords)
 
 
 def _adapt_linear(module: ModuleType) -> None:
     def apply(self: Any, layer: Any, x: Tensor) -> Tensor:
-        return _product(x, layer.weight, layer.bias if layer.with_bias else None)
+        return product(x, layer.weight, layer.bias if layer.with_bias else None)
 
     module.UnquantizedLinearMethod.apply = apply
     # In 2.3 a row-parallel layer multiplies and adds by itself.
@@ -64,7 +62,7 @@ def _adapt_projection(layer_class: Any) -> None:
     @functools.wraps(construct)
     def construct_on_our_product(self: Any, *arguments: Any, **keywords: Any) -> None:
         construct(self, *arguments, **keywords)
-        self.linear.linear = lambda x, weight, bias=None, name=None: _product(x, weight, bias)
+        self.linear.linear = lambda x, weight, bias=None, name=None: product(x, weight, bias)
 
     layer_class.__init__ = construct_on_our_product
 
@@ -81,7 +79,7 @@ def _adapt_activation(module: ModuleType) -> None:
     module.SiluAndMul.forward_cuda = _activate
 
 
-def _top_p_sampling(
+def top_p_sampling(
     x: Tensor, ps: Tensor, *, topp_seed: Tensor | None = None, **unused: Any
 ) -> tuple[Any, Tensor]:
     """FastDeploy's own samplers draw with this, in the calls that ours delegate."""
@@ -105,7 +103,7 @@ def _adapt_addition() -> None:
 
 def adapt() -> None:
     _adapt_addition()
-    paddle.tensor.top_p_sampling = _top_p_sampling
+    paddle.tensor.top_p_sampling = top_p_sampling
     after_import(f"{_LAYERS}.linear", _adapt_linear)
     after_import(f"{_LAYERS}.lm_head", lambda module: _adapt_projection(module.ParallelLMHead))
     after_import(f"{_LAYERS}.mtp_linear", lambda module: _adapt_projection(module.ParallelEHProjection))

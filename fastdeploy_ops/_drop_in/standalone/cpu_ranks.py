@@ -26,7 +26,7 @@ def _concatenated(x: Tensor, rank: int, ranks: int, group_id: int, *unused: Any)
     return paddle.concat(parts, -1)
 
 
-def _embedded(table: Tensor, ids: Tensor, first_id: int, vocabulary: int) -> Tensor:
+def embedded(table: Tensor, ids: Tensor, first_id: int, vocabulary: int) -> Tensor:
     """A rank has some of the table's rows, and gives zeros for the other tokens."""
     return _ops.embedding_lookup(ids.flatten() - first_id, table).reshape([*ids.shape, table.shape[1]])
 
@@ -35,5 +35,5 @@ def adapt() -> None:
     after_import("paddle.distributed.launch.context.device", _adapt_launcher)
     paddle.base.core.ProcessGroup.all_reduce_on_calc_stream = _all_reduce
     vars(paddle._C_ops).update(
-        c_concat=_concatenated, c_embedding=_embedded, c_identity=lambda x, *unused: x.clone()
+        c_concat=_concatenated, c_embedding=embedded, c_identity=lambda x, *unused: x.clone()
     )
