@@ -184,8 +184,8 @@ short, nothing is written, and outside a graph the call raises.)")
 
 FD_BUILD_FORM(get_block_shape_and_split_kv_block, step_tokens)
     .Doc("If no slot has cached tokens, the decoder's count becomes 0.")
-    .Arg("max_len_tensor_cpu", &Op::maxima, "[>=9]",
-         "The last of the maxima is at index 8, after three zeros.")
+    .Arg("max_len_tensor_cpu", &Op::maxima, "[>=6]",
+         "The last of the maxima is at index 8, after three zeros. What does not fit is left out.")
     .OrOnHost()
     .Arg("decoder_step_token_num", &Op::unread, "", "Not read.")
     .Sets(&Op::has_zeros_in_maxima)

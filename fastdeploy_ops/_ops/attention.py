@@ -550,8 +550,8 @@ def get_block_shape_and_split_kv_block(*arguments: Any, **keywords: Any) -> Any:
     encoder_num_blocks_x_cpu, kv_batch_ids, kv_tile_ids_per_batch, kv_num_blocks_x_cpu, encoder_block_shape_q,
     decoder_block_shape_q, group_size, block_size, decoder_step_token_num)`. If no slot has cached tokens, the
     decoder's count becomes 0.
-        max_len_tensor_cpu: int32 [>=9], on the CPU or GPU, written in place. The last of the maxima is at
-            index 8, after three zeros.
+        max_len_tensor_cpu: int32 [>=6], on the CPU or GPU, written in place. The last of the maxima is at
+            index 8, after three zeros. What does not fit is left out.
         decoder_step_token_num: int. Not read.
 
     The form `marked_padding`, of FastDeploy 2.5, 2.6, takes the same arguments. Past the decoder's tiles,
