@@ -51,10 +51,12 @@ class Results:
         found = [self.find(cell, device) for cell in row.cells]
         if not any(found):
             raise LookupError(f"expected figures of {row.cells[0]} on {device}, got none")
-        is_ours = all(str(cell.series).startswith("ours") for cell in row.cells)
+        is_rival = len({cell.series for cell in row.cells}) == 1 and not str(row.cells[0].series).startswith(
+            "ours"
+        )
         runs = sorted({self.numbers[own.run] for own in found if own})
         figures = (_number(own.value) if own else "" for own in found)
-        return [f"**{row.label}**" if is_ours else row.label, *figures, ", ".join(map(str, runs))]
+        return [f"*{row.label}*" if is_rival else row.label, *figures, ", ".join(map(str, runs))]
 
     def list_of_runs(self) -> str:
         rows = (
@@ -82,8 +84,11 @@ class Results:
 
     def headline_table(self) -> str:
         card, rows = self.headlines()
-        lines = ([label, f"**{_number(ours)}**", _number(time), name] for label, ours, name, time in rows)
-        return _markdown([f"Microseconds on {card}", "Ours", "Rival", ""], lines)
+        lines = (
+            [label, *_with_faster_in_bold(ours, rival), name, f"{rival / ours:.2f}"]
+            for label, ours, name, rival in rows
+        )
+        return _markdown([f"Microseconds on {card}", "Ours", "Rival", "", "Times as fast"], lines)
 
     def page(self, text: str) -> str:
         def table(place: re.Match[str]) -> str:
@@ -101,6 +106,13 @@ def _number(value: float) -> str:
     return f"{value:.1f}" if value < 99.95 else f"{value:,.0f}"
 
 
+def _with_faster_in_bold(*times: float) -> list[str]:
+    """Figures that print alike are a tie."""
+    texts = [_number(time) for time in times]
+    best = _number(min(times))
+    return [f"**{text}**" if text == best and texts.count(best) == 1 else text for text in texts]
+
+
 def _markdown(headers: Sequence[object], rows: Iterable[Sequence[str]], alignment: str = "--:") -> str:
     lines = [f"| {' | '.join(map(str, cells))} |\n" for cells in (headers, *rows)]
     return "".join([lines[0], "|---|" + f"{alignment}|" * (len(headers) - 1) + "\n", *lines[1:]])
@@ -110,7 +122,7 @@ def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     card, rows = results.headlines()
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    figure = Figure(figsize=(8, 4.6), layout="constrained")
     axes = figure.add_subplot()
     bars = axes.barh([label for label, *_ in rows], [ours / rival for _, ours, _, rival in rows], height=0.6)
     axes.bar_label(
@@ -121,7 +133,7 @@ def plot(results: Results, path: Path) -> None:
         fontsize=9,
     )
     axes.axvline(1, color="gray", linestyle="--", zorder=0)
-    axes.set(xlabel=f"Our time over the rival's, on {card}. Shorter is faster.", xlim=(0, 1.55))
+    axes.set(xlabel=f"Our time over the rival's, on {card}. Shorter is faster.", xlim=(0, 1.7))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -454,7 +454,50 @@ _WHOLE = {
     ),
 }
 
-TABLES = _SAMPLING | _STEP | _ATTENTION | _COMPRESSION | _MODEL | _WHOLE
+_BESIDE = "beside FastDeploy"
+
+
+def _beside(label: str, case: str) -> list[Line]:
+    return [(label, f"{_BESIDE}, {case}"), ("FastDeploy", "", "FastDeploy")]
+
+
+_FASTDEPLOY = {
+    "fastdeploy": by_batch(
+        "",
+        *_beside("An 8B model's step, 1,024 tokens of context", "an 8B step, 1024 tokens"),
+        *_beside("Its ops outside the layers", "the ops outside the layers"),
+        *_beside("An 8B model's step, 4,096 tokens", "an 8B step, 4096 tokens"),
+        *_beside("`append_attention`, decode at 1,024 tokens", "decode, 1024 tokens"),
+        ("FastDeploy's optional `decode_unified_attention`", "", "FastDeploy, unified"),
+        *_beside("`append_attention`, decode at 4,096 tokens", "decode, 4096 tokens"),
+        *_beside("The same with an int8 cache", "decode, 4096 tokens, int8"),
+        *_beside("`append_attention`, a prefill of 4,096 tokens", "prefill, 4096 tokens"),
+        *_beside(f"`{_PENALTIES}`", "penalties"),
+        *(
+            line
+            for op in (_REJECTION, "top_k_renorm_probs", "top_p_candidates")
+            for line in _beside(f"`{op}`", op)
+        ),
+        batches=(1, 32, 128),
+    ),
+    "standalone": Table(
+        "Generated tokens a second, for prompts x tokens",
+        ("FastDeploy, standalone", "Our engine"),
+        [
+            Row(
+                size,
+                [
+                    Cell("generated tokens a second", side, size)
+                    for side in ("FastDeploy, standalone", "our engine")
+                ],
+            )
+            for size in ("1 x 32", "8 x 32", "32 x 32", "1 x 1000")
+        ],
+        on_cpu=True,
+    ),
+}
+
+TABLES = _SAMPLING | _STEP | _ATTENTION | _COMPRESSION | _MODEL | _WHOLE | _FASTDEPLOY
 
 
 class Headline(NamedTuple):
@@ -473,20 +516,33 @@ def _headline(
 
 
 HEADLINES = (
-    _headline("Sampling, B = 32", _seeded(_COMMON), 32, "FlashInfer", _FASTEST),
+    *(
+        _headline(
+            f"An 8B model's step, B = {batch}",
+            f"{_BESIDE}, an 8B step, 1024 tokens",
+            batch,
+            "FastDeploy",
+            "FastDeploy",
+        )
+        for batch in (1, 32, 128)
+    ),
     _headline(
-        "Gathering draft logits, B = 32",
-        "speculate_get_logits, V = 151936",
+        "Its ops outside the layers, B = 32",
+        f"{_BESIDE}, the ops outside the layers",
         32,
         "FastDeploy",
-        "upstream, eager",
-        EAGER,
+        "FastDeploy",
     ),
+    _headline("Decode attention, B = 1", f"{_BESIDE}, decode, 4096 tokens", 1, "FastDeploy", "FastDeploy"),
+    _headline("Decode attention, B = 32", f"{_BESIDE}, decode, 4096 tokens", 32, "FastDeploy", "FastDeploy"),
+    _headline("Prefill attention", f"{_BESIDE}, prefill, 4096 tokens", 1, "FastDeploy", "FastDeploy"),
+    _headline("Sampling, B = 32", _seeded(_COMMON), 32, "FlashInfer", _FASTEST),
     _headline(
-        "Decode attention, B = 32", "paged_attention, decode, 4096 tokens", 32, "FlashInfer", "FlashInfer"
-    ),
-    _headline(
-        "Prefill attention, 4,096 tokens", "paged_attention, prefill, 4096 tokens", 1, "cuDNN", "cuDNN"
+        "Paged decode attention, B = 32",
+        "paged_attention, decode, 4096 tokens",
+        32,
+        "FlashInfer",
+        "FlashInfer",
     ),
     _headline("A layer's experts, B = 32", "fused_moe_layer, B tokens", 32, "PyTorch", "PyTorch"),
     Headline(
@@ -495,6 +551,5 @@ HEADLINES = (
         "PyTorch",
         Cell("compress, SnapKV, 32768 tokens", "PyTorch", 1),
     ),
-    _headline("An 8B model's decode step, B = 1", "LLM.step, 8B", 1, "PyTorch", "PyTorch", EAGER),
-    _headline("An 8B model's decode step, B = 128", "LLM.step, 8B", 128, "PyTorch", "PyTorch", EAGER),
+    _headline("Our engine's 8B step, B = 1", "LLM.step, 8B", 1, "PyTorch", "PyTorch", EAGER),
 )

@@ -14,7 +14,13 @@ from fastdeploy_ops._drop_in.plan import Plan, by_reason
 from fastdeploy_ops._drop_in.replace import replace_ops
 from fastdeploy_ops._drop_in.samplers.takeover import takeovers
 from fastdeploy_ops._drop_in.settings import SWITCH, Mode, Settings
-from fastdeploy_ops._upstream.modules import MODELS_MODULE, OPS_MODULE, SAMPLERS, SAMPLERS_MODULE
+from fastdeploy_ops._upstream.modules import (
+    EXTENSION_MODULE,
+    MODELS_MODULE,
+    OPS_MODULE,
+    SAMPLERS,
+    SAMPLERS_MODULE,
+)
 
 Lines = Iterator[tuple[str, str]]
 # Without these, little of a step would be ours.
@@ -39,7 +45,7 @@ def fastdeploy_lines() -> Lines:
         yield "Extension", f"missing, so FastDeploy works only standalone, under `{_RUN}`"
         if settings.mode is not Mode.OFF:
             problems.append(
-                f"{SWITCH} is set, but FastDeploy's compiled extension, {OPS_MODULE}.fastdeploy_ops, is "
+                f"{SWITCH} is set, but FastDeploy's compiled extension, {EXTENSION_MODULE}, is "
                 f"missing or does not load. Build it, or unset {SWITCH} and start the server with `{_RUN}`."
             )
     else:

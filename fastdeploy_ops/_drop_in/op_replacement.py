@@ -59,6 +59,8 @@ class OpReplacement:
                 ours = run_on_copies(form, before, record.weights)
             except Exception as error:
                 return Mismatch.raised("ours", error, save)
+            if found := _other_result_count(form, result):
+                return Mismatch(", ".join(found), as_text(found))
             if not (found := record.compare(before, theirs, ours)):
                 return None
             known = record.known_difference(Disagreement(form, before, theirs, ours))
@@ -124,8 +126,9 @@ class OpReplacement:
                     ours = run_on_copies(form, call, weights)
                 except self.refusals as refusal:
                     return refusal.with_traceback(None)
-                theirs = outcome_of(form, call, self.theirs(*call.values()), but=weights)
-                if found := compare(call, theirs, ours):
+                returned = self.theirs(*call.values())
+                theirs = outcome_of(form, call, returned, but=weights)
+                if found := _other_result_count(form, returned) or compare(call, theirs, ours):
                     why = f"in {title}, {as_text(found)}"
                     break
             else:
@@ -153,6 +156,14 @@ class OpReplacement:
             return str(dumps.dump(folder, number, form, call, theirs))
         except Exception as error:  # Nothing of ours may disturb the server.
             return f"not saved, {error!r}"
+
+
+def _other_result_count(form: Form, returned: Any) -> dict[str, str]:
+    """A caller unpacks the results, so equal values are not enough."""
+    count = len(returned) if isinstance(returned, list | tuple) else 1
+    if form.declaration and form.results and count != len(form.results):
+        return {"results": f"in number: {count}, and ours {len(form.results)}"}
+    return {}
 
 
 def _described(call: Call) -> str:

@@ -19,9 +19,10 @@ from fastdeploy_ops._drop_in.settings import Mode, Settings
 from fastdeploy_ops._drop_in.wrapper import wrap
 from fastdeploy_ops._library import library, library_path
 from fastdeploy_ops._upstream.form import Function
-from fastdeploy_ops._upstream.modules import OPS_MODULE, SAMPLERS_MODULE
+from fastdeploy_ops._upstream.modules import EXTENSION_MODULE, OPS_MODULE, SAMPLERS_MODULE
 from fastdeploy_ops._upstream.record import OpRecord
 from fastdeploy_ops._upstream.records import RECORDS
+from fastdeploy_ops._upstream.records.attention.dummy_runs import RUNNER_MODULE, excuse_dummy_runs
 
 _PLAN = "_fastdeploy_ops_plan"
 _VERBS = {Mode.SWAP: "swapped", Mode.SHADOW: "shadowing", Mode.STANDALONE: "serving, standalone,"}
@@ -54,7 +55,9 @@ def replace_ops(reaches_every_process: bool) -> Plan:
     ours = {op: _wrapped(meaning, plan) for op, meaning in plan.chosen().items()}
     if plan.mode is Mode.STANDALONE:
         missing = {op: _missing(op, left.get(op, "")) for op in installed.names if op not in ours}
-        vars(installed.module).update(ours | missing)
+        extension = sys.modules[EXTENSION_MODULE] = ModuleType(EXTENSION_MODULE)
+        for module in (extension, installed.module):
+            vars(module).update(ours | missing)
     else:
         _rebind(installed.ops, ours)
     setattr(installed.module, _PLAN, plan)
@@ -67,6 +70,7 @@ def replace_ops(reaches_every_process: bool) -> Plan:
         by_reason(left),
     )
     after_import(SAMPLERS_MODULE, functools.partial(take_over, plan=plan))
+    after_import(RUNNER_MODULE, excuse_dummy_runs)
     for record in RECORDS.values():
         if record.module != OPS_MODULE:
             after_import(record.module, functools.partial(_replace_import, record=record, plan=plan))

@@ -1,6 +1,7 @@
 """Where FastDeploy keeps what we replace."""
 
 OPS_MODULE = "fastdeploy.model_executor.ops.gpu"
+EXTENSION_MODULE = f"{OPS_MODULE}.fastdeploy_ops"
 MODELS_MODULE = "fastdeploy.model_executor.models"
 NORM_MODULE = "fastdeploy.model_executor.layers.normalization"
 SAMPLERS_MODULE = "fastdeploy.model_executor.layers.sample.sampler"

@@ -75,10 +75,17 @@ class TestDocs(ProcessCase):
             "new": run_of("H200", 2, {"op": {"ours, graph": {"1": 4.0}}}),
         }
         rows = docs.Results(runs).table(table).splitlines()[2:]
-        self.assertEqual(rows, ["| **ours** | 4.0 | 6.0 | 1, 2 |", "| rival | 7.0 | 1,234 | 1 |"])
+        self.assertEqual(rows, ["| ours | 4.0 | 6.0 | 1, 2 |", "| *rival* | 7.0 | 1,234 | 1 |"])
         runs["other"] = run_of("H100", 3, {"op": {"ours, graph": {"1": 8.0}}})
         with self.assertRaisesRegex(LookupError, "slow.* on NVIDIA H100"):
             docs.Results(runs).table(table)
+
+    def test_bold_marks_the_faster_figure(self):
+        rows = re.findall(r"(?m)^\|[^|]+\| (\S+) \| (\S+) \| \w+ \| [\d.]+ \|$", docs.README.read_text())
+        self.assertEqual({ours.startswith("**") for ours, _ in rows}, {False, True})
+        for cells in rows:
+            faster, slower = sorted(cells, key=lambda cell: float(cell.strip("*").replace(",", "")))
+            self.assertEqual((faster.startswith("**"), slower.startswith("**")), (True, False))
 
     def test_a_run_is_saved_whole(self):
         run = run_of("H200", 1, {})

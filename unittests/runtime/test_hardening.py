@@ -15,6 +15,7 @@ import paddle
 
 import fastdeploy_ops as ops
 from fastdeploy_ops._library import declarations, library
+from fastdeploy_ops._upstream.records.attention.dummy_runs import unchecked_tables
 from unittests.support.declared import (
     axes_of,
     draw,
@@ -48,6 +49,13 @@ def heap_bytes():
 
 
 class TestEveryOp(PlaceCase):
+    def setUp(self):
+        super().setUp()
+        # Random block tables lack blocks, which attention would report in a later call.
+        stack = contextlib.ExitStack()
+        self.addCleanup(stack.close)
+        stack.enter_context(unchecked_tables())
+
     def each_form(self):
         """test_output.py covers the queue's ops, which would wait for a peer."""
         for entry, declaration in declarations().items():

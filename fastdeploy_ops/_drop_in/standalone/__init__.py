@@ -17,6 +17,7 @@ from fastdeploy_ops._drop_in.standalone import (
     optional_packages,
     warm_up,
 )
+from fastdeploy_ops._upstream.records.attention.dummy_runs import RUNNER_MODULE
 
 
 def has_gpu() -> bool:
@@ -29,7 +30,9 @@ def prepare() -> None:
     dtype = config.chosen_dtype(on_cpu)
     optional_packages.stand_in(on_cpu)
     after_import("fastdeploy.config", lambda module: config.adapt(module, on_cpu, dtype))
-    after_import("fastdeploy.worker.gpu_model_runner", warm_up.adapt)
+    after_import(RUNNER_MODULE, warm_up.adapt)
+    if dtype:
+        after_import("fastdeploy.spec_decode.mtp", lambda module: config.adapt_draft_model(module, dtype))
     if dtype == "float32":
         config.widen_host_cache_arguments()
     if on_cpu:

@@ -46,6 +46,18 @@ def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
     module.FDConfig.postprocess = postprocess_without_extension
 
 
+def adapt_draft_model(module: ModuleType, dtype: str) -> None:
+    """FastDeploy keeps the target's hidden states for the draft model in bfloat16, whatever the dtype."""
+    construct = module.MTPProposer.__init__
+
+    @functools.wraps(construct)
+    def construct_with_dtype(self: Any, *arguments: Any, **keywords: Any) -> None:
+        construct(self, *arguments, **keywords)
+        self.model_inputs["target_hidden_states"] = self.model_inputs["target_hidden_states"].astype(dtype)
+
+    module.MTPProposer.__init__ = construct_with_dtype
+
+
 def widen_host_cache_arguments() -> None:
     """The process that moves cache blocks knows no float32, so it is told of bfloat16 heads twice as long."""
     if Path(sys.argv[0]).name != "cache_transfer_manager.py":
