@@ -35,7 +35,7 @@ def is_left_out(declaration, name):
 
 
 def is_queue_op(declaration):
-    return bool(re.search("(save|get)_output($|_dynamic)", declaration["name"]))
+    return bool(re.search("(save|get)_output($|_dynamic|_ep|_topk)", declaration["name"]))
 
 
 def axes_of(param):
