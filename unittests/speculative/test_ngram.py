@@ -4,6 +4,9 @@ from types import SimpleNamespace
 import numpy as np
 
 import fastdeploy_ops as ops
+from fastdeploy_ops._upstream.calls import run_on_copies
+from fastdeploy_ops._upstream.record import Disagreement
+from fastdeploy_ops._upstream.records import RECORDS
 from unittests.support.op_case import OpCase
 from unittests.support.places import PlaceCase, i32, i64
 
@@ -140,7 +143,7 @@ class TestNgramMatch(NgramMatch, PlaceCase):
 class TestNgramMatchOnTokenIdsAll(NgramMatch, PlaceCase):
     form = "token_ids_all"
 
-    def guesses(self, row, prompt_len, step):
+    def served(self, row, prompt_len, step):
         """The state is as the runner of 2.6 leaves it, without a prompt in `input_ids`."""
         state = {
             "token_ids_all": i64([row]),
@@ -148,13 +151,24 @@ class TestNgramMatchOnTokenIdsAll(NgramMatch, PlaceCase):
             "step_idx": i64([step]),
             "input_ids_len": i64([0]),
         }
-        outcome = self.check(self.eager_slots(1, **state, max_ngram_size=3))
+        return self.taken(self.eager_slots(1, **state, max_ngram_size=3))
+
+    def guesses(self, *state):
+        outcome = self.check(self.served(*state))
         return outcome["draft_tokens"][0, 1 : outcome["seq_lens_this_time"][0]].tolist()
 
     def test_it_finds_matches_in_the_output_and_in_the_prompt(self):
         self.assertEqual(self.guesses([1, 2, 6, 9, 4, 6, 9, -1, -1], 2, 5), [4, 6, 9])
         self.assertEqual(self.guesses([7, 8, 3, 5, 7, 8, -1], 4, 2), [3, 5])
         self.assertEqual(self.guesses([7, 8, 3, 5, 7, 8], 4, 2), [3, 5])
+
+    def test_shadow_mode_knows_that_fastdeploy_proposes_nothing(self):
+        record, arguments = RECORDS["ngram_match"], self.served([7, 8, 3, 5, 7, 8, -1], 4, 2)
+        form, call = record.form(self.form), self.tensors(arguments)
+        ours = run_on_copies(form, call)
+        for length, is_known in ((1, True), (2, False)):
+            theirs = ours | {"draft_tokens": arguments["draft_tokens"], "seq_lens_this_time": i32([length])}
+            self.assertEqual(bool(record.known_difference(Disagreement(form, call, theirs, ours))), is_known)
 
     def test_an_output_that_starts_at_column_one(self):
         self.assertEqual(self.guesses([1, 2, -1, 6, 9, 4, 6, 9, -1], 2, 5), [4, 6])
