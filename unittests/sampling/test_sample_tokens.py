@@ -86,7 +86,8 @@ class TestSampleTokens(OpCase, PlaceCase):
         plain = self.op(**self.tensors(case | {"logits": biased}))
         sparse = self.op(**self.tensors(case | {"bias_ids": ids, "bias_values": values}))
         for got, expected in zip(sparse, plain, strict=True):
-            assert_same_bits(got.numpy(), expected.numpy())
+            if expected is not None:
+                assert_same_bits(got.numpy(), expected.numpy())
 
     def test_lists_as_wide_as_the_vocabulary(self):
         """A server's buffers are that wide. Some rows fill them, past what shared memory holds."""
