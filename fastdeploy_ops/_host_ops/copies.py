@@ -26,7 +26,7 @@ def custom_numpy_to_tensor(numpy_array: NDArray[Any], tensor: Tensor) -> Tensor:
         refuse(op, "numpy_array", "a NumPy array", numpy_array, TypeError)
     check_dense(op, "tensor", tensor)
     dtype = str(tensor.dtype).removeprefix("paddle.")
-    # NumPy has no bfloat16 of its own, so Paddle also takes it as uint16.
+    # NumPy lacks bfloat16, so Paddle also takes it as uint16.
     if str(numpy_array.dtype) not in (dtype, convert_dtype(tensor.dtype)):
         refuse(op, "numpy_array", f"{dtype}, the dtype of 'tensor'", str(numpy_array.dtype))
     if numpy_array.size > (room := element_count(tensor)):

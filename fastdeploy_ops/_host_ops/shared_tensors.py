@@ -11,7 +11,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from paddle import Tensor
 
@@ -81,7 +81,6 @@ def share_external_data(input: Tensor, shm_name: str, shape: Sequence[int]) -> T
     try:
         header = json.loads(os.pread(descriptor, _HEADER_BYTES, 0))
         _check_fit(op, header, input, sizes)
-        tensor: Tensor
         if "gpu_handle" not in header:
             tensor = library().map_file(input, sizes, descriptor, _HEADER_BYTES)
         elif header["process"] == os.getpid():  # CUDA opens no handle in the process that made it.
@@ -91,7 +90,7 @@ def share_external_data(input: Tensor, shm_name: str, shape: Sequence[int]) -> T
     finally:
         os.close(descriptor)
     _attached[id(tensor)] = tensor
-    return tensor
+    return cast(Tensor, tensor)
 
 
 def unset_data_ipc(tmp_input: Tensor, shm_name: str, close_ipc: bool, unlink_shm: bool) -> None:
@@ -108,7 +107,7 @@ def unset_data_ipc(tmp_input: Tensor, shm_name: str, close_ipc: bool, unlink_shm
     _check_name(op, shm_name)
     closes, unlinks = checked_flag(op, "close_ipc", close_ipc), checked_flag(op, "unlink_shm", unlink_shm)
     if closes and _attached.pop(id(tmp_input), None) is not None:
-        tmp_input._clear_data()  # type: ignore[attr-defined]
+        tmp_input._clear_data()
     if unlinks:
         named_files.withdraw(shm_name)
         _shared.pop(shm_name, None)

@@ -18,7 +18,7 @@ def check_dense(op: str, argument: str, tensor: Tensor) -> None:
         refuse(op, argument, "a paddle.Tensor", tensor, TypeError)
     if 0 in tensor.shape:
         return
-    if not tensor._is_initialized():  # type: ignore[attr-defined]
+    if not tensor._is_initialized():
         refuse(op, argument, "a tensor with memory", "one that has been cleared")
     step = 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.strides), strict=True):
