@@ -109,7 +109,8 @@ def _write_weights(source: Path, target: Path) -> str:
     is_tied = _read_json(source / "config.json").get("tie_word_embeddings", False)
     is_whole = (source / _WHOLE).exists() or not (source / _INDEX).exists()
     files = [_WHOLE] if is_whole else sorted(set(_read_json(source / _INDEX)["weight_map"].values()))
-    weight_map, dtype = {}, ""
+    weight_map: dict[str, str] = {}
+    dtype = ""
     for file in (Path(name).name for name in files):
         try:
             weights = load_file(source / file)

@@ -19,8 +19,6 @@ from fastdeploy_ops._upstream.differences import as_text
 from fastdeploy_ops._upstream.form import Form, Function
 from fastdeploy_ops._upstream.record import Disagreement, Trial
 
-_AGREED = object()
-
 
 class OpReplacement:
     refusals: tuple[type[Exception], ...] = (TypeError, ValueError)
@@ -30,8 +28,8 @@ class OpReplacement:
         self._meaning, self._record, self._plan = meaning, meaning.record, plan
         self._form: Form | None = None
         self._configuration_of: Callable[[Sequence[Any]], Hashable] | None = None
-        # For each configuration: _AGREED, or the error that its calls raise.
-        self._verdicts: dict[Hashable, Any] = {}
+        # For each configuration: the error that its calls raise, or None if the ops agreed.
+        self._verdicts: dict[Hashable, Exception | None] = {}
         if meaning.form:
             self._adopt(meaning.form)
 
@@ -105,18 +103,18 @@ class OpReplacement:
         assert self._configuration_of and self._record.trial
         try:
             configuration = self._configuration_of(values)
-            verdict = self._verdicts.get(configuration)
+            is_judged = configuration in self._verdicts
         except (AttributeError, IndexError, TypeError):
             return  # Ours refuses the call too, and says why.
-        if verdict is None:
+        if not is_judged:
             if is_in_graph(values):
                 raise DelegatedError("not compared yet")
             call = dict(zip(form.parameters, values, strict=True))
-            verdict = self._verdicts[configuration] = self._verdict(self._record.trial, form, call)
-        if verdict is not _AGREED:
+            self._verdicts[configuration] = self._verdict(self._record.trial, form, call)
+        if verdict := self._verdicts[configuration]:
             raise type(verdict)(*verdict.args)
 
-    def _verdict(self, trial: Trial, form: Form, real: Call) -> object:
+    def _verdict(self, trial: Trial, form: Form, real: Call) -> Exception | None:
         assert self.theirs
         compare, weights = trial.compare or self._record.compare, self._record.weights
         try:
@@ -132,7 +130,7 @@ class OpReplacement:
                     why = f"in {title}, {as_text(found)}"
                     break
             else:
-                return _AGREED
+                return None
         except Exception as error:
             why = f"the trial raised {error!r}"
         log.warning(

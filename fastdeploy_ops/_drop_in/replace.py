@@ -19,10 +19,10 @@ from fastdeploy_ops._drop_in.settings import Mode, Settings
 from fastdeploy_ops._drop_in.wrapper import wrap
 from fastdeploy_ops._library import library, library_path
 from fastdeploy_ops._upstream.form import Function
-from fastdeploy_ops._upstream.modules import EXTENSION_MODULE, OPS_MODULE, SAMPLERS_MODULE
+from fastdeploy_ops._upstream.modules import EXTENSION_MODULE, OPS_MODULE, RUNNER_MODULE, SAMPLERS_MODULE
 from fastdeploy_ops._upstream.record import OpRecord
 from fastdeploy_ops._upstream.records import RECORDS
-from fastdeploy_ops._upstream.records.attention.dummy_runs import RUNNER_MODULE, excuse_dummy_runs
+from fastdeploy_ops._upstream.records.attention.dummy_runs import excuse_dummy_runs
 
 _PLAN = "_fastdeploy_ops_plan"
 _VERBS = {Mode.SWAP: "swapped", Mode.SHADOW: "shadowing", Mode.STANDALONE: "serving, standalone,"}

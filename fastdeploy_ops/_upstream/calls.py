@@ -1,6 +1,6 @@
 """Runs an op on copies of a call's arguments, and reads the outcome into NumPy."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,7 @@ def arrays_of(call: Call, but: Collection[str] = ()) -> Outcome:
 
 
 def outcome_of(form: Form, call: Call, returned: Any, but: Collection[str] = ()) -> Outcome:
-    listed = returned if isinstance(returned, list | tuple) else [returned]
+    listed: Sequence[Any] = returned if isinstance(returned, list | tuple) else [returned]
     results = {name: result for name, result in zip(form.results, listed, strict=False) if result is not None}
     outcome = {name: result.numpy() for name, result in results.items()} | arrays_of(call, but)
     for declared in form.declaration["results"] if form.declaration else ():

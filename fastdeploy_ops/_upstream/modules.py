@@ -5,5 +5,6 @@ EXTENSION_MODULE = f"{OPS_MODULE}.fastdeploy_ops"
 MODELS_MODULE = "fastdeploy.model_executor.models"
 NORM_MODULE = "fastdeploy.model_executor.layers.normalization"
 SAMPLERS_MODULE = "fastdeploy.model_executor.layers.sample.sampler"
+RUNNER_MODULE = "fastdeploy.worker.gpu_model_runner"
 OUTPUTS_MODULE = "fastdeploy.worker.output"
 SAMPLERS = ("Sampler", "SpeculativeSampler")

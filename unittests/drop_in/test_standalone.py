@@ -1,4 +1,4 @@
-"""The pieces of standalone mode, each against NumPy or a literal value. The real FastDeploy tests the whole."""
+"""The pieces of standalone mode, against NumPy or literal values. The real FastDeploy tests the whole."""
 
 import importlib
 import sys
@@ -8,7 +8,14 @@ from unittest import mock
 import numpy as np
 import paddle
 
-from fastdeploy_ops._drop_in.standalone import config, cpu_device, cpu_kernels, cpu_ranks, optional_packages
+from fastdeploy_ops._drop_in.standalone import (
+    config,
+    cpu_device,
+    cpu_kernels,
+    cpu_ranks,
+    optional_packages,
+    without_triton,
+)
 from unittests.support.frequencies import assert_frequencies
 from unittests.support.places import BFLOAT16, FLOAT_DTYPES, PlaceCase, f32, i64, to_numpy
 
@@ -66,6 +73,23 @@ class TestCpuKernels(PlaceCase):
             for first in (0, 5)
         )
         np.testing.assert_array_equal(sum(part.numpy() for part in parts), table[ids])
+
+    def test_early_stop_needs_a_whole_window_and_leaves_other_slots(self):
+        stopper = SimpleNamespace(
+            trunc_scores=self.tensor(f32([[0, 1, 1], [1, 0, 1], [1, 1, 1]])), threshold=0.5
+        )
+        stopped = self.tensor(np.zeros((3, 1), bool))
+        without_triton.stop_early(
+            stopper, self.tensor(f32([[0.25, 0.75]] * 2)), self.tensor(i64([[1], [1]])), stopped
+        )
+        self.assertEqual(stopped.tolist(), [[True], [False], [False]])
+        self.assertEqual(stopper.trunc_scores.tolist(), [[0, 0, 0], [0, 1, 0.75], [1, 1, 1]])
+
+    def test_ranks_count_ties(self):
+        logprobs, drawn = f32([[-1, -2, -2, -3], [-1, -2, -2, -3]]), f32([[-2], [-1]])
+        self.assertEqual(
+            without_triton.token_ranks(self.tensor(logprobs), self.tensor(drawn)).tolist(), [3, 1]
+        )
 
     def test_top_p_draws_from_the_nucleus_by_seed(self):
         rows = 20_000

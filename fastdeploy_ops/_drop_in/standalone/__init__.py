@@ -16,8 +16,9 @@ from fastdeploy_ops._drop_in.standalone import (
     cpu_ranks,
     optional_packages,
     warm_up,
+    without_triton,
 )
-from fastdeploy_ops._upstream.records.attention.dummy_runs import RUNNER_MODULE
+from fastdeploy_ops._upstream.modules import RUNNER_MODULE
 
 
 def has_gpu() -> bool:
@@ -29,6 +30,7 @@ def prepare() -> None:
     on_cpu = not has_gpu()
     dtype = config.chosen_dtype(on_cpu)
     optional_packages.stand_in(on_cpu)
+    without_triton.adapt()
     after_import("fastdeploy.config", lambda module: config.adapt(module, on_cpu, dtype))
     after_import(RUNNER_MODULE, warm_up.adapt)
     if dtype:

@@ -57,6 +57,9 @@ def _adapt_paddle() -> None:
     vars(cuda).update(Event=_FinishedEvent, create_event=_FinishedEvent)
     vars(device).update(set_device=lambda device: set_device("cpu"))
     vars(paddle).update(set_device=device.set_device, CUDAPlace=_HostPlace, CUDAPinnedPlace=_HostPlace)
+    vars(paddle.base.core).update(
+        default_cuda_generator=lambda device: paddle.base.core.default_cpu_generator()
+    )
     for method in ("cpu", "cuda", "pin_memory"):
         setattr(Tensor, method, _moved)
 

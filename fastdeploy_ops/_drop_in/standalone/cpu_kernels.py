@@ -19,7 +19,7 @@ _SHORT_DTYPES = paddle.bfloat16, paddle.float16
 _LAYERS = "fastdeploy.model_executor.layers"
 
 
-def _output_rows(weight: Tensor) -> Tensor:
+def _output_rows(weight: Any) -> Tensor:
     """Returns a [K, N] weight as the contiguous [N, K] that `fused_linear` reads.
 
     The numbers move there, and `weight` keeps only its shape. So there is no second copy, and weights that
@@ -29,7 +29,8 @@ def _output_rows(weight: Tensor) -> Tensor:
     if weight._is_initialized():
         weight.output_rows = weight.detach().transpose([1, 0]).contiguous()
         weight._clear_data()
-    return weight.output_rows
+    rows: Tensor = weight.output_rows
+    return rows
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -40,7 +41,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product(x.reshape([-1, width]), weight, bias).reshape([*leading, rows.shape[0]])
 
 
-def _matmul(x: Tensor, y: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+def _matmul(x: Tensor, y: Tensor, *arguments: Any, **keywords: Any) -> Any:
     if isinstance(y, EagerParamBase) and y.ndim == 2 and not arguments and not keywords:
         return product(x, y)
     return paddle.matmul(x, y, *arguments, **keywords)
@@ -98,13 +99,30 @@ def _adapt_addition() -> None:
             return paddles(x.astype("float32"), y.astype("float32")).astype(x.dtype)
         return paddles(x, y)
 
-    Tensor.__add__ = add
+    Tensor.__add__ = add  # type: ignore[assignment, method-assign]
+
+
+def _adapt_assignment() -> None:
+    """Paddle's CPU build fails to assign an empty view, as the draft model does for a prompt of one token."""
+    paddles = Tensor.__setitem__
+
+    def assign(x: Tensor, index: Any, value: Any) -> None:
+        paddles(x, index, value.clone() if isinstance(value, Tensor) and 0 in value.shape else value)
+
+    Tensor.__setitem__ = assign  # type: ignore[assignment, method-assign]
+
+
+def _keep_our_kernels(module: ModuleType) -> None:
+    """Deterministic mode would put Triton kernels in their place. Ours do not depend on the batch either."""
+    vars(module).update(init_deterministic_mode=lambda: None)
 
 
 def adapt() -> None:
     _adapt_addition()
-    paddle.tensor.top_p_sampling = top_p_sampling
+    _adapt_assignment()
+    vars(paddle.tensor).update(top_p_sampling=top_p_sampling)
     after_import(f"{_LAYERS}.linear", _adapt_linear)
     after_import(f"{_LAYERS}.lm_head", lambda module: _adapt_projection(module.ParallelLMHead))
     after_import(f"{_LAYERS}.mtp_linear", lambda module: _adapt_projection(module.ParallelEHProjection))
+    after_import(f"{_LAYERS}.batch_invariant_ops", _keep_our_kernels)
     after_import(f"{_LAYERS}.activation", _adapt_activation)

@@ -33,7 +33,7 @@ def embedded(table: Tensor, ids: Tensor, first_id: int, vocabulary: int) -> Tens
 
 def adapt() -> None:
     after_import("paddle.distributed.launch.context.device", _adapt_launcher)
-    paddle.base.core.ProcessGroup.all_reduce_on_calc_stream = _all_reduce
+    paddle.base.core.ProcessGroup.all_reduce_on_calc_stream = _all_reduce  # type: ignore[assignment, method-assign]
     vars(paddle._C_ops).update(
         c_concat=_concatenated, c_embedding=embedded, c_identity=lambda x, *unused: x.clone()
     )

@@ -12,9 +12,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from paddle import Tensor
-
-from fastdeploy_ops._drop_in.after_import import after_import
 from fastdeploy_ops._upstream.modules import OPS_MODULE
 
 _IF_MISSING = {
@@ -98,18 +95,7 @@ def stand_in(on_cpu: bool) -> None:
     if on_cpu:
         sys.meta_path.insert(0, _Finder(_ON_THE_CPU))
     sys.meta_path += [_Finder(_IF_MISSING), _MovedModule()]
-    _without_triton("fastdeploy.model_executor.ops.triton_ops", _TRITON_AVAILABLE=False)
-    _without_triton("fastdeploy.model_executor.layers.sample.logprobs", batched_count_greater_than=_ranks)
 
 
-def _without_triton(name: str, **replacements: Any) -> None:
-    def replace(module: ModuleType) -> None:
-        if isinstance(sys.modules.get("triton"), _Placeholder):
-            vars(module).update(replacements)
-
-    after_import(name, replace)
-
-
-def _ranks(x: Tensor, y: Tensor) -> Tensor:
-    """A token's rank counts the logprobs of its row that are at least as large as its own."""
-    return x.greater_equal(y).count_nonzero(-1)
+def is_placeholder(package: str) -> bool:
+    return isinstance(importlib.import_module(package), _Placeholder)

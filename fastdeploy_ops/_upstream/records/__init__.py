@@ -1,5 +1,6 @@
 """The record of each op that we serve in FastDeploy's place, in a module for each family."""
 
+from fastdeploy_ops._upstream.record import OpRecord
 from fastdeploy_ops._upstream.records import (
     attention,
     memory,
@@ -12,4 +13,6 @@ from fastdeploy_ops._upstream.records import (
 )
 
 _FAMILIES = attention, memory, model, norm, output, sampling, speculative, step
-RECORDS = dict(sorted((record.name, record) for family in _FAMILIES for record in family.RECORDS))
+RECORDS: dict[str, OpRecord] = dict(
+    sorted((record.name, record) for family in _FAMILIES for record in family.RECORDS)
+)

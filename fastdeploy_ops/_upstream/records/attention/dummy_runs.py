@@ -6,8 +6,6 @@ from types import ModuleType
 
 from fastdeploy_ops._library import library
 
-RUNNER_MODULE = "fastdeploy.worker.gpu_model_runner"
-
 
 @contextlib.contextmanager
 def unchecked_tables() -> Iterator[None]:
