@@ -93,7 +93,7 @@ def arrays_of(call: Call, but: Collection[str] = ()) -> Outcome:
 def outcome_of(form: Form, call: Call, returned: Any, but: Collection[str] = ()) -> Outcome:
     listed: Sequence[Any] = returned if isinstance(returned, list | tuple) else [returned]
     results = {name: result for name, result in zip(form.results, listed, strict=False) if result is not None}
-    outcome = {name: result.numpy() for name, result in results.items()} | arrays_of(call, but)
+    outcome = arrays_of(results) | arrays_of(call, but)
     for declared in form.declaration["results"] if form.declaration else ():
         # DeepGEMM reads the scales by their address.
         if declared["has_strides"] and has_data(result := results.get(declared["name"])):
