@@ -181,7 +181,7 @@ def main() -> None:
         for release in ("2.5", "2.6"):
             for name, rows_per_slot, is_exact in (
                 ("Sampler", 1, False),
-                ("SpeculativeSampler, default rule", 2, False),
+                ("SpeculativeSampler, rule of candidates", 2, False),
                 ("SpeculativeSampler, exact rule", 2, True),
             ):
                 batch = Batch(start(folder.name, release, is_exact), rows // rows_per_slot, rows_per_slot)
