@@ -106,6 +106,8 @@ class TestCpuKernels(PlaceCase):
         assert_frequencies(draw(0.7).ravel(), np.array([0, 0.625, 0, 0.375, 0]))
         np.testing.assert_array_equal(draw(0.7), draw(0.7))
         self.assertEqual(np.unique(draw(0)).tolist(), [1])
+        past_the_slots = cpu_kernels.top_p_sampling(probs, self.tensor(f32([[1]])), topp_seed=seeds)[1][1:]
+        self.assertEqual(np.unique(past_the_slots.numpy()).tolist(), [1])
 
 
 class TestSettings(PlaceCase):

@@ -63,6 +63,8 @@ def widen_host_cache_arguments() -> None:
     if Path(sys.argv[0]).name != "cache_transfer_manager.py":
         return
     options = {word: position + 1 for position, word in enumerate(sys.argv[:-1])}
+    if "--default_dtype" in options:
+        sys.argv[options["--default_dtype"]] = "bfloat16"
     if "--cache_dtype" in options and sys.argv[options["--cache_dtype"]] != "bfloat16":
         return
     for position in (options[option] for option in _SIZE_OPTIONS if option in options):

@@ -85,6 +85,9 @@ def top_p_sampling(
 ) -> tuple[Any, Tensor]:
     """FastDeploy's own samplers draw with this, in the calls that ours delegate."""
     rows = x.shape[0]
+    if (missing := rows - ps.shape[0]) > 0:
+        # The draft model of 2.3 can have more rows than slots. Paddle reads past `ps`, and ours are greedy.
+        ps = paddle.concat([ps.flatten(), paddle.zeros([missing], ps.dtype)])
     seeds = paddle.randint(0, 2**31 - 1, [rows]) if topp_seed is None else topp_seed
     tokens = _ops.sample_tokens(x.log(), seeds, paddle.zeros([rows], "int64"), top_p=ps).tokens.unsqueeze(1)
     return x.take_along_axis(tokens, 1), tokens
