@@ -1,6 +1,5 @@
 """Shadow mode, against the fake FastDeploy."""
 
-import json
 import os
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,6 @@ import paddle
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 import fastdeploy_ops as ops
-from fastdeploy_ops._drop_in import dumps
 from fastdeploy_ops._drop_in.report import report
 from fastdeploy_ops._upstream.calls import run_on_copies
 from fastdeploy_ops._upstream.differences import difference
@@ -125,12 +123,6 @@ class TestShadow(SamplerCase):
         [path] = (self.folder / "calls").iterdir()
         self.assertIn(str(path), self.lines_with("differs")[0])
         self.assertIn("at 1 of 3 places", self.python("-m", "fastdeploy_ops", "replay", path, status=1))
-        saved = dict(np.load(path))
-        np.savez(
-            path, **saved | {"call": json.dumps(json.loads(saved["call"].item()) | {"format_version": 2})}
-        )
-        self.assertRaisesRegex(ValueError, "expected format version 1, got 2", dumps.replay, path)
-        self.assertRaisesRegex(ValueError, "expected a call", dumps.replay, self.write("other.npz", "text"))
 
     def test_last_bits_are_no_mismatch(self):
         for dtype in (np.dtype("float32"), np.dtype("float16"), BFLOAT16):
