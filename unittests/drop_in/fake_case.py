@@ -31,6 +31,7 @@ class FakeCase(PlaceCase, ProcessCase):
 
     def setUp(self):
         super().setUp()
+        self.set_environment()  # This is undone last, in whatever order a test installs and sets variables.
         self.logged = []
         self.process = contextlib.ExitStack()
         self.addCleanup(self.process.close)

@@ -208,7 +208,7 @@ class TestSwap(AttentionCase):
         arguments = tile_lists(self.rng, [20, 0], [60, 9], [20, 1])
         for change, is_ours in (
             (lambda maxima: maxima, True),
-            (lambda maxima: np.r_[maxima[:8], maxima[3]], False),
+            (lambda maxima: np.r_[maxima[:5], 0, 0, 0, maxima[3]], False),
         ):
             self.install("2.5")
             self.change(PLAN_OP, _then("max_len_tensor_cpu", change, PLAN_OP))

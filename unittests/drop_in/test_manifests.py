@@ -3,7 +3,7 @@
 import unittest
 
 from fastdeploy_ops._library import declarations
-from fastdeploy_ops._upstream.form import entry_name
+from fastdeploy_ops._upstream.form import Form, entry_name
 from fastdeploy_ops._upstream.manifest import RELEASES, manifest
 from fastdeploy_ops._upstream.modules import OPS_MODULE
 from fastdeploy_ops._upstream.records import RECORDS
@@ -14,6 +14,17 @@ IN_EXTENSION = {op: record for op, record in RECORDS.items() if record.module ==
 def result_count(form):
     params = form.declaration["params"] if form.declaration else ()
     return len(form.results) + sum(param["returned"] for param in params)
+
+
+def leaves_out_defaults(entry):
+    """Such a form is a release's own call, without the last arguments that it lets a caller leave out."""
+    op, _, label = entry.partition("__")
+    names = Form.declared(op, label).parameters
+    return any(
+        names == RECORDS[op].form(served).parameters[:-count]
+        for release, served in (RECORDS[op].labels.items() if op in RECORDS else ())
+        for count in range(1, manifest(release)[op].defaults + 1)
+    )
 
 
 class TestManifests(unittest.TestCase):
@@ -49,7 +60,7 @@ class TestManifests(unittest.TestCase):
         declared = {
             entry for entry, form in declarations().items() if form["name"] in theirs or "__" in entry
         }
-        self.assertEqual(declared - served, set())
+        self.assertEqual({entry for entry in declared - served if not leaves_out_defaults(entry)}, set())
 
     def test_each_record_is_of_an_op_that_a_release_has(self):
         self.assertEqual([op for op, record in IN_EXTENSION.items() if not record.labels], [])

@@ -116,7 +116,7 @@ class TestModelOps(FakeCase):
 
     @gpu_only
     def test_a_graph_before_the_trial_gets_fastdeploys_op(self):
-        self.install("2.3")
+        self.install("2.6")
         self.change("gelu_tanh", lambda op, x: "theirs")
         self.run_hook()
         x = self.tensor(f32([[1, 2]]))

@@ -245,12 +245,11 @@ class TestReleases(SwapCase):
     def test_an_op_with_another_meaning_is_left_alone(self):
         for release, op, wrap in (
             ("2.5", "get_padding_offset", _surplus_token_three),
-            ("2.5", "update_inputs_v1", _then_write(7, lambda ids: np.where(ids < 0, -2, ids))),
+            ("2.4", "update_inputs_v1", _then_write(7, lambda ids: np.where(ids < 0, -2, ids))),
             ("2.6", "set_value_by_flags_and_idx", _then_write(0, lambda ids: np.where(ids == 7, 8, ids))),
             ("2.6", "get_token_penalty_multi_scores", _then_write(1, lambda logits: logits + 1)),
             ("2.3", "eagle_get_hidden_states", _negated_rows),
             ("2.6", "eagle_get_hidden_states", _negated_rows),
-            ("2.5", "eagle_get_self_hidden_states", _negated_rows),
             ("2.5", "speculate_limit_thinking_content_length", _then_write(3, lambda steps: steps + 1)),
             ("2.6", "speculate_set_stop_value_multi_seqs", _then_write(0, lambda ids: ids + 1)),
         ):

@@ -41,6 +41,8 @@ def _run(form, given):
         results = [result.astype(call["qkv"].dtype) for result in results]
     if form.op == "rejection_top_p_sampling":
         results = [_drawn(call["probs"] * results[0])]
+    if form.op.startswith("eagle_get") and form.label == "padded":
+        results[0] = np.pad(results[0], [(0, len(call["input"]) - len(results[0])), (0, 0)])
     if form.op in MODEL_OPS:
         _fill_what_is_left_open(form.op, call, results)
     tensors = [None if result is None else tensor(result) for result in results]
