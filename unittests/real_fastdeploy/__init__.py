@@ -1,0 +1,1 @@
+"""Tests against FastDeploy itself. They run for each checkout that FASTDEPLOY_SOURCE names."""

@@ -1,0 +1,147 @@
+"""The program in the sandbox. It starts FastDeploy, sends plan.json's requests and saves the replies.
+
+It imports nothing of the tests', so that it needs only what FastDeploy does.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+ADDRESS, PORT = "127.0.0.1", 8180
+START_SECONDS, BATCH_SECONDS, WAKE_SECONDS = 180, 90, 5
+# Each process writes its report once a second.
+REPORT_SECONDS = 1.5
+
+
+class Offline:
+    """FastDeploy's `LLM`, in this process."""
+
+    def __init__(self, options):
+        from fastdeploy import LLM
+
+        self.llm = LLM(**options)
+        threading.Thread(target=self._end_with_worker, daemon=True).start()
+
+    def _end_with_worker(self):
+        print(f"\nThe worker ended with {self.llm.llm_engine.worker_proc.wait()}.", flush=True)
+        os._exit(1)
+
+    def answer(self, requests):
+        from fastdeploy import SamplingParams
+
+        prompts = [request["prompt"] for request in requests]
+        settings = [{name: request[name] for name in request if name != "prompt"} for request in requests]
+        params = [SamplingParams(**chosen) for chosen in settings]
+        results = self.llm.generate(prompts, params if len(params) > 1 else params[0])
+        return [self._reply(result.outputs) for result in results]
+
+    @staticmethod
+    def _reply(output):
+        reply = {"tokens": [int(token) for token in output.token_ids]}
+        if listed := output.top_logprobs:
+            entries = zip(*(listed.values() if isinstance(listed, dict) else listed), strict=True)
+            reply["logprobs"] = [
+                {"ids": ids, "values": values, "rank": rank} for ids, values, rank in entries
+            ]
+        return reply
+
+
+class OpenAi:
+    """FastDeploy's OpenAI server, from which each reply is streamed."""
+
+    def __init__(self, options):
+        words = ["--host", ADDRESS, "--port", str(PORT), "--metrics-port", str(PORT + 1), "--workers", "1"]
+        for name, value in options.items():
+            words += [f"--{name.replace('_', '-')}", value if isinstance(value, str) else json.dumps(value)]
+        module = "fastdeploy.entrypoints.openai.api_server"
+        server = subprocess.Popen([sys.executable, "-m", "fastdeploy_ops", "run", "-m", module, *words])
+        while server.poll() is None:
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"http://{ADDRESS}:{PORT}/health"):
+                return
+            time.sleep(0.5)
+        sys.exit("The server ended before it was ready.")
+
+    def answer(self, requests):
+        with ThreadPoolExecutor(len(requests)) as threads:
+            return list(threads.map(self._streamed, requests))
+
+    @staticmethod
+    def _streamed(request):
+        path = "chat/completions" if "messages" in request else "completions"
+        body = json.dumps(request | {"stream": True, "return_token_ids": True}).encode()
+        asked = urllib.request.Request(
+            f"http://{ADDRESS}:{PORT}/v1/{path}", body, {"Content-Type": "application/json"}
+        )
+        with urllib.request.urlopen(asked) as response:
+            events = [line.decode().removeprefix("data: ").strip() for line in response if line.strip()]
+        if events[-1] != "[DONE]" or any("choices" not in json.loads(event) for event in events[:-1]):
+            raise RuntimeError(f"The stream is {events}")
+        choices = [choice for event in events[:-1] for choice in json.loads(event)["choices"]]
+        parts = [choice.get("delta", choice) for choice in choices]
+        return {
+            "tokens": [token for part in parts for token in part.get("completion_token_ids") or ()],
+            "text": "".join(part.get("text") or part.get("content") or "" for part in parts),
+            "events": len(choices),
+            "finish_reason": choices[-1]["finish_reason"],
+        }
+
+
+def _count_preemptions():
+    logs = (path.read_text(errors="replace") for path in Path("log").glob("fastdeploy*") if path.is_file())
+    return sum(log.count("Preempted request id") for log in logs)
+
+
+@contextlib.contextmanager
+def _deadline(seconds, work):
+    """FastDeploy waits for ever for a process of its own that has died."""
+
+    def give_up():
+        print(f"\n{work} took more than {seconds} s.", flush=True)
+        os._exit(1)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.start()
+    yield
+    timer.cancel()
+
+
+def _answer_and_wake(server, batch):
+    """A request for one token makes an idle worker take a step."""
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(server.answer, batch)
+        while wait([answer], WAKE_SECONDS).not_done:
+            server.answer([{"prompt": [0, 0], "max_tokens": 1}])
+        return answer.result()
+
+
+def main():
+    plan, results = json.loads(Path("plan.json").read_text()), {}
+    with _deadline(START_SECONDS, "The start"):
+        server = (OpenAi if plan["over_http"] else Offline)(plan["options"])
+    for scenario, batches in plan["scenarios"].items():
+        Path("scenario.new").write_text(scenario)
+        Path("scenario.new").replace("scenario")
+        replies, preemptions = [], _count_preemptions()
+        for batch in batches:
+            with _deadline(BATCH_SECONDS, f"A batch of {scenario}"):
+                needs_waking = scenario in plan.get("needs_waking", ())
+                replies += _answer_and_wake(server, batch) if needs_waking else server.answer(batch)
+        results[scenario] = {"replies": replies, "preemptions": _count_preemptions() - preemptions}
+        Path("results.json").write_text(json.dumps(results))
+    time.sleep(REPORT_SECONDS)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+    os._exit(0)  # The sandbox ends FastDeploy's processes, sooner than its own exit does.

@@ -1,0 +1,159 @@
+"""The tiny models in NumPy, without a cache or a batch, and their verdict on each token of a reply."""
+
+import numpy as np
+
+from unittests.real_fastdeploy.models import END, text_of
+
+# Float32 sums in another order move these logits by about 1e-5.
+NEAR_TIE = 1e-3
+
+
+def _softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+class NumpyModel:
+    def __init__(self, model):
+        self.config, self.is_ernie = model.config, model.is_ernie
+        self.weights = {
+            name.removeprefix("model.").removesuffix(".weight"): weight.astype(np.float64)
+            for name, weight in model.weights.items()
+        }
+
+    def _norm(self, x, name):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.config["rms_norm_eps"]) * self.weights[name]
+
+    def _rotated(self, heads):
+        """ERNIE turns neighbouring channels, and Qwen the two halves."""
+        half = heads.shape[-1] // 2
+        angles = np.arange(len(heads))[:, None, None] * self.config["rope_theta"] ** (-np.arange(half) / half)
+        first, second = (np.s_[0::2], np.s_[1::2]) if self.is_ernie else (np.s_[:half], np.s_[half:])
+        turned = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles)
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    def _attention(self, x, name):
+        size = self.config["head_dim"]
+        q, k, v = ((x @ self.weights[f"{name}.{part}_proj"].T).reshape(len(x), -1, size) for part in "qkv")
+        if not self.is_ernie:
+            q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
+        k, v = (heads.repeat(q.shape[1] // heads.shape[1], 1) for heads in (k, v))
+        scores = self._rotated(q).transpose(1, 0, 2) @ self._rotated(k).transpose(1, 2, 0) / size**0.5
+        weights = _softmax(np.where(np.tri(len(x), dtype=bool), scores, -np.inf))
+        mixed = (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2)
+        return mixed.reshape(len(x), -1) @ self.weights[f"{name}.o_proj"].T
+
+    def _mlp(self, x, name):
+        gate, up = (x @ self.weights[f"{name}.{part}_proj"].T for part in ("gate", "up"))
+        return gate / (1 + np.exp(-gate)) * up @ self.weights[f"{name}.down_proj"].T
+
+    def _experts(self, x, name):
+        probs = _softmax(x @ self.weights[f"{name}.gate"].T)
+        scores = probs + self.weights.get(f"{name}.moe_statics.e_score_correction_bias", 0)
+        count = self.config["moe_k" if self.is_ernie else "num_experts_per_tok"]
+        chosen = probs * (scores >= np.sort(scores)[:, -count, None])
+        chosen /= chosen.sum(1, keepdims=True)
+        out = sum(share[:, None] * self._mlp(x, f"{name}.experts.{i}") for i, share in enumerate(chosen.T))
+        return out + self._mlp(x, f"{name}.shared_experts") if self.is_ernie else out
+
+    def logits(self, tokens):
+        """Returns the logits of the token after each."""
+        x = self.weights["embed_tokens"][tokens]
+        for layer in (f"layers.{index}" for index in range(self.config["num_hidden_layers"])):
+            x = x + self._attention(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
+            feed = self._experts if f"{layer}.mlp.gate" in self.weights else self._mlp
+            x = x + feed(self._norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+        return self._norm(x, "norm") @ self.weights["lm_head"].T
+
+    def continuation(self, prompt, count):
+        tokens = list(prompt)
+        for _ in range(count):
+            tokens.append(int(self.logits(tokens)[-1].argmax()))
+        return tokens[len(prompt) :]
+
+
+def _penalized(logits, request, earlier):
+    counts = np.bincount(np.array(earlier, int), minlength=len(logits))
+    is_seen = (counts > 0) | np.isin(np.arange(len(logits)), request["prompt"])
+    factor = np.where(is_seen, request.get("repetition_penalty", 1), 1)
+    logits = np.where(logits < 0, logits * factor, logits / factor)
+    logits -= counts * request.get("frequency_penalty", 0) + (counts > 0) * request.get("presence_penalty", 0)
+    logits[request.get("bad_words_token_ids", [])] = -np.inf
+    return logits / request["temperature"]
+
+
+def _is_inside_filters(logits, request, token):
+    """A greedy request has a top-p of 0. Top-k renormalises before top-p, and a near-tie counts as a tie."""
+    probs, better = _softmax(logits), logits > logits[token] + NEAR_TIE
+    if not better.any():
+        return True
+    top_k = request.get("top_k") or len(probs)
+    return bool(
+        better.sum() < top_k
+        and probs[better].sum() < request["top_p"] * np.sort(probs)[-top_k:].sum()
+        and probs[token] * (1 + NEAR_TIE) >= request.get("min_p", 0) * probs.max()
+    )
+
+
+def _ends_with_stop(request, tokens):
+    at_string = any(text_of(tokens).endswith(stop) for stop in request.get("stop", ()))
+    return at_string or (bool(tokens) and tokens[-1] in request.get("stop_token_ids", ()))
+
+
+def faults(model, request, reply, speculates=False):
+    """Returns what is wrong with a reply, in words. Each token is judged after the reply's earlier ones.
+
+    FastDeploy ends a reply with the end token. It stands in place of the last that the request may have,
+    and after a stop sequence or, under speculation, in place of that sequence's last token.
+    """
+    tokens, prompt = reply["tokens"], request["prompt"]
+    if not tokens or tokens[-1] != END or END in tokens[:-1] or len(tokens) > request["max_tokens"]:
+        return [f"{tokens} does not end, once, within {request['max_tokens']} tokens"]
+    found = []
+    rows = model.logits([*prompt, *tokens[:-1]])[len(prompt) - 1 :]
+    for at, (token, row) in enumerate(zip(tokens, rows, strict=True)):
+        earlier, logits = tokens[:at], _penalized(row, request, tokens[:at])
+        best = int(logits.argmax())
+        if _ends_with_stop(request, earlier):
+            found += [f"token {at} follows a stop"] * (token != END)
+        elif token == END and (at + 1 == request["max_tokens"] or _ends_with_stop(request, [*earlier, best])):
+            continue
+        elif not _is_inside_filters(logits, request, token):
+            found.append(f"token {at} is {token}, {logits[best] - logits[token]:.3f} behind {best}")
+    if "text" in reply and reply["text"] != text_of(tokens):
+        found.append(f"the text is {reply['text']!r}, not {text_of(tokens)!r}")
+    if speculates:
+        # Such logprobs follow the penalties, which forbid the end token at first.
+        rows[0, END] = -np.inf
+    return found + (_logprob_faults(rows, request["logprobs"], reply) if "logprobs" in request else [])
+
+
+def _logprob_faults(rows, count, reply):
+    """Each entry lists the reply's token, and then the best. An end token can have another's logprob."""
+    if len(reply["logprobs"]) != len(rows):
+        return [f"{len(rows)} tokens have {len(reply['logprobs'])} entries of logprobs"]
+    found = []
+    for at, (row, token, entry) in enumerate(zip(rows, reply["tokens"], reply["logprobs"], strict=True)):
+        if token == END:
+            continue
+        expected = row - np.log(np.exp(row).sum())
+        ids, values = entry["ids"][: count + 1], entry["values"][: count + 1]
+        best = np.sort(expected)[::-1][:count]
+        ranks = [(expected >= expected[token] + slack).sum() for slack in (NEAR_TIE, -NEAR_TIE)]
+        if (
+            ids[0] != token
+            or len(set(ids[1:])) != count
+            or not np.allclose(expected[ids[1:]], best, 0, NEAR_TIE)
+        ):
+            found.append(f"token {at} is {token}, and its logprobs are of {ids}")
+        elif not np.allclose(values, expected[ids], 0, NEAR_TIE):
+            found.append(f"token {at} has the logprobs {values}, not {expected[ids]}")
+        elif not ranks[0] < entry["rank"] <= ranks[1]:
+            found.append(f"token {at} has the rank {entry['rank']}, not {ranks[1]}")
+    return found
+
+
+def greedy_misses(model, request, reply):
+    """Counts the tokens that are not the model's best."""
+    rows = model.logits([*request["prompt"], *reply["tokens"][:-2]])[len(request["prompt"]) - 1 :]
+    return int((rows.argmax(1)[: len(reply["tokens"]) - 1] != reply["tokens"][:-1]).sum())

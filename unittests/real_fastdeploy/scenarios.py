@@ -1,0 +1,105 @@
+"""What each server is asked. A scenario is a list of batches, and a batch's requests are sent at once."""
+
+import zlib
+
+import numpy as np
+
+from unittests.real_fastdeploy.models import UNKNOWN, text_of
+
+# FastDeploy 2.3 never schedules a prompt that leaves fewer than two blocks of the model's length.
+BLOCK, CHUNK, SLOTS, BLOCKS, MAX_LENGTH = 64, 64, 4, 9, 320
+SAMPLED = (
+    {"top_k": 3, "top_p": 1.0},
+    {"top_p": 0.4, "temperature": 0.8},
+    {"top_p": 1.0, "min_p": 0.3},
+    {"top_k": 8, "top_p": 0.6, "temperature": 1.5},
+)
+
+
+def request(prompt, max_tokens, **settings):
+    """It is greedy by default. Before 2.6 a temperature of 0 becomes 1, so top-p says that."""
+    return {"prompt": prompt, "max_tokens": max_tokens, "temperature": 1.0, "top_p": 0.0} | settings
+
+
+class Scenarios:
+    """No two scenarios share a prompt's start, so only one that means to hits the prefix cache."""
+
+    def __init__(self, model):
+        self.model, self.rng = model, None
+
+    def batches(self, name):
+        self.rng = np.random.RandomState(zlib.crc32(name.encode()))
+        return getattr(self, name)()
+
+    def _prompt(self, length):
+        return self.rng.randint(UNKNOWN, size=length).tolist()
+
+    def short(self):
+        """The recordings take their attention calls from here, since these are small."""
+        return [[request(self._prompt(3), 5)]]
+
+    def greedy(self):
+        """There are more requests than slots, and some cross into a second block."""
+        sizes = (1, 9), (7, 1), (20, 24), (60, 12), (33, 2), (64, 6), (5, 17)
+        return [[request(self._prompt(length), count) for length, count in sizes]]
+
+    def penalties(self):
+        prompt = self._prompt(12)
+        penalized = request(self._prompt(12), 24, frequency_penalty=0.5, presence_penalty=-2.0)
+        return [[penalized, request(prompt, 12, bad_words_token_ids=self.model.continuation(prompt, 2))]]
+
+    def repetition_penalty(self):
+        return [[request(self._prompt(40), 24, repetition_penalty=1.6)]]
+
+    def _reusing_slots(self, stop_at):
+        """A stopped slot idles beside a running one, and then takes the next requests, one at a time."""
+        batches = []
+        for end in (4, 7):
+            prompt = self._prompt(6)
+            stopping = request(prompt, 24, **stop_at(self.model.continuation(prompt, end)))
+            batches += [[stopping, request(self._prompt(5), 16)], [stopping]]
+            batches += [[request(self._prompt(length), 5)] for length in (4, 9)]
+        return batches
+
+    def stop_strings(self):
+        return self._reusing_slots(lambda tokens: {"stop": [text_of(tokens[-2:])]})
+
+    def stop_tokens(self):
+        return self._reusing_slots(lambda tokens: {"stop_token_ids": tokens[-1:]})
+
+    def chunks(self):
+        return [[request(self._prompt(5), 30), request(self._prompt(2 * CHUNK + 21), 8)]]
+
+    def preemption(self):
+        """The cache has room for only one of these, which grow to the model's full length."""
+        return [[request(self._prompt(length), MAX_LENGTH - length) for length in (20, 23, 29)]]
+
+    def _sharing(self):
+        shared = self._prompt(2 * BLOCK)
+        return [[request(shared + self._prompt(length), 8)] for length in (5, 9)]
+
+    def prefix_hit(self):
+        return self._sharing()
+
+    def host_cache(self):
+        """The requests in between push the shared blocks out to the host."""
+        first, second = self._sharing()
+        return [first, *([request(self._prompt(2 * BLOCK + 1), 2)] for _ in range(BLOCKS // 2 + 1)), second]
+
+    def sampled(self):
+        return [[request(self._prompt(8), 32, seed=seed, **filters) for seed, filters in enumerate(SAMPLED)]]
+
+    def logprobs(self):
+        greedy = [request(self._prompt(length), 10, logprobs=4) for length in (3, 11)]
+        return [[*greedy, request(self._prompt(6), 12, logprobs=4, seed=1, top_k=6, top_p=1.0)]]
+
+    def chunk_logprobs(self):
+        return [[request(self._prompt(CHUNK + 9), 6, logprobs=4)]]
+
+    def drafts(self):
+        """Each prompt ends as it began, so that an n-gram finds what the model may say next."""
+        starts = [self._prompt(3) for _ in range(3)]
+        return [[request([*start, *self.model.continuation(start, 20), *start], 24) for start in starts]]
+
+    def drafts_with_logprobs(self):
+        return [[asked | {"logprobs": 3} for asked in batch] for batch in self.drafts()]
