@@ -27,6 +27,7 @@ class OpReplacement:
         self.theirs, self.tally = meaning.theirs, tally
         self._meaning, self._record, self._plan = meaning, meaning.record, plan
         self._form: Form | None = None
+        self._entry_point: Function | None = None  # It is set if eager calls need nothing else.
         self._configuration_of: Callable[[Sequence[Any]], Hashable] | None = None
         # For each configuration: the error that its calls raise, or None if the ops agreed.
         self._verdicts: dict[Hashable, Exception | None] = {}
@@ -34,6 +35,11 @@ class OpReplacement:
             self._adopt(meaning.form)
 
     def serve(self, arguments: Arguments, keywords: Keywords) -> Any:
+        if self._entry_point and not keywords:
+            try:
+                return self._entry_point(*arguments)
+            except TypeError:
+                pass  # It may be a call in a static graph, or one that leaves out a default.
         form = self._form or self._settle(arguments, keywords)
         if keywords or len(arguments) != len(form.parameters):
             arguments = self._in_order(form, arguments, keywords)
@@ -70,6 +76,8 @@ class OpReplacement:
         self._form, self.tally.form = form, form.entry
         if self._record.trial and self._plan.mode is Mode.SWAP:
             self._configuration_of = self._record.trial.configuration(form.parameters)
+        elif form.declaration:
+            self._entry_point = form.run
         return form
 
     def _settle(self, arguments: Arguments, keywords: Keywords) -> Form:

@@ -88,10 +88,11 @@ class TestHostAllocation(PlaceCase):
     @gpu_only
     def test_the_memory_is_pinned(self):
         cache, flags = self.tensor(np.zeros(1, np.uint8)), ctypes.c_uint()
-        address = ops.cuda_host_alloc(4096, flags=1)
+        write_combined = 4  # The driver may not report the flag for portable memory, which all memory is.
+        address = ops.cuda_host_alloc(4096, flags=write_combined)
         status = ctypes.CDLL("libcuda.so.1").cuMemHostGetFlags(ctypes.byref(flags), ctypes.c_void_p(address))
         ops.cuda_host_free(address)
-        self.assertEqual((status, flags.value & 1, cache.place.is_gpu_place()), (0, 1, True))
+        self.assertEqual((status, flags.value & write_combined, cache.place.is_gpu_place()), (0, 4, True))
 
     def test_no_bytes_have_the_address_zero(self):
         self.assertEqual(ops.cuda_host_alloc(0), 0)
