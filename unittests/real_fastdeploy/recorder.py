@@ -84,6 +84,9 @@ def _blank_what_is_unread(call, names):
             for cache in (arrays[name], call.written.get(names.index(name), arrays[name])):
                 np.copyto(cache, 0, where=~is_used)
         arrays["rotary_embs"][..., slot_lengths(arrays).max() :, :, :] = 0
+    if call.op.startswith("eagle_get") and len(call.results) == 2:
+        rows, count = call.results
+        rows.array[count.array.item() :] = 0  # Nothing has written these.
     if call.op in _MEMORY_OPS:
         call.written, call.results = {}, []
         for value in call.arguments[0] if isinstance(call.arguments[0], list) else call.arguments[:1]:
@@ -96,7 +99,8 @@ def _kind_of(call, names):
     states = [given[name].array.ravel() for name in _SLOT_STATE if isinstance(given.get(name), StoredTensor)]
     slots = frozenset(zip(*(np.clip(state, 0, 2).tolist() for state in states), strict=False))
     options = tuple(value if isinstance(value, bool | str | None) else 0 for value in call.arguments)
-    return call.op, tuple(call.keywords), tuple(call.written), options, slots, given.get("mode")
+    has_stops = "stop_seqs_len" in given and bool(given["stop_seqs_len"].array.any())
+    return call.op, tuple(call.keywords), tuple(call.written), options, slots, has_stops, given.get("mode")
 
 
 def record_calls(folder, scenario):

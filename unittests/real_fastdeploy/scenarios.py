@@ -52,13 +52,14 @@ class Scenarios:
         return [[request(self._prompt(40), 24, repetition_penalty=1.6)]]
 
     def _reusing_slots(self, stop_at):
-        """A stopped slot idles beside a running one, and then takes the next requests, one at a time."""
+        """Two more requests take a stopped one's slot: beside running ones, and then on an idle server."""
         batches = []
         for end in (4, 7):
             prompt = self._prompt(6)
             stopping = request(prompt, 24, **stop_at(self.model.continuation(prompt, end)))
-            batches += [[stopping, request(self._prompt(5), 16)], [stopping]]
-            batches += [[request(self._prompt(length), 5)] for length in (4, 9)]
+            running = [request(self._prompt(5), 36) for _ in range(SLOTS - 1)]
+            later = [request(self._prompt(length), 5) for length in (4, 9, 3, 8)]
+            batches += [[stopping, *running, *later[:2]], [stopping], later[2:3], later[3:]]
         return batches
 
     def stop_strings(self):
