@@ -140,7 +140,12 @@ class Report:
         return self.tallies[name]
 
     def as_dict(self, keys: tuple[str, ...]) -> dict[str, dict[str, Any]]:
-        entries = {name: dataclasses.asdict(tally) for name, tally in dict(self.tallies).items()}
+        # Another thread may add a reason or a kind meanwhile, and only `dict` copies in one step.
+        copies = (
+            dataclasses.replace(tally, delegated=dict(tally.delegated), kinds=dict(tally.kinds))
+            for tally in list(self.tallies.values())
+        )
+        entries = {tally.name: dataclasses.asdict(tally) for tally in copies}
         return {name: {key: entry[key] for key in keys} for name, entry in entries.items()}
 
     def log(self) -> None:

@@ -180,8 +180,12 @@ class TestSettings(PlaceCase):
         )
         config.adapt(module, on_cpu=True, dtype="float32")
         self.assertEqual(module.ModelConfig({"dtype": "bfloat16"}).dtype, "float32")
+        for setting in ("wint8", {"quantization": "wint8"}):
+            with self.assertRaisesRegex(ValueError, "'quantization': expected none, .* got 'wint8'"):
+                module.ModelConfig({"quantization": setting})
         for is_standalone in (False, True):
             seen, whole = [], module.FDConfig()
+            whole.worker_num_per_node = 2
             whole.graph_opt_config = SimpleNamespace(use_cudagraph=True)
             whole.parallel_config = SimpleNamespace(tensor_parallel_size=2, disable_custom_all_reduce=False)
             with mock.patch.object(config, "is_standalone", return_value=is_standalone):
@@ -189,3 +193,4 @@ class TestSettings(PlaceCase):
             self.assertEqual(
                 (seen, whole.parallel_config.disable_custom_all_reduce), ([False], is_standalone)
             )
+            self.assertEqual(whole.parallel_config.device_ids, "0,1")

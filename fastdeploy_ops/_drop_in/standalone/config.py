@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from fastdeploy_ops._checks import refuse
 from fastdeploy_ops._drop_in.replace import is_standalone
 
 _DTYPE = "FASTDEPLOY_OPS_DTYPE"
@@ -31,9 +32,14 @@ def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
     def construct_with_dtype(self: Any, *arguments: Any, **keywords: Any) -> None:
         construct(self, *arguments, **keywords)
         self.dtype = dtype or self.dtype
+        if on_cpu:
+            _refuse_quantized_weights(getattr(self, "quantization", None))
 
     @functools.wraps(postprocess)
     def postprocess_without_extension(self: Any) -> None:
+        if on_cpu:
+            # They come from CUDA_VISIBLE_DEVICES, which may be empty in order to hide the GPUs.
+            self.parallel_config.device_ids = ",".join(map(str, range(self.worker_num_per_node)))
         if on_cpu and self.graph_opt_config:
             graphs = self.graph_opt_config
             graphs.use_cudagraph = graphs.draft_model_use_cudagraph = graphs.cudagraph_only_prefill = False
@@ -44,6 +50,14 @@ def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
 
     module.ModelConfig.__init__ = construct_with_dtype
     module.FDConfig.postprocess = postprocess_without_extension
+
+
+def _refuse_quantized_weights(setting: Any) -> None:
+    """They would otherwise fail in a worker, with an error of Paddle's that names no option."""
+    method = setting.get("quantization") if isinstance(setting, dict) else setting
+    # The last may quantise only the cache.
+    if method not in (None, "None", "mix_quant"):
+        refuse("FastDeploy", "quantization", "none, since it runs on the CPU", method)
 
 
 def adapt_draft_model(module: ModuleType, dtype: str) -> None:

@@ -3,20 +3,24 @@
 The real call's tokens could be the start-up's placeholders, which would show little.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import paddle
-from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from fastdeploy_ops._upstream.calls import Call, copied, has_data, tensor_like
 from fastdeploy_ops._upstream.form import Function
 from fastdeploy_ops._upstream.record import Trial
 
+if TYPE_CHECKING:  # Under Paddle 2.6.2, loading it here could crash.
+    from numpy.random import Generator
+
 # It returns new contents for the arguments that hold a step's tokens.
-Sample = Callable[[Call, Generator], dict[str, ArrayLike]]
+Sample = Callable[[Call, "Generator"], dict[str, ArrayLike]]
 EXPERT_WEIGHTS = "up_gate_proj_weight", "down_proj_weight"
 # FastDeploy's masked kernels need a multiple of four rows.
 _TOKENS, _CAPACITY = 37, 8
