@@ -56,6 +56,8 @@ class Batch:
         samplers: Any = importlib.import_module(SAMPLERS_MODULE)
         kind = samplers.SpeculativeSampler if self.guesses else samplers.Sampler
         self.sampler = kind(fake_batch.FDConfig())
+        # In 2.6 this asks for the rule of candidates, unless the variable overrules it.
+        self.sampler.verify_strategy = samplers.VerifyStrategy.TOPP
         self.state = fake_batch.new_state(release, slots, MAX_LENGTH, VOCAB, 2 * self.guesses, rows_per_slot)
         self.state["draft_tokens"] = tensor(rng.integers(3, VOCAB, (slots, 2)), "int64")
         text = np.full((slots, MAX_LENGTH), -1)
@@ -150,14 +152,14 @@ def plain_step(batch: Batch) -> dict[str, timing.Call]:
         ),
     }
     return {
-        name: partial(getattr(gpu, name), *own) if own else batch.sampler_call("2.5")
-        for name, own in arguments.items()
+        name: partial(getattr(gpu, name), *values) if values else batch.sampler_call("2.5")
+        for name, values in arguments.items()
     }
 
 
 def wrapper_cost(call: Any) -> float:
     """On the CPU and with no slots, where the op itself takes least."""
-    arguments = [own.cpu()[:0] if isinstance(own, paddle.Tensor) else own for own in call.args]
+    arguments = [value.cpu()[:0] if isinstance(value, paddle.Tensor) else value for value in call.args]
     direct = getattr(library(), fastdeploy_ops.swap_report()[call.func.__name__]["form"])
     pairs = (
         (timing.eager(partial(call.func, *arguments)), timing.eager(partial(direct, *arguments)))

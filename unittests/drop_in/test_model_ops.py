@@ -53,8 +53,8 @@ class TestModelOps(FakeCase):
         return call
 
     def counts(self, op):
-        own = ops.swap_report()[op]
-        return own["served"], own["passed_back"], own["delegated"]
+        entry = ops.swap_report()[op]
+        return entry["served"], entry["passed_back"], entry["delegated"]
 
     def test_each_op_passes_its_trial_and_then_serves(self):
         for release in RELEASES:
@@ -129,8 +129,10 @@ class TestModelOps(FakeCase):
         for op in sorted(MODEL_OPS & manifest("2.6").keys()):
             for batch in (9, 5):
                 getattr(self.gpu, op)(*self.tensors(self.example(op, batch)).values())
-            own = ops.shadow_report()[op]
-            self.assertEqual((own["calls"], own["mismatches"], own["skipped"]), (2, 0, 0), self.logged[-1])
+            entry = ops.shadow_report()[op]
+            self.assertEqual(
+                (entry["calls"], entry["mismatches"], entry["skipped"]), (2, 0, 0), self.logged[-1]
+            )
 
     def test_a_dump_with_fp8_codes_replays(self):
         op = "static_scaled_fp8_quant"

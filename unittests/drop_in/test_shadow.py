@@ -45,9 +45,10 @@ class TestShadow(SamplerCase):
         for top_k in (1, 1, 2):
             self.renormalize(top_k)
         self.renormalize(0, "float64")
-        own = ops.shadow_report()["top_k_renorm_probs"]
+        entry = ops.shadow_report()["top_k_renorm_probs"]
         self.assertEqual(
-            (own["documented_difference"], [kind["count"] for kind in own["kinds"].values()]), ("", [2, 2, 1])
+            (entry["documented_difference"], [kind["count"] for kind in entry["kinds"].values()]),
+            ("", [2, 2, 1]),
         )
         patterns = (
             r"\(documented difference: a row.* at 2 of 3 places",
@@ -154,10 +155,8 @@ class TestShadow(SamplerCase):
         registered = load_op_meta_info_and_register_op(str(Path(path).resolve()))
         self.install("2.3", "shadow")
         for name in ("speculate_get_logits", "speculate_insert_first_token", "speculate_get_target_logits"):
-            [theirs] = (own for own in registered if own.endswith(name))
-            self.change(
-                name, lambda _, *given, own=theirs: paddle.base.core.eager._run_custom_op(own, *given)
-            )
+            [theirs] = (op for op in registered if op.endswith(name))
+            self.change(name, lambda _, *given, op=theirs: paddle.base.core.eager._run_custom_op(op, *given))
         self.run_hook()
 
         def rows(count):
