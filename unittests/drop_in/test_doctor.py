@@ -46,7 +46,8 @@ class TestDoctor(FakeCase):
         self.change("set_value_by_flags_and_idx", lambda *_: 1 / 0)
         self.assertRegex(
             self.doctor(),
-            r"FastDeploy 2.6.0 .*Release 2.6 Extension loaded .*Would swap \d+ ops: .*eagle_get_hidden_states__padded.*Samplers Sampler, "
+            r"FastDeploy 2.6.0 .*Release 2.6 Extension loaded .*"
+            r"Would swap \d+ ops: .*eagle_get_hidden_states__padded.*Samplers Sampler, "
             r"SpeculativeSampler.*set_value_by_flags_and_idx \(its probe raised.*All is well",
         )
 
