@@ -1,5 +1,6 @@
 // `fused_linear` on the CPU. A few rows of the weight are widened to float32 in the L1 cache, and multiplied
-// with many tokens from there. A sum's order depends on neither the weight's dtype nor the batch.
+// with many tokens from there, unless the CPU multiplies bfloat16 as it is. A sum's order never depends on
+// the batch, and for float32 tokens not on the weight's dtype.
 #pragma GCC optimize("no-trapping-math")
 
 #include "runtime/host.h"
@@ -39,7 +40,28 @@ struct Task {
   int64_t first_token, end_token, first_column, end_column;
 };
 
+// The operands of the main loop, as float32. A tile's rows of the weight are widened side by side.
 template <int kLanes, int kRows>
+class Widened {
+ public:
+  using Floats = typename Lanes<kLanes>::Floats;
+
+  explicit Widened(const Task& task) : task_(task), weights_(kRows * task.lines) {}
+
+  FD_HD const Line* WeightRow(int64_t row, int row_in_tile) {
+    Line* const to = weights_.data() + row_in_tile * task_.lines;
+    WidenRow(task_.job.weight, row, to);
+    return to;
+  }
+  static FD_HD void Prefetch(const Line*, int64_t) {}
+  static FD_HD void Accumulate(Floats& sums, const Floats& weights, const Floats& x) { sums += weights * x; }
+
+ private:
+  const Task& task_;
+  std::vector<Line> weights_;
+};
+
+template <int kLanes, int kRows, typename Operands = Widened<kLanes, kRows>>
 struct Products {
   using Floats = typename Lanes<kLanes>::Floats;
 
@@ -54,16 +76,27 @@ struct Products {
     }
   }
 
+  static FD_HD Floats Load(const Line* row, int64_t i) {
+    Floats vector;
+    memcpy(&vector, reinterpret_cast<const char*>(row) + i * sizeof(vector), sizeof(vector));
+    return vector;
+  }
+
   template <int kTokens>
-  static FD_HD void Multiply(const Line* weights, const Line* tokens, int64_t lines, float (*sums)[kRows]) {
+  static FD_HD void Multiply(const Line* const* rows, const Line* tokens, int64_t lines,
+                             float (*sums)[kRows]) {
     const int64_t count = lines * (sizeof(Line) / sizeof(Floats));
-    const Floats *rows = reinterpret_cast<const Floats*>(weights),
-                 *x = reinterpret_cast<const Floats*>(tokens);
+    const Floats* const x = reinterpret_cast<const Floats*>(tokens);
     Floats partial[kTokens][kRows] = {};
     for (int64_t i = 0; i < count; ++i) {
-#pragma GCC unroll 32
-      for (int n = 0; n < kTokens * kRows; ++n)
-        partial[n % kTokens][n / kTokens] += rows[n / kTokens * count + i] * x[n % kTokens * count + i];
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) {
+        Operands::Prefetch(rows[row] + i, lines);
+        const Floats weights = Load(rows[row], i);
+#pragma GCC unroll 8
+        for (int token = 0; token < kTokens; ++token)
+          Operands::Accumulate(partial[token][row], weights, x[token * count + i]);
+      }
     }
 #pragma GCC unroll 32
     for (int n = 0; n < kTokens * kRows; ++n)
@@ -75,19 +108,21 @@ struct Products {
   static FD_HD void Run(const Task& task) {
     const LinearJob& job = task.job;
     const int rows_of_column = 1 + job.is_gated, columns = kRows / rows_of_column;
-    std::vector<Line> weights(kRows * task.lines);
+    Operands operands(task);
+    const Line* rows[kRows];
     float sums[kCpuLinearTokens][kRows];
     for (int64_t first = task.first_column; first < task.end_column; first += columns) {
       const int count = Min(task.end_column - first, columns), tokens = task.end_token - task.first_token;
-      for (int row = 0; row < count * rows_of_column; ++row)
-        WidenRow(job.weight, first + row / rows_of_column + row % rows_of_column * job.out.width,
-                 weights.data() + row * task.lines);
+      // Rows past the last column repeat it, and their sums are dropped.
+      for (int row = 0; row < kRows; ++row) {
+        const int64_t column = first + Min(row / rows_of_column, count - 1);
+        rows[row] = operands.WeightRow(column + row % rows_of_column * job.out.width, row);
+      }
       const Line* const x = task.tokens + task.first_token * task.lines;
       int token = 0;
       for (; token + kTokens <= tokens; token += kTokens)
-        Multiply<kTokens>(weights.data(), x + token * task.lines, task.lines, sums + token);
-      for (; token < tokens; ++token)
-        Multiply<1>(weights.data(), x + token * task.lines, task.lines, sums + token);
+        Multiply<kTokens>(rows, x + token * task.lines, task.lines, sums + token);
+      for (; token < tokens; ++token) Multiply<1>(rows, x + token * task.lines, task.lines, sums + token);
       if (job.x.dtype == DType::kFloat32) {
         Finish<float>(task, first, count, sums);
       } else {
@@ -119,19 +154,68 @@ void RunTask(const Task& task) {
   Products<4, 4>::Run<3>(task);
 }
 
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 11
+
+// The operands as pairs of bfloat16, which AVX512-BF16 multiplies exactly and adds in float32. The weight is
+// read where it lies.
+template <int kRows>
+struct Pairs {
+  using Floats = Lanes<16>::Floats;
+  const Task& task;
+
+  explicit Pairs(const Task& task) : task(task) {}
+
+  FD_HD const Line* WeightRow(int64_t row, int) const {
+    return reinterpret_cast<const Line*>(task.job.weight.As<const BFloat16>()[row].data);
+  }
+  // Rows are too short for the hardware to follow, so this asks for the tile after the next.
+  static FD_HD void Prefetch(const Line* line, int64_t lines) {
+    __builtin_prefetch(line + 2 * kRows * lines);
+  }
+  // An intrinsic could not be inlined through the shared loop, which is compiled for any CPU.
+  static FD_HD void Accumulate(Floats& sums, const Floats& weights, const Floats& x) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+  }
+};
+
+bool MultipliesPairs(const LinearJob& job) {
+  return job.x.dtype == DType::kBFloat16 && job.weight.dtype == DType::kBFloat16 &&
+         job.x.width * sizeof(BFloat16) % sizeof(Line) == 0 && __builtin_cpu_supports("avx512bf16");
+}
+
+__attribute__((target("avx512f"))) void RunTaskOnPairs(const Task& task) {
+  Products<16, 6, Pairs<6>>::Run<4>(task);
+}
+
+#else
+
+bool MultipliesPairs(const LinearJob&) { return false; }
+void RunTaskOnPairs(const Task&) {}
+
+#endif
+
 }  // namespace
 
 void MultiplyOnHost(const LinearJob& job) {
-  const int64_t tokens = job.x.count, lines = CeilDiv(job.x.width * sizeof(float), sizeof(Line));
-  std::vector<Line> widened(tokens * lines);
-  for (int64_t token = 0; token < tokens; ++token) WidenRow(job.x, token, widened.data() + token * lines);
+  const bool as_pairs = MultipliesPairs(job);
+  const int64_t row_bytes = job.x.width * (as_pairs ? sizeof(BFloat16) : sizeof(float));
+  const int64_t tokens = job.x.count, lines = CeilDiv(row_bytes, sizeof(Line));
+  std::vector<Line> x(tokens * lines);
+  for (int64_t token = 0; token < tokens && lines > 0; ++token) {
+    if (as_pairs) {
+      memcpy(&x[token * lines], job.x.As<const BFloat16>()[token].data, row_bytes);
+    } else {
+      WidenRow(job.x, token, &x[token * lines]);
+    }
+  }
+  const auto run = as_pairs ? RunTaskOnPairs : [](const Task& task) { RunTask(task); };
   const int64_t column_tasks = CeilDiv(job.out.width, kCpuLinearColumns);
   const int64_t bytes = kCpuLinearColumns * lines * sizeof(Line) * CeilDiv(Min(tokens, kCpuLinearTokens), 4);
   ParallelFor(CeilDiv(tokens, kCpuLinearTokens) * column_tasks, bytes, [&](int64_t task) {
     const int64_t token = task / column_tasks * kCpuLinearTokens,
                   column = task % column_tasks * kCpuLinearColumns;
-    RunTask({job, widened.data(), lines, token, Min(token + kCpuLinearTokens, tokens), column,
-             Min(column + kCpuLinearColumns, job.out.width)});
+    run({job, x.data(), lines, token, Min(token + kCpuLinearTokens, tokens), column,
+         Min(column + kCpuLinearColumns, job.out.width)});
   });
 }
 

@@ -109,6 +109,18 @@ class TestFusedLinear(OpCase, PlaceCase):
             wide = narrow | {"weight": narrow["weight"].astype(np.float32), "x": narrow["x"][1:2]}
             assert_same_bits(self.check(narrow)["out"][1:2], self.check(wide)["out"])
 
+    @cpu_only
+    def test_bfloat16_rows_of_whole_cache_lines(self):
+        """Some CPUs multiply these without widening them. The batch still changes no bit."""
+        for (tokens, columns, width), parts in itertools.product(
+            ((2, 1, 32), (7, 50, 96), (101, 97, 576)), ((), PARTS[:1], PARTS[2:], PARTS)
+        ):
+            whole = self.layer(tokens, columns, width, parts)
+            alone = whole | {name: whole[name][-1:] for name in ("x", "residual") if whole[name] is not None}
+            assert_same_bits(self.check(whole)["out"][-1:], self.check(alone)["out"])
+            leading_columns = self.tensor(np.tile(whole["weight"], 2)[:, : width + 3])[:, :width]
+            self.check(whole, self.tensors(whole) | {"weight": leading_columns})
+
     def test_sizes_that_do_not_fit_together_are_named(self):
         arguments = self.layer(2, 3, 8, PARTS[2:])
         self.assert_refused(arguments, "weight", arguments["weight"][:5], "an even number of rows")

@@ -100,7 +100,7 @@ def _adapt_worker(module: ModuleType) -> None:
     vars(module).update(
         paddle=Overlay(paddle, device=Overlay(paddle.device, is_compiled_with_cuda=lambda: True))
     )
-    init_device = module.GpuWorker.init_device
+    init_device, load_model = module.GpuWorker.init_device, module.GpuWorker.load_model
 
     def init_threads_and_device(worker: Any) -> None:
         ranks = worker.parallel_config.tensor_parallel_size
@@ -111,6 +111,13 @@ def _adapt_worker(module: ModuleType) -> None:
         share_threads_with_paddle()
         init_device(worker)
 
+    def load_with_plain_attributes(worker: Any) -> None:
+        load_model(worker)
+        # Paddle finds these through a slow `__getattr__`, and drops such a copy when one is assigned again.
+        for layer in worker.get_model().sublayers(include_self=True):
+            vars(layer).update(layer._parameters | layer._sub_layers)
+
+    module.GpuWorker.load_model = load_with_plain_attributes
     module.GpuWorker.init_device = init_threads_and_device
     module.GpuWorker.determine_available_memory = cache_bytes
 

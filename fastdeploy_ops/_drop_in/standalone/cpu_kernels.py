@@ -11,9 +11,9 @@ from paddle.base.framework import EagerParamBase
 
 from fastdeploy_ops import _ops
 from fastdeploy_ops._checks import refuse
+from fastdeploy_ops._dispatch import entry_points
 from fastdeploy_ops._drop_in.after_import import after_import
 from fastdeploy_ops._drop_in.standalone.overlay import Overlay
-from fastdeploy_ops._library import library
 
 _SHORT_DTYPES = paddle.bfloat16, paddle.float16
 _LAYERS = "fastdeploy.model_executor.layers"
@@ -36,7 +36,7 @@ def _output_rows(weight: Any) -> Tensor:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = _output_rows(weight)
     if x.ndim == 2:
-        return library().fused_linear(x, rows, bias, None, 0.0, False, None)  # type: ignore[no-any-return]
+        return entry_points().fused_linear(x, rows, bias, None, 0.0, False, None)  # type: ignore[no-any-return]
     *leading, width = x.shape
     return product(x.reshape([-1, width]), weight, bias).reshape([*leading, rows.shape[0]])
 
@@ -73,7 +73,7 @@ def _activate(layer: Any, x: Tensor) -> Tensor:
         refuse("SiluAndMul", "act_method", "'swiglu' without quantisation, on the CPU", layer.act_method)
     if layer.bias is not None:
         x = x + layer.bias
-    return library().gated_silu(x)  # type: ignore[no-any-return]
+    return entry_points().gated_silu(x)  # type: ignore[no-any-return]
 
 
 def _adapt_activation(module: ModuleType) -> None:
