@@ -123,6 +123,8 @@ def _adapt_worker(module: ModuleType) -> None:
 
 
 def adapt() -> None:
+    # A step reads every weight, which is faster from huge pages. The workers inherit this.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     _adapt_paddle()
     after_import("fastdeploy.platforms", _adapt_platform)
     after_import("fastdeploy.worker.gpu_worker", _adapt_worker)
