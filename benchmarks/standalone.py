@@ -3,17 +3,20 @@
 FastDeploy listens on every address, so run this where only loopback exists.
 """
 
-import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from signal import Signals
 
 import numpy as np
+import psutil
 
 from benchmarks.engine import MODEL
 from benchmarks.support.results import RESULTS, Run, cpu_name, run_parser
@@ -22,8 +25,10 @@ from benchmarks.support.timer import RUNS
 # Prompts, and the tokens of each.
 SIZES = (1, 32), (8, 32), (1, 1000), (32, 32)
 NEW_TOKENS = 128
+Prompts = list[list[int]]
 # It returns how many tokens it has generated.
-Generate = Callable[[list[list[int]]], int]
+Generate = Callable[[Prompts], int]
+Rate = Callable[[Prompts], float]
 
 
 def engine() -> Generate:
@@ -34,7 +39,7 @@ def engine() -> Generate:
     paddle.set_device("cpu")
     llm = LLM(MODEL)
 
-    def generate(prompts: list[list[int]]) -> int:
+    def generate(prompts: Prompts) -> int:
         completions = llm.generate(prompts, max_new_tokens=NEW_TOKENS, temperature=0, end_tokens=[])
         return sum(len(completion.tokens) for completion in completions)
 
@@ -49,24 +54,53 @@ def fastdeploy(folder: str) -> Generate:
     return lambda prompts: sum(len(done.outputs.token_ids) for done in llm.generate(prompts, settings))
 
 
-def rates(generate: Generate) -> dict[str, float]:
-    """Returns the median tokens a second of whole calls. No prompt repeats, so none is a prefix hit."""
-    rng = np.random.default_rng(0)
-
-    def rate(size: tuple[int, int]) -> float:
-        prompts = rng.integers(100, 40_000, size).tolist()
+def answer(generate: Generate, requests: Connection) -> None:
+    """Answers each list of prompts with the tokens a second of the whole call."""
+    while prompts := requests.recv():
         start = time.perf_counter()
-        return generate(prompts) / (time.perf_counter() - start)
-
-    rate(SIZES[0])
-    return {f"{size[0]} x {size[1]}": statistics.median(rate(size) for _ in range(RUNS)) for size in SIZES}
+        requests.send(generate(prompts) / (time.perf_counter() - start))
 
 
-def measured_apart(work: str, *command: str, **variables: str) -> dict[str, float]:
-    """Each side has its own process, and the cores to itself: an idle FastDeploy still polls."""
-    output = Path(work, "rates.json")
-    subprocess.run([*command, "--output", output], cwd=work, env=os.environ | variables, check=True)
-    return dict(json.loads(output.read_text()))
+@contextmanager
+def side(command: list[str], work: str, variables: dict[str, str]) -> Iterator[Rate]:
+    """Starts one side, which is suspended between its calls, since an idle FastDeploy still polls."""
+    ours, theirs = Pipe()
+    with theirs:
+        handle = theirs.fileno()
+        command = [*command, "--pipe", str(handle)]
+        process = psutil.Popen(command, cwd=work, env=os.environ | variables, pass_fds=[handle])
+
+    def signal_all(number: Signals) -> None:
+        for member in [process, *process.children(recursive=True)]:
+            member.send_signal(number)
+
+    def rate(prompts: Prompts) -> float:
+        signal_all(Signals.SIGCONT)
+        ours.send(prompts)
+        found: float = ours.recv()
+        signal_all(Signals.SIGSTOP)
+        return found
+
+    try:
+        rate([[100] * 32])
+        yield rate
+    finally:
+        signal_all(Signals.SIGCONT)
+        ours.send([])
+        process.wait()
+
+
+def measure(sides: dict[str, Rate], run: Run) -> None:
+    """The sides take turns, because a shared machine's speed drifts. No prompt repeats as a prefix hit."""
+    rng = np.random.default_rng(0)
+    for batch, length in SIZES:
+        rates: dict[str, list[float]] = {name: [] for name in sides}
+        for _ in range(RUNS):
+            prompts = rng.integers(100, 40_000, (batch, length)).tolist()
+            for name, rate in sides.items():
+                rates[name].append(rate(prompts))
+        for name, found in rates.items():
+            run.add("generated tokens a second", name, f"{batch} x {length}", statistics.median(found))
 
 
 def main() -> None:
@@ -74,10 +108,11 @@ def main() -> None:
     parser.add_argument("--checkout", type=Path, help="FastDeploy's source")
     parser.add_argument("--python", help="an interpreter with the extra `fastdeploy`")
     parser.add_argument("--side", help="time only `engine`, or FastDeploy on this model folder")
+    parser.add_argument("--pipe", type=int, help="the descriptor from which that side reads its prompts")
     options = parser.parse_args()
     if options.side:
         generate = engine() if options.side == "engine" else fastdeploy(options.side)
-        options.output.write_text(json.dumps(rates(generate)))
+        answer(generate, Connection(options.pipe))
         return
     if not options.checkout or not options.python:
         parser.error("expected --checkout and --python")
@@ -87,16 +122,16 @@ def main() -> None:
     run = Run.start(cpu_name(), f"Paddle {paddle.__version__}", options)
     paths = os.pathsep.join([str(RESULTS.parents[1]), str(options.checkout.absolute())])
     variables = {"PYTHONPATH": paths, "DO_NOT_TRACK": "1", "TRACES_ENABLE": "false"}
-    side = "-m", "benchmarks.standalone", "--side"
+    script = "-m", "benchmarks.standalone", "--side"
     with tempfile.TemporaryDirectory() as work:
         folder = str(Path(work, "model"))
         subprocess.run([sys.executable, "-m", "fastdeploy_ops", "convert", MODEL, folder], check=True)
-        found = {"our engine": measured_apart(work, sys.executable, *side, "engine", **variables)}
-        command = os.path.abspath(options.python), "-m", "fastdeploy_ops", "run", *side, folder
-        found["FastDeploy, standalone"] = measured_apart(work, *command, **variables)
-    for series, by_size in found.items():
-        for size, rate in by_size.items():
-            run.add("generated tokens a second", series, size, rate)
+        served = [os.path.abspath(options.python), "-m", "fastdeploy_ops", "run", *script, folder]
+        with (
+            side([sys.executable, *script, "engine"], work, variables) as ours,
+            side(served, work, variables) as theirs,
+        ):
+            measure({"our engine": ours, "FastDeploy, standalone": theirs}, run)
     run.save(options.output)
     print(options.output.read_text())
 
