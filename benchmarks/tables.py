@@ -106,7 +106,11 @@ _SAMPLING = {
         "Rows of logits",
         ("`Sampler`, 2.5", "Sampler, 2.5", EAGER),
         ("with a wait after each call", "", "ours, with a wait each"),
-        ("`SpeculativeSampler`, 2.5, rule of candidates", "SpeculativeSampler, rule of candidates, 2.5", EAGER),
+        (
+            "`SpeculativeSampler`, 2.5, rule of candidates",
+            "SpeculativeSampler, rule of candidates, 2.5",
+            EAGER,
+        ),
         ("exact rule", "SpeculativeSampler, exact rule, 2.5", EAGER),
         ("The GPU's part, from a graph: `Sampler`, 2.6", "Sampler, 2.6"),
         ("`SpeculativeSampler`, 2.6, rule of candidates", "SpeculativeSampler, rule of candidates, 2.6"),
