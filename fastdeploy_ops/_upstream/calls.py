@@ -86,7 +86,8 @@ def arrays_of(call: Call, but: Collection[str] = ()) -> Outcome:
         if isinstance(value, Tensor):
             arrays[name] = value.numpy()
         elif isinstance(value, list) and value and isinstance(value[0], Tensor | Address):
-            arrays[name] = np.stack([getattr(item, "tensor", item).numpy() for item in value])
+            tensors = [item.tensor if isinstance(item, Address) else item for item in value]
+            arrays[name] = np.stack([tensor.numpy() for tensor in tensors])
     return arrays
 
 
