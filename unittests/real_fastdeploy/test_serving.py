@@ -21,7 +21,8 @@ class ServerCase(CheckoutCase):
         """Returns the scenario's requests with their replies, once the NumPy model has accepted them."""
         if reason := self.server.why_not(scenario, self.checkout.release):
             self.skipTest(f"FastDeploy {self.checkout.release}: {reason}")
-        self.assertEqual(self.server.faults(self.served, scenario), [])
+        faults = self.server.faults(self.served, scenario)
+        self.assertFalse(faults, f"FASTDEPLOY_TEST_LOGS keeps the server's folder, {self.served.folder}.")
         return self.served.exchanges(scenario)
 
     def prefills(self, scenario):
