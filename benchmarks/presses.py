@@ -22,7 +22,7 @@ from benchmarks.support.timer import microseconds
 from fastdeploy_ops import presses as p
 from fastdeploy_ops.cache import PagedCache
 from fastdeploy_ops.engine import LLM
-from fastdeploy_ops.engine._text import Text
+from fastdeploy_ops.engine._text.tokenizer import Text
 
 TOKENS, LAYERS, RUNS = CONTEXTS[-1], 32, 3
 DECODE_BATCH, DECODE_CONTEXT, DECODE_STEPS = 32, 8192, 32

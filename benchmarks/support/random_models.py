@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 
 from benchmarks.support.shapes import Shape
 from fastdeploy_ops.engine import LLM
-from fastdeploy_ops.engine._checkpoint import Checkpoint
+from fastdeploy_ops.engine._loading.checkpoint import Checkpoint
 
 _POOL_NUMBERS = 1 << 24
 

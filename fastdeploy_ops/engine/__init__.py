@@ -8,8 +8,8 @@ for _name in ("huggingface_hub", "jinja2", "ml_dtypes", "safetensors", "transfor
             f"The engine needs {_name}. Install this package with its extra `engine`.", name=_name
         )
 
-from fastdeploy_ops.engine._checkpoint import CheckpointError
 from fastdeploy_ops.engine._llm import LLM
+from fastdeploy_ops.engine._loading.checkpoint import CheckpointError
 from fastdeploy_ops.engine._outputs import Completion, Delta, Stats
 from fastdeploy_ops.engine._sampling import Sampling
 

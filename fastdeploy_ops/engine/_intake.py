@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fastdeploy_ops._checks import check_keywords, checked_integer, refuse
-from fastdeploy_ops.engine import _chat
 from fastdeploy_ops.engine._core import Core
 from fastdeploy_ops.engine._pressing import Framing, Pressing, check_press
-from fastdeploy_ops.engine._prompts import Prompts
 from fastdeploy_ops.engine._request import Outbox, Request
 from fastdeploy_ops.engine._sampling import Sampling
+from fastdeploy_ops.engine._text import chat as _chat
+from fastdeploy_ops.engine._text.prompts import Prompts
 
 _MOST_GUESSES = 64
 _SETTINGS = {field.name for field in dataclasses.fields(Sampling)}

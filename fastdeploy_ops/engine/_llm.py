@@ -12,19 +12,19 @@ from numpy.typing import NDArray
 from fastdeploy_ops._checks import checked_integer, refuse, suggesting_keywords
 from fastdeploy_ops._library import share_threads_with_paddle
 from fastdeploy_ops.engine import _calls
-from fastdeploy_ops.engine._checkpoint import Checkpoint
-from fastdeploy_ops.engine._config import Config
 from fastdeploy_ops.engine._core import Core, Limits
 from fastdeploy_ops.engine._intake import Intake, each, naming
+from fastdeploy_ops.engine._loading.checkpoint import Checkpoint
 from fastdeploy_ops.engine._logits import all_logits, forced_logits, kl_divergence
+from fastdeploy_ops.engine._models.config import Config
 from fastdeploy_ops.engine._models.transformer import Model
 from fastdeploy_ops.engine._outputs import Completion, Delta, Stats
 from fastdeploy_ops.engine._pressing import check_press, counts_steps
-from fastdeploy_ops.engine._prompts import Prompts
 from fastdeploy_ops.engine._questions import Question, requests_for
 from fastdeploy_ops.engine._request import Outbox, Request
 from fastdeploy_ops.engine._sampling import Sampling
-from fastdeploy_ops.engine._text import Chat, Text
+from fastdeploy_ops.engine._text.prompts import Prompts
+from fastdeploy_ops.engine._text.tokenizer import Chat, Text
 from fastdeploy_ops.presses import ModelInfo, Press
 
 Prompt = str | Sequence[int] | Chat

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_ops.engine._detokenizer import Detokenizer, Pieces
 from fastdeploy_ops.engine._guesses import NgramGuesser
 from fastdeploy_ops.engine._outputs import Completion, Delta, FinishReason, Logprobs
 from fastdeploy_ops.engine._sampling import Sampling
-from fastdeploy_ops.engine._stops import StopStrings, StopTokens
+from fastdeploy_ops.engine._text.detokenizer import Detokenizer, Pieces
+from fastdeploy_ops.engine._text.stops import StopStrings, StopTokens
 
 if TYPE_CHECKING:
     from fastdeploy_ops.engine._prefix_cache import CachedPage

@@ -4,8 +4,8 @@ from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._arrays import Array
-from fastdeploy_ops.engine._checkpoint import StoredTensor, Weights
-from fastdeploy_ops.engine._models.family import Mixture
+from fastdeploy_ops.engine._loading.checkpoint import StoredTensor, Weights
+from fastdeploy_ops.engine._models.families.family import Mixture
 from fastdeploy_ops.engine._models.layers import load, matrix_dtype
 
 

@@ -13,7 +13,7 @@ from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._checks import refuse
-from fastdeploy_ops.engine._checkpoint import StoredTensor, Weights
+from fastdeploy_ops.engine._loading.checkpoint import StoredTensor, Weights
 
 Rows = Callable[[Tensor], Tensor]
 Arrays = dict[str, NDArray[np.float32]]

@@ -14,8 +14,8 @@ from paddle import Tensor
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._arrays import Array
 from fastdeploy_ops._checks import refuse
-from fastdeploy_ops.engine._checkpoint import Weights
-from fastdeploy_ops.engine._config import Config
+from fastdeploy_ops.engine._loading.checkpoint import Weights
+from fastdeploy_ops.engine._models.config import Config
 from fastdeploy_ops.engine._models.experts import Experts
 from fastdeploy_ops.engine._models.layers import (
     Linear,

@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5."""
 
-from fastdeploy_ops.engine._models.family import Biases, Family
-from fastdeploy_ops.engine._settings import Settings
+from fastdeploy_ops.engine._loading.settings import Settings
+from fastdeploy_ops.engine._models.families.family import Biases, Family
 
 
 def _biases(config: Settings) -> Biases:

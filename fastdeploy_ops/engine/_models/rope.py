@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_ops.engine._settings import Settings
+from fastdeploy_ops.engine._loading.settings import Settings
 
 Floats = NDArray[np.float32]
 SCALINGS = "linear", "llama3", "yarn"

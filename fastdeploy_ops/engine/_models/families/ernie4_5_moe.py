@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from fastdeploy_ops.engine._models import ernie4_5
-from fastdeploy_ops.engine._models.family import Biases, Mixture, read_top_k
-from fastdeploy_ops.engine._settings import Settings
+from fastdeploy_ops.engine._loading.settings import Settings
+from fastdeploy_ops.engine._models.families import ernie4_5
+from fastdeploy_ops.engine._models.families.family import Biases, Mixture, read_top_k
 
 
 def _biases(config: Settings) -> Biases:

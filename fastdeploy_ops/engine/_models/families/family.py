@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fastdeploy_ops.engine._settings import Settings
+from fastdeploy_ops.engine._loading.settings import Settings
 
 
 class Biases(NamedTuple):

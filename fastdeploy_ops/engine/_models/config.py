@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from fastdeploy_ops.engine._checkpoint import Checkpoint, CheckpointError
-from fastdeploy_ops.engine._models import FAMILIES
-from fastdeploy_ops.engine._rope import SCALINGS, Rope
-from fastdeploy_ops.engine._settings import Settings
-from fastdeploy_ops.engine._transformers import completed_config
+from fastdeploy_ops.engine._loading.checkpoint import Checkpoint, CheckpointError
+from fastdeploy_ops.engine._loading.settings import Settings
+from fastdeploy_ops.engine._loading.transformers import completed_config
+from fastdeploy_ops.engine._models.families import FAMILIES
+from fastdeploy_ops.engine._models.rope import SCALINGS, Rope
 
 _GPU_HEAD_SIZES = (64, 128)
 # Transformers makes lists of this length.

@@ -1,7 +1,7 @@
 """The dense ERNIE 4.5 models, from their PyTorch checkpoints."""
 
-from fastdeploy_ops.engine._models.family import Biases, Family
-from fastdeploy_ops.engine._settings import Settings
+from fastdeploy_ops.engine._loading.settings import Settings
+from fastdeploy_ops.engine._models.families.family import Biases, Family
 
 
 def _biases(config: Settings) -> Biases:

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from fastdeploy_ops.engine._models import qwen3
-from fastdeploy_ops.engine._models.family import Mixture, read_top_k
-from fastdeploy_ops.engine._settings import Settings
+from fastdeploy_ops.engine._loading.settings import Settings
+from fastdeploy_ops.engine._models.families import qwen3
+from fastdeploy_ops.engine._models.families.family import Mixture, read_top_k
 
 
 def _mixture(config: Settings) -> Mixture | None:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from fastdeploy_ops._checks import checked_integer, refuse
-from fastdeploy_ops.engine._chat import messages_of
-from fastdeploy_ops.engine._config import Config
-from fastdeploy_ops.engine._text import ChatOptions, Text
+from fastdeploy_ops.engine._models.config import Config
+from fastdeploy_ops.engine._text.chat import messages_of
+from fastdeploy_ops.engine._text.tokenizer import ChatOptions, Text
 
 
 @dataclass(frozen=True)

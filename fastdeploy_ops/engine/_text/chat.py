@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastdeploy_ops._checks import refuse
-from fastdeploy_ops.engine._text import Chat, ChatOptions, Text
+from fastdeploy_ops.engine._text.tokenizer import Chat, ChatOptions, Text
 
 KEYWORDS = {
     "tools": (Sequence, "a list of tools"),

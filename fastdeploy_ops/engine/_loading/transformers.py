@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from fastdeploy_ops.engine._checkpoint import Checkpoint, blaming
+from fastdeploy_ops.engine._loading.checkpoint import Checkpoint, blaming
 
 
 def _transformers() -> ModuleType:

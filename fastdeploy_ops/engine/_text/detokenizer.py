@@ -2,8 +2,8 @@
 
 import re
 
-from fastdeploy_ops.engine._decoder import Decoder
-from fastdeploy_ops.engine._stops import StopStrings
+from fastdeploy_ops.engine._text.decoder import Decoder
+from fastdeploy_ops.engine._text.stops import StopStrings
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NoReturn
 
-from fastdeploy_ops.engine._checkpoint import CheckpointError
+from fastdeploy_ops.engine._loading.checkpoint import CheckpointError
 
 
 class Settings:

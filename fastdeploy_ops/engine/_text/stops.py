@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Iterable, Sequence
 
-from fastdeploy_ops.engine._decoder import Decoder
+from fastdeploy_ops.engine._text.decoder import Decoder
 
 
 class StopStrings:

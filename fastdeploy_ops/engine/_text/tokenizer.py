@@ -9,10 +9,10 @@ from typing import Any
 
 import jinja2
 
-from fastdeploy_ops.engine._checkpoint import Checkpoint, CheckpointError
-from fastdeploy_ops.engine._decoder import Decoder
-from fastdeploy_ops.engine._detokenizer import Pieces
-from fastdeploy_ops.engine._transformers import load_tokenizer
+from fastdeploy_ops.engine._loading.checkpoint import Checkpoint, CheckpointError
+from fastdeploy_ops.engine._loading.transformers import load_tokenizer
+from fastdeploy_ops.engine._text.decoder import Decoder
+from fastdeploy_ops.engine._text.detokenizer import Pieces
 
 Chat = Sequence[Mapping[str, Any]]
 

@@ -1,0 +1,1 @@
+"""Reads a checkpoint: its files, its settings and its tokenizer."""
