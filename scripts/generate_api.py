@@ -21,7 +21,7 @@ Entry = dict[str, Any]
 Ops = dict[str, list[Entry]]
 
 MODULE_HEAD = '''\
-"""The ops of custom_ops/{family}. scripts/generate_api.py writes this file from their declarations."""
+"""{subject}. scripts/generate_api.py writes this file from their declarations."""
 
 # fmt: off
 '''
@@ -94,12 +94,13 @@ def type_text(form: Entry, param: Entry) -> str:
 def other_form(base: Entry, form: Entry) -> tuple[str, list[Entry]]:
     """Return a sentence about the form, and the arguments and results that the first form lacks."""
     label = form["entry"].partition("__")[2]
-    releases = ", ".join(release for release, own in RECORDS[form["name"]].labels.items() if own == label)
+    labels = RECORDS[form["name"]].labels
+    releases = ", ".join(release for release in labels if labels[release] == label)
     arguments = "the same arguments" if names(form) == names(base) else f"`({', '.join(names(form))})`"
-    own = [param for key in ("params", "results") for param in form[key] if param not in base[key]]
+    added = [param for key in ("params", "results") for param in form[key] if param not in base[key]]
     return (
         f"The form `{label}`, of FastDeploy {releases}, takes {arguments}. {' '.join(form['doc'].split())}",
-        own,
+        added,
     )
 
 
@@ -177,7 +178,7 @@ def function(base: Entry, others: list[Entry]) -> list[str]:
     ]
 
 
-def module(family: str, ops: Ops) -> str:
+def module(subject: str, ops: Ops) -> str:
     lines = []
     for base, *others in ops.values():
         if base["result_class"]:
@@ -190,18 +191,18 @@ def module(family: str, ops: Ops) -> str:
     for group in IMPORTS:
         wanted = {source: [name for name in offered if name in used] for source, offered in group.items()}
         groups.append(
-            "".join(f"from {source} import {', '.join(own)}\n" for source, own in wanted.items() if own)
+            "".join(f"from {source} import {', '.join(found)}\n" for source, found in wanted.items() if found)
         )
-    return MODULE_HEAD.format(family=family) + "\n".join(filter(None, groups)) + body + "\n"
+    return MODULE_HEAD.format(subject=subject) + "\n".join(filter(None, groups)) + body + "\n"
 
 
 def package(families: dict[str, Ops], ops: Ops) -> str:
     lines = []
-    for family, own in sorted(families.items()):
-        classes = sorted(filter(None, (forms[0]["result_class"] for forms in own.values())))
+    for family, members in sorted(families.items()):
+        classes = sorted(filter(None, (forms[0]["result_class"] for forms in members.values())))
         lines += [
             f"from fastdeploy_ops._ops.{family} import (",
-            *(f"    {name}," for name in (*classes, *own)),
+            *(f"    {name}," for name in (*classes, *members)),
             ")",
         ]
     lines += ["", "__all__ = [", *(f'    "{name}",' for name in ops), "]"]
@@ -246,13 +247,13 @@ def reference(family: str, ops: Ops) -> str:
         lines += [f"## {name}", "", base["doc"], ""]
         lines += table(base, "Argument", base["params"]) + table(base, "Result", base["results"])
         for form in others:
-            sentence, own = other_form(base, form)
-            lines += [*wrapped(sentence, 0), "", *table(form, "Name", own)]
+            sentence, added = other_form(base, form)
+            lines += [*wrapped(sentence, 0), "", *table(form, "Name", added)]
     return "\n".join(lines)
 
 
 def coverage(ops: Ops) -> str:
-    """The page, with its first section written anew."""
+    """Return the page, with its first section written anew."""
     page = (ROOT / "docs/coverage.md").read_text()
     lines = [f"| Op | {' | '.join(RELEASES)} | In shadow mode |", "|---" * (len(RELEASES) + 2) + "|"]
     for name, record in RECORDS.items():
@@ -262,8 +263,8 @@ def coverage(ops: Ops) -> str:
         known = "".join(f". Recognises: {known.text}" for known in record.known_differences)
         title = link(ops[name][0], "ops/") if name in ops else f"`{name}`"
         lines.append(f"| {title} | {cells} | {shadow}{known} |")
-    own = ", ".join(link(ops[name][0], "ops/") for name in ops if name not in RECORDS)
-    lines += ["", *wrapped(f"These are our own, and replace no op: {own}.", 0), "", ""]
+    ours = ", ".join(link(ops[name][0], "ops/") for name in ops if name not in RECORDS)
+    lines += ["", *wrapped(f"These are our own, and replace no op: {ours}.", 0), "", ""]
     return page[: page.index("| Op |")] + "\n".join(lines) + page[page.index("## Not covered") :]
 
 
@@ -272,20 +273,22 @@ def main() -> None:
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
     ops: Ops = {}
+    internal_ops: Ops = {}
     for form in sorted(declarations().values(), key=lambda form: form["name"]):
-        ops.setdefault(form["name"], []).append(form)
+        (internal_ops if form["internal"] else ops).setdefault(form["name"], []).append(form)
     families = {
         family: {name: forms for name, forms in ops.items() if forms[0]["family"] == family}
         for family in FAMILIES
     }
     files = {
         "fastdeploy_ops/_ops/__init__.py": package(families, ops),
+        "fastdeploy_ops/_ops/internal.py": module("The package's internal ops", internal_ops),
         "docs/ops/README.md": index(families),
         "docs/coverage.md": coverage(ops),
     }
-    for family, own in families.items():
-        files[f"fastdeploy_ops/_ops/{family}.py"] = module(family, own)
-        files[f"docs/ops/{family}.md"] = reference(family, own)
+    for family, members in families.items():
+        files[f"fastdeploy_ops/_ops/{family}.py"] = module(f"The ops of custom_ops/{family}", members)
+        files[f"docs/ops/{family}.md"] = reference(family, members)
     for name, text in files.items():
         path = ROOT / name
         if not check:

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "paddle/phi/core/generator.h"
+#include "runtime/strided_view.h"
 
 // With CUDA this header needs those of cuBLAS, for checks that do not affect the tensor's layout.
 #pragma push_macro("PADDLE_WITH_CUDA")
@@ -75,6 +76,8 @@ class BoundOp {
         return Store(param, cube);
       case Kind::kTypedCube:
         return Store(param, TypedCube<char>{cube, tensor.dtype, true});
+      case Kind::kStridedView:
+        return Store(param, StridedView<const char>{layout, data, tensor.dtype, true});
       default:
         Array<char> array{data, {}, tensor.dtype, true, tensor.omitted_axes};
         std::copy_n(layout.sizes, layout.rank, array.sizes);
@@ -115,9 +118,10 @@ void SetContiguousStrides(Strided& layout) {
   }
 }
 
-// A matrix may have gaps between its rows. Any other gap costs a copy.
+// A matrix or a strided view may have gaps between its rows. Any other gap costs a copy.
 void CloseGaps(const Param& param, CheckedTensor& tensor, const Device& device) {
-  const int first_axis = param.kind == Kind::kRows ? tensor.layout.rank - 1 : 0;
+  const bool has_strides = param.kind == Kind::kRows || param.kind == Kind::kStridedView;
+  const int first_axis = has_strides ? tensor.layout.rank - 1 : 0;
   if (!tensor.data || tensor.layout.IsContiguous(first_axis)) return;
   tensor.data = ContiguousCopy(device, tensor.data, tensor.layout, tensor.dtype);
   SetContiguousStrides(tensor.layout);

@@ -153,8 +153,8 @@ void AddEntryPoint(const py::module_& module, size_t index) {
 
 py::list Describe(const Declaration& op, const std::vector<Param>& params) {
   using py::literals::operator""_a;
-  constexpr const char* kKinds[] = {"vector",  "matrix", "cube", "cube",  "array", "cell",
-                                    "ignored", "int",    "bool", "float", "str"};
+  constexpr const char* kKinds[] = {"vector", "matrix",  "cube", "cube", "array", "array",
+                                    "cell",   "ignored", "int",  "bool", "float", "str"};
   py::list described;
   for (const Param& param : params) {
     const std::string dtype = param.kind == Kind::kIgnored ? "any tensor" : NameOf(param.dtypes);
@@ -179,9 +179,10 @@ py::list DescribeOps() {
   py::list described;
   for (const Declaration& op : Declarations()) {
     described.append(py::dict("name"_a = op.name, "entry"_a = op.EntryName(), "family"_a = op.family,
-                              "host_only"_a = op.host_only, "registered_name"_a = RegisteredName(op),
-                              "doc"_a = op.doc, "result_class"_a = op.result_class,
-                              "params"_a = Describe(op, op.params), "results"_a = Describe(op, op.results)));
+                              "host_only"_a = op.host_only, "internal"_a = op.internal,
+                              "registered_name"_a = RegisteredName(op), "doc"_a = op.doc,
+                              "result_class"_a = op.result_class, "params"_a = Describe(op, op.params),
+                              "results"_a = Describe(op, op.results)));
   }
   return described;
 }

@@ -28,6 +28,7 @@ enum class Kind : uint8_t {
   kCube,
   kTypedCube,
   kArray,
+  kStridedView,
   kCell,
   kIgnored,
   kInt,
@@ -94,6 +95,7 @@ struct Declaration {
   std::string label;
   std::string family;  // The folder that declares it.
   bool host_only = false;
+  bool internal = false;
   std::string doc;
   std::string result_class;
   std::vector<std::string> symbols;
@@ -127,6 +129,9 @@ std::deque<Declaration>& Declarations();
 
 // Splits a list such as "a, b" or "[B, V]".
 std::vector<std::string> SplitList(std::string text);
+
+template <typename T>
+struct StridedView;  // See strided_view.h.
 
 namespace detail {
 
@@ -165,6 +170,10 @@ Param FieldOfType(const TypedCube<T>&) {
 template <typename T>
 Param FieldOfType(const Array<T>&) {
   return TensorField<T>(Kind::kArray);
+}
+template <typename T>
+Param FieldOfType(const StridedView<T>&) {
+  return TensorField<T>(Kind::kStridedView);
 }
 template <typename T>
 Param FieldOfType(const Cell<T>&) {
@@ -301,6 +310,12 @@ class Declare {
 
   Declare& HostOnly() {
     op_->host_only = true;
+    return *this;
+  }
+
+  // Only the package calls the op. Its function goes to _ops/internal.py, and no page lists it.
+  Declare& Internal() {
+    op_->internal = true;
     return *this;
   }
 

@@ -4,6 +4,7 @@ import subprocess
 
 import fastdeploy_ops
 from fastdeploy_ops._library import declarations, library
+from fastdeploy_ops._ops import internal
 from unittests.support.declared import is_queue_op
 from unittests.support.op_case import OpCase
 from unittests.support.processes import ROOT, ProcessCase
@@ -21,12 +22,14 @@ class TestPackage(ProcessCase):
     def test_generated_files_are_current(self):
         self.python(ROOT / "scripts/generate_api.py", "--check")
 
-    def test_every_op_is_exported_and_documented(self):
+    def test_every_op_is_documented_and_only_public_ones_are_exported(self):
         for name, declaration in declarations().items():
             if name != declaration["name"]:
                 continue
-            self.assertIn(name, fastdeploy_ops.__all__)
-            function = getattr(fastdeploy_ops, name)
+            is_public = not declaration["internal"]
+            self.assertEqual(name in fastdeploy_ops.__all__, is_public, name)
+            self.assertEqual(hasattr(fastdeploy_ops, name), is_public, name)
+            function = getattr(fastdeploy_ops if is_public else internal, name)
             names = [param["name"] for param in declaration["params"]]
             self.assertEqual(list(inspect.signature(function).parameters), names)
             for param in names:

@@ -16,6 +16,7 @@ import paddle
 import fastdeploy_ops
 from fastdeploy_ops._dispatch import registered_arguments
 from fastdeploy_ops._library import declarations
+from fastdeploy_ops._ops import internal
 from fastdeploy_ops._upstream.records import RECORDS
 from unittests.support.declared import spoil
 from unittests.support.places import (
@@ -39,7 +40,8 @@ def as_list(returned):
 
 
 def call_op(name, arguments):
-    return getattr(fastdeploy_ops, name)(**arguments)
+    module = internal if hasattr(internal, name) else fastdeploy_ops
+    return getattr(module, name)(**arguments)
 
 
 def writes_in_place(case):
