@@ -1,7 +1,7 @@
 """NumPy-like arrays on either device, computed by this package's kernels and `paddle.matmul` alone.
 
 Indexing gives views. Arithmetic is in float32, whatever the operands' dtypes, and nothing waits for the
-device but `numpy()`.
+device but `numpy()`. One kernel, `map_reduce`, does that arithmetic. Any other kernel is a declared op.
 """
 
 import enum
@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from paddle import Tensor
 
 from fastdeploy_ops._library import library
+from fastdeploy_ops._ops import internal
 from fastdeploy_ops._transfers import empty, uploaded
 
 Shape = tuple[int, ...]
@@ -36,7 +37,7 @@ Reduction = enum.IntEnum("Reduction", "SUM SUM_OF_SQUARES SUM_OF_MAGNITUDES MAXI
 
 
 class _Offsets(NamedTuple):
-    """Stands for a tensor whose elements are their own offsets, and takes no memory."""
+    """This stands for a tensor whose elements are their own offsets, and takes no memory."""
 
     place: Any
     dtype: Any = paddle.float32
@@ -90,8 +91,8 @@ class Array:
     def is_dense(self) -> bool:
         dense = _dense_strides(self.shape)
         is_packed = self.strides == dense or all(
-            size == 1 or own == wanted
-            for size, own, wanted in zip(self.shape, self.strides, dense, strict=True)
+            size == 1 or stride == wanted
+            for size, stride, wanted in zip(self.shape, self.strides, dense, strict=True)
         )
         return is_packed and isinstance(self.source, Tensor)
 
@@ -115,14 +116,14 @@ class Array:
         return Array(self.source, tuple(shape), tuple(strides), offset)
 
     def __setitem__(self, index: Any, value: Operand) -> None:
-        run_kernel("map_reduce", self[index], value, numbers=(Function.COPY, Reduction.SUM, -1))
+        _map_reduce(self[index], value, numbers=(Function.COPY, Reduction.SUM, -1))
 
     def transpose(self, *axes: int) -> "Array":
-        shape, strides = (tuple(own[axis] for axis in axes) for own in (self.shape, self.strides))
+        shape, strides = (tuple(by_axis[axis] for axis in axes) for by_axis in (self.shape, self.strides))
         return Array(self.source, shape, strides, self.offset)
 
     def split_axis(self, axis: int, size: int) -> "Array":
-        """A view in which the axis is runs of `size`."""
+        """Return a view in which the axis is runs of `size`."""
         axis %= len(self.shape)
         shape = *self.shape[:axis], self.shape[axis] // size, size, *self.shape[axis + 1 :]
         strides = *self.strides[:axis], self.strides[axis] * size, *self.strides[axis:]
@@ -145,7 +146,7 @@ class Array:
         return self if dtype == self.dtype else self.copy(dtype)
 
     def tensor(self, *shape: int) -> Tensor:
-        """A contiguous one, by default of the same shape. It may share the array's memory."""
+        """Return a contiguous tensor, by default of the same shape. It may share the array's memory."""
         source, wanted = self.source, [*(shape or self.shape)]
         if (
             self.strides == _dense_strides(self.shape)
@@ -158,6 +159,16 @@ class Array:
         )
         tensor: Tensor = source if is_whole else self.copy().source
         return tensor if tensor.shape == wanted else tensor.reshape(wanted)
+
+    def view(self) -> Tensor:
+        """Return a tensor for an op to read, which shares the array's memory where an op can follow it."""
+        source, strides = self.source, self.strides
+        if strides[-1] != 1 or min(strides) < 0 or 0 in self.shape or not isinstance(source, Tensor):
+            return self.copy().source  # type: ignore[no-any-return]
+        if strides == _dense_strides(self.shape) and source.shape == [*self.shape] and source.is_contiguous():
+            return source
+        tensor: Tensor = library().tensor_of_view((source, self.offset, self.shape, strides))
+        return tensor
 
     def numpy(self) -> NDArray[Any]:
         is_16_bit = self.dtype in (paddle.float16, paddle.bfloat16)
@@ -229,7 +240,7 @@ class Array:
         return reduce(Reduction.SUM, axis, Function.COPY, self)
 
     def mean(self, axis: Axes = None) -> "Array":
-        count = math.prod(self.shape[own] for own in _listed(axis, len(self.shape)))
+        count = math.prod(self.shape[reduced] for reduced in _listed(axis, len(self.shape)))
         return dot(self, 1 / max(count, 1), axis)
 
     def max(self, axis: Axes = None) -> "Array":
@@ -239,7 +250,7 @@ class Array:
         return reduce(Reduction.MINIMUM, axis, Function.COPY, self)
 
     def squares(self, axis: Axes = -1) -> "Array":
-        """Their sum."""
+        """Return the sum of the squares."""
         return reduce(Reduction.SUM_OF_SQUARES, axis, Function.COPY, self)
 
     def norms(self) -> "Array":
@@ -251,23 +262,21 @@ class Array:
         return self.exp(largest, 1 / total[..., None])
 
     def take(self, indices: "Array", axis: int) -> "Array":
-        """As `np.take_along_axis`. The indices lack the axes after `axis`, and are clamped."""
+        """Pick as `np.take_along_axis` does. The indices lack the axes after `axis`, and are clamped."""
         _check_index(self.shape[axis])
         later = len(self.shape) - 1 - axis % len(self.shape)
         indices = indices[(..., *[None] * later)]
         shape = np.broadcast_shapes(self[(..., slice(1), *[slice(None)] * later)].shape, indices.shape)
         taken = Array.empty(shape, self.place, self.dtype)
         source = self if isinstance(self.source, Tensor) else self.copy()
-        run_kernel("map_reduce", taken, source, indices, numbers=(Function.TAKE, Reduction.SUM, -1, later))
+        _map_reduce(taken, source, indices, numbers=(Function.TAKE, Reduction.SUM, -1, later))
         return taken
 
     def falling_order(self) -> "Array":
-        """The indices that sort the last axis from its largest number down. Ties keep their order."""
+        """Return the indices that sort the last axis, largest number first. Ties keep their order."""
         _check_index(self.shape[-1])
         rows = self.astype(paddle.float32).reshape(math.prod(self.shape[:-1]), self.shape[-1])
-        order = Array.empty(rows.shape, self.place, paddle.int32)
-        run_kernel("argsort", order, rows)
-        return order.reshape(*self.shape)
+        return Array(internal.argsort_descending(rows.view()), self.shape)
 
     def padded(self, axis: int, size: int, value: float = 0) -> "Array":
         if self.shape[axis] == size:
@@ -280,16 +289,16 @@ class Array:
         return padded
 
 
-def run_kernel(name: str, *arrays: "Operand | None", numbers: tuple[float, ...] = ()) -> None:
+def _map_reduce(*arrays: Operand, numbers: tuple[int, ...]) -> None:
     """The first array receives the result."""
     views = tuple([(x.source, x.offset, x.shape, x.strides) if isinstance(x, Array) else x for x in arrays])
-    library().run_array_kernel(name, views, numbers)
+    library().map_reduce(views, numbers)
 
 
 def compute(function: Function, *operands: Operand, dtype: Any = paddle.float32) -> Array:
     shape, place = _broadcast(operands)
     result = Array.empty(shape, place, dtype)
-    run_kernel("map_reduce", result, *operands, numbers=(function, Reduction.SUM, -1))
+    _map_reduce(result, *operands, numbers=(function, Reduction.SUM, -1))
     return result
 
 
@@ -299,7 +308,7 @@ def reduce(reduction: Reduction, axis: Axes, function: Function, *operands: Oper
     *others, last = _listed(axis, len(shape))
     result = Array.empty((*shape[:last], *shape[last + 1 :]), place)
     view = Array(result.source, (*shape[:last], 1, *shape[last + 1 :]))
-    run_kernel("map_reduce", view, *operands, numbers=(function, reduction, len(shape) - 1 - last))
+    _map_reduce(view, *operands, numbers=(function, reduction, len(shape) - 1 - last))
     if not others:
         return result
     is_extreme = reduction in (Reduction.MAXIMUM, Reduction.MINIMUM)
@@ -319,7 +328,7 @@ def where(condition: Array, a: Operand, b: Operand) -> Array:
 
 
 def concatenate(parts: Sequence[Array], axis: int = 0) -> Array:
-    """A copy, in the first part's dtype."""
+    """Join the parts in a copy, which has the first part's dtype."""
     first, before = parts[0], [slice(None)] * axis
     shape = *first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :]
     whole, start = Array.empty(shape, first.place, first.dtype), 0
@@ -329,7 +338,7 @@ def concatenate(parts: Sequence[Array], axis: int = 0) -> Array:
 
 
 def matmul(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:
-    """Of two matrices or two equal stacks. It is in float32, unless a GPU has both in one 16-bit dtype."""
+    """Multiply matrices or equal stacks of them, in float32 unless a GPU has both in one 16-bit dtype."""
     dtype = a.dtype if a.dtype == b.dtype and a.place.is_gpu_place() else paddle.float32
     return Array.of(
         paddle.matmul(a.astype(dtype).tensor(), b.astype(dtype).tensor(), transpose_a, transpose_b)
@@ -345,7 +354,7 @@ def _broadcast(operands: Sequence[Operand]) -> tuple[Shape, Any]:
 def _listed(axis: Axes, rank: int) -> list[int]:
     if isinstance(axis, int):
         return [axis % rank]
-    return sorted(range(rank) if axis is None else (own % rank for own in axis))
+    return sorted(range(rank) if axis is None else (given % rank for given in axis))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -398,7 +398,7 @@ void MapReduce(const Device& device, const ArrayCall& call) {
   std::vector<Dimension> kept;
   Dimension reduced;
   for (int axis = 0; axis < kMaxRank; ++axis) {
-    Dimension own{call.views[0].SizeFromEnd(axis)};
+    Dimension dimension{call.views[0].SizeFromEnd(axis)};
     for (int i = 0; i < kOperands; ++i) {
       const View& view = call.views[i];
       const int64_t size = view.SizeFromEnd(axis),
@@ -408,25 +408,25 @@ void MapReduce(const Device& device, const ArrayCall& call) {
         formula.taken_size = size, formula.taken_stride = stride;
         continue;
       }
-      if (axis == reduced_axis && i > 0 && own.size == 1) own.size = size;
-      FD_EXPECT(size == own.size || size == 1);
-      own.strides.of[i] = stride;
+      if (axis == reduced_axis && i > 0 && dimension.size == 1) dimension.size = size;
+      FD_EXPECT(size == dimension.size || size == 1);
+      dimension.strides.of[i] = stride;
     }
     if (axis == reduced_axis) {
-      FD_EXPECT(own.strides.of[0] == 0);
-      reduced = own;
-    } else if (own.size > 1) {
+      FD_EXPECT(dimension.strides.of[0] == 0);
+      reduced = dimension;
+    } else if (dimension.size > 1) {
       // An axis that continues the one inside it joins it.
       const Offsets next = kept.empty() ? Offsets{} : Offsets{}.Plus(kept.back().strides, kept.back().size);
-      const bool joins = !kept.empty() && std::equal(next.of, next.of + kOperands, own.strides.of);
-      joins ? void(kept.back().size *= own.size) : kept.push_back(own);
+      const bool joins = !kept.empty() && std::equal(next.of, next.of + kOperands, dimension.strides.of);
+      joins ? void(kept.back().size *= dimension.size) : kept.push_back(dimension);
     }
   }
   if (kept.empty()) kept.emplace_back();
   Reduce(device, formula, kept, reduced);
 }
 
-FD_ARRAY_KERNEL(map_reduce, MapReduce);
+[[maybe_unused]] const auto registered = map_reduce = MapReduce;
 
 }  // namespace
 }  // namespace fd

@@ -110,21 +110,13 @@ class BoundOp {
   alignas(std::max_align_t) char bytes_[kMaxOpBytes];
 };
 
-void SetContiguousStrides(Strided& layout) {
-  int64_t stride = 1;
-  for (int axis = layout.rank - 1; axis >= 0; --axis) {
-    layout.strides[axis] = stride;
-    stride *= layout.sizes[axis];
-  }
-}
-
 // A matrix or a strided view may have gaps between its rows. Any other gap costs a copy.
 void CloseGaps(const Param& param, CheckedTensor& tensor, const Device& device) {
   const bool has_strides = param.kind == Kind::kRows || param.kind == Kind::kStridedView;
   const int first_axis = has_strides ? tensor.layout.rank - 1 : 0;
   if (!tensor.data || tensor.layout.IsContiguous(first_axis)) return;
   tensor.data = ContiguousCopy(device, tensor.data, tensor.layout, tensor.dtype);
-  SetContiguousStrides(tensor.layout);
+  tensor.layout.SetContiguousStrides();
 }
 
 CheckedTensor LayOutResult(const BoundOp& op, const Param& result, const CheckedCall& call, bool on_gpu) {
@@ -132,10 +124,10 @@ CheckedTensor LayOutResult(const BoundOp& op, const Param& result, const Checked
       nullptr, on_gpu, op.DTypeOf(result, call.dtypes), {static_cast<int>(result.axes.size())}};
   Strided& layout = bound.layout;
   for (int axis = 0; axis < layout.rank; ++axis) layout.sizes[axis] = call.SizeOf(result.axes[axis]);
-  SetContiguousStrides(layout);
+  layout.SetContiguousStrides();
   if (const int64_t stride = result.column_stride ? result.column_stride(op.get()) : 0) {
     const int64_t rows = std::exchange(layout.sizes[layout.rank - 2], stride);
-    SetContiguousStrides(layout);
+    layout.SetContiguousStrides();
     layout.sizes[layout.rank - 2] = rows;
     layout.strides[layout.rank - 2] = 1;
     layout.strides[layout.rank - 1] = stride;

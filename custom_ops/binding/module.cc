@@ -326,7 +326,24 @@ const paddle::Tensor* ToView(py::handle given, View& view) {
   return &tensor;
 }
 
-void RunArrayKernel(const std::string& name, const py::tuple& views, const py::tuple& numbers) {
+// A tensor that shares the memory of a view, which is not empty. Paddle's own `as_strided` depends on a flag.
+paddle::Tensor TensorOfView(const py::tuple& given) {
+  View view{};
+  const paddle::Tensor* const source = ToView(given, view);
+  FD_EXPECT(source != nullptr);
+  int64_t spanned = 1;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    FD_EXPECT(view.strides[axis] >= 0);
+    spanned += (view.sizes[axis] - 1) * view.strides[axis];
+  }
+  paddle::Tensor tensor = TensorOn({source->impl(), view.data}, *source, {spanned});
+  auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
+  dense.Resize(common::DDim(view.sizes, view.rank));
+  dense.set_strides(common::DDim(view.strides, view.rank));
+  return tensor;
+}
+
+void RunMapReduce(const py::tuple& views, const py::tuple& numbers) {
   FD_EXPECT(views.size() <= ArrayCall::kMostViews && numbers.size() <= ArrayCall::kMostNumbers);
   ArrayCall call;
   const paddle::Tensor* const result = ToView(views[0], call.views[0]);
@@ -336,7 +353,7 @@ void RunArrayKernel(const std::string& name, const py::tuple& views, const py::t
     FD_EXPECT(!tensor || tensor->place() == result->place());
   }
   for (size_t i = 0; i < numbers.size(); ++i) call.numbers[i] = numbers[i].cast<double>();
-  OnDeviceOf(*result, [&](const Device& device) { ArrayKernels().at(name)(device, call); });
+  OnDeviceOf(*result, [&](const Device& device) { map_reduce(device, call); });
 }
 
 }  // namespace
@@ -355,7 +372,8 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
   module.def("resume_faults", fd::ResumeFaults);
   fd::AddTransfers(module);
   fd::AddSharedMemory(module);
-  module.def("run_array_kernel", fd::RunArrayKernel);
+  module.def("map_reduce", fd::RunMapReduce);
+  module.def("tensor_of_view", fd::TensorOfView);
   module.def("impose_gpu_traits", [](int multiprocessors, int shared_per_block, int shared_per_sm,
                                      bool has_clusters) {
     fd::ImposeGpuTraits(fd::GpuTraits{multiprocessors, shared_per_block, shared_per_sm, has_clusters});

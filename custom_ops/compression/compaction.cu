@@ -4,7 +4,6 @@
 #include "compression/tuning.h"
 #include "kv_cache/head_tables.h"
 #include "primitives/pieces.h"
-#include "runtime/array_kernel.h"
 #include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
@@ -116,7 +115,7 @@ struct MoveSurvivors {
 
   // Calls `visit(its place in the pool, or null, its place in the stage)` for each unit of the lanes' rows.
   template <typename Visit>
-  FD_DEVICE void ForEachUnit(unsigned lanes, int64_t own_row, const Visit& visit) const {
+  FD_DEVICE void ForEachUnit(unsigned lanes, int64_t lane_row, const Visit& visit) const {
     extern __shared__ uint4 stage[];
     const int first_units = job.parts[0].width / sizeof(Unit),
               units = first_units + job.parts[1].width / sizeof(Unit);
@@ -127,7 +126,7 @@ struct MoveSurvivors {
           reinterpret_cast<Unit*>(part ? job.parts[1].data : job.parts[0].data) + unit - part * first_units;
       Unit* staged = reinterpret_cast<Unit*>(stage) + unit;
       for (unsigned left = lanes; left != 0; left &= left - 1, staged += units) {
-        const int64_t row = __shfl_sync(kAllLanes, own_row, __ffs(left) - 1);
+        const int64_t row = __shfl_sync(kAllLanes, lane_row, __ffs(left) - 1);
         if (unit < units) visit(row < 0 ? nullptr : column + row * width, staged);
       }
     }
@@ -252,35 +251,36 @@ PD_BUILD_STATIC_OP(compact_packed_cache, CompactInt4)
     .With(DeclareInt4Tables)
     .With(DeclareCompaction);
 
-// Of each head's tokens from a start up to an end: how many would stay where they are, and how many would
-// stay.
-struct PlanMoves {
-  int32_t* counts;        // [2][heads]
-  const int32_t* bounds;  // [2][heads]
-  const bool* keep;
-  int64_t heads, width;
+struct PlanCompaction {
+  Cube<const bool> keep;
+  Cube<const int32_t> bounds;
+  Cube<int32_t> counts;
+
+  FD_HD int64_t heads() const { return keep.count * keep.rows; }
 
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t head) const {
-    const int64_t tokens = int64_t{bounds[heads + head]} - bounds[head];
-    const HeadMove move{{}, {}, Span<const bool>{keep + head * width, width}.Part(bounds[head], tokens)};
+    const int64_t start = Max(bounds.data[head], 0), tokens = Max(bounds.data[heads() + head] - start, 0);
+    const HeadMove move{
+        {}, {}, Span<const bool>{keep.data + head * keep.width, keep.width}.Part(start, tokens)};
     const auto is_evicted = [&](int64_t token) { return int{!move.Keeps(token)}; };
     const int evicted = SumEach(team, move.marks.size, is_evicted);
     const int64_t unmoved = FirstWhere(team, move.marks.size, is_evicted);
-    if (team.rank() == 0) counts[head] = evicted ? unmoved : tokens, counts[heads + head] = tokens - evicted;
+    if (team.rank() != 0) return;
+    counts.data[head] = evicted ? unmoved : tokens;
+    counts.data[heads() + head] = tokens - evicted;
   }
+
+  void Run(const Device& device) const { ForEachInTeams<1024>(device, heads(), keep.width, *this); }
 };
 
-void PlanCompaction(const Device& device, const ArrayCall& call) {
-  const View &counts = call.views[0], &bounds = call.views[1], &keep = call.views[2];
-  const int64_t heads = counts.SizeFromEnd(0), width = keep.SizeFromEnd(0);
-  FD_EXPECT(counts.IsDense(DType::kInt32, {2, heads}) && bounds.IsDense(DType::kInt32, {2, heads}));
-  FD_EXPECT(keep.IsDense(DType::kBool, {heads, width}));
-  ForEachInTeams<1024>(device, heads, width,
-                       PlanMoves{counts.As<int32_t>(), bounds.As<int32_t>(), keep.As<bool>(), heads, width});
-}
-
-FD_ARRAY_KERNEL(plan_compaction, PlanCompaction);
+PD_BUILD_STATIC_OP(plan_compaction, PlanCompaction)
+    .Internal()
+    .Doc("Count what a compaction would do to each head's tokens from a start up to an end.")
+    .Arg("keep", &PlanCompaction::keep, "[B, H, N]", "A mark for each token. Tokens past N are kept.")
+    .Arg("bounds", &PlanCompaction::bounds, "[2, B, H]", "The starts, and then the ends.")
+    .Result("counts", &PlanCompaction::counts, "[2, B, H]",
+            "How many tokens would stay where they are, and then how many would be kept.");
 
 }  // namespace
 }  // namespace fd

@@ -1,22 +1,16 @@
 // Streams the 16-bit vectors of one head through shared memory, for tensor-core products.
 #pragma once
 
+#include "compression/head_vectors.h"
 #include "primitives/mma.cuh"
-#include "runtime/array_kernel.h"
 
 namespace fd {
 
 constexpr int kDenseTileRows = 64;
 
-inline bool SuitsTensorCores(const View& vectors) {
-  const int64_t size = vectors.SizeFromEnd(0);
-  return (vectors.dtype == DType::kFloat16 || vectors.dtype == DType::kBFloat16) &&
-         (size == 64 || size == 128) && vectors.HasAlignedRows();
-}
-
 // Calls `visit` with a value of the vectors' type, and their size as a constant.
 template <typename Visit>
-void DispatchVectors(const View& vectors, const Visit& visit) {
+void DispatchVectors(const HeadVectors& vectors, const Visit& visit) {
   const auto with_size = [&](auto zero) {
     if (vectors.SizeFromEnd(0) == 64) return visit(zero, std::integral_constant<int, 64>{});
     visit(zero, std::integral_constant<int, 128>{});
@@ -46,8 +40,8 @@ struct DenseTiles {
   template <bool kTransposed>
   static FD_DEVICE void Read(const char* tile, int first_row, int first_channel, uint32_t* to) {
     const uint32_t lane = threadIdx.x % kWarp;
-    const int own = OffsetOf(lane / 16 * 8 + lane % 8, first_channel / 8 + lane / 8 % 2);
-    LoadMatrices<kTransposed>(tile + first_row * kRowBytes + own, to);
+    const int lane_offset = OffsetOf(lane / 16 * 8 + lane % 8, first_channel / 8 + lane / 8 % 2);
+    LoadMatrices<kTransposed>(tile + first_row * kRowBytes + lane_offset, to);
   }
 
   // Calls `use(tile, its first row)` in all threads, for the rows from `first` on. Those from `end` on are

@@ -1,10 +1,11 @@
 // ExpectedAttention's steps before and after its quadratic forms.
 #include <cmath>
 
+#include "compression/head_vectors.h"
 #include "primitives/divisor.h"
 #include "primitives/pieces.h"
-#include "runtime/array_kernel.h"
 #include "runtime/collectives.h"
+#include "runtime/declaration.h"
 #include "runtime/for_each.h"
 
 namespace fd {
@@ -12,19 +13,22 @@ namespace {
 
 // The queries' mean and covariance, turned by RoPE's mean rotation and scaled as the logits need them.
 // An item is two pairs of channels of one head.
-struct TurnMoments {
-  View matrices, offsets, squares, totals, rotation;
+struct ExpectedForms {
+  Array<const float> squares, totals;
+  Rows<const float> rotation;
+  Cube<float> matrices;
+  Rows<float> offsets;
   float factor;
   bool is_centred, is_interleaved;
   Divisor pairs;
 
   // Channels past the rotated ones form pairs that stay as they are.
   FD_HD int ChannelOf(int pair, int side) const {
-    return is_interleaved || pair >= rotation.sizes[1] ? 2 * pair + side : pair + side * rotation.sizes[1];
+    return is_interleaved || pair >= rotation.width ? 2 * pair + side : pair + side * rotation.width;
   }
   FD_HD void Turn(int pair, float& first, float& second) const {
-    if (pair >= rotation.sizes[1]) return;
-    const float cos = rotation.As<float>()[pair], sin = rotation.As<float>()[rotation.sizes[1] + pair];
+    if (pair >= rotation.width) return;
+    const float cos = rotation[0][pair], sin = rotation[1][pair];
     const float turned = first * cos - second * sin;
     second = first * sin + second * cos;
     first = turned;
@@ -32,14 +36,14 @@ struct TurnMoments {
 
   FD_HD void operator()(int64_t item) const {
     const int column = pairs.Remainder(item), row = pairs.Remainder(pairs.Quotient(item));
-    const int64_t head = pairs.Quotient(pairs.Quotient(item)), size = matrices.sizes[2];
+    const int64_t head = pairs.Quotient(pairs.Quotient(item)), size = matrices.width;
     float entries[2][2] = {}, of_row[2] = {}, of_column[2] = {};
 #ifdef __CUDA_ARCH__
 #pragma unroll 4
 #endif
     for (int64_t part = 0; part < squares.sizes[0]; ++part) {
-      const float* const matrix = squares.As<float>() + part * squares.strides[0] + head * squares.strides[1];
-      const float* const total = totals.As<float>() + part * totals.strides[0] + head * totals.strides[1];
+      const float* const matrix = squares.data + (part * matrices.count + head) * size * size;
+      const float* const total = totals.data + (part * matrices.count + head) * size;
       FD_UNROLL
       for (int i = 0; i < 2; ++i) {
         of_row[i] += total[ChannelOf(row, i)] * factor;
@@ -59,46 +63,55 @@ struct TurnMoments {
     FD_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int channel = ChannelOf(column, i % 2);
-      matrices.As<float>()[(head * size + ChannelOf(row, i / 2)) * size + channel] =
+      matrices.data[(head * size + ChannelOf(row, i / 2)) * size + channel] =
           entries[i / 2][i % 2] / (2 * size);
-      if (row == 0 && i < 2) offsets.As<float>()[head * size + channel] = of_column[i % 2] / sqrtf(size);
+      if (row == 0 && i < 2) offsets.data[head * size + channel] = of_column[i % 2] / sqrtf(size);
     }
+  }
+
+  void Run(const Device& device) const {
+    const int64_t heads = matrices.count, size = matrices.width;
+    CheckMatrices("squares", heads, size);
+    if (size % 2 != 0) throw ArgumentError("squares", "an even number of channels", std::to_string(size));
+    CheckAxis("rotation", "pairs", rotation.width, 0, size / 2);
+    ExpectedForms op = *this;
+    op.pairs = Divisor(size / 2);
+    ForEach(device, heads * size * size / 4, op);
   }
 };
 
-// Views: the matrices [Q, D, D] and offsets [Q, D], the sums of x x^T [parts, Q, D, D] and of x [parts, Q,
-// D], and the mean cos and sin [2, pairs]. Numbers: what makes the sums means, whether they are centred, and
-// interleaving.
-void ExpectedForms(const Device& device, const ArrayCall& call) {
-  const auto& [matrices, offsets, squares, totals, rotation, unused] = call.views;
-  const int64_t heads = matrices.SizeFromEnd(2), size = matrices.SizeFromEnd(0),
-                parts = squares.SizeFromEnd(3);
-  FD_EXPECT(matrices.IsDense(DType::kFloat32, {heads, size, size}) &&
-            offsets.IsDense(DType::kFloat32, {heads, size}));
-  FD_EXPECT(squares.HasShape({parts, heads, size, size}) && squares.IsContiguous(2));
-  FD_EXPECT(totals.HasShape({parts, heads, size}) && totals.IsContiguous(2));
-  FD_EXPECT(squares.dtype == DType::kFloat32 && totals.dtype == DType::kFloat32 && size % 2 == 0);
-  FD_EXPECT(rotation.IsDense(DType::kFloat32, {2, Min(rotation.SizeFromEnd(0), size / 2)}));
-  ForEach(device, heads * size * size / 4,
-          TurnMoments{matrices, offsets, squares, totals, rotation, static_cast<float>(call.numbers[0]),
-                      call.numbers[1] != 0, call.numbers[2] != 0, Divisor(size / 2)});
-}
+PD_BUILD_STATIC_OP(expected_forms, ExpectedForms)
+    .Internal()
+    .Doc(
+        R"(From the moments of unrotated queries, make M and b for which k (M k + b) is a key's expected logit.
 
-FD_ARRAY_KERNEL(expected_forms, ExpectedForms);
+With the queries' mean m and covariance C, and RoPE's mean rotation A, M is A C A^T / 2D and b is A m / sqrt(D).)")
+    .Arg("squares", &ExpectedForms::squares, "[P, Q, D, D]", "Each query head's sums of x x^T, in P parts.")
+    .Arg("totals", &ExpectedForms::totals, "[P, Q, D]", "Its sums of x.")
+    .Arg("rotation", &ExpectedForms::rotation, "[2, R]",
+         "The mean cos and sin of the first R pairs of channels.")
+    .Arg("factor", &ExpectedForms::factor, "", "What turns the sums into means.")
+    .Arg("is_centred", &ExpectedForms::is_centred, "", "Whether `squares` is taken about the mean already.")
+    .Arg("interleaved", &ExpectedForms::is_interleaved, "", "Whether a pair's channels are neighbours.")
+    .Result("matrices", &ExpectedForms::matrices, "[Q, D, D]")
+    .Result("offsets", &ExpectedForms::offsets, "[Q, D]");
 
 constexpr int kRowThreads = 1024, kValueLanes = 4;
 
 struct ScoreJob {
-  View scores, logits, values, lens;
+  Cube<const float> logits;
+  HeadVectors values;
+  Span<const int32_t> lens;
+  int64_t sinks;
   float epsilon;
-  int sinks;
+  Rows<float> scores;
   Divisor later;   // The tokens after the sinks.
   float* factors;  // For each query head: its largest logit, and what a weight of 1 adds to the group's mean.
   float* largest;  // For each KV head.
 
-  FD_HD int group() const { return logits.sizes[1]; }
-  FD_HD int LaterOf(int head) const { return Clamp(int64_t{lens.As<int32_t>()[head]} - sinks, 0, later); }
-  FD_HD float* ScoresOf(int64_t head) const { return scores.As<float>() + head * scores.sizes[1]; }
+  FD_HD int group() const { return logits.rows; }
+  FD_HD int LaterOf(int head) const { return Clamp(lens[head] - sinks, 0, later); }
+  FD_HD float* ScoresOf(int64_t head) const { return scores[head].data; }
 };
 
 template <typename Team>
@@ -114,11 +127,11 @@ FD_HD float LargestOf(const Team& team, const float* numbers, int count) {
 struct FindDenominators : ScoreJob {
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t row) const {
-    const float* const own = logits.As<float>() + row * later;
+    const float* const row_logits = logits.data + row * later;
     const int count = LaterOf(row / group());
-    const float top = LargestOf(team, own, count);
+    const float top = LargestOf(team, row_logits, count);
     team.Sync();
-    const float sum = SumEach(team, count, [&](int64_t i) { return expf(own[i] - top); });
+    const float sum = SumEach(team, count, [&](int64_t i) { return expf(row_logits[i] - top); });
     if (team.rank() == 0) factors[2 * row] = top, factors[2 * row + 1] = 1 / (sum * group());
   }
 };
@@ -130,7 +143,7 @@ struct Weigh : ScoreJob {
     const int64_t head = later.Quotient(item), token = later.Remainder(item);
     float weight = 0, squares = 0;
     if (values.given) {
-      const T* const value = values.As<const T>() + head * values.strides[0] + token * values.strides[1];
+      const T* const value = values.As<T>() + head * values.strides[0] + token * values.strides[1];
 #ifdef __CUDA_ARCH__
 #pragma unroll 4
 #endif
@@ -141,7 +154,7 @@ struct Weigh : ScoreJob {
       }
     }
     for (int64_t row = head * group() + team.rank(); row < (head + 1) * group(); row += Team::kSize)
-      weight += expf(logits.As<float>()[row * later + token] - factors[2 * row]) * factors[2 * row + 1];
+      weight += expf(logits.data[row * later + token] - factors[2 * row]) * factors[2 * row + 1];
     weight = team.Reduce(weight);
     if (values.given) weight = (weight + epsilon) * sqrtf(team.Reduce(squares));
     if (team.rank() == 0) ScoresOf(head)[sinks + token] = token < LaterOf(head) ? weight : 0;
@@ -156,46 +169,63 @@ struct FindLargest : ScoreJob {
   }
 };
 
+// One team takes all heads.
 struct RaiseSinks : ScoreJob {
-  FD_HD void operator()(int64_t item) const {
-    float top = -INFINITY;
-    for (int head = 0; head < scores.sizes[0]; ++head) top = fmaxf(top, largest[head]);
-    // A head without a number must show as such.
-    ScoresOf(item / sinks)[item % sinks] = largest[item / sinks] == -INFINITY ? NAN : top + 1;
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t) const {
+    const float top = LargestOf(team, largest, scores.count);
+    for (int64_t item = team.rank(); item < scores.count * sinks; item += Team::kSize) {
+      // A head without a number must show as such.
+      ScoresOf(item / sinks)[item % sinks] = largest[item / sinks] == -INFINITY ? NAN : top + 1;
+    }
   }
 };
 
-// Views: the scores [H, T], the logits [H, G, later tokens], those tokens' values [H, later tokens, D] or
-// None, and the heads' lengths. Number: epsilon.
-void ExpectedScores(const Device& device, const ArrayCall& call) {
-  const View &scores = call.views[0], &logits = call.views[1], &values = call.views[2], &lens = call.views[3];
-  const int64_t heads = scores.SizeFromEnd(1), tokens = scores.SizeFromEnd(0), size = values.SizeFromEnd(0);
-  const int64_t group = logits.SizeFromEnd(1), later = logits.SizeFromEnd(0);
-  FD_EXPECT(scores.IsDense(DType::kFloat32, {heads, tokens}) && lens.IsDense(DType::kInt32, {heads}));
-  FD_EXPECT(logits.IsDense(DType::kFloat32, {heads, group, later}) && later <= tokens &&
-            heads * tokens <= INT32_MAX);
-  FD_EXPECT(!values.given || (values.HasShape({heads, later, size}) && values.IsContiguous(2)));
-  FD_EXPECT(values.dtype == DType::kFloat32 || SizeOf(values.dtype) == 2);
-  float* const scratch = device.Scratch<float>(heads * (2 * group + 1)).data;
-  const ScoreJob job{scores,
-                     logits,
-                     values,
-                     lens,
-                     static_cast<float>(call.numbers[0]),
-                     static_cast<int>(tokens - later),
-                     Divisor(later),
-                     scratch + heads,
-                     scratch};
-  ForEachInTeams<kRowThreads>(device, heads * group, 32 * later, FindDenominators{job});
-  DispatchPieces(values.dtype, size % kWidePiece == 0 && values.HasAlignedRows(), [&](auto zero, auto width) {
-    ForEachInTeams<kValueLanes>(device, heads * later, 4 * size + 32 * group,
-                                Typed<Weigh, decltype(zero), width()>{{job}});
-  });
-  ForEachInTeams<kRowThreads>(device, heads, 4 * later, FindLargest{job});
-  ForEach(device, heads * job.sinks, RaiseSinks{job});
-}
+struct ExpectedScores : ScoreJob {
+  // Checks the arguments before the result is allocated.
+  int64_t CheckedLength(const Device&) const {
+    CheckAxis("logits", "query heads for each KV head", logits.rows, 1, kMaxChannels);
+    CheckAxis("logits", "tokens", logits.width, 1, kMaxHeadTokens);
+    if (values.given) CheckVectors("values", values);
+    CheckScoreCount("logits", logits.count * logits.rows, logits.width + sinks);
+    return logits.width + sinks;
+  }
 
-FD_ARRAY_KERNEL(expected_scores, ExpectedScores);
+  void Run(const Device& device) const {
+    const int64_t heads = logits.count, tokens = logits.width, size = values.SizeFromEnd(0);
+    if (heads == 0) return;
+    ScoreJob job = *this;
+    job.later = Divisor(tokens);
+    job.largest = device.Scratch<float>(heads * (2 * group() + 1)).data;
+    job.factors = job.largest + heads;
+    ForEachInTeams<kRowThreads>(device, heads * group(), 32 * tokens, FindDenominators{job});
+    DispatchPieces(values.dtype, size % kWidePiece == 0 && values.HasAlignedRows(),
+                   [&](auto zero, auto width) {
+                     ForEachInTeams<kValueLanes>(device, heads * tokens, 4 * size + 32 * group(),
+                                                 Typed<Weigh, decltype(zero), width()>{{job}});
+                   });
+    ForEachInTeams<kRowThreads>(device, heads, 4 * tokens, FindLargest{job});
+    if (sinks > 0) ForEachInTeams<kRowThreads>(device, 1, 4 * heads * sinks, RaiseSinks{job});
+  }
+};
+
+PD_BUILD_STATIC_OP(expected_scores, ExpectedScores)
+    .Internal()
+    .Doc(
+        R"(Score each token after the sinks by its softmax weight, on average over the query heads that read it.
+
+With `values`, the score is that weight plus `epsilon`, times the norm of the token's value. The sinks get 1 more than
+the largest score of all heads, or NaN in a head that has no other number.)")
+    .Arg("logits", &ExpectedScores::logits, "[H, G, L]", "Those of the tokens after the sinks.")
+    .Arg("values", &ExpectedScores::values, "[H, L, D]", "The same tokens' values.")
+    .OrNone()
+    .Arg("lengths", &ExpectedScores::lens, "[H]", "Each head's tokens, with the sinks.")
+    .Arg("sinks", &ExpectedScores::sinks)
+    .Range(0, kMaxHeadTokens)
+    .Arg("epsilon", &ExpectedScores::epsilon)
+    .Size("T", &ExpectedScores::CheckedLength)
+    .Result("scores", &ExpectedScores::scores, "[H, T]",
+            "T is `sinks` + L. Places past a head's length hold 0.");
 
 }  // namespace
 }  // namespace fd

@@ -56,7 +56,7 @@ struct MeasureKeys : ScoreJob {
     } else {
       add(place);
     }
-    const auto norm = [&](float own) { return sqrtf(team.Reduce(own)); };
+    const auto norm = [&](float lane_squares) { return sqrtf(team.Reduce(lane_squares)); };
     float measure = kMeasure == Measure::kNorm ? norm(squares) : team.Reduce(product);
     if (kMeasure == Measure::kCosine)
       measure /= Max(norm(squares), 1e-8f) * Max(norm(direction_squares), 1e-8f);

@@ -1,4 +1,4 @@
-// x (M x + b), or the squared norm of M x, for each of a head's vectors and each of its matrices.
+// Quadratic forms and projected squares on tensor cores.
 //
 // A block keeps one matrix in shared memory, as the sum of two 16-bit terms, which is nearly as exact as
 // float32. Lanes load 16 bytes of a vector straight into tensor-core operands, and the matrix follows their
@@ -6,20 +6,22 @@
 #ifdef __CUDACC__
 
 #include "compression/dense_tiles.cuh"
+#include "compression/quadratic_forms.h"
 #include "runtime/collectives.h"
 
 namespace fd {
 namespace {
 
 template <typename T, int kSize, bool kIsNorm>
-struct EvaluateForms {
+struct EvaluateForms : FormsJob {
   static constexpr int kThreads = 256, kBlocksPerSm = 2, kSlices = kSize / 16, kWarpTokens = 32;
   struct Shared {
     uint4 terms[kSlices][kSlices][2][kWarp];  // [slice of rows][slice of channels][high or low][lane]
     float4 offsets[kSlices][4];
   };
-  View out, vectors, matrices, offsets;
   int parts;
+  // A launch takes up to kSize rows of each matrix, and adds to the norms that earlier rows gave.
+  int first_row, row_count;
 
   // The first of the four channels that a lane, by its place in its quad, has in a slice of 16.
   static FD_DEVICE int ChannelOf(int slice, int place) { return slice / 2 * 32 + 8 * place + slice % 2 * 4; }
@@ -29,22 +31,23 @@ struct EvaluateForms {
   FD_DEVICE void Run() const {
     TriggerDependentLaunch();
     Shared& shared = *reinterpret_cast<Shared*>(DynamicShared());
-    const int forms = out.sizes[0] * out.sizes[1], form = blockIdx.x % forms, tokens = out.sizes[2];
+    const int all_forms = forms(), form = blockIdx.x % all_forms, all_tokens = tokens();
     const float scale = Prepare(shared, form);
-    const Vectors own{vectors.As<const uint16_t>() + form / out.sizes[1] * vectors.strides[0],
-                      vectors.strides[1]};
+    const Vectors head_vectors{vectors.As<uint16_t>() + form / group() * vectors.strides[0],
+                               vectors.strides[1]};
     constexpr int kBlockTokens = kThreads / kWarp * kWarpTokens;
 #pragma unroll 1
-    for (int first = blockIdx.x / forms * kBlockTokens + threadIdx.x / kWarp * kWarpTokens; first < tokens;
-         first += parts * kBlockTokens) {
-      Evaluate(shared, own, first, kIsNorm ? scale * scale : scale, out.As<float>() + int64_t{form} * tokens);
+    for (int first = blockIdx.x / all_forms * kBlockTokens + threadIdx.x / kWarp * kWarpTokens;
+         first < all_tokens; first += parts * kBlockTokens) {
+      Evaluate(shared, head_vectors, first, kIsNorm ? scale * scale : scale,
+               results.data + int64_t{form} * all_tokens);
     }
   }
 
   // Returns what undoes the scaling that brings the matrix into float16's range.
   FD_DEVICE float Prepare(Shared& shared, int form) const {
-    const int rows = matrices.sizes[2];
-    const float* const matrix = matrices.As<const float>() + int64_t{form} * rows * kSize;
+    const int rows = row_count;
+    const float* const matrix = matrices.data + (form * matrix_rows() + first_row) * kSize;
     float largest = 0;
     if constexpr (std::is_same_v<T, Half>) {
 #pragma unroll 8
@@ -79,7 +82,7 @@ struct EvaluateForms {
     if (const int i = threadIdx.x; i < kSize) {
       const int channel = ChannelOf(i / 16, i / 4 % 4) + i % 4;
       reinterpret_cast<float*>(shared.offsets)[i] =
-          offsets.given ? offsets.As<const float>()[int64_t{form} * kSize + channel] * scale : 0;
+          offsets.given ? offsets.data[int64_t{form} * kSize + channel] * scale : 0;
     }
     __syncthreads();
     return 1 / scale;
@@ -89,13 +92,14 @@ struct EvaluateForms {
     return {ToFloat(T{static_cast<uint16_t>(pair)}), ToFloat(T{static_cast<uint16_t>(pair >> 16)})};
   }
 
-  FD_DEVICE void Evaluate(const Shared& shared, Vectors own, int first, float factor, float* results) const {
-    const int lane = threadIdx.x % kWarp, tokens = out.sizes[2];
+  FD_DEVICE void Evaluate(const Shared& shared, Vectors head_vectors, int first, float factor,
+                          float* to) const {
+    const int lane = threadIdx.x % kWarp, all_tokens = tokens();
     uint32_t x[2][kSlices][4];  // [which 16 tokens]
     FD_UNROLL
     for (int row = 0; row < 4; ++row) {
       const uint4* const pieces =
-          reinterpret_cast<const uint4*>(own[Min(first + 8 * row + lane / 4, tokens - 1)]);
+          reinterpret_cast<const uint4*>(head_vectors[Min(first + 8 * row + lane / 4, all_tokens - 1)]);
       FD_UNROLL
       for (int slice = 0; slice < kSlices; slice += 2) {
         const uint4 words = pieces[2 * slice + lane % 4];
@@ -106,7 +110,7 @@ struct EvaluateForms {
     float totals[4] = {};
     FD_UNROLL
     for (int rows = 0; rows < kSlices; ++rows) {
-      if (kIsNorm && rows / 2 * 32 >= matrices.sizes[2]) break;
+      if (kIsNorm && rows / 2 * 32 >= row_count) break;
       const float4 b = shared.offsets[rows][lane % 4];
       float y[2][2][4] = {{{b.x, b.y, b.x, b.y}, {b.z, b.w, b.z, b.w}},
                           {{b.x, b.y, b.x, b.y}, {b.z, b.w, b.z, b.w}}};
@@ -132,37 +136,31 @@ struct EvaluateForms {
     for (int row = 0; row < 4; ++row) {
       const float total = SumOfQuad(totals[row]) * factor;
       const int token = first + 8 * row + lane / 4;
-      if (lane % 4 == row && token < tokens) results[token] = total;
+      if (lane % 4 == row && token < all_tokens)
+        to[token] = kIsNorm && first_row > 0 ? to[token] + total : total;
     }
   }
 };
 
-// Views: the results [H, G, tokens], the vectors [H, tokens, D], the matrices [H, G, rows, D], and the
-// offsets [H, G, D]. Without offsets it gives norms, and the matrices may have fewer than D rows.
-void QuadraticForms(const Device& device, const ArrayCall& call) {
-  const View &out = call.views[0], &vectors = call.views[1], &matrices = call.views[2],
-             &offsets = call.views[3];
-  const int64_t heads = out.SizeFromEnd(2), group = out.SizeFromEnd(1), tokens = out.SizeFromEnd(0);
-  const int64_t size = vectors.SizeFromEnd(0), rows = matrices.SizeFromEnd(1);
-  FD_EXPECT(device.is_gpu() && SuitsTensorCores(vectors) && vectors.HasShape({heads, tokens, size}));
-  FD_EXPECT(out.IsDense(DType::kFloat32, {heads, group, tokens}));
-  FD_EXPECT(matrices.IsDense(DType::kFloat32, {heads, group, rows, size}) && rows <= size);
-  FD_EXPECT(!offsets.given || (offsets.IsDense(DType::kFloat32, {heads, group, size}) && rows == size));
-  DispatchVectors(vectors, [&](auto zero, auto size) {
+}  // namespace
+
+void FormsOnTensorCores(const Device& device, const FormsJob& job) {
+  DispatchVectors(job.vectors, [&](auto zero, auto size) {
     const auto launch = [&](auto is_norm) {
       using Body = EvaluateForms<decltype(zero), size(), is_norm()>;
       constexpr int kBytes = sizeof(typename Body::Shared);
       const int resident = device.traits().ResidentBlocks(kBytes, Body::kBlocksPerSm);
-      const int parts = Clamp(resident / (heads * group), 1, CeilDiv(tokens, Body::kThreads));
-      Launch(device, {heads * group * parts, 1, kBytes}, Body{out, vectors, matrices, offsets, parts});
+      const int parts = Clamp(resident / job.forms(), 1, CeilDiv(job.tokens(), Body::kThreads));
+      const int step = job.vectors.sizes[2];
+      for (int first_row = 0; first_row < job.matrix_rows(); first_row += step) {
+        const int row_count = Min(job.matrix_rows() - first_row, step);
+        Launch(device, {job.forms() * parts, 1, kBytes}, Body{job, parts, first_row, row_count});
+      }
     };
-    offsets.given ? launch(std::false_type{}) : launch(std::true_type{});
+    job.offsets.given ? launch(std::false_type{}) : launch(std::true_type{});
   });
 }
 
-FD_ARRAY_KERNEL(quadratic_forms, QuadraticForms);
-
-}  // namespace
 }  // namespace fd
 
 #endif

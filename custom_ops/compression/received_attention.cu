@@ -4,6 +4,7 @@
 #include "compression/received_attention.h"
 
 #include "primitives/exponential.h"
+#include "runtime/declaration.h"
 #include "runtime/for_each.h"
 
 #ifdef __CUDACC__
@@ -46,29 +47,28 @@ struct Pass : Sweep {
   FD_DEVICE int split() const { return blockIdx.x / job.query_heads() % splits; }
   FD_DEVICE int tile() const { return blockIdx.x / job.query_heads() / splits; }
   static FD_DEVICE int lane() { return threadIdx.x % kWarp; }
-  static FD_DEVICE int HeldOf(int first, int own) {
-    return first + threadIdx.x / kWarp * kWarpVectors + 8 * own + lane() / 4;
+  static FD_DEVICE int HeldOf(int first, int vector) {
+    return first + threadIdx.x / kWarp * kWarpVectors + 8 * vector + lane() / 4;
   }
-  static FD_DEVICE int StreamedOf(int first, int own) {
-    return first + own / 2 * 8 + lane() % 4 * 2 + own % 2;
-  }
+  static FD_DEVICE int StreamedOf(int first, int i) { return first + i / 2 * 8 + lane() % 4 * 2 + i % 2; }
 
   FD_DEVICE Vectors queries() const {
-    const View& all = job.queries;
+    const HeadVectors& all = job.queries;
     const int64_t first = head() * all.strides[0] + query_head() % job.group() * all.strides[1];
-    return {all.As<const uint16_t>() + first, all.strides[2]};
+    return {all.As<uint16_t>() + first, all.strides[2]};
   }
-  FD_DEVICE Vectors KeysIn(const View& all) const {
-    return {all.As<const uint16_t>() + head() * all.strides[0], all.strides[1]};
+  FD_DEVICE Vectors KeysIn(const HeadVectors& all) const {
+    return {all.As<uint16_t>() + head() * all.strides[0], all.strides[1]};
   }
 
   static FD_DEVICE void Hold(Vectors vectors, int first, int end, Held& held) {
     FD_UNROLL
-    for (int own = 0; own < 4; ++own) {
-      const auto* const pairs = reinterpret_cast<const uint32_t*>(vectors[Min(HeldOf(first, own), end - 1)]);
+    for (int vector = 0; vector < 4; ++vector) {
+      const auto* const pairs =
+          reinterpret_cast<const uint32_t*>(vectors[Min(HeldOf(first, vector), end - 1)]);
       FD_UNROLL
       for (int i = 0; i < kSize / 8; ++i)
-        held[own / 2][i / 2][own % 2 + i % 2 * 2] = pairs[4 * i + lane() % 4];
+        held[vector / 2][i / 2][vector % 2 + i % 2 * 2] = pairs[4 * i + lane() % 4];
     }
   }
 
@@ -83,28 +83,30 @@ struct Pass : Sweep {
     const int share = CeilDiv(Max(stop - start, 0), splits * kDenseTileRows) * kDenseTileRows;
     const int warp_first = first + threadIdx.x / kWarp * kWarpVectors;
     const Interval earliest = reach(warp_first), latest = reach(Min(warp_first + kWarpVectors, end) - 1);
-    const int own_start = start + split() * share;
-    Tiles::Stream(streamed, own_start, Min(own_start + share, stop), [&](const char* tile, int tile_first) {
+    const int split_start = start + split() * share;
+    Tiles::Stream(streamed, split_start, Min(split_start + share, stop),
+                  [&](const char* tile, int tile_first) {
 #pragma unroll 1
-      for (int row = 0; row < kDenseTileRows; row += kStepVectors) {
-        const int step = tile_first + row;
-        if (warp_first >= end || step >= latest.end || step + kStepVectors <= earliest.first) continue;
-        Logits logits;
-        Multiply(held, tile, row, logits);
-        fold(logits, step, [&](Logits& masked) {
-          if (step >= latest.first && step + kStepVectors <= earliest.end) return;
-          FD_UNROLL
-          for (int own = 0; own < 4; ++own) {
-            const Interval seen = reach(Min(HeldOf(first, own), end - 1));
-            FD_UNROLL
-            for (int i = 0; i < 8; ++i) {
-              if (StreamedOf(step, i) < seen.first || StreamedOf(step, i) >= seen.end)
-                masked[own][i] = -INFINITY;
-            }
-          }
-        });
-      }
-    });
+                    for (int row = 0; row < kDenseTileRows; row += kStepVectors) {
+                      const int step = tile_first + row;
+                      if (warp_first >= end || step >= latest.end || step + kStepVectors <= earliest.first)
+                        continue;
+                      Logits logits;
+                      Multiply(held, tile, row, logits);
+                      fold(logits, step, [&](Logits& masked) {
+                        if (step >= latest.first && step + kStepVectors <= earliest.end) return;
+                        FD_UNROLL
+                        for (int vector = 0; vector < 4; ++vector) {
+                          const Interval seen = reach(Min(HeldOf(first, vector), end - 1));
+                          FD_UNROLL
+                          for (int i = 0; i < 8; ++i) {
+                            if (StreamedOf(step, i) < seen.first || StreamedOf(step, i) >= seen.end)
+                              masked[vector][i] = -INFINITY;
+                          }
+                        }
+                      });
+                    }
+                  });
   }
 
   static FD_DEVICE void Multiply(const Held& held, const char* tile, int row, Logits& logits) {
@@ -140,29 +142,29 @@ struct FindDenominators : Pass<T, kSize> {
     const auto fold = [&](typename Base::Logits& logits, int, const auto& mask) {
       mask(logits);
       FD_UNROLL
-      for (int own = 0; own < 4; ++own) {
-        float largest = logits[own][0];
+      for (int vector = 0; vector < 4; ++vector) {
+        float largest = logits[vector][0];
         FD_UNROLL
-        for (int i = 1; i < 8; ++i) largest = fmaxf(largest, logits[own][i]);
-        Denominator& total = totals[own];
+        for (int i = 1; i < 8; ++i) largest = fmaxf(largest, logits[vector][i]);
+        Denominator& total = totals[vector];
         largest = fmaxf(largest * job.scale, total.largest);
         total = {largest, total.sum * PowerOfTwo(total.largest - largest)};
         FD_UNROLL
-        for (int i = 0; i < 8; ++i) total.sum += PowerOfTwo(fmaf(logits[own][i], job.scale, -largest));
+        for (int i = 0; i < 8; ++i) total.sum += PowerOfTwo(fmaf(logits[vector][i], job.scale, -largest));
       }
     };
 #pragma unroll 1
-    for (int is_own = 0; is_own <= job.own_keys.given; ++is_own) {
-      const auto reach = [&](int row) { return is_own ? Interval{0, row + 1} : job.KeysOf(row, length); };
-      this->Meet(queries, first, job.rows(), this->KeysIn(is_own ? job.own_keys : job.keys), reach, fold);
+    for (int is_new = 0; is_new <= job.new_keys.given; ++is_new) {
+      const auto reach = [&](int row) { return is_new ? Interval{0, row + 1} : job.KeysOf(row, length); };
+      this->Meet(queries, first, job.rows(), this->KeysIn(is_new ? job.new_keys : job.keys), reach, fold);
     }
-    Denominator* const own_rows =
+    Denominator* const row_totals =
         partials + (int64_t{this->split()} * job.query_heads() + this->query_head()) * job.rows();
     FD_UNROLL
-    for (int own = 0; own < 4; ++own) {
-      totals[own].template AddLanes<4>();
-      const int row = Base::HeldOf(first, own);
-      if (Base::lane() % 4 == 0 && row < job.rows()) own_rows[row] = totals[own];
+    for (int vector = 0; vector < 4; ++vector) {
+      totals[vector].template AddLanes<4>();
+      const int row = Base::HeldOf(first, vector);
+      if (Base::lane() % 4 == 0 && row < job.rows()) row_totals[row] = totals[vector];
     }
   }
 };
@@ -206,34 +208,34 @@ struct CollectWeights : Pass<T, kSize> {
     const float nothing = job.takes_maximum ? -INFINITY : 0;
     float totals[4] = {nothing, nothing, nothing, nothing};
     if (first < length) Collect(first, length, totals);
-    float* const own_keys =
+    float* const key_totals =
         partials + (int64_t{this->split()} * job.query_heads() + this->query_head()) * job.width();
     FD_UNROLL
-    for (int own = 0; own < 4; ++own) {
-      float total = totals[own];
+    for (int vector = 0; vector < 4; ++vector) {
+      float total = totals[vector];
       FD_UNROLL
       for (int gap = 1; gap < 4; gap *= 2) {
         const float other = __shfl_xor_sync(kAllLanes, total, gap);
         total = job.takes_maximum ? MaximumOrNan(total, other) : total + other;
       }
-      const int key = Base::HeldOf(first, own);
+      const int key = Base::HeldOf(first, vector);
       if (Base::lane() % 4 == 0 && key < job.width())
-        own_keys[key] = key >= length ? 0 : job.takes_maximum ? exp2f(total) : total;
+        key_totals[key] = key >= length ? 0 : job.takes_maximum ? exp2f(total) : total;
     }
   }
 
   FD_DEVICE void Collect(int first, int length, float (&totals)[4]) const {
     typename Base::Held keys;
     Base::Hold(this->KeysIn(job.keys), first, length, keys);
-    const float* const own_offsets = offsets + int64_t{this->query_head()} * this->padded_rows();
+    const float* const head_offsets = offsets + int64_t{this->query_head()} * this->padded_rows();
     const auto fold = [&](typename Base::Logits& logits, int step, const auto& mask) {
       FD_UNROLL
       for (int i = 0; i < 8; i += 2) {
-        const float2 pair = *reinterpret_cast<const float2*>(own_offsets + Base::StreamedOf(step, i));
+        const float2 pair = *reinterpret_cast<const float2*>(head_offsets + Base::StreamedOf(step, i));
         FD_UNROLL
-        for (int own = 0; own < 4; ++own) {
-          logits[own][i] = fmaf(logits[own][i], job.scale, -pair.x);
-          logits[own][i + 1] = fmaf(logits[own][i + 1], job.scale, -pair.y);
+        for (int vector = 0; vector < 4; ++vector) {
+          logits[vector][i] = fmaf(logits[vector][i], job.scale, -pair.x);
+          logits[vector][i + 1] = fmaf(logits[vector][i + 1], job.scale, -pair.y);
         }
       }
       mask(logits);
@@ -260,18 +262,16 @@ struct MergeWeights : Sweep {
     float total = 0;
 #pragma unroll 4
     for (int split = 0; split < splits; ++split) {
-      const float own = partials[split * count + item];
-      total = job.takes_maximum ? MaximumOrNan(total, own) : total + own;
+      const float partial = partials[split * count + item];
+      total = job.takes_maximum ? MaximumOrNan(total, partial) : total + partial;
     }
-    job.received.As<float>()[item] = total;
+    job.received.data[item] = total;
   }
 };
 
 }  // namespace
 
 void ReceivedAttentionOnGpu(const Device& device, const ReceivedJob& job) {
-  FD_EXPECT(SuitsTensorCores(job.queries) && SuitsTensorCores(job.keys));
-  FD_EXPECT(!job.own_keys.given || SuitsTensorCores(job.own_keys));
   const Sweep by_row = Sweep::For(job, job.rows(), job.width()),
               by_key = Sweep::For(job, job.width(), job.rows());
   const int64_t heads = job.query_heads(), all_rows = heads * by_row.padded_rows(),
@@ -279,7 +279,7 @@ void ReceivedAttentionOnGpu(const Device& device, const ReceivedJob& job) {
   Denominator* const denominators = device.Scratch<Denominator>(by_row.splits * all_rows).data;
   float* const offsets = device.Scratch<float>(all_rows).data;
   float* const weights =
-      by_key.splits > 1 ? device.Scratch<float>(by_key.splits * all_keys).data : job.received.As<float>();
+      by_key.splits > 1 ? device.Scratch<float>(by_key.splits * all_keys).data : job.received.data;
   DispatchVectors(job.queries, [&](auto zero, auto size) {
     using T = decltype(zero);
     constexpr int kBytes = Pass<T, size()>::Tiles::kSharedBytes;
@@ -296,34 +296,82 @@ void ReceivedAttentionOnGpu(const Device& device, const ReceivedJob& job) {
 
 namespace {
 
-// The views are those of the job. Numbers: the logits' scale, the chunk or 0, and whether to take maxima.
-void ReceivedAttention([[maybe_unused]] const Device& device, const ArrayCall& call) {
-  const auto& [received, queries, keys, lens, own_keys, row_weights] = call.views;
-  const int64_t heads = received.SizeFromEnd(2), group = received.SizeFromEnd(1),
-                width = received.SizeFromEnd(0);
-  const int64_t rows = queries.SizeFromEnd(1), size = queries.SizeFromEnd(0);
-  FD_EXPECT(received.IsDense(DType::kFloat32, {heads, group, width}) && lens.IsDense(DType::kInt32, {heads}));
-  FD_EXPECT(queries.HasShape({heads, group, rows, size}) && keys.HasShape({heads, width, size}));
-  FD_EXPECT(keys.dtype == queries.dtype && (keys.dtype == DType::kFloat32 || SizeOf(keys.dtype) == 2));
-  FD_EXPECT(!own_keys.given || (own_keys.HasShape({heads, rows, size}) && own_keys.dtype == keys.dtype));
-  FD_EXPECT(!row_weights.given || row_weights.IsDense(DType::kFloat32, {rows}));
-  const ReceivedJob job{received,
-                        queries,
-                        keys,
-                        lens,
-                        own_keys,
-                        row_weights,
-                        static_cast<float>(call.numbers[0] * M_LOG2E),
-                        static_cast<int>(call.numbers[1]),
-                        call.numbers[2] != 0};
-  FD_EXPECT(job.chunk == 0 || (job.chunk > 0 && rows == width && !own_keys.given));
+struct ZeroWeights {
+  float* weights;
+  FD_HD void operator()(int64_t i) const { weights[i] = 0; }
+};
+
+struct ReceivedAttention : ReceivedJob {
+  float logit_scale;
+  int64_t chunk_size;
+
+  void Check(const Device& device) const {
+    CheckVectors("queries", queries);
+    CheckVectors("keys", keys);
+    CheckScoreCount("queries", received.count * received.rows, queries.sizes[2]);
+    CheckScoreCount("keys", received.count * received.rows, received.width);
+    if (!device.is_gpu() || SuitsTensorCores(queries)) return;
+    if (queries.dtype == DType::kFloat32)
+      throw ArgumentError("queries", "dtype float16 or bfloat16 on a GPU", "float32");
+    throw ArgumentError("queries", "a head size of 64 or 128 on a GPU", std::to_string(queries.sizes[3]));
+  }
+
+  void Run(const Device& device) const {
+    const int64_t count = received.count * received.rows * received.width;
+    if (count == 0) return;
+    Check(device);
+    if (rows() == 0) return ForEach(device, count, ZeroWeights{received.data});
+    ReceivedJob job = *this;
+    job.scale = logit_scale * M_LOG2E;
+    job.chunk = chunk_size;
 #ifdef __CUDACC__
-  if (device.is_gpu()) return ReceivedAttentionOnGpu(device, job);
+    if (device.is_gpu()) {
+      for (HeadVectors* vectors : {&job.queries, &job.keys, &job.new_keys})
+        *vectors = Aligned(device, *vectors);
+      return ReceivedAttentionOnGpu(device, job);
+    }
 #endif
-  ReceivedAttentionOnHost(job);
+    ReceivedAttentionOnHost(job);
+  }
+};
+
+void DeclareLengthsAndScale(Declare<ReceivedAttention>& op) {
+  op.Arg("lengths", &ReceivedAttention::lens, "[H]", "How many keys each head has.")
+      .Arg("scale", &ReceivedAttention::logit_scale, "", "The factor of the logits.")
+      .Requires("a finite number above 0", [](double scale) { return scale > 0 && std::isfinite(scale); });
 }
 
-FD_ARRAY_KERNEL(received_attention, ReceivedAttention);
+PD_BUILD_STATIC_OP(received_attention, ReceivedAttention)
+    .Internal()
+    .Doc(R"(Sum the attention weights that each key gets from R rows of queries, without storing their matrix.
+
+The rows are their head's newest tokens, and see its keys causally. On a GPU, the dtype must be float16 or bfloat16, and
+D 64 or 128.)")
+    .Arg("queries", &ReceivedAttention::queries, "[H, G, R, D]")
+    .Arg("keys", &ReceivedAttention::keys, "[H, N, D]")
+    .With(DeclareLengthsAndScale)
+    .Arg("new_keys", &ReceivedAttention::new_keys, "[H, R, D]",
+         "The rows' keys, if they follow those of `keys`. They count only in the softmax.")
+    .StartsKeywords()
+    .OrNone()
+    .Arg("row_weights", &ReceivedAttention::row_weights, "[R]", "A factor of each row's weights, 0 or more.")
+    .OrNone()
+    .Arg("takes_maximum", &ReceivedAttention::takes_maximum, "",
+         "Take the maximum over the rows, not the sum.")
+    .Result("received", &ReceivedAttention::received, "[H, G, N]", "Places past a head's length hold 0.");
+
+PD_BUILD_STATIC_OP(received_within_chunks, ReceivedAttention)
+    .Internal()
+    .Doc(
+        R"(Do the same as `received_attention` for queries that see all the keys of their chunk, and no others.
+
+Keys of zeros pad a chunk that a head's length cuts short.)")
+    .Arg("queries", &ReceivedAttention::queries, "[H, G, N, D]")
+    .Arg("keys", &ReceivedAttention::keys, "[H, N, D]")
+    .With(DeclareLengthsAndScale)
+    .Arg("chunk_size", &ReceivedAttention::chunk_size)
+    .Range(1, kMaxHeadTokens)
+    .Result("received", &ReceivedAttention::received, "[H, G, N]", "Places past a head's length hold 0.");
 
 }  // namespace
 }  // namespace fd

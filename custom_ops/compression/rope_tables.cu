@@ -1,40 +1,40 @@
 // RoPE's tables for a run of positions, made where they are used.
 #include <cmath>
 
-#include "runtime/array_kernel.h"
+#include "runtime/declaration.h"
 #include "runtime/for_each.h"
 
 namespace fd {
 namespace {
 
-struct FillTables {
-  float *cosines, *sines;
-  const float* frequencies;
-  int64_t pairs, first;
+constexpr int64_t kFarthestPosition = int64_t{1} << 62;
+
+struct RopeTables {
+  Span<const float> frequencies;
+  int64_t first, count;
   float gain;
+  Rows<float> cosines, sines;
 
   FD_HD void operator()(int64_t i) const {
     // The angle is rounded to float32, as it was in training.
-    const float angle = static_cast<float>(first + i / pairs) * frequencies[i % pairs];
-    cosines[i] = cosf(angle) * gain;
-    sines[i] = sinf(angle) * gain;
+    const float angle = static_cast<float>(first + i / frequencies.size) * frequencies[i % frequencies.size];
+    cosines.data[i] = cosf(angle) * gain;
+    sines.data[i] = sinf(angle) * gain;
   }
+  void Run(const Device& device) const { ForEach(device, count * frequencies.size, *this); }
 };
 
-// Views: cos and sin [positions, pairs], and the frequencies [pairs]. Numbers: the first position, and a
-// gain.
-void RopeTables(const Device& device, const ArrayCall& call) {
-  const View &cosines = call.views[0], &sines = call.views[1], &frequencies = call.views[2];
-  const int64_t count = cosines.SizeFromEnd(1), pairs = cosines.SizeFromEnd(0);
-  FD_EXPECT(cosines.IsDense(DType::kFloat32, {count, pairs}) &&
-            sines.IsDense(DType::kFloat32, {count, pairs}));
-  FD_EXPECT(frequencies.IsDense(DType::kFloat32, {pairs}));
-  ForEach(device, count * pairs,
-          FillTables{cosines.As<float>(), sines.As<float>(), frequencies.As<float>(), pairs,
-                     static_cast<int64_t>(call.numbers[0]), static_cast<float>(call.numbers[1])});
-}
-
-FD_ARRAY_KERNEL(rope_tables, RopeTables);
+PD_BUILD_STATIC_OP(rope_tables, RopeTables)
+    .Internal()
+    .Doc("Make the tables of `apply_rope` for consecutive positions.")
+    .Arg("frequencies", &RopeTables::frequencies, "[P]", "One for each pair of channels.")
+    .Arg("first_position", &RopeTables::first)
+    .Range(-kFarthestPosition, kFarthestPosition)
+    .Arg("count", &RopeTables::count, "T")
+    .Range(0, INT32_MAX)
+    .Arg("gain", &RopeTables::gain, "", "A factor of both tables.")
+    .Result("cos", &RopeTables::cosines, "[T, P]")
+    .Result("sin", &RopeTables::sines, "[T, P]");
 
 }  // namespace
 }  // namespace fd

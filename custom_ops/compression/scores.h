@@ -1,19 +1,12 @@
 // What the ops that score a paged cache's tokens share. A higher score means keep.
 #pragma once
 
+#include "compression/limits.h"
 #include "compression/tuning.h"
 #include "kv_cache/stored.h"
 #include "primitives/divisor.h"
 
 namespace fd {
-
-constexpr int64_t kMaxScores = 2'000'000'000;
-
-inline void CheckScoreCount(const char* argument, int64_t heads, int64_t length) {
-  if (heads <= kMaxScores / Max(length, 1)) return;
-  throw ArgumentError(argument, "at most " + std::to_string(kMaxScores) + " scores in all",
-                      std::to_string(length) + " for each of " + std::to_string(heads) + " heads");
-}
 
 // An item is a (slot, KV head).
 struct ScoreJob : StoredTokens {

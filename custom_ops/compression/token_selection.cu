@@ -128,15 +128,15 @@ struct SelectInRegisters {
     const int length = Clamp(op.LengthOf(row), 0, size), count = Min(op.CountOf(row), length);
     Order orders[kEntriesPerThread];
     FD_UNROLL
-    for (int own = 0; own < kEntriesPerThread; ++own) {
-      const int token = first + own * kWarp;
+    for (int entry = 0; entry < kEntriesPerThread; ++entry) {
+      const int token = first + entry * kWarp;
       const Order order = OrderOf(op.Limited(op.scores.data[row * size + Min(token, size - 1)]));
-      orders[own] = token < length ? order : 0;
+      orders[entry] = token < length ? order : 0;
     }
     const uint32_t taken = count == 0 ? 0 : RegisterTopK(cluster, orders, count);
     FD_UNROLL
-    for (int own = 0; own < kEntriesPerThread; ++own) {
-      if (first + own * kWarp < size) op.keep.data[row * size + first + own * kWarp] = taken >> own & 1;
+    for (int entry = 0; entry < kEntriesPerThread; ++entry) {
+      if (first + entry * kWarp < size) op.keep.data[row * size + first + entry * kWarp] = taken >> entry & 1;
     }
     if (count > 0) cluster.AwaitReaders();
   }

@@ -20,6 +20,17 @@ constexpr int kMostWindowSteps = 32;
 constexpr int kSmoothTileTokens = 512;
 constexpr int kSmoothThreads = 128;
 
+// On tensor cores, `moments` runs about this many thread blocks, two for each of an H100's multiprocessors.
+// Each has enough tokens to pay for writing its matrix.
+constexpr int kMomentBlocks = 264;
+constexpr int kLeastMomentTokens = 256;
+// Without them, a part has this many tokens, which stay in a core's L2 cache while all its tiles are
+// computed.
+constexpr int kMomentTileTokens = 512;
+
+// A kernel of tile products keeps this many threads on a multiprocessor, which leaves each 128 registers.
+constexpr int kTileResidentThreads = 512;
+
 // The shared memory of one compacting warp. It is small so that many warps share a multiprocessor.
 constexpr int kCompactionStageBytes = 8 << 10;
 constexpr int kCompactionWarpsPerSm = 16;

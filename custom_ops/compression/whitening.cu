@@ -4,8 +4,9 @@
 // pivot.
 #include <cmath>
 
-#include "runtime/array_kernel.h"
+#include "compression/limits.h"
 #include "runtime/collectives.h"
+#include "runtime/declaration.h"
 #include "runtime/for_each.h"
 
 namespace fd {
@@ -54,37 +55,58 @@ struct Whiten {
     const double least = Max(ridge, kLeastRidge * team.Reduce(largest, Larger{}));
 
     for (int step = 0; step < rank; ++step) {
-      const double* const own = system + step * width;
+      const double* const pivot_row = system + step * width;
       // No true pivot is below the ridge. One far below it is all rounding, and must not spread.
-      const double pivot = own[step] + least, inverse = pivot < least / 2 ? 0 : 1 / pivot;
+      const double pivot = pivot_row[step] + least, inverse = pivot < least / 2 ? 0 : 1 / pivot;
       const int later = width - step - 1, lanes = Min(int{Team::kSize}, 32);
       for (int row = step + 1 + team.rank() / lanes; row < rank; row += Team::kSize / lanes) {
         double* const other = system + row * width;
         const double factor = other[step] * inverse;
         for (int i = team.rank() % lanes; i < later; i += lanes)
-          other[step + 1 + i] -= factor * own[step + 1 + i];
+          other[step + 1 + i] -= factor * pivot_row[step + 1 + i];
       }
       for (int i = team.rank(); i < size; i += Team::kSize)
-        results[(item * rank + step) * size + i] = own[rank + i] * sqrt(inverse);
+        results[(item * rank + step) * size + i] = pivot_row[rank + i] * sqrt(inverse);
       team.Sync();
     }
   }
 };
 
-// Views: W [count, rank, size], C [count, size, size], and P [count, size, rank] or None. Number: the ridge.
-void Whitening(const Device& device, const ArrayCall& call) {
-  const View &results = call.views[0], &scatters = call.views[1], &sketches = call.views[2];
-  const int count = results.SizeFromEnd(2), rank = results.SizeFromEnd(1), size = results.SizeFromEnd(0);
-  FD_EXPECT(results.IsDense(DType::kFloat32, {count, rank, size}) && rank + size < 1 << 15);
-  FD_EXPECT(scatters.IsDense(DType::kFloat32, {count, size, size}));
-  FD_EXPECT(sketches.given ? sketches.IsDense(DType::kFloat32, {count, size, rank}) : rank == size);
-  Whiten job{scatters.As<float>(), sketches.As<float>(), results.As<float>(), nullptr, size, rank,
-             call.numbers[0]};
-  job.scratch = device.Scratch<double>(count * job.scratch_each()).data;
-  ForEachInTeams<1024>(device, count, rank * job.scratch_each(), job);
-}
+struct Whitening {
+  Cube<const float> scatters;
+  TypedCube<const float> sketches;
+  float ridge;
+  Cube<float> matrices;
 
-FD_ARRAY_KERNEL(whitening, Whitening);
+  // Checks the arguments before the result is allocated.
+  int64_t CheckedRank(const Device&) const {
+    CheckAxis("scatters", "channels", scatters.width, 1, kMaxChannels);
+    if (!sketches.given) return scatters.width;
+    CheckAxis("sketches", "columns", sketches.width, 1, kMaxChannels);
+    return sketches.width;
+  }
+
+  void Run(const Device& device) const {
+    const int size = matrices.width, rank = matrices.rows;
+    Whiten job{scatters.data, sketches.data, matrices.data, nullptr, size, rank, ridge};
+    job.scratch = device.Scratch<double>(matrices.count * job.scratch_each()).data;
+    ForEachInTeams<1024>(device, matrices.count, rank * job.scratch_each(), job);
+  }
+};
+
+PD_BUILD_STATIC_OP(whitening, Whitening)
+    .Internal()
+    .Doc(R"(Make the matrix W for which |W x|^2 is the leverage s (P^T C P + ridge I)^-1 s of s = P^T x.
+
+A ridge below 1e-5 of the largest diagonal entry of P^T C P is raised to that.)")
+    .Arg("scatters", &Whitening::scatters, "[H, D, D]", "Each head's C, a sum of x x^T.")
+    .Arg("sketches", &Whitening::sketches, "[H, D, K]", "Each head's P. None stands for the identity.")
+    .OrNone()
+    .Arg("ridge", &Whitening::ridge)
+    .Requires("a finite number above 0", [](double ridge) { return ridge > 0 && std::isfinite(ridge); })
+    .Size("R", &Whitening::CheckedRank)
+    .Result("matrices", &Whitening::matrices, "[H, R, D]",
+            "Each is lower triangular times P^T. R is K, or D without sketches.");
 
 }  // namespace
 }  // namespace fd

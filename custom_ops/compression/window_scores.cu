@@ -23,14 +23,14 @@ struct WindowScores : WindowJob {
 struct WindowScores::Smooth : WindowScores {
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t index) const {
-    constexpr int kOwn = kSmoothTileTokens / Team::kSize;
+    constexpr int kTokensPerThread = kSmoothTileTokens / Team::kSize;
     const int item = tiles.Quotient(index), first = tiles.Remainder(index) * kSmoothTileTokens + team.rank();
     const int older = OlderTokensOf(item), reach = kernel_size / 2;
     const int sources = across_heads ? heads() : 1, first_source = item - by_heads.Remainder(item);
-    float sums[kOwn] = {}, best = 0;
+    float sums[kTokensPerThread] = {}, best = 0;
     const auto add = [&](int source, int end, int offset) {
       FD_UNROLL
-      for (int i = 0; i < kOwn; ++i) {
+      for (int i = 0; i < kTokensPerThread; ++i) {
         const int token = first + i * Team::kSize + offset;
         sums[i] += InRange(token, end) ? received[source * length + token] : 0;
       }
@@ -45,7 +45,7 @@ struct WindowScores::Smooth : WindowScores {
       }
     }
     FD_UNROLL
-    for (int i = 0; i < kOwn; ++i) {
+    for (int i = 0; i < kTokensPerThread; ++i) {
       const int token = first + i * Team::kSize;
       const float score = token < older ? sums[i] / (sources * kernel_size) : -INFINITY;
       if (token < length) scores.data[item * length + token] = score;

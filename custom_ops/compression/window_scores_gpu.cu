@@ -40,13 +40,13 @@ struct WindowPass : WindowPlan {
   FD_DEVICE int row_warp() const { return row_warps.Remainder(threadIdx.x / kWarp); }
   FD_DEVICE int chunk_warp() const { return row_warps.Quotient(threadIdx.x / kWarp); }
   FD_DEVICE int chunk_warps() const { return row_warps.Quotient(kWarps); }
-  // Which row is number `own` of the lane's four in the queries' fragments. Rows past the last repeat it.
-  FD_DEVICE int RowOf(int first_row, int own) const {
-    return Min(first_row + row_warp() * kWarpRows + threadIdx.x % kWarp / 4 + 8 * own, job.rows() - 1u);
+  // Which row is number `index` of the lane's four in the queries' fragments. Rows past the last repeat it.
+  FD_DEVICE int RowOf(int first_row, int index) const {
+    return Min(first_row + row_warp() * kWarpRows + threadIdx.x % kWarp / 4 + 8 * index, job.rows() - 1u);
   }
 
   FD_DEVICE void LoadQueries(int first_row, Queries& queries) const {
-    const auto query = [&](int own) { return job.QueryOf<T>(item(), RowOf(first_row, own)); };
+    const auto query = [&](int index) { return job.QueryOf<T>(item(), RowOf(first_row, index)); };
     LoadQueryFragments<kSize>(query(0), query(1), job.has_aligned_queries, queries[0]);
     LoadQueryFragments<kSize>(query(2), query(3), job.has_aligned_queries, queries[1]);
   }
@@ -85,7 +85,7 @@ struct FindDenominators : WindowPass<T, kSize> {
 
   FD_DEVICE void Find(const StoredHead& head, int first_row) const {
     typename Pass::Queries queries;
-    Denominator own[4];
+    Denominator totals[4];
     const int tokens = head.length(), lane = threadIdx.x % kWarp;
     float* const stored = this->LogitsOf(this->item(), lane / 4);
     const auto use = [&](auto kind, const char* chunks, int first, int end) {
@@ -129,10 +129,10 @@ struct FindDenominators : WindowPass<T, kSize> {
         FD_UNROLL
         for (int row = 0; row < 4; ++row) {
           const float best = fmaxf(fmaxf(logit(row, 0), logit(row, 1)), fmaxf(logit(row, 2), logit(row, 3)));
-          const float next = fmaxf(own[row].largest, this->Scaled(best));
-          own[row] = {next, own[row].sum * PowerOfTwo(own[row].largest - next)};
+          const float next = fmaxf(totals[row].largest, this->Scaled(best));
+          totals[row] = {next, totals[row].sum * PowerOfTwo(totals[row].largest - next)};
           FD_UNROLL
-          for (int i = 0; i < 4; ++i) own[row].sum += PowerOfTwo(this->Scaled(logit(row, i)) - next);
+          for (int i = 0; i < 4; ++i) totals[row].sum += PowerOfTwo(this->Scaled(logit(row, i)) - next);
         }
       }
     };
@@ -141,8 +141,8 @@ struct FindDenominators : WindowPass<T, kSize> {
     Denominator* const of_warps = reinterpret_cast<Denominator*>(DynamicShared());
     FD_UNROLL
     for (int row = 0; row < 4; ++row) {
-      own[row].template AddLanes<4>();
-      if (lane % 4 == 0) of_warps[threadIdx.x / kWarp * kWarpRows + lane / 4 + 8 * row] = own[row];
+      totals[row].template AddLanes<4>();
+      if (lane % 4 == 0) of_warps[threadIdx.x / kWarp * kWarpRows + lane / 4 + 8 * row] = totals[row];
     }
     __syncthreads();
     if (const int row = first_row + threadIdx.x; row < job.rows()) {

@@ -31,8 +31,8 @@ void WindowAttention(const WindowJob& job, int item) {
     }
     MultiplyTiles(queries.data(), rows, keys.data(), size, tiles, logits.data());
     for (int row = 0; row < rows; ++row) {
-      float* const own = NumbersOf(&logits[row * tiles]);
-      std::fill(own + job.LimitOf(tokens, first + row), own + tiles * kLineTokens, -INFINITY);
+      float* const row_logits = NumbersOf(&logits[row * tiles]);
+      std::fill(row_logits + job.LimitOf(tokens, first + row), row_logits + tiles * kLineTokens, -INFINITY);
       AddSoftmax(&logits[row * tiles], tiles, received.data());
     }
   }

@@ -29,6 +29,14 @@ struct Strided {
     }
     return true;
   }
+
+  void SetContiguousStrides() {
+    int64_t stride = 1;
+    for (int axis = rank - 1; axis >= 0; --axis) {
+      strides[axis] = stride;
+      stride *= sizes[axis];
+    }
+  }
 };
 
 // Returns a contiguous copy in the call's scratch memory.

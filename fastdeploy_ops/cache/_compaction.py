@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops._arrays import Array, run_kernel
+from fastdeploy_ops._ops import internal
+from fastdeploy_ops._transfers import uploaded
 from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.cache._pool import Pool, Slots
 
@@ -39,7 +39,7 @@ def compact(pools: Sequence[Pool], layer: int, slots: Slots, keep: Tensor, kept:
 
 
 def _plan(pool: Pool, layer: int, slots: Slots, keep: Tensor, start: Ints | int, kept: Ints | None) -> Plan:
-    """It may raise, and changes nothing."""
+    """Find the shared blocks that the move would write to. This may raise, and changes nothing."""
     blocks = pool.ledger.blocks
     if not blocks.shares:
         return {}, kept
@@ -52,10 +52,8 @@ def _plan(pool: Pool, layer: int, slots: Slots, keep: Tensor, start: Ints | int,
     if not count or (kept is not None and count <= blocks.free):
         return entries, kept
 
-    bounds = Array.from_host([(start + 0 * lengths).ravel(), (start + lengths).ravel()], pool.place, np.int32)
-    counts = Array.empty(bounds.shape, pool.place, paddle.int32)
-    run_kernel("plan_compaction", counts, bounds, Array.of(keep).reshape(lengths.size, keep.shape[2]))
-    unmoved, staying = counts.numpy().astype(np.int64).reshape(2, *lengths.shape)
+    bounds = uploaded(np.array([start + 0 * lengths, start + lengths], np.int32), pool.place)
+    unmoved, staying = internal.plan_compaction(keep, bounds).numpy().astype(np.int64)
     entries = pool.shared_entries(layer, slots, unmoved, staying)
     if (count := sum(map(len, entries.values()))) > blocks.free:
         pool.settle()

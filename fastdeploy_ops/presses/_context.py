@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops._arrays import Array, run_kernel
+from fastdeploy_ops._arrays import Array
 from fastdeploy_ops._checks import checked_integer, refuse
+from fastdeploy_ops._ops import internal
 from fastdeploy_ops.cache import PagedCache
 from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.presses._history import History, Inputs
@@ -111,10 +112,10 @@ class Context:
         """[layers, KV heads, the prefill's tokens]: True for those that stayed. Ask before the next step."""
         kept = np.zeros((self.layers, self.kv_heads, max(history.fed for history in self._histories)), bool)
         for marks, history, lengths in zip(kept, self._histories, self.cache.lengths(self.slot), strict=True):
-            for own, rows, count in zip(
+            for head_marks, rows, count in zip(
                 marks, history.rows(lengths, self.place).numpy(), lengths, strict=True
             ):
-                own[rows[:count][rows[:count] < len(own)]] = True
+                head_marks[rows[:count][rows[:count] < len(head_marks)]] = True
         return kept
 
     def tensor(self, values: ArrayLike, dtype: str = "float32") -> Tensor:
@@ -155,11 +156,10 @@ class Context:
     def _tables(
         self, first: int, count: int, gain: float | None = None, sign: int = 1
     ) -> tuple[Tensor, Tensor]:
-        frequencies = self._array(sign * self._frequencies)
-        cos, sin = (Array.empty((count, len(frequencies)), self.place) for _ in range(2))
+        frequencies = self._constant(sign * self._frequencies)
         gain = self.model.rope_gain if gain is None else gain
-        run_kernel("rope_tables", cos, sin, frequencies, numbers=(first, gain))
-        return cos.source, sin.source
+        cos, sin = internal.rope_tables(frequencies, first, count, gain)
+        return cos, sin
 
     def _turned(self, heads: Tensor, rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return ops.apply_rope(heads, rows, cos, sin, self.head_size, interleaved=self.model.interleaved)
@@ -167,7 +167,7 @@ class Context:
     def _report_unscored(self, caller: str) -> None:
         """It waits for the device."""
         flags, self._unscored = self._unscored, []
-        if any(own.numpy()[index] for own, index in flags):
+        if any(tensor.numpy()[index] for tensor, index in flags):
             warnings.warn(
                 f"{caller}: expected scores that are numbers, got only NaN for a head of slot {self.slot}. "
                 "Its tokens were kept or evicted without regard to their worth.",

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastdeploy_ops._arrays import Array, Function, compute, concatenate, dot, run_kernel
+from fastdeploy_ops._arrays import Array, Function, compute, concatenate, dot
+from fastdeploy_ops._ops import internal
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._layer import Layer
@@ -23,7 +24,7 @@ from fastdeploy_ops.presses._scorer import ScorerPress
 
 
 def _mean_rotation(layer: Layer, count: int) -> Array:
-    """[2, pairs]: the means of RoPE's cos and sin over the next `count` positions."""
+    """Return [2, pairs]: the means of RoPE's cos and sin over the next `count` positions."""
     context = layer.context
     start = layer.next_position + (0 if layer.is_prefill else context.position_shift)
     notes = context.notes_of(_mean_rotation)
@@ -36,24 +37,23 @@ def _mean_rotation(layer: Layer, count: int) -> Array:
 
 
 def _future_forms(layer: Layer, sums: Sums, count: int) -> tuple[Array, Array]:
-    """M [H, G, D, D] and b [H, G, D], for which k (M k + b) is a key's expected logit later on."""
-    context, (_, heads, size) = layer.context, sums.totals.shape
-    matrices, offsets = (
-        Array.empty((heads, size, size), context.place),
-        Array.empty((heads, size), context.place),
+    """Return M [H, G, D, D] and b [H, G, D], for which k (M k + b) is a key's expected logit later on."""
+    tensors = sums.squares.view(), sums.totals.view(), _mean_rotation(layer, count).view()
+    matrices, offsets = internal.expected_forms(
+        *tensors, sums.factor, sums.is_centred, layer.context.model.interleaved
     )
-    arrays = matrices, offsets, sums.squares, sums.totals, _mean_rotation(layer, count)
-    run_kernel("expected_forms", *arrays, numbers=(sums.factor, sums.is_centred, context.model.interleaved))
-    return matrices.split_axis(0, heads // layer.kv_heads), offsets.split_axis(0, heads // layer.kv_heads)
+    _, heads, size = sums.totals.shape
+    shape = layer.kv_heads, heads // layer.kv_heads, size
+    return Array(matrices, (*shape, size)), Array(offsets, shape)
 
 
 def only_means(means: Array) -> Sums:
-    """From [query heads, D], with no covariance."""
+    """Return the statistics of queries that have these means, [query heads, D], and no covariance."""
     return Sums(Array.full((1, *means.shape, means.shape[1]), 0, means.place), means[None])
 
 
 def _later_queries(layer: Layer, sinks: int) -> Array:
-    """Unrotated, and without the sinks' own."""
+    """Return the unrotated queries of the tokens after the sinks."""
     queries = layer._queries(rotated=False)
     return queries[:, :, max(queries.shape[2] - (layer.span - sinks), 0) :]
 
@@ -77,7 +77,7 @@ class ExpectedAttentionPress(ScorerPress):
         return None
 
     def _statistics(self, layer: Layer) -> Sums:
-        """Those of the unrotated queries."""
+        """Return the moments of the unrotated queries."""
         queries = _later_queries(layer, self.n_sink)
         return (
             moment_sums(queries)
@@ -93,16 +93,9 @@ class ExpectedAttentionPress(ScorerPress):
             if self.use_covariance
             else dot(keys[:, None], offsets[:, :, None])
         )
-        scores, lengths = Array.empty((layer.kv_heads, layer.length), keys.place), layer._head_lengths
-        run_kernel(
-            "expected_scores",
-            scores,
-            logits,
-            values if self.use_vnorm else None,
-            lengths,
-            numbers=(self.epsilon,),
-        )
-        return scores
+        weighed = values.view() if self.use_vnorm else None
+        lengths = layer._head_lengths.view()
+        return Array.of(internal.expected_scores(logits.view(), weighed, lengths, self.n_sink, self.epsilon))
 
 
 @dataclass

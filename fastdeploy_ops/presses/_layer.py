@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops._arrays import Array, run_kernel
+from fastdeploy_ops._arrays import Array
 from fastdeploy_ops._checks import refuse
+from fastdeploy_ops._ops import internal
 from fastdeploy_ops._paddle_kernels import computing_place
-from fastdeploy_ops._transfers import uploaded
+from fastdeploy_ops._transfers import empty, uploaded
 from fastdeploy_ops.cache._blocks import Flags, Ints, blocks_for
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._heads import Heads, Marks
@@ -127,9 +128,9 @@ class Layer(Heads):
 
     def sketch(self, *shape: int) -> Tensor:
         """Random normal matrices that keep a row's norm on average."""
-        numbers = Array.empty(shape, self.context.place)
-        key = int(self.rng().integers(2**53))
-        run_kernel("normal", Array(numbers.source, (math.prod(shape),)), numbers=(key, shape[-1] ** -0.5))
+        flat = empty([math.prod(shape)], paddle.float32, self.context.place)
+        internal.fill_normal(flat, int(self.rng().integers(2**53)), shape[-1] ** -0.5)
+        numbers = Array(flat, shape)
         # A user's code runs with the CPU as Paddle's device if it cannot use the GPU.
         return self._exposed(numbers) if paddle.get_device() == "cpu" else numbers.tensor()
 
@@ -173,8 +174,8 @@ class Layer(Heads):
         self.lengths  # noqa: B018  The history needs those from before.
         cache.compact(self.index, keep.reshape([1, *keep.shape]), slot)
         # The caller may change its marks.
-        own = self._beside_cache(keep) if isinstance(keep, Tensor) else uploaded(keep, self.context.place)
-        self._note_eviction(Array.of(own).copy())
+        marks = self._beside_cache(keep) if isinstance(keep, Tensor) else uploaded(keep, self.context.place)
+        self._note_eviction(Array.of(marks).copy())
 
     def replace_keys(self, keys: Tensor, positions: Ints | None = None) -> None:
         """Store new keys, [H, T, D], which may be rotated to new positions."""
@@ -249,8 +250,8 @@ class Layer(Heads):
         rows = self._newest_rows("q", size, rotated=True)
         if self.kv_heads == self.context.kv_heads:
             return rows.reshape([1, *rows.shape])
-        own = Array.of(rows).split_axis(1, rows.shape[1] // self.context.kv_heads)[:, self.heads]
-        return own.tensor(1, rows.shape[0], own.shape[1] * own.shape[2])
+        by_head = Array.of(rows).split_axis(1, rows.shape[1] // self.context.kv_heads)[:, self.heads]
+        return by_head.tensor(1, rows.shape[0], by_head.shape[1] * by_head.shape[2])
 
     @property
     def _has_gaps(self) -> bool:

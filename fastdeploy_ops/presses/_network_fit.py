@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from fastdeploy_ops._arrays import Array, matmul, multiply_add
-from fastdeploy_ops.presses._math import moments
 
 Floats = NDArray[Any]
 _RIDGE = 0.01
@@ -38,9 +37,11 @@ def fit_networks(x: Array, y: Array) -> dict[str, Floats]:
 
 def _regress(x: Array, y: Array) -> tuple[Floats, Floats, Floats]:
     """Standardise one layer's inputs in place. Returns their centre and spread, and a ridge regression."""
-    centre, covariance = (
-        own.numpy()[0].astype(np.float64) for own in moments(x[None].astype(paddle.float32))
-    )
+    mean = x.mean(0)
+    centred = x - mean
+    centre = mean.numpy().astype(np.float64)
+    covariance = (matmul(centred, centred, transpose_a=True) / len(x)).numpy().astype(np.float64)
+    del centred  # It is as large as the standardised copy that follows.
     spread = np.sqrt(covariance.diagonal()).clip(1e-6)
     x[...] = standard = (x - Array.from_host(centre, x.place)) / Array.from_host(spread, x.place)
     correlations = covariance / np.outer(spread, spread) + _RIDGE * np.eye(len(spread))

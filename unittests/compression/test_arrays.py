@@ -7,6 +7,7 @@ import paddle
 
 from fastdeploy_ops import _arrays as arrays
 from fastdeploy_ops._arrays import Array
+from fastdeploy_ops._ops import internal
 from unittests.support.places import BFLOAT16, FLOAT_DTYPES, PlaceCase, f32
 
 DTYPES = np.float32, np.float16, BFLOAT16, np.int32, np.int64, bool
@@ -52,7 +53,7 @@ class TestArrays(PlaceCase):
             tuple(slice(None, None, step) for step in steps),
         )
         both = Array.of(self.tensor(whole)), whole.astype(np.float64)
-        return [own.transpose(*order.argsort().tolist())[index[0]][index[1]] for own in both]
+        return [side.transpose(*order.argsort().tolist())[index[0]][index[1]] for side in both]
 
     def assert_close(self, array, expected, tolerance=2e-5):
         self.assertEqual(array.shape, np.shape(expected))
@@ -65,9 +66,9 @@ class TestArrays(PlaceCase):
                 tuple(self.pick([size, size, 1]) for size in shape[self.pick([0, 1]) :]) or (1,)
                 for _ in range(2)
             ]
-            operands = [self.view(own) for own in (shape, *shapes)]
+            views, numbers = zip(*map(self.view, (shape, *shapes)), strict=True)
             with self.subTest(name, shape=shape):
-                self.assert_close(ours(*(own[0] for own in operands)), theirs(*(own[1] for own in operands)))
+                self.assert_close(ours(*views), theirs(*numbers))
 
     def test_reductions_over_any_axes(self):
         long = [(5, 70_001), (9001, 19), (2, 4100, 64), (300_000,)]
@@ -139,7 +140,23 @@ class TestArrays(PlaceCase):
         self.assert_close(Array.of(tensor[1:, 4:9]) * 1, numbers[1:, 4:9])
         self.assert_close(Array.of(tensor.transpose([1, 0])).astype(paddle.float32), numbers.T)
 
+    def test_an_op_reads_any_view(self):
+        for shape in [(0, 5), (3, 0), *[(self.pick([1, 3, 8]), self.pick([1, 17])) for _ in range(30)]]:
+            ours, numbers = self.view(shape, np.float32)
+            order = internal.argsort_descending(ours.view()).numpy()
+            np.testing.assert_array_equal(order, np.argsort(-numbers, -1, "stable"))
+
+    def test_a_view_for_an_op_shares_its_memory_and_keeps_it_alive(self):
+        numbers = f32(self.rng.standard_normal((50, 6, 8)))
+        tensor = self.tensor(numbers)
+        view = Array.of(tensor[2:]).transpose(1, 0, 2)[1:4, 5:].view()
+        self.assertEqual(view.data_ptr(), tensor.data_ptr() + (7 * 48 + 8) * 4)
+        del tensor
+        _reuses_freed_memory = self.tensor(0 * numbers)
+        self.assert_close(Array.of(view) * 1, numbers[7:, 1:4].swapaxes(0, 1))
+
     def test_a_view_past_its_tensor_is_refused(self):
         tensor = self.tensor(np.zeros(10, np.float32))
         for view in Array(tensor, (11,)), Array(tensor, (2,), (-1,)), Array(tensor, (4,), None, 7):
             self.assertRaisesRegex(RuntimeError, "expected", view.copy)
+            self.assertRaisesRegex(RuntimeError, "expected", view.view)

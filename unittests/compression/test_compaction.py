@@ -2,6 +2,7 @@ import numpy as np
 import paddle
 
 import fastdeploy_ops as ops
+from fastdeploy_ops._ops import internal
 from unittests.support import paged
 from unittests.support.op_case import OpCase
 from unittests.support.places import BFLOAT16, FLOAT_DTYPES, PlaceCase, gpu_only, i32
@@ -113,3 +114,22 @@ class TestCompactPackedCache(CompactionCase, OpCase, PlaceCase):
 
     def cache(self, lengths, size, dtype, block_size):
         return paged.random_cache(self.rng, 0 * lengths, 0, size, dtype, block_size, lengths)
+
+
+class TestPlanCompaction(OpCase, PlaceCase):
+    op = staticmethod(internal.plan_compaction)
+    cards = ()
+
+    @staticmethod
+    def reference(keep, bounds):
+        counts = np.zeros_like(bounds)
+        for slot, head in np.ndindex(keep.shape[:2]):
+            start, end = bounds[:, slot, head].clip(0)
+            marks = np.append(keep[slot, head], np.ones(end, bool))[start:end]
+            counts[:, slot, head] = np.append(marks, False).argmin(), marks.sum()
+        return counts
+
+    def example(self, batch):
+        width = self.rng.choice([9] if batch > 40 else [9, 3000])
+        keep = self.rng.random((batch, 2, width)) < self.rng.choice([0.5, 0.999])
+        return {"keep": keep, "bounds": i32(self.rng.integers(-2, 2 * width, (2, batch, 2)))}

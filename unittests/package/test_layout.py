@@ -30,8 +30,8 @@ INCLUDES = {
 FAMILIES = INCLUDES.keys() - BASE - {"binding", "arrays"}
 # A part of the package imports only those before it.
 IMPORT_ORDER = """
-    _errors _checks _text_files _paddle_kernels _build _library _transfers _host_ops _arrays _dispatch
-    _upstream _forms _ops _drop_in __init__ cache presses engine _needle needle _commands __main__
+    _errors _checks _text_files _paddle_kernels _build _library _transfers _host_ops _dispatch _upstream
+    _forms _ops _arrays _drop_in __init__ cache presses engine _needle needle _commands __main__
 """.split()  # noqa: SIM905
 PACKAGE = Path(fastdeploy_ops.__file__).parent
 

@@ -187,7 +187,7 @@ class TestEveryOp(PlaceCase):
             with self.subTest(entry):
                 drawn = (self.accepted(declaration, call) for _ in range(4))
                 tensors = self.tensors(
-                    min(drawn, key=lambda own: sum(x.size for x in arrays_in(own).values()))
+                    min(drawn, key=lambda arguments: sum(x.size for x in arrays_in(arguments).values()))
                 )
                 # The least leak is one unit a call. A cache that fills once shows in one half only.
                 halves = [growth(call, tensors, 500 * EFFORT) for _ in range(2)]

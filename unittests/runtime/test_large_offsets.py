@@ -140,7 +140,7 @@ class TestPastTwoToThe31(PlaceCase):
             near, far = self.tensors(arguments), self.tensors(arguments)
             unused, tables = 2**31 // arguments["key_cache"][0].size, arguments["block_tables"]
             far["block_tables"] = self.tensor(i32(np.where(tables < 0, -1, tables + unused)))
-            pools = [name for name, own in arguments.items() if np.shape(own)[1:3] == (2, 64)]
+            pools = [name for name, value in arguments.items() if np.shape(value)[1:3] == (2, 64)]
             for name in pools:
                 far[name] = paddle.empty(
                     [unused + near[name].shape[0], *near[name].shape[1:]], near[name].dtype

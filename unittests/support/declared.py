@@ -14,8 +14,9 @@ _CACHE_SIZES = {"S": 16, "D": 64, "W": 16, "G": 4, "H": 2, "E": 128, "C": 256}
 _SERVED_SIZES = {"H": 2, "S": 64, "E": 128, "C": 1024, "F": 512, "G": 4, "D": 128, "K": 200, "R": 64, "M": 64}
 _SERVED_SIZES |= {"P": 1, "Q": 1, "U": 1, "V": 1, "X": 256, "Y": 2, "Z": 256}
 _SERVED_SIZES_OF = {"block_wise_fp8": {"N": 3, "P": 3, "Q": 2, "X": 64}, "cache_int4_zp": {"E": 64}}
-# And for the model's ops, by a word of their names. One of the alternatives is drawn.
+# And for the model's and the presses' ops, by a word of their names. One of the alternatives is drawn.
 _MLP_SIZES = {"E": 4, "H": 16, "G": 32, "I": 16, "U": 1, "V": 4, "W": 32}
+_TENSOR_CORE_SIZES = [{"D": 64}, {"D": 128}]
 _MODEL_SIZES = {
     "ffn": [_MLP_SIZES | {"X": 1}, _MLP_SIZES | {"X": 4}],
     "moe_layer": [_MLP_SIZES],
@@ -24,6 +25,11 @@ _MODEL_SIZES = {
     "rotary": [{"A": 5, "B": 5, "T": 5, "C": 16, "D": 16}],
     "scaled": [{"A": 1, "B": 2, "X": 2, "Y": 1, "U": 2, "V": 1}],
     "gelu": [{"A": 1, "B": 2}],
+    "received": _TENSOR_CORE_SIZES,
+    "moments": [*_TENSOR_CORE_SIZES, {}],
+    "quadratic_forms": [*_TENSOR_CORE_SIZES, {}],
+    "projected_squares": [*_TENSOR_CORE_SIZES, {"D": 64, "K": 150}, {}],
+    "expected_forms": [{"D": 16, "R": 8}, {"D": 6, "R": 1}],
 }
 _HOSTILE_INTEGERS = (-(2**63), -(2**31), -1000, -2, -1, 0, 1000, 2**31 - 2, 2**31 - 1, 2**62, 2**63 - 1)
 
@@ -69,7 +75,7 @@ def empty_with_huge_axes(rng, declaration, huge):
             if symbol in dict(axes)
         ]
         if all(others):
-            yield {str(rng.choice(own)): 0 for own in others} | {symbol: huge}
+            yield {str(rng.choice(symbols)): 0 for symbols in others} | {symbol: huge}
 
 
 def draw(rng, declaration, hostile, fixed=None):
@@ -83,7 +89,7 @@ def draw(rng, declaration, hostile, fixed=None):
         if word in declaration["name"] and rng.random() < 0.9:
             sizes |= alternatives[rng.integers(len(alternatives))]
     precision, skips_all = rng.integers(6), rng.random() < 0.3
-    texts = {own["name"]: str(rng.choice(own["choices"])) for own in params if own["choices"]}
+    texts = {param["name"]: str(rng.choice(param["choices"])) for param in params if param["choices"]}
     if kind := texts.get("cache_quant_type"):
         sizes |= _SERVED_SIZES | _SERVED_SIZES_OF.get(kind, {}) if rng.random() < 0.9 else {}
     sizes |= fixed or {}

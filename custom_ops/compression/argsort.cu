@@ -1,9 +1,11 @@
 // A stable sort of each row, from the largest number down.
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
+#include "compression/limits.h"
 #include "primitives/divisor.h"
-#include "runtime/array_kernel.h"
+#include "runtime/declaration.h"
 #include "runtime/for_each.h"
 
 #ifdef __CUDACC__
@@ -44,26 +46,35 @@ void SortOnGpu(const Device& device, const float* numbers, int32_t* order, int r
 
 #endif
 
-// Views: the order and the numbers, both [rows, width]. NaN may land anywhere.
-void ArgSort([[maybe_unused]] const Device& device, const ArrayCall& call) {
-  const View &order = call.views[0], &numbers = call.views[1];
-  const int64_t rows = order.SizeFromEnd(1), width = order.SizeFromEnd(0);
-  FD_EXPECT(order.IsDense(DType::kInt32, {rows, width}) && numbers.IsDense(DType::kFloat32, {rows, width}));
-  FD_EXPECT(rows * width < INT32_MAX);
-#ifdef __CUDACC__
-  if (device.is_gpu()) return SortOnGpu(device, numbers.As<float>(), order.As<int32_t>(), rows, width);
-#endif
-  ParallelFor(rows, 256 * width, [&](int64_t row) {
-    const auto number = [&](int32_t column) {
-      return fmaxf(numbers.As<float>()[row * width + column], -INFINITY);
-    };
-    int32_t* const own = order.As<int32_t>() + row * width;
-    std::iota(own, own + width, 0);
-    std::stable_sort(own, own + width, [&](int32_t a, int32_t b) { return number(a) > number(b); });
-  });
-}
+struct ArgSort {
+  Array<const float> numbers;
+  Rows<int32_t> order;
 
-FD_ARRAY_KERNEL(argsort, ArgSort);
+  void Run([[maybe_unused]] const Device& device) const {
+    const int64_t rows = order.count, width = order.width;
+    CheckScoreCount("numbers", rows, width);
+    if (rows * width == 0) return;
+#ifdef __CUDACC__
+    if (device.is_gpu()) return SortOnGpu(device, numbers.data, order.data, rows, width);
+#endif
+    ParallelFor(rows, 256 * width, [&](int64_t row) {
+      const auto number = [&](int32_t column) {
+        return fmaxf(numbers.data[row * width + column], -INFINITY);
+      };
+      int32_t* const columns = order[row].data;
+      std::iota(columns, columns + width, 0);
+      std::stable_sort(columns, columns + width, [&](int32_t a, int32_t b) { return number(a) > number(b); });
+    });
+  }
+};
+
+PD_BUILD_STATIC_OP(argsort_descending, ArgSort)
+    .Internal()
+    .Doc(
+        "Sort each row's indices from its largest number down. Ties keep their order, and NaN may land "
+        "anywhere.")
+    .Arg("numbers", &ArgSort::numbers, "[R, N]")
+    .Result("order", &ArgSort::order, "[R, N]");
 
 }  // namespace
 }  // namespace fd
