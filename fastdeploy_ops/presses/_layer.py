@@ -260,9 +260,9 @@ class Layer(Heads):
     def _of_cached(self, per_token: Array) -> Array:
         if self._picked_from:
             source, places = self._picked_from
-            rows = source._own_part_of(source._all_rows).take(places, 1) if source._has_gaps else places
+            rows = source._cut_from(source._all_rows).take(places, 1) if source._has_gaps else places
             return per_token.take(rows, 1)
-        return per_token.take(self._own_part_of(self._all_rows), 1) if self._has_gaps else per_token
+        return per_token.take(self._cut_from(self._all_rows), 1) if self._has_gaps else per_token
 
     @property
     def _all_rows(self) -> Array:
@@ -271,9 +271,9 @@ class Layer(Heads):
     @property
     def _positions(self) -> Array:
         rows = self._all_rows  # It brings the positions up to date too.
-        return self._own_part_of(rows if self._history.positions is None else self._history.positions)
+        return self._cut_from(rows if self._history.positions is None else self._history.positions)
 
-    def _own_part_of(self, whole: Array) -> Array:
+    def _cut_from(self, whole: Array) -> Array:
         return whole[self.heads, self._starts[0] : self._starts[0] + self.length]
 
     def _sketch(self, *shape: int) -> Array:

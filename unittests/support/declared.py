@@ -31,6 +31,8 @@ _MODEL_SIZES = {
     "projected_squares": [*_TENSOR_CORE_SIZES, {"D": 64, "K": 150}, {}],
     "expected_forms": [{"D": 16, "R": 8}, {"D": 6, "R": 1}],
 }
+# NumPy cannot describe stacks of much larger square matrices, even empty ones.
+_HUGE_SIDE = 2**25
 _HOSTILE_INTEGERS = (-(2**63), -(2**31), -1000, -2, -1, 0, 1000, 2**31 - 2, 2**31 - 1, 2**62, 2**63 - 1)
 
 
@@ -75,7 +77,9 @@ def empty_with_huge_axes(rng, declaration, huge):
             if symbol in dict(axes)
         ]
         if all(others):
-            yield {str(rng.choice(symbols)): 0 for symbols in others} | {symbol: huge}
+            is_square = any([other for other, _ in axes].count(symbol) > 1 for axes in tensors)
+            size = _HUGE_SIDE if is_square else huge
+            yield {str(rng.choice(symbols)): 0 for symbols in others} | {symbol: size}
 
 
 def draw(rng, declaration, hostile, fixed=None):
