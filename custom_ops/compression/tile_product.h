@@ -7,7 +7,7 @@
 namespace fd {
 
 // A team computes one tile, and its members divide the columns: four lanes on a GPU, one thread on the CPU.
-constexpr int kTileRows = 8, kTileColumns = 32, kTileLanes = 4;
+constexpr int kTileRows = 8, kTileColumns = 32, kTileLanes = 4, kLaneColumns = kTileColumns / kTileLanes;
 
 template <int kColumns>
 using TileRow = Piece<float, kColumns>;
@@ -18,27 +18,23 @@ struct TileProduct {
   const float *left, *right;
   int64_t left_step, right_step, depth;
 
-  template <int kRows, int kColumns>
-  FD_HD void ComputeRows(int first_row, TileRow<kColumns>* sums) const {
-    TileRow<kColumns> accumulators[kRows] = {};
-    for (int64_t k = 0; k < depth; ++k) {
-      const auto factors = LoadPiece<kRows>(left + k * left_step + first_row);
-      const auto terms = LoadPiece<kColumns>(right + k * right_step);
-      FD_UNROLL
-      for (int row = 0; row < kRows; ++row) AddScaledTo(accumulators[row], terms, factors.at[row]);
-    }
-    FD_UNROLL
-    for (int row = 0; row < kRows; ++row) sums[first_row + row] = accumulators[row];
+  // The CPU's one thread takes all the columns.
+  FD_HD void Compute([[maybe_unused]] TileRow<kTileColumns> (&sums)[kTileRows]) const {
+#ifndef __CUDA_ARCH__
+    ComputeOnHost(sums);
+#endif
   }
-
   void ComputeOnHost(TileRow<kTileColumns>* sums) const;
 
-  template <int kColumns>
-  FD_HD void Compute(TileRow<kColumns> (&sums)[kTileRows]) const {
-#ifndef __CUDA_ARCH__
-    if constexpr (kColumns == kTileColumns) return ComputeOnHost(sums);
-#endif
-    ComputeRows<kTileRows>(0, sums);
+  FD_HD void Compute(TileRow<kLaneColumns> (&sums)[kTileRows]) const {
+    FD_UNROLL
+    for (int row = 0; row < kTileRows; ++row) sums[row] = {};
+    for (int64_t k = 0; k < depth; ++k) {
+      const auto factors = LoadPiece<kTileRows>(left + k * left_step);
+      const auto terms = LoadPiece<kLaneColumns>(right + k * right_step);
+      FD_UNROLL
+      for (int row = 0; row < kTileRows; ++row) AddScaledTo(sums[row], terms, factors.at[row]);
+    }
   }
 };
 
