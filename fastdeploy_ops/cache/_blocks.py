@@ -43,7 +43,8 @@ class Blocks:
             )
 
     def take(self, count: int) -> BlockIds:
-        """Each has one holder."""
+        """Each block gets one holder."""
+        self.require("step", count)
         if self.used + count > self.touched:
             self._touch(self.used + count)
         top = self.touched - self.used
@@ -70,6 +71,17 @@ class Blocks:
         top = self.touched - self.used
         self._returned[top : top + len(freed)] = freed[::-1]
         self.used -= len(freed)
+
+    def close_gaps(self) -> BlockIds:
+        """Renumber the held blocks so that they come first. Returns each old block's new number."""
+        numbers = np.arange(self.touched, dtype=np.int32)
+        moved = self.used + np.flatnonzero(self.holders[self.used :])
+        gaps = np.flatnonzero(self.holders[: self.used] == 0)
+        numbers[moved] = gaps
+        self.holders[gaps] = self.holders[moved]
+        self.holders[moved] = 0
+        self.touched = self.used
+        return numbers
 
     def _touch(self, end: int) -> None:
         if end > len(self.holders):

@@ -54,14 +54,11 @@ class Ledger:
             return int(self._held(self.head_lengths(slot)).sum())
         return self._held(self.lengths.item(slot)) * self.page_blocks
 
-    def most_blocks_for(self, slot: int, count: int) -> int:
-        """A bound on what `reserve` takes, which is exact for a slot that is neither split nor shared."""
-        if count <= self.slack.item(slot):
-            return 0
-        if not self._grows_by_pages(slot):
-            return (self._held(count) + 1) * self.page_blocks
-        length = self.lengths.item(slot)
-        return (self._held(length + count) - self._held(length)) * self.page_blocks
+    def room_of(self, slot: int) -> int:
+        """How many more tokens fit in the last block of every head."""
+        if slot in self.shortfalls:
+            return int((-self.head_lengths(slot) % self.block_size).min())
+        return -self.lengths.item(slot) % self.block_size
 
     def require(self, added: Mapping[int, Tokens], transient: Container[int] = ()) -> None:
         """Raise unless every one of these slots can `reserve`."""
@@ -154,18 +151,34 @@ class Ledger:
 
     def replace(self, entries: Mapping[int, Ints], copy: bool) -> None:
         """Give these entries of each slot new blocks. None of them is a block that this call gives up."""
-        taken = [self.blocks.take(len(own)) for own in entries.values()]
-        for (slot, own), blocks in zip(entries.items(), taken, strict=True):
-            before = self.tables[slot].flat[own]
-            if copy and len(own):
+        taken = [self.blocks.take(len(replaced)) for replaced in entries.values()]
+        for (slot, replaced), blocks in zip(entries.items(), taken, strict=True):
+            before = self.tables[slot].flat[replaced]
+            if copy and len(replaced):
                 self.copies.append((before, blocks))
             self.blocks.release(before)
-            self._put(slot, own, blocks)
+            self._put(slot, replaced, blocks)
 
     def unshare(self, slot: int) -> None:
         """Give the slot a copy of each block that it shares."""
         lengths = self.head_lengths(slot)
         self.replace({slot: self.shared_entries(slot, 0 * lengths, lengths)}, copy=True)
+
+    def close_gaps(self) -> BlockIds:
+        """Move the held blocks to the pool's front. Returns each old block's new number."""
+        numbers = self.blocks.close_gaps()
+        moved = np.flatnonzero(numbers != np.arange(len(numbers))).astype(np.int32)
+        if len(moved):
+            self.copies.append((moved, numbers[moved]))
+            for table in self.tables:
+                table[table >= 0] = numbers[table[table >= 0]]
+            self.mark_all_changed()
+        return numbers
+
+    def mark_all_changed(self) -> None:
+        for slot, table in enumerate(self.tables):
+            columns = np.flatnonzero(table.max(1) >= 0).tolist()
+            self.changed_pages.update((slot, column) for column in columns)
 
     def _grows_by_pages(self, slot: int) -> bool:
         column, filled = divmod(self.lengths.item(slot), self.block_size)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -54,11 +54,11 @@ class PagedCache:
         self._max_length = checked_integer("PagedCache", "max_length", max_length, 1, MAX_LENGTH)
         heads = self._layers, self._slots, checked_integer("PagedCache", "kv_heads", kv_heads, 1)
         tensors = _as_pools(key_cache, value_cache)
-        self._plain = Pool("blocks", tensors, ops.copy_cache_blocks, heads, max_length)
+        self._plain = self._new_pool("blocks", tensors, ops.copy_cache_blocks, heads)
         self._packed = None
         if checked_integer("PagedCache", "packed_blocks", packed_blocks, 0):
             tensors = _packed_pools(tensors[0], packed_blocks)
-            self._packed = Pool("packed blocks", tensors, ops.copy_packed_blocks, heads, max_length)
+            self._packed = self._new_pool("packed blocks", tensors, ops.copy_packed_blocks, heads)
         self._pools = [pool for pool in (self._packed, self._plain) if pool]
         self._steps = Steps(self._plain, self._packed)
 
@@ -191,6 +191,11 @@ class PagedCache:
         """Empty the slot."""
         self._require_no_step("release")
         self.truncate(self._checked_slot("release", "slot", slot), 0)
+
+    def _new_pool(
+        self, name: str, tensors: tuple[Tensor, Tensor], copy: Callable[..., None], heads: tuple[int, int, int]
+    ) -> Pool:
+        return Pool(name, tensors, copy, heads, self._max_length)
 
     def _write(self, part: str, slot: int, layer: int, vectors: Tensor) -> None:
         method, is_values = f"write_{part}", part == "values"

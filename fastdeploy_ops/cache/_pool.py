@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops._transfers import MOST_UPLOAD_BYTES, Constants, Mirror, empty, uploaded
+from fastdeploy_ops._transfers import MOST_UPLOAD_BYTES, Constants, Mirror, uploaded
 from fastdeploy_ops.cache._blocks import Blocks, Ints, blocks_for
 from fastdeploy_ops.cache._ledger import Ledger
 
@@ -17,11 +17,11 @@ Slots = tuple[int, ...]
 
 
 class Pool:
-    """If its ledger outgrows the tensors or the tables, they are replaced, and `generation` counts that.
+    """A pool's tensors and tables on the device.
 
     Attributes:
         layers: The four arguments that the ops take for each layer.
-        enlarged_size: Given the blocks that are needed, says how many to allocate.
+        generation: It changes whenever one of them is replaced.
     """
 
     def __init__(
@@ -37,7 +37,6 @@ class Pool:
         self.place = tensors[0].place
         self.block_bytes = sum(block_size * part.shape[2] * part.element_size() for part in tensors)
         self.ledger = Ledger(Blocks(name, self.capacity), block_size, *heads)
-        self.enlarged_size: Callable[[int], int] = int
         self.generation = 0
         self.constant = Constants(self.place)
         self._last_tables: tuple[object, Any] = None, None
@@ -137,33 +136,22 @@ class Pool:
             return
         limits = {slot: self.ledger.head_lengths(slot) for slot in {slot for _, slot in self._compacted}}
         for layer, slots, kept in self._new_lengths:
-            for slot, own in zip(slots, kept.numpy() if isinstance(kept, Tensor) else kept, strict=True):
-                limits[slot][layer] = own
+            for slot, lengths in zip(slots, kept.numpy() if isinstance(kept, Tensor) else kept, strict=True):
+                limits[slot][layer] = lengths
         self._compacted, self._new_lengths = set(), []
-        for slot, own in limits.items():
-            self.ledger.truncate(slot, own.item(0) if own.min() == own.max() else own)
+        for slot, lengths in limits.items():
+            is_even = lengths.min() == lengths.max()
+            self.ledger.truncate(slot, lengths.item(0) if is_even else lengths)
 
     def _tables_of(self, layer: int, slots: Slots) -> Tensor:
         tables = np.full((len(slots), self._heads[2], self._columns), -1, np.int32)
-        for own, slot in zip(tables, slots, strict=True):
+        for table, slot in zip(tables, slots, strict=True):
             pages = self.ledger.tables[slot][: self._columns].reshape(-1, *self.ledger.heads_shape)
-            own[:, : len(pages)] = pages[:, layer].T
+            table[:, : len(pages)] = pages[:, layer].T
         return uploaded(tables, self.place)
 
     def _fit_ledger(self) -> None:
-        ledger = self.ledger
-        if ledger.blocks.touched > self.capacity:
-            blocks = self.enlarged_size(ledger.blocks.touched)
-            first, second = (empty([blocks, *old.shape[1:]], old.dtype, self.place) for old in self.tensors)
-            for new, old in zip((first, second), self.tensors, strict=True):
-                new[: self.capacity].copy_(old, True)  # type: ignore[call-arg]
-            self.tensors, self.capacity = (first, second), blocks
-            self._make_layers()
-        if ledger.columns > self._columns:
-            self._make_tables(2 * ledger.columns)
-            for slot, table in enumerate(ledger.tables):
-                columns = np.flatnonzero(table.max(1) >= 0).tolist()
-                ledger.changed_pages.update((slot, column) for column in columns)
+        """The ledger never outgrows a pool of a fixed size."""
 
     def _make_tables(self, columns: int) -> None:
         layers, slots, kv_heads = self._heads

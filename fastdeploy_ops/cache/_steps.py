@@ -8,6 +8,7 @@ import numpy as np
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
+from fastdeploy_ops._library import library
 from fastdeploy_ops._transfers import Download, Mirror, empty
 from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.cache._ledger import FULL_RESIDUAL, Ledger, Tokens
@@ -27,6 +28,7 @@ class Step(NamedTuple):
     tokens: int
     longest: int  # The most tokens of one slot.
     reads_packed: bool
+    has_packed_tokens: bool  # A slot that grows has some from earlier steps.
     starts: Tensor
 
 
@@ -59,7 +61,10 @@ class Steps:
         try:
             self._publish(counts, to_pack, reads_packed)
             tokens = self._numbers.array.item(_STARTS, -1)
-            self.current = Step(layers, tokens, int(counts.max()), reads_packed, self._starts_of(slots))
+            has_packed_tokens = reads_packed and self._has_packed_tokens(counts, layer)
+            self.current = Step(
+                layers, tokens, int(counts.max()), reads_packed, has_packed_tokens, self._starts_of(slots)
+            )
             yield self.current
             # This waits for the work before the step, and not for the step's own.
             if missing := self._missing_on_host.wait().item():
@@ -92,7 +97,7 @@ class Steps:
     ) -> Tensor:
         """`norms` are keywords of `rope_and_cache`."""
         assert self.current
-        _, _, longest, reads_packed, starts = self.current
+        _, _, longest, reads_packed, has_packed_tokens, starts = self.current
         plain = self._plain.layers[layer]
         q = ops.rope_and_cache(
             q,
@@ -110,9 +115,17 @@ class Steps:
         if not self._packed or not reads_packed:
             return ops.paged_attention(q, starts, *plain, max_query_len=longest, starts_early=starts_early)
         packed = self._packed.layers[layer]
-        out = ops.paged_attention(q, starts, *plain, **named_packed(packed), max_query_len=longest)
+        # Hopper's fast prefill reads no packed tokens, and a prompt has none. A graph must suit any step.
+        keywords = named_packed(packed) if has_packed_tokens or library().is_capturing(q) else {}
+        out = ops.paged_attention(q, starts, *plain, **keywords, max_query_len=longest)
         ops.quantize_cache(*plain[:3], self._to_pack_by_layer[layer], *packed)
         return out
+
+    def _has_packed_tokens(self, counts: Ints, layer: int | None) -> bool:
+        ledger = self._packed_ledger
+        if layer is None:
+            return bool(ledger.lengths @ counts)
+        return any(max(ledger.layer_lengths(slot, layer)) for slot in np.flatnonzero(counts).tolist())
 
     def _tokens_to_pack(self, counts: Ints, layers: range) -> dict[int, Ints]:
         """For the slots that this step quantises: those that prefill, and those with a full residual."""

@@ -1,70 +1,59 @@
-"""A call that waits for its own requests, while those of other calls share its steps."""
+"""A call that waits for its requests, while those of other calls share its steps."""
 
-from collections.abc import Iterator, Sequence
-from typing import cast
+import contextlib
+import logging
+from collections.abc import Generator, Sequence
 
 from tqdm import tqdm
 
-from fastdeploy_ops.engine._core import Core
+from fastdeploy_ops.engine._core.core import Core
+from fastdeploy_ops.engine._core.request import Request
 from fastdeploy_ops.engine._outputs import Completion, Delta
-from fastdeploy_ops.engine._request import Outbox, Request
 
 _SECONDS_BEFORE_A_BAR = 2
+_logger = logging.getLogger("fastdeploy_ops.engine")
 
 
-def submit(core: Core, requests: Sequence[Request], always_runs: bool = False) -> None:
-    """A request that wants nothing from the model ends at once."""
-    for request in requests:
-        if not (always_runs or request.limit or request.prompt_logprobs):
-            request.cache_bytes = 0, 0
-            request.finish("length")
-    core.add(request for request in requests if not request.finish_reason)
+def stream(core: Core, requests: Sequence[Request]) -> Generator[Delta, None, None]:
+    """Steps run as it is consumed. If it is closed or raises, its requests are aborted.
 
-
-def first_error(outbox: Outbox) -> Exception | None:
-    if {*map(type, outbox)} <= {Delta}:
-        return None
-    return next(error for error in outbox if isinstance(error, Exception))
-
-
-def take_deltas(outbox: Outbox, unfinished: dict[int, list[Request]]) -> list[Delta]:
-    """Empty the outbox and forget the ids that have ended, or else raise its first error."""
-    if error := first_error(outbox):
-        outbox.remove(error)
-        raise error
-    deltas = cast("list[Delta]", list(outbox))
-    outbox.clear()
-    for index in {delta.index for delta in deltas if delta.completion}:
-        if all(request.finish_reason for request in unfinished[index]):
-            del unfinished[index]
-    return deltas
-
-
-def stream(
-    core: Core, requests: Sequence[Request], outbox: Outbox, always_runs: bool = False
-) -> Iterator[Delta]:
-    """Steps run as it is consumed. If it is closed or raises, its requests are aborted."""
-    unfinished = len(requests)
+    A request that fails does not cost the others their output, so an error is raised only if all have failed.
+    """
+    if not requests:
+        return
+    outbox, unfinished = requests[0].outbox, len(requests)
+    failures: list[tuple[int, Exception]] = []
     try:
-        submit(core, requests, always_runs)
+        core.add(requests)
         while unfinished:
-            with core.lock:
-                while not outbox:
-                    core.step()
-            if isinstance(delta := outbox.popleft(), Exception):
-                raise delta
-            unfinished -= delta.completion is not None
-            yield delta
+            if not (deltas := outbox.take(core.last_commit, {})):
+                core.step()
+            for delta in deltas:
+                if delta.completion:
+                    unfinished -= 1
+                    if delta.completion.error:
+                        failures.append((delta.index, delta.completion.error))
+                    if len(failures) == len(requests):
+                        raise failures[0][1]
+                yield delta
     finally:
-        core.abort(requests)
+        if unfinished:
+            core.abort(requests)
+    if failures:
+        index, error = failures[0]
+        message = "%s: %d of %d requests failed. The first was %s."
+        _logger.error(message, outbox.caller, len(failures), len(requests), outbox.name(index), exc_info=error)
 
 
-def completions(deltas: Iterator[Delta], total: int, progress: bool | None) -> list[Completion]:
-    """In order of prompt, and then of sample. By default, a long batch shows a bar on a terminal."""
-    finished, tokens = {}, 0
+def completions(core: Core, requests: Sequence[Request], progress: bool | None = False) -> list[Completion]:
+    """They are in order of prompt, and then of sample. With None, a long batch shows a bar on a terminal."""
+    finished, tokens, total = {}, 0, len(requests)
     delay = 0 if progress else _SECONDS_BEFORE_A_BAR
     hidden = None if progress is None and total > 1 else not progress
-    with tqdm(total=total, unit="completion", delay=delay, disable=hidden, miniters=0, smoothing=0) as bar:
+    with (
+        contextlib.closing(stream(core, requests)) as deltas,
+        tqdm(total=total, unit="completion", delay=delay, disable=hidden, miniters=0, smoothing=0) as bar,
+    ):
         for delta in deltas:
             if delta.completion:
                 finished[delta.index, delta.sample] = delta.completion

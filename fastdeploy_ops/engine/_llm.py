@@ -12,17 +12,21 @@ from numpy.typing import NDArray
 from fastdeploy_ops._checks import checked_integer, refuse, suggesting_keywords
 from fastdeploy_ops._library import share_threads_with_paddle
 from fastdeploy_ops.engine import _calls
-from fastdeploy_ops.engine._core import Core, Limits
-from fastdeploy_ops.engine._intake import Intake, each, naming
+from fastdeploy_ops.engine._added import AddedRequests
+from fastdeploy_ops.engine._compression.jobs import checked_press, counts_steps
+from fastdeploy_ops.engine._core.core import Core
+from fastdeploy_ops.engine._core.outbox import Outbox
+from fastdeploy_ops.engine._core.parts import Parts
+from fastdeploy_ops.engine._intake import Forced, Intake, each, naming
 from fastdeploy_ops.engine._loading.checkpoint import Checkpoint
-from fastdeploy_ops.engine._logits import all_logits, forced_logits, kl_divergence
+from fastdeploy_ops.engine._logits import all_logits
 from fastdeploy_ops.engine._models.config import Config
 from fastdeploy_ops.engine._models.transformer import Model
 from fastdeploy_ops.engine._outputs import Completion, Delta, Stats
-from fastdeploy_ops.engine._pressing import check_press, counts_steps
-from fastdeploy_ops.engine._questions import Question, requests_for
-from fastdeploy_ops.engine._request import Outbox, Request
+from fastdeploy_ops.engine._questions.requests import Question
+from fastdeploy_ops.engine._questions.results import add_divergences, ask, joined
 from fastdeploy_ops.engine._sampling import Sampling
+from fastdeploy_ops.engine._scheduler.scheduler import StepLimits
 from fastdeploy_ops.engine._text.prompts import Prompts
 from fastdeploy_ops.engine._text.tokenizer import Chat, Text
 from fastdeploy_ops.presses import ModelInfo, Press
@@ -44,7 +48,8 @@ class LLM:
         revision: The branch, tag or commit of a Hugging Face name.
         dtype: "float32" on the CPU. On a GPU "bfloat16" or "float16", by default the checkpoint's.
         max_batch: The most requests that run at once.
-        max_cache_tokens: The most tokens in the cache. None means what fits in a GPU's free memory, and on
+        max_cache_tokens: The most tokens in the cache, which never takes more memory than those do at full
+            precision. None means what fits in a GPU's free memory, and on
             the CPU what running requests need.
         max_batched_tokens: The most tokens of a step. A longer prompt is prefilled in chunks. None is 2,048,
             or `max_batch` if that is more.
@@ -91,13 +96,9 @@ class LLM:
         )
         if on_cpu:
             share_threads_with_paddle()
-        self._core = Core(
-            self._model, Limits(max_batch, max_batched_tokens, max_cache_tokens, prefix_caching)
-        )
-        # Of the requests from `add_request`: their deltas, and those that `step` has yet to see end.
-        self._outbox = Outbox()
-        self._added: dict[int, list[Request]] = {}
-        self._next_id = 0
+        limits = StepLimits(max_batch, max_batched_tokens)
+        self._core = Core(Parts(self._model, self._text.encode, limits, max_cache_tokens, prefix_caching))
+        self._added = AddedRequests(self._core)
 
     @property
     def has_chat_template(self) -> bool:
@@ -110,9 +111,7 @@ class LLM:
 
     def encode(self, text: str) -> list[int]:
         """The text's token ids, with no special token added."""
-        if not isinstance(text, str):
-            refuse("LLM.encode", "text", "a string", text, TypeError)
-        return self._text.encode(text)
+        return self._prompts.encode("LLM.encode", "text", text)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The tokens' text, without that of special ones."""
@@ -130,31 +129,29 @@ class LLM:
         **settings: Any,
     ) -> int:
         """Queue a prompt for `step`, and return its id. The arguments are those of `generate`."""
-        intake = self._intake("LLM.add_request", self._outbox, guesses, end_tokens, cache, settings)
-        with self._core.lock:
-            request_id = self._next_id
-            with naming(f"request {request_id}"):
-                requests = intake.for_prompt(request_id, "prompt", prompt, intake.sampling(sampling), press)
-            self._added[request_id], self._next_id = requests, request_id + 1
-            _calls.submit(self._core, requests)
-        return request_id
+        intake = self._intake(self._added.outbox, settings, guesses, end_tokens, cache)
+        with naming(f"request {self._added.next_id}"):
+            samples = intake.for_prompt(0, "prompt", prompt, intake.sampling(sampling), press)
+        return self._added.add(samples)
 
     def step(self) -> list[Delta]:
         """Run one step, and return what the requests from `add_request` have gained since the last call.
 
-        An error from a request's press or `token_mask` aborts that request alone, and is raised here. The
-        next call returns this one's deltas too.
+        If a request fails, by its press, its `token_mask` or a lack of memory, it alone is aborted, and its
+        error is raised here. After any exception, the next call returns this one's deltas too.
         """
-        with self._core.lock:
-            if self._added and not _calls.first_error(self._outbox):
-                self._core.step()
-            return _calls.take_deltas(self._outbox, self._added)
+        taken: dict[int, list[Delta]] = {}
+        try:
+            return self._added.step(taken)
+        except BaseException:
+            self._added.put_back(taken)
+            raise
 
     def abort(self, id: int) -> None:
         """End a request, unless it has ended. The next `step` has its last delta, with the reason "abort"."""
-        if checked_integer("LLM.abort", "id", id, 0, 2**63) >= self._next_id:
+        if checked_integer("LLM.abort", "id", id, 0, 2**63) >= self._added.next_id:
             refuse("LLM.abort", "id", "one that add_request has returned", id)
-        self._core.abort(self._added.get(id, ()))
+        self._added.abort(int(id))
 
     def has_unfinished_requests(self) -> bool:
         """Whether `step` has yet to return the completion of any request."""
@@ -207,6 +204,8 @@ class LLM:
     ) -> list[Completion] | Iterator[Delta]:
         """Continue each prompt. Returns a Completion for each, or its `n`, in order.
 
+        One that fails has the reason "abort" and its `error`. If all fail, the first error is raised.
+
         Args:
             prompts: Each is plain text, a list of token ids, or a list of chat messages. One string or one
                 chat counts as a list of one.
@@ -227,16 +226,15 @@ class LLM:
             each(caller, "sampling", sampling, len(prompts)),
             each(caller, "press", press, len(prompts)),
         )
-        intake, requests = self._intake(caller, Outbox(), guesses, end_tokens, cache, settings), []
+        intake, requests = self._intake(Outbox(caller, "prompts[{}]"), settings, guesses, end_tokens, cache), []
         for index, prompt in enumerate(prompts):
-            with naming(name := f"prompts[{index}]"):
+            with naming(name := intake.outbox.name(index)):
                 requests += intake.for_prompt(
                     index, name, prompt, intake.sampling(samplings[index]), presses[index]
                 )
-        deltas = _calls.stream(self._core, requests, intake.outbox)
         if stream:
-            return deltas
-        return _calls.completions(deltas, len(requests), progress)
+            return _calls.stream(self._core, requests)
+        return _calls.completions(self._core, requests, progress)
 
     def answer(
         self,
@@ -260,7 +258,8 @@ class LLM:
         """Answer about a context, which is computed once. Returns {"answer"} or {"answers"}.
 
         The other arguments are those of `generate`. With `n` or logprobs, the result also has its
-        "completions", and an answer is that of a question's first sample.
+        "completions", and an answer is that of a question's first sample. If only some questions fail, their
+        answers are None, and the result has "errors".
 
         Args:
             context: It and a question form one user message, with nothing between them.
@@ -270,7 +269,8 @@ class LLM:
             press: Compresses the context. The result then has "cache_bytes_before" and "cache_bytes_after",
                 which are lists if there is a press for each question.
             max_new_tokens: None is 50, or that of `sampling`.
-            max_context_length: In tokens. A longer context loses its end, with a warning.
+            max_context_length: A context of more tokens loses its end, with a warning. With None it is never
+                cut, and one that passes the model's window with a question is refused.
             enable_thinking: Goes to the chat template.
             seed: Of the draws and, together with the context, of a random press.
         """
@@ -289,34 +289,24 @@ class LLM:
         if max_new_tokens is None and sampling is None:
             max_new_tokens = _ANSWER_TOKENS
         settings |= _answer_settings(caller, max_new_tokens, seed, enable_thinking)
-        intake, asked = self._intake(caller, Outbox(), guesses, end_tokens, cache, settings), []
+        intake = self._intake(Outbox(caller, "question {}"), settings, guesses, end_tokens, cache)
         samplings, presses = (
             each(caller, "sampling", sampling, len(texts)),
             each(caller, "press", press, len(texts)),
         )
+        if isinstance(press, Press) and counts_steps(press) and len(texts) > 1:
+            expected = f"one question, since {type(press).__name__} changes the context"
+            refuse(caller, "questions", expected, len(texts))
+        shared, asked = intake.prompts.context(caller, context, max_context_length), []
         for index, text in enumerate(texts):
-            with naming(f"question {index}"):
-                check_press(caller, "press", presses[index], guesses)
-                asked.append(Question(text, intake.sampling(samplings[index]), presses[index]))
-        if isinstance(press, Press) and counts_steps(press) and len(asked) > 1:
-            refuse(
-                caller,
-                "questions",
-                f"one question, since {type(press).__name__} changes the context",
-                len(asked),
-            )
-
-        firsts, completions = self._ask(intake, context, asked, answer_prefix, max_context_length, progress)
-        answers = [first.pop("answer") for first in firsts]
-        result: dict[str, Any] = {"answer": answers[0]} if questions is None else {"answers": answers}
+            with naming(intake.outbox.name(index)):
+                tokens = intake.prompts.question(caller, text, shared.suffix, answer_prefix)
+                snapshot = checked_press(caller, "press", presses[index], guesses)
+                asked.append(Question(tokens, intake.sampling(samplings[index]), snapshot))
+        sizes = None
         if any(presses):
-            sizes = {name: [first.get(name) for first in firsts] for name in firsts[0]}
-            result |= firsts[0] if isinstance(press, Press) else sizes
-        if len(completions) > len(asked) or any(
-            c.logprobs is not None or c.prompt_logprobs for c in completions
-        ):
-            result["completions"] = completions
-        return result
+            sizes = "first" if isinstance(press, Press) else "each"
+        return joined(*ask(self._core, intake, shared, asked, progress), questions is not None, sizes)
 
     def compare(
         self,
@@ -333,8 +323,11 @@ class LLM:
         kept_tokens: bool = False,
         divergence: bool = False,
         allow_special_tokens: bool = False,
+        cache_salt: str | None = None,
     ) -> list[dict[str, Any]]:
         """What `answer` returns under each press, bytes included, from a single prefill.
+
+        If only some presses fail, their results have the answer None and an "error".
 
         Args:
             kept_tokens: Adds "kept_tokens" under a press: bool [layers, KV heads, the context's tokens].
@@ -344,31 +337,33 @@ class LLM:
         caller = "LLM.compare"
         if not isinstance(presses, Sequence):
             refuse(caller, "presses", "a list of presses", presses, TypeError)
-        for press in presses:
-            check_press(caller, "presses", press)
-        if not isinstance(question, str):
-            refuse(caller, "question", "a string", question, TypeError)
+        snapshots = [checked_press(caller, "presses", press) for press in presses]
+        if divergence and all(snapshots):
+            snapshots.append(None)
         settings = _answer_settings(caller, max_new_tokens, seed, enable_thinking)
-        settings["allow_special_tokens"] = allow_special_tokens
-        intake = self._intake(caller, Outbox(), 0, None, cache, settings | {"kept_tokens": kept_tokens})
-        with_plain = [*presses, None] if divergence and all(presses) else list(presses)
-        asked = [Question(question, intake.sampling(None), press) for press in with_plain]
-        framing = answer_prefix, max_context_length
-        results, done = self._ask(intake, context, asked, *framing, False)
-        if divergence and presses:
-            plain = [press is None for press in with_plain].index(True)
-            requests = requests_for(
-                self._intake(caller, Outbox(), 0, None, cache, settings), context, asked, *framing
-            )
-            # The row after the last token is that of the end token, if there was one.
-            output = done[plain].tokens[: max(int(max_new_tokens) - 1, 0)]
-            logits = forced_logits(self._core, requests, output, lambda request: request.prompt_length - 1)
-            for result, own in zip(results, logits, strict=True):
-                result["kl_divergence"] = kl_divergence(logits[plain], own)
+        settings |= {"allow_special_tokens": allow_special_tokens, "cache_salt": cache_salt}
+        intake = self._intake(Outbox(caller, "presses[{}]"), settings, cache=cache)
+        shared = intake.prompts.context(caller, context, max_context_length)
+        tokens = intake.prompts.question(caller, question, shared.suffix, answer_prefix)
+        sampling = intake.sampling(Sampling(kept_tokens=kept_tokens))
+        if not presses:
+            return []
+        asked = [Question(tokens, sampling, press) for press in snapshots]
+        results, completions = ask(self._core, intake, shared, asked, False)
+        if all("error" in result for result in results[: len(presses)]):
+            raise results[0]["error"]
+        if divergence:
+            forced = [one._replace(sampling=intake.sampling(None)) for one in asked]
+            add_divergences(self._core, intake, shared, forced, results, completions)
         return results[: len(presses)]
 
     def logits(
-        self, prompt: Prompt, press: Press | None = None, *, continuation: str | Sequence[int] = ()
+        self,
+        prompt: Prompt,
+        press: Press | None = None,
+        *,
+        continuation: str | Sequence[int] = (),
+        cache_salt: str | None = None,
     ) -> NDArray[np.float32]:
         """The next token's logits after each of the prompt's and the continuation's, as [tokens, vocabulary].
 
@@ -376,22 +371,21 @@ class LLM:
         rows, and the prompt's only under a blockwise prefill.
         """
         caller = "LLM.logits"
-        encoded = self.encode(continuation) if isinstance(continuation, str) else continuation
-        later = self._prompts.ids(caller, "continuation", encoded)
+        if isinstance(continuation, str):
+            continuation = self._prompts.encode(caller, "continuation", continuation)
+        later = self._prompts.ids(caller, "continuation", continuation)
         if press is None:
             tokens = self._prompts.tokens(caller, "prompt", prompt)
-            with self._core.lock:
-                return all_logits(self._model, self._prompts.tokens(caller, "prompt", tokens + later))
-        intake = self._intake(caller, Outbox(), 0, None, None, {"max_new_tokens": len(later)})
-        requests = intake.for_prompt(0, "prompt", prompt, intake.sampling(None), press)
-        if requests[0].limit < len(later):
-            refuse(
-                caller, "continuation", f"at most {requests[0].limit:,} tokens after this prompt", len(later)
-            )
-        return forced_logits(self._core, requests, later, lambda _: 0)[0]
+            tokens = self._prompts.tokens(caller, "prompt", tokens + later)
+            return self._core.between_steps(lambda: all_logits(self._model, tokens))
+        intake = self._intake(Outbox(caller, "the prompt"), {})
+        sampling, forced = Sampling(max_new_tokens=len(later), cache_salt=cache_salt), Forced(later, True)
+        requests = intake.for_prompt(0, "prompt", prompt, sampling, press, forced)
+        _calls.completions(self._core, requests)
+        return requests[0].logits()
 
     def _digest(self) -> str:
-        """Of all that decides its answers: the loaded settings and weights, and the kind of device."""
+        """It covers all that decides the answers: the loaded settings and weights, and the kind of device."""
         digest = hashlib.sha256(self._settings_digest + bytes([self._model.embeddings.place.is_gpu_place()]))
         for tensor in self._model.tensors():
             digest.update(tensor.numpy().data)
@@ -399,41 +393,13 @@ class LLM:
 
     def _intake(
         self,
-        caller: str,
         outbox: Outbox,
-        guesses: int,
-        end_tokens: Any,
-        cache: CacheKind,
         settings: dict[str, Any],
+        guesses: int = 0,
+        end_tokens: Sequence[int] | None = None,
+        cache: CacheKind = None,
     ) -> Intake:
-        return Intake(caller, self._prompts, self._core, outbox, guesses, end_tokens, cache, settings)
-
-    def _ask(
-        self,
-        intake: Intake,
-        context: str,
-        questions: list[Question],
-        answer_prefix: str,
-        max_context_length: int | None,
-        progress: bool | None,
-    ) -> tuple[list[dict[str, Any]], list[Completion]]:
-        """Each question's answer and bytes, and all the completions."""
-        requests = requests_for(intake, context, questions, answer_prefix, max_context_length)
-        # A press runs even for no tokens, to report its bytes.
-        always_runs = any(question.press for question in questions)
-        deltas = _calls.stream(self._core, requests, intake.outbox, always_runs)
-        done = _calls.completions(deltas, len(requests), progress)
-        firsts = [
-            {
-                "answer": own.text if request.sampling.stop else self._text.decode(own.tokens),
-                "cache_bytes_before": own.cache_bytes_before,
-                "cache_bytes_after": own.cache_bytes_after,
-            }
-            | ({"kept_tokens": own.kept_tokens} if request.sampling.kept_tokens else {})
-            for request, own in zip(requests, done, strict=True)
-            if not request.sample
-        ]
-        return firsts, done
+        return Intake(self._prompts, self._core.parts, outbox, settings, guesses, end_tokens, cache)
 
 
 def _as_list(caller: str, prompts: Any) -> list[Prompt]:
@@ -441,7 +407,7 @@ def _as_list(caller: str, prompts: Any) -> list[Prompt]:
         forms = "'Hi', ['Hi', [1, 2]] or [{'role': 'user', 'content': 'Hi'}]"
         refuse(caller, "prompts", f"a string or a list of prompts, such as {forms}", prompts, TypeError)
     listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
-    is_chat = bool(listed) and all(isinstance(own, Mapping) and "role" in own for own in listed)
+    is_chat = bool(listed) and all(isinstance(entry, Mapping) and "role" in entry for entry in listed)
     return [listed] if is_chat else listed
 
 

@@ -1,6 +1,6 @@
 """The logits of given tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import paddle
@@ -10,16 +10,13 @@ from paddle import Tensor
 from fastdeploy_ops._transfers import empty
 from fastdeploy_ops.cache import PagedCache
 from fastdeploy_ops.cache._blocks import blocks_for
-from fastdeploy_ops.engine import _calls
-from fastdeploy_ops.engine._core import Core
-from fastdeploy_ops.engine._kv_cache import BLOCK_SIZE
+from fastdeploy_ops.cache._elastic import BLOCK_SIZE
 from fastdeploy_ops.engine._models.layers import to_float32
 from fastdeploy_ops.engine._models.transformer import Model
-from fastdeploy_ops.engine._request import Request
 
 
 def all_logits(model: Model, tokens: list[int]) -> NDArray[np.float32]:
-    """From one pass through a cache of its own."""
+    """They come from one pass, through a separate cache."""
     config, like, count = model.config, model.embeddings, len(tokens)
     shape = [config.kv_heads * blocks_for(count, BLOCK_SIZE), BLOCK_SIZE, config.head_size]
     keys, values = (empty(shape, like.dtype, like.place) for _ in range(2))
@@ -36,20 +33,8 @@ def all_logits(model: Model, tokens: list[int]) -> NDArray[np.float32]:
         return to_float32(model.logits(ids, attend, lambda rows: rows))
 
 
-def forced_logits(
-    core: Core, requests: Sequence[Request], output: list[int], first_row: Callable[[Request], int]
-) -> list[NDArray[np.float32]]:
-    """Each request's logits from its `first_row` on, had it drawn this output."""
-    for request in requests:
-        request.force(output, first_row(request))
-    _calls.completions(
-        _calls.stream(core, requests, requests[0].outbox, always_runs=True), len(requests), False
-    )
-    return [np.concatenate(request.logits or []) for request in requests]
-
-
 def kl_divergence(logits: NDArray[np.float32], other_logits: NDArray[np.float32]) -> float:
-    """Of the other distribution from the first, as a mean over the rows."""
+    """Return that of the other distribution from the first, as a mean over the rows."""
     first, other = (rows.astype(np.float64) - rows.max(1, keepdims=True) for rows in (logits, other_logits))
     first, other = (rows - np.log(np.exp(rows).sum(1, keepdims=True)) for rows in (first, other))
     return max(float((np.exp(first) * (first - other)).sum(1).mean()), 0.0)

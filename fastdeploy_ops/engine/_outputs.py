@@ -17,7 +17,8 @@ class Completion:
 
     Attributes:
         tokens: Without the end token. They include those of a stop string.
-        finish_reason: "invalid" means that the model gave a row without a usable logit.
+        finish_reason: "invalid" means that the model gave a row without a usable logit. A request that
+            failed has "abort", and its `error`.
         steps: The forward passes that drew its tokens. Accepted guesses make them fewer than the tokens.
         cache_bytes_before: The size of the prompt's blocks without a press.
         cache_bytes_after: With it. Under a press that acts while decoding, both are those of the last step.
@@ -26,6 +27,9 @@ class Completion:
         logprobs: One for each of `tokens`, if asked for.
         prompt_logprobs: One for each of the prompt's tokens, if asked for. The first is None.
         kept_tokens: If asked for under a press: [layers, KV heads, tokens], True for those that stayed.
+        end_token: The end token that stopped it, if one did.
+        end_logprobs: That token's logprobs, if `logprobs` were asked for.
+        error: The exception that ended it: one from its press or its mask, or a MemoryError.
     """
 
     text: str
@@ -40,6 +44,9 @@ class Completion:
     logprobs: list[Logprobs] | None = field(default=None, compare=False)
     prompt_logprobs: list[Logprobs | None] | None = field(default=None, compare=False)
     kept_tokens: NDArray[np.bool_] | None = field(default=None, compare=False, repr=False)
+    end_token: int | None = field(default=None, compare=False)
+    end_logprobs: Logprobs | None = field(default=None, compare=False)
+    error: Exception | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, init=False)
@@ -69,9 +76,9 @@ class Delta:
         logprobs: list[Logprobs] | None = None,
     ) -> None:
         # One is made for every token, and a frozen class's own `__init__` takes three times as long.
-        own = self.__dict__
-        own["index"], own["text"], own["tokens"] = index, text, tokens
-        own["completion"], own["sample"], own["logprobs"] = completion, sample, logprobs
+        fields = self.__dict__
+        fields["index"], fields["text"], fields["tokens"] = index, text, tokens
+        fields["completion"], fields["sample"], fields["logprobs"] = completion, sample, logprobs
 
 
 @dataclass(frozen=True)

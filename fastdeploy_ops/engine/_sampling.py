@@ -48,6 +48,7 @@ class Sampling:
         token_mask: Given the output so far, returns which tokens may come next: a bool for each id, or int32
             words with a bit for each, or None for all. It may be asked about tokens that are only guesses.
         kept_tokens: Reports which of the prompt's tokens each head kept under a press.
+        cache_salt: Requests share cached prefixes only if they have the same salt, or both have none.
     """
 
     max_new_tokens: int = 128
@@ -68,6 +69,7 @@ class Sampling:
     banned_tokens: Sequence[int] = ()
     token_mask: TokenMask | None = None
     kept_tokens: bool = False
+    cache_salt: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         # NumPy's integers would wrap around in later sums.
@@ -80,7 +82,11 @@ class Sampling:
             refuse("Sampling", "token_mask", "a function or None", self.token_mask, TypeError)
         if not isinstance(self.kept_tokens, bool):
             refuse("Sampling", "kept_tokens", "True or False", self.kept_tokens, TypeError)
-        # Copies, so that a caller's later changes do not reach a running request.
+        if not isinstance(self.cache_salt, str | None):
+            refuse("Sampling", "cache_salt", "a string or None", type(self.cache_salt), TypeError)
+        if self.cache_salt == "":
+            refuse("Sampling", "cache_salt", "None, or a string that is not empty", "")
+        # These are copies, so that a caller's later changes do not reach a running request.
         object.__setattr__(self, "stop", _checked_stops(self.stop))
         object.__setattr__(self, "banned_tokens", _checked_ids("banned_tokens", self.banned_tokens))
         object.__setattr__(self, "logit_bias", _checked_biases(self.logit_bias))

@@ -1,42 +1,33 @@
 """Each slot's tokens and settings on the device, and the draws that extend them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._ops.sampling import VerifyResult
 from fastdeploy_ops._transfers import Mirror, write_row
 from fastdeploy_ops.cache._blocks import Ints
-from fastdeploy_ops.engine._kv_cache import FIRST_LENGTH
-from fastdeploy_ops.engine._masks import mask_rows, words_for
-from fastdeploy_ops.engine._request import Request
+from fastdeploy_ops.cache._elastic import FIRST_LENGTH
 from fastdeploy_ops.engine._sampling import FLOAT_RANGES
+from fastdeploy_ops.engine._scheduler.plan import Admit, Batch
 
-Fail = Callable[[Request, Exception], None]
-
-# The rows of the integers: those that a step sets, and then those that stay with a request.
+# The rows of the integers: those that a step sets, and then those that stay with a sequence.
 _FIRST_COLUMNS, _LENGTHS, _DRAWN, _BANNED_LENS, _SHIFTS, _SEEDS, _TOP_K, _PROMPT_LENS = _ROWS = range(8)
 
 
 class Features(NamedTuple):
-    """The most that any request of a batch has of each. What none has costs the step nothing."""
+    """The most that any sequence of a batch has of each. What none has costs the step nothing."""
 
-    guesses: int
     masks: int
     penalties: int
     bans: int
     biases: int
     logprob_columns: int  # The drawn token's, and the likeliest ones'.
-
-    @property
-    def need_last_tokens(self) -> bool:
-        """Whether the host must see a step's tokens before it can plan the next."""
-        return bool(self.guesses or self.masks)
+    guesses: int
 
 
 class Sampler:
@@ -45,99 +36,78 @@ class Sampler:
     def __init__(self, slots: int, vocab: int, place: Any) -> None:
         self._slots, self._vocab, self._place = slots, vocab, place
         self.generation = 0
-        self._features = np.zeros((len(Features._fields), slots), np.int64)
-        self._min_tokens, self._own_bans, self._end_bans = np.zeros((3, slots), np.int64)
+        self._features = np.zeros((len(Features._fields) - 1, slots), np.int64)
+        self._min_tokens, self._lasting_bans, self._end_bans = np.zeros((3, slots), np.int64)
         self._integers = Mirror((len(_ROWS), slots), np.int64, place)
         self._floats = Mirror((len(FLOAT_RANGES), slots), np.float32, place)
         self._rows = [self._integers.tensor[row] for row in _ROWS]
         self._float_rows = {name: self._floats.tensor[row] for row, name in enumerate(FLOAT_RANGES)}
         self._are_floats_stale = False
-        self._history = self._tensor(np.full((slots, FIRST_LENGTH), -1))
-        self._no_drafts = self._tensor(np.full((slots, 1), -1))
+        self._history = paddle.to_tensor(np.full((slots, FIRST_LENGTH), -1), place=place)
+        self._no_drafts = paddle.to_tensor(np.full((slots, 1), -1), place=place)
         self._drafts, self._banned, self._bias_ids = (
             Mirror((slots, 1), np.int64, place, -1) for _ in range(3)
         )
         self._bias_values = Mirror((slots, 1), np.float32, place)
-        self._masks = Mirror((1, words_for(vocab)), np.int32, place)
-        # The host ends requests, since each has end tokens of its own.
-        self._never_stopping = [self._tensor(x) for x in (np.zeros(slots, bool), np.full(slots, 2**60), [-1])]
 
-    def place(self, request: Request) -> None:
-        slot, sampling = request.slot, request.sampling
-        self._reserve_history(request.length)
-        write_row(self._history, slot, np.array(request.tokens, np.int64))
-        self._integers.array[_SHIFTS:, slot] = (
-            request.position_shift,
-            request.seed,
-            sampling.top_k,
-            request.prompt_length,
-        )
+    def admit(self, admission: Admit) -> None:
+        slot, setup, sampling = admission.slot, admission.setup, admission.setup.sampling
+        self._reserve_history(len(admission.tokens))
+        write_row(self._history, slot, np.array(admission.tokens, np.int64))
+        self._integers.array[_SHIFTS:, slot] = 0, setup.seed, sampling.top_k, admission.prompt_length
         self._floats.array[:, slot] = [getattr(sampling, name) for name in FLOAT_RANGES]
         self._are_floats_stale = True
 
         # A mask bans the end tokens itself, since it knows when nothing else is allowed.
-        ends = list(request.end_tokens) if sampling.min_tokens and not sampling.token_mask else []
+        ends = list(setup.end_tokens) if sampling.min_tokens and not setup.is_masked else []
         banned, biases = [*sampling.banned_tokens, *ends], sampling.logit_bias or {}
-        self._min_tokens[slot], self._own_bans[slot] = sampling.min_tokens, len(sampling.banned_tokens)
+        self._min_tokens[slot], self._lasting_bans[slot] = sampling.min_tokens, len(sampling.banned_tokens)
         self._end_bans[slot] = len(ends)
         if banned:
             self._banned = self._with_row(self._banned, slot, banned, -1)
         if biases or self._bias_ids.array[slot, 0] >= 0:
             self._bias_ids = self._with_row(self._bias_ids, slot, list(biases), -1)
             self._bias_values = self._with_row(self._bias_values, slot, list(biases.values()), 0)
-        self._drafts = self._widened(self._drafts, 1 + request.most_guesses, -1)
+        self._drafts = self._widened(self._drafts, 1 + setup.most_guesses, -1)
         logprobs = 0 if sampling.logprobs is None else 1 + min(sampling.logprobs, self._vocab)
-        uses = request.most_guesses, sampling.token_mask, sampling.has_penalties, banned, biases
+        uses = setup.is_masked, sampling.has_penalties, banned, biases
         self._features[:, slot] = (*map(bool, uses), logprobs)
 
-    def shift_positions(self, request: Request) -> None:
-        self._integers.array[_SHIFTS, request.slot] = request.position_shift
+    def shift_positions(self, slot: int, shift: int) -> None:
+        self._integers.array[_SHIFTS, slot] = shift
 
-    def prepare(self, requests: list[Request], slots: Ints, has_prefill: bool) -> tuple[Features, int]:
-        """Upload a step's numbers. Also returns a bound on its positions."""
-        features, numbers = Features(*self._features.take(slots, 1).max(1).tolist()), self._integers.array
-        numbers[_LENGTHS][slots] = lengths = np.fromiter([request.length for request in requests], np.int64)
-        numbers[_FIRST_COLUMNS][slots] = [request.fed for request in requests] if has_prefill else lengths - 1
+    def prepare(self, batch: Batch, slots: Ints) -> tuple[Features, int]:
+        """Upload a batch's numbers. Also returns a bound on its positions."""
+        features = Features._make([*self._features.take(slots, 1).max(1).tolist(), bool(batch.guesses)])
+        numbers = self._integers.array
+        numbers[_LENGTHS][slots] = lengths = np.array(batch.lengths)
+        numbers[_FIRST_COLUMNS][slots] = lengths - 1 if batch.first_columns is None else batch.first_columns
         drawn = np.subtract(numbers[_LENGTHS], numbers[_PROMPT_LENS], out=numbers[_DRAWN])
         if features.bans:
-            numbers[_BANNED_LENS] = self._own_bans + self._end_bans * (drawn < self._min_tokens)
+            numbers[_BANNED_LENS] = self._lasting_bans + self._end_bans * (drawn < self._min_tokens)
         self._integers.upload()
         if self._are_floats_stale:
             self._floats.upload()
             self._are_floats_stale = False
-        if features.guesses:
-            for request in requests:
-                self._drafts.array[request.slot, 1 : 1 + len(request.guesses)] = request.guesses
+        if batch.guesses:
+            for slot, guesses in batch.guesses.items():
+                self._drafts.array[slot, 1 : 1 + len(guesses)] = guesses
             self._drafts.upload()
         columns = lengths.max().item() + self._drafts.array.shape[1]
         self._reserve_history(columns)
         return features, columns + max(numbers[_SHIFTS].max().item(), 0)
 
-    def prepare_masks(self, drawing: Sequence[Request], rows: int, fail: Fail) -> None:
-        """`drawing` are the requests with rows of logits, in the rows' order."""
-        if rows > len(self._masks.array):
-            self._masks = Mirror((2 * rows, words_for(self._vocab)), np.int32, self._place)
-            self.generation += 1
-        masks, first = self._masks.array, 0
-        masks[:rows] = -1
-        for request in drawing:
-            try:
-                for row, mask in enumerate(mask_rows(request, self._vocab), first):
-                    masks[row] = mask
-            except Exception as error:
-                fail(request, error)
-            first += 1 + len(request.guesses)
-        self._masks.upload(0, rows)
-
-    def tokens(self, starts: Tensor, rows: int) -> list[Tensor]:
-        """A step's tokens and their positions."""
+    def gather(self, starts: Tensor, rows: int) -> list[Tensor]:
+        """Return a batch's tokens and their positions."""
         lengths, first_columns, shifts = (self._rows[row] for row in (_LENGTHS, _FIRST_COLUMNS, _SHIFTS))
         return ops.gather_step_tokens(
             self._history, lengths, self._drafts.tensor, starts, first_columns, shifts, rows
         )
 
-    def draw(self, logits: Tensor, first_rows: Tensor, features: Features) -> VerifyResult:
-        """Draw each slot's tokens up to the first wrong guess. An invalid slot's are all -1."""
+    def draw(
+        self, logits: Tensor, first_rows: Tensor, features: Features, masks: Tensor | None = None
+    ) -> VerifyResult:
+        """Draw each slot's tokens, up to the first wrong guess or the first row without a usable logit."""
         rows, floats = self._rows, self._float_rows
         options: dict[str, Any] = {name: floats[name] for name in ("temperature", "top_p", "min_p")}
         if features.penalties:
@@ -148,21 +118,20 @@ class Sampler:
             options |= {"banned_tokens": self._banned.tensor, "banned_lens": rows[_BANNED_LENS]}
         if features.biases:
             options |= {"bias_ids": self._bias_ids.tensor, "bias_values": self._bias_values.tensor}
-        if features.masks:
-            options |= {"allowed_mask": self._masks.tensor}
         if features.logprob_columns:
             options |= {"return_logprob": True, "num_logprobs": features.logprob_columns - 1}
         drafts = self._drafts.tensor if features.guesses else self._no_drafts
         result: VerifyResult = ops.verify_tokens(
-            logits, drafts, first_rows, rows[_SEEDS], rows[_DRAWN], rows[_DRAWN], *self._never_stopping,
-            top_k=rows[_TOP_K], leave_state=True, **options,
+            logits, drafts, first_rows, rows[_SEEDS], rows[_DRAWN],
+            top_k=rows[_TOP_K], allowed_mask=masks, **options,
         )  # fmt: skip
-        ops.append_step_tokens(self._history, rows[_LENGTHS], result.accept_tokens, result.invalid)
+        ops.append_step_tokens(self._history, rows[_LENGTHS], result.accept_tokens)
         return result
 
     def _reserve_history(self, columns: int) -> None:
         if columns > (width := self._history.shape[1]):
-            self._history = self._tensor(np.pad(self._history.numpy(), [(0, 0), (0, 2 * columns - width)]))
+            wider = np.pad(self._history.numpy(), [(0, 0), (0, 2 * columns - width)])
+            self._history = paddle.to_tensor(wider, place=self._place)
             self.generation += 1
 
     def _widened(self, mirror: Mirror, columns: int, fill: int) -> Mirror:
@@ -180,6 +149,3 @@ class Sampler:
         mirror.array[slot] = [*values, *[fill] * (mirror.array.shape[1] - len(values))]
         mirror.upload(slot, slot + 1)
         return mirror
-
-    def _tensor(self, values: NDArray[Any] | list[int]) -> Tensor:
-        return paddle.to_tensor(values, place=self._place)

@@ -1,47 +1,57 @@
 """Full pages, kept by the tokens that lead up to their end. The least recently used is evicted first."""
 
 import hashlib
+import itertools
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fastdeploy_ops.cache._blocks import BlockIds, Blocks
-
 
 @dataclass(slots=True)
 class CachedPage:
+    """A page that is not `ready` is still to be computed, by a pass that others may run before."""
+
+    id: int
     key: bytes
-    blocks: BlockIds
+    is_ready: bool
     users: int = 1
 
 
-def extend_keys(keys: list[bytes], tokens: list[int], pages: int, page_tokens: int) -> None:
+def root_key(salts: Iterable[str | None]) -> bytes:
+    """Sequences share pages only if their keys have the same root."""
+    return hashlib.sha256(ascii(sorted({*map(ascii, salts)})).encode()).digest()
+
+
+def extend_keys(keys: list[bytes], root: bytes, tokens: list[int], pages: int, page_tokens: int) -> None:
     """A key is a strong hash, since a collision would give a request another's cache."""
     for page in range(len(keys), pages):
-        own = array("i", tokens[page * page_tokens : (page + 1) * page_tokens]).tobytes()
-        keys.append(hashlib.sha256(keys[-1] + own if keys else own).digest())
+        contents = array("i", tokens[page * page_tokens : (page + 1) * page_tokens]).tobytes()
+        keys.append(hashlib.sha256((keys[-1] if keys else root) + contents).digest())
 
 
 class PrefixCache:
-    """It is one of the holders of each of its pages' blocks."""
-
-    def __init__(self, blocks: Blocks) -> None:
-        self._blocks = blocks
+    def __init__(self) -> None:
+        self._ids = itertools.count()
         self._pages: dict[bytes, CachedPage] = {}
         self._idle: OrderedDict[bytes, CachedPage] = OrderedDict()
+
+    @property
+    def pages(self) -> int:
+        return len(self._pages)
 
     @property
     def idle_pages(self) -> int:
         return len(self._idle)
 
     def match(self, keys: Iterable[bytes]) -> list[CachedPage]:
-        """The pages of these keys, up to the first miss."""
+        """Return the pages of these keys, up to the first miss."""
         pages = []
         for key in keys:
-            if key not in self._pages:
+            page = self._pages.get(key)
+            if page is None or not page.is_ready:
                 break
-            pages.append(self._pages[key])
+            pages.append(page)
         return pages
 
     def acquire(self, pages: Iterable[CachedPage]) -> None:
@@ -49,14 +59,13 @@ class PrefixCache:
             page.users += 1
             self._idle.pop(page.key, None)
 
-    def add(self, key: bytes, blocks: BlockIds) -> CachedPage | None:
-        """The page has one user. None means that the key has a page already."""
+    def add(self, key: bytes, is_ready: bool) -> CachedPage | None:
+        """The new page has one user. None means that the key has a page already."""
         if key in self._pages:
             if key in self._idle:
                 self._idle.move_to_end(key)
             return None
-        self._blocks.share(blocks)
-        self._pages[key] = page = CachedPage(key, blocks.copy())
+        self._pages[key] = page = CachedPage(next(self._ids), key, is_ready)
         return page
 
     def release(self, pages: list[CachedPage]) -> None:
@@ -66,7 +75,8 @@ class PrefixCache:
             if not page.users:
                 self._idle[page.key] = page
 
-    def evict(self) -> None:
+    def evict(self) -> int:
+        """Forget an idle page, and return its id."""
         key, page = self._idle.popitem(last=False)
         del self._pages[key]
-        self._blocks.release(page.blocks)
+        return page.id

@@ -1,6 +1,6 @@
-"""Logprobs of the model's own distribution, before any setting changes it."""
+"""Logprobs of the model's distribution, before any setting changes it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,28 +8,27 @@ import paddle
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops.engine._models.layers import Linear, to_float32
+from fastdeploy_ops.engine._models.layers import to_float32
+from fastdeploy_ops.engine._models.transformer import Model
 from fastdeploy_ops.engine._outputs import Logprobs
-from fastdeploy_ops.engine._request import Request
+from fastdeploy_ops.engine._scheduler.plan import Admit, PromptScores
 
 # The logits of this many of a prompt's rows exist at a time.
 _SCORED_ROWS = 256
 
 
 def as_dict(token: int, logprob: float, top_ids: Iterable[int], top_logprobs: Iterable[float]) -> Logprobs:
-    return {id: own for id, own in zip(top_ids, top_logprobs, strict=True) if id >= 0} | {token: logprob}
+    likeliest = {id: value for id, value in zip(top_ids, top_logprobs, strict=True) if id >= 0}
+    return likeliest | {token: logprob}
 
 
-def score_prompt(request: Request, columns: range, normed: Tensor, head: Linear, vocab: int) -> None:
+def score_prompt(model: Model, admission: Admit, columns: range, normed: Tensor) -> Iterator[PromptScores]:
     """`normed` has the last hidden state of each of these columns."""
-    assert request.prompt_logprobs is not None
-    likeliest = min(request.sampling.prompt_logprobs or 0, vocab)
+    likeliest = min(admission.setup.sampling.prompt_logprobs or 0, model.config.vocab)
     for first in range(0, len(columns), _SCORED_ROWS):
         part = columns[first : first + _SCORED_ROWS]
-        logits = head(normed[first : first + len(part)])
-        if request.logits is not None:
-            request.logits.append(to_float32(logits))
-        targets = request.tokens[part.start + 1 : part.stop + 1]
+        logits = model.head(normed[first : first + len(part)])
+        targets = admission.tokens[part.start + 1 : part.stop + 1]
         ids = paddle.to_tensor(np.array(targets)[:, None], place=normed.place)
         # An infinite bias makes the sampler draw the given token, and so report its logprob.
         bias = paddle.to_tensor(np.full(ids.shape, np.inf, np.float32), place=normed.place)
@@ -43,4 +42,7 @@ def score_prompt(request: Request, columns: range, normed: Tensor, head: Linear,
         tops: list[Any] = [
             [()] * len(part) if top is None else top.tolist() for top in (result.top_ids, result.top_logprobs)
         ]
-        request.prompt_logprobs += map(as_dict, targets, logprobs, *tops)
+        yield PromptScores(
+            list(map(as_dict, targets, logprobs, *tops)),
+            to_float32(logits) if admission.setup.keeps_logits else None,
+        )

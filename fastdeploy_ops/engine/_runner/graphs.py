@@ -2,9 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar, cast
 
 import paddle
+from paddle import Tensor
+
+from fastdeploy_ops._library import library
 
 Result = TypeVar("Result")
 
@@ -18,12 +21,13 @@ def padded_rows(rows: int) -> int:
     return 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 32) * 32
 
 
-class Graphs(Generic[Result]):
-    def __init__(self, place: Any) -> None:
-        self._device = paddle.CUDAPlace(place.gpu_device_id())
+class Graphs:
+    def __init__(self, beside: Tensor) -> None:
+        self._beside, self._device = beside, paddle.CUDAPlace(beside.place.gpu_device_id())
         self._layout: Hashable = None
         self._seen: set[Hashable] = set()
-        self._graphs: OrderedDict[Hashable, tuple[Any, Result]] = OrderedDict()
+        self._graphs: OrderedDict[Hashable, tuple[Any, object]] = OrderedDict()
+        self._capturing: Any = None
 
     def run(self, layout: Hashable, shape: Hashable, work: Callable[[], Result]) -> Result:
         """`layout` changes when a tensor that `work` uses has moved. The result lasts until the next run."""
@@ -40,17 +44,27 @@ class Graphs(Generic[Result]):
         self._graphs.move_to_end(shape)
         graph, result = self._graphs[shape]
         graph.replay()
-        return result
+        return cast("Result", result)
+
+    def close(self) -> None:
+        """It also ends a capture that an interrupt has left open."""
+        self._end_capture()
+        self._drop(len(self._graphs))
 
     def _capture(self, work: Callable[[], Result]) -> tuple[Any, Result]:
         from paddle.device.cuda.graphs import CUDAGraph
 
-        graph = CUDAGraph(self._device)
-        graph.capture_begin()
+        self._capturing = graph = CUDAGraph(self._device)
         try:
+            graph.capture_begin()
             return graph, work()
         finally:
-            graph.capture_end()
+            self._end_capture()
+
+    def _end_capture(self) -> None:
+        if self._capturing and library().is_capturing(self._beside):
+            self._capturing.capture_end()
+        self._capturing = None
 
     def _drop(self, count: int) -> None:
         if count > 0:

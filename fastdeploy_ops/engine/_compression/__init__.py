@@ -1,0 +1,1 @@
+"""All that the engine knows of presses. It uses only their public hooks."""

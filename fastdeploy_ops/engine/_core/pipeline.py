@@ -1,0 +1,93 @@
+"""Plans steps, launches them and collects their results. It is thrown away whenever a step is cut short."""
+
+import traceback
+from collections import Counter, deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fastdeploy_ops.engine._core.journal import Ending
+from fastdeploy_ops.engine._core.masks import mask_rows
+from fastdeploy_ops.engine._core.parts import Parts
+from fastdeploy_ops.engine._core.request import Request
+from fastdeploy_ops.engine._scheduler.plan import Admit, StepPlan, StepResult
+from fastdeploy_ops.engine._scheduler.scheduler import StepLimits
+
+
+@dataclass
+class _StepInFlight:
+    plan: StepPlan
+    wanted_masks: dict[int, list[int]] = field(default_factory=dict)
+
+
+class Pipeline:
+    def __init__(self, parts: Parts) -> None:
+        self.scheduler, self.runner = parts.scheduler(), parts.runner()
+        self._vocab = parts.model.config.vocab
+        self._in_flight: deque[_StepInFlight] = deque()
+
+    def step(
+        self, requests: Mapping[int, Request], limits: StepLimits, overlaps: bool
+    ) -> tuple[StepResult, dict[Request, Ending]]:
+        """Return the next results for these requests, and the ones that have failed.
+
+        If it `overlaps`, it launches the step after that before it waits.
+        """
+        if self._in_flight and _is_stale(self._in_flight[0].plan, requests):
+            self._collect()
+        if not self._in_flight:
+            self._launch(limits)
+        failures = self._draw_masked(requests)
+        if overlaps and self.scheduler.can_plan_ahead:
+            self._launch(limits)
+        result = self._collect()
+        for id, report in result.reports.items():
+            if report.error and id in requests:
+                failures[requests[id]] = "abort", report.error
+        return result, failures
+
+    def rest(self) -> None:
+        """Free what the requests that have ended still hold on the runner, when no step is coming."""
+        self.runner.apply(self.scheduler.blocks.take_changes())
+
+    def tokens_in_flight(self) -> Counter[int]:
+        """For the id of each sequence that a step is working on: how many of its tokens."""
+        tokens: Counter[int] = Counter()
+        for step in self._in_flight:
+            tokens.update({new.id: len(new.tokens) for new in step.plan.changes if isinstance(new, Admit)})
+            for batch in step.plan.batches:
+                tokens.update(dict(zip(batch.ids, batch.counts, strict=True)))
+        return tokens
+
+    def _launch(self, limits: StepLimits) -> None:
+        step = _StepInFlight(self.scheduler.schedule(limits))
+        self._in_flight.append(step)
+        launch = self.runner.launch(step.plan)
+        self.scheduler.advance(launch)
+        step.wanted_masks = launch.wanted_masks
+
+    def _draw_masked(self, requests: Mapping[int, Request]) -> dict[Request, Ending]:
+        """The masks are computed while the device runs the forward pass."""
+        masks, failures = {}, dict[Request, Ending]()
+        if not (wanted := self._in_flight[0].wanted_masks):
+            return failures
+        for id, guesses in wanted.items():
+            if request := requests.get(id):
+                try:
+                    masks[id] = mask_rows(request, guesses, self._vocab)
+                except Exception as error:
+                    traceback.clear_frames(error.__traceback__)
+                    failures[request] = "abort", error
+        self.runner.draw_masked(masks)
+        return failures
+
+    def _collect(self) -> StepResult:
+        result = self.runner.collect()
+        self.scheduler.update(result)
+        self._in_flight.popleft()
+        return result
+
+
+def _is_stale(plan: StepPlan, requests: Mapping[int, Request]) -> bool:
+    """Whether it was launched for none of the requests that are left."""
+    admitted = [change.id for change in plan.changes if isinstance(change, Admit)]
+    return all(requests.keys().isdisjoint(ids) for ids in (admitted, *(batch.ids for batch in plan.batches)))
