@@ -1,8 +1,11 @@
 """From what a caller passes to checked token ids."""
 
+import os
+import uuid
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +13,14 @@ from fastdeploy_ops._checks import checked_integer, refuse
 from fastdeploy_ops.engine._models.config import Config
 from fastdeploy_ops.engine._text.chat import messages_of
 from fastdeploy_ops.engine._text.tokenizer import ChatOptions, Text
+
+
+class SharedContext(NamedTuple):
+    """The tokens up to a question, how many of them open the template, and the text after the question."""
+
+    tokens: list[int]
+    opening: int
+    suffix: str
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,44 @@ class Prompts:
     def longest_context(self, caller: str, given: int | None) -> int:
         if given is not None:
             return checked_integer(caller, "max_context_length", given, 1)
-        # Tokenizers without a limit store a huge number.
-        stated = self.text.longest
-        return stated if isinstance(stated, int) and 0 < stated < 2**29 else self.config.rope.window
+        return self.config.rope.window
+
+    def encode(self, caller: str, argument: str, text: Any) -> list[int]:
+        """Return the text's tokens, with no special token added."""
+        return self.text.encode(_string(caller, argument, text))
+
+    def opening(self, prompt: Any, tokens: list[int]) -> int:
+        """Return how many of a chat's tokens come before the first user message's text."""
+        if not (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+            return 0
+        messages, mark = [*messages_of("", "", prompt, self.as_text)], uuid.uuid4().hex
+        first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+        if first is None:
+            return 0
+        messages[first] = {**messages[first], "content": mark}
+        before = self.text.encode(self.text.render(messages, self.chat).partition(mark)[0])
+        return len(os.path.commonprefix([before, tokens]))
+
+    def context(self, caller: str, context: Any, max_context_length: int | None) -> SharedContext:
+        if self.chat.continues:
+            refuse(caller, "continue_final_message", "False, since 'answer_prefix' starts the reply", True)
+        longest = self.longest_context(caller, max_context_length)
+        before, suffix = self.text.around_question(_string(caller, "context", context), self.chat)
+        tokens = self.ids(caller, "context", self.text.encode(before))
+        if max_context_length is not None and len(tokens) > longest:
+            warnings.warn(f"The context is cut from {len(tokens):,} to {longest:,} tokens.", stacklevel=4)
+            tokens = tokens[:longest]
+        if len(tokens) > self.config.rope.window:
+            refuse(caller, "context", f"at most {self.config.rope.window:,} tokens", len(tokens))
+        opening = len(self.text.encode(self.text.around_question("", self.chat)[0]))
+        return SharedContext(tokens, min(opening, len(tokens)), suffix)
+
+    def question(self, caller: str, question: Any, suffix: str, answer_prefix: Any) -> list[int]:
+        """Return the tokens that follow a context."""
+        text = self.as_text(_string(caller, "question", question)) + suffix
+        tokens = self.text.encode(text + _string(caller, "answer_prefix", answer_prefix))
+        return self._checked(caller, "question", tokens)
+
+
+def _string(caller: str, argument: str, text: Any) -> str:
+    return text if isinstance(text, str) else refuse(caller, argument, "a string", text, TypeError)
