@@ -1,18 +1,24 @@
 import json
 import re
+import shutil
 import tracemalloc
 from functools import partial
 from unittest import mock
 
 import numpy as np
 import paddle
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.numpy import load_file, save_file
 
-from fastdeploy_ops.engine import LLM, CheckpointError, _checkpoint
+from fastdeploy_ops.engine import LLM, CheckpointError
+from fastdeploy_ops.engine._loading import checkpoint
+from fastdeploy_ops.engine._loading import transformers as loading
 from unittests.support import tiny_models as tiny
 from unittests.support.engine_case import FIXTURES, EngineCase
 from unittests.support.places import gpu_only
 
+CUSTOM_CODE = {"AutoModelForCausalLM": "modeling.Model"}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
 TRAINED = {"original_max_position_embeddings": 128}
 
 
@@ -55,6 +61,7 @@ class TestCheckpoints(EngineCase):
             ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers", "a list"),
             ("qwen3_moe", {"use_sliding_window": True, "max_window_layers": 2}, "use_sliding_window"),
             ("ernie4_5_moe", {"moe_layer_start_index": 0}, "lack model.layers.0.mlp.gate.weight"),
+            ("ernie4_5_moe", {"moe_norm_min": 0.9}, "moe_norm_min", "at most"),
             ("ernie4_5_moe", {"moe_layer_end_index": -2}, "moe_layer_end_index", "-1 or more"),
         ):
             self.assert_named(*words, call=partial(self.tiny, name, changes=changes))
@@ -88,8 +95,8 @@ class TestCheckpoints(EngineCase):
         (self.folder / "model.safetensors").unlink()
         shards = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(self.weights)}
         for file, dtype in (("part-0.safetensors", "float32"), ("part-1.safetensors", "float16")):
-            own = {name: self.weights[name].astype(dtype) for name in shards if shards[name] == file}
-            save_file(own, self.folder / file)
+            held = {name: self.weights[name].astype(dtype) for name in shards if shards[name] == file}
+            save_file(held, self.folder / file)
         index = self.write("model.safetensors.index.json", json.dumps({"weight_map": shards}))
         self.assert_transformers_logits(self.load(str(self.folder)))
         (self.folder / "part-1.safetensors").unlink()
@@ -107,6 +114,101 @@ class TestCheckpoints(EngineCase):
         save_file(zeros, self.folder / "model-00001-of-00002.safetensors")
         self.assert_transformers_logits(self.load(self.folder))
 
+    def write_shards(self, shards, shard_of):
+        (self.folder / "model.safetensors").unlink()
+        for name, weights in shards.items():
+            save_file(weights, self.folder / name)
+        self.write("model.safetensors.index.json", json.dumps({"weight_map": shard_of}))
+
+    def test_the_index_decides_between_copies_of_a_tensor(self):
+        head = {"lm_head.weight": self.weights["lm_head.weight"]}
+        stale = {"lm_head.weight": np.zeros_like(head["lm_head.weight"])}
+        for body, last in (("a.safetensors", "b.safetensors"), ("b.safetensors", "a.safetensors")):
+            self.reset()
+            shard_of = dict.fromkeys(self.weights, body) | {"lm_head.weight": last}
+            self.write_shards({body: self.weights | stale, last: head}, shard_of)
+            self.assert_transformers_logits(self.load(self.folder))
+            save_file({}, self.folder / last)
+            self.assert_named(body, "lm_head.weight, which may be stale")
+
+    def test_a_tied_head_must_be_where_the_index_says(self):
+        body = {name: weight for name, weight in self.weights.items() if name != "lm_head.weight"}
+        for stored, indexed, words in (
+            (self.weights, body, "may be stale"),
+            (body, self.weights, "lack lm_head"),
+        ):
+            self.write("config.json", json.dumps(self.config | {"tie_word_embeddings": True}))
+            self.write_shards({"a.safetensors": stored}, dict.fromkeys(indexed, "a.safetensors"))
+            self.assert_named(words)
+
+    def test_the_config_may_name_the_weights(self):
+        (self.folder / "model.safetensors").rename(self.folder / "tuned.safetensors")
+        save_file(
+            {name: 0 * weight for name, weight in self.weights.items()}, self.folder / "model.safetensors"
+        )
+        self.write("config.json", json.dumps(self.config | {"transformers_weights": "tuned.safetensors"}))
+        self.assert_transformers_logits(self.load(self.folder))
+
+    def test_a_scaling_keeps_the_base_beside_it(self):
+        yarn, base = tiny.CONFIGS["qwen2_yarn"]["rope_scaling"], {"rope_type": "default", "rope_theta": 1e6}
+        for scaling in (yarn, {"rope_type": "linear", "factor": 2.0}, {"rope_type": "default"}):
+            beside, inside, usual = (
+                self.tiny(changes=changes).info.frequencies.tolist()
+                for changes in (
+                    {"rope_parameters": base, "rope_scaling": scaling},
+                    {"rope_parameters": {"rope_theta": 1e6} | scaling},
+                    {"rope_parameters": None, "rope_scaling": scaling},
+                )
+            )
+            self.assertEqual(beside, inside)
+            self.assertNotEqual(beside, usual)
+
+    def test_attention_that_is_not_full_is_refused_in_every_family(self):
+        for name in ("llama3", "ernie4_5", "ernie4_5_moe"):
+            for setting in ("sliding_window", "attention_chunk_size"):
+                changes = {"head_dim": 64, setting: 511}
+                self.assert_named(setting, "512 positions", call=partial(self.tiny, name, changes))
+        for name in ("llama3", "qwen2", "qwen3_moe", "ernie4_5"):
+            self.assert_named(
+                "is_causal", call=partial(self.tiny, name, {"head_dim": 64, "is_causal": False})
+            )
+        changes = {"use_sliding_window": True, "layer_types": ["full_attention"] * 2}
+        self.assert_named("use_sliding_window", call=partial(self.tiny, "qwen3_moe", changes))
+
+    def test_a_byte_level_tokenizer_that_names_llamas_class_keeps_its_spaces(self):
+        tiny.write_checkpoint(self.folder, "llama3", {"head_dim": 64})
+        self.write("tokenizer_config.json", json.dumps({"tokenizer_class": "LlamaTokenizerFast"}))
+        self.assertEqual(self.load(self.folder).encode("a b"), [97, 32, 98])
+        # Releases before 5.22 take the class at its word.
+        transformers = loading._transformers()
+
+        def as_stated(folder, **_):
+            return transformers.LlamaTokenizer.from_pretrained(folder)
+
+        with mock.patch.object(transformers.AutoTokenizer, "from_pretrained", as_stated):
+            self.assert_named("tokenizer_class", "would lose the spaces", "5.22 or later")
+
+    def test_named_templates_are_fetched_and_digested(self):
+        named, local = "additional_chat_templates/tool_use.jinja", self.folder / "local"
+        files = [path.name for path in self.folder.iterdir()] + [named, "onnx/config.json"]
+
+        def download(_, allow_patterns, ignore_patterns, **__):
+            for name in filter_repo_objects(
+                files, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
+            ):
+                (local / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(self.folder / name, local / name)
+            return str(local)
+
+        digests = set()
+        for template in ("one", "two"):
+            self.write(named, template)
+            with mock.patch.object(checkpoint, "snapshot_download", download):
+                fetched = checkpoint.Checkpoint("owner/model")
+            self.assertEqual(fetched.templates(), {"tool_use": template})
+            digests.add(fetched.settings_digest())
+        self.assertEqual(len(digests), 2)
+
     def test_tied_weights_stored_only_as_the_head(self):
         tiny.write_checkpoint(self.folder, "ernie4_5")
         weights = load_file(self.folder / "model.safetensors")
@@ -118,6 +220,12 @@ class TestCheckpoints(EngineCase):
         llama3 = tiny.CONFIGS["llama3"]["rope_scaling"]
         for name, changes in (
             ("qwen3", {"rope_scaling": {}}),
+            ("qwen3", {"architectures": [], "is_causal": True, "sliding_window": 8}),
+            ("qwen3_moe", {"use_sliding_window": False, "sliding_window": 8}),
+            ("llama3", {"architectures": ["LLaMAForCausalLM"], "sliding_window": 512}),
+            ("llama3", {"architectures": ["MistralForCausalLM"]}),
+            ("llama3", {"layer_types": ["full_attention"] * 2, "sliding_window": 8}),
+            ("ernie4_5", {"architectures": ["Ernie4_5_ForCausalLM"], "auto_map": CUSTOM_CODE}),
             ("qwen3", {"rope_scaling": None, "layer_types": None, "pad_token_id": None}),
             ("qwen3", {"rope_parameters": None, "rope_theta": 50_000}),
             ("qwen3", {"use_sliding_window": True, "sliding_window": None, "max_window_layers": 0}),
@@ -151,7 +259,7 @@ class TestCheckpoints(EngineCase):
         self.assertFalse((self.folder / "ran").exists())
 
     def test_a_revision_reaches_the_hub(self):
-        with mock.patch.object(_checkpoint, "snapshot_download", return_value=str(self.folder)) as download:
+        with mock.patch.object(checkpoint, "snapshot_download", return_value=str(self.folder)) as download:
             self.assert_transformers_logits(self.load("owner/model", revision="v2"))
         # The later files come from the commit that the first call found.
         revisions = [call.kwargs["revision"] for call in download.call_args_list]
@@ -174,6 +282,13 @@ class TestCheckpoints(EngineCase):
             ({"model_type": "gpt2"}, "model_type", "'llama'", "got 'gpt2'"),
             ({"model_type": None}, "model_type"),
             ({"architectures": ["Qwen3ForSequenceClassification"]}, "architectures", "Sequence"),
+            ({"architectures": ["OtherForCausalLM"], "auto_map": CUSTOM_CODE}, "architectures", "Other"),
+            ({"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config"),
+            ({"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+            ({"transformers_weights": "../model.safetensors"}, "transformers_weights"),
+            ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "rope_parameters", "all layers"),
+            ({"rope_scaling": LINEAR, "rope_theta": 1e6}, "rope_theta", "50000.0 of rope_parameters"),
+            ({"rope_scaling": LINEAR, "rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary"),
             ({"hidden_act": "gelu"}, "hidden_act", "gelu"),
             ({"quantization_config": {"bits": 4}}, "quantization_config"),
             ({"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),

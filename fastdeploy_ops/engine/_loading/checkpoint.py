@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from tqdm.auto import tqdm
 from fastdeploy_ops._checks import refuse
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_SETTINGS = "*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja"
+_SETTINGS = "*config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "*.jinja"
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _PIECE_NUMBERS = 1 << 23
 
@@ -65,7 +66,7 @@ class Checkpoint:
         if revision is not None and self._hub_name is None:
             refuse("LLM", "revision", f"None, since {model} is a folder", revision)
         self._commit = revision
-        self._fetch(*_SETTINGS, _INDEX)
+        self._fetch(*_SETTINGS, _NAMED_TEMPLATES, _INDEX)
 
     def settings(self, name: str, *, required: bool = False) -> dict[str, Any]:
         path = self.folder / name
@@ -77,31 +78,69 @@ class Checkpoint:
             raise CheckpointError(f"{path}: expected a JSON object, got {type(settings).__name__}")
         return settings
 
+    def templates(self) -> dict[str, str]:
+        """Return the chat templates that have files of their own, by name."""
+        paths = {path.stem: path for path in self.folder.glob(_NAMED_TEMPLATES)}
+        if (default := self.folder / "chat_template.jinja").exists():
+            paths.setdefault("default", default)
+        templates = {}
+        for name, path in paths.items():
+            with blaming(path):
+                templates[name] = path.read_text("utf-8-sig")
+        return templates
+
     def settings_digest(self) -> bytes:
-        """Of all its files but the weights."""
-        paths = sorted(path for pattern in _SETTINGS for path in self.folder.glob(pattern))
+        """Return a digest of all its files but the weights."""
+        paths = sorted(
+            path for pattern in (*_SETTINGS, _NAMED_TEMPLATES) for path in self.folder.glob(pattern)
+        )
         with blaming(self.folder):
-            return b"".join(hashlib.sha256(path.name.encode() + path.read_bytes()).digest() for path in paths)
+            return b"".join(
+                hashlib.sha256(bytes(path.relative_to(self.folder)) + path.read_bytes()).digest()
+                for path in paths
+            )
 
     def weights(self) -> "Weights":
-        with blaming(self.folder / _INDEX, "has no usable weight_map"):
-            self._fetch(_WHOLE)
-            names = self._weight_files()
-            for name in names:
-                if Path(name).name != name:
-                    raise ValueError(f"{name} is not in the checkpoint's own folder")
-        self._fetch(*names)
-        return Weights([self.folder / name for name in names])
+        stated = self.settings("config.json").get("transformers_weights")
+        if stated is None:
+            # The hub warns if no pattern matches.
+            self._fetch(_WHOLE, _INDEX)
+            name = self._usual_weights()
+        elif _is_file_name(stated):
+            self._fetch(stated)
+            name = stated
+        else:
+            raise CheckpointError(
+                f"{self.folder / 'config.json'}: transformers_weights: expected a file in the checkpoint's "
+                f"own folder, got {stated!r}"
+            )
+        if not name.endswith(".index.json"):
+            return Weights([self.folder / name])
+        shard_of = self._weight_map(name)
+        shards = sorted({*shard_of.values()})
+        self._fetch(*shards)
+        return Weights([self.folder / shard for shard in shards], shard_of)
 
-    def _weight_files(self) -> list[str]:
+    def _usual_weights(self) -> str:
         """A whole file wins over an index, which may be left from an earlier save, unless it is a shard."""
-        has_whole = (self.folder / _WHOLE).exists()
-        with contextlib.suppress(*[Exception] * has_whole):
-            index = self.settings(_INDEX)
-            names = sorted({*index["weight_map"].values()}) if index else [_WHOLE]
-            if not has_whole or (_WHOLE in names and all((self.folder / name).exists() for name in names)):
-                return names
-        return [_WHOLE]
+        if not (self.folder / _WHOLE).exists():
+            return _INDEX if (self.folder / _INDEX).exists() else _WHOLE
+        with contextlib.suppress(CheckpointError):
+            shards = {*self._weight_map(_INDEX).values()}
+            if _WHOLE in shards and len(shards) > 1:
+                self._fetch(*shards)
+                if all((self.folder / shard).exists() for shard in shards):
+                    return _INDEX
+        return _WHOLE
+
+    def _weight_map(self, index: str) -> dict[str, str]:
+        shard_of = self.settings(index, required=True).get("weight_map")
+        if not (isinstance(shard_of, dict) and shard_of and all(map(_is_file_name, shard_of.values()))):
+            raise CheckpointError(
+                f"{self.folder / index} has no usable weight_map: expected a file in the checkpoint's own "
+                "folder for each tensor"
+            )
+        return shard_of
 
     def _fetch(self, *patterns: str) -> None:
         if self._hub_name is None:
@@ -111,10 +150,15 @@ class Checkpoint:
                 self._hub_name,
                 revision=self._commit,
                 allow_patterns=list(patterns),
-                ignore_patterns="*/*",
+                # A star also matches the folders of other formats.
+                ignore_patterns="*/*.json",
                 tqdm_class=_LateBar,
             )
         self.folder, self._commit = Path(folder), Path(folder).name
+
+
+def _is_file_name(name: Any) -> bool:
+    return isinstance(name, str) and Path(name).name == name
 
 
 class StoredTensor:
@@ -137,25 +181,39 @@ class StoredTensor:
 
 
 class Weights:
-    """Hands out each tensor once, so that what the model did not use can be reported."""
+    """Each tensor is handed out once, so that what the model did not use can be reported.
 
-    def __init__(self, paths: list[Path]) -> None:
-        self._folder = paths[0].parent
+    `shard_of` is the index, if there is one. It decides between copies of a tensor, of which an earlier save
+    may have left one.
+    """
+
+    def __init__(self, paths: list[Path], shard_of: Mapping[str, str] | None = None) -> None:
+        self._folder, self._shard_of = paths[0].parent, shard_of
         self._unread: dict[str, tuple[Path, Any]] = {}
         for path in paths:
             if not path.exists():
                 raise CheckpointError(f"{path} is missing. The engine reads only safetensors weights.")
             with blaming(path, "is damaged"):
                 file = safe_open(path, "np")
-                self._unread |= dict.fromkeys(file.keys(), (path, file))
+                names = file.keys()
+            for name in names:
+                if name not in self._unread or self._is_indexed(name, path):
+                    self._unread[name] = path, file
+        self._lost = {*(shard_of or ())} - self._unread.keys()
+
+    def _is_indexed(self, name: str, path: Path) -> bool:
+        return self._shard_of is None or self._shard_of.get(name) == path.name
 
     def __contains__(self, name: str) -> bool:
-        return name in self._unread
+        """A tensor that only the index has counts too, so that taking it reports the loss."""
+        return name in self._unread or name in self._lost
 
     def take(self, name: str, *shape: int) -> StoredTensor:
         if name not in self._unread:
             raise CheckpointError(f"{self._folder}: the weights lack {name}")
         path, file = self._unread.pop(name)
+        if not self._is_indexed(name, path):
+            raise CheckpointError(f"{path} holds {name}, which may be stale: the index does not put it there")
         stored = file.get_slice(name)
         if stored.get_dtype() not in _DTYPES or stored.get_shape() != list(shape):
             raise CheckpointError(

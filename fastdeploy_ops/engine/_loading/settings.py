@@ -1,4 +1,4 @@
-"""Typed reading of a checkpoint's JSON settings."""
+"""Reads typed values from a checkpoint's JSON settings."""
 
 import math
 from typing import Any, NoReturn

@@ -6,6 +6,9 @@ from fastdeploy_ops.engine._loading.settings import Settings
 from fastdeploy_ops.engine._models.families import ernie4_5
 from fastdeploy_ops.engine._models.families.family import Biases, Mixture, read_top_k
 
+# Transformers divides a token's weights by their sum or by `moe_norm_min`, whichever is more.
+_NEGLIGIBLE_FLOOR = 1e-12
+
 
 def _biases(config: Settings) -> Biases:
     dense = ernie4_5.FAMILY.biases(config)
@@ -15,6 +18,8 @@ def _biases(config: Settings) -> Biases:
 def _mixture(config: Settings) -> Mixture:
     experts, width = config.count("moe_num_experts"), config.count("moe_intermediate_size")
     first, last = config.integer("moe_layer_start_index", 0), config.integer("moe_layer_end_index", -1)
+    if config.get("moe_norm_min", 0) > _NEGLIGIBLE_FLOOR:
+        config.refuse("moe_norm_min", f"at most {_NEGLIGIBLE_FLOOR}")
     step = config.count("moe_layer_interval")
     layers = range(step - 1, config.count("num_hidden_layers"), step)
     return Mixture(

@@ -19,9 +19,9 @@ class Mixture:
     """The experts that some layers have in place of one MLP.
 
     Attributes:
-        width: Of one expert's MLP.
+        width: The width of one expert's MLP.
         normalizes: A token's weights are divided by their sum.
-        shared_width: Of an MLP that all tokens go through as well, or 0.
+        shared_width: The width of an MLP that all tokens go through as well, or 0.
     """
 
     layers: frozenset[int]
@@ -37,10 +37,11 @@ class Family:
     """A family of checkpoints, as Transformers reads them.
 
     Attributes:
-        architecture: The only class that config.json may name.
+        architecture: Transformers' class for it.
         biases: Reads which projections have one.
         norms_heads: Each query and key head is normalised before RoPE.
         interleaves_rope: A pair is channels 2j and 2j + 1.
+        ignores_layer_types: A sliding window applies to all layers, whatever `layer_types` says.
         mixture: Reads the experts' settings.
     """
 
@@ -48,6 +49,7 @@ class Family:
     biases: Callable[[Settings], Biases]
     norms_heads: bool = False
     interleaves_rope: bool = False
+    ignores_layer_types: bool = False
     mixture: Callable[[Settings], Mixture | None] = lambda _: None
 
 

@@ -25,5 +25,6 @@ def _mixture(config: Settings) -> Mixture | None:
 FAMILY = dataclasses.replace(
     qwen3.FAMILY,
     architecture="Qwen3MoeForCausalLM",
+    ignores_layer_types=True,
     mixture=_mixture,
 )
