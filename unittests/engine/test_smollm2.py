@@ -1,8 +1,9 @@
 """A real model against Transformers' recorded outputs. The first run downloads 270 MB."""
 
 import collections
+import itertools
 import json
-import unittest
+import operator
 from functools import partial
 from unittest import mock
 
@@ -11,7 +12,7 @@ import paddle
 
 from fastdeploy_ops import paged_attention
 from fastdeploy_ops._needle import prompts
-from fastdeploy_ops.engine import LLM, CheckpointError
+from fastdeploy_ops.engine import LLM
 from fastdeploy_ops.presses import KeyDiffPress, Layer, Press, RestoreKVPress
 from unittests.support import paged
 from unittests.support.engine_case import FIXTURES, EngineCase
@@ -35,12 +36,7 @@ class TestSmolLM2(EngineCase):
     def setUpClass(cls):
         cls.addClassCleanup(paddle.set_device, paddle.get_device())
         paddle.set_device(cls.device())
-        try:
-            cls.llm = LLM(RECORDED["model"])
-        except CheckpointError as error:
-            if "could not be fetched" in str(error):
-                raise unittest.SkipTest(str(error)) from error
-            raise
+        cls.llm = LLM(RECORDED["model"])
         cls.addClassCleanup(delattr, cls, "llm")
 
     def check(self, cases, guesses):
@@ -80,6 +76,21 @@ class TestSmolLM2(EngineCase):
 
     def test_greedy_batched(self):
         self.assertLess(self.check(CASES, 0), self.check(CASES, 3))
+
+    def test_near_ties_excuse_only_part_of_a_run(self):
+        """In short runs too, over a third of the tokens come before the first difference."""
+        cases = [case for case in CASES if case["prompt_tokens"] < 100]
+        for new_tokens in (8, RECORDED["new_tokens"]):
+            completions = self.llm.generate([case["prompt"] for case in cases], max_new_tokens=new_tokens)
+            agreed = 0
+            for case, completion in zip(cases, completions, strict=True):
+                equal = map(operator.eq, with_end(completion), case["tokens"])
+                agreed += sum(itertools.takewhile(bool, equal))
+            self.assertGreater(agreed, len(cases) * new_tokens / 3)
+
+    def test_a_long_text_has_the_tokens_that_transformers_gives(self):
+        text = ((ROOT / "README.md").read_text() * 300)[:300_000]
+        self.assertEqual(self.llm.encode(text), self.llm._text._tokenizer.backend_tokenizer.encode(text).ids)
 
     def test_answers(self):
         arguments = RECORDED["answer"]["arguments"] | {"max_new_tokens": RECORDED["new_tokens"]}
