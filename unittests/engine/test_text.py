@@ -28,7 +28,7 @@ class TestChats(EngineCase):
     def assert_prompt(self, llm, prompt, expected, **keywords):
         """The logprobs of a prompt are keyed by its tokens, but for the first."""
         [done] = llm.generate([prompt], max_new_tokens=1, prompt_logprobs=0, **keywords)
-        self.assertEqual([token for own in done.prompt_logprobs[1:] for token in own], expected[1:])
+        self.assertEqual([token for logprobs in done.prompt_logprobs[1:] for token in logprobs], expected[1:])
 
     def test_generation_blocks_and_absent_tools(self):
         llm = self.with_template(
@@ -63,12 +63,12 @@ class TestChats(EngineCase):
     def test_continuing_the_last_turn(self):
         chat, expected = [*HI, {"role": "assistant", "content": "Well"}], "user: Hi;assistant: Well"
         llm, keywords = self.tiny(), {"continue_final_message": True}
-        for own in (
+        for spelling in (
             keywords,
             keywords | {"add_generation_prompt": False},
             {"chat_template_kwargs": keywords},
         ):
-            self.assert_prompt(llm, chat, ids(tiny.BEGIN, expected), **own)
+            self.assert_prompt(llm, chat, ids(tiny.BEGIN, expected), **spelling)
         self.assert_prompt(llm, chat, ids(tiny.BEGIN, expected, ";"), add_generation_prompt=False)
 
     def test_a_special_token_in_a_role_a_tool_or_its_call_stays_text(self):
@@ -114,9 +114,26 @@ class TestChats(EngineCase):
             with self.assertRaisesRegex(TypeError, r"'prompts': expected .*\[\{'role': 'user'"):
                 llm.generate(wrong)
 
-    def test_a_question_past_the_window_warns(self):
-        with self.assertWarnsRegex(UserWarning, r"question 0 have 612 tokens, past the model's 512"):
-            self.tiny().answer("c" * 400, "q" * 200, max_new_tokens=1)
+    def test_a_template_for_tools(self):
+        named = "additional_chat_templates/tool_use.jinja"
+        for default in ("chat_template.jinja", None):
+            tiny.write_checkpoint(self.folder, "qwen3")
+            (self.folder / "chat_template.jinja").unlink(missing_ok=True)
+            if default:
+                self.write(default, tiny.TEMPLATE)
+            self.write(named, "\N{BYTE ORDER MARK}[{{ tools[0].name }}]{{ messages[0].content }}")
+            llm = self.load(self.folder)
+            self.assert_prompt(llm, HI, ids("[add]Hi"), tools=[{"name": "add"}])
+            self.assert_prompt(llm, HI, ids(tiny.BEGIN, "user: Hi;say:"))
+
+    def test_a_turn_marker_that_is_not_special_stays_text(self):
+        files = {
+            "config": {"vocab_size": 259},
+            "tokenizer": tiny.with_added(tiny.byte_tokenizer(), 258, ["<user>"]),
+            "tokenizer_config": {"chat_template": "<s><user>{{ messages[0].content }}"},
+        }
+        chat = [{"role": "user", "content": "a<user>b"}]
+        self.assert_prompt(self.cycling("ab", files), chat, ids(tiny.BEGIN, 258, "a<user>b"))
 
 
 class TestEnds(EngineCase):
@@ -157,11 +174,11 @@ class TestEnds(EngineCase):
             [0xE5],
             [0xA5],
         ]
-        for files, own in (({}, {}), (SENTENCEPIECE, words)):
+        for files, extra in (({}, {}), (SENTENCEPIECE, words)):
             llm, rng = self.cycling("ab", files), np.random.default_rng(0)
             choices, vocab = (
-                [*runs, [tiny.BEGIN], *([token] for token in own)],
-                np.arange(258 + 6 * bool(own)),
+                [*runs, [tiny.BEGIN], *([token] for token in extra)],
+                np.arange(258 + 6 * bool(extra)),
             )
             for _ in range(150):
                 chosen = [choices[index] for index in rng.integers(len(choices), size=rng.integers(1, 8))]
@@ -172,7 +189,7 @@ class TestEnds(EngineCase):
                     token_mask=lambda done, output=output, vocab=vocab: vocab == output[len(done)],
                     stream=True,
                 )
-                expected = b"".join(map((pieces | own).get, output)).decode(errors="replace")
+                expected = b"".join(map((pieces | extra).get, output)).decode(errors="replace")
                 self.assertEqual("".join(delta.text for delta in deltas), expected, (prompt, output))
 
     def test_many_stops_end_where_a_plain_search_does(self):

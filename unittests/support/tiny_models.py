@@ -175,8 +175,15 @@ def byte_tokenizer():
     }
 
 
+def with_added(tokenizer, first_id, contents, **flags):
+    """Return the tokenizer with more added tokens, which are not special unless `flags` says so."""
+    plain = tokenizer["added_tokens"][0] | {"special": False} | flags
+    added = [plain | {"id": first_id + index, "content": content} for index, content in enumerate(contents)]
+    return tokenizer | {"added_tokens": [*tokenizer["added_tokens"], *added]}
+
+
 def sentencepiece_tokenizer():
-    """As Llama 2's: a space before the text, and bytes for what the pieces lack."""
+    """Like Llama 2's, it puts a space before the text, and has bytes for what the pieces lack."""
     pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["<s>", "</s>", "<eot>", "▁", ".", "▁.", "a", "b"]
     space = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
     decoders = [

@@ -1,10 +1,16 @@
 """A call's options for the chat template, and its messages as the template takes them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
+import numpy as np
+
 from fastdeploy_ops._checks import refuse
-from fastdeploy_ops.engine._text.tokenizer import Chat, ChatOptions, Text
+from fastdeploy_ops.engine._loading.transformers import tool_schema
+from fastdeploy_ops.engine._text.limits import MOST_DEPTH, VALUE_BYTES, Budget
+from fastdeploy_ops.engine._text.tokenizer import ChatOptions, Text
 
 KEYWORDS = {
     "tools": (Sequence, "a list of tools"),
@@ -22,40 +28,60 @@ def chat_options(caller: str, keywords: Mapping[str, Any], text: Text) -> ChatOp
         if not isinstance(value, KEYWORDS[name][0]) or isinstance(value, str):
             refuse(caller, name, KEYWORDS[name][1], value, TypeError)
     allows_special_tokens = given.pop("allow_special_tokens", False)
-    others = given.pop("chat_template_kwargs", {})
-    variables = {**given, **others}
-    if "tools" in variables and not allows_special_tokens:
-        variables["tools"] = _with_each_string(variables["tools"], text.as_text)
-    return ChatOptions(variables, allows_special_tokens)
+    variables, spent = {}, 0
+    for name, value in given.items():
+        budget = Budget(caller, name, spent)
+        variables[name], spent = _plain(value, budget), budget.spent
+    others = variables.pop("chat_template_kwargs", {})
+    return ChatOptions(variables | others, allows_special_tokens, spent)
 
 
-def _with_each_string(value: Any, as_text: Callable[[str], str]) -> Any:
-    """Through lists and dicts, as those of tools and their calls."""
-    if isinstance(value, Mapping):
-        return {
-            _with_each_string(key, as_text): _with_each_string(own, as_text) for key, own in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_with_each_string(own, as_text) for own in value]
-    return as_text(value) if isinstance(value, str) else value
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def messages_of(caller: str, argument: str, chat: Chat, as_text: Callable[[str], str]) -> Chat:
-    """Each content is one string, and every string has been through `as_text`."""
-
-    def joined(message: Any) -> Mapping[str, Any]:
-        if (
-            not isinstance(message, Mapping)
-            or "role" not in message
-            or not {"content", "tool_calls"} & {*message}
-        ):
-            refuse(caller, argument, "messages that each have a role and content", chat)
-        content = message.get("content")
-        if isinstance(content, list | tuple):
-            parts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+def messages_of(chat: Sequence[Any], budget: Budget) -> list[dict[str, Any]]:
+    """Return a checked copy of the messages, with each list of parts joined into one string."""
+    messages: list[Any] = _plain(chat, budget)
+    for message in messages:
+        if not (isinstance(message, dict) and "role" in message and {"content", "tool_calls"} & {*message}):
+            refuse(budget.caller, budget.argument, "messages that each have a role and content", chat)
+        if isinstance(content := message.get("content"), list):
+            parts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in content]
             if not all(isinstance(part, str) for part in parts):
-                refuse(caller, argument, "content whose parts are all text", content)
-            return {**message, "content": "".join(parts)}
-        return message
+                refuse(budget.caller, budget.argument, "content whose parts are all text", content)
+            message["content"] = "".join(parts)
+    return messages
 
-    return [_with_each_string(joined(message), as_text) for message in chat]
+
+def _plain(value: Any, budget: Budget, depth: int = 0) -> Any:
+    """Copy a value into JSON's types, so that no text reaches the template inside another object."""
+    budget.spend(VALUE_BYTES)
+    if depth > MOST_DEPTH:
+        refuse(budget.caller, budget.argument, f"values nested at most {MOST_DEPTH} deep", type(value))
+    if isinstance(value, str):
+        return budget.take(str.__str__(value))
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {_key(key, budget): _plain(item, budget, depth + 1) for key, item in value.items()}
+    if isinstance(value, Sequence | Set | Iterator):
+        return [_plain(item, budget, depth + 1) for item in value]
+    return _plain(_contents(value), budget, depth + 1)
+
+
+def _key(key: Any, budget: Budget) -> Any:
+    return _plain(key if isinstance(key, str | int | float | None) else str(key), budget)
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        return tool_schema(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    # OpenAI's client returns Pydantic models.
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    return str(value)

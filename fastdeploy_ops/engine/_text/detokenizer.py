@@ -58,7 +58,7 @@ class Detokenizer:
         self._settled = next(([token] for token in reversed(tokens) if self._pieces[token]), self._settled)
 
     def take(self) -> str:
-        """The new text, without an end that could still grow into a stop string."""
+        """Return the new text, without an end that could still grow into a stop string."""
         text, self._unsent = self._unsent, ""
         if self._stops:
             held = self._stops.unfinished_in(text)
@@ -67,7 +67,7 @@ class Detokenizer:
         return text
 
     def finish(self) -> tuple[str, str]:
-        """The rest of the text, and all of it."""
+        """Return the rest of the text, and all of it."""
         rest = self._unsent + (self._pending_text() if self._pending else "")
         return rest, "".join(self._sent) + rest
 

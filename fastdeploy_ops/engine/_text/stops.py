@@ -7,7 +7,7 @@ from fastdeploy_ops.engine._text.decoder import Decoder
 
 
 class StopStrings:
-    """They are looked for in the text, and left out of it."""
+    """Stop strings are looked for in the text, and left out of it."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._all = {*stops}
@@ -17,7 +17,7 @@ class StopStrings:
         return bool(self._all)
 
     def first_in(self, text: str, known: int) -> int | None:
-        """Where the earliest starts that ends after the first `known` characters."""
+        """Return the start of the earliest stop that ends after the first `known` characters."""
         places = (
             (at, size)
             for size in self._lengths
@@ -26,7 +26,7 @@ class StopStrings:
         return min((at for at, size in places if text[at : at + size] in self._all), default=None)
 
     def unfinished_in(self, text: str) -> int:
-        """How many last characters could still grow into one."""
+        """Return how many last characters could still grow into a stop."""
         for size in range(min(len(text), self._lengths[-1] - 1), 0, -1):
             end = text[-size:]
             after = bisect.bisect_right(self._sorted, end)
@@ -46,12 +46,12 @@ class StopTokens:
         self._most_tokens = 1 + max((len(string.encode()) for string in strings), default=0)
 
     def end(self, tokens: list[int], generated: int) -> bool:
-        """Whether the last token completes one, within the last `generated`."""
+        """Return whether the last token completes a stop, within the last `generated`."""
         if any(size <= generated and tuple(tokens[-size:]) in self._ids for size in self._lengths):
             return True
         if not (self._strings and self._decoder):
             return False
         newest = tokens[-min(self._most_tokens, generated) :]
-        before, after = (self._decoder(own, keeps_special=True) for own in (newest[:-1], newest))
+        before, after = (self._decoder(run, keeps_special=True) for run in (newest[:-1], newest))
         known = len(before.rstrip("\N{REPLACEMENT CHARACTER}"))
         return self._strings.first_in(after, known) is not None

@@ -1,28 +1,35 @@
 """Between text and tokens: Transformers' tokenizer and chat template."""
 
-import functools
+import collections
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
 
+from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.engine._loading.checkpoint import Checkpoint, CheckpointError
 from fastdeploy_ops.engine._loading.transformers import load_tokenizer
 from fastdeploy_ops.engine._text.decoder import Decoder
 from fastdeploy_ops.engine._text.detokenizer import Pieces
+from fastdeploy_ops.engine._text.encoder import Encoder
+from fastdeploy_ops.engine._text.limits import MOST_DECODED_BYTES, MOST_TOKENS
+from fastdeploy_ops.engine._text.markers import Disguise, Marked, Markers, any_of
 
 Chat = Sequence[Mapping[str, Any]]
+# A model writes these inside its turn, and they come back in the next request's history.
+_REPLY_TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """`variables` go to Transformers' `apply_chat_template`."""
+    """`variables` go to Transformers' `apply_chat_template`, and count as `size` bytes of each chat."""
 
     variables: Mapping[str, Any] = field(default_factory=dict)
     allows_special_tokens: bool = False
+    size: int = 0
 
     @property
     def continues(self) -> bool:
@@ -34,93 +41,114 @@ class Text:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._folder, self._tokenizer = checkpoint.folder, load_tokenizer(checkpoint)
-        tokenizer = self._tokenizer
-        added = {} if tokenizer is None else tokenizer.backend_tokenizer.get_added_tokens_decoder()
-        self._special = {number: token for number, token in added.items() if token.special and token.content}
-        self._ids = {token.content: number for number, token in self._special.items()}
-        self._any_special = re.compile(
-            "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
-        )
-        # Stands for a special token's text where that must stay text. No user can guess it.
-        self._mark = uuid.uuid4().hex
-        decoder = None if tokenizer is None else Decoder(tokenizer.backend_tokenizer, self._special)
-        self.pieces = Pieces(decoder, self._any_special)
-        self.longest = getattr(tokenizer, "model_max_length", None)
-        self.end_token: int | None = getattr(tokenizer, "eos_token_id", None)
-        self.has_template = bool(getattr(tokenizer, "chat_template", None))
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        added = backend.get_added_tokens_decoder() if backend else {}
+        special = {
+            number: token.content for number, token in added.items() if token.special and token.content
+        }
+        templates = getattr(self._tokenizer, "chat_template", None) or {}
+        self._markers = Markers(added, templates.values())
+        self._encoder = Encoder(backend, self._markers.texts) if backend else None
+        decoder = Decoder(backend, special) if backend else None
+        self.pieces = Pieces(decoder, re.compile(any_of(special.values())))
+        self.end_token: int | None = getattr(self._tokenizer, "eos_token_id", None)
+        self.has_template = bool(templates)
 
-    def require_tokenizer(self) -> Any:
-        if self._tokenizer is None:
+    def require_tokenizer(self) -> Encoder:
+        if self._encoder is None:
             raise CheckpointError(f"{self._folder / 'tokenizer.json'} is missing, so text cannot be used")
-        return self._tokenizer
+        return self._encoder
 
-    def as_text(self, text: str, but: int | None = None) -> str:
-        """For `encode`, which then reads no special token in this part of its text."""
-
-        def mark(found: re.Match[str]) -> str:
-            return found[0] if (number := self._ids[found[0]]) == but else f"{self._mark}x{number}x"
-
-        return self._any_special.sub(mark, text)
-
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        text.encode()  # Names a lone surrogate, which the tokenizer would call a wrong type.
-        backend = self.require_tokenizer().backend_tokenizer
-        if self._mark not in text:
-            return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
-        # The real special tokens take secret names, so that the others can have their own text back.
-        text = self._any_special.sub(lambda found: self._secret_name(self._ids[found[0]]), text)
-        text = re.sub(rf"{self._mark}x(\d+)x", lambda found: self._special[int(found[1])].content, text)
-        twin, real_ids = self._with_secret_names
-        return [
-            real_ids.get(own, own) for own in twin.encode(text, add_special_tokens=add_special_tokens).ids
-        ]
-
-    def _secret_name(self, token: int) -> str:
-        return f"{self._mark}s{token}s"
-
-    @functools.cached_property
-    def _with_secret_names(self) -> tuple[Any, dict[int, int]]:
-        from tokenizers import AddedToken
-
-        backend = self.require_tokenizer().backend_tokenizer
-        twin = type(backend).from_str(backend.to_str())
-        twin.encode_special_tokens = True
-        twin.add_tokens(
-            [
-                AddedToken(
-                    self._secret_name(number), lstrip=own.lstrip, rstrip=own.rstrip, normalized=own.normalized
-                )
-                for number, own in self._special.items()
-            ]
-        )
-        return twin, {twin.token_to_id(self._secret_name(number)): number for number in self._special}
+    def encode(self, text: str, *, add_special_tokens: bool = False, most: int = MOST_TOKENS) -> list[int]:
+        """Return the text's tokens, or stop with its first ones once there are more than `most`."""
+        encoder = self.require_tokenizer()
+        tokens = encoder(text, most)
+        return [*encoder.leading, *tokens, *encoder.trailing] if add_special_tokens else tokens
 
     def decode(self, tokens: list[int]) -> str:
-        self.require_tokenizer()
+        if len(tokens) * self.require_tokenizer().longest_token > MOST_DECODED_BYTES:
+            piece = self._tokenizer.backend_tokenizer.id_to_token
+            size = sum(
+                len(piece(token) or "") * count for token, count in collections.Counter(tokens).items()
+            )
+            if size > MOST_DECODED_BYTES:
+                refuse("LLM.decode", "tokens", f"at most {MOST_DECODED_BYTES:,} bytes of text", size)
         return self.pieces.decode(tokens)
 
-    def render(self, chat: Chat, options: ChatOptions) -> str:
-        tokenizer = self.require_tokenizer()
+    def render(self, chat: Chat, options: ChatOptions, delimiter: int | None = None) -> Marked:
+        """Return the template's text. Of the markers in users' text, only `delimiter` counts."""
+        self.require_tokenizer()
         if not self.has_template:
             raise CheckpointError(
                 f"{self._folder} has no chat template, so prompts must be text or token ids"
             )
         variables = {"add_generation_prompt": not options.continues, **options.variables, "tokenize": False}
+        if options.allows_special_tokens:
+            return Marked(self._apply_template(chat, variables))
+        trusted = [self._markers.texts[delimiter]] if delimiter in self._markers.texts else []
+
+        def template(disguise: Disguise) -> str:
+            return self._apply_template(
+                [_disguised_message(message, disguise, trusted) for message in chat],
+                {
+                    name: value if _is_trusted(name, value) else _disguised(value, disguise)
+                    for name, value in variables.items()
+                },
+            )
+
+        return self._markers.render(template)
+
+    def _apply_template(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         try:
-            return str(tokenizer.apply_chat_template([*chat], **variables))
+            return str(self._tokenizer.apply_chat_template([*chat], **variables))
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(f"the chat template of {self._folder} cannot be read: {error}") from error
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template of {self._folder} refused the messages: {error}") from error
 
-    def around_question(self, context: str, options: ChatOptions | None = None) -> tuple[str, str]:
-        """The text before and after a question that directly follows `context` in one user message."""
+    def around_question(self, context: str, options: ChatOptions | None = None) -> tuple[Marked, Marked]:
+        """Return the text before and after a question that directly follows `context` in one user message."""
         options = options or ChatOptions()
-        context = context if options.allows_special_tokens else self.as_text(context)
         if not self.has_template:
-            return (getattr(self._tokenizer, "bos_token", None) or "") + context, "\n"
-        question = uuid.uuid4().hex
-        parts = self.render([{"role": "user", "content": context + question}], options).split(question)
-        if len(parts) != 2:
+            begin = Marked(getattr(self._tokenizer, "bos_token", None) or "")
+            return begin + as_text(context, options), Marked("\n")
+        question = placeholder()
+        text = self.render([{"role": "user", "content": context + question}], options)
+        if text.count(question) != 1:
             raise CheckpointError(f"the chat template of {self._folder} must show a message once, unchanged")
-        return parts[0], parts[1]
+        place = text.index(question)
+        return text.part(0, place), text.part(place + len(question))
+
+
+def as_text(typed: str, options: ChatOptions) -> Marked:
+    """Return what a user has typed, in which no marker counts unless the options allow it."""
+    return Marked(typed, None if options.allows_special_tokens else "\0" * len(typed))
+
+
+def placeholder() -> str:
+    """Return a text that no user can guess, and that a change of case leaves alone."""
+    return str(uuid.uuid4().int)
+
+
+def _is_trusted(name: Any, value: Any) -> bool:
+    """Return whether a variable is there to hold markup, as `bos_token` is."""
+    return isinstance(value, str) and (name == "chat_template" or str(name).endswith("_token"))
+
+
+def _disguised_message(message: Mapping[str, Any], disguise: Disguise, trusted: list[str]) -> dict[str, Any]:
+    if message["role"] == "assistant":
+        trusted = [*trusted, *_REPLY_TAGS]
+    return {
+        _disguised(key, disguise): _disguised(value, disguise, trusted if key == "content" else ())
+        for key, value in message.items()
+    }
+
+
+def _disguised(value: Any, disguise: Disguise, trusted: Collection[str] = ()) -> Any:
+    if isinstance(value, str):
+        return disguise(value, trusted)
+    if isinstance(value, dict):
+        return {_disguised(key, disguise): _disguised(item, disguise) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_disguised(item, disguise) for item in value]
+    return value
