@@ -8,10 +8,10 @@ from paddle import Tensor
 
 from fastdeploy_ops._checks import checked_integer, refuse
 from fastdeploy_ops._paddle_kernels import with_paddle_kernels
-from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._history import Inputs, newest_of
 from fastdeploy_ops.presses._layer import Layer
+from fastdeploy_ops.presses._snapshots import Snapshottable
 
 
 class Room(NamedTuple):
@@ -21,7 +21,7 @@ class Room(NamedTuple):
     staying: int = 0
 
 
-class Press:
+class Press(Snapshottable):
     """Decides what a request's cache discards. It keeps no request's state, so one serves many.
 
     A subclass implements `after_prefill`, `after_step` or `finish`. Its state goes in `context.notes_of`.
@@ -249,9 +249,6 @@ class Press:
 
     def _any(self, trait: str) -> bool:
         return any(getattr(press, trait, False) for press in self._walk())
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, settings.checked(self, name, value))
 
 
 def _checked_rows(caller: str, context: Context, inputs: Inputs) -> int:

@@ -58,8 +58,12 @@ def instance(default: Any, expected: str, *kinds: type) -> Any:
     return setting(default, check)
 
 
-def checked(owner: Any, name: str, value: Any) -> Any:
-    field = getattr(owner, "__dataclass_fields__", {}).get(name)
-    if field is None or "check" not in field.metadata:
+def is_setting(press: Any, name: str) -> bool:
+    field = getattr(press, "__dataclass_fields__", {}).get(name)
+    return field is not None and "check" in field.metadata
+
+
+def checked(press: Any, name: str, value: Any) -> Any:
+    if not is_setting(press, name):
         return value
-    return field.metadata["check"](type(owner).__name__, name, value)
+    return press.__dataclass_fields__[name].metadata["check"](type(press).__name__, name, value)

@@ -1,6 +1,13 @@
 """How a loop calls a press: in chunks, in batches, and without the host in the way."""
 
+import copy
+import gc
 import itertools
+import pickle
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
@@ -9,7 +16,7 @@ import paddle
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops import presses as p
 from unittests.support.places import assert_same_bits, f32, to_numpy
-from unittests.support.press_case import BLOCKS, HEADS, LAYERS, PressCase
+from unittests.support.press_case import BLOCKS, DATA, HEADS, LAYERS, PressCase
 from unittests.support.presses import set_ratio, top
 
 
@@ -174,3 +181,115 @@ class TestPressCalls(PressCase):
         for count in (10, 1, 1, 1, 1):
             self.feed(press, count)
         self.assertEqual((press.acts_while_decoding, self.cache.lengths(1).max()), (True, 12))
+
+
+class Counting(p.Press):
+    calls = 0
+
+    def __init__(self, keep):
+        self.keep, self.seen = keep, []
+
+    def after_prefill(self, layer):
+        self.calls += 1
+        self.seen.append(self.keep)
+        layer.evict(np.tile(np.arange(layer.length) < self.keep, (HEADS, 1)))
+
+
+class TestSnapshots(PressCase):
+    cards = ()
+
+    def test_later_settings_do_not_reach_a_snapshot(self):
+        for press in self.presses():
+            if set_ratio(press, 0.5):
+                with self.subTest(press=press):
+                    expected, snapshot = self.press(press, 40), press.snapshot()
+                    self.assertIs(press.snapshot(), snapshot)
+                    press.token_budget = 3
+                    self.assertEqual(press.snapshot().token_budget, 3)
+                    np.testing.assert_array_equal(self.press(snapshot, 40), expected)
+
+    def test_lists_of_presses_and_ratios_are_copied(self):
+        by_layer = p.PerLayerCompressionPress(p.KnormPress(), [0.5, 0.2])
+        press = p.ComposedPress([by_layer])
+        snapshot = press.snapshot()
+        self.assertIs(press.snapshot(), snapshot)
+        by_layer.compression_ratios[0] = 0.9
+        self.assertEqual(self.press(press.snapshot(), 40).sum(2).tolist(), [[3, 3], [32, 32]])
+        press.presses.append(p.KnormPress(0.5))
+        self.assertEqual(len(press.snapshot().presses), 2)
+        self.assertEqual(self.press(snapshot, 40).sum(2).tolist(), [[20, 20], [32, 32]])
+        by_layer.compression_ratios[0] = 2
+        self.assertRaisesRegex(ValueError, "'compression_ratios'.* got 2", press.snapshot)
+
+    def test_a_users_attributes_are_frozen(self):
+        @dataclass(slots=True)
+        class Outer(p.Press):
+            by_name: dict
+            size: int
+
+        inner = Counting(5)
+        press = Outer({"first": inner}, 1)
+        press.method, inner.parent = press.extra_room, press
+        snapshot = press.snapshot()
+        self.assertIs(press.snapshot(), snapshot)
+        press.size, inner.keep = 2, 6
+        self.assertEqual((snapshot.size, snapshot.by_name["first"].keep), (1, 5))
+        self.assertIs(snapshot.method.__self__, snapshot)
+
+    def test_what_hooks_record_shows_on_the_users_press(self):
+        press = Counting(5)
+        first = press.snapshot()
+        press.keep = 7
+        second = press.snapshot()
+        self.assertEqual([self.press(one).sum(2).max() for one in (first, second, first)], [5, 7, 5])
+        self.assertEqual((press.calls, press.seen, press.keep), (6, [5, 5, 7, 7, 5, 5], 7))
+        self.assertIs(press.snapshot(), second)
+        press.seen = list(press.seen)
+        self.assertIs(press.snapshot().seen, press.seen)
+
+    def test_measured_ratios_show_on_the_users_press(self):
+        for press in (
+            p.SimLayerKVPress(0.01, n_recent=11),
+            p.DMSPress(p.KnormPress(), -8, 5),
+            p.DuoAttentionPress(0.5, data=DATA["DuoAttention"]),
+        ):
+            direct, composed = copy.copy(press), p.ComposedPress([press])
+            snapshot = composed.snapshot()
+            self.press(direct)
+            self.press(snapshot)
+            self.assertGreater(press.compression_ratio, 0.2)
+            self.assertEqual(press.compression_ratio, direct.compression_ratio)
+            self.assertIs(composed.snapshot(), snapshot)
+
+    def test_a_setting_that_a_hook_changes_stays_in_the_snapshot(self):
+        press = p.KnormPress(0.5)
+        snapshot = press.snapshot()
+        snapshot.compression_ratio = 0.1
+        self.assertEqual((press.compression_ratio, press.snapshot().compression_ratio), (0.5, 0.5))
+
+    def test_a_patched_method_carries_over(self):
+        press = p.KnormPress(token_budget=2)
+        with mock.patch.object(press, "score", return_value=np.tile(np.arange(9), (HEADS, 1))):
+            patched = press.snapshot()
+        self.assertTrue(self.press(patched, 9)[..., -2:].all())
+        self.assertFalse(self.press(press.snapshot(), 9)[..., -2:].all())
+
+    def test_a_snapshot_shares_data_pickles_and_needs_no_collector(self):
+        press = p.AdaKVPress(p.QFilterPress(0.5, data=DATA["QFilter"]))
+        pickled, snapshot = pickle.dumps(press), press.snapshot()
+        self.assertIs(snapshot.press.data, press.press.data)
+        self.assertEqual(pickle.dumps(press), pickled)
+        np.testing.assert_array_equal(self.press(pickle.loads(pickle.dumps(snapshot))), self.press(press))
+        references = [weakref.ref(one) for one in (press, press.press, snapshot, snapshot.press)]
+        gc.disable()
+        self.addCleanup(gc.enable)
+        del press, snapshot
+        self.assertEqual([reference() for reference in references], [None] * 4)
+
+    def test_threads_get_one_snapshot(self):
+        self.addCleanup(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(1e-6)
+        press = p.ComposedPress([p.KnormPress(0.5) for _ in range(300)])
+        with ThreadPoolExecutor(4) as threads:
+            snapshots = list(threads.map(p.Press.snapshot, [press] * 8))
+        self.assertEqual(len(set(map(id, snapshots))), 1)
