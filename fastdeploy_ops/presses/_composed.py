@@ -90,9 +90,5 @@ class PrefillDecodingPress(_Several):
         if self.prefilling_press:
             self.prefilling_press._after_chunk(layer)
 
-    @property
-    def _expects_long_steps(self) -> bool:
-        return self.prefilling_press is None
-
     def _inner(self) -> Sequence[Press]:
         return [press for press in (self.prefilling_press, self.decoding_press) if press]

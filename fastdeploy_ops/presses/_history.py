@@ -1,5 +1,6 @@
 """What a request remembers of one layer: the inputs of its earlier chunks, and which tokens are left."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -50,6 +51,14 @@ class _Eviction(NamedTuple):
     fed: int
 
 
+class Phase(enum.Enum):
+    """A layer is PREFILLED from its last chunk until `Press.finish`."""
+
+    PREFILLING = enum.auto()
+    PREFILLED = enum.auto()
+    DECODING = enum.auto()
+
+
 @dataclass
 class History:
     """Marks become indices only when something asks for those, which few presses do.
@@ -57,14 +66,14 @@ class History:
     Attributes:
         fed: The tokens that the layer has been given.
         held: Its longest head's tokens after the last chunk, while the prefill lasts.
-        is_announced: The loop has said which chunk is the last.
+        step_tokens: The tokens of the latest step, or 0 before the first.
         positions: Where the keys are rotated to, if not to their own rows.
     """
 
     fed: int = 0
     held: int = 0
-    is_prefilled: bool = False
-    is_announced: bool = False
+    phase: Phase = Phase.PREFILLING
+    step_tokens: int = 0
     chunks: list[Inputs] = field(default_factory=list)
     positions: Array | None = None
     _rows: Array | None = None

@@ -50,10 +50,8 @@ class DMSPress(Press):
         if not self.decoding:
             return
         context = layer.context
-        count = layer.inputs.rows or context.cache._steps.latest_counts.item(context.slot)
-        self._test(
-            layer, concatenate([context.notes_of(self)[layer.index], self._scores(layer.newest(count))], 1)
-        )
+        new_scores = self._scores(layer.newest(layer._history.step_tokens))
+        self._test(layer, concatenate([context.notes_of(self)[layer.index], new_scores], 1))
         if layer.index == context.layers - 1:
             self._finish(context)
 
@@ -79,10 +77,6 @@ class DMSPress(Press):
     def _finish(self, context: Context) -> None:
         fed = max(context._histories[0].fed, 1)
         self._latest = 1 - float(context.cache.lengths(context.slot).mean()) / fed
-
-    @property
-    def _expects_long_steps(self) -> bool:
-        return False
 
     def _inner(self) -> Sequence[Press]:
         return (self.press,)

@@ -40,20 +40,51 @@ class TestPressCalls(PressCase):
                     for layer, both in enumerate(state):
                         assert_same_bits(np.array(self.read(layer)), np.array(both))
 
-    def test_an_unannounced_second_chunk_is_refused(self):
-        presses = (
-            p.KnormPress(0.5),
-            p.SnapKVPress(token_budget=128),
-            p.PrefillDecodingPress(p.KnormPress(0.5), p.DecodingPress(p.KnormPress())),
-        )
-        for press in presses:
+    def test_chunks_that_the_loop_does_not_announce_are_refused(self):
+        decoding = p.DecodingPress(p.KnormPress())
+        presses = p.KnormPress(0.5), decoding, p.PrefillDecodingPress(p.KnormPress(0.5), decoding)
+        for press, second_chunk in itertools.product(presses, (1, 30)):
+            with self.subTest(press=press, second_chunk=second_chunk):
+                self.start()
+                self.feed(press, 30, ends=False)
+                with self.assertRaisesRegex(ValueError, "compress: expected a call of finish.*last_chunk=F"):
+                    self.feed(press, second_chunk, ends=True)
+                self.start()
+                self.feed(press, 30, ends=True)
+                with self.assertRaisesRegex(ValueError, "finish: expected one call.*last_chunk=False"):
+                    self.feed(press, second_chunk, ends=True)
+
+    def test_passes_after_finish_are_steps_of_any_length(self):
+        class Finishing:
+            def finish(self, context):
+                self.ends = []
+
+        class Watching(p.Press):
+            def finish(self, context):
+                self.ends = []
+
+            def after_step(self, layer):
+                self.ends.append(layer.next_position)
+
+        class MixedIn(Finishing, Watching):
+            pass
+
+        for press in Watching(), MixedIn():
             self.start()
-            self.feed(press, 100)
-            self.feed(press, 1)
-            self.assertRaisesRegex(
-                ValueError, "'last_chunk': expected False for each .* 100 more", self.feed, press, 100
-            )
-        self.assertRaisesRegex(ValueError, "100 more", presses[0].compress, self.context, 0)
+            for count in (30, 1, 12):
+                self.feed(press, count)
+            self.assertEqual(press.ends, [31, 31, 43, 43])
+
+    def test_a_step_needs_no_inputs(self):
+        press, lengths = p.DMSPress(p.KnormPress(), -8, 5, decoding=True), []
+        compress = press.compress
+        for give in (compress, lambda context, layer, *_: compress(context, layer)):
+            self.start()
+            with mock.patch.object(press, "compress", give):
+                for count in (30, 1, 12):
+                    self.feed(press, count)
+            lengths.append(self.cache.lengths(1).tolist())
+        self.assertEqual(*lengths)
 
     def test_contradictions_are_refused(self):
         press = p.KnormPress(0.5)

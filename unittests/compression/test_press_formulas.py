@@ -213,7 +213,7 @@ class TestPressFormulas(PressCase):
             self.start(quantized)
             for count in (40, 1, 7, 1, 1):
                 lengths = self.cache.lengths(1)[1]
-                keys = f32(self.feed(press, count, last_chunk=True if count == 40 else None)[1][0])
+                keys = f32(self.feed(press, count)[1][0])
                 scores = np.hstack(
                     [scores, [-norms(own[end : end + count]) for own, end in zip(keys, lengths, strict=True)]]
                 )
