@@ -69,9 +69,14 @@ def annotation(param: Entry) -> str:
     return " | ".join(filter(None, ("Tensor", param["number"], "None" if may_be_none else "")))
 
 
-def declared(param: Entry) -> str:
+def declared(form: Entry, param: Entry) -> str:
+    """Keywords have defaults. So do the last optional tensors of an op that FastDeploy lacks."""
     text = f"{param['name']}: {annotation(param)}"
-    return f"{text} = {DEFAULTS.get(param['kind'], 'None')}" if param["keyword_only"] else text
+    rest = form["params"][form["params"].index(param) :]
+    is_trailing = all(later["optional"] or later["keyword_only"] for later in rest)
+    if param["keyword_only"] or (is_trailing and form["name"] not in RECORDS):
+        return f"{text} = {DEFAULTS.get(param['kind'], 'None')}"
+    return text
 
 
 def type_text(form: Entry, param: Entry) -> str:
@@ -128,7 +133,7 @@ def docstring(base: Entry, others: list[Entry]) -> list[str]:
 
 
 def header(form: Entry, returns: set[str]) -> list[str]:
-    params = [f"    {declared(param)}," for param in form["params"]]
+    params = [f"    {declared(form, param)}," for param in form["params"]]
     if keywords := sum(param["keyword_only"] for param in form["params"]):
         params.insert(-keywords, "    *,")
     return [f"def {form['name']}(", *params, f") -> {returns.pop() if len(returns) == 1 else 'Any'}:"]
