@@ -37,13 +37,14 @@ struct SamplingJob {
   Rows<const int64_t> drafts;
   RowMap row_map;
   Span<const int32_t> reasoning_status;
-  Span<bool> stop;
-  Span<const bool> parked;
+  Span<const bool> stopped, parked;  // A slot that either marks draws nothing. Both may be empty.
   bool ignores_guesses;
   int64_t candidates;  // 0 for the exact rule.
 
   Span<int64_t> tokens;  // One for each draw.
   Span<bool> invalid;
+
+  FD_HD bool IsSkipped(int64_t slot) const { return stopped.Get(slot, false) | parked.Get(slot, false); }
 
   FD_HD Draw DrawAt(int64_t index) const {
     if (!drafts.given) return {index, index, 0};
@@ -52,7 +53,7 @@ struct SamplingJob {
     const int64_t first = row_map.FirstRow(slot),
                   end = Min(has_next ? row_map.FirstRow(slot + 1) : logits.count, logits.count);
     const bool is_refused = (drafts[slot][guesses] < 0) | (reasoning_status.Get(slot, 0) == 1);
-    const bool is_skipped = stop[slot] | parked.Get(slot, false) | ((guesses > 0) & is_refused);
+    const bool is_skipped = IsSkipped(slot) | ((guesses > 0) & is_refused);
     return {slot, is_skipped || first < 0 || first + guesses >= end ? -1 : first + guesses, guesses};
   }
 

@@ -51,9 +51,9 @@ FD_DEVICE Key DrawAmongMany(const Row& row, const Key* sorted, int count, const 
             end = min(begin + share, count);
   Prefix<Weight> summed{};
   if (rules.has_top_p()) {
-    Weight own = 0;
-    for (int i = begin; i < end; ++i) own += scale.WeightOf(ValueIn(sorted[i]));
-    summed = team.Scan(own);
+    Weight run_weight = 0;
+    for (int i = begin; i < end; ++i) run_weight += scale.WeightOf(ValueIn(sorted[i]));
+    summed = team.Scan(run_weight);
   }
   const Weight limit = rules.LimitOf(summed.total);
   Key best = 0;

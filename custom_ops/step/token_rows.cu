@@ -53,7 +53,7 @@ struct AppendStepTokens {
   FD_HD void operator()(int64_t item) const {
     const int64_t slot = item / accepted.width, i = item % accepted.width;
     if (accepted[slot][i] >= 0) history[slot].Set(Bounded(history_lens[slot]) + i, accepted[slot][i]);
-    if (invalid[slot]) accepted[slot][i] = -1;
+    if (invalid.Get(slot, false)) accepted[slot][i] = -1;
   }
   void Run(const Device& device) const { ForEach(device, accepted.count * accepted.width, *this); }
 };
@@ -62,9 +62,10 @@ PD_BUILD_STATIC_OP(append_step_tokens, AppendStepTokens)
     .Doc("Write the tokens from `verify_tokens` after each slot's history, as far as its row has room.")
     .Arg("history", &AppendStepTokens::history, "[>=B, P]")
     .Arg("history_lens", &AppendStepTokens::history_lens, "[>=B]")
-    .Arg("accept_tokens", &AppendStepTokens::accepted, "[B, D]",
-         "Negative ones are skipped. An invalid slot's then become -1, so one read tells the host all.")
-    .Arg("invalid", &AppendStepTokens::invalid, "[>=B]");
+    .Arg("accept_tokens", &AppendStepTokens::accepted, "[B, D]", "Negative ones are skipped.")
+    .Arg("invalid", &AppendStepTokens::invalid, "[>=B]",
+         "Once they are appended, a marked slot's `accept_tokens` become -1.")
+    .OrNone();
 
 }  // namespace
 }  // namespace fd

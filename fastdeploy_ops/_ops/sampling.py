@@ -418,10 +418,10 @@ def verify_tokens(
     cu_seqlens_q_output: Tensor | None,
     seeds: Tensor,
     positions: Tensor,
-    step_idx: Tensor,
-    stop_flags: Tensor,
-    max_dec_len: Tensor,
-    end_tokens: Tensor,
+    step_idx: Tensor | None = None,
+    stop_flags: Tensor | None = None,
+    max_dec_len: Tensor | None = None,
+    end_tokens: Tensor | None = None,
     *,
     temperature: Tensor | float | None = None,
     top_k: Tensor | int | None = None,
@@ -463,11 +463,14 @@ def verify_tokens(
 
     The output is identical to that of decoding without guesses. A slot's row j is drawn at `positions + j`,
     with its own mask, and with the first j guesses added to the history. A guess of -1 ends the guesses. A
-    prefilling slot has one row, and so no guesses.
+    prefilling slot has one row, and so no guesses. A slot without a row gets no tokens, and rows past the
+    last slot's end are padding. A slot's tokens end before its first row without a usable logit.
 
-    As in `speculate_verify`, an end token stops the slot. So does reaching `max_dec_len`, where the token
-    becomes `end_tokens[0]`. If PREFILL_NODE_ONE_STEP_STOP starts with 1, every slot stops. A slot that is
-    stopped, parked or without a row gets no tokens.
+    With `step_idx`, `stop_flags`, `max_dec_len` and `end_tokens`, which come together, it also advances
+    FastDeploy's state. As in `speculate_verify`, an end token then stops the slot. So does reaching
+    `max_dec_len`, where the token becomes `end_tokens[0]`. If PREFILL_NODE_ONE_STEP_STOP starts with 1, every
+    slot stops. A stopped or parked slot gets no tokens, and a row without a usable logit gives token 0.
+    `is_block_step`, `out_tokens`, `out_lens` and `leave_state` need the state.
 
     With `max_candidate_len` it applies FastDeploy's top-p rule instead, which accepts more guesses and does
     not keep the model's distribution. A row's candidates are its likeliest tokens, up to that many, top-k,
@@ -481,10 +484,11 @@ def verify_tokens(
             `output_cum_offsets`.
         seeds: int64 [>=B], on the CPU or GPU.
         positions: int64 [>=B]. That of each slot's first row. It may be `step_idx` itself.
-        step_idx: int64 [>=B], written in place. Grows by `accept_num`.
-        stop_flags: bool [>=B], written in place.
-        max_dec_len: int64 [>=B].
-        end_tokens: int64 [>=1]. They are banned in row j while `step_idx + j < min_dec_len`.
+        step_idx: int64 [>=B], or None, written in place. Grows by `accept_num`.
+        stop_flags: bool [>=B], or None, written in place.
+        max_dec_len: int64 [>=B], or None.
+        end_tokens: int64 [>=1], or None. They are banned in row j while `step_idx + j < min_dec_len`. Without
+            the state they serve only that ban, which then counts from `positions`.
         temperature: float32 [>=B], one float, or None, by keyword. 0 is greedy. None is 1.
         top_k: int64 [>=B], one int, or None, by keyword. Keeps the k largest. 0 or less is off.
         top_p: float32 [>=B], one float, or None, by keyword. Keeps the fewest largest that reach this share
@@ -543,7 +547,7 @@ def verify_tokens(
     Returns:
         accept_tokens: int64 [B, D]. -1 past each slot's count.
         accept_num: int32 [B].
-        invalid: bool [B]. One of the tokens is from a row without a usable logit.
+        invalid: bool [B]. The slot's run reached a row without a usable logit.
         logprob: float32 [B, D], None without `num_logprobs` or `return_logprob`. Each token's, and -inf past
             the count.
         top_ids: int64 [B, D, N], None without `num_logprobs`. Likeliest first, and then -1 if too few are

@@ -14,16 +14,15 @@ def append_step_tokens(
     history: Tensor,
     history_lens: Tensor,
     accept_tokens: Tensor,
-    invalid: Tensor,
+    invalid: Tensor | None = None,
 ) -> None:
     """Write the tokens from `verify_tokens` after each slot's history, as far as its row has room.
 
     Args:
         history: int64 [>=B, P], written in place.
         history_lens: int64 [>=B].
-        accept_tokens: int64 [B, D], written in place. Negative ones are skipped. An invalid slot's then
-            become -1, so one read tells the host all.
-        invalid: bool [>=B].
+        accept_tokens: int64 [B, D], written in place. Negative ones are skipped.
+        invalid: bool [>=B], or None. Once they are appended, a marked slot's `accept_tokens` become -1.
     """
     return entry_points().append_step_tokens(
         history, history_lens, accept_tokens, invalid,

@@ -39,6 +39,10 @@ def drawn_at(logits, row, slot, guesses, seeds, positions, settings, step=0, gue
     return draw(*distribution(values, slot, settings), seeds[slot], position), values
 
 
+STATE = "step_idx", "stop_flags", "max_dec_len", "end_tokens"
+STATE_OPTIONS = "is_block_step", "out_tokens", "out_lens", "leave_state"
+
+
 class VerifyTokens(OpCase):
     op = staticmethod(ops.verify_tokens)
     sources = "raw", "filtered_logprobs", "penalized_logprobs"
@@ -59,24 +63,29 @@ class VerifyTokens(OpCase):
             s.out_lens[:] = 0
         if s.leave_state and s.out_tokens is not None:
             s.out_tokens[:] = -1
+        has_state = s.step_idx is not None
         for slot, run in enumerate(accepted):
-            if s.stop_flags[slot] or (s.is_block_step is not None and s.is_block_step[slot]):
+            if has_state and (s.stop_flags[slot] or (s.is_block_step is not None and s.is_block_step[slot])):
                 continue
-            rows, step, stops = range(*starts[slot : slot + 2])[: shape[1]], int(s.step_idx[slot]), False
+            rows, stops = range(*starts[slot : slot + 2])[: shape[1]], False
+            step = int((s.step_idx if has_state else s.positions)[slot])
             refuses = s.reasoning_status is not None and s.reasoning_status[slot] == 1
             guesses = [*s.draft_tokens[slot, 1 : 1 if refuses else len(rows)], None]
             for j, (row, guess) in enumerate(zip(rows, guesses, strict=False)):
                 token, values = drawn_at(
                     logits, row, slot, run[:j], s.seeds, s.positions, settings, step, guess
                 )
-                at_limit, is_end = step + j + 1 >= s.max_dec_len[slot], token in s.end_tokens
+                invalid[slot] |= not (values > -np.inf).any()
+                if invalid[slot] and not has_state:
+                    break
+                at_limit = has_state and step + j + 1 >= s.max_dec_len[slot]
+                is_end = has_state and token in s.end_tokens
                 run[j] = s.end_tokens[0] if at_limit and not (s.leave_state and is_end) else token
                 counts[slot] += 1
-                invalid[slot] |= not (values > -np.inf).any()
                 reports.add((slot, j), run[j], logits[row], values, slot)
                 if (stops := at_limit or is_end) or token != guess:
                     break
-            if not s.leave_state:
+            if has_state and not s.leave_state:
                 s.step_idx[slot], s.stop_flags[slot] = step + counts[slot], stops
             if s.out_tokens is not None:
                 s.out_tokens[slot, : counts[slot]] = run[: counts[slot]]
@@ -138,6 +147,8 @@ class VerifyTokens(OpCase):
                 )
         return case
 
+
+class StatefulVerifyTokens(VerifyTokens):
     def test_rows_from_padding_offsets(self):
         case = self.example(30)
         padding = row_map(np.diff(case["cu_seqlens_q_output"]))
@@ -164,7 +175,66 @@ class VerifyTokens(OpCase):
         np.testing.assert_allclose(result.logprob.numpy(), [[0, 0]], atol=1e-3)
 
 
-class TestCandidateRule(VerifyTokens, PlaceCase):
+class TestWithoutState(VerifyTokens, PlaceCase):
+    def without_state(self, case):
+        return case | dict.fromkeys(STATE + STATE_OPTIONS) | {"leave_state": False}
+
+    def example(self, batch):
+        case = super().example(batch)
+        ends = None if case["min_dec_len"] is None else case["end_tokens"]
+        return self.without_state(case) | {"end_tokens": ends}
+
+    def chain(self, guesses, position, allowed_tokens):
+        """Position p favours token p + 1, and allows nothing from `allowed_tokens` on."""
+        positions = position + np.arange(guesses + 1)
+        allowed = np.repeat(positions[:, None] < allowed_tokens, 32, axis=1)
+        return ops.verify_tokens(
+            *map(self.tensor, (f32(np.eye(32)[positions + 1]), i64([positions]), offsets([guesses + 1]))),
+            seeds=self.tensor(i64([7])),
+            positions=self.tensor(i64([position])),
+            temperature=0,
+            allowed_mask=self.tensor(pack_mask(allowed)),
+            return_logprob=True,
+        )
+
+    def test_a_mask_that_runs_out_loses_no_token(self):
+        for guesses in (0, 1, 2, 3, 7, 11):
+            output, is_invalid = [], False
+            while not is_invalid:
+                result = self.chain(guesses, len(output), allowed_tokens=8)
+                tokens, count = result.accept_tokens.numpy()[0], result.accept_num.numpy()[0]
+                output += tokens[:count].tolist()
+                is_invalid = result.invalid.numpy()[0]
+                self.assertTrue(count > 0 or is_invalid)
+                self.assertEqual(tokens[count:].tolist(), [-1] * (guesses + 1 - count))
+                np.testing.assert_array_equal(np.isfinite(result.logprob.numpy()[0]), tokens >= 0)
+            self.assertEqual(output, list(range(1, 9)), guesses)
+
+    def test_only_a_row_that_the_run_reaches_is_invalid(self):
+        """The unusable rows follow a wrong guess, a right one and nothing. The last one is padding."""
+        usable, unusable = [0, 9], [np.nan, -np.inf]
+        logits = f32([usable, unusable, usable, unusable, unusable, usable, usable, unusable])
+        case = self.case(logits, [[0, 0], [0, 1], [0, 0], [0, 1]], [2, 2, 2, 1], temperature=0)
+        outcome = self.check(self.without_state(case))
+        self.assertEqual(outcome["accept_tokens"].tolist(), [[1, -1], [1, -1], [-1, -1], [1, -1]])
+        self.assertEqual(outcome["invalid"].tolist(), [False, True, True, False])
+
+    def test_the_minimum_length_counts_from_the_positions_and_an_end_token_stops_nothing(self):
+        case = self.without_state(self.case(f32([[0, 9, 20]] * 3), [[0, 1, 2]], [3], temperature=0))
+        outcome = self.check(case | {"positions": i64([4]), "min_dec_len": 5, "end_tokens": i64([2])})
+        self.assertEqual(outcome["accept_tokens"].tolist(), [[1, 2, 2]])
+
+    def test_a_part_of_the_state_is_refused_by_name(self):
+        whole = self.case(f32([[0, 1]]), [[0]], [1])
+        options = flags([0]), i64([[0]]), i32([0]), True
+        parts = {name: whole[name] for name in STATE} | dict(zip(STATE_OPTIONS, options, strict=True))
+        for name, value in parts.items():
+            self.assert_refused(self.without_state(whole), name, value, f"a tensor, since '{name}' is set")
+        for name in STATE:
+            self.assert_refused(whole, name, None, "a tensor, since")
+
+
+class TestCandidateRule(StatefulVerifyTokens, PlaceCase):
     sources = "raw", "penalized_logprobs"
 
     def example(self, batch):
@@ -183,7 +253,7 @@ class TestCandidateRule(VerifyTokens, PlaceCase):
             row_map([width] * batch)["output_padding_offset"],
         )
         _, candidates, lengths = (
-            own.numpy() for own in ops.top_p_candidates(*map(self.tensor, given), 5, 64)
+            result.numpy() for result in ops.top_p_candidates(*map(self.tensor, given), 5, 64)
         )
         for slot, count in enumerate(outcome["accept_num"]):
             rows = slice(slot * width, None)
@@ -202,7 +272,7 @@ class TestCandidateRule(VerifyTokens, PlaceCase):
         self.assert_refused(self.example(2), "filtered_logprobs", True, "False")
 
 
-class TestVerifyTokens(VerifyTokens, PlaceCase):
+class TestVerifyTokens(StatefulVerifyTokens, PlaceCase):
     def test_worked_example(self):
         """All guesses right, one wrong, padding, an end token, the length limit, and a stopped slot."""
         logits = np.tile(np.eye(9, dtype=np.float32)[[1, 2, 3]], (6, 1))
@@ -280,12 +350,12 @@ class TestWholeGenerations(PlaceCase):
         while not to_numpy(state["stop_flags"]).all():
             guesses = [guess(slot, len(output)) for slot, output in enumerate(outputs)]
             texts = [
-                output + own[:j]
-                for output, own in zip(outputs, guesses, strict=True)
-                for j in range(len(own) + 1)
+                output + run[:j]
+                for output, run in zip(outputs, guesses, strict=True)
+                for j in range(len(run) + 1)
             ]
-            rows = [len(own) + 1 for own in guesses]
-            drafts = self.tensor(i64([[0, *own] + [-1] * (self.width - 1 - len(own)) for own in guesses]))
+            rows = [len(run) + 1 for run in guesses]
+            drafts = self.tensor(i64([[0, *run] + [-1] * (self.width - 1 - len(run)) for run in guesses]))
             result = ops.verify_tokens(
                 **self.forward(texts, outputs),
                 draft_tokens=drafts,

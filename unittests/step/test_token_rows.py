@@ -39,7 +39,8 @@ class TestAppendStepTokens(OpCase, PlaceCase):
         for (slot, offset), token in np.ndenumerate(accept_tokens):
             if token >= 0 and history_lens[slot] + offset < history.shape[1]:
                 history[slot, history_lens[slot] + offset] = token
-        accept_tokens[invalid] = -1
+        if invalid is not None:
+            accept_tokens[invalid] = -1
 
     def example(self, batch):
         accepted = self.rng.integers(1000, 2000, (batch, 4))
@@ -47,5 +48,10 @@ class TestAppendStepTokens(OpCase, PlaceCase):
             "history": self.rng.integers(1000, size=(batch, 12)),
             "history_lens": self.rng.integers(14, size=batch),
             "accept_tokens": np.where(np.arange(4) < self.rng.integers(5, size=(batch, 1)), accepted, -1),
-            "invalid": self.rng.random(batch) < 0.2,
+            "invalid": self.rng.random(batch) < 0.2 if self.rng.integers(2) else None,
         }
+
+    def test_invalid_may_be_left_out(self):
+        history, accepted = self.tensor(i64([[5, 0, 0]])), self.tensor(i64([[6, -1]]))
+        self.op(history, self.tensor(i64([1])), accepted)
+        self.assertEqual((history.numpy().tolist(), accepted.numpy().tolist()), ([[5, 6, 0]], [[6, -1]]))
