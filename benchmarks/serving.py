@@ -93,7 +93,7 @@ def experts_read(llm: LLM, batch: int) -> float:
 
     ids = start_decoding(llm, batch)
     with (
-        mock.patch.object(llm._core.runner, "graphs", None),
+        mock.patch.object(llm._core.pipeline.runner, "graphs", None),
         mock.patch.object(ops, "fused_moe_layer", counting),
     ):
         for _ in range(4):

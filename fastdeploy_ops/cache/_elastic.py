@@ -190,7 +190,11 @@ class ElasticCache(PagedCache):
         return SlotSize(blocks, packed.blocks_of(slot), room, tokens, longest)
 
     def _new_pool(
-        self, name: str, tensors: tuple[Tensor, Tensor], copy: Callable[..., None], heads: tuple[int, int, int]
+        self,
+        name: str,
+        tensors: tuple[Tensor, Tensor],
+        copy: Callable[..., None],
+        heads: tuple[int, int, int],
     ) -> Pool:
         return ElasticPool(name, tensors, copy, heads, FIRST_LENGTH)
 

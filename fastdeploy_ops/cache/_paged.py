@@ -193,7 +193,11 @@ class PagedCache:
         self.truncate(self._checked_slot("release", "slot", slot), 0)
 
     def _new_pool(
-        self, name: str, tensors: tuple[Tensor, Tensor], copy: Callable[..., None], heads: tuple[int, int, int]
+        self,
+        name: str,
+        tensors: tuple[Tensor, Tensor],
+        copy: Callable[..., None],
+        heads: tuple[int, int, int],
     ) -> Pool:
         return Pool(name, tensors, copy, heads, self._max_length)
 

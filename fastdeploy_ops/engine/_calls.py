@@ -42,7 +42,9 @@ def stream(core: Core, requests: Sequence[Request]) -> Generator[Delta, None, No
     if failures:
         index, error = failures[0]
         message = "%s: %d of %d requests failed. The first was %s."
-        _logger.error(message, outbox.caller, len(failures), len(requests), outbox.name(index), exc_info=error)
+        _logger.error(
+            message, outbox.caller, len(failures), len(requests), outbox.name(index), exc_info=error
+        )
 
 
 def completions(core: Core, requests: Sequence[Request], progress: bool | None = False) -> list[Completion]:

@@ -117,12 +117,20 @@ class Intake:
         return sampling
 
     def for_prompt(
-        self, index: int, argument: str, given: Any, sampling: Sampling, press: Any, forced: Forced | None = None
+        self,
+        index: int,
+        argument: str,
+        given: Any,
+        sampling: Sampling,
+        press: Any,
+        forced: Forced | None = None,
     ) -> list[Request]:
         """Return a request for each sample of a prompt that follows no context."""
         press, question = checked_press(self.caller, "press", press, self.guesses), 0
         if press and press.reads_question:
-            tokens, question = self.prompts.with_question(self.caller, argument, given, press.question_delimiter)
+            tokens, question = self.prompts.with_question(
+                self.caller, argument, given, press.question_delimiter
+            )
         else:
             tokens = self.prompts.tokens(self.caller, argument, given)
         prompt, requests = Prompt(index, argument, tokens, sampling, forced), []
@@ -176,7 +184,9 @@ class Intake:
         layout = self._parts.layout
         size = layout.bytes(self._storage.stored(layout.blocks(cached or prompt_length)))
         report = Report(cache_bytes=(size, size))
-        return Request(sequence, sampling, self.prompts.text.pieces, self.outbox, prompt.index, sample, report)
+        return Request(
+            sequence, sampling, self.prompts.text.pieces, self.outbox, prompt.index, sample, report
+        )
 
     def _policy(self, job: PressJob | None) -> CachePolicy:
         return policy_for(job, self._storage, self._parts.trial_context) if job else self._storage

@@ -226,7 +226,10 @@ class LLM:
             each(caller, "sampling", sampling, len(prompts)),
             each(caller, "press", press, len(prompts)),
         )
-        intake, requests = self._intake(Outbox(caller, "prompts[{}]"), settings, guesses, end_tokens, cache), []
+        intake, requests = (
+            self._intake(Outbox(caller, "prompts[{}]"), settings, guesses, end_tokens, cache),
+            [],
+        )
         for index, prompt in enumerate(prompts):
             with naming(name := intake.outbox.name(index)):
                 requests += intake.for_prompt(

@@ -1,7 +1,5 @@
 """The logits of given tokens."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import paddle
 from numpy.typing import NDArray

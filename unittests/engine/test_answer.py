@@ -1,5 +1,8 @@
+import json
+
 import numpy as np
 
+from fastdeploy_ops import presses as p
 from unittests.support import tiny_models as tiny
 from unittests.support.engine_case import EngineCase
 from unittests.support.numpy_model import NumpyQwen3
@@ -58,8 +61,24 @@ class TestAnswer(EngineCase):
         with self.assertWarnsRegex(UserWarning, "cut from 208 to 17 tokens"):
             cut = llm.answer(CONTEXT, "?", max_context_length=17, max_new_tokens=9)
         self.assertEqual(cut, llm.answer(CONTEXT[:10], "?", max_new_tokens=9))
-        with self.assertWarnsRegex(UserWarning, "to 512 tokens"):
-            llm.answer(CONTEXT * 3, max_new_tokens=2)
+
+    def test_by_default_a_context_is_kept_whole_or_refused(self):
+        expected = self.tiny().answer(CONTEXT, "?", max_new_tokens=9)
+        settings = json.loads((self.folder / "qwen3/tokenizer_config.json").read_text())
+        self.write("qwen3/tokenizer_config.json", json.dumps(settings | {"model_max_length": 100}))
+        llm = self.load(self.folder / "qwen3")
+        self.assertEqual(llm.answer(CONTEXT, "?", max_new_tokens=9), expected)
+        for context, question in ((CONTEXT * 3, "?"), (CONTEXT * 2, "?" * 100)):
+            with self.assertRaisesRegex(ValueError, "'context': expected at most 512 tokens"):
+                llm.answer(context, question)
+
+    def test_the_window_ends_an_answer_as_it_ends_a_completion(self):
+        llm, context = self.tiny(), "c" * 495
+        [expected] = llm.generate([[{"role": "user", "content": context + "?"}]], end_tokens=[])
+        self.assertEqual((expected.prompt_tokens, len(expected.tokens)), (508, 5))
+        for press in (None, p.KnormPress(0), p.FinchPress(0), p.DecodingPress(p.KnormPress())):
+            [done] = llm.answer(context, "?", press=press, end_tokens=[], logprobs=0)["completions"]
+            self.assertEqual((len(done.tokens), done.finish_reason), (5, "length"))
 
     @cpu_only
     def test_the_4_bit_cache_needs_wide_heads(self):

@@ -45,15 +45,14 @@ class TestPressTraffic(EngineCase):
                 if "draw" in case:
                     press.draw = lambda layer, count, u=case["draw"]: np.full((layer.kv_heads, count), u)
 
-                def note_lengths(_, cache=llm._core.runner.cache, held=held):
-                    held.append(cache.lengths(0).tolist())
-
-                options = {"end_tokens": [], "logprobs": 0, "token_mask": note_lengths}
-                [done] = llm.generate([case["prompt"]], press=press, max_new_tokens=13, **options)
+                options = {"end_tokens": [], "logprobs": 0, "max_new_tokens": 13, "stream": True}
+                for delta in llm.generate([case["prompt"]], press=press, **options):
+                    held.append(llm._core.pipeline.runner.cache.lengths(0).tolist())
+                    done = delta.completion
                 self.assertEqual(done.tokens[:12], case["tokens"])
                 logprobs = [own[token] for own, token in zip(done.logprobs, case["tokens"], strict=False)]
                 np.testing.assert_allclose(logprobs, case["logprobs"], atol=GOLDEN["logprob_tolerance"])
-                self.assertEqual((held[1], held[12]), (case["held_after_prompt"], case["held_at_end"]))
+                self.assertEqual((held[0], held[11]), (case["held_after_prompt"], case["held_at_end"]))
 
     def test_chunks_and_prefix_hits_change_nothing(self):
         whole, chunked = self.tiny(prefix_caching=False), self.tiny(max_batched_tokens=37)
@@ -111,7 +110,7 @@ class TestPressTraffic(EngineCase):
             )
             self.assert_alike(first, second)
             self.assertTrue((first.kept_tokens.sum(2) == (inner.token_budget or len(prompt) // 10)).all())
-            self.assertLessEqual(engines[0]._core.runner.cache.ledger.blocks.touched, 4 * 2)
+            self.assertLessEqual(engines[0].stats().cache_bytes_allocated, self.cache_bytes(128))
         self.assertRaisesRegex(
             ValueError, "max_cache_tokens", self.generate, engines[0], [prompt], p.BlockPress(inner)
         )

@@ -128,6 +128,20 @@ class TestServing(EngineCase):
         for settings in ({"cache": "quantized"}, {}, {"cache": "quantized"}):
             self.assertEqual(self.cached_tokens(llm, prompt, **settings), [0])
 
+    def test_only_requests_with_the_same_salt_share_a_prefix(self):
+        llm, prompt = self.tiny(), self.prompt(200)
+        salts = "a", None, "b", "None", "a", "b", None
+        hits = [self.cached_tokens(llm, prompt, cache_salt=salt)[0] for salt in salts]
+        self.assertEqual(hits, [0, 0, 0, 0, 192, 192, 192])
+
+        def context_hits(*salts):
+            chat = [{"role": "user", "content": f"{salts} {'c' * 100}"}]
+            samplings = [Sampling(cache_salt=salt, max_new_tokens=1) for salt in salts]
+            llm.answer(chat[0]["content"], questions=["?"] * len(salts), sampling=samplings)
+            return [self.cached_tokens(llm, chat, cache_salt=salt)[0] for salt in (None, "a", "b")]
+
+        self.assertEqual([context_hits("a", "a"), context_hits("a", "b")], [[0, 64, 0], [0, 0, 0]])
+
     def test_the_least_recently_used_prefix_is_evicted(self):
         llm, (a, b, c) = self.tiny(max_cache_tokens=320), (self.prompt(130) for _ in range(3))
         hits = [self.cached_tokens(llm, prompt)[0] for prompt in (a, b, a, c, a, b)]
@@ -189,7 +203,7 @@ class TestServing(EngineCase):
         gc.disable()
         self.addCleanup(gc.enable)
         llm, made, start = self.tiny(), weakref.WeakSet(), PagedCache.__init__
-        cache = weakref.ref(llm._core.runner.cache)
+        cache = weakref.ref(llm._core.pipeline.runner.cache)
         presses = [None, p.SnapKVPress(0.5, 8), p.DecodingPress(p.KnormPress(), 2, 9)]
         with mock.patch.object(
             PagedCache, "__init__", lambda own, *a, **k: made.add(own) or start(own, *a, **k)

@@ -61,6 +61,16 @@ class TestSettings(EngineCase):
         self.assertEqual((own.tokens, own.finish_reason, len(own.prompt_logprobs)), ([], "length", 300))
         self.assert_logprobs(llm, tiny.TOKENS * 2, own.prompt_logprobs[1:], 2)
 
+    def test_the_end_token_has_its_logprobs(self):
+        llm = self.tiny()
+        for guesses in GUESSES:
+            settings = {"logprobs": 2, "guesses": guesses, "token_mask": lambda output: allowing([(PROMPT + PROMPT)[len(output)]])}
+            [done] = llm.generate([PROMPT], end_tokens=b"d", **settings)
+            self.assertEqual((done.text, done.end_token), ("abcabcab", ord("d")))
+            self.assert_logprobs(llm, [*PROMPT, *b"abcabcabd"], [*done.logprobs, done.end_logprobs], 2)
+            [cut] = llm.generate([PROMPT], max_new_tokens=3, **settings)
+            self.assertEqual((cut.end_token, cut.end_logprobs), (None, None))
+
     def test_deltas_carry_their_logprobs(self):
         deltas = list(self.cycling("abcd").generate("abcdab", logprobs=0, stop="bc", guesses=3, stream=True))
         self.assertEqual([[*own] for delta in deltas for own in delta.logprobs], [[c] for c in b"cdabc"])
@@ -135,6 +145,8 @@ class TestSettings(EngineCase):
             ("banned_tokens", 5),
             ("banned_tokens", [258]),
             ("token_mask", [True]),
+            ("cache_salt", ""),
+            ("cache_salt", 7),
             ("cache", "small"),
             ("press", "Knorm"),
         ):

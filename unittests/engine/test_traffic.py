@@ -1,16 +1,25 @@
-"""A seeded request's tokens do not depend on what else the engine does."""
+"""A seeded request's tokens do not depend on what else the engine does, or on what befalls it."""
 
 import collections
+import contextlib
+import copy
 import dataclasses
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 
 from fastdeploy_ops import presses as p
 from fastdeploy_ops.engine import Sampling
+from fastdeploy_ops.engine._runner.runner import Runner
+from fastdeploy_ops.engine._scheduler.scheduler import Scheduler
 from unittests.support import tiny_models as tiny
 from unittests.support.engine_case import EngineCase
+from unittests.support.faults import Countdown, at_each_line
+from unittests.support.places import EFFORT
 
-SEEDS, REQUESTS = 8, 14
+REQUESTS = 14
 # Few tokens are likely, so that guesses often hit.
 FAVOURED = dict.fromkeys(b"abc", 7.0)
 KINDS = (
@@ -22,6 +31,7 @@ KINDS = (
     {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "presence_penalty": -0.5},
     {"token_mask": lambda output: np.arange(tiny.VOCAB) % 64 == len(output) % 3},
     {"prompt_logprobs": 1},
+    {"cache_salt": "tenant"},
 )
 COMPRESSIONS = (
     {"cache": "quantized"},
@@ -30,14 +40,50 @@ COMPRESSIONS = (
     {"press": p.StreamingLLMPress(0.3, n_sink=0), "cache": "quantized"},
     {"press": p.SnapKVPress(0.4, 12)},
     {"press": p.CapPress(0.4)},
+    {"press": p.KVzipPress(0.3, chunk_size=40)},
     {"press": p.BlockPress(p.StreamingLLMPress(token_budget=40), 16, blockwise_prefill=True)},
     {"press": p.DecodingPress(p.StreamingLLMPress(), 7, 30), "guesses": 0},
 )
 
 
+def spoil(prompt, sampling, options):
+    """Change all that a caller can change after it has queued a request."""
+    prompt[:] = [0]
+    if sampling.logit_bias:
+        sampling.logit_bias[0] = 99.0
+    press = options.get("press")
+    if isinstance(press, p.DecodingPress):
+        press.target_size = 2
+    elif press:
+        getattr(press, "press", press).compression_ratio = 0.9
+
+
 class TestTraffic(EngineCase):
+    def setUp(self):
+        super().setUp()
+        self.alone, self.seen = self.tiny(prefix_caching=False), collections.Counter()
+
     def pick(self, choices):
         return choices[self.rng.integers(len(choices))]
+
+    def engines(self, seeds):
+        """Yields engines with small caches, each with its requests."""
+        for seed in range(seeds * EFFORT):
+            self.rng = np.random.default_rng([seed, seeds])
+            llm = self.tiny(
+                max_batch=self.pick([2, 5, 32]),
+                max_batched_tokens=self.pick([9, 50, 2048]),
+                max_cache_tokens=self.pick([384, 384, 640, 1024]),
+            )
+            llm._core.overlaps = seed % 4 > 0
+            if seed % 3 == 2:
+                llm._core.pipeline.runner.graphs = None
+            prefixes = [self.rng.integers(128, size=length).tolist() for length in (0, 63, 64, 130)]
+            yield llm, [self.request(prefixes) for _ in range(REQUESTS)]
+            stats, most = llm.stats(), self.cache_bytes(llm._core.parts.max_cache_tokens)
+            self.seen.update(preemptions=stats.preemptions, hits=stats.cached_tokens)
+            self.assertLessEqual(stats.cache_bytes_allocated, most)
+            self.assert_all_blocks_are_back(llm)
 
     def request(self, prefixes):
         prompt = self.pick(prefixes) + self.rng.integers(128, size=self.pick([1, 2, 30, 64])).tolist()
@@ -50,76 +96,138 @@ class TestTraffic(EngineCase):
             return prompt, dataclasses.replace(sampling, logprobs=0), options | self.pick(COMPRESSIONS)
         return prompt, sampling, options
 
-    def serve(self, llm, requests):
-        waiting, deltas = list(requests), collections.defaultdict(list)
+    def serve(self, llm, requests, step=None):
+        waiting, deltas = copy.deepcopy(requests), []
         while waiting or llm.has_unfinished_requests():
             while waiting and self.rng.random() < 0.3:
-                prompt, sampling, options = waiting.pop(0)
+                prompt, sampling, options = copy.deepcopy(waiting.pop(0))
                 newest = llm.add_request(prompt, sampling, **options)
+                spoil(prompt, sampling, options)
             if len(waiting) < len(requests) and self.rng.random() < 0.02:
                 llm.abort(int(self.rng.integers(newest + 1)))
-            for delta in llm.step():
-                deltas[delta.index].append(delta)
-        for own in deltas.values():
-            self.assertEqual(
-                [delta.completion is not None for delta in own], [False] * (len(own) - 1) + [True]
-            )
-            self.assertEqual([token for delta in own for token in delta.tokens], own[-1].completion.tokens)
-            self.assertEqual("".join(delta.text for delta in own), own[-1].completion.text)
-        return [deltas[index][-1].completion for index in range(len(requests))]
+            deltas += (step or llm.step)()
+        return list(self.completions_of(deltas).values())
 
-    def assert_as_if_alone(self, alone, prompt, sampling, options, own):
-        if options.keys() == {"guesses"}:
-            self.assert_drawn_as_in_a_plain_loop(
-                alone, prompt, sampling, own.tokens, own.finish_reason != "abort"
-            )
-            if own.logprobs:
-                self.assert_logprobs(alone, prompt + own.tokens, own.logprobs, 2)
-            if own.prompt_logprobs and own.tokens:
-                self.assert_logprobs(alone, prompt, own.prompt_logprobs[1:], 1)
-            return
-        if self.on_gpu:  # A near-tie must not end the comparison.
-            forced = np.eye(tiny.VOCAB, dtype=bool)[[*own.tokens, 0]]
-            sampling = Sampling(
-                max_new_tokens=len(own.tokens), logprobs=0, token_mask=lambda done: forced[len(done)]
-            )
-        [expected] = alone.generate([prompt], sampling, **options | {"guesses": 0})
-        self.assertEqual(
-            own.tokens, expected.tokens[: len(own.tokens) if own.finish_reason == "abort" else None]
-        )
-        gaps = [
-            abs(a[t] - b[t]) for t, a, b in zip(own.tokens, own.logprobs, expected.logprobs, strict=False)
-        ]
-        # Rounding can move a number to the next 4-bit code, or evict another token.
+    def assert_as_if_alone(self, requests, completions):
+        for index, ((prompt, sampling, options), done) in enumerate(zip(requests, completions, strict=True)):
+            with self.subTest(request=index, options=options):
+                if options.keys() == {"guesses"}:
+                    self.assert_plain(prompt, sampling, done)
+                else:
+                    self.assert_compressed(prompt, sampling, options, done)
+            self.seen.update(aborts=done.finish_reason == "abort", guesses=done.steps < len(done.tokens))
+
+    def assert_plain(self, prompt, sampling, done):
+        is_whole = done.finish_reason != "abort"
+        self.assert_drawn_as_in_a_plain_loop(self.alone, prompt, sampling, done.tokens, is_whole)
+        if done.logprobs:
+            self.assert_logprobs(self.alone, prompt + done.tokens, done.logprobs, 2)
+        if done.prompt_logprobs and done.tokens:
+            self.assertEqual(len(done.prompt_logprobs), len(prompt))
+            self.assert_logprobs(self.alone, prompt, done.prompt_logprobs[1:], 1)
+
+    def assert_compressed(self, prompt, sampling, options, done):
+        """On a GPU, it may leave the tokens of its run alone, but only at a near-tie."""
+        with_all = dataclasses.replace(sampling, logprobs=256 if self.on_gpu else 0)
+        [free] = self.alone.generate([prompt], with_all, **options | {"guesses": 0})
+        ours, theirs = ([*one.tokens, one.end_token] for one in (done, free))
+        if done.finish_reason == "abort":
+            ours.pop()
+        same = next((at for at, token in enumerate(ours) if token != theirs[at]), len(ours))
+        if same < len(ours):
+            self.assertTrue(self.on_gpu, (ours, theirs))
+            logprobs = [*free.logprobs, free.end_logprobs][same]
+            row = np.full(tiny.VOCAB, min(logprobs.values()), np.float32)
+            row[list(logprobs)] = list(logprobs.values())
+            # Rounding can move a number to the next 4-bit code, or evict another token.
+            self.assert_can_draw(row, prompt, sampling, ours[:same], ours[same], 8 * self.near_tie)
+        pairs = zip(done.tokens[:same], done.logprobs, free.logprobs, strict=False)
+        gaps = [abs(first[token] - second[token]) for token, first, second in pairs]
         self.assertLessEqual(sum(gaps), (0.1 if self.on_gpu else 0.002) * len(gaps))
 
     def assert_all_blocks_are_back(self, llm):
         self.assertEqual(llm.stats().cache_bytes_used, 0)
-        cache, prefixes = llm._core.runner.cache, llm._core._blocks._prefixes
-        while prefixes.idle_pages:
-            prefixes.evict()
-        for ledger in (cache.ledger, cache.packed_ledger):
-            self.assertEqual((ledger.blocks.used, ledger.blocks.holders.any()), (0, False))
+        cache = llm._core.pipeline.runner.cache
+        self.assertEqual(len(cache._kept_pages) * self.cache_bytes(64), llm.stats().cache_bytes_idle)
+        if cache._kept_pages:
+            cache.drop_pages(list(cache._kept_pages))
+        for pool in cache._pools:
+            self.assertEqual((pool.ledger.blocks.used, pool.ledger.blocks.holders.any()), (0, False))
 
     def test_random_traffic_in_a_small_cache(self):
-        alone, seen = self.tiny(prefix_caching=False), collections.Counter()
-        for seed in range(SEEDS):
-            self.rng = np.random.default_rng(seed)
-            limits = {
-                "max_batch": self.pick([2, 5, 32]),
-                "max_batched_tokens": self.pick([9, 50, 2048]),
-                "max_cache_tokens": self.pick([384, 384, 640, 1024]),
-            }
-            llm = self.tiny(**limits)
-            llm._core.overlaps = seed % 4 > 0
-            if seed % 3 == 2:
-                llm._core.runner.graphs = None
-            prefixes = [self.rng.integers(128, size=length).tolist() for length in (0, 63, 64, 130)]
-            requests = [self.request(prefixes) for _ in range(REQUESTS)]
-            for index, (request, own) in enumerate(zip(requests, self.serve(llm, requests), strict=True)):
-                with self.subTest(seed=seed, request=index):
-                    self.assert_as_if_alone(alone, *request, own)
-                seen.update(aborts=own.finish_reason == "abort", guesses=own.steps < len(own.tokens))
-            seen.update(preemptions=llm.stats().preemptions, hits=llm.stats().cached_tokens)
-            self.assert_all_blocks_are_back(llm)
-        self.assertGreater(min(seen.values()), 3, seen)
+        for llm, requests in self.engines(8):
+            pipeline = llm._core.pipeline
+
+            def advance(scheduler, launch, cache=pipeline.runner.cache, advance=Scheduler.advance):
+                """The scheduler counts blocks by itself, and the runner's ledgers must agree."""
+                held = [pool.ledger.blocks.used for pool in cache._elastic]
+                with mock.patch.object(scheduler, "_release", ended := mock.Mock()):
+                    advance(scheduler, launch)
+                counted = scheduler.blocks.busy.plus(scheduler.blocks.idle)
+                self.assertTrue(0 <= counted.plain - held[0] <= 4 * len(scheduler.running), (counted, held))
+                self.assertEqual(counted.packed, held[1])
+                for call in ended.call_args_list:
+                    scheduler._release(*call.args)
+
+            with mock.patch.object(Scheduler, "advance", advance):
+                completions = self.serve(llm, requests)
+            self.assertIs(llm._core.pipeline, pipeline)
+            self.assert_as_if_alone(requests, completions)
+        self.assertGreater(min(self.seen.values()), 3, self.seen)
+
+    def test_interrupts_and_failed_allocations(self):
+        for llm, requests in self.engines(3):
+
+            def step(llm=llm):
+                if self.rng.random() > 0.06:
+                    return llm.step()
+                lines = int(self.rng.integers(self.pick([30, 300, 1500])))
+                fault = self.pick([Countdown(lines), Countdown(lines // 3, MemoryError, "/_runner/")])
+                deltas = []
+                with contextlib.suppress(KeyboardInterrupt, MemoryError), at_each_line(fault):
+                    deltas = llm.step()
+                self.seen.update(faults=fault.lines < 0)
+                return deltas
+
+            def step_without_errors():
+                with contextlib.suppress(MemoryError):
+                    return step()
+                return []
+
+            self.assert_as_if_alone(requests, self.serve(llm, requests, step_without_errors))
+        self.assertGreater(self.seen["faults"], 15)
+
+    def test_threads_share_the_steps(self):
+        for llm, requests in self.engines(2):
+
+            def generate(request, llm=llm):
+                prompt, sampling, options = request
+                llm.stats(), llm.logits(prompt[:3])
+                deltas = llm.generate([prompt], sampling, stream=True, **options)
+                return self.completions_of(deltas)[0, 0]
+
+            with ThreadPoolExecutor(4) as threads:
+                generated = threads.map(generate, requests[5:])
+                completions = [*self.serve(llm, requests[:5]), *generated]
+            self.assert_as_if_alone(requests, completions)
+
+    def test_another_runner_gets_the_same_results_from_the_pickled_plans(self):
+        for llm, requests in self.engines(1):
+            calls, runner = [], llm._core.pipeline.runner
+            for name in ("launch", "draw_masked", "collect", "apply"):
+
+                def record(*arguments, name=name, runner=runner, calls=calls):
+                    if name == "apply" and calls[-1][2] == "running":
+                        return Runner.apply(runner, *arguments)
+                    calls.append(call := [name, pickle.dumps(arguments), "running"])
+                    result = getattr(Runner, name)(runner, *arguments)
+                    call[2] = pickle.dumps(result)
+                    return result
+
+                setattr(runner, name, record)
+            self.serve(llm, requests)
+            other = self.load(self.folder / "qwen3", max_batch=llm._core.parts.limits.sequences)
+            rank = other._core.pipeline.runner
+            for name, arguments, result in calls:
+                self.assertEqual(getattr(rank, name)(*pickle.loads(arguments)), pickle.loads(result))
+            self.assertGreater(len(calls), 100)

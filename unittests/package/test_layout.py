@@ -1,6 +1,8 @@
 """Which folder may include or import which."""
 
 import ast
+import collections
+import graphlib
 import unittest
 from pathlib import Path
 
@@ -48,6 +50,15 @@ def imported_parts(path):
                     yield part if part in IMPORT_ORDER else "__init__"
 
 
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("fastdeploy_ops"):
+            for alias in node.names:
+                inner = PACKAGE.parent.joinpath(*node.module.split("."), alias.name)
+                is_module = inner.is_dir() or inner.with_suffix(".py").exists()
+                yield f"{node.module}.{alias.name}" if is_module else node.module
+
+
 class TestLayout(unittest.TestCase):
     def test_includes_follow_the_order(self):
         self.assertEqual({path.parent.name for path in all_files()}, INCLUDES.keys())
@@ -65,6 +76,22 @@ class TestLayout(unittest.TestCase):
             own = IMPORT_ORDER.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
             for part in imported_parts(path):
                 self.assertLessEqual(IMPORT_ORDER.index(part), own, f"{path} imports {part}")
+
+    def test_no_modules_import_each_other_in_a_circle(self):
+        """Imports for types and inside functions count too, and so do circles among the engine's folders."""
+        modules, folders = collections.defaultdict(set), collections.defaultdict(set)
+        for path in (path for part in ("cache", "presses", "engine") for path in (PACKAGE / part).rglob("*.py")):
+            name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+            for imported in imported_modules(path):
+                modules[name].add(imported)
+                importer, target = (one.split(".")[:3] for one in (name, imported))
+                if importer != target and importer[1] == "engine":
+                    folders[tuple(importer)].add(tuple(target))
+        for graph in (modules, folders):
+            self.assertGreater(len([*graphlib.TopologicalSorter(graph).static_order()]), 10)
+        scheduler = {part[-1] for part in folders["fastdeploy_ops", "engine", "_scheduler"] if part[1] != "cache"}
+        self.assertEqual(scheduler, {"_outputs", "_sampling"})
+        self.assertNotIn(("fastdeploy_ops", "presses"), folders["fastdeploy_ops", "engine", "_runner"])
 
     def test_each_family_has_its_place_everywhere(self):
         self.assertEqual({form["family"] for form in declarations().values()}, FAMILIES)

@@ -1,3 +1,4 @@
+import collections
 import json
 
 import numpy as np
@@ -62,38 +63,46 @@ class EngineCase(PlaceCase, ProcessCase):
             start = expected.text_before(near_tie)
             self.assertEqual(text[: len(start)], start)
 
+    def cache_bytes(self, tokens):
+        """The size of this many tokens of the tiny Qwen3: 2 layers of 2 heads of 64, at full precision."""
+        return tokens * 2 * 2 * 64 * 2 * (2 if self.on_gpu else 4)
+
     def assert_drawn_as_in_a_plain_loop(self, llm, prompt, sampling, tokens, is_whole=True):
         """Each token must be the one drawn from the logits of one pass, without a batch or guesses."""
-        settings = {name: getattr(sampling, name) for name in FILTERS + PENALTIES}
         logits = llm.logits(prompt + tokens)[len(prompt) - 1 :]
-        # Rounding can also move another token across a filter's edge.
-        shape = 16 if self.near_tie else 1, logits.shape[1]
-        errors = np.random.default_rng(0).uniform(-0.5, 0.5, shape).astype(np.float32) * self.near_tie
         for position, token in enumerate((tokens + [tiny.END] * is_whole)[: sampling.max_new_tokens]):
-            row = logits[position].copy()
-            row[token] += self.near_tie
-            for biased, bias in (sampling.logit_bias or {}).items():
-                row[biased] += bias
-            row[[*sampling.banned_tokens, *[tiny.END] * (position < sampling.min_tokens)]] = -np.inf
-            if sampling.token_mask:
-                row[~sampling.token_mask(tokens[:position])] = -np.inf
-            values = sampling.seed, position, [-1, *tokens[:position]], prompt
-            *arguments, history, prompt_ids = (paddle.to_tensor([value] * len(errors)) for value in values)
-            rows = paddle.to_tensor(row + errors)
-            drawn = ops.sample_tokens(rows, *arguments, history=history, prompt_ids=prompt_ids, **settings)
-            self.assertIn(token, drawn.tokens.tolist(), position)
+            self.assert_can_draw(logits[position], prompt, sampling, tokens[:position], token, self.near_tie)
         self.assertLessEqual(len(tokens), sampling.max_new_tokens)
+
+    def assert_can_draw(self, logits, prompt, sampling, earlier, token, near_tie):
+        """The token must be the one drawn after the `earlier` ones, if the logits may be off by a near-tie."""
+        settings = {name: getattr(sampling, name) for name in FILTERS + PENALTIES}
+        # Rounding can also move another token across a filter's edge.
+        shape = 16 if near_tie else 1, len(logits)
+        errors = np.random.default_rng(0).uniform(-0.5, 0.5, shape).astype(np.float32) * near_tie
+        row = logits.copy()
+        row[token] += near_tie
+        for biased, bias in (sampling.logit_bias or {}).items():
+            row[biased] += bias
+        row[[*sampling.banned_tokens, *[tiny.END] * (len(earlier) < sampling.min_tokens)]] = -np.inf
+        if sampling.token_mask:
+            row[~sampling.token_mask(earlier)] = -np.inf
+        values = sampling.seed, len(earlier), [-1, *earlier], prompt
+        *arguments, history, prompt_ids = (paddle.to_tensor([value] * len(errors)) for value in values)
+        rows = paddle.to_tensor(row + errors)
+        drawn = ops.sample_tokens(rows, *arguments, history=history, prompt_ids=prompt_ids, **settings)
+        self.assertIn(token, drawn.tokens.tolist(), len(earlier))
 
     def assert_logprobs(self, llm, tokens, logprobs, likeliest):
         """`logprobs` are those of the last tokens."""
         logits = llm.logits(tokens)[len(tokens) - 1 - len(logprobs) : -1].astype(np.float64)
         expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         slack = self.near_tie or 1e-4
-        for token, own, row in zip(tokens[len(tokens) - len(logprobs) :], logprobs, expected, strict=True):
-            self.assertEqual(own.keys(), {*list(own)[:likeliest], token})
-            np.testing.assert_allclose(list(own.values()), row[list(own)], atol=slack)
+        for token, given, row in zip(tokens[len(tokens) - len(logprobs) :], logprobs, expected, strict=True):
+            self.assertEqual(given.keys(), {*list(given)[:likeliest], token})
+            np.testing.assert_allclose(list(given.values()), row[list(given)], atol=slack)
             np.testing.assert_allclose(
-                list(own.values())[:likeliest], np.sort(row)[::-1][:likeliest], atol=slack
+                list(given.values())[:likeliest], np.sort(row)[::-1][:likeliest], atol=slack
             )
 
     def finish(self, llm):
@@ -102,3 +111,17 @@ class EngineCase(PlaceCase, ProcessCase):
         while llm.has_unfinished_requests():
             completions |= {delta.index: delta.completion for delta in llm.step() if delta.completion}
         return completions
+
+    def completions_of(self, deltas):
+        """Check that each request's deltas add up to its completion, and return those by index and sample."""
+        by_request = collections.defaultdict(list)
+        for delta in deltas:
+            by_request[delta.index, delta.sample].append(delta)
+        for *earlier, last in by_request.values():
+            done, all_deltas = last.completion, [*earlier, last]
+            self.assertFalse(any(delta.completion for delta in earlier))
+            self.assertEqual([token for delta in all_deltas for token in delta.tokens], done.tokens)
+            self.assertEqual("".join(delta.text for delta in all_deltas), done.text)
+            if done.logprobs is not None:
+                self.assertEqual([entry for delta in all_deltas for entry in delta.logprobs], done.logprobs)
+        return {key: by_request[key][-1].completion for key in sorted(by_request)}

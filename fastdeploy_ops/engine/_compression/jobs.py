@@ -70,7 +70,9 @@ def evicted_in_prefill(press: Press | None, tokens: int) -> int:
     return 0 if limit is None else max(tokens - limit, 0)
 
 
-def policy_for(job: PressJob, storage: CachePolicy, new_context: Callable[[PressJob], Context]) -> PressedPolicy:
+def policy_for(
+    job: PressJob, storage: CachePolicy, new_context: Callable[[PressJob], Context]
+) -> PressedPolicy:
     """It raises if the press cannot act on these tokens, or on this model."""
     press, tokens, layout = job.press, len(job.tokens), storage.layout
     if press is None:

@@ -56,7 +56,9 @@ class Replay:
             refuse(caller, "data", f"embeddings of width {model.config.width}", embeddings.shape[1])
         adapted = model.adapted(caller, embeddings, adapter)
         unwatched = Watch({}, lambda *_: None, by_layer=True)
-        self._forward.run_aside(self._context.slot, range(len(embeddings)), self._position, unwatched, adapted)
+        self._forward.run_aside(
+            self._context.slot, range(len(embeddings)), self._position, unwatched, adapted
+        )
 
     @property
     def _position(self) -> int:

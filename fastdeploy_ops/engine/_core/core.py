@@ -60,7 +60,9 @@ class Core:
     def step(self) -> None:
         """Run one step, or wait for the one that another thread is running."""
         if self._turns.is_mine:
-            raise RuntimeError("LLM.step: expected a call between steps, got one from a press or a token_mask")
+            raise RuntimeError(
+                "LLM.step: expected a call between steps, got one from a press or a token_mask"
+            )
         steps = self._steps
         while self._steps == steps:
             if not self._turns.run(self._guarded_step, waits=False):
@@ -206,7 +208,9 @@ class Core:
     def _end_culprit(self, culprit: Request, error: Exception) -> None:
         context, failed = culprit.sequence.context, [culprit]
         if context and self.pipeline.tokens_in_flight()[context.id]:
-            failed = [other for other in self._journal.unfinished.values() if other.sequence.context is context]
+            failed = [
+                other for other in self._journal.unfinished.values() if other.sequence.context is context
+            ]
         for request in failed:
             self._endings.append((request, ("abort", _named(error, request))))
         self._trial = self._suspect = None

@@ -19,7 +19,7 @@ def mask_rows(request: Request, guesses: list[int], vocab: int) -> list[Words | 
         try:
             rows.append(_mask_after(request, guesses[:count], vocab))
         except Exception:
-            # The output may never get this far. An empty mask ends the run here, and the next step asks again.
+            # The output may never get this far. An empty mask ends the run, and the next step asks again.
             rows.append(np.zeros(words_for(vocab), np.int32))
     return rows
 

@@ -32,7 +32,7 @@ class Outbox:
             raise errors.pop(0)
 
     def take(self, last_commit: int, taken: dict[int, list[Delta]]) -> list[Delta]:
-        """Return the deltas. They go into `taken` first, from where an interrupted reader can put them back."""
+        """Return the deltas. They go into `taken` first, so an interrupted reader can put them back."""
         deltas = []
         for commit in sorted(self.deltas):
             if commit <= last_commit:

@@ -26,7 +26,9 @@ def ask(
         # Without a context, a question's blocks are not what these sizes are about.
         has_sizes = context.tokens or request.sequence.setup.observer_job
         result: Result = {
-            "answer": completion.text if request.sampling.stop else intake.prompts.text.decode(completion.tokens),
+            "answer": completion.text
+            if request.sampling.stop
+            else intake.prompts.text.decode(completion.tokens),
             "cache_bytes_before": completion.cache_bytes_before if has_sizes else 0,
             "cache_bytes_after": completion.cache_bytes_after if has_sizes else 0,
         }

@@ -19,7 +19,9 @@ class DrawsDownload:
         self._tokens, self._top_ids = Download(np.int64), Download(np.int64)
         self._logprob, self._top_logprobs = Download(np.float32), Download(np.float32)
 
-    def start(self, result: VerifyResult, ids: list[int], slots: Ints, likeliest: Sequence[int | None]) -> None:
+    def start(
+        self, result: VerifyResult, ids: list[int], slots: Ints, likeliest: Sequence[int | None]
+    ) -> None:
         """`likeliest` is each sequence's setting `logprobs`. It is empty if none has one."""
         self._ids, self._slots, self._likeliest = ids, slots, likeliest
         self._shape = result.accept_tokens.shape

@@ -221,7 +221,9 @@ class Runner:
         if not slots:
             return
         logits = model.head(normed[:drawn]) if batch.scored else stream.project(model.norm, model.head)
-        drawing = _Drawing([self._admissions[slot].id for slot in slots], np.array(slots), drawn_rows, features)
+        drawing = _Drawing(
+            [self._admissions[slot].id for slot in slots], np.array(slots), drawn_rows, features
+        )
         if any(self._admissions[slot].setup.is_masked for slot in slots):
             self._await_masks(step, batch, drawing, logits)
         else:

@@ -1,4 +1,4 @@
-"""Counts the blocks that sequences and the prefix cache hold, and notes the changes that a runner must make."""
+"""Counts the blocks that sequences and the prefix cache hold, and notes the changes for a runner."""
 
 from collections.abc import Iterable
 

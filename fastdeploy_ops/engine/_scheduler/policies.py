@@ -190,7 +190,7 @@ class PressedPolicy(CachePolicy):
 
     @property
     def chunkable_tokens(self) -> int:
-        """The prompt's first tokens, which are prefilled like any others. The press needs the rest at once."""
+        """This many first tokens are prefilled like any others. The press needs the rest in one step."""
         if self.read_tokens is None or self.prefill_limit or isinstance(self.storage, QuantizedPolicy):
             return 0
         return max(self.pressed_tokens - max(self.read_tokens, 1), 0)

@@ -47,7 +47,7 @@ class Budget:
 
 
 class Pools:
-    """Once the pools are `full`, they have taken the whole budget, and one grows only if the other shrinks."""
+    """Once they `are_full`, they have the whole budget, and one grows only if the other shrinks."""
 
     def __init__(self, layout: Layout, budget: Budget) -> None:
         self._layout, self._budget = layout, budget
@@ -77,10 +77,10 @@ class Pools:
             )
         )
         needed_bytes = layout.bytes(needed)
-        if not self.are_full and needed_bytes <= budget.stepwise_bytes:
-            if layout.bytes(grown) <= budget.most_bytes:
-                self.sizes = grown
-                return
+        is_small = needed_bytes <= budget.stepwise_bytes and layout.bytes(grown) <= budget.most_bytes
+        if is_small and not self.are_full:
+            self.sizes = grown
+            return
         # Each pool gets a share of the budget in proportion to its need.
         packed = needed.packed
         if packed:

@@ -235,7 +235,7 @@ class Scheduler:
         return count
 
     def _feed(self, sequence: Sequence, count: int) -> Pass | None:
-        """Preempt newer sequences until its next tokens fit, or else itself. Returns the pass that has them."""
+        """Preempt newer sequences until its next tokens fit, or else itself. Return the pass with them."""
         need = sequence.policy.need(sequence, count)
         while not self.blocks.has_room(need):
             if len(self.running) == 1:
