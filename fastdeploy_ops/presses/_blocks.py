@@ -10,6 +10,7 @@ from fastdeploy_ops._arrays import Array, where
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
+from fastdeploy_ops.presses._ends import ends_first
 from fastdeploy_ops.presses._heads import Marks
 from fastdeploy_ops.presses._keys import KnormPress
 from fastdeploy_ops.presses._layer import Layer
@@ -126,6 +127,9 @@ class ChunkKVPress(Wrapper):
         sizes = (tokens - context._places(chunks) * size).at_most(size)
         means = scores.sum(0).padded(0, chunks * size).split_axis(0, size).sum(1) / sizes
         kept = self.token_budget // size if self.token_budget else int(chunks * (1 - self.compression_ratio))
+        if ends := self.press._protected(layer.lengths):
+            # The mean of a short last chunk rounds differently from that of the others.
+            means = ends_first(context, means[None], ends.sinks // size, chunks, [chunks], tolerance=1e-4)
         counts = (context._array([[count]], np.int32).source for count in (chunks, max(kept, 1)))
         best = Array.of(
             ops.select_per_head(means.tensor(1, 1, chunks), *counts, unscored=layer._unscored_flags())

@@ -16,7 +16,7 @@ from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._data import Source, data_for, data_setting
-from fastdeploy_ops.presses._ends import ends_of
+from fastdeploy_ops.presses._ends import ends_first, ends_of, top_score
 from fastdeploy_ops.presses._expected import ExpectedAttentionPress, only_means
 from fastdeploy_ops.presses._heads import Heads
 from fastdeploy_ops.presses._layer import Layer
@@ -213,10 +213,21 @@ class LUKVPress(RatioPress):
             self.press._check_scoring(context)
 
     def _scores(self, layer: Layer) -> Array:
-        scores = retargeted(self.press, compression_ratio=self._ratio_of(layer.length))._scores(layer)
-        if not self.sink and not self.window:
+        press, counts = (
+            retargeted(self.press, compression_ratio=self._ratio_of(layer.length)),
+            self._counts(layer),
+        )
+        scores = press._ends_first(layer, press._formula_scores(layer), counts - self.sink - self.window)
+        if not (protected := self.sink + self.window):
             return scores
-        return where(ends_of(layer, self.sink, self.window), scores.max() + 1, scores)
+        # Adding 1 would not raise a large score.
+        top = top_score(scores)
+        scores = where(
+            ends_of(layer, self.sink, self.window), (top + 1).at_least(top * 1.000001), scores.at_most(top)
+        )
+        if counts.min() >= protected:
+            return scores
+        return ends_first(layer.context, scores, self.sink, protected, layer.lengths)
 
     def _counts(self, layer: Layer) -> Ints:
         row = min(max(round(100 * self._ratio_of(layer.length)) - 1, 0), LUKV_ROWS - 1)

@@ -15,7 +15,7 @@ from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import moments, output_norms
 from fastdeploy_ops.presses._network_fit import fit_networks
 from fastdeploy_ops.presses._press import Press, Room
-from fastdeploy_ops.presses._replayed import KVzipPress, attention_received
+from fastdeploy_ops.presses._replayed import LEADING_TOKENS, KVzipPress, attention_received
 
 Numbers = NDArray[Any]
 _SINKS = 4
@@ -96,7 +96,7 @@ class LUKVRecipe(Recipe):
     """Measures how much the text after a context uses each token, in the order of LUKV's default scorer."""
 
     def extra_room(self, tokens: int) -> Room:
-        return Room(len(self.sequel.encode()))
+        return Room(len(self.sequel.encode()) + LEADING_TOKENS)
 
     def after_prefill(self, layer: Layer) -> None:
         scores = LUKVPress(0.5)._scores(layer).numpy()
@@ -150,7 +150,7 @@ class KVzapRecipe(Recipe):
     _teacher = KVzipPress(kvzip_plus_normalization=True)
 
     def extra_room(self, tokens: int) -> Room:
-        return self._teacher.extra_room(tokens)
+        return Room(self._teacher._longest_pass(tokens))
 
     def after_prefill(self, layer: Layer) -> None:
         assert layer.context.replay

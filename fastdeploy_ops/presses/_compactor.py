@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from fastdeploy_ops._arrays import Array, Function, compute, multiply_add
+from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.presses import _settings as settings
+from fastdeploy_ops.presses._ends import Ends
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import (
     framed,
@@ -72,6 +74,10 @@ class CompactorPress(ScorerPress):
     sketch_dimension: int = settings.integer(48, 1, 2**12)
     blending: float | None = settings.number(None)
     _reads_every_input = True
+
+    def _protected(self, lengths: Ints) -> Ends:
+        # The best token between the ends ties with them.
+        return Ends(self.sink_size_start, self.sink_size_end + 1)
 
     def _score(self, layer: Layer) -> Array:
         if layer.length <= self.sink_size_start + self.sink_size_end:

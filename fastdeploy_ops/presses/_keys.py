@@ -6,7 +6,9 @@ import numpy as np
 
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._arrays import Array, Function, Reduction, matmul, reduce, where
+from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.presses import _settings as settings
+from fastdeploy_ops.presses._ends import Ends
 from fastdeploy_ops.presses._heads import Heads
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import framed, with_ends
@@ -41,6 +43,9 @@ class StreamingLLMPress(KernelScorer):
     def _shortest(self) -> tuple[int, str]:
         return self.n_sink, "n_sink"
 
+    def _protected(self, lengths: Ints) -> Ends:
+        return Ends(self.n_sink, np.maximum(self._kept_of(lengths) - self.n_sink, 0))
+
     def _score(self, heads: Heads) -> Array:
         counts = heads._per_head(self._kept_of(heads.lengths))
         return heads._from_op(ops.streaming_scores(heads._lens, counts, heads.length, self.n_sink))
@@ -64,6 +69,10 @@ class LagKVPress(ScorerPress):
     n_sink: int = settings.integer(4)
     lag_size: int = settings.integer(128, 1)
     cross_scoring: bool = settings.flag(False)
+
+    def _protected(self, lengths: Ints) -> Ends:
+        later, size = lengths - self.n_sink, self.lag_size
+        return Ends(self.n_sink, np.where(later < 2 * size, 0, size + later % size))
 
     def _score(self, layer: Layer) -> Array:
         later, size, context = layer.length - self.n_sink, self.lag_size, layer.context

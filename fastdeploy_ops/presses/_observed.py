@@ -10,6 +10,7 @@ from fastdeploy_ops._arrays import Array
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
+from fastdeploy_ops.presses._ends import ends_first
 from fastdeploy_ops.presses._heads import Marks
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import received_attention, with_ends
@@ -86,6 +87,8 @@ class FinchPress(RatioPress):
         if self.chunk_length:
             by_ratio.compression_ratio = self._ratio_of(layer.length)
         counts = by_ratio._kept_of(np.diff(bounds))
+        if counts.min() < (question := layer.context.question_tokens):
+            scores = ends_first(layer.context, scores, 0, question, layer.lengths)
         for start, end, count in zip(bounds.tolist(), bounds[1:].tolist(), counts.tolist(), strict=False):
             keep[:, start:end] = layer.part(start, end).best(scores[:, start:end], count)
         return int(counts.sum())

@@ -104,10 +104,9 @@ class Press(Snapshottable):
         self._check(context, tokens)
 
     def extra_room(self, tokens: int) -> Room:
-        """What the cache must have free beside a context of this length."""
-        return Room(
-            *np.max([Room(), *(press.extra_room(tokens) for press in self._inner())], axis=0).tolist()
-        )
+        """Return an upper bound on the tokens that the press adds to a context of this length."""
+        rooms = [press.extra_room(tokens) for press in self._inner()]
+        return Room(max((passing for passing, _ in rooms), default=0), sum(staying for _, staying in rooms))
 
     def newest_inputs(self, context: Context) -> int | None:
         """Of how many of the prefill's last tokens it reads q, k or hidden. None, the default, is all."""

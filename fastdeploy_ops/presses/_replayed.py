@@ -20,6 +20,8 @@ from fastdeploy_ops.presses._press import Room
 from fastdeploy_ops.presses._scorer import RatioPress
 
 _QUOTED_TOKENS = 8
+# A text has at most a token for each byte, and one that SentencePiece puts in front. A request has two texts.
+LEADING_TOKENS = 2
 _AGGREGATES = {"max": Array.max, "mean": Array.mean}
 
 
@@ -71,6 +73,12 @@ class WholeModelPress(RatioPress):
     def _evict(self, context: Context) -> None:
         raise NotImplementedError
 
+    def _kept_opening(self, context: Context, tokens: int, added: int = 0) -> int:
+        """Return the length of the chat template's opening if every head can keep it, and otherwise 0."""
+        opening = context.replay.opening if context.replay else 0
+        budget = self.token_budget or tokens * (1 - self.compression_ratio)
+        return opening if opening + added <= budget else 0
+
     def _replay(self, context: Context) -> Replay:
         if context.replay is None:
             refuse("Context", "replay", f"a way to run the model, which {type(self).__name__} needs", None)
@@ -81,6 +89,7 @@ class WholeModelPress(RatioPress):
 class KVzipPress(WholeModelPress):
     """Asks the model to repeat the context, and keeps the tokens that it looks at. It costs 2 to 3 prefills.
 
+    The chat template's opening, with its system prompt, stays if the budget has room for it.
     The scores depend on the wording of `instruction`, and of `later_instruction` after the first chunk.
     """
 
@@ -98,18 +107,28 @@ class KVzipPress(WholeModelPress):
             self._replay(context)
 
     def extra_room(self, tokens: int) -> Room:
-        wording = max(len(text.encode()) for text in (self.instruction, self.later_instruction))
-        return Room(min(tokens, self.chunk_size) + wording + _QUOTED_TOKENS)
+        return Room(self._longest_pass(tokens) if self._ratio_of(tokens) else 0)
+
+    def _longest_pass(self, tokens: int) -> int:
+        """Return a bound on the tokens of one extra pass, not counting the bytes of the template's suffix."""
+        longest = len(self.instruction.encode()) + min(tokens, self.chunk_size)
+        if tokens > self.chunk_size:
+            quoted, chunk = (
+                min(_QUOTED_TOKENS, self.chunk_size),
+                min(tokens - self.chunk_size, self.chunk_size),
+            )
+            longest = max(longest, len(self.later_instruction.encode()) + quoted + chunk)
+        return longest + LEADING_TOKENS
 
     def _evict(self, context: Context) -> None:
         evict_lowest(self, context, self._scores(context), self.layerwise)
 
-    def _scores(self, context: Context) -> list[Array]:
+    def _scores(self, context: Context, added: int = 0) -> list[Array]:
         replay = self._replay(context)
         tokens = list(replay.tokens)
-        opening = replay.opening
-        scores = Array.full((context.layers, context.kv_heads, len(tokens)), 0, context.place)
-        scores[..., : self.n_sink] = 1
+        # An opening that the budget cannot hold is repeated and scored like the text after it.
+        opening = self._kept_opening(context, len(tokens), added)
+        scores = Array.full((context.layers, context.kv_heads, len(tokens)), np.inf, context.place)
 
         def observe(start: int, end: int, index: int, inputs: Inputs) -> None:
             scores[index, :, start:end] = self._most_attention(
@@ -155,7 +174,7 @@ class KVComposePress(WholeModelPress):
     _check = KVzipPress._check
 
     def extra_room(self, tokens: int) -> Room:
-        return Room(tokens)
+        return Room(tokens if self._ratio_of(tokens) else 0)
 
     def _evict(self, context: Context) -> None:
         replay = self._replay(context)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import paddle
+from numpy.typing import ArrayLike
 from paddle import Tensor
 
 from fastdeploy_ops._arrays import Array
@@ -16,6 +17,7 @@ from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._batch import Batch
 from fastdeploy_ops.presses._context import Context
+from fastdeploy_ops.presses._ends import Ends, ends_first
 from fastdeploy_ops.presses._heads import Heads
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._press import Press
@@ -84,6 +86,10 @@ class ScorerPress(RatioPress):
         """How many tokens are too few to score, and the parameter that says so."""
         return 0, ""
 
+    def _protected(self, lengths: Ints) -> Ends | None:
+        """Return how many tokens at most get the top score by their place, if it protects newest ones."""
+        return None
+
     def _check(self, context: Context, tokens: int) -> None:
         if self._ratio_of(tokens):
             self._check_scoring(context)
@@ -120,12 +126,26 @@ class ScorerPress(RatioPress):
     def _counts(self, heads: Heads) -> Ints:
         return self._kept_of(heads.lengths)
 
-    def _scores(self, layer: Heads) -> Array:
-        """`score` for any layer. What is too short for it, such as a last chunk, keeps its newest tokens."""
-        is_own = getattr(self.score, "__func__", None) is ScorerPress.score
+    def _scores(self, heads: Heads) -> Array:
+        """Return the scores to select by, at the press's ratio or budget."""
+        return self._ends_first(heads, self._formula_scores(heads))
+
+    def _ends_first(self, heads: Heads, scores: Array, counts: ArrayLike | None = None) -> Array:
+        """Order the protected tokens if some head's count, by default the press's, cannot hold them all."""
+        lengths = heads.lengths
+        if (ends := self._protected(lengths)) is None:
+            return scores
+        protected = np.minimum(lengths, ends.sinks + ends.newest)
+        if np.all((self._kept_of(lengths) if counts is None else counts) >= protected):
+            return scores
+        return ends_first(heads.context, scores, ends.sinks, int(protected.max()), lengths)
+
+    def _formula_scores(self, layer: Heads) -> Array:
+        """Call `score` on any layer. One that is too short, such as a last chunk, keeps its newest tokens."""
+        is_built_in = getattr(self.score, "__func__", None) is ScorerPress.score
         is_long = (layer.length if layer._is_even else layer.lengths.min()) > self._shortest[0]
         if not isinstance(layer, Layer) or (
-            is_own and is_long and (self._scores_ragged_heads or layer._is_even)
+            is_built_in and is_long and (self._scores_ragged_heads or layer._is_even)
         ):
             return self._score(layer)
         shape, context = (layer.kv_heads, layer.length), layer.context
@@ -133,7 +153,7 @@ class ScorerPress(RatioPress):
             scores = Array.full(shape, 0, context.place)
             for head, end in enumerate(layer.lengths.tolist()):
                 if end:
-                    scores[head, :end] = self._scores(layer.part(0, end, slice(head, head + 1)))[0]
+                    scores[head, :end] = self._formula_scores(layer.part(0, end, slice(head, head + 1)))[0]
             return scores
         if not is_long:
             return Array.full(shape, 1 + context._places(layer.length) / layer.length, context.place)

@@ -12,6 +12,7 @@ from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._data import Arrays, Source, data_for, data_setting
+from fastdeploy_ops.presses._ends import ends_first
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import product_dtype, with_ends
 from fastdeploy_ops.presses._press import Room
@@ -79,7 +80,9 @@ class FastKVzipPress(WholeModelPress):
         odds = reduce(Reduction.SUM, -1, Function.SCALED_EXP, rivals, own[..., None], 1)
         scores = (1 / (1 + odds)).mean(2).transpose(1, 0).copy()
         newest = int(tokens * self.window_ratio) if tokens < _LONG_CONTEXT else self.window_size
-        context.notes_of(self)[layer.index] = with_ends(scores, self.n_sink, newest, 1)
+        sinks = max(self.n_sink, self._kept_opening(context, tokens))
+        scores = with_ends(scores, sinks, newest, 1)
+        context.notes_of(self)[layer.index] = ends_first(context, scores, sinks, sinks + newest, [tokens])
 
     def _evict(self, context: Context) -> None:
         scores = context.notes_of(self)
@@ -106,12 +109,14 @@ class RestoreKVPress(KVzipPress):
             self._embeddings(context)
 
     def extra_room(self, tokens: int) -> Room:
+        if not self._ratio_of(tokens):
+            return Room()
         embeddings = getattr(self.data, "arrays", {}).get("embeddings", ())
-        return Room(super().extra_room(tokens).passing, len(np.atleast_1d(embeddings)))
+        return Room(self._longest_pass(tokens), len(np.atleast_1d(embeddings)))
 
     def _evict(self, context: Context) -> None:
-        scores = self._scores(context)
         embeddings = self._embeddings(context)
+        scores = self._scores(context, added=len(embeddings))
         adapter = {
             name: x for name, x in data_for(self, context.model).arrays.items() if name != "embeddings"
         }

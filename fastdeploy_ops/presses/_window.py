@@ -11,7 +11,7 @@ from fastdeploy_ops._checks import checked_integer, refuse
 from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
-from fastdeploy_ops.presses._ends import ends_of
+from fastdeploy_ops.presses._ends import Ends, ends_of
 from fastdeploy_ops.presses._heads import Heads
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._press import Press
@@ -36,6 +36,9 @@ class SnapKVPress(KernelScorer):
 
     def _own_inputs(self, context: Context) -> int:
         return self.window_size
+
+    def _protected(self, lengths: Ints) -> Ends:
+        return Ends(0, self.window_size)
 
     def _score(self, heads: Heads) -> Array:
         window = heads._window(self.window_size)
@@ -75,6 +78,9 @@ class TOVAPress(KernelScorer):
 
     def _own_inputs(self, context: Context) -> int:
         return 1
+
+    def _protected(self, lengths: Ints) -> Ends:
+        return Ends(0, 1)
 
     def _score(self, heads: Heads) -> Array:
         # Heads of unequal length hold different tokens at the same place.

@@ -119,6 +119,7 @@ class TestPressCalls(PressCase):
         presses = (
             p.KeyDiffPress(0.5),
             p.TOVAPress(0.3),
+            p.SnapKVPress(0.5, 30),
             p.AdaKVPress(p.PyramidKVPress(0.5, 8)),
             p.CURPress(0.5),
         )

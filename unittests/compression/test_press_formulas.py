@@ -150,7 +150,7 @@ class TestPressFormulas(PressCase):
             )
             weights = np.arange(84, 90) if normalized else None
             scores = received(self.q[:, :, -6:], self.k, [TOKENS] * HEADS, row_weights=weights).mean(1)
-            scores[:, -6:] = np.inf
+            scores[:, -6:] = 1e9 * np.arange(1, 7)
             parts = np.split(scores, [40, 80] if chunk else [], 1)
             self.assert_same_marks(kept, np.hstack([top(part, part.shape[1] // 2) for part in parts]))
 

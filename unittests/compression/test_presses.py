@@ -5,6 +5,7 @@ import json
 import math
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -43,6 +44,11 @@ def snapkv_scores(queries, keys, kernel=5):
     is_later = np.arange(tokens) > tokens - window + np.arange(window)[:, None]
     means = softmax(np.where(is_later, -np.inf, queries @ keys.T / SIZE**0.5)).mean((0, 1))[:-window]
     return np.append(np.convolve(np.pad(means, kernel // 2), np.ones(kernel), "valid") / kernel, [9] * window)
+
+
+def ends(tokens, first, newest):
+    places = np.arange(tokens)
+    return np.tile((places < first) | (places >= tokens - newest), (LAYERS, HEADS, 1))
 
 
 class TestKernelScorers(PressCase):
@@ -134,6 +140,89 @@ class TestPresses(PressCase):
             ):
                 with self.subTest(press=press):
                     self.assertTrue(self.press(press, 1).any())
+
+    def test_a_budget_below_the_window_keeps_the_newest_tokens(self):
+        wrappers = (
+            lambda press: press,
+            p.AdaKVPress,
+            partial(p.AdaKVPress, alpha_safeguard=0),
+            partial(p.BlockPress, block_size=7),
+            partial(p.BlockPress, block_size=7, blockwise_prefill=True),
+            partial(p.ChunkKVPress, chunk_length=5),
+            p.KeyRerotationPress,
+            p.MergingPress,
+        )
+        targets = {"compression_ratio": 0.5}, {"token_budget": 50}
+        for kind, wrap, target, quantized in itertools.product(
+            (p.SnapKVPress, p.PyramidKVPress), wrappers, targets, (False, True)
+        ):
+            with self.subTest(press=(press := wrap(kind(**target))), quantized=quantized):
+                self.start(quantized)
+                self.feed(press, 100)
+                np.testing.assert_array_equal(self.context.kept_tokens(), ends(100, 0, 50))
+
+    def test_sinks_take_turns_with_the_newest_tokens(self):
+        uneven = {"evicted": np.full((99, LAYERS, HEADS), 0.875)}
+        for press, sinks, newest in (
+            (p.LagKVPress(lag_size=20, token_budget=11), 4, 7),
+            (p.LagKVPress(lag_size=20, token_budget=3), 1, 2),
+            (p.AdaKVPress(p.LagKVPress(lag_size=20, token_budget=11)), 4, 7),
+            (p.CompactorPress(token_budget=8), 4, 4),
+            (p.CompactorPress(sink_size_start=50, sink_size_end=50, token_budget=5), 2, 3),
+            (p.FastKVzipPress(window_ratio=0.5, token_budget=11, data=DATA["FastKVzip"]), 4, 7),
+            (p.FastKVzipPress(0.875, True, window_ratio=0.5, data=DATA["FastKVzip"]), 4, 6),
+            (p.FinchPress(token_budget=9, rerotate_keys=False), 0, 9),
+            (p.LUKVPress(0.5, p.KnormPress(), window=30, data=uneven), 4, 6),
+            (p.LUKVPress(0.5, p.SnapKVPress(), data=uneven), 4, 6),
+            (p.LUKVPress(0.5, p.StreamingLLMPress(), 0, 0, data=uneven), 4, 6),
+            (p.PerLayerCompressionPress(p.SnapKVPress(), [0.5, 0.5]), 0, 40),
+            (p.ChunkKVPress(p.SnapKVPress(token_budget=20), 7), 0, 10),
+            (
+                p.ChunkKVPress(p.CriticalKVPress(p.SnapKVPress(token_budget=40), first_stage_ratio=1), 20),
+                0,
+                40,
+            ),
+        ):
+            with self.subTest(press=press):
+                kept = self.press(press, 80, question_tokens=30)
+                np.testing.assert_array_equal(kept, ends(80, sinks, newest))
+
+    def test_parts_of_a_budget_go_to_the_newest_tokens_too(self):
+        for press, newest in (
+            (p.CriticalKVPress(p.SnapKVPress(token_budget=70)), 35),
+            (p.CriticalAdaKVPress(p.SnapKVPress(0.5)), 25),
+            (p.ChunkPress(p.SnapKVPress(0.5, 30), 50), 25),
+            (p.FinchPress(0.5, 90, rerotate_keys=False), 5),
+        ):
+            with self.subTest(press=press):
+                self.assertTrue(self.press(press, 100, question_tokens=30)[..., -newest:].all())
+
+    def test_ragged_heads_keep_their_newest_tokens(self):
+        duo = p.DuoAttentionPress(0.5, data={"scores": [[0, 1], [1, 0]], "sink": 3, "recent": 70})
+        for press in p.SnapKVPress(token_budget=20), p.AdaKVPress(p.SnapKVPress(token_budget=20)):
+            self.start()
+            self.feed(p.ComposedPress([duo]), 100)
+            self.context = p.Context(self.cache, 1, self.context.model)
+            before = [self.read(layer)[1] for layer in range(LAYERS)]
+            lengths = self.cache.lengths(1).copy()
+            for layer, (q, *_) in self.inputs.items():
+                press.compress(self.context, layer, self.tensor(q))
+            for layer, head in np.ndindex(LAYERS, HEADS):
+                expected = before[layer][head, : lengths[layer, head]][-20:]
+                assert_same_bits(self.read(layer)[1][head], expected)
+
+    def test_decoding_to_a_size_below_the_window_keeps_the_newest_tokens(self):
+        snapkv = p.SnapKVPress(window_size=16)
+        for press in (
+            p.DecodingPress(snapkv, 20, 10),
+            p.DecodingPress(p.AdaKVPress(snapkv), 20, 10),
+            p.CAMPress(snapkv, 20, 10),
+        ):
+            self.start()
+            self.feed(press, 30)
+            before = self.feed(press, 16)
+            for layer, (keys, _) in enumerate(before):
+                assert_same_bits(self.read(layer)[0], keys[:, -10:])
 
     def test_a_users_scorer(self):
         @dataclass

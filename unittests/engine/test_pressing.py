@@ -48,7 +48,7 @@ def prefilled(cache="dynamic"):
 
 def kvzip_scores(model, press):
     scores = np.zeros((2, 2, len(TOKENS)))
-    scores[..., : press.n_sink] = 1
+    scores[..., :OPENING] = np.inf
     for start in range(OPENING, len(TOKENS), press.chunk_size):
         chunk = range(start, min(start + press.chunk_size, len(TOKENS)))
         request = (
