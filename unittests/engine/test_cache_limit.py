@@ -57,7 +57,9 @@ class TestCacheLimit(EngineCase):
         for press, cache in itertools.product((None, p.AdaKVPress(p.KnormPress(0.05))), CACHES):
             with self.limited(320) as llm:
                 result = llm.answer(context, press=press, cache=cache, **options)
-            self.assertTrue(self.on_gpu or result == self.tiny().answer(context, press=press, cache=cache, **options))
+            self.assertTrue(
+                self.on_gpu or result == self.tiny().answer(context, press=press, cache=cache, **options)
+            )
 
     def test_extra_passes_count(self):
         for press in (p.KVzipPress(0.5), p.KVComposePress(0.5)):
@@ -78,7 +80,10 @@ class TestCacheLimit(EngineCase):
         settings = {"max_new_tokens": 70, "end_tokens": [], "logprobs": 0}
         for caches in (CACHES * 3, ["dynamic"] * 3 + ["quantized"] * 3, ["quantized"] * 3 + ["dynamic"] * 3):
             with self.limited(512) as llm:
-                ids = [llm.add_request(one, cache=cache, **settings) for one, cache in zip(prompts, caches, strict=True)]
+                ids = [
+                    llm.add_request(one, cache=cache, **settings)
+                    for one, cache in zip(prompts, caches, strict=True)
+                ]
                 completions = self.finish(llm)
             for id, prompt, cache in zip(ids, prompts, caches, strict=True):
                 [expected] = roomy.generate(prompt, cache=cache, **settings)

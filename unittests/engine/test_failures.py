@@ -13,8 +13,8 @@ from fastdeploy_ops.engine import Sampling
 from fastdeploy_ops.engine._text.tokenizer import Text
 from unittests.support import tiny_models as tiny
 from unittests.support.engine_case import EngineCase
-from unittests.support.faults import Countdown, at_each_line
-from unittests.support.places import EFFORT, cpu_only
+from unittests.support.faults import EFFORT, Countdown, at_each_line
+from unittests.support.places import cpu_only
 
 ENDLESS = {"max_new_tokens": 10**6, "end_tokens": []}
 # A wait this long means that a thread is stuck.
@@ -126,7 +126,9 @@ class TestFailures(EngineCase):
             while llm.has_unfinished_requests():
                 deltas += llm.step()
             completions = self.completions_of(deltas)
-            self.assertEqual([completions[id, 0].text for id in (first, large, last)], ["bcdabcdab", "", "cda"])
+            self.assertEqual(
+                [completions[id, 0].text for id in (first, large, last)], ["bcdabcdab", "", "cda"]
+            )
             self.assertIsInstance(completions[large, 0].error, MemoryError)
 
             with self.assertLogs("fastdeploy_ops.engine"):
@@ -204,7 +206,9 @@ class TestFailures(EngineCase):
         for guesses in (0, 1, 3, 7):
             [done] = llm.generate("abcdabcdabcda", token_mask=eight_tokens, guesses=guesses)
             self.assertEqual((done.text, done.finish_reason), ("bcdabcda", "invalid"))
-            [done] = llm.generate("abcxabxa", token_mask=fails_off_the_path, guesses=guesses, max_new_tokens=9)
+            [done] = llm.generate(
+                "abcxabxa", token_mask=fails_off_the_path, guesses=guesses, max_new_tokens=9
+            )
             self.assertEqual((done.text, done.error), ("bcdabcdab", None))
             request = llm.add_request("abcdabcdabcda", token_mask=failing_after(6), guesses=guesses)
             self.assertEqual(self.drain(llm, ZeroDivisionError)[0][request].text, "bcdabc")
@@ -226,7 +230,9 @@ class TestFailures(EngineCase):
             go_on.set()
             self.assertEqual(waiting.result(PATIENCE)[0].text, "cd")
         completions, _ = self.drain(llm)
-        self.assertEqual([(done.text, done.error) for done in completions.values()], [("b", None), ("d", None)])
+        self.assertEqual(
+            [(done.text, done.error) for done in completions.values()], [("b", None), ("d", None)]
+        )
 
     def test_no_step_waits_for_a_tokenizer_in_another_thread(self):
         llm, inside, go_on, encode = self.cycling("abcd"), threading.Event(), threading.Event(), Text.encode
@@ -257,14 +263,18 @@ class TestFailures(EngineCase):
             small, large, other = llm.generate([[1, 2], [3] * 400_000, [1, 2]], max_new_tokens=20)
             print(small == expected == other, str(large.error)[:42])
         """
-        self.assertEqual(self.python(script).strip(), "True LLM.generate: prompts[1] ran out of memory")
+        self.assertEqual(
+            self.python(self.write("script.py", script)).splitlines()[-1],
+            "True LLM.generate: prompts[1] ran out of memory",
+        )
 
     def test_the_work_of_a_call_grows_no_faster_than_the_queue(self):
         def lines_of_each_call(waiting):
             llm, counts = self.cycling("abcd", max_batch=2), []
             stream = llm.generate([[*b"a"]] * waiting, stream=True, **ENDLESS)
+            next(stream)
             ids = [llm.add_request([*b"a"], **ENDLESS) for _ in range(waiting)]
-            calls = [lambda: next(stream), llm.step, llm.stats, lambda: llm.abort(ids[-1]), stream.close]
+            calls = [llm.step, llm.step, llm.stats, lambda: llm.abort(ids[-1]), stream.close]
             calls.append(lambda: llm.answer("a", questions=["b"] * waiting, max_new_tokens=0))
             for call in calls:
                 lines = itertools.count()

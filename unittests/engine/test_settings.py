@@ -64,7 +64,11 @@ class TestSettings(EngineCase):
     def test_the_end_token_has_its_logprobs(self):
         llm = self.tiny()
         for guesses in GUESSES:
-            settings = {"logprobs": 2, "guesses": guesses, "token_mask": lambda output: allowing([(PROMPT + PROMPT)[len(output)]])}
+            settings = {
+                "logprobs": 2,
+                "guesses": guesses,
+                "token_mask": lambda output: allowing([(PROMPT + PROMPT)[len(output)]]),
+            }
             [done] = llm.generate([PROMPT], end_tokens=b"d", **settings)
             self.assertEqual((done.text, done.end_token), ("abcabcab", ord("d")))
             self.assert_logprobs(llm, [*PROMPT, *b"abcabcabd"], [*done.logprobs, done.end_logprobs], 2)

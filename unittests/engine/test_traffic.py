@@ -16,8 +16,7 @@ from fastdeploy_ops.engine._runner.runner import Runner
 from fastdeploy_ops.engine._scheduler.scheduler import Scheduler
 from unittests.support import tiny_models as tiny
 from unittests.support.engine_case import EngineCase
-from unittests.support.faults import Countdown, at_each_line
-from unittests.support.places import EFFORT
+from unittests.support.faults import EFFORT, Countdown, at_each_line
 
 REQUESTS = 14
 # Few tokens are likely, so that guesses often hit.
@@ -79,21 +78,23 @@ class TestTraffic(EngineCase):
             if seed % 3 == 2:
                 llm._core.pipeline.runner.graphs = None
             prefixes = [self.rng.integers(128, size=length).tolist() for length in (0, 63, 64, 130)]
-            yield llm, [self.request(prefixes) for _ in range(REQUESTS)]
+            # A cache with one pool fills up further, and so preempts more.
+            kinds = [kind for kind in COMPRESSIONS if seed % 2 or "cache" not in kind]
+            yield llm, [self.request(prefixes, kinds) for _ in range(REQUESTS)]
             stats, most = llm.stats(), self.cache_bytes(llm._core.parts.max_cache_tokens)
             self.seen.update(preemptions=stats.preemptions, hits=stats.cached_tokens)
             self.assertLessEqual(stats.cache_bytes_allocated, most)
             self.assert_all_blocks_are_back(llm)
 
-    def request(self, prefixes):
+    def request(self, prefixes, compressions):
         prompt = self.pick(prefixes) + self.rng.integers(128, size=self.pick([1, 2, 30, 64])).tolist()
-        length, seed = self.pick([1, 5, 30, 70, 140]), int(self.rng.integers(2**62))
+        length, seed = self.pick([1, 5, 30, 70, 140, 140]), int(self.rng.integers(2**62))
         sampling = Sampling(
             max_new_tokens=length, seed=seed, logprobs=self.pick([None, 2]), **self.pick(KINDS)
         )
         options = {"guesses": self.pick([0, 0, 0, 4])}
         if self.rng.random() < 0.4:
-            return prompt, dataclasses.replace(sampling, logprobs=0), options | self.pick(COMPRESSIONS)
+            return prompt, dataclasses.replace(sampling, logprobs=0), options | self.pick(compressions)
         return prompt, sampling, options
 
     def serve(self, llm, requests, step=None):
@@ -179,22 +180,16 @@ class TestTraffic(EngineCase):
         for llm, requests in self.engines(3):
 
             def step(llm=llm):
-                if self.rng.random() > 0.06:
-                    return llm.step()
                 lines = int(self.rng.integers(self.pick([30, 300, 1500])))
                 fault = self.pick([Countdown(lines), Countdown(lines // 3, MemoryError, "/_runner/")])
+                befalls = at_each_line(fault) if self.rng.random() < 0.06 else contextlib.nullcontext()
                 deltas = []
-                with contextlib.suppress(KeyboardInterrupt, MemoryError), at_each_line(fault):
+                with contextlib.suppress(KeyboardInterrupt, MemoryError), befalls:
                     deltas = llm.step()
                 self.seen.update(faults=fault.lines < 0)
                 return deltas
 
-            def step_without_errors():
-                with contextlib.suppress(MemoryError):
-                    return step()
-                return []
-
-            self.assert_as_if_alone(requests, self.serve(llm, requests, step_without_errors))
+            self.assert_as_if_alone(requests, self.serve(llm, requests, step))
         self.assertGreater(self.seen["faults"], 15)
 
     def test_threads_share_the_steps(self):

@@ -80,7 +80,9 @@ class TestLayout(unittest.TestCase):
     def test_no_modules_import_each_other_in_a_circle(self):
         """Imports for types and inside functions count too, and so do circles among the engine's folders."""
         modules, folders = collections.defaultdict(set), collections.defaultdict(set)
-        for path in (path for part in ("cache", "presses", "engine") for path in (PACKAGE / part).rglob("*.py")):
+        for path in (
+            path for part in ("cache", "presses", "engine") for path in (PACKAGE / part).rglob("*.py")
+        ):
             name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
             for imported in imported_modules(path):
                 modules[name].add(imported)
@@ -89,7 +91,9 @@ class TestLayout(unittest.TestCase):
                     folders[tuple(importer)].add(tuple(target))
         for graph in (modules, folders):
             self.assertGreater(len([*graphlib.TopologicalSorter(graph).static_order()]), 10)
-        scheduler = {part[-1] for part in folders["fastdeploy_ops", "engine", "_scheduler"] if part[1] != "cache"}
+        scheduler = {
+            part[-1] for part in folders["fastdeploy_ops", "engine", "_scheduler"] if part[1] != "cache"
+        }
         self.assertEqual(scheduler, {"_outputs", "_sampling"})
         self.assertNotIn(("fastdeploy_ops", "presses"), folders["fastdeploy_ops", "engine", "_runner"])
 

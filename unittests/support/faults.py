@@ -1,11 +1,14 @@
 """Raises an exception at a chosen line of the package, as Ctrl-C or a failed allocation might."""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 
 import fastdeploy_ops
 
+# It multiplies the number of random cases.
+EFFORT = int(os.environ.get("FASTDEPLOY_OPS_TEST_EFFORT", "1"))
 PACKAGE = str(Path(fastdeploy_ops.__file__).parent)
 
 

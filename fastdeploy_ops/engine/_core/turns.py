@@ -1,13 +1,12 @@
 """Lets one thread at a time drive the engine, while the others can still queue and abort requests.
 
 Threading's conditions are written in Python, so Ctrl-C can leave their lock held. This is built on single
-operations of a deque and a queue instead, each of which happens whole or not at all.
+operations of a list and a queue instead, each of which happens whole or not at all.
 """
 
 import contextlib
 import queue
 import threading
-from collections import deque
 from collections.abc import Callable
 
 
@@ -33,7 +32,7 @@ class Turns:
     """Threads get their turns in the order in which they ask."""
 
     def __init__(self) -> None:
-        self._line: deque[_Turn] = deque()
+        self._line: list[_Turn] = []
 
     @property
     def is_mine(self) -> bool:
@@ -62,10 +61,7 @@ class Turns:
             current.wait()
 
     def _current(self) -> _Turn | None:
-        try:
-            return self._line[0]
-        except IndexError:
-            return None
+        return next(iter(self._line), None)
 
     def _end(self, turn: _Turn) -> None:
         with contextlib.suppress(ValueError):

@@ -46,10 +46,6 @@ class Prompts:
     def _window(self) -> int:
         return self.config.rope.window
 
-    def as_text(self, text: str) -> str:
-        """Return what a user has typed, in which a marker is only text."""
-        return as_text(text, self.chat)
-
     def encode(self, caller: str, argument: str, text: Any) -> list[int]:
         """Return the text's tokens, with no special token added."""
         tokens = self.text.encode(Budget(caller, argument).take(text))
@@ -109,7 +105,7 @@ class Prompts:
             tokens, suffix = self._framed(caller, context, most)
         if may_cut and len(tokens) > longest:
             count = f"{len(tokens):,}" + (" or more" if is_partial or len(tokens) > most else "")
-            warnings.warn(f"The context is cut from {count} to {longest:,} tokens.", stacklevel=4)
+            warnings.warn(f"The context is cut from {count} to {longest:,} tokens.", stacklevel=3)
             tokens = tokens[:longest]
         _check_count(caller, "context", len(tokens), 0, self._window)
         opening = len(self._framed(caller, "", self._window)[0])
