@@ -21,6 +21,7 @@ from benchmarks.support.inputs import (
     SNAP_WINDOW,
 )
 from benchmarks.support.timing import Call
+from fastdeploy_ops._ops import internal
 
 TOKENS = CONTEXTS[-1]
 _KEY_BYTES = KV_HEADS * TOKENS * 2 * HEAD_SIZE
@@ -75,6 +76,11 @@ def compression(batch: int) -> Iterator[Case]:
         }
         size = (reads + 2) * _KEY_BYTES
         yield Case(compress, f"{name}, {TOKENS} tokens", (cache, choose), size, reset=reset, stages=stages)
+    for block_size in (128, 2048):
+        rounds = TOKENS // 2 // block_size
+        arguments = *cache, TOKENS, counts, TOKENS // 2, block_size, rounds
+        variant = f"blocks of {block_size}, {TOKENS} tokens"
+        yield Case(internal.keydiff_rounds, variant, arguments, rounds * _KEY_BYTES // 2)
 
 
 def decode_after_compression(batch: int) -> Iterator[Case]:

@@ -26,6 +26,8 @@ from fastdeploy_ops.engine._text.tokenizer import Text
 
 TOKENS, LAYERS, RUNS = CONTEXTS[-1], 32, 3
 DECODE_BATCH, DECODE_CONTEXT, DECODE_STEPS = 32, 8192, 32
+BLOCK_PRESS_TOKENS = 20_000
+FirstToken = Callable[[list[int]], object]
 _rng = np.random.default_rng(0)
 
 
@@ -117,18 +119,22 @@ def time_layers(run: Run, names: list[str] | None) -> None:
             run.add(f"press.compress, {name}", series, 1, value)
 
 
-def first_token_times(calls: dict[str, Callable[[list[int]], object]], runs: int) -> dict[str, float]:
+def under(llm: LLM, press: p.Press | None) -> FirstToken:
+    return lambda prompt: llm.generate([prompt], press=press, max_new_tokens=1)
+
+
+def first_token_times(calls: dict[str, FirstToken], runs: int, tokens: int = TOKENS) -> dict[str, float]:
     """The calls take turns, since a GPU slows down as it warms up."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(1 + runs):
         for name, call in calls.items():
-            prompt = random_prompt(TOKENS)
+            prompt = random_prompt(tokens)
             paddle.device.synchronize()
             start = time.perf_counter()
             call(prompt)
             paddle.device.synchronize()
             times[name].append((time.perf_counter() - start) * 1e6)
-    return {name: statistics.median(own[1:]) for name, own in times.items()}
+    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
 
 
 class UnscoredKVzip(p.KVzipPress):
@@ -169,16 +175,12 @@ def time_model(run: Run, parts: list[str]) -> None:
     words = mock.patch.object(Text, "encode", lambda _, text: random_prompt(len(text) // 4 + 1))
     with tempfile.TemporaryDirectory() as folder, words:
         llm = random_llm(SHAPES["8B"], Path(folder), max_batch=DECODE_BATCH)
-
-        def under(press: p.Press | None) -> Callable[[list[int]], object]:
-            return lambda prompt: llm.generate([prompt], press=press, max_new_tokens=1)
-
         if "prefill" in parts:
             figures["a prefill under a press"] = first_token_times(
-                {"none": under(None), "SnapKV": under(p.SnapKVPress(0.5))}, RUNS
+                {"none": under(llm, None), "SnapKV": under(llm, p.SnapKVPress(0.5))}, RUNS
             )
         if "kvzip" in parts:
-            calls = {"unscored": under(UnscoredKVzip(0.5)), "KVzip": under(p.KVzipPress(0.5))}
+            calls = {"unscored": under(llm, UnscoredKVzip(0.5)), "KVzip": under(llm, p.KVzipPress(0.5))}
             figures["a prefill and KVzip"] = first_token_times(calls, 1)
         if "decode" in parts:
             presses = {"even": p.KnormPress(0.5), "ragged": UnevenPress(0.5)}
@@ -190,8 +192,17 @@ def time_model(run: Run, parts: list[str]) -> None:
             run.add(case, series, 1, value)
 
 
+def time_block_press(run: Run) -> None:
+    """A small model's prefill is the shortest beside the press's many rounds."""
+    with tempfile.TemporaryDirectory() as folder:
+        llm = random_llm(SHAPES["1B"], Path(folder))
+        calls = {"none": under(llm, None), "Block(KeyDiff)": under(llm, p.BlockPress(p.KeyDiffPress(0.5)))}
+        for series, value in first_token_times(calls, RUNS, BLOCK_PRESS_TOKENS).items():
+            run.add(f"a 1B prefill of {BLOCK_PRESS_TOKENS} tokens under a press", series, 1, value)
+
+
 def main() -> None:
-    parts = ["layers", "prefill", "kvzip", "decode"]
+    parts = ["layers", "prefill", "kvzip", "decode", "blocks"]
     parser = run_parser("benchmarks.presses", __doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="(default: all)")
     parser.add_argument("--presses", nargs="+", metavar="NAME", help="of those timed by layer (default: all)")
@@ -200,7 +211,10 @@ def main() -> None:
     if "layers" in options.parts:
         time_layers(run, options.presses)
         run.save(options.output)
-    if options.parts != ["layers"]:
+    if "blocks" in options.parts:
+        time_block_press(run)
+        run.save(options.output)
+    if set(options.parts) - {"layers", "blocks"}:
         time_model(run, options.parts)
         run.save(options.output)
     print(options.output.read_text())

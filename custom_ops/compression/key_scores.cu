@@ -1,12 +1,10 @@
 // Scores for the tokens of a paged KV cache that need no queries.
-#include "compression/scores.h"
+#include "compression/key_measures.h"
 #include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {
 namespace {
-
-enum class Measure { kNorm, kProjection, kCosine };
 
 // Calls `Apply<T, kWidth>` for each item, in teams of kLanes.
 template <int kLanes, typename Op>
@@ -32,34 +30,9 @@ struct MeasureKeys : ScoreJob {
       if (team.rank() == 0) scores.data[index] = -INFINITY;
       return;
     }
-    const TokenPlace place = head.Locate(token);
     const float* direction =
         directions.data + int64_t{directions.count == 1 ? by_heads.Remainder(item) : item} * size;
-    float squares = 0, product = 0, direction_squares = 0;
-    const auto add = [&](TokenPlace known) {
-#ifdef __CUDA_ARCH__
-#pragma unroll 4
-#endif
-      for (int channel = team.rank() * kWidth; channel < size; channel += Team::kSize * kWidth) {
-        const auto key = KeyPiece<T, kWidth>(known, channel);
-        squares += Dot(key, key);
-        if constexpr (kMeasure != Measure::kNorm) {
-          const auto along = LoadPiece<kWidth>(direction + channel);
-          product += Dot(key, along);
-          direction_squares += Dot(along, along);
-        }
-      }
-    };
-    // The usual case gets its own copy of the loop, without branches, so all its loads are in flight at once.
-    if (place.row >= 0 && !place.is_int4) {
-      add({place.row, false});
-    } else {
-      add(place);
-    }
-    const auto norm = [&](float own) { return sqrtf(team.Reduce(own)); };
-    float measure = kMeasure == Measure::kNorm ? norm(squares) : team.Reduce(product);
-    if (kMeasure == Measure::kCosine)
-      measure /= Max(norm(squares), 1e-8f) * Max(norm(direction_squares), 1e-8f);
+    const float measure = MeasureKey<kMeasure, T, kWidth>(team, *this, head.Locate(token), direction);
     if (team.rank() == 0) scores.data[index] = -measure;
   }
 
@@ -115,7 +88,7 @@ struct SumUnitKeys : ScoreJob {
     }
     FD_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      const float inverse = InverseRoot(Max(team.Reduce(factors[i]), 1e-24f));
+      const float inverse = UnitFactor(team.Reduce(factors[i]));
       factors[i] = i < count ? inverse : 0;
     }
     for (int channel = team.rank() * kWidth; channel < size; channel += Team::kSize * kWidth) {
@@ -223,4 +196,7 @@ PD_BUILD_STATIC_OP(streaming_scores, StreamingScores)
     .With(DeclareScores);
 
 }  // namespace
+
+void ScoreByNorm(const Device& device, const ScoreJob& job) { KnormScores{job}.Run(device); }
+
 }  // namespace fd

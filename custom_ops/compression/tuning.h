@@ -9,6 +9,13 @@ namespace fd {
 constexpr int kLanesPerKey = 4;
 // Lanes for each run of keys when KeyDiff sums them. A lane keeps one 16-byte piece of the sum.
 constexpr int kLanesPerKeyRun = 16;
+// The threads that update a piece of KeyDiff's mean between rounds. With BlockPress's default block, each
+// reads one key that enters or leaves.
+constexpr int kMeanUpdateThreads = 256;
+// A rival's key is found by a chain of three loads, so many threads must be resident while they score.
+constexpr int kResidentRivalThreads = 1280;
+// The neighbouring rivals that a thread lists at once. More need fewer scans, but spread a warp's stores.
+constexpr int kRivalsPerThread = 4;
 
 // The pipelines of window attention's two passes. Two thread blocks of each share a multiprocessor on Hopper,
 // and one fits every supported GPU.

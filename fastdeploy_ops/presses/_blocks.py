@@ -8,17 +8,20 @@ import paddle
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._arrays import Array, where
 from fastdeploy_ops._checks import refuse
+from fastdeploy_ops._ops import internal
+from fastdeploy_ops.cache._blocks import Ints, blocks_for
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._heads import Marks
-from fastdeploy_ops.presses._keys import KnormPress
+from fastdeploy_ops.presses._keys import KeyDiffPress, KnormPress
 from fastdeploy_ops.presses._layer import Layer
+from fastdeploy_ops.presses._scorer import ScorerPress
 from fastdeploy_ops.presses._wrappers import Wrapper, even_parts, retargeted
 
 
 @dataclass
 class BlockPress(Wrapper):
-    """Lets each run of `block_size` tokens compete with the survivors of those before it.
+    """Each run of `block_size` tokens competes with the survivors of those before it.
 
     By default that happens after the prefill, as in kvpress. With `blockwise_prefill` it happens after each
     block's attention, so later blocks see only survivors, and a head holds at most its budget and one block.
@@ -68,46 +71,63 @@ class BlockPress(Wrapper):
     def _kept(self, tokens: int) -> int:
         return int(self.press._kept_of(np.array(tokens)))
 
+    @property
+    def _is_keydiff(self) -> bool:
+        """One op runs all rounds of KeyDiff, unless a user has replaced its scores."""
+        score = getattr(self.press.score, "__func__", None)
+        return type(self.press) is KeyDiffPress and score is ScorerPress.score
+
     def _cut(self, layer: Layer) -> None:
         # A norm does not depend on the other tokens, so one round gives the same survivors.
         if type(self.press) is KnormPress:
             return self.press._cut(layer)
+        counts = self.press._kept_of(layer.lengths)
+        if self._is_keydiff:
+            return layer.evict(Marks(self._keydiff_survivors(layer, counts), counts))
         keep = Array.full((layer.kv_heads, layer.length), False, layer.context.place, paddle.bool)
         for heads, part in even_parts(layer):
-            survivors = self._survivors(part, self._kept(part.length))
-            keep[heads, : part.length] = _marks_at(survivors, part.length)
-        layer.evict(Marks(keep, self.press._kept_of(layer.lengths)))
+            keep[heads, : part.length] = self._survivors(part, self._kept(part.length))
+        layer.evict(Marks(keep, counts))
+
+    def _keydiff_survivors(self, layer: Layer, counts: Ints) -> Array:
+        """The marks are [H, T]."""
+        keep = internal.keydiff_rounds(
+            **layer._arguments,
+            counts=layer._per_head(counts),
+            most_kept=int(counts.max()),
+            block_size=self.block_size,
+            rounds=blocks_for(int((layer.lengths - counts).max()), self.block_size),
+            unscored=layer._unscored_flags(),
+        )
+        return layer._from_op(keep)
 
     def _survivors(self, layer: Layer, kept: int) -> Array:
-        """[H, kept]: their places. The cache changes only at the end, so a 4-bit one is read once."""
-        press, places = retargeted(self.press, token_budget=kept), layer.context._places(layer.length)
-        survivors = Array.full((layer.kv_heads, kept), places[:kept], layer.context.place, paddle.int32)
+        """The marks are [H, T]. The cache changes only at the end, so a 4-bit one is read once."""
+        press, context = retargeted(self.press, token_budget=kept), layer.context
+        keep = Array.full((layer.kv_heads, layer.length), True, context.place, paddle.bool)
+        width = min(kept + self.block_size, layer.length)
+        rivals = Array.full((layer.kv_heads, width), context._places(width), context.place, paddle.int32)
         for start in range(kept, layer.length, self.block_size):
-            block = places[start : start + self.block_size]
-            rivals = survivors.padded(1, kept + len(block))
-            rivals[:, kept:] = block
-            part = layer._picked(rivals, start + len(block))
-            survivors = rivals.take(part.best(press._scores(part), kept).falling_order()[:, :kept], 1)
-        return survivors
+            end = min(start + self.block_size, layer.length)
+            part = layer._picked(rivals, end)
+            survives = part.best(press._scores(part), kept).tensor()
+            width = kept + min(self.block_size, layer.length - end)
+            rivals = Array.of(internal.advance_rivals(rivals.tensor(), survives, keep.tensor(), end, width))
+        return keep
 
     def _compete(self, layer: Layer, kept: int, least: int) -> None:
-        """Evict until fewer than `least` tokens have yet to compete."""
+        """It evicts until fewer than `least` tokens have yet to compete."""
         press = retargeted(self.press, token_budget=kept)
         while layer.length >= kept + least:
-            rivals = layer._view(layer.heads, layer._starts, min(kept + self.block_size, layer.length))
-            marks = rivals.best(press._scores(rivals), kept)
+            # The op pays when it saves the compactions between several rounds.
+            if self._is_keydiff and layer.length >= kept + self.block_size + least:
+                waiting = (layer.length - kept) % least
+                rivals = layer._view(layer.heads, layer._starts, layer.length - waiting)
+                marks = self._keydiff_survivors(rivals, np.full_like(rivals.lengths, kept))
+            else:
+                rivals = layer._view(layer.heads, layer._starts, min(kept + self.block_size, layer.length))
+                marks = rivals.best(press._scores(rivals), kept)
             layer.evict(Marks(marks, layer.lengths - rivals.length + kept))
-
-
-def _marks_at(places: Array, tokens: int) -> Array:
-    """[H, tokens], from places [H, count] that rise. Each token looks for itself among them by bisection."""
-    wanted = Array.arange(tokens, places.place)
-    found = Array.full((len(places), tokens), 0, places.place)
-    for bit in reversed(range(places.shape[1].bit_length())):
-        further = found + 2**bit
-        found = where(places.take(further, 1) <= wanted, further, found)
-    nearest = places.take(found, 1)
-    return (nearest <= wanted) & (nearest >= wanted)
 
 
 @dataclass

@@ -258,7 +258,9 @@ class TestSampleTokens(OpCase, PlaceCase):
         expected = self.check(case)
         for turn, batch in enumerate((1, 20, 30, 50, 140)):
             rows = self.rng.integers(12, size=batch)
-            part = {name: own[rows] if isinstance(own, np.ndarray) else own for name, own in case.items()}
+            part = {
+                name: value[rows] if isinstance(value, np.ndarray) else value for name, value in case.items()
+            }
             got = self.op(**self.tensors(part | {"banned_tokens": i64([-1]) if turn % 2 else None}))
             for name in ("tokens", "logprob", "top_ids", "top_logprobs", "rank"):
                 assert_same_bits(getattr(got, name).numpy(), expected[name][rows], name)
