@@ -128,8 +128,8 @@ class ElasticCache(PagedCache):
         for pool, size in pairs:
             if size > pool.capacity:
                 self._grow(pool, size)
-        allocated = sum(pool.capacity * pool.block_bytes for pool in self._pools)
-        for pool in self._pools:
+        allocated = sum(pool.capacity * pool.block_bytes for pool in self._elastic)
+        for pool in self._elastic:
             spare = max(self._most_bytes - allocated, 0) // pool.block_bytes
             pool.ledger.blocks.total = min(pool.capacity + spare, _MOST_BLOCKS)
 

@@ -103,14 +103,16 @@ class TestPressTraffic(EngineCase):
         for inner, cache in itertools.product(
             (p.KeyDiffPress(token_budget=40), p.SnapKVPress(0.9, 4)), CACHES
         ):
-            engines = self.tiny(max_cache_tokens=128), self.tiny(max_cache_tokens=128, max_batched_tokens=10)
+            # The 4-bit cache holds the newest chunks at full precision, beside its own blocks.
+            most = 128 if cache == "dynamic" else 192
+            engines = [self.tiny(max_cache_tokens=most, max_batched_tokens=step) for step in (2048, 10)]
             first, second = (
                 self.generate(llm, [prompt], p.BlockPress(inner, **options), cache=cache)[0]
                 for llm in engines
             )
             self.assert_alike(first, second)
             self.assertTrue((first.kept_tokens.sum(2) == (inner.token_budget or len(prompt) // 10)).all())
-            self.assertLessEqual(engines[0].stats().cache_bytes_allocated, self.cache_bytes(128))
+            self.assertLessEqual(engines[0].stats().cache_bytes_allocated, self.cache_bytes(most))
         self.assertRaisesRegex(
             ValueError, "max_cache_tokens", self.generate, engines[0], [prompt], p.BlockPress(inner)
         )

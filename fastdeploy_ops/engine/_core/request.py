@@ -187,7 +187,7 @@ def add_runs(
 
     Few tokens need `Request.add`, and this loop is much of a step's host time.
     """
-    ended = []
+    ended: list[Request] = []
     for request, run, logprobs in runs:
         if request is None or request.has_ended:
             continue

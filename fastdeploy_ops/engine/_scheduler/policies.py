@@ -218,7 +218,9 @@ class PressedPolicy(CachePolicy):
         prompt_length, length = prompt_length - evicted, length - evicted
         prompt = self.storage.footprint(cached, prompt_length, prompt_length).plus(self._extra)
         whole = self.storage.footprint(cached, prompt_length, length + self.staying_tokens)
-        return Blocks(max(prompt.plain, whole.plain), max(prompt.packed, whole.packed))
+        # Chunks after the first wait at full precision, in the 4-bit cache too.
+        waiting = self.layout.blocks(min(prompt_length - cached, FULL_RESIDUAL)) if evicted else 0
+        return Blocks(max(prompt.plain, whole.plain, waiting), max(prompt.packed, whole.packed))
 
     def need(self, progress: Progress, count: int) -> Blocks:
         need = self.storage.need(progress, count)
