@@ -1,4 +1,4 @@
-# Runs setup_ops.py, for projects that build with CMake. That script compiles only what has changed.
+# This file runs setup_ops.py on every build. That script compiles only what its sources, flags and environment change.
 #
 #   cmake -S . -B build -G Ninja -DPython_EXECUTABLE=$(which python) && cmake --build build
 #   export FASTDEPLOY_OPS_LIBRARY=$PWD/build/fastdeploy_ops_native.so
@@ -11,7 +11,9 @@ set(FD_BUILDING_ARCS "$ENV{FD_BUILDING_ARCS}" CACHE STRING "GPU architectures, s
 set(Python_FIND_UNVERSIONED_NAMES FIRST)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 
-set(settings "FD_BUILDING_ARCS=${FD_BUILDING_ARCS}")
+# A CMake list such as 80;90 would become two words of the command.
+string(REPLACE ";" "," architectures "${FD_BUILDING_ARCS}")
+set(settings "FD_BUILDING_ARCS=${architectures}")
 if(CMAKE_CXX_COMPILER)
   list(APPEND settings "CXX=${CMAKE_CXX_COMPILER}")
 endif()

@@ -11,12 +11,13 @@ from pathlib import Path
 
 from fastdeploy_ops import BuildError
 from fastdeploy_ops._build.cache import cached_library
+from fastdeploy_ops._build.environment import absolute_path
 from fastdeploy_ops._build.target import find_target
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--output", type=Path, metavar="FOLDER", help="also copy the library there")
+    parser.add_argument("--output", metavar="FOLDER", help="also copy the library there")
     parser.add_argument(
         "--cuda", action="store_true", help="compile the CUDA code even against CPU-only Paddle, as a check"
     )
@@ -25,8 +26,9 @@ def main() -> None:
     target = find_target(force_cuda=options.cuda)
     library = cached_library(target)
     if options.output:
-        options.output.mkdir(parents=True, exist_ok=True)
-        copy = options.output.absolute() / library.name
+        folder = absolute_path("--output", options.output)
+        folder.mkdir(parents=True, exist_ok=True)
+        copy = folder / library.name
         copy.unlink(missing_ok=True)  # A running server may have the old file mapped.
         library = Path(shutil.copy(library, copy))
     print(f"Built for {target}:", file=sys.stderr)

@@ -1,1 +1,1 @@
-"""Compiling the op library against the installed Paddle, and keeping the result."""
+"""This package compiles the op library against the installed Paddle, and caches the result."""

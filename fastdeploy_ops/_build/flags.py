@@ -1,18 +1,19 @@
-"""The compiler's command for each source. Flags go by the source's folder."""
+"""A source's folder decides the flags in its compile command."""
 
-import os
 import shlex
 from pathlib import Path
 
 from paddle.utils import cpp_extension
 
+from fastdeploy_ops._build.environment import setting
 from fastdeploy_ops._build.sources import SOURCE_ROOT
 from fastdeploy_ops._build.target import Target, without_suffix
+from fastdeploy_ops._errors import BuildError
 
-# These folders' results are equal bit for bit on the CPU and the GPU, so neither may fuse a multiply and an add.
+# These folders' results are equal bit for bit on both devices, so neither may fuse a multiply and an add.
 BIT_EXACT_FOLDERS = {"step", "speculative", "sampling", "kv_cache", "quantization"}
-# These may use instructions that only one architecture has, such as Hopper's `wgmma`. That costs a second pass of
-# the compiler, because the PTX for later GPUs must do without them.
+# These may use instructions that only one architecture has, such as Hopper's `wgmma`. That costs a second
+# pass of the compiler, because the PTX for later GPUs must do without them.
 ARCHITECTURE_SPECIFIC_FOLDERS = {"attention", "model", "experts"}
 
 _LANGUAGE_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-D_GLIBCXX_USE_CXX11_ABI=1", "-I."]
@@ -20,11 +21,15 @@ _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 
 
 def user_flags() -> list[str]:
-    return shlex.split(os.environ.get("CXXFLAGS", ""))
+    given = setting("CXXFLAGS")
+    try:
+        return shlex.split(given)
+    except ValueError as error:
+        raise BuildError(f"CXXFLAGS: expected flags as a shell takes them, got {given!r}: {error}.") from None
 
 
 def compile_command(target: Target, source: Path) -> list[str]:
-    """It runs in SOURCE_ROOT and names no file, so it is the same for every copy of the sources."""
+    """The command runs in SOURCE_ROOT and names no file, so every copy of the sources has the same."""
     folder = source.parent.name
     is_exact = folder in BIT_EXACT_FOLDERS
     flags = [*_LANGUAGE_FLAGS, f'-DFD_FAMILY="{folder}"']
@@ -45,7 +50,8 @@ def compile_command(target: Target, source: Path) -> list[str]:
 
 
 def link_flags() -> list[str]:
-    return [*user_flags(), "-fopenmp", "-s", f"-Wl,--version-script={SOURCE_ROOT / 'binding/exports.map'}"]
+    exports = SOURCE_ROOT / "binding/exports.map"
+    return [*user_flags(), "-fopenmp", "-s", "-Xlinker", f"--version-script={exports}"]
 
 
 def uses_paddle(source: Path) -> bool:

@@ -1,7 +1,8 @@
-"""Builds the library: cached objects, which Paddle's extension builder makes into a module."""
+"""Paddle's extension builder links the cached objects into the library."""
 
 import json
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ def build_library(target: Target, sources: Sequence[Path], objects: Path, librar
 
 
 def _link(target: Target, objects: Sequence[Path], area: WorkArea) -> Path:
-    """Paddle's builder patches setuptools, so it gets a process of its own."""
+    """Paddle's builder patches setuptools, so it runs in a separate process."""
     settings = {
         "name": MODULE_NAME,
         "has_cuda": bool(target.nvcc),
@@ -52,7 +53,9 @@ def _link(target: Target, objects: Sequence[Path], area: WorkArea) -> Path:
     (area.folder / "settings.json").write_text(json.dumps(settings))
     (area.folder / "stamp.cc").write_text(stamp_source(target))
     shutil.copyfile(_SETUP, area.folder / "setup.py")
-    variables = {"CC": target.cxx, "CXX": target.cxx, "PYTHONPATH": os.pathsep.join(sys.path)}
+    # Setuptools splits CC and CXX into words.
+    variables = dict.fromkeys(("CC", "CXX"), shlex.quote(target.cxx))
+    variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     if target.nvcc:
         variables |= {"CUDA_HOME": str(target.cuda_home), "PADDLE_CUDA_ARCH_LIST": ""}
     command = [sys.executable, "setup.py", "build_ext", "--build-lib", "out", "--build-temp", "out"]

@@ -1,4 +1,4 @@
-"""Compiles each source once for its contents, headers, compiler and flags."""
+"""Each source is compiled once for its contents, headers, compiler, flags and environment."""
 
 import hashlib
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import paddle
 from tqdm import tqdm
 
+from fastdeploy_ops._build.environment import compiler_settings
 from fastdeploy_ops._build.flags import compile_command, uses_paddle
 from fastdeploy_ops._build.seal import is_intact, seal
 from fastdeploy_ops._build.sources import SOURCE_ROOT, with_includes
@@ -26,11 +27,11 @@ class Unit:
     source: Path
     command: list[str]
     object: Path
-    texts: list[bytes]  # Of the source and the headers of ours that it reaches.
+    texts: list[bytes]  # These are the source and the headers of ours that it reaches.
 
 
 def plan_units(target: Target, sources: Sequence[Path], folder: Path) -> list[Unit]:
-    """Only the binding depends on Paddle and Python, so builds for several of those share all other objects."""
+    """Only the binding depends on Paddle and Python, so builds for several share all other objects."""
     versions = {compiler: version_of(compiler) for compiler in target.compilers}
     stamp = expected_stamp()
     units = []
@@ -40,6 +41,8 @@ def plan_units(target: Target, sources: Sequence[Path], folder: Path) -> list[Un
         tools = [versions[target.cxx], versions[command[0]]]
         if uses_paddle(source):
             tools += [stamp["Paddle"], stamp["Python"]]
+        settings = compiler_settings(with_nvcc=command[0] == target.nvcc)
+        tools += [f"{name}={value}" for name, value in settings.items()]
         key = hashlib.sha256(repr((source.name, command, tools, texts)).encode()).hexdigest()[:24]
         path = folder / f"{source.parent.name}-{source.stem}-{key}.o"
         units.append(Unit(source, command, path, texts))
@@ -65,7 +68,7 @@ def compile_missing(target: Target, units: Sequence[Unit], area: WorkArea) -> No
 
 def _compile(unit: Unit, area: WorkArea) -> None:
     fresh = area.folder / unit.object.name
-    area.run([*unit.command, "-c", unit.source, "-o", fresh], SOURCE_ROOT)
+    area.run([*unit.command, "-c", unit.source, "-o", area.plain_path / fresh.name], SOURCE_ROOT)
     # The object would otherwise be kept under the key of other contents.
     if _read_texts(unit.source) != unit.texts:
         raise BuildError(f"{unit.source} or one of its headers changed during the build. Run it again.")

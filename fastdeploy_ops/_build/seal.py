@@ -1,4 +1,4 @@
-"""A checksum at the end of a built file. Linkers and loaders ignore it, and it travels with the file."""
+"""A built file ends with a checksum, which linkers and loaders ignore and which travels with the file."""
 
 import hashlib
 from pathlib import Path

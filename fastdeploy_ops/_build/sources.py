@@ -1,11 +1,13 @@
-"""Where the C++ and CUDA sources are."""
+"""This module finds the C++ and CUDA sources, and the headers that they include."""
 
 import re
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package in a wheel, beside it in a checkout.
-SOURCE_ROOT = _PACKAGE / "custom_ops" if (_PACKAGE / "custom_ops").is_dir() else _PACKAGE.parent / "custom_ops"
+# The sources are inside the package in a wheel, and beside it in a checkout.
+SOURCE_ROOT = (
+    _PACKAGE / "custom_ops" if (_PACKAGE / "custom_ops").is_dir() else _PACKAGE.parent / "custom_ops"
+)
 
 
 def all_files() -> list[Path]:
@@ -18,14 +20,14 @@ def compiled_files() -> list[Path]:
 
 
 def direct_includes(path: Path) -> list[Path]:
-    """Our own headers that a file names. They are written from SOURCE_ROOT, in quotes."""
+    """Return the project's headers that a file names. They are written from SOURCE_ROOT, in quotes."""
     names = re.findall(rb'^\s*#\s*include\s+"([^"]+)"', path.read_bytes(), re.MULTILINE)
     headers = (SOURCE_ROOT / name.decode() for name in names)
     return [header for header in headers if header.is_file()]
 
 
 def with_includes(source: Path) -> list[Path]:
-    """The source, and every header of ours that it reaches."""
+    """Return the source, and every header of ours that it reaches."""
     found = [source]
     for path in found:
         found += [header for header in direct_includes(path) if header not in found]

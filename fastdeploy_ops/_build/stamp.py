@@ -1,4 +1,4 @@
-"""The text in each library that says what it was built from, so a misfit is refused before it is loaded."""
+"""A stamp in each library says what it was built from, so a mismatch is refused before loading."""
 
 import hashlib
 import json
@@ -43,7 +43,9 @@ def check_stamp(library: Path) -> dict[str, Any]:
         image = library.read_bytes()
     except OSError as error:
         raise BuildError(f"Cannot read the op library {library}: {error.strerror}.") from None
-    damaged = BuildError(f"{library} is damaged or was changed, or is not a fastdeploy-ops library. {rebuild}")
+    damaged = BuildError(
+        f"{library} is damaged or was changed, or is not a fastdeploy-ops library. {rebuild}"
+    )
     found = re.search(re.escape(_MARKER.encode()) + rb"(\{[ -~]*\})\0", image)
     try:
         stamp: dict[str, Any] = json.loads(found[1] if found else "")
@@ -52,7 +54,8 @@ def check_stamp(library: Path) -> dict[str, Any]:
     for name, expected in expected_stamp().items():
         if stamp.get(name) != expected:
             raise BuildError(
-                f"{library} was built for {name} {stamp.get(name)}, but this install has {expected}. {rebuild}"
+                f"{library} was built for {name} {stamp.get(name)}, but this install has {expected}. "
+                f"{rebuild}"
             )
     # Loading a damaged library can kill the process.
     if not has_valid_seal(image):

@@ -1,16 +1,18 @@
-"""What the library is built for on this machine: compilers and GPU architectures."""
+"""A target holds the compilers and GPU architectures that the library is built with."""
 
 import os
 import re
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import paddle
 
+from fastdeploy_ops._build.environment import absolute_path, path_setting, setting, tool_environment
 from fastdeploy_ops._errors import BuildError
 
 OLDEST_ARCHITECTURE = 80
@@ -39,7 +41,7 @@ class Target:
         return [version_of(compiler) for compiler in self.compilers]
 
     def compiler_names(self) -> list[str]:
-        """The line of each version text that has its number."""
+        """Return the line of each version text that has its number."""
         return [next(iter(re.findall(r".*\d\.\d.*", text)), "unknown") for text in self.compiler_versions()]
 
 
@@ -77,7 +79,7 @@ def parse_architectures(text: str) -> list[str]:
 
 
 def runs_on(built: Sequence[str], gpu: str) -> bool:
-    """Machine code serves its own generation, and the newest architecture's PTX all later GPUs."""
+    """Machine code serves one generation, and the newest architecture's PTX all later GPUs."""
 
     def serves(name: str) -> bool:
         if name.endswith("a"):
@@ -102,9 +104,9 @@ def local_architectures() -> list[str]:
 
 
 def _find_cxx() -> str:
-    name = os.environ.get("CXX") or "g++"
-    if path := shutil.which(name):
-        return path
+    name = setting("CXX") or "g++"
+    if path := shutil.which(os.path.expanduser(name)):
+        return str(absolute_path("CXX", path))
     raise BuildError(
         f"fastdeploy-ops needs a C++17 compiler, and {name!r} was not found. "
         f"Install g++, name a compiler in CXX, {_OR_PREBUILT}."
@@ -112,21 +114,25 @@ def _find_cxx() -> str:
 
 
 def _find_nvcc() -> str:
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    home = path_setting("CUDA_HOME") or path_setting("CUDA_PATH")
     candidates = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
     for candidate in candidates:
         if path := shutil.which(candidate):
-            # What is on PATH may be a wrapper, so ask nvcc where it lives.
-            folder = re.search(r"_HERE_=(.+)", _output(path, "--dryrun", "-E", "-x", "cu", os.devnull))
-            return f"{folder[1]}/nvcc" if folder else path
+            # What is on PATH may be a wrapper, so ask nvcc where it lives. Its TMPDIR must exist.
+            steps = _output(path, "--dryrun", "-E", "-x", "cu", os.devnull, TMPDIR=tempfile.gettempdir())
+            folder = re.search(r"_HERE_=(.+)", steps)
+            return str(Path(f"{folder[1]}/nvcc" if folder else path).absolute())
     raise BuildError(
         f"fastdeploy-ops needs the CUDA compiler, and {' or '.join(candidates)} was not found. "
         f"Install the CUDA toolkit, name its folder in CUDA_HOME, {_OR_PREBUILT}."
     )
 
 
-def _output(*command: str) -> str:
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+def _output(*command: str, **variables: str) -> str:
+    environment = tool_environment() | variables
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    output = result.stdout + result.stderr
     if result.returncode != 0:
-        raise BuildError(f"The compiler does not run: `{' '.join(command)}` gave status {result.returncode}.")
-    return result.stdout + result.stderr
+        failure = f"`{' '.join(command)}` gave status {result.returncode}.\n{output}"
+        raise BuildError(f"The compiler does not run: {failure.strip()}")
+    return output

@@ -1,9 +1,11 @@
+import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -16,15 +18,30 @@ from fastdeploy_ops._build.flags import compile_command
 from fastdeploy_ops._build.library import LIBRARY_NAME, build_library
 from fastdeploy_ops._build.seal import is_intact, seal
 from fastdeploy_ops._build.sources import SOURCE_ROOT
-from fastdeploy_ops._build.target import Target, parse_architectures
+from fastdeploy_ops._build.target import Target, find_target, parse_architectures
 from fastdeploy_ops._build.work_area import WORK_PREFIX, open_work_area
 from fastdeploy_ops._library import library
 from unittests.support.processes import ROOT, ProcessCase
 
+NVCC_VARIABLES = "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS", "NVCC_CCBIN", "PTXAS_FLAGS"
+CXX_VARIABLES = "CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH"
+LINK_VARIABLES = "LDFLAGS", "LIBRARY_PATH", "LD_RUN_PATH"
+
 
 class BuildCase(ProcessCase):
+    @contextlib.contextmanager
+    def shell(self, **variables):
+        """Act as a user whose current folder is the test's, and who has set these variables."""
+        before = Path.cwd()
+        os.chdir(self.folder)
+        try:
+            with mock.patch.dict(os.environ, variables):
+                yield
+        finally:
+            os.chdir(before)
+
     def compiler(self, version="1.0", action='echo "error: out of luck"; exit 1'):
-        """A compiler that gives its version, and does `action` for anything else."""
+        """Write a compiler that gives its version, and does `action` for anything else."""
         script = f"""\
             #!/bin/sh
             case $1 in
@@ -94,7 +111,31 @@ class TestCache(BuildCase):
             paths.add(cache.cached_library(self.target))
         with mock.patch.dict(os.environ, CXXFLAGS="-g"):
             paths.add(cache.cached_library(self.target))
-        self.assertEqual(len(paths), 7)
+        paths.add(cache.cached_library(Target(shutil.copy(cxx, self.folder / "wrapper"))))
+        self.assertEqual(len(paths), 8)
+
+    def test_the_tools_variables_are_in_the_key(self):
+        target = Target(self.target.cxx, self.compiler("2.0"), ("90",))
+        names = *NVCC_VARIABLES, *CXX_VARIABLES, *LINK_VARIABLES
+        paths = set()
+        for name in names:
+            for value in ("one", "other"):
+                with self.shell(**{name: value}):
+                    paths.add(cache.cached_library(target))
+        self.assertEqual(len(paths - {cache.cached_library(target)}), 2 * len(names))
+
+    def test_the_folder_is_absolute(self):
+        for variables, expected in (
+            ({"XDG_CACHE_HOME": "my cache"}, "my cache/fastdeploy-ops"),
+            ({"XDG_CACHE_HOME": "~/xdg"}, "home/xdg/fastdeploy-ops"),
+            ({"XDG_CACHE_HOME": " "}, "home/.cache/fastdeploy-ops"),
+            ({"XDG_CACHE_HOME": "", "HOME": "relative"}, "relative/.cache/fastdeploy-ops"),
+            ({"FASTDEPLOY_OPS_CACHE": "./ops"}, "ops"),
+        ):
+            with self.shell(**{"HOME": f"{self.folder}/home", "FASTDEPLOY_OPS_CACHE": ""} | variables):
+                self.assertEqual(cache.cache_root(), self.folder / expected)
+        with self.shell(FASTDEPLOY_OPS_CACHE="~no-such-user/ops"):
+            self.assertRaisesRegex(BuildError, "FASTDEPLOY_OPS_CACHE: .*no-such-user", cache.cache_root)
 
     def test_unusable_folder_is_named(self):
         self.write("cache", "a file in the way")
@@ -145,6 +186,24 @@ class TestObjects(BuildCase):
             self.assertEqual({Path(name).parent.name for name in self.compiled()}, {"binding"})
         older = Target(self.target.cxx, self.target.nvcc, ("80",))
         self.assertEqual({Path(name).suffix for name in self.compiled(older)}, {".cu"})
+
+    def test_a_variable_changes_the_keys_of_the_objects_that_it_reaches(self):
+        files = [self.root / "binding/module.cc", self.root / "model/norm.cu"]
+
+        def keys(**variables):
+            with self.shell(**variables):
+                return [unit.object for unit in objects.plan_units(self.target, files, self.objects)]
+
+        for names, expected in (
+            (NVCC_VARIABLES, [False, True]),
+            (CXX_VARIABLES, [True, True]),
+            (LINK_VARIABLES, [False, False]),
+        ):
+            for name in names:
+                pairs = zip(keys(**{name: "one"}), keys(**{name: "other"}), strict=True)
+                self.assertEqual([one != other for one, other in pairs], expected, name)
+        self.assertEqual(keys(CPATH="include:"), keys(CPATH=f"{self.folder}/include"))
+        self.assertEqual(keys(CPATH=":", NVCC_APPEND_FLAGS=" "), keys(CPATH="", NVCC_APPEND_FLAGS=""))
 
     def test_an_edit_during_the_build_is_not_cached(self):
         target = Target(self.compiler("3.0", "shift $(($# - 3)); cp $1 $3; echo >>$1"))
@@ -221,6 +280,47 @@ class TestCompilers(BuildCase):
                 parse_architectures(text)
 
 
+class TestOddPaths(BuildCase):
+    """The real tools build one small source."""
+
+    def setUp(self):
+        super().setUp()
+        self.write("my headers/answer.h", "#define ANSWER 42\n")
+        self.source = self.write("model/small.cu", "#include <answer.h>\nint Answer() { return ANSWER; }\n")
+        (self.folder / "my tools").mkdir()
+        (self.folder / "my tools/g++").symlink_to(find_target().cxx)
+        self.variables = {
+            "FASTDEPLOY_OPS_CACHE": "",
+            "XDG_CACHE_HOME": 'my cache, "$x"',
+            "CXX": "my tools/g++",
+            "CPATH": "my headers:",
+            "TMPDIR": "missing",
+            "LDSHARED": "",
+        }
+
+    def test_a_library_links(self):
+        with self.shell(**self.variables), mock.patch.object(cache, "compiled_files", lambda: [self.source]):
+            built = cache.cached_library(Target(find_target().cxx))
+        self.assertTrue(is_intact(built))
+        self.assertEqual(built.parents[2], self.folder / self.variables["XDG_CACHE_HOME"])
+
+    @unittest.skipUnless(shutil.which("nvcc"), "there is no nvcc")
+    def test_nvcc_compiles(self):
+        with self.shell(FD_BUILDING_ARCS="80"):
+            (self.folder / "my cuda").symlink_to(find_target(force_cuda=True).cuda_home)
+        with self.shell(**self.variables, FD_BUILDING_ARCS="80", CUDA_HOME="my cuda"):
+            target, folder = find_target(force_cuda=True), cache.objects_folder()
+            folder.mkdir(parents=True)
+            [unit] = objects.plan_units(target, [self.source], folder)
+            with open_work_area(folder) as area:
+                objects.compile_missing(target, [unit], area)
+        self.assertTrue(is_intact(unit.object))
+
+    def test_an_open_quote_in_the_flags_is_named(self):
+        with self.shell(CXXFLAGS="-I'my headers"), self.assertRaisesRegex(BuildError, "CXXFLAGS: expected"):
+            compile_command(Target("g++"), self.source)
+
+
 class TestPrebuilt(BuildCase):
     def test_a_zeroed_stretch_gives_one_message(self):
         image = bytearray(Path(library().__file__).read_bytes())
@@ -244,7 +344,7 @@ class TestPrebuilt(BuildCase):
         zeroed = (
             image[:at] + bytes(4096) + image[at + 4096 :] for at in range(0, len(image), len(image) // 9)
         )
-        for damaged in (b"", b"text", image[:-100], *(own for own in zeroed if own != image)):
+        for damaged in (b"", b"text", image[:-100], *(copy for copy in zeroed if copy != image)):
             path.write_bytes(damaged)
             with self.assertRaisesRegex(BuildError, "damaged"):
                 stamp.check_stamp(path)
