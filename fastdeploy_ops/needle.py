@@ -1,4 +1,4 @@
-"""Evaluating presses: how often a model still finds what is hidden in a text, and in how much memory."""
+"""`evaluate` measures how often a pressed model still finds what a text hides, and in how much memory."""
 
 from fastdeploy_ops._needle.evaluation import Result, evaluate
 

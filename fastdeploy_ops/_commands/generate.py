@@ -1,4 +1,4 @@
-"""The `generate` command: stream one prompt's text, and report the speed."""
+"""The `generate` command streams one prompt's text, and reports the speed."""
 
 import argparse
 import dataclasses
@@ -77,6 +77,8 @@ def run(options: argparse.Namespace) -> None:
 
     completion = delta.completion
     assert completion is not None
+    if completion.finish_reason == "abort" and completion.error:
+        raise completion.error
     print(json.dumps(dataclasses.asdict(completion)) if options.json else "", flush=True)
     count = len(completion.tokens)
     report = f"{completion.prompt_tokens} prompt tokens in {arrivals[0] - start:.2f} s, then {count} tokens"

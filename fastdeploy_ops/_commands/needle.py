@@ -1,11 +1,11 @@
-"""The `needle` command: how often each press still finds a hidden number, and in how much memory."""
+"""The `needle` command shows how often each press still finds a hidden number, and in how much memory."""
 
 import argparse
 from importlib.util import find_spec
 from pathlib import Path
 
 from fastdeploy_ops._commands.shared import add_model_arguments, load_model, positive
-from fastdeploy_ops._needle.evaluation import Evaluation
+from fastdeploy_ops._needle.evaluation import ANSWER_TOKENS, Evaluation
 from fastdeploy_ops._needle.trials import NAMES
 
 _DEFAULT_PRESSES = ["Knorm", "KeyDiff", "StreamingLLM", "SnapKV", "TOVA", "ExpectedAttention"]
@@ -48,7 +48,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="JSON lines with context, question, answer and task, to run instead",
     )
     add("--seed", type=int, default=0, help=f"fixes the prompts and random presses {default}")
-    add("--max-new-tokens", type=positive, default=50, metavar="N", help=f"the longest answer {default}")
+    add(
+        "--max-new-tokens",
+        type=positive,
+        metavar="N",
+        help=f"the longest answer (default: a RULER row's max_new_tokens, or else {ANSWER_TOKENS})",
+    )
     add("--data", type=Path, metavar="FOLDER", help="holds NAME.safetensors for the presses that need data")
     add("--batch", type=positive, default=16, metavar="N", help=f"answers decoded at once {default}")
     add(

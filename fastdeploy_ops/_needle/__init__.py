@@ -1,1 +1,1 @@
-"""The needle evaluation: its prompts, its presses, its stored rows and its report."""
+"""This package holds the needle evaluation's prompts, presses, stored rows and report."""

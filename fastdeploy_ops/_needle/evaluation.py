@@ -1,13 +1,13 @@
-"""Runs prompts under presses, and keeps the results."""
+"""An evaluation runs prompts under presses, and keeps the results."""
 
+import contextlib
 import hashlib
 import itertools
 import os
-import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import paddle
@@ -28,13 +28,15 @@ if TYPE_CHECKING:
 Cache = Literal["dynamic", "quantized"]
 Place = str | os.PathLike[str]
 _CALLER = "needle.evaluate"
-# Stands for the chat template's tokens around the user's text.
+# This allows for the chat template's tokens around the user's text.
 _TEMPLATE_TOKENS = 32
+ANSWER_TOKENS = 50
+_MEASURED = "answer", "cache_bytes_before", "cache_bytes_after", "kl_divergence"
 
 
 @dataclass(frozen=True)
 class Result:
-    """One prompt under one press. The press "none" is the uncompressed model.
+    """A result is that of one prompt under one press. The press "none" is the uncompressed model.
 
     Attributes:
         score: From 0 to 1, by RULER's rule for the task.
@@ -58,7 +60,7 @@ class Result:
 
     @property
     def kept_tokens(self) -> NDArray[np.bool_] | None:
-        """[layers, KV heads, the context's tokens]: True for those that stayed. None without a press."""
+        """The marks [layers, KV heads, context tokens] are True where a token stayed. No press gives None."""
         return read_kept(self._kept) if isinstance(self._kept, Path) else self._kept
 
 
@@ -72,7 +74,7 @@ def evaluate(
     samples: int | None = None,
     ruler: Place | None = None,
     seed: int = 0,
-    max_new_tokens: int = 50,
+    max_new_tokens: int | None = None,
     data: Place | None = None,
     output: Place | None = None,
 ) -> list[Result]:
@@ -83,6 +85,7 @@ def evaluate(
         lengths: Tokens of prompt and answer. None is 1,024.
         samples: Prompts of each length. None is 10, or all of `ruler`.
         ruler: A file of JSON lines to run instead of generated prompts.
+        max_new_tokens: The longest answer. None is a RULER row's `max_new_tokens`, or else 50.
         data: A folder with NAME.safetensors, for presses that are given as texts and need data.
         output: A folder for the rows, the table and the plot. Rows that it has are not run again.
     """
@@ -96,12 +99,22 @@ def evaluate(
             refuse(_CALLER, name, "a list", given, TypeError)
     if samples is not None:
         samples = checked_integer(_CALLER, "samples", samples, 1)
+    if max_new_tokens is not None:
+        max_new_tokens = checked_integer(_CALLER, "max_new_tokens", max_new_tokens, 0)
     paths = (None if path is None else Path(path).expanduser() for path in (ruler, data, output))
     return Evaluation(presses, ratios, caches, lengths, samples, seed, max_new_tokens, *paths).run(llm)
 
 
+class _Batch(NamedTuple):
+    """One prefill serves all the trials. Each has a heading: the part of its row that is known beforehand."""
+
+    prompt: Prompt
+    cache: Cache
+    headings: list[Row]
+
+
 class Evaluation:
-    """It checks what it can before a model is loaded."""
+    """An evaluation checks what it can before a model is loaded."""
 
     def __init__(
         self,
@@ -111,7 +124,7 @@ class Evaluation:
         lengths: Sequence[int] | None,
         samples: int | None,
         seed: int,
-        max_new_tokens: int,
+        max_new_tokens: int | None,
         ruler: Path | None,
         data: Path | None,
         output: Path | None,
@@ -122,10 +135,13 @@ class Evaluation:
             raise ValueError(f"--data: expected a folder, got {data}")
         self._trials, self._caches = trials(presses, [*map(float, ratios)], data), [*dict.fromkeys(caches)]
         self._given = prompts.from_ruler(ruler) if ruler else []
+        if max_new_tokens is not None:
+            self._given = [replace(prompt, max_new_tokens=None) for prompt in self._given]
+        self._max_new_tokens = ANSWER_TOKENS if max_new_tokens is None else max_new_tokens
         self._lengths = [
             checked_integer(_CALLER, "lengths", n, 1, 2**62) for n in dict.fromkeys(lengths or [1024])
         ]
-        self._samples, self._seed, self._max_new_tokens, self._output = samples, seed, max_new_tokens, output
+        self._samples, self._seed, self._output = samples, seed, output
         self._kept: dict[str, NDArray[np.bool_] | None] = {}
         self._rows: dict[str, Row] = {}
         self._file = None
@@ -143,80 +159,111 @@ class Evaluation:
             __version__, llm._digest(), self._seed, self._max_new_tokens, [p.content for p in self._given]
         )
         batches = [
-            (
-                prompt,
-                cache,
-                [(trial, self._heading(llm, setup, prompt, cache, trial)) for trial in self._trials],
-            )
+            _Batch(prompt, cache, [self._heading(llm, setup, prompt, cache, trial) for trial in self._trials])
             for prompt, cache in itertools.product(asked, self._caches)
         ]
-        rank, ranks = (
-            (paddle.distributed.get_rank(), paddle.distributed.get_world_size()) if self._file else (0, 1)
-        )
-        share = batches[rank::ranks]
-        done = sum(row["key"] in self._rows for *_, batch in share for _, row in batch)
-        with tqdm(
-            desc="Answers", total=len(share) * len(self._trials), initial=done, unit="answer"
-        ) as progress:
-            for prompt, cache, batch in share:
-                if missing := [(trial, row) for trial, row in batch if row["key"] not in self._rows]:
-                    self._store([*self._answer(llm, prompt, cache, missing)])
-                    progress.update(len(missing))
-        keys = [row["key"] for *_, batch in batches for _, row in batch]
-        # If another rank fails, the launcher ends this one.
-        while self._file and not self._rows.keys() >= {*keys}:
-            time.sleep(0.5)
-            self._file.reload()
+        rank, ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+        if self._file and ranks > 1:
+            # A rank goes through the others' shares too. That waits for them, and runs what they cannot
+            # supply, such as the rows of a press whose fingerprint differs between ranks.
+            for owner in (*range(rank, ranks), *range(rank)):
+                with self._file.share_lock(owner):
+                    self._file.reload()
+                    share = batches[owner::ranks]
+                    if owner == rank or any(map(self._missing, share)):
+                        self._run_batches(llm, share)
+        else:
+            self._run_batches(llm, batches)
+        headings = [heading for batch in batches for heading in batch.headings]
         if self._file and rank == 0:
-            self._file.put_last(keys)
+            self._file.put_last(headings)
             self._report(setup, str(llm.info.name))
-        return [self._result(self._rows[key]) for key in keys]
+        return [self._result(self._rows[heading["key"]] | heading) for heading in headings]
 
     def _prompts(self, llm: "LLM") -> list[Prompt]:
         def count_tokens(text: str) -> int:
             return len(llm.encode(text)) + _TEMPLATE_TOKENS
 
-        most = llm._prompts.longest_context(_CALLER, None)
+        window = llm._prompts.longest_context(_CALLER, None)
         if self._given:
             asked = self._given[: self._samples]
-            for prompt in asked:
-                if (tokens := len(llm.encode(llm._text.around_question(prompt.context)[0]))) > most:
-                    raise ValueError(
-                        f"{prompt.source}: expected at most the model's {most:,} tokens, got {tokens:,}"
-                    )
-            return asked
-        if max(self._lengths) > most:
+        elif max(self._lengths) > window:
             raise ValueError(
-                f"--lengths: expected at most the model's {most:,} tokens, got {max(self._lengths):,}"
+                f"--lengths: expected at most the model's {window:,} tokens, got {max(self._lengths):,}"
             )
-        places = itertools.product(self._lengths, range(self._samples or 10))
-        return [prompts.generated(self._seed, length, sample, count_tokens) for length, sample in places]
+        else:
+            places = itertools.product(self._lengths, range(self._samples or 10))
+            asked = [prompts.generated(self._seed, length, sample, count_tokens) for length, sample in places]
+        for prompt in asked:
+            with _naming(prompt.source):
+                self._check_room(llm, prompt, window)
+        return asked
+
+    def _check_room(self, llm: "LLM", prompt: Prompt, window: int) -> None:
+        """The engine stops at the window, and an answer that it cut would count against the press."""
+        opening, closing = llm._text.around_question(prompt.context)
+        question = llm._prompts.as_text(prompt.question) + closing + prompt.answer_prefix
+        tokens, limit = len(llm.encode(opening)) + len(llm.encode(question)), self._answer_limit(prompt)
+        if tokens + limit > window:
+            raise ValueError(
+                f"expected at most the model's {window:,} tokens, got {tokens:,} of context and question, "
+                f"and max_new_tokens of {limit:,}"
+            )
+
+    def _answer_limit(self, prompt: Prompt) -> int:
+        return prompt.max_new_tokens or self._max_new_tokens
 
     def _heading(self, llm: "LLM", setup: str, prompt: Prompt, cache: str, trial: Trial) -> Row:
+        """The key has the press's name and not its label, which depends on the other presses of a run."""
         row: Row = {"setup": setup, "model": llm.info.name, "seed": self._seed, "task": prompt.task}
         row |= {"length": prompt.length, "sample": prompt.sample, "cache": cache, "press": trial.name}
         row |= {"variant": trial.variant, "ratio": trial.ratio, "expected": list(prompt.expected)}
-        return {"key": _digest(row, prompt.content)} | row
+        return {"key": _digest(row, prompt.content)} | row | {"press": trial.label}
 
-    def _answer(
-        self, llm: "LLM", prompt: Prompt, cache: Cache, batch: Sequence[tuple[Trial, Row]]
-    ) -> Iterator[Row]:
-        arguments = prompt.question, prompt.answer_prefix, cache, self._max_new_tokens
-        presses = [trial.press for trial, _ in batch]
-        try:
+    def _missing(self, batch: _Batch) -> list[tuple[Trial, Row]]:
+        pairs = zip(self._trials, batch.headings, strict=True)
+        return [(trial, heading) for trial, heading in pairs if heading["key"] not in self._rows]
+
+    def _run_batches(self, llm: "LLM", batches: Sequence[_Batch]) -> None:
+        total = len(batches) * len(self._trials)
+        done = total - sum(len(self._missing(batch)) for batch in batches)
+        with tqdm(desc="Answers", total=total, initial=done, unit="answer") as progress:
+            for batch in batches:
+                if missing := self._missing(batch):
+                    self._answer(llm, batch.prompt, batch.cache, missing)
+                    progress.update(len(missing))
+
+    def _answer(self, llm: "LLM", prompt: Prompt, cache: Cache, missing: Sequence[tuple[Trial, Row]]) -> None:
+        """Store the rows of the presses that answer, and then raise the first error of the others."""
+        arguments = prompt.question, prompt.answer_prefix, cache, self._answer_limit(prompt)
+        presses = [trial.press for trial, _ in missing]
+        labels = ", ".join(dict.fromkeys(trial.label for trial, _ in missing))
+        with _naming(f"{prompt.source}: {labels}"):
             results = llm.compare(
                 prompt.context, presses, *arguments, seed=self._seed, kept_tokens=True, divergence=True
             )
-        except ValueError as error:
-            raise ValueError(f"{prompt.source}: {error}") from error
-        for (_, row), result in zip(batch, results, strict=True):
-            kept, score = result.pop("kept_tokens"), prompt.score(result["answer"])
-            file = f"kept/{row['key']}.npz" if self._output and kept is not None else None
-            if self._output and file:
-                write_kept(self._output / file, kept)
+        rows, failures = [], []
+        for (trial, heading), result in zip(missing, results, strict=True):
+            if result.get("error") is None:
+                rows.append(self._row(prompt, heading, result))
             else:
-                self._kept[row["key"]] = kept
-            yield row | result | {"correct": score == 1, "score": score, "kept": file}
+                failures.append((trial, result["error"]))
+        self._store(rows)
+        if failures:
+            trial, error = failures[0]
+            ratio = "" if trial.ratio is None else f" at ratio {trial.ratio:g}"
+            with _naming(f"{prompt.source}: {trial.label}{ratio}"):
+                raise error
+
+    def _row(self, prompt: Prompt, heading: Row, result: dict[str, Any]) -> Row:
+        kept, score = result["kept_tokens"], prompt.score(result["answer"])
+        file = f"kept/{heading['key']}.npz" if self._output and kept is not None else None
+        if self._output and file:
+            write_kept(self._output / file, kept)
+        else:
+            self._kept[heading["key"]] = kept
+        measured = {name: result[name] for name in _MEASURED}
+        return heading | measured | {"correct": score == 1, "score": score, "kept": file}
 
     def _store(self, rows: Sequence[Row]) -> None:
         if self._file:
@@ -226,10 +273,10 @@ class Evaluation:
 
     def _result(self, row: Row) -> Result:
         kept = self._output / row["kept"] if self._output and row["kept"] else self._kept.get(row["key"])
-        return Result(*(row[own.name] for own in fields(Result)[:-1]), kept)  # type: ignore[call-arg]
+        return Result(*(row[column.name] for column in fields(Result)[:-1]), kept)  # type: ignore[call-arg]
 
     def _report(self, setup: str, title: str) -> None:
-        """Of a press whose data or code has changed, it shows only the variant that ran last."""
+        """Of a press whose data or code has changed, the report shows only the variant that ran last."""
         assert self._output
         rows = [row for row in self._rows.values() if row["version"] == VERSION and row.get("setup") == setup]
         latest = {row["press"]: row["variant"] for row in rows}
@@ -238,6 +285,21 @@ class Evaluation:
         with writing(path := self._output / "table.md"):
             path.write_text(self.table, "utf-8")
         report.plot(results, title, self._output / "plot.png")
+
+
+@contextlib.contextmanager
+def _naming(subject: str) -> Iterator[None]:
+    """Make an error say which prompt or press it is about. It keeps its type, which callers may catch."""
+    try:
+        yield
+    except Exception as error:
+        message = f"{subject}: {error}"
+        arguments, error.args = error.args, (message,)
+        if str(error) in (message, repr(message)):
+            raise
+        # Some errors, such as OSError, do not show their arguments.
+        error.args = arguments
+        raise ValueError(message) from error
 
 
 def _digest(*parts: Any) -> str:

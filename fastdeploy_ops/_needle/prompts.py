@@ -1,4 +1,4 @@
-"""Prompts with a known answer: generated like RULER's niah_multikey_1, or read from RULER's rows."""
+"""Prompts with a known answer are generated like RULER's niah_multikey_1, or read from RULER's rows."""
 
 import bisect
 import json
@@ -21,21 +21,23 @@ _DEPTHS = [round(100 * i / 39) for i in range(40)]
 
 @dataclass(frozen=True)
 class Prompt:
-    source: str  # Where it comes from, for messages.
-    length: int | None  # The nominal one, if generated.
+    source: str  # Messages name the prompt by this.
+    length: int | None  # A generated prompt has a nominal length.
     sample: int
     context: str
     question: str
     answer_prefix: str
     expected: tuple[str, ...]
     task: str | None = None
+    max_new_tokens: int | None = None  # A RULER row can set this.
 
     @property
     def content(self) -> tuple[object, ...]:
-        return self.context, self.question, self.answer_prefix, self.expected, self.task
+        content = self.context, self.question, self.answer_prefix, self.expected, self.task
+        return content if self.max_new_tokens is None else (*content, self.max_new_tokens)
 
     def score(self, answer: str) -> float:
-        """RULER's: whether any expected string is found for a `qa` task, and otherwise the share of them."""
+        """By RULER's rule, a `qa` task needs any expected string, and another scores the share found."""
         text = re.sub(r"[\x00-\x1f]", "\n", answer.strip()).strip().lower()
         found = [part.lower() in text for part in self.expected]
         return float(any(found)) if (self.task or "").split("_")[0] == "qa" else sum(found) / len(found)
@@ -99,8 +101,22 @@ def from_ruler(path: Path) -> list[Prompt]:
             raise ValueError(
                 f"{source}: expected a string or a list of them in 'answer', got {json.dumps(answer)[:60]}"
             )
-        texts["task"] = texts["task"] or None
-        prompts.append(Prompt(source, None, len(prompts), **texts, expected=tuple(map(str, answers))))  # type: ignore[arg-type]
+        context, question, prefix, task = map(str, texts.values())
+        expected, limit = tuple(map(str, answers)), _answer_limit(source, row.get("max_new_tokens"))
+        prompts.append(
+            Prompt(source, None, len(prompts), context, question, prefix, expected, task or None, limit)
+        )
     if not prompts:
         raise ValueError(f"{path}: expected a JSON object on each line, got an empty file")
     return prompts
+
+
+def _answer_limit(source: str, given: object) -> int | None:
+    """Pandas writes 128.0 in a column that has gaps, and a converted CSV file has only strings."""
+    if given is None or given == "":
+        return None
+    if found := re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(given).strip()):
+        return int(found[1])
+    raise ValueError(
+        f"{source}: expected a positive integer in 'max_new_tokens', got {json.dumps(given)[:60]}"
+    )

@@ -1,7 +1,6 @@
-"""Accuracy and divergence beside memory, as a table and a plot."""
+"""The table and the plot show accuracy and divergence beside memory."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from statistics import mean, stdev
 from typing import Any, NamedTuple
 
 from fastdeploy_ops._needle.rows import Row
+from fastdeploy_ops._needle.text import markdown, printable
 from fastdeploy_ops._text_files import writing
 
 _MEBIBYTE = 2**20
@@ -17,7 +17,7 @@ _COLORS, _MARKERS, _LINES = [f"C{i}" for i in range(10)], "osD^vP<>Xphd1", ["-",
 
 
 class Estimate(NamedTuple):
-    """A mean, and its 95% interval."""
+    """An estimate is a mean with its 95% interval."""
 
     mean: float
     low: float
@@ -63,7 +63,7 @@ def _summary(heading: tuple[Any, ...], rows: Sequence[Row]) -> Summary:
 
 
 def _wilson(share: float, count: int) -> Estimate:
-    """In percent. Unlike the normal interval, it is not empty at 0 and 100."""
+    """Return Wilson's interval in percent. Unlike the normal one, it is not empty at 0 and 100."""
     weight = _Z_95**2 / count
     centre = (share + weight / 2) / (1 + weight)
     reach = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
@@ -79,24 +79,24 @@ def _normal(values: Sequence[float]) -> Estimate:
 
 
 def table(results: Sequence[Summary]) -> str:
-    """In Markdown."""
+    """Return the results as a Markdown table."""
     lines = [
         ["Task", "Length", "Cache", "Press", "Ratio", "Correct", "MiB before", "MiB after", "Score", "KL"]
     ]
-    for own in results:
-        names = own.task or "", str(own.length or ""), own.cache, own.press
+    for result in results:
+        names = result.task or "", str(result.length or ""), result.cache, result.press
         lines.append(
             [
-                *(re.sub(r"[\\|$*<`]", r"\\\g<0>", name).replace("\n", " ") for name in names),
-                "" if own.ratio is None else f"{own.ratio:g}",
-                f"{own.correct}/{own.prompts}",
-                f"{own.before:.2f}",
-                f"{own.after:.2f}",
-                "{:.1f} ({:.0f} to {:.0f})".format(*own.score),
-                "{:.4f} ({:.4f} to {:.4f})".format(*own.divergence),
+                *map(markdown, names),
+                "" if result.ratio is None else f"{result.ratio:g}",
+                f"{result.correct}/{result.prompts}",
+                f"{result.before:.2f}",
+                f"{result.after:.2f}",
+                "{:.1f} ({:.0f} to {:.0f})".format(*result.score),
+                "{:.4f} ({:.4f} to {:.4f})".format(*result.divergence),
             ]
         )
-    if not any(own.task for own in results):
+    if not any(result.task for result in results):
         lines = [line[1:] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     rows = [map(str.ljust, line, widths) for line in lines]
@@ -104,20 +104,22 @@ def table(results: Sequence[Summary]) -> str:
 
 
 def plot(results: Sequence[Summary], title: str, path: Path) -> None:
-    """Two panels for each task, length and cache. A press's line starts at the uncompressed model."""
+    """Draw two panels for each task, length and cache. A press's line starts at the uncompressed model."""
     from matplotlib.figure import Figure
 
     panels, names = (
-        [*dict.fromkeys(own[:3] for own in results)],
-        [*dict.fromkeys(own.press for own in results)],
+        [*dict.fromkeys(result[:3] for result in results)],
+        [*dict.fromkeys(result.press for result in results)],
     )
     figure = Figure(figsize=(13, max(4.2 * len(panels), 0.2 * len(names) + 1)), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(printable(title), parse_math=False)
     handles = {}
     for (left, right), panel in zip(figure.subplots(len(panels), 2, squeeze=False), panels, strict=True):
-        shown = [own for own in results if own[:3] == panel]
-        for name in dict.fromkeys(own.press for own in shown):
-            points = [own for press in dict.fromkeys(["none", name]) for own in shown if own.press == press]
+        shown = [result for result in results if result[:3] == panel]
+        for name in dict.fromkeys(result.press for result in shown):
+            points = [
+                result for press in dict.fromkeys(["none", name]) for result in shown if result.press == press
+            ]
             for axes, estimates in (
                 (left, [p.score for p in points]),
                 (right, [p.divergence for p in points]),
@@ -130,7 +132,7 @@ def plot(results: Sequence[Summary], title: str, path: Path) -> None:
         task, length, cache = panel
         subject = ", ".join(filter(None, [task, f"{length:,} tokens" if length else None, f"{cache} cache"]))
         for axes in (left, right):
-            axes.set_title(subject, parse_math=False)
+            axes.set_title(printable(subject), parse_math=False)
             axes.set_xlabel("MiB of cache")
             axes.invert_xaxis()
         left.set(ylabel="Score", ylim=(-4, 104))
@@ -139,7 +141,7 @@ def plot(results: Sequence[Summary], title: str, path: Path) -> None:
         right.set_ylim(bottom=0)
     # Matplotlib hides a label that starts with an underscore.
     legend = figure.legend(
-        handles.values(), [f" {name}" for name in handles], loc="outside right center", fontsize=8
+        handles.values(), [f" {printable(name)}" for name in handles], loc="outside right center", fontsize=8
     )
     for text in legend.get_texts():
         text.set_parse_math(False)

@@ -1,4 +1,4 @@
-"""A folder of results: a JSON-lines file that runs append to, and the tokens that each row's press kept."""
+"""A results folder holds a JSON-lines file that runs append to, and the tokens that each press kept."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _ROW_START = b'{"version": '
 
 
 class RowFile:
-    """Several processes can share one."""
+    """Several processes can share the file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -47,12 +47,16 @@ class RowFile:
             file.write(_lines(stamped))
         self.rows |= {row["key"]: row for row in stamped}
 
-    def put_last(self, keys: Iterable[str]) -> None:
-        """Order these rows, so that the file does not show who ran which."""
+    def share_lock(self, rank: int) -> FileLock:
+        """Return the lock under which a rank's share of the prompts is run."""
+        return FileLock(self._path.with_name(f".lock{rank}"))
+
+    def put_last(self, headings: Iterable[Row]) -> None:
+        """Give these rows their present labels, and an order that does not show which rank ran which."""
         with self._lock:
             self.reload()
-            for key in keys:
-                self.rows[key] = self.rows.pop(key)
+            for heading in headings:
+                self.rows[heading["key"]] = self.rows.pop(heading["key"]) | heading
             self._rewrite()
 
     def _parse(self, line: str, number: int) -> Row:

@@ -1,22 +1,25 @@
-"""From presses, their classes or their names to presses at each ratio."""
+"""A trial is a press at one ratio. Users give presses as objects, classes or names."""
 
 import ast
 import contextlib
 import copy
-import hashlib
+import functools
 import inspect
 import pkgutil
-import re
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from paddle import Tensor
 
 from fastdeploy_ops import presses
-from fastdeploy_ops.presses._data import Data
+from fastdeploy_ops._needle.fingerprint import NoFingerprint, fingerprint
+from fastdeploy_ops._needle.text import printable
 from fastdeploy_ops.presses._scorer import RatioPress
 from fastdeploy_ops.presses._wrappers import Wrapper, retargeted
 
@@ -33,23 +36,45 @@ Choice = str | presses.Press | type[presses.Press]
 @dataclass(frozen=True)
 class Trial:
     name: str
-    ratio: float | None  # None for a press that has none to set.
+    label: str  # This is the name, with a number if an earlier press has it too.
+    ratio: float | None  # It is None for a press that has none to set.
     press: presses.Press | None
-    variant: str = ""  # A digest of its settings and data, and of a user's code.
+    variant: str = ""  # This is the press's fingerprint, taken before anything runs.
 
 
 def trials(choices: Sequence[Choice], ratios: Sequence[float], folder: Path | None) -> list[Trial]:
-    found: dict[tuple[str, float | None], Trial] = {("none", 0.0): Trial("none", 0.0, None)}
+    found = [Trial("none", "none", 0.0, None)]
     for choice in choices:
         name, press = named_press("--presses", choice, folder)
+        label = _unused_label(name, {trial.label for trial in found})
+        variant = _variant_of(press, label)
+        if any((trial.name, trial.variant) == (name, variant) for trial in found):
+            continue
         with _blaming("--presses", choice):
-            variant = hashlib.sha256(b"\0".join(_contents(press))).hexdigest()[:16]
-            # Two presses can differ in what their names do not show.
-            if any(own.name == name and own.variant != variant for own in found.values()):
-                name = f"{name} {variant[:4]}"
-            for ratio, own in _at_ratios(press, ratios):
-                found[name, ratio] = Trial(name, ratio, own, variant)
-    return list(found.values())
+            found += [
+                Trial(name, label, *pair, variant) for pair in _at_ratios(press, [*dict.fromkeys(ratios)])
+            ]
+    return found
+
+
+def _unused_label(name: str, used: set[str]) -> str:
+    """Two presses can differ in what their names do not show."""
+    label, number = printable(name), 1
+    while label in used:
+        number += 1
+        label = f"{printable(name)} ({number})"
+    return label
+
+
+def _variant_of(press: presses.Press, label: str) -> str:
+    try:
+        return fingerprint(press)
+    except NoFingerprint as error:
+        print(
+            f"needle cannot tell if {label} has changed, so it runs in full: {printable(str(error))}",
+            file=sys.stderr,
+        )
+        return uuid.uuid4().hex[:16]
 
 
 @contextlib.contextmanager
@@ -70,9 +95,9 @@ def named_press(option: str, choice: Choice, folder: Path | None) -> tuple[str, 
             name = _call_of(press)
         if not isinstance(press, presses.Press):
             raise ValueError(f"expected a press, got {press!r}")
-        for own in press._walk() if isinstance(choice, str) else ():
-            if own._is_built_in and getattr(own, "data", True) is None:
-                kind = type(own).__name__.removesuffix("Press")
+        for part in press._walk() if isinstance(choice, str) else ():
+            if part._is_built_in and getattr(part, "data", True) is None:
+                kind = type(part).__name__.removesuffix("Press")
                 where = (
                     f"{kind}.safetensors in --data" if option == "--presses" else "data='FILE' in its call"
                 )
@@ -81,14 +106,14 @@ def named_press(option: str, choice: Choice, folder: Path | None) -> tuple[str, 
 
 
 def _build(node: ast.expr, folder: Path | None) -> Any:
-    """A name, or a call of one with literals and other presses."""
+    """Evaluate a name, or a call of one with literals and other presses."""
     if isinstance(node, ast.List):
         return [_build(item, folder) for item in node.elts]
     call = ast.Call(node, [], []) if isinstance(node, ast.Name | ast.Attribute) else node
     if not isinstance(call, ast.Call):
         return ast.literal_eval(call)
     kind = _class_of(ast.unparse(call.func))
-    options = {str(own.arg): _build(own.value, folder) for own in call.keywords}
+    options = {str(keyword.arg): _build(keyword.value, folder) for keyword in call.keywords}
     file = folder and folder / f"{kind.__name__.removesuffix('Press')}.safetensors"
     if file and "data" in getattr(kind, "__dataclass_fields__", ()) and file.exists():
         options.setdefault("data", file)
@@ -97,10 +122,10 @@ def _build(node: ast.expr, folder: Path | None) -> Any:
 
 def _class_of(name: str) -> Any:
     if "." not in name:
-        known = {own.lower(): own for own in NAMES}
-        if (own := known.get(name.lower().removesuffix("press"))) is None:
+        known = {spelling.lower(): spelling for spelling in NAMES}
+        if (spelling := known.get(name.lower().removesuffix("press"))) is None:
             raise ValueError(f"expected one of {', '.join(NAMES)}, or module.Class, got {name}")
-        return getattr(presses, f"{own}Press")
+        return getattr(presses, f"{spelling}Press")
     try:
         kind = pkgutil.resolve_name(name)
     except (AttributeError, ImportError) as error:
@@ -112,55 +137,37 @@ def _class_of(name: str) -> Any:
     return kind
 
 
-def _call_of(value: Any) -> str:
-    """As it would be typed, with the settings that are not defaults."""
-    if isinstance(value, list):
-        return f"[{', '.join(map(_call_of, value))}]"
-    if not isinstance(value, presses.Press):
+def _call_of(value: Any, outer: tuple[int, ...] = ()) -> str:
+    """Write a press as it would be typed, without its defaults. `outer` has the ids of its containers.
+
+    Other objects show only their type, since a repr can hold an address, which would differ on resuming.
+    """
+    if id(value) in outer:
+        return "..."
+    show = functools.partial(_call_of, outer=(*outer, id(value)))
+    if isinstance(value, list | tuple):
+        items = ", ".join(map(show, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{show(key)}: {show(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, str | Number | np.bool_ | Path | Enum | None):
         return repr(value)
-    declared = getattr(value, "__dataclass_fields__", {}).values()
-    own = [f for f in declared if f.init and f.name in vars(value)]
-    shown = [f for f in own if f.name != "data" and repr(vars(value)[f.name]) != repr(f.default)]
-    arguments = ", ".join(f"{f.name}={_call_of(vars(value)[f.name])}" for f in shown)
+    if not isinstance(value, presses.Press):
+        return value.__name__ if inspect.isroutine(value) or inspect.isclass(value) else type(value).__name__
+    arguments = []
+    for field in getattr(value, "__dataclass_fields__", {}).values():
+        if field.init and field.name != "data" and field.name in vars(value):
+            shown = show(vars(value)[field.name])
+            if shown != show(field.default):
+                arguments.append(f"{field.name}={shown}")
     name = type(value).__name__.removesuffix("Press" if value._is_built_in else "")
-    return f"{name}({arguments})" if arguments else name
+    return f"{name}({', '.join(arguments)})" if arguments else name
 
 
 def _at_ratios(press: Any, ratios: Sequence[float]) -> Iterator[tuple[float | None, presses.Press]]:
-    """A press that was given a ratio or a budget of its own keeps it."""
+    """A press that was given a ratio or a budget keeps it."""
     name = "compression_ratio" if isinstance(press, RatioPress | Wrapper) else _OTHER_RATIOS.get(type(press))
     if name is None or getattr(press, name) or getattr(press, "token_budget", None):
         yield None, copy.copy(press)
     else:
         yield from ((ratio, retargeted(press, **{name: ratio})) for ratio in ratios)
-
-
-def _contents(value: Any) -> Iterator[bytes]:
-    """All that decides what a press does, but the package's own code."""
-    if isinstance(value, presses.Press):
-        yield from (_code_of(kind) for kind in type(value).__mro__[:-1])
-        # SimLayerKV, DuoAttention and DMS note their latest request's ratio.
-        yield from _contents({name: own for name, own in vars(value).items() if name != "_latest"})
-    elif isinstance(value, Data):
-        yield from _contents(value.arrays)
-    elif isinstance(value, Mapping | list | tuple):
-        for item in (
-            sorted(value.items(), key=lambda pair: repr(pair[0])) if isinstance(value, Mapping) else value
-        ):
-            yield from _contents(item)
-    elif isinstance(value, np.ndarray | Tensor):
-        yield hashlib.sha256(np.asarray(value).tobytes()).digest() + repr(value.shape).encode()
-    elif inspect.isfunction(value):
-        yield value.__code__.co_code
-        yield from _contents([value.__code__.co_consts, value.__code__.co_names, value.__defaults__])
-    else:
-        yield re.sub(r" at 0x\w+", "", repr(value)).encode()
-
-
-def _code_of(kind: type) -> bytes:
-    if kind.__module__.startswith(presses.__name__):
-        return kind.__name__.encode()
-    members = {name: own for name, own in vars(kind).items() if not name.startswith("__")}
-    # A class from a notebook has no file.
-    file = Path(getattr(inspect.getmodule(kind), "__file__", None) or "")
-    return b"\0".join([*_contents(members), file.read_bytes() if file.is_file() else b""])

@@ -1,4 +1,4 @@
-"""The words of the generated prompts. A change here changes every seed's prompts."""
+"""Generated prompts are made of these words. A change here changes every seed's prompts."""
 
 ADJECTIVES = (
     "amber", "brave", "calm", "dusty", "eager", "faint", "gentle", "hollow", "icy", "jolly", "keen", "lively",
@@ -8,7 +8,7 @@ NOUNS = (
     "anchor", "badger", "candle", "daisy", "engine", "falcon", "garden", "harbor", "island", "jacket",
     "kettle", "lantern", "meadow", "napkin", "otter", "pebble", "quilt", "river", "saddle", "tunnel",
 )  # fmt: skip
-# Without digits.
+# The filler has no digits.
 FILLER = """\
 The town grew up along the river, and most of its streets still bend the way the water does.
 Bakers open before dawn, so the first smell of any morning is warm bread.

@@ -1,4 +1,4 @@
-"""`needle`, on tiny models."""
+"""These tests run `needle` on tiny models."""
 
 import json
 import re
@@ -7,6 +7,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import paddle
+from markdown_it import MarkdownIt
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy_ops import needle
@@ -25,6 +27,16 @@ class Newest(ScorerPress):
     def score(self, layer):
         return np.tile(np.arange(layer.length), (layer.kv_heads, 1))
 """
+
+
+class Weighted(p.ScorerPress):
+    def __init__(self, weight=1):
+        super().__init__()
+        self.linear = paddle.nn.Linear(1, 1)
+        self.linear.weight.set_value(np.full((1, 1), weight, "float32"))
+
+    def score(self, layer):
+        return np.tile(np.arange(layer.length) * self.linear.weight.item(), (layer.kv_heads, 1))
 
 
 class TestNeedle(CommandCase):
@@ -72,7 +84,8 @@ class TestNeedle(CommandCase):
         self.assertEqual(depths, {0, 1, 2, 3})
 
     def test_generated_prompts_run(self):
-        self.write("qwen3/tokenizer_config.json", '{"model_max_length": 9999}')
+        config = json.loads((self.model / "config.json").read_text())
+        self.write("qwen3/config.json", json.dumps(config | {"max_position_embeddings": 1024}))
         self.assert_refused(
             "--lengths: expected at most the model's .* got 100,000", "needle", "--lengths", 10**5
         )
@@ -83,6 +96,9 @@ class TestNeedle(CommandCase):
             (table.count("| 700 "), table.count("| 900 "), table.count("quantized")), (13, 13, 26)
         )
         self.assert_refused("room for the needles", "needle", "--lengths", 200)
+        self.assert_refused(
+            "length 900: .* 1,024 tokens", "needle", "--lengths", 900, "--max-new-tokens", 400
+        )
 
     def test_the_table_rows_and_plot(self):
         table = self.needle("--caches", "dynamic", "quantized")
@@ -201,12 +217,93 @@ class TestNeedle(CommandCase):
         for output in (None, self.output, self.output):
             plain, streaming, *others = needle.evaluate(llm, presses, **options, output=output)
             self.assertEqual(
-                [own.press for own in (streaming, *others)], ["StreamingLLM(n_sink=2)", "Knorm", "TOVA(0.25)"]
+                [result.press for result in (streaming, *others)],
+                ["StreamingLLM(n_sink=2)", "Knorm", "TOVA(0.25)"],
             )
             self.assertEqual((plain.kept_tokens, plain.kl_divergence), (None, 0))
             self.assertEqual(np.flatnonzero(streaming.kept_tokens[1, 0]).tolist(), [0, 1, *range(52, 99)])
             self.assertGreater(streaming.kl_divergence, 0)
         self.assertEqual(presses[0].compression_ratio, 0)
+
+    def test_presses_that_differ_only_in_weights_have_two_results(self):
+        llm = LLM(self.model)
+        options = {"ratios": [0.5], "ruler": self.ruler, "samples": 1, "max_new_tokens": 1}
+        for weights, presses_run in (([1], [2]), ([-1], [1]), ([1, -1], []), ([-1, 1, 2], [1])):
+            with mock.patch.object(LLM, "compare", autospec=True, side_effect=LLM.compare) as compare:
+                _, *results = needle.evaluate(llm, [*map(Weighted, weights)], **options, output=self.output)
+            self.assertEqual([len(call.args[2]) for call in compare.call_args_list], presses_run)
+            keeps_newest = [result.kept_tokens[0, 0, -1] for result in results]
+            self.assertEqual(keeps_newest, [weight > 0 for weight in weights])
+            labels = re.findall(r"Weighted(?: \(\d\))?", (self.output / "table.md").read_text())
+            self.assertEqual(labels, [result.press for result in results])
+        self.assertEqual(labels, ["Weighted", "Weighted (2)", "Weighted (3)"])
+
+    def test_ranks_that_cannot_share_a_press_both_end(self):
+        self.write("mine.py", f"{USERS_PRESS}    import threading\n    lock = threading.Lock()\n")
+        options = "--ruler", self.ruler, "--max-new-tokens", 1, "--ratios", 0.5, "--presses", "mine.Newest"
+        self.launch(sys.executable, "-m", "fastdeploy_ops", "needle", *options, "--model", self.model)
+        table = (self.folder / "needle-results/table.md").read_text()
+        self.assertRegex(table, r"mine.Newest +\| 0.5 +\| \d/3 ")
+
+    def test_a_failed_press_is_named_after_the_others_are_saved(self):
+        llm, compare = LLM(self.model), LLM.compare
+        for error, kind in ((KeyError("lost"), KeyError), (OSError(2, "lost"), ValueError)):
+
+            def with_failure(*arguments, error=error, **options):
+                plain, _, last = compare(*arguments, **options)
+                return [plain, {"answer": None, "error": error}, last]
+
+            options = {"ratios": [0.5], "ruler": self.ruler, "max_new_tokens": 1, "output": self.output}
+            with (
+                mock.patch.object(LLM, "compare", with_failure),
+                self.assertRaisesRegex(kind, "line 1: Knorm at ratio 0.5: .*lost"),
+            ):
+                needle.evaluate(llm, ["Knorm", "TOVA"], **options)
+            self.assertEqual(
+                [json.loads(row)["press"] for row in self.stored().splitlines()], ["none", "TOVA"]
+            )
+            (self.output / "rows.jsonl").unlink()
+
+    def test_a_rows_max_new_tokens_is_used_and_in_its_key(self):
+        llm, row = LLM(self.model), self.rows[0]
+        answers = {n: llm.answer(row["context"], "?", max_new_tokens=n)["answer"] for n in (3, 50, 70)}
+        self.assertEqual(len({*answers.values()}), 3)
+        for given, option, expected in ((70, None, 70), (None, None, 50), (3.0, None, 3), ("70", 3, 3)):
+            self.ruler.write_text(json.dumps(row | {"max_new_tokens": given}))
+            [plain] = needle.evaluate(llm, [], ruler=self.ruler, max_new_tokens=option, output=self.output)
+            self.assertEqual(plain.answer, answers[expected])
+
+    def test_an_answer_must_fit_the_window(self):
+        llm, row = LLM(self.model), {"context": "a" * 400, "question": "b" * 40, "answer": "c"}
+        [reply] = llm.generate([{"role": "user", "content": "a" * 400 + "b" * 40}], max_new_tokens=1)
+        room = 512 - reply.prompt_tokens
+        self.ruler.write_text(json.dumps(row))
+        self.assertEqual(len(needle.evaluate(llm, [], ruler=self.ruler, max_new_tokens=room)), 1)
+        self.ruler.write_text(json.dumps(row | {"max_new_tokens": room + 1}))
+        with self.assertRaisesRegex(ValueError, f"line 1: .* 512 tokens, got {reply.prompt_tokens} "):
+            needle.evaluate(llm, [], ruler=self.ruler)
+
+    def test_names_stay_text(self):
+        names = (
+            "_a_",
+            "__b__ *c*",
+            "[d](e) ![f](g)",
+            "~~h~~",
+            "&amp; &#35;",
+            "<i>`j`",
+            "k\\|l\\",
+            "www.m.org $n$",
+        )
+        shown = {name: name for name in names} | {"o\r\np\u2028q": "o p q", "\x1b[2J\ud800": r"\x1b[2J\ud800"}
+        estimate = report.Estimate(50, 40, 60)
+        results = [
+            report.Summary(name, 9, "dynamic", name, 0.5, 1, 2, 8, 4, estimate, estimate) for name in shown
+        ]
+        tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(report.table(results))
+        cells = [[(part.type, part.content) for part in token.children] for token in tokens if token.children]
+        for column in (0, 3):
+            self.assertEqual(cells[10 + column :: 10], [[("text", text)] for text in shown.values()])
+        report.plot(results[-1:], "\ud800 $\\x$", self.folder / "plot.png")
 
     def test_rulers_score(self):
         def score(task, expected, answer):
@@ -231,8 +328,8 @@ class TestNeedle(CommandCase):
         figure = save.call_args.args[0]
         figure.draw_without_rendering()
         series = figure.axes[0].containers[1:]
-        self.assertEqual(len({(own[0].get_color(), own[0].get_marker()) for own in series}), 45)
-        self.assertEqual({(*own[0].get_xdata(), own.has_yerr) for own in series}, {(8, 7.5, True)})
+        self.assertEqual(len({(bars[0].get_color(), bars[0].get_marker()) for bars in series}), 45)
+        self.assertEqual({(*bars[0].get_xdata(), bars.has_yerr) for bars in series}, {(8, 7.5, True)})
         self.assertEqual(len(figure.legends[0].get_texts()), 46)
 
     def test_ruler_files_as_users_save_them(self):
@@ -248,6 +345,7 @@ class TestNeedle(CommandCase):
             ('{"context": "a", "answer": "b"}', "'question', got null"),
             ('{"context": "a", "question": "b", "answer": []}', "'answer'"),
             ('{"context": "a", "question": "b", "answer": "c", "task": 1}', "'task'"),
+            *((json.dumps(self.rows[0] | {"max_new_tokens": n}), "'max_new_tokens'") for n in (0, 1.5, True)),
             (json.dumps({"context": "a" * 9999, "question": "b", "answer": "c"}), "at most the model's"),
         ):
             self.write_bytes("bad.jsonl", f"{good}\n\n{line}\n".encode())
