@@ -22,8 +22,8 @@ def main() -> None:
             for call in range(calls):
                 seeds = [paddle.to_tensor(call * BATCH + np.arange(BATCH), place=place) for place in places]
                 on_cpu, on_gpu = (
-                    ops.sample_tokens(scores, own, own, **settings).tokens.numpy()
-                    for scores, own in zip(rows, seeds, strict=True)
+                    ops.sample_tokens(scores, place_seeds, place_seeds, **settings).tokens.numpy()
+                    for scores, place_seeds in zip(rows, seeds, strict=True)
                 )
                 differing += int((on_cpu != on_gpu).sum())
             print(f"V = {vocab}, {kind}, {settings}: {differing} of {calls * BATCH:,} differ", flush=True)

@@ -1,4 +1,4 @@
-"""Cases for `append_attention`, as FastDeploy 2.5 calls it, in bfloat16. Blocks lie in random order."""
+"""These cases time `append_attention` as FastDeploy 2.5 calls it, in bfloat16, on shuffled blocks."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -65,7 +65,7 @@ def append(
     draft_rows = int(counts[counts <= 4].max(initial=1))
     unused = {"int": 0, "float": 0.0, "bool": False, "str": "bf16", "ignored": host_tensor([0], "int32")}
     params = declarations()["append_attention__sink_size"]["params"]
-    arguments = {own["name"]: None if own["optional"] else unused.get(own["kind"]) for own in params}
+    arguments = {param["name"]: None if param["optional"] else unused.get(param["kind"]) for param in params}
     arguments |= _cache(kind, int(held.sum())) | {
         "qkv": repeated(normal(256, (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE), int(counts.sum())),
         "seq_lens_encoder": tensor(counts * (counts > 4)),

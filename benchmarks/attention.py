@@ -1,4 +1,4 @@
-"""Cases for attention over a paged cache, in bfloat16. Blocks lie in the pool in random order."""
+"""These cases time attention over a paged cache, in bfloat16. Blocks lie in the pool in random order."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -77,7 +77,7 @@ def decode_step(calls: list[Any]) -> None:
 
 
 def whole_decode_step(batch: int) -> Iterator[Case]:
-    """All of an 8B model's step but its products and norms. Each layer has a pool, so none stays in L2."""
+    """Time an 8B model's step without its GEMMs and norms. Each layer has a pool, so none stays in L2."""
     context = CONTEXTS[0]
     if batch > (32 if on_gpu() else 1):
         return

@@ -28,21 +28,21 @@ class Results:
         self.numbers = {name: number for number, name in enumerate(self.runs, 1)}
 
     def find(self, cell: Cell, device: str) -> Found | None:
-        """`device` is the start of its name."""
+        """`device` is the start of the device's name."""
         series = [cell.series] if isinstance(cell.series, str) else cell.series
         for name, run in reversed(self.runs.items()):
-            columns = [run.figures.get(cell.case, {}).get(own, {}) for own in series]
-            values = [own[str(cell.column)] for own in columns if str(cell.column) in own]
+            columns = [run.figures.get(cell.case, {}).get(label, {}) for label in series]
+            values = [column[str(cell.column)] for column in columns if str(cell.column) in column]
             if values and run.device.startswith(device):
                 return Found(min(values) / cell.unit, name)
         return None
 
     def newest_device(self, cells: Sequence[Cell], on_cpu: bool) -> str:
         found = (self.find(cell, "CPU" if on_cpu else "NVIDIA") for cell in cells)
-        return self.runs[max((own.run for own in found if own), key=self.numbers.__getitem__)].device
+        return self.runs[max((figure.run for figure in found if figure), key=self.numbers.__getitem__)].device
 
     def table(self, table: Table) -> str:
-        """All its figures are from one model of device: the newest to run its first row."""
+        """A table's figures are all from one model of device: the newest to run its first row."""
         device = self.newest_device(table.rows[0].cells, table.on_cpu)
         rows = [self._row(row, device) for row in table.rows]
         return _markdown([table.title, *table.headers, f"Run, on {_short(device)}"], rows)
@@ -54,8 +54,8 @@ class Results:
         is_rival = len({cell.series for cell in row.cells}) == 1 and not str(row.cells[0].series).startswith(
             "ours"
         )
-        runs = sorted({self.numbers[own.run] for own in found if own})
-        figures = (_number(own.value) if own else "" for own in found)
+        runs = sorted({self.numbers[figure.run] for figure in found if figure})
+        figures = (_number(figure.value) if figure else "" for figure in found)
         return [f"*{row.label}*" if is_rival else row.label, *figures, ", ".join(map(str, runs))]
 
     def list_of_runs(self) -> str:
@@ -73,7 +73,7 @@ class Results:
         return _markdown(["Run", "Device", "Software", "Commit", "L2", "Note"], rows, "---")
 
     def headlines(self) -> tuple[str, list[tuple[str, float, str, float]]]:
-        """The card, and each one's label, time, rival and rival's time."""
+        """Return the card, and each headline's label, time, rival and rival's time."""
         device, rows = self.newest_device([HEADLINES[0].ours], on_cpu=False), []
         for headline in HEADLINES:
             ours, rival = self.find(headline.ours, device), self.find(headline.rival, device)

@@ -69,8 +69,8 @@ def main() -> None:
     run = Run.start(cpu_name(), software, options)
     for batch, length in ((1, 32), (1, 1000), (8, 128)):
         runs = [rates(generate, batch, length) for _ in range(1 + RUNS)][1:]
-        for column, own in zip(("prefill", "decode"), zip(*runs, strict=True), strict=True):
-            run.add(f"tokens a second, {batch} x {length}", series, column, statistics.median(own))
+        for column, samples in zip(("prefill", "decode"), zip(*runs, strict=True), strict=True):
+            run.add(f"tokens a second, {batch} x {length}", series, column, statistics.median(samples))
     run.save(options.output)
     print(options.output.read_text())
 

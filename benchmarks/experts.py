@@ -1,4 +1,4 @@
-"""Cases for the experts of Qwen3-30B-A3B, in bfloat16. The bytes moved are the chosen experts' weights."""
+"""These cases time Qwen3-30B-A3B's experts in bfloat16. The bytes moved are the chosen experts' weights."""
 
 import functools
 from collections.abc import Iterator
@@ -50,8 +50,11 @@ def three_moe_ops(
 
 def _cases(tokens: int, name: str) -> Iterator[Case]:
     logits = np.random.default_rng(0).standard_normal((ROUTINGS, tokens, SHAPE.experts))
-    chosen = np.mean([len(np.unique(own.argsort()[:, -SHAPE.top_k :])) for own in logits])
-    turns = [{"router_logits": tensor(own, "float32"), "top_k": SHAPE.top_k, **_weights()} for own in logits]
+    chosen = np.mean([len(np.unique(routing.argsort()[:, -SHAPE.top_k :])) for routing in logits])
+    turns = [
+        {"router_logits": tensor(routing, "float32"), "top_k": SHAPE.top_k, **_weights()}
+        for routing in logits
+    ]
     for op in (ops.fused_moe_layer, three_moe_ops):
         yield Case(op, name, (normal(tokens, SHAPE.width),), int(chosen * SHAPE.expert_bytes), keywords=turns)
 

@@ -1,4 +1,4 @@
-"""Time and memory at the usual size and at ten times it: python -m benchmarks.growth
+"""Measure time and memory at the usual size and at ten times it: python -m benchmarks.growth
 
 Linear growth is a factor of 10 at most. An input that leaves the cache can add to that.
 """
@@ -91,7 +91,7 @@ CASES: dict[Callable[..., Call], tuple[str, ...]] = {
 
 
 def measure(call: Call) -> dict[str, float]:
-    """On a GPU, also the memory of results and scratch."""
+    """On a GPU, this also measures the memory of results and scratch."""
     if not timing.on_gpu():
         return {"time": timing.eager(call)}
     return {"time": timing.replayed(call, 4, 3), "memory": timing.extra_bytes(call)}

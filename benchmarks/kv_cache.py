@@ -1,4 +1,4 @@
-"""Cases for writing to a paged cache, in bfloat16. Blocks lie in the pool in random order."""
+"""These cases time writes to a paged cache, in bfloat16. Blocks lie in the pool in random order."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +21,7 @@ def rope_tables(positions: int) -> tuple[paddle.Tensor, paddle.Tensor]:
 
 
 def pool_for(lengths: NDArray[Any], packed: bool = False) -> list[paddle.Tensor]:
-    """The ops' four arguments for heads of these lengths, with room for a step."""
+    """Return the ops' four arguments for heads of these lengths, with room for a step."""
     held = lengths // BLOCK_SIZE + 1
     used = np.arange(held.max()) < held[..., None]
     tables = np.full(used.shape, -1)
@@ -62,7 +62,7 @@ def paged_cache_step(cache: PagedCache, counts: NDArray[Any]) -> None:
 
 
 def cache_steps(batch: int) -> Iterator[Case]:
-    """The bookkeeping of a decode step, in which one slot in 64 needs new blocks. Nothing reads the pools."""
+    """Time a decode step's bookkeeping, where one slot in 64 needs new blocks. Nothing reads the pools."""
     layers, longest = 32, CONTEXTS[0]
     shape = [batch * layers * KV_HEADS * longest // BLOCK_SIZE, BLOCK_SIZE, 2]
     pools = (paddle.empty(shape, "bfloat16") for _ in range(2))

@@ -1,4 +1,4 @@
-"""Cases for the model's own ops, in bfloat16."""
+"""These cases time the model's ops, in bfloat16."""
 
 from collections.abc import Iterator
 from functools import partial

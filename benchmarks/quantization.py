@@ -1,4 +1,4 @@
-"""Cases for quantisation and rotary encoding, in bfloat16. Each copy reads and writes as much as its op."""
+"""These cases time quantisation and rotary encoding in bfloat16. Each copy moves as much as its op."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""Cases for routing, with DeepSeek-V3's 256 experts in 8 groups."""
+"""These cases time routing, with DeepSeek-V3's 256 experts in 8 groups."""
 
 from collections.abc import Iterator
 

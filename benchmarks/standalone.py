@@ -55,7 +55,7 @@ def fastdeploy(folder: str) -> Generate:
 
 
 def answer(generate: Generate, requests: Connection) -> None:
-    """Answers each list of prompts with the tokens a second of the whole call."""
+    """Answer each list of prompts with the tokens a second of the whole call."""
     while prompts := requests.recv():
         start = time.perf_counter()
         requests.send(generate(prompts) / (time.perf_counter() - start))
@@ -63,7 +63,7 @@ def answer(generate: Generate, requests: Connection) -> None:
 
 @contextmanager
 def side(command: list[str], work: str, variables: dict[str, str]) -> Iterator[Rate]:
-    """Starts one side, which is suspended between its calls, since an idle FastDeploy still polls."""
+    """Start one side, which is suspended between its calls, since an idle FastDeploy still polls."""
     ours, theirs = Pipe()
     with theirs:
         handle = theirs.fileno()

@@ -1,4 +1,4 @@
-"""Cases for the ops that update per-slot state. Every slot is decoding."""
+"""These cases time the ops that update per-slot state. Every slot is decoding."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,9 +22,11 @@ def declaration_of(op: Callable[..., Any], form: str) -> dict[str, Any]:
     return declarations()["__".join(filter(None, (op.__name__, form)))]
 
 
-def by_name(op: Callable[..., Any], variant: str, state: dict[str, Any], form: str = "", **own: Any) -> Case:
-    """A case whose arguments are those of `own`, or else of `state`, that have the form's parameter names."""
-    known = state | own
+def by_name(
+    op: Callable[..., Any], variant: str, state: dict[str, Any], form: str = "", **overrides: Any
+) -> Case:
+    """Return a case that takes each of the form's parameters by name from `overrides`, or else `state`."""
+    known = state | overrides
     declaration = declaration_of(op, form)
     case = Case(op, variant, tuple(known[param["name"]] for param in declaration["params"]))
     if record := RECORDS.get(op.__name__):
@@ -33,7 +35,7 @@ def by_name(op: Callable[..., Any], variant: str, state: dict[str, Any], form: s
 
 
 def restorable(arrays: dict[str, NDArray[Any]], dtype: str) -> tuple[dict[str, Any], Call]:
-    """Views of one buffer, and the single copy that restores them all."""
+    """Return views of one buffer, and the single copy that restores them all."""
     flat = np.concatenate([array.ravel() for array in arrays.values()])
     start = tensor(flat, dtype)
     working = tensor(flat, dtype)

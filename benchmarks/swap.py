@@ -30,7 +30,7 @@ fake_package: Any = importlib.import_module("unittests.drop_in.fake.package")
 
 
 def start(folder: str, release: str, is_exact: bool) -> str:
-    """Imports and swaps a fake of that release anew, and returns the release."""
+    """Import and swap a fake of that release anew, and return the release."""
     site = tempfile.mkdtemp(dir=folder)
     fake_package.write_package(Path(site), release)
     sys.path.insert(0, site)
@@ -49,7 +49,7 @@ def logits_of(rows: int) -> paddle.Tensor:
 
 
 class Batch:
-    """Requests in mid-generation, each with every penalty, top-k 50 and top-p 0.9. None of them stops."""
+    """The requests are in mid-generation, with every penalty, top-k 50 and top-p 0.9. None of them stops."""
 
     def __init__(self, release: str, slots: int, rows_per_slot: int) -> None:
         rng, self.guesses = np.random.default_rng(0), rows_per_slot - 1
@@ -80,7 +80,7 @@ class Batch:
         self.metadata = fake_batch.sampling_metadata(release, self.state)
 
     def timed(self, call: timing.Call, calls: int = CALLS) -> float:
-        """Calls in a row, and one wait."""
+        """Time calls in a row, and one wait."""
         time = timing.TIMER.median(call, calls, RUNS, lambda: fake_batch.fill(self.state, step_idx=GENERATED))
         if self.state["stop_flags"].numpy().any():
             raise RuntimeError("A request stopped, so later calls did less work.")
@@ -94,7 +94,7 @@ class Batch:
 
 
 def plain_step(batch: Batch) -> dict[str, timing.Call]:
-    """The calls of a 2.5 step that reach our ops, in order."""
+    """Time the calls of a 2.5 step that reach our ops, in order."""
     gpu: Any = importlib.import_module(OPS_MODULE)
     slots = batch.logits.shape[0]
     # Only the ops around the samplers read these.
@@ -158,7 +158,7 @@ def plain_step(batch: Batch) -> dict[str, timing.Call]:
 
 
 def wrapper_cost(call: Any) -> float:
-    """On the CPU and with no slots, where the op itself takes least."""
+    """The wrapper is timed on the CPU and with no slots, where the op itself takes least."""
     arguments = [value.cpu()[:0] if isinstance(value, paddle.Tensor) else value for value in call.args]
     direct = getattr(library(), fastdeploy_ops.swap_report()[call.func.__name__]["form"])
     pairs = (

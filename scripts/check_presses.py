@@ -30,7 +30,7 @@ DUO_RECENT = 8
 
 
 def rows(heads: NDArray[Any]) -> paddle.Tensor:
-    """[1, heads, tokens, D] as the cache takes it."""
+    """Return [1, heads, tokens, D] as the cache takes it."""
     return paddle.to_tensor(np.ascontiguousarray(heads[0].swapaxes(0, 1)).reshape(heads.shape[2], -1))
 
 

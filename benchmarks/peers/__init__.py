@@ -1,4 +1,4 @@
-"""The rivals. Each module's `cases(batch)` yields our case's name, the peer's name and its call."""
+"""Each rival's `cases(batch)` yields our case's name, the peer's name and its call."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""FlashInfer's paged decode."""
+"""This rival is FlashInfer's paged decode."""
 
 from collections.abc import Iterator
 from functools import partial

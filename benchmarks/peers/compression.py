@@ -1,4 +1,4 @@
-"""The presses' mathematics in plain PyTorch, on one dense layer, at ratio 0.5.
+"""This rival is the presses' mathematics in plain PyTorch, on one dense layer, at ratio 0.5.
 
 It is faster than kvpress: keys are not repeated for each query head, the best are not sorted, and whole rows
 are gathered.
@@ -89,7 +89,7 @@ def standardized(scores: Tensor) -> Tensor:
 def compactor(
     queries: Tensor, cos: Tensor, sin: Tensor, raw_keys: Tensor, values: Tensor, keys: Tensor
 ) -> Tensor:
-    """It scores all the tokens, so its chunks need no padding."""
+    """Compactor scores all the tokens, so its chunks need no padding."""
     first, second = queries.chunk(2, -1)
     rotated = torch.addcmul(queries * cos, torch.cat([-second, first], -1), sin)
     chunks = rotated.reshape(-1, CHUNK, KV_HEADS, GROUP, HEAD_SIZE).permute(2, 0, 1, 3, 4).flatten(2, 3)

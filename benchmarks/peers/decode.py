@@ -1,4 +1,4 @@
-"""A greedy decode step of a Llama model in PyTorch, with each layer compiled, on an unpaged cache."""
+"""This rival is a Llama's greedy decode step in PyTorch, with compiled layers and an unpaged cache."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from benchmarks.peers import Call, random_weight
 from benchmarks.support.shapes import CONTEXT, SHAPES, Shape
 
 _LARGEST_BATCH = 128
-# Each model and batch size is a compilation of its own.
+# Each model and batch size is a separate compilation.
 torch._dynamo.config.recompile_limit = 32
 
 

@@ -1,4 +1,4 @@
-"""A layer's experts by PyTorch's grouped products, compiled."""
+"""This rival runs a layer's experts by PyTorch's grouped GEMMs, compiled."""
 
 import functools
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ SHAPE = SHAPES["30B-A3B"]
 
 @functools.cache
 def _weights() -> tuple[Tensor, Tensor]:
-    """Transposed, which suits PyTorch's kernel."""
+    """The weights are transposed, which suits PyTorch's kernel."""
     gate_up = random_weight(SHAPE.experts, 2 * SHAPE.mlp_width, SHAPE.width)
     return gate_up.mT, random_weight(SHAPE.experts, SHAPE.width, SHAPE.mlp_width).mT
 
@@ -38,9 +38,9 @@ def moe_layer(x: Tensor, logits: Tensor, gate_up: Tensor, down: Tensor) -> Tenso
 def _turns(tokens: int) -> Call:
     routings = np.random.default_rng(0).standard_normal((ROUTINGS, tokens, SHAPE.experts))
     x = torch.randn(tokens, SHAPE.width, device="cuda", dtype=torch.bfloat16)
-    logits = (torch.from_numpy(own).float().cuda() for own in routings)
+    logits = (torch.from_numpy(routing).float().cuda() for routing in routings)
     compiled = torch.compile(moe_layer, dynamic=False)
-    return Turns(functools.partial(compiled, x, own, *_weights()) for own in logits)
+    return Turns(functools.partial(compiled, x, routing, *_weights()) for routing in logits)
 
 
 def cases(batch: int) -> Iterator[tuple[str, str, Call]]:

@@ -1,4 +1,4 @@
-"""PyTorch's causal attention over unpaged keys and values, with FlashAttention-2 and with cuDNN."""
+"""These rivals are PyTorch's causal attention on an unpaged cache, by FlashAttention-2 and by cuDNN."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""FlashInfer's and PyTorch's samplers and filters."""
+"""These rivals are FlashInfer's and PyTorch's samplers and filters."""
 
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Cases for the ops of a speculative step."""
+"""These cases time the ops of a speculative step."""
 
 from collections.abc import Iterator
 

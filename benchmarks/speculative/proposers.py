@@ -1,4 +1,4 @@
-"""Cases for the ops of the draft model and the n-gram lookup that read much memory."""
+"""These cases time the ops of the draft model and the n-gram lookup that read much memory."""
 
 import ctypes
 import functools
@@ -23,7 +23,7 @@ MAX_SIZE = 5
 
 
 def draft_inputs(batch: int) -> Iterator[Case]:
-    """Both forms: the padded one, and the one that waits for its row count."""
+    """Time both forms: the padded one, and the one that waits for its row count."""
     accepted = ops.eagle_get_hidden_states
     last = ops.eagle_get_self_hidden_states
     for op, variant, slots, owned, kept, prefill in (
@@ -64,7 +64,7 @@ def _scan(rows: paddle.Tensor, *sizes: ctypes.c_int64) -> None:
 
 
 def lookups(batch: int) -> Iterator[Case]:
-    """Histories without a match, and ones that repeat one token, so that every column nearly matches."""
+    """Some histories have no match. Others repeat one token, so that every column nearly matches."""
     os.environ["INFER_WITH_REFERENCE_TOKENUM_THRESHOLD"] = os.environ["SPEC_TOKENUM_THRESHOLD"] = str(
         NO_LIMIT
     )

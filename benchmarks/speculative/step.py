@@ -1,4 +1,4 @@
-"""Cases for verification and the state ops of a speculative step, alone and together. Every slot decodes."""
+"""These cases time a speculative step's verification and state ops, alone and together. All slots decode."""
 
 import os
 from collections.abc import Iterator

@@ -15,7 +15,7 @@ from benchmarks.support.timing import TIMER, Call
 
 @dataclass
 class Case:
-    """One op on one kind of input at one batch size."""
+    """A case is one op on one kind of input at one batch size."""
 
     op: Callable[..., Any]
     variant: str
@@ -40,10 +40,10 @@ class Case:
             seeds = itertools.count()
             arguments = self.arguments[:-1]
             return lambda: self.op(*arguments, next(seeds))
-        calls = [partial(self.op, *self.arguments, **own) for own in self.keywords or [{}]]
+        calls = [partial(self.op, *self.arguments, **keywords) for keywords in self.keywords or [{}]]
         if not self.cold and len(calls) == 1:
             return self.after_reset(calls[0])
-        cold_bytes = sum(math.prod(own.shape) * own.element_size() for own in self.cold)
+        cold_bytes = sum(math.prod(tensor.shape) * tensor.element_size() for tensor in self.cold)
         return TIMER.with_cold(calls, self.cold, min(self.bytes_moved, cold_bytes))
 
     def after_reset(self, call: Call) -> Call:

@@ -1,4 +1,4 @@
-"""The rows that our ops and their peers are timed on."""
+"""This module makes the rows that our ops and their peers are timed on."""
 
 import functools
 
@@ -32,7 +32,7 @@ def _rows(kind: str) -> NDArray[np.float32]:
 
 
 def probabilities(kind: str, batch: int) -> NDArray[np.float32]:
-    """Softmax of normal logits times 4 (peaked), 0.5 (flat) or 0 (tied), or peaked rows in rising order."""
+    """Return softmaxes of normal logits times 4 (peaked), 0.5 (flat) or 0 (tied), or sorted peaked rows."""
     return _rows(kind)[np.arange(batch) % _DISTINCT_ROWS]
 
 

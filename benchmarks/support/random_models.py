@@ -1,4 +1,4 @@
-"""Models of real shapes, with random bfloat16 weights."""
+"""These models have real shapes, and random bfloat16 weights."""
 
 import functools
 import math
@@ -57,7 +57,7 @@ class _RandomWeights(dict[str, _RandomTensor]):
         return self.setdefault(name, _RandomTensor(shape, 257 * len(self)))
 
     def check_all_taken(self) -> None:
-        """There are only those that were taken."""
+        """A random weight exists only once it is taken, so none is left over."""
 
 
 def random_llm(shape: Shape, folder: Path, weights: _RandomWeights | None = None, **options: Any) -> LLM:
@@ -74,7 +74,7 @@ def _private_bytes() -> int:
 
 
 def load_peak_bytes(shape: Shape, folder: Path) -> dict[str, float]:
-    """How far the host's memory rises while a checkpoint loads, mapped files aside."""
+    """Return how far the host's memory rises while a checkpoint loads, mapped files aside."""
     weights = _RandomWeights()
     random_llm(shape, folder, weights)
     save_file(

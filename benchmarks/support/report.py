@@ -1,4 +1,4 @@
-"""A table and a plot of the figures."""
+"""This module makes a table and a plot of the figures."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A run's raw results, with what they were measured on."""
+"""This module stores a run's raw results, with what they were measured on."""
 
 import argparse
 import json
@@ -48,7 +48,7 @@ class Run:
         """Each case has one line."""
         fields = {"format": FORMAT_VERSION} | asdict(self)
         del fields["figures"]
-        cases = (f"  {json.dumps(case)}: {json.dumps(own)}" for case, own in self.figures.items())
+        cases = (f"  {json.dumps(case)}: {json.dumps(figures)}" for case, figures in self.figures.items())
         lines = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in fields.items()]
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("\n".join(["{", *lines, ' "figures": {', ",\n".join(cases), " }", "}", ""]))
@@ -60,7 +60,7 @@ def cpu_name() -> str:
 
 
 def run_parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    """With the options of every benchmark. `name` is its module's."""
+    """Return a parser with the options of every benchmark. `name` is the benchmark's module."""
     parser = argparse.ArgumentParser(prog=f"python -m {name}", description=description)
     output = Path("benchmark-results", f"{name.removeprefix('benchmarks').strip('.') or 'ops'}.json")
     parser.add_argument("--output", type=Path, default=output, help="for the results (default: %(default)s)")

@@ -1,4 +1,4 @@
-"""The shapes of the models that we and our peers are timed on."""
+"""These are the shapes of the models that we and our peers are timed on."""
 
 import json
 import math
@@ -27,7 +27,7 @@ class Shape:
 
     @property
     def matrices(self) -> list[tuple[int, int]]:
-        """A layer's dense products, as outputs and inputs."""
+        """These are a layer's dense products, as outputs and inputs."""
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
         mlp = [] if self.experts else [(2 * self.mlp_width, self.width), (self.width, self.mlp_width)]
         return [(q + 2 * kv, self.width), (self.width, q), *mlp]

@@ -1,4 +1,4 @@
-"""The timer of our calls and their rivals', in microseconds by the wall clock. It needs no framework."""
+"""The timer measures our calls and their rivals' in wall-clock microseconds. It needs no framework."""
 
 import itertools
 import math
@@ -37,7 +37,7 @@ def microseconds(call: Call) -> float:
 
 @dataclass
 class Timer:
-    """A framework gives it three functions.
+    """A framework gives the timer three functions.
 
     Attributes:
         wait: Returns when the device has done its work.
@@ -66,7 +66,7 @@ class Timer:
         return statistics.median(times[1:])
 
     def eager(self, call: Call) -> float:
-        """Back-to-back calls, enough to fill about 10 ms."""
+        """Time back-to-back calls, enough to fill about 10 ms."""
         return self.median(call, min(max(int(10_000 / self.median(call, 1)), 1), 2000))
 
     def replayed(self, call: Call, calls: int = 20, replays: int = 10) -> float:
@@ -86,7 +86,7 @@ class Timer:
             return self.median(replay, replays) / calls
 
     def with_cold(self, calls: Sequence["partial[Any]"], cold: Sequence[Any], bytes_read: int) -> Turns:
-        """The calls in turn, on so many copies of the tensors `cold` that none is still in L2 when reused."""
+        """Time the calls in turn, on so many copies of the tensors `cold` that each reuse misses L2."""
         copies = min(math.ceil(COLD_BYTES / bytes_read), _MOST_COPIES) if cold and self.is_cold else 1
         tensors = [{}, *({id(tensor): self.clone(tensor) for tensor in cold} for _ in range(copies - 1))]
         count = copies * math.ceil(len(calls) / copies)

@@ -1,4 +1,4 @@
-"""The timer under Paddle, and other measures of its device."""
+"""This module runs the timer under Paddle, and takes other measures of its device."""
 
 import argparse
 import contextlib
@@ -34,7 +34,7 @@ def _captured(call: Call) -> Iterator[Call]:
 
 
 def _clone(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Without a kernel of Paddle's, since 2.6.2 has few for Hopper."""
+    """The copy uses no kernel of Paddle's, since 2.6.2 has few for Hopper."""
     copy = paddle.empty(tensor.shape, tensor.dtype)
     copy.copy_(tensor, True)  # type: ignore[call-arg]
     return copy
@@ -51,7 +51,7 @@ def start_run(options: argparse.Namespace) -> Run:
 
 
 def copier(size: int) -> Call:
-    """A plain copy of `size` bytes: cudaMemcpyAsync on the GPU, and one memcpy on the CPU."""
+    """Return a plain copy of `size` bytes: cudaMemcpyAsync on the GPU, and one memcpy on the CPU."""
     data = np.resize(np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8), size)
     if on_gpu():
         source = paddle.to_tensor(data)
@@ -62,13 +62,13 @@ def copier(size: int) -> Call:
 
 
 def bandwidth() -> float:
-    """Bytes a microsecond, read plus written, of a copy far larger than any cache."""
+    """Return the bytes a microsecond, read plus written, of a copy far larger than any cache."""
     size = 1 << 29
     return 2 * size / eager(copier(size))
 
 
 def extra_bytes(call: Call) -> int:
-    """The most GPU memory that a call allocates. Paddle 2 cannot reset its peak, so ballast fills it."""
+    """Return a call's peak GPU memory. Paddle 2 cannot reset its peak, so ballast fills it."""
     memory = paddle.device.cuda
     ballast = paddle.empty([memory.max_memory_allocated() - memory.memory_allocated() + 1], "uint8")
     before = memory.memory_allocated()

@@ -1,1 +1,1 @@
-"""The commands of `python -m fastdeploy_ops`."""
+"""This package holds the commands of `python -m fastdeploy_ops`."""

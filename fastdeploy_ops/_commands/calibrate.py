@@ -1,4 +1,4 @@
-"""The `calibrate` command: make presses' data for a model, from a text file."""
+"""The `calibrate` command makes presses' data for a model, from a text file."""
 
 import argparse
 from pathlib import Path
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def samples_of(text: str, count: int, size: int) -> list[tuple[str, str]]:
-    """Pieces spread over the text, each with the quarter piece that follows it."""
+    """Return pieces spread over the text, each with the quarter piece that follows it."""
     size = min(size, len(text) * 4 // 5)
     count = min(count, len(text) // (size + size // 4))
     starts = (len(text) * i // count for i in range(count))

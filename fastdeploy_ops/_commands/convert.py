@@ -1,4 +1,4 @@
-"""The `convert` command: a Llama checkpoint as a Qwen2 one, since FastDeploy has no Llama of its own.
+"""The `convert` command writes a Llama checkpoint as a Qwen2 one, since FastDeploy has no Llama.
 
 Qwen2 is Llama with a bias on its queries, keys and values, so biases of zero give the same model.
 """
@@ -101,7 +101,7 @@ def _qwen2_config(llama: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write_weights(source: Path, target: Path) -> str:
-    """Goes a file at a time, and returns the weights' dtype."""
+    """Convert a file at a time, and return the weights' dtype."""
     import ml_dtypes  # noqa: F401  It gives NumPy the bfloat16 that safetensors asks it for.
     from safetensors import SafetensorError
     from safetensors.numpy import load_file, save_file

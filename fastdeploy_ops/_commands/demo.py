@@ -1,4 +1,4 @@
-"""One speculative step through the ops, with random numbers in place of the models, checked with NumPy."""
+"""The demo runs one speculative step on random numbers in place of the models, and checks it with NumPy."""
 
 import statistics
 import time
@@ -22,7 +22,7 @@ MAX_SEQ_LEN = 64
 
 @dataclass
 class Stage:
-    """A call, and what its results (or else the tensors in `written`) must hold afterwards."""
+    """A stage is a call, and what its results (or else the tensors in `written`) must hold afterwards."""
 
     op: Callable[..., Any]
     arguments: Sequence[Any]
@@ -143,7 +143,7 @@ def _candidates(probs: NDArray[np.float32]) -> tuple[NDArray[Any], NDArray[Any],
 
 
 def run_demo(batch: int, vocab: int) -> bool:
-    """Print each op's verdict and eager time. Returns whether all were correct."""
+    """Print each op's verdict and eager time. Return whether all were correct."""
     library()
     on_gpu = paddle.get_device().startswith("gpu")
     device = paddle.device.cuda.get_device_name() if on_gpu else "the CPU"

@@ -1,4 +1,4 @@
-"""The `doctor` command: what is installed, what would be swapped, and whether the ops work here."""
+"""The `doctor` command shows what is installed, what would be swapped, and whether the ops work here."""
 
 import platform
 import textwrap
@@ -41,7 +41,7 @@ def _library() -> Lines:
 
 
 def _self_test(place: Any) -> None:
-    """A sampler, a packing op and attention, against NumPy."""
+    """Check a sampler, a packing op and attention against NumPy."""
 
     def tensor(values: object, dtype: str) -> paddle.Tensor:
         return paddle.to_tensor(np.asarray(values, dtype), place=place)

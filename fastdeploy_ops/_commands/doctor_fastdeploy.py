@@ -1,4 +1,4 @@
-"""The part of `doctor` that says what would happen in FastDeploy."""
+"""This part of `doctor` says what would happen in FastDeploy."""
 
 import importlib
 import os
@@ -74,7 +74,7 @@ def fastdeploy_lines() -> Lines:
 
 
 def _plan() -> Plan:
-    """Does in this process what the plugin and the first calls would."""
+    """Do in this process what the plugin and the first calls would."""
     standalone.prepare()
     after_import(OPS_MODULE, lambda module: replace_ops(reaches_every_process=False))
     try:

@@ -1,4 +1,4 @@
-"""What the commands that load a model have in common."""
+"""The commands that load a model share these options and steps."""
 
 import argparse
 import logging
@@ -31,7 +31,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def default_device() -> str:
-    """Paddle's, which is the GPU if there is one, unless it is too old."""
+    """Return Paddle's device, which is the GPU if there is one, unless that is too old."""
     device = paddle.get_device()
     if device == "cpu" or local_architectures():
         return device

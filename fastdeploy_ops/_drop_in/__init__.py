@@ -1,1 +1,1 @@
-"""Puts our ops and samplers in FastDeploy: swapped in, as a shadow, or standalone."""
+"""This package puts our ops and samplers in FastDeploy: swapped in, as a shadow, or standalone."""

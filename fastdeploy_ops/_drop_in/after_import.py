@@ -1,4 +1,4 @@
-"""Runs a function once a module has been imported, even one that is half imported now."""
+"""This module runs a function once a module has been imported, even one that is half imported now."""
 
 import sys
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Turns a dump of format 1 into a call of a form that still exists.
+"""This module turns a dump of format 1 into a call of a form that still exists.
 
 That format could hold forms which no FastDeploy release has, and it left out the padding of some outcomes.
 """
@@ -20,7 +20,7 @@ Conversion = Callable[[Given], Given]
 
 @dataclass(frozen=True)
 class Migration:
-    """How a deleted form's call becomes one of the form `entry`.
+    """A migration turns a deleted form's call into one of the form `entry`.
 
     Attributes:
         arguments: It returns those that are new, or have other contents. They are not compared.
@@ -45,7 +45,7 @@ def _without_end_tokens(given: Given) -> Given:
 
 
 def _cut_after(given: Given, steps: str) -> NDArray[Any]:
-    """Returns `token_ids_all` with -1 after each slot's prompt and that many steps."""
+    """Return `token_ids_all` with -1 after each slot's prompt and that many steps."""
     tokens = given["token_ids_all"]
     slots = min(len(tokens), given["prompt_lens"].size, given[steps].size)
     ends = given["prompt_lens"].ravel()[:slots] + given[steps].ravel()[:slots].clip(0)
@@ -168,7 +168,7 @@ MIGRATIONS = {
 
 
 def completed(op: str, theirs: Outcome, ours: Outcome, uncompared: set[str]) -> Outcome:
-    """Returns FastDeploy's saved outcome, with ours wherever the dump has nothing to compare."""
+    """Return FastDeploy's saved outcome, with ours wherever the dump has nothing to compare."""
     theirs = theirs | {name: ours[name] for name in uncompared & ours.keys()}
     if op not in _SAVED_WITHOUT_PADDING:
         return theirs

@@ -1,4 +1,4 @@
-"""A call that shadow mode found a mismatch in, as a file that can be run again without FastDeploy."""
+"""A dump stores a call that shadow mode found a mismatch in, to run it again without FastDeploy."""
 
 import json
 import os
@@ -42,7 +42,7 @@ def dump(folder: Path, number: int, form: Form, named: Call, theirs: Outcome) ->
 
 
 def _read(path: Path) -> tuple[dict[str, Any], Outcome, Outcome]:
-    """Returns the call's description, its tensors, and FastDeploy's outcome."""
+    """Return the call's description, its tensors, and FastDeploy's outcome."""
     try:
         with np.load(path) as file:
             arrays = dict(file)
@@ -122,7 +122,7 @@ def _replay(path: Path) -> dict[str, str]:
 
 
 def replay(path: Path) -> dict[str, str]:
-    """Runs our op on the saved arguments. Returns how each tensor differs from FastDeploy's saved outcome."""
+    """Run our op on the saved arguments. Return how each tensor differs from FastDeploy's saved outcome."""
     try:
         return _replay(path)
     except (TypeError, ValueError) as error:

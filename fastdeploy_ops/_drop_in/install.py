@@ -1,4 +1,4 @@
-"""Serves our ops under FastDeploy's import path, in this process and in all that it starts."""
+"""This module serves our ops under FastDeploy's import path, in this process and in all that it starts."""
 
 import os
 import sys
@@ -64,7 +64,7 @@ def _add_other_ops(module: ModuleType) -> None:
 
 
 class _OpsAlone(MetaPathFinder, Loader):
-    """Makes the module of ops, and the packages above it that do not exist."""
+    """This finder makes the module of ops, and the packages above it that do not exist."""
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -1,4 +1,4 @@
-"""The FastDeploy on the path: its extension's ops if it has one, their parameter names, and its release."""
+"""This module finds the FastDeploy on the path: its release, and its extension's ops and parameters."""
 
 import contextlib
 import importlib
@@ -73,7 +73,7 @@ def _signatures_without_extension() -> dict[str, Signature]:
 
 
 class Installed:
-    """Reads FastDeploy's module of ops, before any is replaced.
+    """This class reads FastDeploy's module of ops, before any is replaced.
 
     Attributes:
         ops: The extension's function for each op that has a record. It is empty without an extension.

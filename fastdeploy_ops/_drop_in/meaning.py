@@ -1,4 +1,4 @@
-"""Which of our forms an installed op is. Its signature decides, then a probe, and only then the release."""
+"""An installed op's signature decides which of our forms it is, then a probe, and only then the release."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

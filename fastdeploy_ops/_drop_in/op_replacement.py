@@ -1,4 +1,4 @@
-"""Our op for one of FastDeploy's: it settles the form, holds the trials, and compares in shadow mode."""
+"""An op's replacement settles the form, holds the trials, and compares in shadow mode."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence

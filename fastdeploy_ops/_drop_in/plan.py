@@ -1,4 +1,4 @@
-"""Which of FastDeploy's ops to replace, and in which mode."""
+"""A plan says which of FastDeploy's ops to replace, and in which mode."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""The entry point that FastDeploy calls in each process that loads its models."""
+"""FastDeploy calls this entry point in each process that loads its models."""
 
 from fastdeploy_ops._drop_in.replace import replace_ops
 from fastdeploy_ops._drop_in.settings import Mode, switch

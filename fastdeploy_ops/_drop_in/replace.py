@@ -1,4 +1,4 @@
-"""Carries out a plan: puts our functions wherever FastDeploy's modules look for theirs."""
+"""This module carries out a plan: it puts our functions wherever FastDeploy's modules look for theirs."""
 
 import functools
 import importlib
@@ -97,7 +97,7 @@ def _missing(op: str, reason: str) -> Function:
 
 
 def _replace_import(module: ModuleType, record: OpRecord, plan: Plan) -> None:
-    """Replaces a function that the module has imported. A layer keeps the one that it was built with."""
+    """Replace a function that the module has imported. A layer keeps the one that it was built with."""
     theirs = getattr(module, record.name, None)
     if theirs is None or is_ours(theirs):
         return
@@ -109,7 +109,7 @@ def _replace_import(module: ModuleType, record: OpRecord, plan: Plan) -> None:
 
 
 def _rebind(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-    """It goes by identity, which finds aliases too. The extension's modules and its registered ops stay."""
+    """Rebinding goes by identity, which finds aliases too. The extension's modules and ops stay."""
     by_identity = {id(theirs[name]): function for name, function in ours.items()}
     for path, module in list(sys.modules.items()):
         is_fastdeploys = path.split(".")[0] == "fastdeploy" and isinstance(module, ModuleType)

@@ -1,4 +1,4 @@
-"""What has happened to FastDeploy's calls in this process."""
+"""The report says what has happened to FastDeploy's calls in this process."""
 
 import atexit
 import dataclasses
@@ -26,7 +26,7 @@ _FILE_SECONDS = 1
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
-    """One call on which shadow mode found a difference.
+    """A mismatch is one call on which shadow mode found a difference.
 
     Attributes:
         kind: What differs. The mismatches of one kind are detailed once.
@@ -53,7 +53,7 @@ class Kind:
 
 @dataclasses.dataclass
 class Tally:
-    """The calls of one op or sampler. The counts take no lock, so concurrent calls can lose a few."""
+    """A tally counts the calls of one op or sampler. It takes no lock, so concurrent calls can lose a few."""
 
     name: str
     form: str | None = None
@@ -102,7 +102,7 @@ class Tally:
         self.kinds[key].count += 1
 
     def summary(self) -> str:
-        """Returns the counts in words, or nothing if there was no call."""
+        """Return the counts in words, or nothing if there was no call."""
         parts = []
         if self.served or self.passed_back or self.delegated:
             parts = [
@@ -179,7 +179,7 @@ def _read_processes(path: Path) -> dict[str, Any]:
 
 
 def _repeat(action: Callable[[], None], seconds: int) -> None:
-    """Runs it at exit too. That alone is not enough, since workers are often killed."""
+    """The action runs at exit too. That alone is not enough, since workers are often killed."""
 
     def loop() -> None:
         while True:
@@ -195,12 +195,12 @@ report = Report()
 
 
 def swap_report() -> dict[str, dict[str, Any]]:
-    """For each of FastDeploy's ops and samplers that this process has met: its form, and its calls so far."""
+    """Return the form and the calls so far of each FastDeploy op and sampler that this process has met."""
     return {} if report.mode is Mode.SHADOW else report.as_dict(_SERVING_KEYS)
 
 
 def shadow_report() -> dict[str, dict[str, Any]]:
-    """For each op and sampler that this process has shadowed: its calls, mismatches and skipped calls."""
+    """Return the calls, mismatches and skipped calls of each op and sampler shadowed in this process."""
     return {
         name: entry
         for name, entry in report.as_dict(_SHADOW_KEYS).items()

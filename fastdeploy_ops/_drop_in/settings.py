@@ -1,4 +1,4 @@
-"""The environment variables that steer the swap, shadow mode and standalone serving."""
+"""These environment variables steer the swap, shadow mode and standalone serving."""
 
 import enum
 import os

@@ -1,4 +1,4 @@
-"""The function that stands in FastDeploy's place, for an op, the norm or a sampler, in any mode."""
+"""One wrapper stands in FastDeploy's place, for an op, the norm or a sampler, in any mode."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -26,7 +26,7 @@ class RefusedMidwayError(Exception):
 
 
 class Replacement(Protocol):
-    """Our side of one of FastDeploy's functions. Either method may raise `DelegatedError`.
+    """This is our side of one of FastDeploy's functions. Either method may raise `DelegatedError`.
 
     Attributes:
         theirs: FastDeploy's function. Standalone, an op has none.
@@ -40,7 +40,7 @@ class Replacement(Protocol):
     def serve(self, arguments: Arguments, keywords: Keywords) -> Any: ...
 
     def shadow(self, arguments: Arguments, keywords: Keywords) -> Callable[[Any], Mismatch | None]:
-        """Runs before FastDeploy's function, and returns what judges its result."""
+        """This runs before FastDeploy's function, and returns what judges its result."""
 
 
 def wrap(replacement: Replacement, name: str, mode: Mode, settings: Settings) -> Function:

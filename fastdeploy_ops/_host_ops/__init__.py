@@ -1,1 +1,1 @@
-"""FastDeploy's ops that are written in Python, since their lists, arrays and addresses fit no declaration."""
+"""These ops of FastDeploy's are in Python, since their lists, arrays and addresses fit no declaration."""

@@ -1,4 +1,4 @@
-"""Moves a cache's blocks between a device and the host."""
+"""This module moves a cache's blocks between a device and the host."""
 
 from collections.abc import Sequence
 

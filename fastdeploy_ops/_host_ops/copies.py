@@ -1,4 +1,4 @@
-"""Small copies between the host and a tensor that do not wait for the device."""
+"""These small copies between the host and a tensor do not wait for the device."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The memory of the host cache, which FastDeploy holds by its address."""
+"""These ops manage the memory of the host cache, which FastDeploy holds by its address."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,4 +1,4 @@
-"""Files in memory that a server's processes find by name.
+"""A server's processes find these files in memory by name.
 
 They are in no folder, so the system frees them with their last process, however that ends. Another process of
 the same user opens one through /proc. FastDeploy gives every server's caches the same names, so `run` sets a
@@ -17,7 +17,7 @@ _FINDABLE, _HIDDEN = 0o600, 0
 
 
 def create(name: str) -> int:
-    """Returns the descriptor of an empty file, which nobody finds before `publish`."""
+    """Return the descriptor of an empty file, which nobody finds before `publish`."""
     descriptor = os.memfd_create(f"{_prefix(name)}{time.monotonic_ns()}")
     os.fchmod(descriptor, _HIDDEN)
     return descriptor
@@ -35,7 +35,7 @@ def withdraw(name: str) -> None:
 
 
 def open_latest(name: str) -> int:
-    """Returns a new descriptor, or raises FileNotFoundError."""
+    """Return a new descriptor, or raises FileNotFoundError."""
     _, path = max(_published(name), default=(0, ""))
     return os.open(path, os.O_RDWR)
 
@@ -45,7 +45,7 @@ def _prefix(name: str) -> str:
 
 
 def _published(name: str) -> Iterator[tuple[int, str]]:
-    """Yields when each such file was created, and a path to it."""
+    """Yield when each such file was created, and a path to it."""
     pattern = re.compile(rf"/memfd:{re.escape(_prefix(name))}(\d+)( \(deleted\))?")
     for path in _open_files():
         with contextlib.suppress(OSError):  # It has been closed since.

@@ -1,4 +1,4 @@
-"""Caches that FastDeploy's workers and its cache-transfer process share.
+"""FastDeploy's workers and its cache-transfer process share caches through these ops.
 
 A named file starts with a page that describes the tensor. On the CPU its contents follow. On a GPU they stay
 where they are, and the page has CUDA's handle.

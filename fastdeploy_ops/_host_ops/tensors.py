@@ -1,4 +1,4 @@
-"""Checks and sizes for ops that treat a tensor as a run of bytes."""
+"""These checks and sizes serve ops that treat a tensor as a run of bytes."""
 
 import math
 
@@ -13,7 +13,7 @@ def element_count(tensor: Tensor) -> int:
 
 
 def check_dense(op: str, argument: str, tensor: Tensor) -> None:
-    """Unlike `is_contiguous`, it accepts a part of one row, such as `x[3:4, :5]`."""
+    """Unlike `is_contiguous`, this check accepts a part of one row, such as `x[3:4, :5]`."""
     if not isinstance(tensor, Tensor):
         refuse(op, argument, "a paddle.Tensor", tensor, TypeError)
     if 0 in tensor.shape:

@@ -1,1 +1,1 @@
-"""What we know of FastDeploy: a manifest for each release, and a record for each op that we serve."""
+"""This package describes FastDeploy: a manifest for each release, and a record for each op that we serve."""

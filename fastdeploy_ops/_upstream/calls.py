@@ -1,4 +1,4 @@
-"""Runs an op on copies of a call's arguments, and reads the outcome into NumPy."""
+"""This module runs an op on copies of a call's arguments, and reads the outcome into NumPy."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ Outcome = dict[str, NDArray[Any]]
 
 
 class Address(int):
-    """A tensor's address as an argument. It keeps the tensor, so that it can be copied and compared."""
+    """An address is an argument that keeps its tensor, so that it can be copied and compared."""
 
     tensor: Tensor
 

@@ -1,4 +1,4 @@
-"""Says in words how FastDeploy's arrays differ from ours. An empty text means that they agree."""
+"""This module says in words how FastDeploy's arrays differ from ours. An empty text means they agree."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,10 +33,12 @@ def difference(theirs: NDArray[Any], ours: NDArray[Any]) -> str:
 def row_difference(
     theirs: NDArray[Any], ours: NDArray[Any], size: int, tolerance: float, noun: str = "rows"
 ) -> str:
-    """For runs of `size` numbers: the distance between two, over their length."""
+    """Compare runs of `size` numbers by the distance between two, over their length."""
     if (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
         return difference(theirs, ours)
-    their_rows, our_rows = (as_numbers(own).astype(np.float64).reshape(-1, size) for own in (theirs, ours))
+    their_rows, our_rows = (
+        as_numbers(array).astype(np.float64).reshape(-1, size) for array in (theirs, ours)
+    )
     with np.errstate(all="ignore"):
         errors = np.linalg.norm(their_rows - our_rows, axis=1) / np.linalg.norm(our_rows, axis=1)
     are_equal = np.isclose(their_rows, our_rows, 0, 1e-6, equal_nan=True).all(1)
@@ -49,18 +51,19 @@ def row_difference(
 
 def differences(theirs: Outcome, ours: Outcome) -> dict[str, str]:
     found = {
-        name: difference(theirs[name], own) if name in theirs else "is missing" for name, own in ours.items()
+        name: difference(theirs[name], array) if name in theirs else "is missing"
+        for name, array in ours.items()
     }
     return {name: text for name, text in found.items() if text}
 
 
 def all_equal(call: Call, theirs: Outcome, ours: Outcome) -> dict[str, str]:
-    """The usual comparison: integers must be equal, and floats equal but for their last bits."""
+    """In the usual comparison, integers must be equal, and floats equal but for their last bits."""
     return differences(theirs, ours)
 
 
 def equal_after(trim: Callable[[Outcome], Outcome]) -> Comparison:
-    """The same, once `trim` has cut from each outcome what FastDeploy leaves uninitialised."""
+    """Compare as `all_equal`, once `trim` has cut from each outcome what FastDeploy leaves uninitialised."""
     return lambda call, theirs, ours: differences(trim(theirs), trim(ours))
 
 

@@ -1,4 +1,4 @@
-"""Reads the names, parameters and result counts of the CUDA ops from a FastDeploy checkout's sources."""
+"""This module reads the CUDA ops' names, parameters and result counts from a FastDeploy checkout."""
 
 import ast
 import re
@@ -32,7 +32,7 @@ def _without_comments(path: Path) -> str:
 
 
 def _split_list(text: str) -> list[str]:
-    """Splits at the commas that are outside all brackets."""
+    """Split at the commas that are outside all brackets."""
     items, depth = [""], 0
     for character in text:
         depth += (character in "(<{[") - (character in ")>}]")
@@ -59,7 +59,7 @@ def _registrations(text: str) -> dict[str, Entry]:
 
 
 def _result_count(return_type: str, function: str, text: str) -> int | None:
-    """None if the function's last statement does not list its results."""
+    """Return None if the function's last statement does not list its results."""
     if return_type == "void":
         return 0
     if not return_type.startswith(("std::vector<paddle::Tensor", "std::tuple")):
@@ -89,7 +89,7 @@ def _bindings(binding: str, text: str) -> dict[str, Entry]:
 
 
 def extract_manifest(checkout: Path) -> dict[str, Entry]:
-    """Returns the fields of each op's `Signature`."""
+    """Return the fields of each op's `Signature`."""
     binding = _without_comments(checkout / "custom_ops/gpu_ops/cpp_extensions.cc")
     text = "\n".join(map(_without_comments, _cuda_sources(checkout / "custom_ops")))
     ops = _registrations(text)

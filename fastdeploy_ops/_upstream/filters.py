@@ -23,7 +23,7 @@ def is_allowed(probs: NDArray[Any], token: int, top_k: int, top_p: float, min_p:
 
 
 def draws_outside(draws: Iterable[tuple[int, int]]) -> dict[str, str]:
-    """Reports the rows and tokens that are not allowed, as a comparison does."""
+    """Report the rows and tokens that are not allowed, as a comparison does."""
     if not (listed := list(draws)):
         return {}
     row, token = listed[0]

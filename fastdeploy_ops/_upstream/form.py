@@ -1,4 +1,4 @@
-"""One signature and meaning of an op, and our function for it."""
+"""A form is one signature and meaning of an op, and our function for it."""
 
 import inspect
 from collections.abc import Callable

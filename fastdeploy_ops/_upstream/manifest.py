@@ -1,4 +1,4 @@
-"""The ops that each FastDeploy release registers. scripts/extract_manifest.py writes the files."""
+"""A manifest lists the ops that a FastDeploy release registers. scripts/extract_manifest.py writes it."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ MANIFESTS = Path(__file__).with_name("manifests")
 
 @dataclass(frozen=True)
 class Signature:
-    """How an op is called.
+    """A signature says how an op is called.
 
     Attributes:
         parameters: Their names, in the order of an eager call.
@@ -30,7 +30,7 @@ class Signature:
 
     @property
     def visible(self) -> list[str]:
-        """The names that a build shows to Python."""
+        """These are the names that a build shows to Python."""
         if self.registered:
             return list(self.registered)
         if self.bound == "by name":
@@ -45,13 +45,13 @@ def manifest(release: str) -> dict[str, Signature]:
 
 
 def releases_with(op: str, names: list[str]) -> list[str]:
-    """Returns the releases in whose builds the op shows these parameter names."""
+    """Return the releases in whose builds the op shows these parameter names."""
     return [
         release for release in RELEASES if op in manifest(release) and manifest(release)[op].visible == names
     ]
 
 
 def closest_release(visible: Mapping[str, list[str]]) -> str:
-    """Returns the release that explains most of the ops, given the names that each shows."""
+    """Return the release that explains most of the ops, given the names that each shows."""
     matches = [release for op, names in visible.items() for release in releases_with(op, names)]
     return max(RELEASES, key=matches.count)

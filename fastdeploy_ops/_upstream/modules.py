@@ -1,4 +1,4 @@
-"""Where FastDeploy keeps what we replace."""
+"""These names say where FastDeploy keeps what we replace."""
 
 OPS_MODULE = "fastdeploy.model_executor.ops.gpu"
 EXTENSION_MODULE = f"{OPS_MODULE}.fastdeploy_ops"

@@ -1,4 +1,4 @@
-"""What is known of one of FastDeploy's ops."""
+"""A record holds what is known of one of FastDeploy's ops."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from fastdeploy_ops._upstream.modules import OPS_MODULE
 
 
 class ProbeInputs:
-    """Makes fresh tensors in one place, with the shapes that FastDeploy gives them."""
+    """This class makes fresh tensors in one place, with the shapes that FastDeploy gives them."""
 
     def __init__(self, place: Any) -> None:
         self._place = place
@@ -49,7 +49,7 @@ def flat(*tensors: Tensor) -> tuple[Any, ...]:
 
 @dataclass(frozen=True)
 class Probe:
-    """A tiny call of FastDeploy's op, for a meaning that has changed under the same parameter names.
+    """A probe is a tiny call of FastDeploy's op, for a meaning that changed under the same parameter names.
 
     Attributes:
         labels: The form that each known result shows. The probe runs only on an op that may be one of them.
@@ -78,7 +78,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Disagreement:
-    """A call, as it was before either op ran, on which FastDeploy's outcome and ours differ."""
+    """A disagreement keeps a call on which FastDeploy's outcome and ours differ, as before either op ran."""
 
     form: Form
     call: Call
@@ -90,7 +90,7 @@ class Disagreement:
         return arrays_of(self.call)
 
     def ours_with(self, name: str, contents: NDArray[Any]) -> Outcome:
-        """Returns our outcome if one read-only argument had other contents."""
+        """Return our outcome if one read-only argument had other contents."""
         changed = paddle.to_tensor(np.ascontiguousarray(contents), place=self.call[name].place)
         return run_on_copies(self.form, self.call | {name: changed}) | {name: self.ours[name]}
 
@@ -109,7 +109,7 @@ class KnownDifference:
 
 @dataclass(frozen=True, eq=False)
 class OpRecord:
-    """One of FastDeploy's ops.
+    """A record describes one of FastDeploy's ops.
 
     Attributes:
         forms: The label of our form, by the release from which it holds.
@@ -145,7 +145,7 @@ class OpRecord:
 
     @functools.cached_property
     def labels(self) -> dict[str, str]:
-        """The label of our form in each release that has the op."""
+        """This gives the label of our form in each release that has the op."""
         labels = {}
         label = None
         for release in RELEASES:
@@ -155,7 +155,7 @@ class OpRecord:
         return labels
 
     def first_release(self, label: str) -> str:
-        """Returns a value for `set_upstream_version` under which a direct call can mean that form."""
+        """Return a value for `set_upstream_version` under which a direct call can mean that form."""
         return next((release for release in self.labels if self.labels[release] == label), RELEASES[0])
 
     def form(self, label: str) -> Form:
@@ -164,7 +164,7 @@ class OpRecord:
         return Form.declared(self.name, label)
 
     def known_difference(self, disagreement: Disagreement) -> str:
-        """Returns the known difference that explains the whole disagreement, if there is one."""
+        """Return the known difference that explains the whole disagreement, if there is one."""
         for known in self.known_differences:
             try:
                 if not self.compare(disagreement.call, disagreement.theirs, known.rebuild(disagreement)):

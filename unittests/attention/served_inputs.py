@@ -1,4 +1,4 @@
-"""Random arguments for `append_attention`."""
+"""This module makes random arguments for `append_attention`."""
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def _scales(rng, kind, heads, dtype, per_channel):
 
 
 def _stale_caches(rng, shape, kind, dtype, per_channel):
-    """NaN in every place, as stale memory may hold. That is 0xff in fp8."""
+    """Put NaN in every place, as stale memory may hold. That is 0xff in fp8."""
     if kind == "none":
         return {name: np.full(shape, np.nan, dtype) for name in ("key_cache", "value_cache")}
     width = shape[3] // (2 if kind == "cache_int4_zp" else 1)
@@ -67,7 +67,7 @@ def served_batch(
     padding=0,
     **options,
 ):
-    """The arguments of every form. A slot prefills if it has no cached tokens or more than 8 new ones."""
+    """Return every form's arguments. A slot prefills if it has no cached tokens or more than 8 new ones."""
     counts, cached = i32(counts), i32(cached)
     prefills = (cached == 0) | (counts > 8) if prefills is None else np.array(prefills)
     tables, blocks = paged.random_tables(rng, counts + cached, block_size)
@@ -105,7 +105,7 @@ def positions_of(arguments):
 
 
 def random_ranges(rng, arguments):
-    """For `mask_offset`. Some are empty, and some end past the slot's keys."""
+    """Return ranges for `mask_offset`. Some are empty, and some end past the slot's keys."""
     positions = np.maximum(positions_of(arguments), 0)
     return i32(
         np.c_[rng.integers(-2, positions + 2), positions + rng.integers(0, 90, len(positions))].ravel()
@@ -132,7 +132,7 @@ def norm_weights(rng, size):
 
 
 def tile_lists(rng, enc, dec, this, room=100, group=4):
-    """The arguments of the plan op, with stale contents."""
+    """Return the arguments of the plan op, with stale contents."""
 
     def stale(size):
         return i32(rng.integers(1, 99, size))

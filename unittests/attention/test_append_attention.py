@@ -260,13 +260,13 @@ class TestAppendAttention(AppendCase, PlaceCase):
     def test_a_bad_slot_harms_no_other(self):
         for count, value, kind in itertools.product((1, 40), (np.nan, np.inf), ("none", "block_wise_fp8")):
             arguments = self.taken(self.batch([count] * 3, [100] * 3, kind=kind))
-            own = slice(count, 2 * count)
+            poisoned = slice(count, 2 * count)
             tensors = self.tensors(arguments)
             expected = self.reference(**arguments)
-            arguments["qkv"][own] = value
+            arguments["qkv"][poisoned] = value
             out = to_numpy(self.op(**tensors | {"qkv": self.tensor(arguments["qkv"])}))
-            paged.assert_attention_close(np.delete(out, own, 0), np.delete(expected, own, 0), 4)
-            self.assertTrue(np.isnan(out[own]).all())
+            paged.assert_attention_close(np.delete(out, poisoned, 0), np.delete(expected, poisoned, 0), 4)
+            self.assertTrue(np.isnan(out[poisoned]).all())
 
     @gpu_only
     def test_one_graph_replays_with_any_lengths(self):
@@ -319,7 +319,7 @@ class TestAppendAttention(AppendCase, PlaceCase):
 
     @real_device_only
     def test_known_bytes(self):
-        """Token 9 and channel 18, which hold 3. In fp8 that is 0x44."""
+        """Token 9 holds 3 in channel 18. In fp8 that is 0x44."""
         for kind, key_place, value_place, key_byte, value_byte in (
             ("cache_int8", 9 * 128 + 20, 18 * 64 + 3, 131, 131),
             ("cache_fp8", 9 * 128 + 20, 18 * 64 + 3, 0x44, 0x44),

@@ -112,12 +112,14 @@ class TestPagedAttention(OpCase, PlaceCase):
     def test_a_bad_slot_harms_no_other(self):
         for counts, value in itertools.product(([1, 1, 1], [40, 40, 40]), (np.nan, np.inf)):
             arguments = self.batch(counts, [[200], [200], [200]])
-            expected, own = self.reference(**arguments), slice(counts[0], 2 * counts[0])
+            expected, poisoned = self.reference(**arguments), slice(counts[0], 2 * counts[0])
             blocks = arguments["block_tables"][1, 0, :12]
-            arguments["q"][own] = arguments["key_cache"][blocks] = arguments["value_cache"][blocks] = value
+            arguments["q"][poisoned] = arguments["key_cache"][blocks] = arguments["value_cache"][blocks] = (
+                value
+            )
             out = to_numpy(self.op(**self.tensors(arguments)))
-            paged.assert_attention_close(np.delete(out, own, 0), np.delete(expected, own, 0))
-            self.assertTrue(np.isnan(out[own]).all())
+            paged.assert_attention_close(np.delete(out, poisoned, 0), np.delete(expected, poisoned, 0))
+            self.assertTrue(np.isnan(out[poisoned]).all())
 
     def test_other_head_sizes_and_float32_need_the_cpu(self):
         for size, dtype in (

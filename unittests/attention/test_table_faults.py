@@ -1,4 +1,4 @@
-"""`append_attention` with a missing block, or a position past a table."""
+"""These tests give `append_attention` a missing block, or a position past a table."""
 
 import contextlib
 import types

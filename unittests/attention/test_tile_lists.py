@@ -38,7 +38,9 @@ class TestTileLists(OpCase, PlaceCase):
         ):
             if not is_due:
                 continue
-            tiles = [(slot, tile) for slot, own in enumerate(rows) for tile in range(-(-own // size))]
+            tiles = [
+                (slot, tile) for slot, slot_rows in enumerate(rows) for tile in range(-(-slot_rows // size))
+            ]
             slots, numbers = plan[f"{name}_batch_ids"], plan[f"{name}_tile_ids_per_batch"]
             if name == "decoder" and self.form == "marked_padding":
                 slots[:] = -1

@@ -1,4 +1,4 @@
-"""Imports the fake FastDeploy in this process, anew for each start."""
+"""This module imports the fake FastDeploy in this process, anew for each start."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ class FakeCase(PlaceCase, ProcessCase):
         self.addCleanup(self.process.close)
 
     def install(self, release, mode="swap", version=None, plugins="fastdeploy_ops", extension=True, **more):
-        """Imports only FastDeploy's ops. Each further keyword is a variable, whose name gets our prefix.
+        """Import only FastDeploy's ops. Each further keyword is a variable, whose name gets our prefix.
 
         Other processes find the same package, with the same variables.
         """
@@ -75,11 +75,11 @@ class FakeCase(PlaceCase, ProcessCase):
         self.run_hook()
 
     def form(self, op):
-        """Returns our form of the op in the release that is installed."""
+        """Return our form of the op in the release that is installed."""
         return RECORDS[op].form(RECORDS[op].labels[self.release])
 
     def change(self, op, wrap):
-        """Gives an op of FastDeploy's another behaviour, `wrap(op, *arguments)`, under the same names."""
+        """Give an op of FastDeploy's another behaviour, `wrap(op, *arguments)`, under the same names."""
         theirs = getattr(self.gpu, op)
         if isinstance(theirs, Bound):
             theirs.function = functools.partial(wrap, theirs.function)
@@ -87,7 +87,7 @@ class FakeCase(PlaceCase, ProcessCase):
             setattr(self.gpu, op, with_names(functools.partial(wrap, theirs), parameter_names(theirs)))
 
     def show(self, op, names):
-        """Makes an op of FastDeploy's show other parameter names."""
+        """Make an op of FastDeploy's show other parameter names."""
         theirs = getattr(self.gpu, op)
         setattr(self.gpu, op, with_names(lambda *arguments: theirs(*arguments), names))
         vars(self.gpu).pop(STATIC + op, None)
@@ -98,7 +98,7 @@ class FakeCase(PlaceCase, ProcessCase):
 
 class SamplerCase(FakeCase):
     def make(self, method="plain", **contents):
-        """Makes a sampler whose slots all decode. Under speculation each has two rows, and room for three."""
+        """Make a sampler whose slots all decode. Under speculation each has two rows, and room for three."""
         self.run_hook()
         module, self.config = importlib.import_module(SAMPLERS_MODULE), batch.FDConfig()
         guesses, rows = (0, 1) if method == "plain" else (2, 2)

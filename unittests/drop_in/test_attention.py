@@ -1,4 +1,4 @@
-"""`append_attention` in the swap and in shadow mode, against the fake FastDeploy."""
+"""These tests run `append_attention` in the swap and in shadow mode, against the fake FastDeploy."""
 
 import os
 from unittest import mock
@@ -30,7 +30,7 @@ def _parameters(op):
 
 
 def _with(**changes):
-    """A FastDeploy that reads these arguments otherwise. Each change gets the call."""
+    """Return a FastDeploy that reads these arguments otherwise. Each change gets the call."""
 
     def wrap(op, *arguments):
         call = dict(zip(_parameters(OP), arguments, strict=True))
@@ -40,7 +40,7 @@ def _with(**changes):
 
 
 def _then(name, change, changed_op=OP):
-    """A FastDeploy that leaves other bytes in an argument."""
+    """Return a FastDeploy that leaves other bytes in an argument."""
 
     def wrap(op, *arguments):
         returned = op(*arguments)

@@ -1,4 +1,4 @@
-"""`doctor`, alone and beside a fake FastDeploy."""
+"""These tests run `doctor`, alone and beside a fake FastDeploy."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""`replay` on the dumps that version 0.1.0 could save, and on damaged files."""
+"""These tests run `replay` on the dumps that version 0.1.0 could save, and on damaged files."""
 
 import json
 import tarfile
@@ -54,7 +54,7 @@ class TestStoredDumps(unittest.TestCase):
         cls.paths = sorted(cls.folder.iterdir())
 
     def changed(self, name, fields=(), **arrays):
-        """Returns a copy of a dump with other fields or arrays. None removes one."""
+        """Return a copy of a dump with other fields or arrays. None removes one."""
         with np.load(self.folder / f"{name}-0.npz") as file:
             saved = dict(file)
         call = json.loads(saved["call"].item()) | dict(fields)

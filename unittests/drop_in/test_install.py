@@ -1,4 +1,4 @@
-"""`install()` and `run`, in processes of their own."""
+"""These tests run `install()` and `run` in separate processes."""
 
 import json
 import os
@@ -78,7 +78,7 @@ class TestInstall(ProcessCase):
         self.assertIn("NotImplementedError: machete_mm: FastDeploy runs standalone", output)
 
     def test_a_checkout_is_known_by_its_sources(self):
-        """It has no version, is only in the working directory, and has changed one op's parameters."""
+        """The checkout has no version, is only in the working directory, and changes an op's parameters."""
         write_package(self.folder, "2.6", extension=False)
         self.write(
             "custom_ops/setup_ops.py", 'if paddle.is_compiled_with_cuda():\n    sources = ["gpu_ops/ops.cu"]'

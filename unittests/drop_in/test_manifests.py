@@ -1,4 +1,4 @@
-"""Our forms against what each FastDeploy release registers."""
+"""These tests check our forms against what each FastDeploy release registers."""
 
 import unittest
 

@@ -1,4 +1,4 @@
-"""The model's ops, its norm and the cache's block swap, in the swap and in shadow mode."""
+"""These tests run the model's ops, its norm and the block swap, in the swap and in shadow mode."""
 
 import importlib
 import inspect
@@ -21,7 +21,7 @@ BLOCK_SWAP, NORM = "swap_cache_all_layers", "fused_rms_norm"
 
 
 def _changing(index, change):
-    """A FastDeploy whose result is another."""
+    """Return a FastDeploy whose result is another."""
 
     def wrap(op, *arguments):
         results = as_list(op(*arguments))

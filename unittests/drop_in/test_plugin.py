@@ -1,4 +1,4 @@
-"""How the swap finds, replaces and reports ops, against the fake FastDeploy."""
+"""These tests show how the swap finds, replaces and reports ops, against the fake FastDeploy."""
 
 import inspect
 import json
@@ -40,7 +40,7 @@ def _filter_probs(probs, min_p):
 
 
 def _swappable(release):
-    """Returns the ops of a release that a plugin can replace."""
+    """Return the ops of a release that a plugin can replace."""
     kept = {op for op, record in RECORDS.items() if record.not_swapped or record.needs_every_process}
     return RECORDS.keys() & manifest(release).keys() - kept
 
@@ -50,7 +50,7 @@ class SwapCase(FakeCase):
         return {name for name in RECORDS if is_ours(getattr(self.gpu, name, None))}
 
     def settled_forms(self):
-        """Runs the probes that wait for a call."""
+        """Run the probes that wait for a call."""
         meanings = current_plan().meanings
         for meaning in meanings.values():
             meaning.settle_on(self.tensor(i32([0])).place)
@@ -216,7 +216,7 @@ class TestReleases(SwapCase):
         self.assertEqual(ops.swap_report()[op]["served"], 1)
 
     def mix(self, **settings):
-        """Starts a build of 2.5 in which one op is still 2.3's."""
+        """Start a build of 2.5 in which one op is still 2.3's."""
         self.install("2.5", **settings)
         older = ops_of("2.3")
         vars(self.gpu).update(

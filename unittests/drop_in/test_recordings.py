@@ -1,4 +1,4 @@
-"""Replays the calls that each real release made, through the wrapper that serves it standalone."""
+"""These tests replay each real release's calls, through the wrapper that serves it standalone."""
 
 import copy
 import ctypes
@@ -66,7 +66,7 @@ def is_queue_call(call):
 
 
 def rebuilt(arguments, make):
-    """Returns a call's arguments with what `make` makes of each stored tensor, and the same memory shared."""
+    """Return a call's arguments with what `make` makes of each stored tensor, and the same memory shared."""
 
     def build(value):
         if isinstance(value, list):
@@ -102,7 +102,7 @@ class TestRecordings(FakeCase):
             yield release
 
     def names(self, call):
-        """Returns our names for the call's arguments. FastDeploy's keywords are ours too."""
+        """Return our names for the call's arguments. FastDeploy's keywords are ours too."""
         return [*self.form(call.op).parameters[: len(call.arguments) - len(call.keywords)], *call.keywords]
 
     def placed(self, stored, on_host=False):
@@ -111,7 +111,7 @@ class TestRecordings(FakeCase):
         return tensor[..., : stored.array.shape[-1]] if stored.has_gaps else tensor
 
     def serve(self, call, **changes):
-        """Makes the call as FastDeploy made it. Returns its arguments and its results."""
+        """Make the call as FastDeploy made it. Return its arguments and its results."""
         declaration = self.form(call.op).declaration or {}
         values = rebuilt(call.arguments, functools.partial(self.placed, on_host=declaration.get("host_only")))
         values = [changes.get(name, value) for name, value in zip(self.names(call), values, strict=True)]

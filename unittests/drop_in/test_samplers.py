@@ -1,4 +1,4 @@
-"""FastDeploy's samplers under the swap and in shadow mode, called as its runner calls them."""
+"""These tests call FastDeploy's samplers as its runner does, under the swap and in shadow mode."""
 
 import importlib
 import itertools
@@ -27,7 +27,7 @@ def log_softmax(logits):
 
 
 def favouring(*tokens, rows=SLOTS):
-    """Logits whose likeliest tokens are these, in that order."""
+    """Return logits whose likeliest tokens are these, in that order."""
     logits = np.zeros((rows, VOCAB), np.float32)
     logits[:, tokens] = 10 - np.arange(len(tokens))
     return logits
@@ -128,7 +128,7 @@ class TestSampler(SamplerCase):
 
 class TestSpeculativeSampler(SamplerCase):
     def first_tokens(self, probabilities, slots=20_000, **contents):
-        """Returns the first token of many requests whose guess is token 1."""
+        """Return the first token of many requests whose guess is token 1."""
         self.make("mtp")
         self.state = batch.new_state(self.release, slots, LENGTH, len(probabilities), 2, 2)
         self.set(infer_seed=np.arange(slots)[:, None], draft_tokens=1, eos_token_id=-1, **contents)
@@ -178,7 +178,7 @@ class TestSpeculativeSampler(SamplerCase):
         self.assertEqual(self.verify(favouring(5, rows=2 * SLOTS)).tolist(), [2] * SLOTS)
 
     def test_it_leaves_the_state_that_fastdeploys_method_leaves(self):
-        """Greedy requests with a history: one is stopped, one parked, and one reaches its length limit."""
+        """The requests are greedy, with a history. One is stopped, one parked, and one at its limit."""
         logits = self.logits(2 * SLOTS)
         guesses = np.where(np.arange(SLOTS) == 5, 9, logits.argmax(1)[::2])
         names = ["accept_tokens", "accept_num", "step_idx", "stop_flags", "infer_seed", "seq_lens_this_time"]
@@ -206,7 +206,7 @@ class TestSpeculativeSampler(SamplerCase):
             self.assertEqual(states[1]["accept_num"], [0, 0, 1, 2, 2, 1])
 
     def report(self, release, logits, **fields):
-        """Slots 0, 2 and 4 accept their guess. Returns the output, and each new token's row of logits."""
+        """Slots 0, 2 and 4 accept their guess. Return the output, and each new token's row of logits."""
         self.start(release, STRICT="1")
         guesses = (logits.argmax(1)[::2] + np.arange(SLOTS) % 2) % VOCAB
         self.make("mtp", top_k=1, temperature=0.5, eos_token_id=-1, draft_tokens=guesses[:, None])

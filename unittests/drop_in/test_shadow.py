@@ -1,4 +1,4 @@
-"""Shadow mode, against the fake FastDeploy."""
+"""These tests run shadow mode, against the fake FastDeploy."""
 
 import os
 from functools import partial

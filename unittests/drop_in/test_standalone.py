@@ -1,4 +1,4 @@
-"""The pieces of standalone mode, against NumPy or literal values. The real FastDeploy tests the whole."""
+"""These tests check standalone mode's pieces against NumPy or literals. Real servers test the whole."""
 
 import importlib
 import sys

@@ -1,4 +1,4 @@
-"""`calibrate`, on tiny models."""
+"""These tests run `calibrate` on tiny models."""
 
 import numpy as np
 from safetensors import safe_open
@@ -131,8 +131,8 @@ class TestCalibrate(CommandCase):
         x = (5 + 3 * rng.standard_normal((2000, 8))).astype(np.float32)
         y = np.stack([x[:, 0] - 7, abs(x[:, 1] - 5)], 1)
         fit = {
-            name: own[0]
-            for name, own in fit_networks(*(Array.of(self.tensor(own[None])) for own in (x, y))).items()
+            name: weights[0]
+            for name, weights in fit_networks(*(Array.of(self.tensor(rows[None])) for rows in (x, y))).items()
         }
         inner = x @ fit["hidden_weight"] + fit["hidden_bias"]
         mlp = inner / (1 + np.exp(-1.702 * inner)) @ fit["output_weight"] + fit["output_bias"]

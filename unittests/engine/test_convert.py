@@ -1,4 +1,4 @@
-"""The `convert` command. Our engine runs both checkpoints, as a Llama and as a Qwen2."""
+"""These tests run `convert`. Our engine runs both checkpoints, as a Llama and as a Qwen2."""
 
 import contextlib
 import io

@@ -224,7 +224,7 @@ class TestFusedMoeLayer(OpCase, PlaceCase):
 
     def test_16_bit_weights_give_the_results_of_float32_ones(self):
         call = self.example(11, BFLOAT16)
-        wide = {name: f32(own) for name, own in call.items() if getattr(own, "dtype", None) == BFLOAT16}
+        wide = {name: f32(value) for name, value in call.items() if getattr(value, "dtype", None) == BFLOAT16}
         mixed = call | {name: wide[name] for name in ("hidden_states", "residual")}
         assert_same_bits(self.check(mixed)["out"], self.check(call | wide)["out"])
 

@@ -9,18 +9,18 @@ class TestSwapCacheAllLayers(PlaceCase):
     cards = ()
 
     def call(self, dtype="uint8", block=(2, 4, 8), is_pinned=False):
-        """Returns the arguments, and a function that reads the host's blocks."""
+        """Return the arguments, and a function that reads the host's blocks."""
         caches, copies = (
             [self.rng.integers(0, 99, (count, *block)).astype(dtype) for _ in range(3)] for count in (9, 12)
         )
         if is_pinned:
-            bits = (own.view(np.uint16) if own.dtype == BFLOAT16 else own for own in copies)
-            pinned = [paddle.to_tensor(own, place=paddle.CUDAPinnedPlace()) for own in bits]
+            bits = (layer.view(np.uint16) if layer.dtype == BFLOAT16 else layer for layer in copies)
+            pinned = [paddle.to_tensor(layer, place=paddle.CUDAPinnedPlace()) for layer in bits]
         return {
             "cache_gpu_tensors": [*map(self.tensor, caches)],
-            "cache_cpu_ptrs": [own.data_ptr() for own in pinned]
+            "cache_cpu_ptrs": [layer.data_ptr() for layer in pinned]
             if is_pinned
-            else [own.ctypes.data for own in copies],
+            else [layer.ctypes.data for layer in copies],
             "max_block_num_cpu": 12,
             "swap_block_ids_gpu": self.rng.integers(0, 9, 7).tolist(),
             "swap_block_ids_cpu": self.rng.integers(0, 12, 7).tolist(),
@@ -34,11 +34,13 @@ class TestSwapCacheAllLayers(PlaceCase):
             for mode, (dtype, block) in enumerate(kinds * 2):
                 call, read_host = self.call(dtype, block, is_pinned)
                 caches, copies = np.array([*map(to_numpy, call["cache_gpu_tensors"])]), read_host()
-                for own, partner in zip(call["swap_block_ids_gpu"], call["swap_block_ids_cpu"], strict=True):
+                for gpu_id, partner in zip(
+                    call["swap_block_ids_gpu"], call["swap_block_ids_cpu"], strict=True
+                ):
                     if mode < 4:
-                        caches[:, own] = copies[:, partner]
+                        caches[:, gpu_id] = copies[:, partner]
                     else:
-                        copies[:, partner] = caches[:, own]
+                        copies[:, partner] = caches[:, gpu_id]
                 returned = ops.swap_cache_all_layers(**call | {"mode": mode + 1 if mode < 4 else 0})
                 self.assertEqual([*map(id, returned)], [*map(id, call["cache_gpu_tensors"])])
                 assert_same_bits(read_host(), copies)
@@ -62,7 +64,7 @@ class TestSwapCacheAllLayers(PlaceCase):
             ("cache_cpu_ptrs", [0, 0, 0], "numbers from 1"),
             ("cache_cpu_ptrs", call["cache_cpu_ptrs"][1:], "3 entries"),
             ("cache_gpu_tensors", call["cache_gpu_tensors"][0], "a list of tensors"),
-            ("cache_gpu_tensors", [own[:, :1] for own in call["cache_gpu_tensors"]], "contiguous"),
+            ("cache_gpu_tensors", [layer[:, :1] for layer in call["cache_gpu_tensors"]], "contiguous"),
             ("mode", "0", "an integer"),
         ):
             with self.assertRaisesRegex(

@@ -109,6 +109,8 @@ class TestSetCacheLens(OpCase, PlaceCase):
         }
 
     def test_tables_come_with_a_count_and_a_row_for_each_layers_slot(self):
-        arguments = next(own for own in map(self.example, [3] * 20) if own["block_tables"] is not None)
+        arguments = next(
+            example for example in map(self.example, [3] * 20) if example["block_tables"] is not None
+        )
         self.assert_refused(arguments, "missing_blocks", None, "both")
         self.assert_refused(arguments, "block_tables", arguments["block_tables"][1:], "rows")

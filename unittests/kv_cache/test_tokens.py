@@ -100,8 +100,8 @@ class TestRopeAndCache(OpCase, PlaceCase):
             got = self.op(**tensors), tensors["key_cache"], tensors["value_cache"]
             expected = self.reference(**arguments), arguments["key_cache"], arguments["value_cache"]
             tolerance = {"float32": 2e-6, "float16": 4e-3, "bfloat16": 3e-2}[dtype.name]
-            for own, right in zip(got, expected, strict=True):
-                np.testing.assert_allclose(f32(to_numpy(own)), f32(right), tolerance, tolerance)
+            for result, right in zip(got, expected, strict=True):
+                np.testing.assert_allclose(f32(to_numpy(result)), f32(right), tolerance, tolerance)
         self.assert_refused(arguments, "k_norm_weight", None, "the other norm")
         self.assert_refused(arguments, "q_norm_weight", weights[0, 1:], "")
 
@@ -278,8 +278,10 @@ class TestWriteCacheKeys(KeyWriteCase, OpCase, PlaceCase):
 
     @staticmethod
     def reference(keys, key_cache, block_tables, cache_lens, packed_lens):
-        for own, head in zip(keys, np.ndindex(cache_lens.shape), strict=True):
-            paged.scatter(key_cache, block_tables[head], 0, own[packed_lens[head] :][: cache_lens[head]])
+        for head_keys, head in zip(keys, np.ndindex(cache_lens.shape), strict=True):
+            paged.scatter(
+                key_cache, block_tables[head], 0, head_keys[packed_lens[head] :][: cache_lens[head]]
+            )
 
 
 class TestWritePackedKeys(KeyWriteCase, OpCase, PlaceCase):
@@ -287,10 +289,12 @@ class TestWritePackedKeys(KeyWriteCase, OpCase, PlaceCase):
 
     @staticmethod
     def reference(keys, packed_codes, packed_ranges, packed_tables, packed_lens, as_values):
-        for own, head in zip(keys, np.ndindex(packed_lens.shape), strict=True):
-            own = own[: packed_lens[head]]
-            for pool, new in zip((packed_codes, packed_ranges), paged.pack(own, own), strict=True):
-                rows, half = paged.gather(pool, packed_tables[head], len(own)), pool.shape[2] // 2
+        for head_keys, head in zip(keys, np.ndindex(packed_lens.shape), strict=True):
+            head_keys = head_keys[: packed_lens[head]]
+            for pool, new in zip(
+                (packed_codes, packed_ranges), paged.pack(head_keys, head_keys), strict=True
+            ):
+                rows, half = paged.gather(pool, packed_tables[head], len(head_keys)), pool.shape[2] // 2
                 part = slice(half, None) if as_values else slice(half)
                 rows[:, part] = new[:, part]
                 paged.scatter(pool, packed_tables[head], 0, rows)

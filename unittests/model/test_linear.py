@@ -47,7 +47,7 @@ class TestFusedLinear(OpCase, PlaceCase):
             "norm_weight": 1 + normal(width) / 4,
             "residual": normal(tokens, columns),
         }
-        return {name: own.astype(dtype) if name in parts else None for name, own in optional.items()} | {
+        return {name: array.astype(dtype) if name in parts else None for name, array in optional.items()} | {
             "x": (normal(tokens, width) * self.rng.uniform(0.5, 2, (tokens, 1))).astype(dtype),
             "weight": (normal(rows, width) / np.sqrt(max(width, 1))).astype(weight_dtype or dtype),
             "epsilon": 0.01,

@@ -91,7 +91,7 @@ class TestRmsNormPerHead(NormCase, PlaceCase):
 
     def example(self, batch):
         size, heads, dtype = (
-            self.rng.choice(own) for own in ([4, 12, 64, 128, 256], [1, 2, 5], FLOAT_DTYPES)
+            self.rng.choice(choices) for choices in ([4, 12, 64, 128, 256], [1, 2, 5], FLOAT_DTYPES)
         )
         return {
             "x": self.normal(dtype, batch, heads * size),

@@ -49,7 +49,7 @@ class BlockQuantCase(OpCase):
     @needs_to_static
     def test_to_static(self):
         if paddle.__version__.startswith("2") and any(
-            own["has_strides"] for own in self.declaration["results"]
+            result["has_strides"] for result in self.declaration["results"]
         ):
             arguments = self.taken(self.example(5) | {"padded": True})
             with self.assertRaisesRegex(ValueError, "drops the strides"):
@@ -98,7 +98,7 @@ class TestPerTokenQuant(BlockQuantCase, PlaceCase):
 
     @real_device_only
     def test_every_16_bit_value(self):
-        """Each is in a run of its neighbours, in a random run, and beside several largest values."""
+        """Each value is in a run of its neighbours, in a random run, and beside several largest values."""
         for dtype in (np.float16, BFLOAT16):
             values = every_value(dtype)
             runs = [values, self.rng.permutation(values)]
@@ -276,7 +276,9 @@ class TestRmsNormQuant(BlockQuantCase, PlaceCase):
         for width in (2048, 2560, 7168, 16384, 16512):
             arguments = self.example(3, width)
             arguments |= {
-                name: own.astype(BFLOAT16) for name, own in arguments.items() if isinstance(own, np.ndarray)
+                name: value.astype(BFLOAT16)
+                for name, value in arguments.items()
+                if isinstance(value, np.ndarray)
             }
             self.check(arguments)
             self.assertIsNone(as_list(self.op(**self.tensors(arguments | {"residual": None})))[2])

@@ -95,6 +95,6 @@ class TestDynamicPerTokenScaledFp8Quant(ScaledQuantCase, PlaceCase):
     def reference(out, input, scales, scale_ub):
         rows = rows_of(input)
         largest = magnitudes(rows).max(1, keepdims=True)
-        own = (np.minimum(largest, f32(scale_ub)) if scale_ub > 0 else largest) / f32(448)
-        scales.reshape(-1, 1)[: len(rows)] = own
-        store(out, rows, own, divides=rows.shape[1] % 8 != 0)
+        row_scales = (np.minimum(largest, f32(scale_ub)) if scale_ub > 0 else largest) / f32(448)
+        scales.reshape(-1, 1)[: len(rows)] = row_scales
+        store(out, rows, row_scales, divides=rows.shape[1] % 8 != 0)

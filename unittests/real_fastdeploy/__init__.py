@@ -1,1 +1,1 @@
-"""Tests against FastDeploy itself. They run for each checkout that FASTDEPLOY_SOURCE names."""
+"""These tests run against FastDeploy itself, for each checkout that FASTDEPLOY_SOURCE names."""

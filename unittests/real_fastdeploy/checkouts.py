@@ -1,4 +1,4 @@
-"""The FastDeploy checkouts to test against, and a test class for each."""
+"""This module finds the FastDeploy checkouts to test against, and makes a test class for each."""
 
 import functools
 import os
@@ -30,7 +30,7 @@ def signatures_in(folder):
 
 @functools.cache
 def checkouts():
-    """Returns them by release. Each entry of the variable is a checkout, or a folder of them."""
+    """Return the checkouts by release. Each entry of the variable is a checkout, or a folder of them."""
     found = {}
     for entry in filter(None, os.environ.get(SOURCE, "").split(os.pathsep)):
         given = Path(entry).expanduser().resolve()

@@ -1,4 +1,4 @@
-"""The program in the sandbox. It starts FastDeploy, sends plan.json's requests and saves the replies.
+"""This program runs in the sandbox. It starts FastDeploy, sends plan.json's requests and saves the replies.
 
 It imports nothing of the tests', so that it needs only what FastDeploy does.
 """
@@ -21,7 +21,7 @@ REPORT_SECONDS = 1.5
 
 
 class Offline:
-    """FastDeploy's `LLM`, in this process."""
+    """This client runs FastDeploy's `LLM`, in this process."""
 
     def __init__(self, options):
         from fastdeploy import LLM
@@ -54,7 +54,7 @@ class Offline:
 
 
 class OpenAi:
-    """FastDeploy's OpenAI server, from which each reply is streamed."""
+    """This client starts FastDeploy's OpenAI server, and streams each reply from it."""
 
     def __init__(self, options):
         words = ["--host", ADDRESS, "--port", str(PORT), "--metrics-port", str(PORT + 1), "--workers", "1"]
@@ -100,7 +100,7 @@ def _count_preemptions():
 
 @contextlib.contextmanager
 def _deadline(seconds, work):
-    """FastDeploy waits for ever for a process of its own that has died."""
+    """FastDeploy waits for ever for a child process that has died."""
 
     def give_up():
         print(f"\n{work} took more than {seconds} s.", flush=True)

@@ -1,4 +1,4 @@
-"""FastDeploy's own op tests that do not pass on our ops, and why."""
+"""This module lists FastDeploy's op tests that do not pass on our ops, and why."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The tiny models in NumPy, without a cache or a batch, and their verdict on each token of a reply."""
+"""The judge runs the tiny models in NumPy, without a cache or a batch, on each token of a reply."""
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class NumpyModel:
         return out + self._mlp(x, f"{name}.shared_experts") if self.is_ernie else out
 
     def logits(self, tokens):
-        """Returns the logits of the token after each."""
+        """Return the logits of the token after each."""
         x = self.weights["embed_tokens"][tokens]
         for layer in (f"layers.{index}" for index in range(self.config["num_hidden_layers"])):
             x = x + self._attention(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
@@ -101,7 +101,7 @@ def _ends_with_stop(request, tokens):
 
 
 def faults(model, request, reply, speculates=False):
-    """Returns what is wrong with a reply, in words. Each token is judged after the reply's earlier ones.
+    """Return what is wrong with a reply, in words. Each token is judged after the reply's earlier ones.
 
     FastDeploy ends a reply with the end token. It stands in place of the last that the request may have,
     and after a stop sequence or, under speculation, in place of that sequence's last token.
@@ -154,6 +154,6 @@ def _logprob_faults(rows, count, reply):
 
 
 def greedy_misses(model, request, reply):
-    """Counts the tokens that are not the model's best."""
+    """Count the tokens that are not the model's best."""
     rows = model.logits([*request["prompt"], *reply["tokens"][:-2]])[len(request["prompt"]) - 1 :]
     return int((rows.argmax(1)[: len(reply["tokens"]) - 1] != reply["tokens"][:-1]).sum())

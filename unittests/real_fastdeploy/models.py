@@ -1,4 +1,4 @@
-"""Tiny random checkpoints that FastDeploy loads. Each token is one character, so any reply has a text."""
+"""FastDeploy loads these tiny random checkpoints. Each token is one character, so any reply has a text."""
 
 import functools
 import json
@@ -88,7 +88,7 @@ class Model:
         return folder
 
     def write_draft_model(self, folder, release):
-        """ERNIE's MTP layer. It passes a token's embedding on, with a little of the target's state."""
+        """Write ERNIE's MTP layer. It passes a token's embedding on, with a little of the target's state."""
         width, first = self.config["hidden_size"], "model.layers.0."
         weights = {
             name.replace(first, "ernie.mtp_block.0."): weight

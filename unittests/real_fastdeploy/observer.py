@@ -1,4 +1,4 @@
-"""Watches the calls that our ops serve in a test server, so that a test can show what happened there."""
+"""The observer watches the calls that our ops serve in a test server, so a test can show what happened."""
 
 import json
 import os

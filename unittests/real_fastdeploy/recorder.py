@@ -1,4 +1,4 @@
-"""Saves, in a test server's process, the first call of each kind that our ops serve."""
+"""The recorder saves, in a test server's process, the first call of each kind that our ops serve."""
 
 import functools
 import os
@@ -144,7 +144,7 @@ def record_calls(folder, scenario):
 
 
 def recorded_in(folder):
-    """Yields each call that the server's processes saved, with its kind."""
+    """Yield each call that the server's processes saved, with its kind."""
     for path in sorted(folder.glob("calls-*")):
         with path.open("rb") as file:
             while file.peek():

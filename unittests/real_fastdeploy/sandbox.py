@@ -1,4 +1,4 @@
-"""Runs a program beside a checkout. FastDeploy listens on every address, so it gets only loopback."""
+"""The sandbox runs a program beside a checkout. FastDeploy listens everywhere, so it gets only loopback."""
 
 import atexit
 import functools
@@ -33,7 +33,7 @@ def server_python():
 
 @functools.cache
 def _work_area():
-    """It stays, with every server's logs, only if FASTDEPLOY_TEST_LOGS names it."""
+    """The folder stays, with every server's logs, only if FASTDEPLOY_TEST_LOGS names it."""
     if kept := os.environ.get("FASTDEPLOY_TEST_LOGS"):
         return Path(kept).resolve()
     folder = tempfile.mkdtemp(prefix="fastdeploy-tests-")
@@ -47,7 +47,7 @@ def new_folder(name):
 
 
 def run_in_sandbox(checkout, folder, words, variables):
-    """Runs Python with these arguments in the folder. Returns its status, or None if it took too long."""
+    """Run Python with these arguments in the folder. Return its status, or None if it took too long."""
     library_path()  # A first build must not count as the server's time.
     paths = Path(__file__).with_name("startup"), ROOT, checkout.folder
     environment = {
@@ -74,7 +74,7 @@ def run_in_sandbox(checkout, folder, words, variables):
 
 
 def last_words(folder, lines=15):
-    """Returns the end of the program's output, and of each of FastDeploy's logs that shows an error."""
+    """Return the end of the program's output, and of each of FastDeploy's logs that shows an error."""
     texts = {path: path.read_text(errors="replace") for path in folder.glob("log/**/*") if path.is_file()}
     texts = {path: text for path, text in texts.items() if "Traceback" in text or "error: " in text}
     texts[folder / "output.txt"] = (folder / "output.txt").read_text(errors="replace")

@@ -1,4 +1,4 @@
-"""What each server is asked. A scenario is a list of batches, and a batch's requests are sent at once."""
+"""A server is asked scenarios. Each is a list of batches, and a batch's requests are sent at once."""
 
 import zlib
 
@@ -17,7 +17,7 @@ SAMPLED = (
 
 
 def request(prompt, max_tokens, **settings):
-    """It is greedy by default. Before 2.6 a temperature of 0 becomes 1, so top-p says that."""
+    """A request is greedy by default. Before 2.6 a temperature of 0 becomes 1, so top-p says that."""
     return {"prompt": prompt, "max_tokens": max_tokens, "temperature": 1.0, "top_p": 0.0} | settings
 
 

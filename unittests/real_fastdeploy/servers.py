@@ -1,4 +1,4 @@
-"""The servers that the tests start. A start is slow, so each runs once, with all of its scenarios."""
+"""The tests start these servers. A start is slow, so each runs once, with all of its scenarios."""
 
 import functools
 import json
@@ -17,7 +17,7 @@ _LIMITS = {
 
 
 class Run:
-    """What one start of FastDeploy left in its folder."""
+    """A run is what one start of FastDeploy left in its folder."""
 
     def __init__(self, checkout, folder, plan, variables):
         self.folder, self.plan = folder, plan
@@ -40,12 +40,12 @@ class Run:
         return list(zip(requests, self.result(scenario)["replies"], strict=True))
 
     def traced(self, scenario, op):
-        """Returns the observed arguments of each call of the op."""
+        """Return the observed arguments of each call of the op."""
         lines = (line for path in self.folder.glob("trace-*") for line in path.read_text().split("\n")[:-1])
         return [call for call in map(json.loads, lines) if (call["scenario"], call["op"]) == (scenario, op)]
 
     def processes(self):
-        """Returns each process's entry in the report."""
+        """Return each process's entry in the report."""
         assert self.status == 0, f"FastDeploy ended with {self.status}.\n{last_words(self.folder)}"
         return list(json.loads((self.folder / "report.json").read_text())["processes"].values())
 
@@ -71,7 +71,7 @@ class Server:
         return "speculative_config" in self.options
 
     def why_not(self, scenario, release):
-        """Returns the fault of FastDeploy's own Python for which a release is not asked a scenario."""
+        """Return the fault of FastDeploy's own Python for which a release is not asked a scenario."""
         if scenario == "stop_tokens" and release in ("2.3", "2.4"):
             return "it does not pass a request's stop tokens on to its worker"
         if release != "2.3":
@@ -99,7 +99,7 @@ class Server:
         return Run(checkout, folder, plan, self.variables | variables)
 
     def faults(self, run, scenario):
-        """Returns what the NumPy model finds wrong in the scenario's replies."""
+        """Return what the NumPy model finds wrong in the scenario's replies."""
         return [
             f"request {number}: {fault}"
             for number, (request, reply) in enumerate(run.exchanges(scenario))

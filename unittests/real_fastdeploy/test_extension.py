@@ -1,4 +1,4 @@
-"""The swap and shadow mode in the real FastDeploy, whose extension is the fake made of NumPy references."""
+"""These tests run the swap and shadow mode in the real FastDeploy, with the fake as its extension."""
 
 from fastdeploy_ops._upstream.records.attention.plan import PLAN_OP
 from unittests.real_fastdeploy import models

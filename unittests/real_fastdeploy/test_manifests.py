@@ -1,4 +1,4 @@
-"""The stored manifests against the checkouts' sources."""
+"""These tests check the stored manifests against the checkouts' sources."""
 
 from fastdeploy_ops._upstream.manifest import manifest
 from unittests.real_fastdeploy.checkouts import CheckoutCase, signatures_in

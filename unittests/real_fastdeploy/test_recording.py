@@ -25,7 +25,7 @@ def _size(call):
 
 
 def chosen_calls(release, folders):
-    """Takes each server's folder by its name. Of each kind of call, the smallest is a candidate."""
+    """Take each server's folder by its name. Of each kind of call, the smallest is a candidate."""
     chosen, by_op = [], collections.defaultdict(dict)
     for server, folder in folders.items():
         messages = []

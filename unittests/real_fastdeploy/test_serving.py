@@ -18,7 +18,7 @@ class ServerCase(CheckoutCase):
         cls.served = servers.started(cls.server, cls.checkout)
 
     def judged(self, scenario):
-        """Returns the scenario's requests with their replies, once the NumPy model has accepted them."""
+        """Return the scenario's requests with their replies, once the NumPy model has accepted them."""
         if reason := self.server.why_not(scenario, self.checkout.release):
             self.skipTest(f"FastDeploy {self.checkout.release}: {reason}")
         faults = self.server.faults(self.served, scenario)
@@ -26,7 +26,7 @@ class ServerCase(CheckoutCase):
         return self.served.exchanges(scenario)
 
     def prefills(self, scenario):
-        """Returns how many tokens were cached, and how many were added, in each slot's steps of prefill."""
+        """Return how many tokens were cached, and how many were added, in each slot's steps of prefill."""
         return [
             (cached, added)
             for step in self.served.traced(scenario, PLAN_OP)
@@ -69,7 +69,7 @@ class ServerCase(CheckoutCase):
 
 
 class Traffic:
-    """What any server must get right."""
+    """These tests hold what any server must get right."""
 
     sampler = "Sampler"
 

@@ -1,4 +1,4 @@
-"""A real model through FastDeploy's OpenAI server, against Transformers' recorded answers."""
+"""These tests check a real model in FastDeploy's OpenAI server against Transformers' recorded answers."""
 
 import json
 import subprocess

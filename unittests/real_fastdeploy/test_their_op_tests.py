@@ -1,4 +1,4 @@
-"""FastDeploy's own tests of the ops that we have, run from the checkout on our ops."""
+"""FastDeploy's tests of the ops that we have run from the checkout, on our ops."""
 
 import ast
 import fnmatch
@@ -12,7 +12,7 @@ from unittests.real_fastdeploy.sandbox import last_words, new_folder, run_in_san
 
 
 def ops_in(path, release):
-    """Returns the release's ops that a test file imports, or takes from a module, or is named after."""
+    """Return the release's ops that a test file imports, or takes from a module, or is named after."""
     nodes = list(ast.walk(ast.parse(path.read_text())))
     names = {node.name for node in nodes if isinstance(node, ast.alias)}
     names |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}

@@ -1,4 +1,4 @@
-"""A pytest plugin for FastDeploy's own op tests. It lets them run without a GPU, and saves their outcomes."""
+"""This pytest plugin lets FastDeploy's op tests run without a GPU, and saves their outcomes."""
 
 import builtins
 import json
@@ -13,7 +13,7 @@ _outcomes = {}
 
 
 class _WithCuda:
-    """A module that claims CUDA. Many of the tests skip without it, but Paddle itself must know better."""
+    """This module claims CUDA. Many of the tests skip without it, but Paddle itself must know better."""
 
     def __init__(self, module, **changes):
         vars(self).update(changes, _module=module, is_compiled_with_cuda=lambda: True)

@@ -16,7 +16,7 @@ def _mapped(value, convert):
 
 
 def _in_float32(function, arguments, keywords):
-    """Returns the call's result in its 16-bit dtype, or None if it has no such argument."""
+    """Return the call's result in its 16-bit dtype, or None if it has no such argument."""
     dtypes = []
 
     def widen(value):

@@ -28,8 +28,8 @@ class TestTritonmoePreprocess(ChoicesCase, PlaceCase):
     def reference(self, topk_ids, num_experts, GEMM_BLOCK_SIZE_M):
         count, block, listed, experts = topk_ids.size, GEMM_BLOCK_SIZE_M, [], []
         for expert in range(-1 if self.form else 0, num_experts):
-            own = np.flatnonzero(topk_ids == expert).tolist()
-            listed += own + [count] * (-len(own) % block)
+            choices = np.flatnonzero(topk_ids == expert).tolist()
+            listed += choices + [count] * (-len(choices) % block)
             experts += [expert] * (len(listed) // block - len(experts))
         length = count + num_experts * (block - 1)
         blocks = length // block

@@ -59,14 +59,14 @@ class TestMoeTopkSelect(RoutingCase, PlaceCase):
         }
 
     def alone(self, logits, **changes):
-        """Each expert is its own only replica."""
+        """Each expert is its only replica."""
         experts = np.shape(logits)[1]
-        own = dict(
+        replica_tables = dict(
             zip(TABLES, (i32(range(experts))[:, None], i32([1] * experts), i32([0] * experts)), strict=True)
         )
         call = (
             self.example(1, experts)
-            | own
+            | replica_tables
             | {"redundant_ep_rank_num_plus_one": 1, "gating_logits": f32(logits)}
         )
         return self.check(call | {"bias": None, "moe_topk": 2, "apply_norm_weight": True} | changes)

@@ -32,7 +32,7 @@ class TopPCandidates(OpCase):
         return scores, tokens, lengths
 
     def case(self, probs, top_p, candidates, dtype=np.float32):
-        """One row a slot."""
+        """Each slot has one row."""
         return {
             "probs": np.asarray(probs).astype(dtype),
             "top_p": np.broadcast_to(top_p, len(probs)).astype(dtype),

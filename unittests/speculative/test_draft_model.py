@@ -202,13 +202,13 @@ class StoppingUpdate(Update):
         s = SimpleNamespace(**arguments)
         samples = s.inter_next_tokens.ravel()
         for slot, fed in enumerate(s.seq_lens_this_time.tolist()):
-            own = samples[first_row(s, slot) :][: fed if self.decodes(s, slot) else 1]
-            if s.stop_flags[slot] or not len(own):
+            slot_samples = samples[first_row(s, slot) :][: fed if self.decodes(s, slot) else 1]
+            if s.stop_flags[slot] or not len(slot_samples):
                 self.guess_nothing(s, slot)
                 continue
-            self.advance(s, slot, own[-1])
-            self.guess(s, slot, own[-1])
-            if own[-1] in s.end_ids or os.environ.get("PREFILL_NODE_ONE_STEP_STOP") == "1":
+            self.advance(s, slot, slot_samples[-1])
+            self.guess(s, slot, slot_samples[-1])
+            if slot_samples[-1] in s.end_ids or os.environ.get("PREFILL_NODE_ONE_STEP_STOP") == "1":
                 self.stop(s, slot)
             elif s.step_idx[slot] >= s.max_dec_len[slot]:
                 self.guess(s, slot, s.end_ids[0])

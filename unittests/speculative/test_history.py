@@ -66,8 +66,8 @@ class StopInsideRun(OpCase):
             step = s.step_idx[slot] + (0 if is_counted else s.accept_num[slot])
             if s.stop_flags[slot] or (min_tokens is not None and step < min_tokens[slot]):
                 continue
-            own = (slot,) if s.stop_seqs.ndim == 3 else ()
-            pairs = zip(s.stop_seqs[own].tolist(), s.stop_seqs_len[own], strict=True)
+            row_index = (slot,) if s.stop_seqs.ndim == 3 else ()
+            pairs = zip(s.stop_seqs[row_index].tolist(), s.stop_seqs_len[row_index], strict=True)
             sequences = [tokens[:length] for tokens, length in pairs if 0 < length <= len(tokens)]
             earlier = max(step - s.accept_num[slot], 0)
             history = s.pre_ids[slot, 1:] if is_counted else token_ids_all[slot, s.prompt_lens[slot] :]

@@ -118,8 +118,8 @@ class TestSpeculateInsertFirstToken(OpCase, PlaceCase):
         seq_lens_encoder,
     ):
         for slot, length in enumerate(seq_lens_this_time):
-            own = next_tokens[cu_next_token_offset[slot] :]
-            run = [accept_tokens[slot, 0], own[0]] if seq_lens_encoder[slot] else own[:length]
+            slot_tokens = next_tokens[cu_next_token_offset[slot] :]
+            run = [accept_tokens[slot, 0], slot_tokens[0]] if seq_lens_encoder[slot] else slot_tokens[:length]
             room = token_ids[cu_batch_token_offset[slot] : cu_batch_token_offset[slot + 1]]
             room[: len(run)] = run[: len(room)]
 

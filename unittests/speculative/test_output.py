@@ -151,7 +151,7 @@ def logprobs_message(release, given):
 
 
 def left_by(release, record, columns, k=20):
-    """Returns what a receiver's buffers hold after the message."""
+    """Return what a receiver's buffers hold after the message."""
     has_row = np.arange(6) < record["counts"][:, None]
     is_written = has_row[..., None] & (np.arange(21) < (columns if release == "2.6" else k + 1))
     ids, scores, ranks = (

@@ -51,7 +51,7 @@ def cut_at_stop(tokens, allowed, end_tokens, keeps_end_token):
 
 
 def draw_step(rng, batch, width=None, max_seq_len=64):
-    """Arguments for both ops, under the names of `speculate_verify`."""
+    """Return arguments for both ops, under the names of `speculate_verify`."""
     slots, width = batch + 2, width or int(rng.choice([2, 4, 6, 9]))
     encoder = i32(rng.choice([0, 0, 0, 0, 9], slots))
     lengths = i32(np.where(encoder, encoder, np.minimum(rng.integers(2 * width, size=slots), width))[:batch])
@@ -64,8 +64,8 @@ def draw_step(rng, batch, width=None, max_seq_len=64):
     guesses = np.select([luck < 0.1, luck < 0.2], [samples + 1, candidates[:, 1 % choices]], candidates[:, 0])
     guesses = np.where(rng.random(count) < 6 / width, guesses, candidates[:, 0])
     drafts, step_idx = rng.integers(-1, VOCAB, (slots, width)), rng.integers(20, size=slots)
-    for slot, own in enumerate(np.split(guesses, np.cumsum(rows))[:batch]):
-        drafts[slot, 1 : len(own)] = own[:-1]
+    for slot, slot_guesses in enumerate(np.split(guesses, np.cumsum(rows))[:batch]):
+        drafts[slot, 1 : len(slot_guesses)] = slot_guesses[:-1]
     return {
         **row_map(rows, max_seq_len),
         "sampled_token_ids": samples,
@@ -94,7 +94,7 @@ def draw_step(rng, batch, width=None, max_seq_len=64):
 
 
 def one_slot(rng, drafts, candidates, lengths, **settings):
-    """A running slot at step 10 that takes each row's first candidate when it closes."""
+    """Return a running slot at step 10 that takes each row's first candidate when it closes."""
     return {
         **draw_step(rng, 1, len(drafts)),
         **row_map([len(candidates)]),

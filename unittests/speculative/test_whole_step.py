@@ -1,4 +1,4 @@
-"""The ops of a speculative step together. Each request must get the tokens that the plain step gives it."""
+"""A speculative step's ops run together here. Each request must get the tokens of the plain step."""
 
 from unittests.support.places import PlaceCase
 from unittests.support.serving import HostScheduled, draw_requests

@@ -8,7 +8,7 @@ from unittests.support.places import PlaceCase, flags, i32, i64
 
 
 class Pool:
-    """The block pool of the device scheduler, over the op's arguments."""
+    """This is the block pool of the device scheduler, over the op's arguments."""
 
     def __init__(self, state):
         self.state = state

@@ -225,7 +225,7 @@ def logprobs_message(release, x, topk_ids, logprob_scores, ranks, preempted_idx,
 
 
 def left_by(release, record, slots, columns, k=20):
-    """Returns what a receiver's buffers hold after the message."""
+    """Return what a receiver's buffers hold after the message."""
     places = np.arange(512 * 21)
     is_written = places < slots * columns if release == "2.6" else (places < slots * 21) & (places % 21 <= k)
     ids, scores = (np.where(is_written, record[name], UNTOUCHED) for name in ("ids", "scores"))

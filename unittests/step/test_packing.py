@@ -260,7 +260,7 @@ class TestRebuildPaddingWithSlotIds(RebuildPadding, PlaceCase):
 
     def test_worked_examples(self):
         states = self.tensor(f32([[10], [11], [12]]))
-        lengths = (self.tensor(i32(own)) for own in ([0, 3], [3], [0], [3]))
+        lengths = (self.tensor(i32(values)) for values in ([0, 3], [3], [0], [3]))
         self.assertEqual(self.op(states, *lengths, None, None, None, False).numpy().tolist(), [[12]])
         arguments = self.case([3, 2], [0, 9], [3, 0]) | {"first_token_out": None}
         outcome = self.check(arguments | {"tmp_out": f32(np.arange(5)[:, None])})

@@ -1,4 +1,4 @@
-"""Two ranks under paddle.distributed.launch, on loopback."""
+"""Two ranks run under paddle.distributed.launch, on loopback."""
 
 import json
 
@@ -28,7 +28,7 @@ WORKER = """
     tokens = [ops.sample_tokens(probs, seeds, seeds).tokens]
     tokens += [ops.rejection_top_p_sampling(probs, top_p, None, seed) for seed in (7, -1, -1)]
     ops.save_output(paddle.to_tensor([[100 + rank]]), paddle.to_tensor([True]), rank, False)
-    json.dump([own.numpy().ravel().tolist() for own in tokens], open(f"tokens{rank}", "w"))
+    json.dump([draw.numpy().ravel().tolist() for draw in tokens], open(f"tokens{rank}", "w"))
 """
 
 

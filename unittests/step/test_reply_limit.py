@@ -10,7 +10,7 @@ def is_limited(s, slot):
 
 
 def replacement(s, slot, step, token):
-    """Updates the slot's status and reply limit. Returns the token that takes this one's place, or None."""
+    """Update the slot's status and reply limit. Return the token that takes this one's place, or None."""
     count, thinking = len(s.inject_token_ids), s.max_think_lens[slot]
     before = status = max(s.limit_status[slot], 0)
     replaced = None

@@ -45,7 +45,7 @@ class SlotState(OpCase):
 
 
 class FlagCase:
-    """For ops that write `not_need_stop`."""
+    """This case is for ops that write `not_need_stop`."""
 
     def test_flag_in_the_tensors_place(self):
         for _ in range(10):

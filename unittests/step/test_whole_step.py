@@ -1,4 +1,4 @@
-"""The ops of the plain step together. The server checks blocks and tokens as it goes."""
+"""The plain step's ops run together here. The server checks blocks and tokens as it goes."""
 
 from unittests.support.places import PlaceCase
 from unittests.support.serving import DeviceScheduled, HostScheduled, draw_requests

@@ -1,1 +1,1 @@
-"""Our `forward_cuda` for FastDeploy's `Sampler` and `SpeculativeSampler`."""
+"""This package holds our `forward_cuda` for FastDeploy's `Sampler` and `SpeculativeSampler`."""

@@ -1,4 +1,4 @@
-"""The logprobs and sampling masks of a speculative step's tokens, as each release lays them out."""
+"""This module lays out a speculative step's logprobs and sampling masks as each release does."""
 
 from types import ModuleType
 from typing import Any
@@ -12,7 +12,7 @@ from fastdeploy_ops._library import library
 
 
 class AcceptedTokens:
-    """Each slot's new tokens, end to end, with their rows of logits.
+    """These are each slot's new tokens, end to end, with their rows of logits.
 
     Args:
         logits: The step's, after the penalties. FastDeploy reports on those under speculation.

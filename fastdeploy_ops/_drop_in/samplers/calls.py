@@ -1,4 +1,4 @@
-"""FastDeploy's samplers as one call of `sample_tokens` or `verify_tokens`."""
+"""This module turns a call of FastDeploy's samplers into one of `sample_tokens` or `verify_tokens`."""
 
 from collections.abc import Mapping
 from operator import attrgetter, itemgetter
@@ -12,7 +12,7 @@ from fastdeploy_ops._library import declarations, library
 
 
 class Step(NamedTuple):
-    """The arguments that a speculative sampler has in every release."""
+    """A step holds the arguments that a speculative sampler has in every release."""
 
     sampler: Any
     logits: Tensor
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 
 class _Gatherer:
-    """Puts an op's arguments in order. Passing this many by keyword would cost as much as the op."""
+    """A gatherer puts an op's arguments in order. Passing so many by keyword would cost as much as the op."""
 
     def __init__(
         self, op: str, given: list[str], fields: Mapping[str, str], constants: Mapping[str, Any]
@@ -83,7 +83,7 @@ class PlainCall(_Gatherer):
         self._op = library().sample_tokens
 
     def draw(self, logits: Tensor, metadata: Any) -> Tensor:
-        """Returns the tokens as [B, 1]."""
+        """Return the tokens as [B, 1]."""
         tokens: Tensor = self._op(*self.arguments(metadata, logits))[0]
         # The method `reshape_` takes longer than the whole op.
         paddle._C_ops.reshape_(tokens, [0, 1])  # type: ignore[attr-defined]

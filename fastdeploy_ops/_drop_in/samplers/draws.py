@@ -1,4 +1,4 @@
-"""Shadow mode for random draws: each of ours must be a token that FastDeploy's filters allow."""
+"""In shadow mode, each of our random draws must be a token that FastDeploy's filters allow."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Calls a penalty op as FastDeploy's samplers do. Our draws need none, but reports of their logits do."""
+"""This module calls a penalty op as FastDeploy's samplers do. Only reports of logits need it."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ _FIELDS = {
 def penalized(
     op: Function, form: Form, logits: Tensor, metadata: Any, state: Any = None, max_seq_len: int = 0
 ) -> Tensor:
-    """Returns a copy of the logits, after the penalties and the temperature. `op` has that form."""
+    """Return a copy of the logits, after the penalties and the temperature. `op` has that form."""
     result: Tensor = logits._copy_to(logits.place, False)
     given = {"logits": result, "max_seq_len": max_seq_len}
 

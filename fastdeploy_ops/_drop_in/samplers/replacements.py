@@ -1,4 +1,4 @@
-"""What serves, or shadows, the `forward_cuda` of each sampler class."""
+"""These classes serve, or shadow, the `forward_cuda` of each sampler class."""
 
 import copy
 import importlib
@@ -30,7 +30,7 @@ def _reports_entropy(sampler: Any) -> bool:
 
 
 class SamplerReplacement:
-    """One sampler class. It is replaced only if we know its method, and every op that the method calls.
+    """A sampler class is replaced only if we know its method, and every op that the method calls.
 
     Attributes:
         signatures: For each list of parameters, the ops whose work the method does. The first is the
@@ -157,7 +157,7 @@ class PlainReplacement(SamplerReplacement):
 
 
 def _scores(sampler: Any, logits: Tensor, metadata: Any, stage: str) -> Tensor | None:
-    """Returns what the call reports as logprobs, if it takes them from that stage of the logits."""
+    """Return what the call reports as logprobs, if it takes them from that stage of the logits."""
     if metadata.max_num_logprobs is None or not sampler.logprobs_mode.startswith(stage):
         return None
     if sampler.logprobs_mode.endswith("logits"):
@@ -204,7 +204,7 @@ class SpeculativeReplacement(SamplerReplacement):
         return given.get("reject_all_drafts") or rules.refuses_all_guesses(given["self"])
 
     def _verification(self, given: Keywords, step: calls.Step, rule: rules.Rule, status: Any) -> Arguments:
-        """Returns our op's arguments. A reasoning status of 1 refuses a slot's guesses."""
+        """Return our op's arguments. A reasoning status of 1 refuses a slot's guesses."""
         if self._refuses_all(given):
             status = paddle.ones([step.slots], "int32")
         return self._call.arguments_for(step, rule, status)
@@ -213,7 +213,7 @@ class SpeculativeReplacement(SamplerReplacement):
         return step.state["reasoning_status"] if self.release in ("2.5", "2.6") else None
 
     def _in_phase(self, step: calls.Step) -> tuple[calls.Step, Tensor]:
-        """Applies the phase tags to copies of the logits and the status, so that a refusal loses nothing."""
+        """Apply the phase tags to copies of the logits and the status, so that a refusal loses nothing."""
         state, logits, status = step.state, step.logits.clone(), step.state["reasoning_status"].clone()
         self.module.reasoning_phase_token_constraint(
             logits,

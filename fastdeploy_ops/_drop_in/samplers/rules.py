@@ -1,4 +1,4 @@
-"""Which rule judges a call's guesses, and which calls stay FastDeploy's. Nothing here waits for the GPU."""
+"""This module picks the rule for a call's draft tokens, or delegates the call. It never waits for the GPU."""
 
 import enum
 import functools
@@ -30,7 +30,7 @@ def keeps_sampling_mask(metadata: Any) -> bool:
 
 
 def is_naive(sampler: Any) -> bool:
-    """Whether it is 2.6's speculative step without guesses."""
+    """Return whether it is 2.6's speculative step without guesses."""
     return sampler.spec_method in (None, "naive")
 
 
@@ -39,7 +39,7 @@ def refuses_all_guesses(sampler: Any) -> bool:
 
 
 def why_not_plain(metadata: Any) -> str:
-    """Returns the reason for which a call needs FastDeploy's method, or else nothing."""
+    """Return the reason for which a call needs FastDeploy's method, or else nothing."""
     if keeps_sampling_mask(metadata):
         return "sampling mask"
     if _is_set("FD_DETERMINISTIC_LOG_MODE"):

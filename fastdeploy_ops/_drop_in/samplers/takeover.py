@@ -1,4 +1,4 @@
-"""Finds the samplers that we know, and puts our `forward_cuda` in their classes."""
+"""This module finds the samplers that we know, and puts our `forward_cuda` in their classes."""
 
 import functools
 import gc

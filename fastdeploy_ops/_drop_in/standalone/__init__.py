@@ -1,4 +1,4 @@
-"""What FastDeploy needs besides its ops, in order to run without its extension and without a GPU.
+"""This package supplies what FastDeploy needs besides its ops, to run without its extension or a GPU.
 
 Everything here is a hook on one of its modules or of Paddle's. None of its files is changed.
 """
@@ -26,7 +26,7 @@ def has_gpu() -> bool:
 
 
 def prepare() -> None:
-    """Must run before FastDeploy's first import."""
+    """This must run before FastDeploy's first import."""
     on_cpu = not has_gpu()
     dtype = config.chosen_dtype(on_cpu)
     optional_packages.stand_in(on_cpu)

@@ -1,4 +1,4 @@
-"""Turns off the settings of FastDeploy's that need its extension or a GPU, and sets the dtype."""
+"""This module turns off the settings of FastDeploy's that need its extension or a GPU, and sets the dtype."""
 
 import functools
 import os
@@ -53,7 +53,7 @@ def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
 
 
 def _refuse_quantized_weights(setting: Any) -> None:
-    """They would otherwise fail in a worker, with an error of Paddle's that names no option."""
+    """Quantised weights would otherwise fail in a worker, with an error of Paddle's that names no option."""
     method = setting.get("quantization") if isinstance(setting, dict) else setting
     # The last may quantise only the cache.
     if method not in (None, "None", "mix_quant"):

@@ -1,4 +1,4 @@
-"""Makes FastDeploy take its CUDA path on CPU tensors, by answering its questions about the GPU."""
+"""This module answers FastDeploy's questions about the GPU, so it takes its CUDA path on CPU tensors."""
 
 import os
 from types import ModuleType, SimpleNamespace
@@ -30,7 +30,7 @@ class _FinishedEvent:
 
 
 class _HostPlace(paddle.CPUPlace):
-    """It stands for a GPU's memory, and for pinned memory."""
+    """This place stands for a GPU's memory, and for pinned memory."""
 
     def __init__(self, device_id: int = 0) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ def _profile_briefly(runner: Any, limits: Any) -> None:
 
 
 def cache_bytes(worker: Any) -> int:
-    """Returns room for every slot at its full length, within a share of the free memory."""
+    """Return room for every slot at its full length, within a share of the free memory."""
     import psutil  # It comes with the `fastdeploy` extra, which a program that only calls ops need not have.
 
     config = worker.fd_config

@@ -1,4 +1,4 @@
-"""Our kernels for what FastDeploy asks of Paddle, whose CPU build lacks them or has them only in float32."""
+"""Our kernels serve what FastDeploy asks of Paddle, whose CPU build lacks it or has it only in float32."""
 
 import functools
 import operator
@@ -20,7 +20,7 @@ _LAYERS = "fastdeploy.model_executor.layers"
 
 
 def _output_rows(weight: Any) -> Tensor:
-    """Returns a [K, N] weight as the contiguous [N, K] that `fused_linear` reads.
+    """Return a [K, N] weight as the contiguous [N, K] that `fused_linear` reads.
 
     The numbers move there, and `weight` keeps only its shape. So there is no second copy, and weights that
     are loaded again show by having memory.

@@ -1,4 +1,4 @@
-"""Tensor parallelism on the CPU: Paddle's launcher starts the workers, and gloo joins them."""
+"""For tensor parallelism on the CPU, Paddle's launcher starts the workers, and gloo joins them."""
 
 from types import ModuleType
 from typing import Any

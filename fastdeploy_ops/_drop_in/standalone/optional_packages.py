@@ -1,4 +1,4 @@
-"""Placeholders for packages that FastDeploy always imports, but needs only for some options.
+"""Placeholders stand for packages that FastDeploy always imports, but needs only for some options.
 
 Any name imports from one, and using it raises an error that names the package.
 """
@@ -26,7 +26,7 @@ _ON_THE_CPU = {"pynvml": "it needs a GPU", "triton": "this option runs a Triton 
 
 
 def _unavailable(name: str, why: str) -> type:
-    """It is a class, since FastDeploy derives from some such names and annotates with others."""
+    """The placeholder is a class, since FastDeploy derives from some such names and annotates with others."""
 
     def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
         raise NotImplementedError(f"FastDeploy called {name}, which is not available: {why}.")

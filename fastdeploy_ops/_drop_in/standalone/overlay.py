@@ -1,4 +1,4 @@
-"""A module with some names changed, for one importer alone."""
+"""An overlay is a module with some names changed, for one importer alone."""
 
 from types import ModuleType
 from typing import Any

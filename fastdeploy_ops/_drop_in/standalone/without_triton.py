@@ -1,4 +1,4 @@
-"""Paddle's ops in the place of the Triton kernels that plain text serving needs, where Triton cannot run."""
+"""Paddle's ops replace the Triton kernels that plain text serving needs, where Triton cannot run."""
 
 from collections.abc import Callable
 from types import ModuleType

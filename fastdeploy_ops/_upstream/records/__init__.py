@@ -1,4 +1,4 @@
-"""The record of each op that we serve in FastDeploy's place, in a module for each family."""
+"""Each family's module has a record for each op that we serve in FastDeploy's place."""
 
 from fastdeploy_ops._upstream.record import OpRecord
 from fastdeploy_ops._upstream.records import (

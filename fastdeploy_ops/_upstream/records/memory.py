@@ -1,4 +1,4 @@
-"""The ops that share, allocate and move memory."""
+"""These records cover the ops that share, allocate and move memory."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any

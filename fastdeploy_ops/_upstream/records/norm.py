@@ -1,4 +1,4 @@
-"""Paddle's `fused_rms_norm`, which FastDeploy's norm layers import."""
+"""This record covers Paddle's `fused_rms_norm`, which FastDeploy's norm layers import."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The output queues, which carry tokens from the worker to the engine."""
+"""These records cover the output queues, which carry tokens from the worker to the engine."""
 
 from collections.abc import Mapping
 

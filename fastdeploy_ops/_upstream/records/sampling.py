@@ -1,4 +1,4 @@
-"""Penalties, filters and the rejection sampler."""
+"""These records cover penalties, filters and the rejection sampler."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The ops of a speculative step: proposing, verifying and committing draft tokens."""
+"""These records cover the ops that propose, verify and commit draft tokens."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def _hidden_states(x: ProbeInputs) -> Tensor:
 
 
 def _rows_and_count(returned: Any) -> tuple[Any, ...]:
-    """The first entry of each selected row, and their count if there is one."""
+    """Return the first entry of each selected row, and their count if there is one."""
     if isinstance(returned, Tensor):
         return flat(returned)[::8], None
     rows, count = returned

@@ -1,4 +1,4 @@
-"""The ops of a plain step: packing, stopping, scheduling and blocks."""
+"""These records cover the ops of a plain step: packing, stopping, scheduling and blocks."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A fake of FastDeploy's compiled extension, and of the few modules whose functions we replace.
+"""This package fakes FastDeploy's compiled extension, and the few modules whose functions we replace.
 
 Each op's name, parameters and number of results come from the release's manifest, and its behaviour from
 the tests' NumPy references. It serves no request: unittests/real_fastdeploy does that.

@@ -1,4 +1,4 @@
-"""The state that FastDeploy's runner gives to its samplers, with each release's names, shapes and places."""
+"""FastDeploy's runner gives its samplers this state, with each release's names, shapes and places."""
 
 from types import SimpleNamespace
 

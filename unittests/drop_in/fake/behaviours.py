@@ -1,4 +1,4 @@
-"""What each fake op does: its reference, with the habits of FastDeploy's kernels that a caller can see."""
+"""A fake op runs its reference, with the habits of FastDeploy's kernels that a caller can see."""
 
 import ctypes
 
@@ -15,7 +15,7 @@ MODEL_OPS = {record.name for record in model.RECORDS}
 
 
 def behaviour_of(form):
-    """Returns a function that takes the form's arguments in order, and returns a list of results."""
+    """Return a function that takes the form's arguments in order, and returns a list of results."""
     if form.op == "swap_cache_all_layers":
         return _swap_cache_all_layers
     if not has_reference(form.entry):

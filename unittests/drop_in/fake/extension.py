@@ -1,4 +1,4 @@
-"""A release's ops, as its build shows them to Python."""
+"""This module makes a release's ops, as its build shows them to Python."""
 
 import functools
 import inspect
@@ -17,7 +17,7 @@ def with_names(function, names):
 
 
 class Bound:
-    """Like a function of pybind11's, it has no signature but the first line of its docstring."""
+    """Like a function of pybind11's, a bound op has no signature but the first line of its docstring."""
 
     def __init__(self, op, names, function):
         self.__name__, self.function = op, function
@@ -59,7 +59,7 @@ def _eager(op, signature, release):
 
 
 def extension_of(release):
-    """Returns the members of the compiled module: Paddle's registered ops, and pybind11's functions."""
+    """Return the members of the compiled module: Paddle's registered ops, and pybind11's functions."""
     members = {}
     for op, signature in manifest(release).items():
         if signature.registered:
@@ -72,7 +72,7 @@ def extension_of(release):
 
 
 def ops_of(release):
-    """Returns them as FastDeploy joins them: an eager call is bound, but shows the registered names."""
+    """Return the ops as FastDeploy joins them: an eager call is bound, but shows the registered names."""
     members = extension_of(release)
     for name, registered in list(members.items()):
         if name.startswith(STATIC):

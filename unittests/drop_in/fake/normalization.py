@@ -1,4 +1,4 @@
-"""The norm layer, and Paddle's `fused_rms_norm` as it imports it."""
+"""This module fakes the norm layer, and Paddle's `fused_rms_norm` as it imports it."""
 
 import numpy as np
 

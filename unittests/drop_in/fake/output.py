@@ -1,4 +1,4 @@
-"""What the samplers return."""
+"""These classes are what the samplers return."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

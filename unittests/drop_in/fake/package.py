@@ -1,4 +1,4 @@
-"""Writes the fake as a package named `fastdeploy`, so that other processes can import it too."""
+"""This module writes the fake as a package named `fastdeploy`, so that other processes can import it too."""
 
 import importlib
 import re
@@ -42,7 +42,7 @@ def forget_fastdeploy():
 
 
 def write_metadata(folder, version=None):
-    """Registers the entry point that pyproject.toml declares, in case this checkout is not installed."""
+    """Register the entry point that pyproject.toml declares, in case this checkout is not installed."""
     pattern = r'entry-points\."(.+)"\]\n(\w+) = "(.+)"'
     group, name, target = re.search(pattern, (ROOT / "pyproject.toml").read_text()).groups()
     files = {

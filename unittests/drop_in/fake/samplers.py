@@ -1,4 +1,4 @@
-"""FastDeploy's two samplers, with each release's parameters and calls of the ops."""
+"""This module fakes FastDeploy's two samplers, with each release's parameters and calls of the ops."""
 
 import enum
 
@@ -73,7 +73,7 @@ def _draw(probs, top_p, top_k):
 
 
 def _compute_sampling_mask(probs, top_p, top_k=None, top_k_list=None):
-    """It knows only top-k, and has each release's results."""
+    """The fake knows only top-k, and has each release's results."""
     order = np.argsort(-probs.numpy(), axis=1)
     is_kept = np.arange(order.shape[1]) < np.where(top_k.numpy() > 0, top_k.numpy(), order.shape[1])
     logz = np.log((np.take_along_axis(probs.numpy(), order, 1) * is_kept).sum(1))

@@ -14,7 +14,7 @@ def tensor(values, dtype=None, on_host=False):
 
 
 def assign(target, values):
-    """Writes in place, also through a view."""
+    """Write in place, also through a view."""
     contents, stored = np.broadcast_to(values, target.shape), target.numpy().dtype
     is_bits = contents.dtype in (BFLOAT16, FLOAT8)
     contents = np.ascontiguousarray(contents)

@@ -1,4 +1,4 @@
-"""FastDeploy's default attention backend."""
+"""These records cover FastDeploy's default attention backend."""
 
 from fastdeploy_ops._upstream.record import OpRecord
 from fastdeploy_ops._upstream.records.attention.calls import narrowed

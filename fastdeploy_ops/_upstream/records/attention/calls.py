@@ -1,4 +1,4 @@
-"""What the swap and shadow mode know about a call of `append_attention`."""
+"""This module holds what the swap and shadow mode know about a call of `append_attention`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,12 +14,12 @@ TOKEN_SCALES = "cache_k_quant_scales", "cache_v_quant_scales"
 
 
 def cache_names(cache_type: str) -> tuple[str, ...]:
-    """The arguments that have an entry for each block."""
+    """Return the arguments that have an entry for each block."""
     return "key_cache", "value_cache", *(TOKEN_SCALES if cache_type == "block_wise_fp8" else ())
 
 
 def slot_lengths(call: Mapping[str, Any]) -> NDArray[np.int64]:
-    """Each slot's tokens after the call, or 0 if it takes no part."""
+    """Return each slot's tokens after the call, or 0 if it takes no part."""
     added = np.ravel(call["seq_lens_this_time"]).astype(np.int64)
     prefilled, cached = (
         np.ravel(call[name])[: len(added)] for name in ("seq_lens_encoder", "seq_lens_decoder")
@@ -28,7 +28,7 @@ def slot_lengths(call: Mapping[str, Any]) -> NDArray[np.int64]:
 
 
 def used_tokens(call: Mapping[str, Any]) -> NDArray[np.bool_]:
-    """For each block and offset, whether a slot of the call has a token there."""
+    """Return whether a slot of the call has a token at each block and offset."""
     blocks, _, size, _ = call["key_cache"].shape
     used = np.zeros((blocks, size), bool)
     for table, length in zip(np.asarray(call["block_tables"]), slot_lengths(call), strict=False):
@@ -66,7 +66,7 @@ def _runs(ascending: list[int]) -> Iterator[range]:
 
 
 def _gathered(source: Tensor, runs: list[range]) -> Tensor:
-    """By plain copies, which need none of Paddle's kernels."""
+    """Gather by plain copies, which need none of Paddle's kernels."""
     shape = [sum(map(len, runs)), *source.shape[1:]]
     target = paddle.to_tensor(np.empty(shape, numpy_dtype(source)), place=source.place)
     done = 0

@@ -1,4 +1,4 @@
-"""Compares two outcomes of `append_attention`, whose kernels round differently.
+"""This module compares two outcomes of `append_attention`, whose kernels round differently.
 
 FastDeploy also overwrites `qkv` and clears the unused part of a quantised block, so neither is compared.
 """
@@ -25,7 +25,9 @@ def attention_differences(
 ) -> dict[str, str]:
     cache_type, found, used = call["cache_quant_type"], {}, used_tokens(ours)
     for name in cache_names(cache_type):
-        their_tokens, our_tokens = (_tokens(cache_type, name, own[name], used) for own in (theirs, ours))
+        their_tokens, our_tokens = (
+            _tokens(cache_type, name, outcome[name], used) for outcome in (theirs, ours)
+        )
         if ours[name].dtype != np.uint8:
             found[name] = difference(their_tokens, our_tokens)
         elif not np.array_equal(their_tokens, our_tokens):
@@ -42,7 +44,7 @@ def _new_tokens(call: Outcome) -> int:
 
 
 def _tokens(cache_type: str, name: str, pool: NDArray[Any], used: NDArray[np.bool_]) -> NDArray[Any]:
-    """`[token, head, ...]`, for the used tokens."""
+    """Return `[token, head, ...]` for the used tokens."""
     if pool.dtype == np.uint8:
         pool = _unshuffled(pool, name == "value_cache", cache_type == "cache_int4_zp")
     elif pool.ndim < 4:
@@ -51,7 +53,7 @@ def _tokens(cache_type: str, name: str, pool: NDArray[Any], used: NDArray[np.boo
 
 
 def _unshuffled(pool: NDArray[np.uint8], is_value: bool, is_int4: bool) -> NDArray[np.uint8]:
-    """The codes as `[block, head, token, channel]`. docs/attention.md gives the layout."""
+    """Return the codes as `[block, head, token, channel]`. docs/attention.md gives the layout."""
     tokens, channels = np.indices((64, 128))
     u, v, width = (channels, tokens, 64) if is_value else (tokens, channels, 128)
     line, in_piece = u // 16 * 16 + u % 8, v % 8 // 2 * 4 + v // 8 % 2 * 2 + v % 2
@@ -74,7 +76,7 @@ def _code_difference(
 ) -> str:
     is_fp8 = cache_type.endswith("fp8")
     their_numbers, our_numbers = (
-        _fp8_values(own) if is_fp8 else own.astype(np.float32) for own in (theirs, ours)
+        _fp8_values(codes) if is_fp8 else codes.astype(np.float32) for codes in (theirs, ours)
     )
     gaps = abs(their_numbers - our_numbers)
     # Near 127, bfloat16 itself has steps of half a code.

@@ -1,4 +1,4 @@
-"""FastDeploy's warm-up, whose block tables are made up."""
+"""FastDeploy's warm-up makes up its block tables."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from fastdeploy_ops._library import library
 
 @contextlib.contextmanager
 def unchecked_tables() -> Iterator[None]:
-    """Within it, `append_attention` reports no missing block. One reads as zeros, and is not written."""
+    """In this context `append_attention` reports no missing block. One reads as zeros, and is not written."""
     library().pause_faults()
     try:
         yield

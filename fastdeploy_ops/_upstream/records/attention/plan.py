@@ -1,4 +1,4 @@
-"""The op that plans FastDeploy's attention launches."""
+"""This record covers the op that plans FastDeploy's attention launches."""
 
 import inspect
 from typing import Any

@@ -1,4 +1,4 @@
-"""The trial of `append_attention`: three steps on a small private cache, in a real call's configuration."""
+"""The trial of `append_attention` runs three steps on a small cache, in a real call's configuration."""
 
 import functools
 import inspect
@@ -114,8 +114,16 @@ class _Samples:
                 scales = _SMALLEST_SCALES[self._kind] * 2.0 ** self._rng.integers(
                     2, size=self._call[quant].shape
                 )
-                own = {quant: scales, dequant: 1 / scales, zero: self._rng.integers(-4, 5, scales.shape) / 4}
-                cache |= {name: self._like(name, own[name]) for name in own if self._call[name] is not None}
+                quantization = {
+                    quant: scales,
+                    dequant: 1 / scales,
+                    zero: self._rng.integers(-4, 5, scales.shape) / 4,
+                }
+                cache |= {
+                    name: self._like(name, quantization[name])
+                    for name in quantization
+                    if self._call[name] is not None
+                }
         shape = slots * columns, *self._call["key_cache"].shape[1:]
         for name in cache_names(self._kind):
             if self._call[name] is not None:

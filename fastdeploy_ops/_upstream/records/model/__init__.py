@@ -1,4 +1,4 @@
-"""The model's ops: quantisation, routing, the experts, rotary encoding and GELU. Each has a trial."""
+"""These records cover quantisation, routing, the experts, rotary encoding and GELU. Each op has a trial."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Compares two outcomes of an op of the model: its quantisation, routing, experts or activations."""
+"""This module compares two outcomes of a quantisation, routing, expert or activation op."""
 
 from collections.abc import Callable
 from typing import Any

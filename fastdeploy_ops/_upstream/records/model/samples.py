@@ -1,4 +1,4 @@
-"""The trials of the model's ops: a few random tokens, with a real call's weights and settings.
+"""The trials of the model's ops run a few random tokens, with a real call's weights and settings.
 
 The real call's tokens could be the start-up's placeholders, which would show little.
 """
