@@ -21,6 +21,7 @@ _TEXT_FILES = (
     "merges.txt",
     "tokenizer.model",
     "*.jinja",
+    "additional_chat_templates/*.jinja",
 )
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -50,7 +51,9 @@ def run(options: argparse.Namespace) -> None:
         config["torch_dtype"] = _write_weights(source, fresh)
         (fresh / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         for path in (path for pattern in _TEXT_FILES for path in source.glob(pattern)):
-            shutil.copyfile(path, fresh / path.name)
+            copy = fresh / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
         fresh.replace(target)
     print(f"Wrote {options.model} as a Qwen2 checkpoint to {target}")
 
@@ -81,11 +84,13 @@ def _qwen2_config(llama: dict[str, Any]) -> dict[str, Any]:
     require("hidden_act", llama.get("hidden_act", "silu"), "silu")
     for key in ("attention_bias", "mlp_bias", "quantization_config", "sliding_window"):
         require(key, llama.get(key), None, False)
+    require("is_causal", llama.get("is_causal"), True, None)
     head_size = llama["hidden_size"] // llama["num_attention_heads"]
     require("head_dim", llama.get("head_dim"), head_size, None)
     # FastDeploy's Qwen2 scales no positions.
     rope = (llama.get("rope_parameters") or {}) | (llama.get("rope_scaling") or {})
-    require("rope_type", rope.get("rope_type", rope.get("type")), "default", None)
+    for settings in (llama.get("rope_parameters") or {}, llama.get("rope_scaling") or {}):
+        require("rope_type", settings.get("rope_type", settings.get("type")), "default", None)
     return {
         "architectures": ["Qwen2ForCausalLM"],
         "model_type": "qwen2",
@@ -108,14 +113,17 @@ def _write_weights(source: Path, target: Path) -> str:
 
     is_tied = _read_json(source / "config.json").get("tie_word_embeddings", False)
     is_whole = (source / _WHOLE).exists() or not (source / _INDEX).exists()
-    files = [_WHOLE] if is_whole else sorted(set(_read_json(source / _INDEX)["weight_map"].values()))
+    index = {} if is_whole else _read_json(source / _INDEX)["weight_map"]
+    homes = {name: Path(file).name for name, file in index.items()}
     weight_map: dict[str, str] = {}
     dtype = ""
-    for file in (Path(name).name for name in files):
+    for file in [_WHOLE] if is_whole else sorted(set(homes.values())):
         try:
             weights = load_file(source / file)
         except SafetensorError as error:
             raise ValueError(f"{source / file}: expected a safetensors file, got {error}") from None
+        # A shard can hold a stale copy of a tensor that the index puts in another.
+        weights = {name: weight for name, weight in weights.items() if homes.get(name, file) == file}
         if is_tied:
             weights.pop(_HEAD, None)
         for name, weight in list(weights.items()):
@@ -127,7 +135,7 @@ def _write_weights(source: Path, target: Path) -> str:
                     weights[_HEAD] = weight
         save_file(weights, target / file, {"format": "pt"})
         weight_map |= dict.fromkeys(weights, file)
-    if missing := [name for name in (_EMBEDDING, _HEAD) if name not in weight_map]:
+    if missing := [name for name in (_EMBEDDING, _HEAD, *homes) if name not in weight_map]:
         raise ValueError(f"{source}: expected the tensor {missing[0]}, got none")
     if not is_whole:
         (target / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2) + "\n")

@@ -58,11 +58,23 @@ class TestConvert(EngineCase):
         (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
         self.assert_same_model(source, self.convert(source))
 
+        name = next(name for name in files if files[name] == "model-0.safetensors")
+        later = source / "model-1.safetensors"
+        save_file(load_file(later) | {name: weights[name] + 1}, later)
+        self.assert_same_model(self.folder / "qwen2", self.convert(source, "stale"))
+
+    def test_named_chat_templates_are_copied(self):
+        source, name = self.llama(), "additional_chat_templates/tool_use.jinja"
+        self.write(f"llama/{name}", "{{ tools }}")
+        self.assertEqual((self.convert(source) / name).read_text(), "{{ tools }}")
+
     def test_what_qwen2_cannot_express_is_refused_and_nothing_is_written(self):
         for changes, pattern in (
             ({"model_type": "qwen3"}, "'model_type': expected 'llama', got 'qwen3'"),
             ({"mlp_bias": True}, "'mlp_bias'"),
             ({"head_dim": 8}, "'head_dim'"),
+            ({"is_causal": False}, "'is_causal'"),
+            ({"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"type": "linear"}}, "'linear'"),
             ({"rope_scaling": {"rope_type": "llama3"}}, "'rope_type': expected 'default', got 'llama3'"),
         ):
             source = self.llama(**changes)
