@@ -17,9 +17,12 @@ from benchmarks.support.shapes import CONTEXT, SHAPES, Shape
 from benchmarks.support.timer import RUNS, microseconds
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops.engine import LLM
+from fastdeploy_ops.engine._runner.proposers import NgramProposer
+from fastdeploy_ops.presses import BlockPress, KeyDiffPress
 
 BATCHES = (1, 8, 32, 128)
-LONG_PROMPT = 4096
+LONG_PROMPT, VERY_LONG_PROMPT = 4096, 20_000
+SETTINGS_BATCH = 32
 WARM_STEPS, TIMED_STEPS = 8, 32
 # Bytes a microsecond of a large read, which is faster than a copy.
 _READ_RATES = {"H100": 3.10e6, "H200": 4.40e6}
@@ -31,10 +34,11 @@ def random_prompt(length: int) -> list[int]:
     return tokens
 
 
-def start_decoding(llm: LLM, batch: int) -> list[int]:
+def start_decoding(llm: LLM, batch: int, **settings: Any) -> list[int]:
     """The newest request's context averages CONTEXT over the timed steps. Older ones' are a little longer."""
     length = CONTEXT - WARM_STEPS - TIMED_STEPS // 2
-    ids = [llm.add_request(random_prompt(length), max_new_tokens=10**6, end_tokens=[]) for _ in range(batch)]
+    settings |= {"max_new_tokens": 10**6, "end_tokens": []}
+    ids = [llm.add_request(random_prompt(length), **settings) for _ in range(batch)]
     while len(llm.step()) < batch:
         pass
     for _ in range(WARM_STEPS):
@@ -49,9 +53,9 @@ def stop(llm: LLM, ids: list[int]) -> None:
         llm.step()
 
 
-def decode_times(llm: LLM, batch: int) -> tuple[float, float]:
+def decode_times(llm: LLM, batch: int, **settings: Any) -> tuple[float, float]:
     """The mean wall time of a step, and the host's part: a step's time when the GPU has caught up."""
-    ids = start_decoding(llm, batch)
+    ids = start_decoding(llm, batch, **settings)
     wall = statistics.mean(microseconds(llm.step) for _ in range(TIMED_STEPS))
     host = []
     for _ in range(TIMED_STEPS):
@@ -61,11 +65,11 @@ def decode_times(llm: LLM, batch: int) -> tuple[float, float]:
     return wall, statistics.median(host)
 
 
-def first_token_time(llm: LLM, prompt: Callable[[], list[int]]) -> float:
+def first_token_time(llm: LLM, prompt: Callable[[], list[int]], **options: Any) -> float:
     def once() -> float:
         tokens = prompt()
         paddle.device.synchronize()
-        return microseconds(lambda: llm.generate([tokens], max_new_tokens=1))
+        return microseconds(lambda: llm.generate([tokens], max_new_tokens=1, **options))
 
     return statistics.median([once() for _ in range(2 + RUNS)][2:])
 
@@ -122,6 +126,44 @@ def measure(run: Run, name: str, llm: LLM, batches: list[int]) -> None:
         run.add(f"first token, {name}", series, 1, value)
 
 
+def measure_settings(run: Run, name: str, llm: LLM) -> None:
+    """Time a decode step with guesses and with masks."""
+    vocab = SHAPES[name].vocab
+    allowed = np.ones(vocab, bool)
+    grammars = _rng.integers(-(2**31), 2**31, (7, -(-vocab // 32)), np.int32)
+    propose = NgramProposer.propose
+
+    def search_in_vain(*arguments: Any) -> list[int]:
+        propose(*arguments)
+        return []
+
+    def add(series: str, **settings: Any) -> None:
+        times = [decode_times(llm, SETTINGS_BATCH, **settings)[0] for _ in range(1 + RUNS)]
+        run.add(f"LLM.step with settings, {name}", series, SETTINGS_BATCH, statistics.median(times[1:]))
+
+    add("ours, plain")
+    with mock.patch.object(NgramProposer, "propose", search_in_vain):
+        add("ours, guesses never found", guesses=3)
+    add("ours, a constant mask", token_mask=lambda _: allowed)
+    add("ours, a new mask each step", token_mask=lambda output: grammars[len(output) % len(grammars)])
+    # Random weights then draw from the whole vocabulary, so a guess is seldom found and never right.
+    add("ours, sampled", temperature=2.0)
+    add("ours, sampled, guesses seldom found", temperature=2.0, guesses=3)
+
+
+def measure_caches(run: Run, name: str, llm: LLM) -> None:
+    """Time a very long prompt's first token with each kind of cache."""
+    kinds: dict[str, dict[str, Any]] = {
+        "ours, plain": {},
+        "ours, 4-bit": {"cache": "quantized"},
+        "ours, KeyDiff": {"press": KeyDiffPress(0.5)},
+        "ours, Block(KeyDiff)": {"press": BlockPress(KeyDiffPress(0.5))},
+    }
+    for series, options in kinds.items():
+        value = first_token_time(llm, lambda: random_prompt(VERY_LONG_PROMPT), **options)
+        run.add(f"first token of {VERY_LONG_PROMPT}, {name}", series, 1, value)
+
+
 def main() -> None:
     parser = run_parser("benchmarks.serving", __doc__)
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES), help="(default: all)")
@@ -141,6 +183,9 @@ def main() -> None:
                     SHAPES[name], Path(folder), max_batch=max(options.batches), max_batched_tokens=LONG_PROMPT
                 )
                 measure(run, name, llm, options.batches)
+                if not SHAPES[name].experts:
+                    measure_settings(run, name, llm)
+                    measure_caches(run, name, llm)
                 del llm
         run.save(options.output)
     print(options.output.read_text())

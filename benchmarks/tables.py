@@ -39,8 +39,8 @@ def by_batch(
     title: str, *lines: Line, batches: Sequence[int] = BATCHES, first: str = "B = ", on_cpu: bool = False
 ) -> Table:
     rows, case = [], ""
-    for label, own, *series in lines:
-        case = own or case
+    for label, named, *series in lines:
+        case = named or case
         rows.append(Row(label, [Cell(case, [*series, GRAPH][0], batch) for batch in batches]))
     return Table(title, [f"{first}{batches[0]}", *batches[1:]], rows, on_cpu)
 
@@ -257,7 +257,7 @@ def _press(name: str) -> Row:
 
 
 def _with_and_without(label: str, case: str, *series: str) -> Row:
-    return Row(label, [Cell(case, own, 1, 1000) for own in series])
+    return Row(label, [Cell(case, one, 1, 1000) for one in series])
 
 
 _PRESSES = (
@@ -323,7 +323,7 @@ def _experts(label: str, op: str, series: str = GRAPH) -> Row:
 
 def _quantization(op: str) -> Row:
     cells = [Cell(f"{op}, B rows of 7168", GRAPH, batch) for batch in (1, 32, 256)]
-    return Row(f"`{op}`", cells + [Cell(f"{op}, 8192 rows of 7168", own, 1) for own in (GRAPH, "copy")])
+    return Row(f"`{op}`", cells + [Cell(f"{op}, 8192 rows of 7168", one, 1) for one in (GRAPH, "copy")])
 
 
 _RMS, _PER_HEAD = "rms_norm, {} x B rows of 7168, residual", "rms_norm_per_head, {} x B rows of 32 heads"
@@ -377,8 +377,8 @@ _MODEL = {
 
 
 def _growth(label: str, name: str) -> Row:
-    factors = ((own, size) for own in ("time", "memory") for size in ("batch", "vocab", "context"))
-    return Row(label, [Cell(f"growth, {name}", f"{own} factor", size) for own, size in factors])
+    factors = ((kind, size) for kind in ("time", "memory") for size in ("batch", "vocab", "context"))
+    return Row(label, [Cell(f"growth, {name}", f"{kind} factor", size) for kind, size in factors])
 
 
 def _decode_step(model: str) -> list[Line]:
@@ -396,7 +396,7 @@ def _first_token(label: str, series: str) -> Row:
 
 
 def _rates(size: str) -> Row:
-    sources = ((own, part) for part in ("prefill", "decode") for own in ("ours", "Transformers"))
+    sources = ((side, part) for part in ("prefill", "decode") for side in ("ours", "Transformers"))
     return Row(size, [Cell(f"tokens a second, {size}", *source) for source in sources])
 
 

@@ -201,9 +201,9 @@ class Evaluation:
 
     def _check_room(self, llm: "LLM", prompt: Prompt, window: int) -> None:
         """The engine stops at the window, and an answer that it cut would count against the press."""
-        opening, closing = llm._text.around_question(prompt.context)
-        question = llm._prompts.as_text(prompt.question) + closing + prompt.answer_prefix
-        tokens, limit = len(llm.encode(opening)) + len(llm.encode(question)), self._answer_limit(prompt)
+        context = llm._prompts.context(_CALLER, prompt.context, None)
+        question = llm._prompts.question(_CALLER, prompt.question, context.suffix, prompt.answer_prefix)
+        tokens, limit = len(context.tokens) + len(question), self._answer_limit(prompt)
         if tokens + limit > window:
             raise ValueError(
                 f"expected at most the model's {window:,} tokens, got {tokens:,} of context and question, "

@@ -1,5 +1,6 @@
 """A request's settings."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ FLOAT_RANGES = {
     "presence_penalty": (-_FLOAT32_MAX, _FLOAT32_MAX),
 }
 _MOST_BIASES = 4096
+_MOST_IDS = 1 << 20
 _OPTIONAL_INTEGERS = {"seed": (-(2**63), 2**63 - 1), "logprobs": (0, 256), "prompt_logprobs": (0, 256)}
 _INTEGER_RANGES: dict[str, tuple[int, ...]] = {
     "max_new_tokens": (0,),
@@ -99,7 +101,10 @@ class Sampling:
 def _checked_ids(name: str, ids: Any) -> tuple[int, ...]:
     if not isinstance(ids, Iterable):
         refuse("Sampling", name, "a list of token ids", ids, TypeError)
-    return tuple(checked_integer("Sampling", name, token, 0) for token in ids)
+    listed = list(itertools.islice(ids, _MOST_IDS + 1))
+    if len(listed) > _MOST_IDS:
+        refuse("Sampling", name, f"at most {_MOST_IDS:,} token ids", "more")
+    return tuple(checked_integer("Sampling", name, token, 0) for token in listed)
 
 
 def _checked_stops(given: Any) -> tuple[str | tuple[int, ...], ...]:

@@ -53,10 +53,12 @@ class TestGenerate(EngineCase):
         llm, (prompts, samplings) = self.tiny(), self.traffic(10)
         deltas = list(llm.generate(prompts, samplings, guesses=3, stream=True))
         for index, completion in enumerate(llm.generate(prompts, samplings, guesses=3)):
-            own = [delta for delta in deltas if delta.index == index]
-            self.assertEqual("".join(delta.text for delta in own), completion.text)
-            self.assertEqual([token for delta in own for token in delta.tokens], completion.tokens)
-            self.assertEqual([delta.completion for delta in own], [None] * (len(own) - 1) + [completion])
+            streamed = [delta for delta in deltas if delta.index == index]
+            self.assertEqual("".join(delta.text for delta in streamed), completion.text)
+            self.assertEqual([token for delta in streamed for token in delta.tokens], completion.tokens)
+            self.assertEqual(
+                [delta.completion for delta in streamed], [None] * (len(streamed) - 1) + [completion]
+            )
 
     def test_seeds(self):
         llm = self.tiny()

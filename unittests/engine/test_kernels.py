@@ -73,8 +73,8 @@ class TestKernels(EngineCase):
             def score(self, layer):
                 return paddle.zeros([1]) - layer.keys.square().sum(-1)
 
-        own, built_in = self.tiny().compare(CONTEXT, [Smallest(0.5), p.KnormPress(0.5)], kept_tokens=True)
-        self.assertLess((own["kept_tokens"] != built_in["kept_tokens"]).mean(), 0.01)
+        custom, built_in = self.tiny().compare(CONTEXT, [Smallest(0.5), p.KnormPress(0.5)], kept_tokens=True)
+        self.assertLess((custom["kept_tokens"] != built_in["kept_tokens"]).mean(), 0.01)
 
     @cpu_only
     def test_a_scorer_with_paddles_kernels_is_noticed(self):

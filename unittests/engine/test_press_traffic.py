@@ -17,7 +17,7 @@ def build(description):
     if not isinstance(description, dict):
         return description
     return getattr(p, description["name"])(
-        **{key: build(own) for key, own in description.items() if key != "name"}
+        **{key: build(value) for key, value in description.items() if key != "name"}
     )
 
 
@@ -50,7 +50,7 @@ class TestPressTraffic(EngineCase):
                     held.append(llm._core.pipeline.runner.cache.lengths(0).tolist())
                     done = delta.completion
                 self.assertEqual(done.tokens[:12], case["tokens"])
-                logprobs = [own[token] for own, token in zip(done.logprobs, case["tokens"], strict=False)]
+                logprobs = [entry[token] for entry, token in zip(done.logprobs, case["tokens"], strict=False)]
                 np.testing.assert_allclose(logprobs, case["logprobs"], atol=GOLDEN["logprob_tolerance"])
                 self.assertEqual((held[0], held[11]), (case["held_after_prompt"], case["held_at_end"]))
 
@@ -148,7 +148,7 @@ class TestPressTraffic(EngineCase):
         llm = self.tiny()
         for press in p.AdaKVPress(p.KnormPress(0.7)), p.DecodingPress(p.KnormPress(), 2, 30), p.CapPress(0.7):
             [done] = self.generate(llm, [TOKENS], press, logprobs=0)
-            logits, plain = (llm.logits(TOKENS, own, continuation=done.tokens) for own in (press, None))
+            logits, plain = (llm.logits(TOKENS, one, continuation=done.tokens) for one in (press, None))
             self.assertEqual(logits.shape, plain.shape)
             slack = self.near_tie or 1e-4
             np.testing.assert_allclose(logits[: len(TOKENS)], plain[: len(TOKENS)], atol=slack)
@@ -156,7 +156,9 @@ class TestPressTraffic(EngineCase):
             rows = logits[len(TOKENS) - 1 : -1]
             logprobs = rows[range(6), done.tokens] - np.logaddexp.reduce(rows, 1)
             np.testing.assert_allclose(
-                logprobs, [own[t] for own, t in zip(done.logprobs, done.tokens, strict=True)], atol=5 * slack
+                logprobs,
+                [entry[t] for entry, t in zip(done.logprobs, done.tokens, strict=True)],
+                atol=5 * slack,
             )
 
     def test_divergence_grows_with_the_ratio(self):

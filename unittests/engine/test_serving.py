@@ -50,7 +50,7 @@ class TestServing(EngineCase):
         for request in (running, waiting, waiting):
             llm.abort(request)
         self.assertEqual(
-            {request: (own.text, own.finish_reason) for request, own in self.finish(llm).items()},
+            {request: (done.text, done.finish_reason) for request, done in self.finish(llm).items()},
             {running: ("bc", "abort"), waiting: ("", "abort"), last: ("cd", "length")},
         )
         llm.abort(last)
@@ -108,7 +108,7 @@ class TestServing(EngineCase):
         self.assert_drawn_as_in_a_plain_loop(llm, prompt, sampling, completion.tokens)
 
     def cached_tokens(self, llm, *prompts, **settings):
-        return [own.cached_tokens for own in llm.generate(prompts, **{"max_new_tokens": 1} | settings)]
+        return [done.cached_tokens for done in llm.generate(prompts, **{"max_new_tokens": 1} | settings)]
 
     def test_whole_pages_of_a_prefix_are_reused(self):
         llm, prompt = self.tiny(), self.prompt(200)
@@ -168,7 +168,7 @@ class TestServing(EngineCase):
         with self.assertRaisesRegex(ValueError, r"'logit_bias'.*for prompts\[1\]$"):
             llm.generate(["a", "b"], [Sampling(), Sampling(logit_bias={999: 1})])
         llm.add_request("b", max_new_tokens=2)
-        self.assertEqual({id: own.text for id, own in self.finish(llm).items()}, {0: "bc", 1: "cd"})
+        self.assertEqual({id: done.text for id, done in self.finish(llm).items()}, {0: "bc", 1: "cd"})
 
     def test_an_error_in_a_press_or_a_mask_ends_only_its_request(self):
         llm = self.cycling("abcd")
@@ -206,7 +206,7 @@ class TestServing(EngineCase):
         cache = weakref.ref(llm._core.pipeline.runner.cache)
         presses = [None, p.SnapKVPress(0.5, 8), p.DecodingPress(p.KnormPress(), 2, 9)]
         with mock.patch.object(
-            PagedCache, "__init__", lambda own, *a, **k: made.add(own) or start(own, *a, **k)
+            PagedCache, "__init__", lambda new, *a, **k: made.add(new) or start(new, *a, **k)
         ):
             for press, kind in itertools.product(presses, ("dynamic", "quantized")):
                 llm.generate([self.prompt(70)], press=press, cache=kind, max_new_tokens=5)

@@ -22,12 +22,12 @@ class TestSettings(EngineCase):
     def test_each_sample_repeats_from_its_seed(self):
         llm, sampling = self.tiny(), Sampling(temperature=1, max_new_tokens=8, n=3)
         completions = llm.generate([PROMPT, [5]], sampling, guesses=2)
-        self.assertEqual([own.prompt_tokens for own in completions], [84] * 3 + [1] * 3)
-        self.assertEqual([own.seed - completions[0].seed for own in completions[:3]], [0, 1, 2])
-        self.assertEqual([own.cached_tokens for own in completions[:3]], [0, 64, 64])
-        for own in completions[:3]:
+        self.assertEqual([done.prompt_tokens for done in completions], [84] * 3 + [1] * 3)
+        self.assertEqual([done.seed - completions[0].seed for done in completions[:3]], [0, 1, 2])
+        self.assertEqual([done.cached_tokens for done in completions[:3]], [0, 64, 64])
+        for done in completions[:3]:
             self.assert_drawn_as_in_a_plain_loop(
-                llm, PROMPT, dataclasses.replace(sampling, seed=own.seed), own.tokens
+                llm, PROMPT, dataclasses.replace(sampling, seed=done.seed), done.tokens
             )
 
     def test_samples_share_an_id(self):
@@ -46,20 +46,20 @@ class TestSettings(EngineCase):
             llm = self.tiny(max_batched_tokens=chunk)
             llm.generate([PROMPT], max_new_tokens=1)
             *completions, silent = llm.generate([PROMPT] * 4, samplings, guesses=guesses)
-            for own, likeliest in zip(completions, counts, strict=False):
-                self.assertEqual((len(own.logprobs), len(own.prompt_logprobs)), (12, len(PROMPT)))
-                self.assertIsNone(own.prompt_logprobs[0])
+            for done, likeliest in zip(completions, counts, strict=False):
+                self.assertEqual((len(done.logprobs), len(done.prompt_logprobs)), (12, len(PROMPT)))
+                self.assertIsNone(done.prompt_logprobs[0])
                 self.assert_logprobs(
-                    llm, PROMPT + own.tokens, own.prompt_logprobs[1:] + own.logprobs, likeliest
+                    llm, PROMPT + done.tokens, done.prompt_logprobs[1:] + done.logprobs, likeliest
                 )
-                self.assertEqual(own.steps < 12, guesses > 0)
+                self.assertEqual(done.steps < 12, guesses > 0)
             self.assertEqual((silent.logprobs, silent.prompt_logprobs), (None, None))
 
     def test_a_prompt_is_scored_without_any_output(self):
         llm = self.tiny()
-        [own] = llm.generate([tiny.TOKENS * 2], prompt_logprobs=2, max_new_tokens=0)
-        self.assertEqual((own.tokens, own.finish_reason, len(own.prompt_logprobs)), ([], "length", 300))
-        self.assert_logprobs(llm, tiny.TOKENS * 2, own.prompt_logprobs[1:], 2)
+        [done] = llm.generate([tiny.TOKENS * 2], prompt_logprobs=2, max_new_tokens=0)
+        self.assertEqual((done.tokens, done.finish_reason, len(done.prompt_logprobs)), ([], "length", 300))
+        self.assert_logprobs(llm, tiny.TOKENS * 2, done.prompt_logprobs[1:], 2)
 
     def test_the_end_token_has_its_logprobs(self):
         llm = self.tiny()
@@ -77,7 +77,7 @@ class TestSettings(EngineCase):
 
     def test_deltas_carry_their_logprobs(self):
         deltas = list(self.cycling("abcd").generate("abcdab", logprobs=0, stop="bc", guesses=3, stream=True))
-        self.assertEqual([[*own] for delta in deltas for own in delta.logprobs], [[c] for c in b"cdabc"])
+        self.assertEqual([[*entry] for delta in deltas for entry in delta.logprobs], [[c] for c in b"cdabc"])
 
     def test_biases_bans_and_a_least_length(self):
         llm = self.cycling("abcd")
@@ -94,8 +94,8 @@ class TestSettings(EngineCase):
                 ({"stop": "bc", "min_tokens": 4}, "abcda"),
             ),
         ):
-            [own] = llm.generate("abcdabcd", guesses=guesses, max_new_tokens=8, **settings)
-            self.assertEqual(own.text, text, (guesses, settings))
+            [done] = llm.generate("abcdabcd", guesses=guesses, max_new_tokens=8, **settings)
+            self.assertEqual(done.text, text, (guesses, settings))
 
     def test_a_mask_as_bools_or_bits(self):
         def spelled(output):
@@ -110,12 +110,12 @@ class TestSettings(EngineCase):
                 Sampling(token_mask=mask, max_new_tokens=12) for mask in (spelled, lambda _: None, bits)
             ]
             completions = llm.generate(["abcdabcd"] * 3, samplings, guesses=guesses)
-            self.assertEqual([own.text for own in completions], ["abcdxabcd", "abcd" * 3, "abcdxabcd"])
+            self.assertEqual([done.text for done in completions], ["abcdxabcd", "abcd" * 3, "abcdxabcd"])
             self.assertEqual(completions[0].steps < 10, guesses > 0)
 
     def test_a_mask_that_allows_nothing(self):
-        [own] = self.tiny().generate("a", token_mask=lambda _: allowing([]))
-        self.assertEqual((own.tokens, own.finish_reason), ([], "invalid"))
+        [done] = self.tiny().generate("a", token_mask=lambda _: allowing([]))
+        self.assertEqual((done.tokens, done.finish_reason), ([], "invalid"))
 
     def test_answer_takes_the_options_of_generate(self):
         llm, context = self.tiny(), "context " * 12
@@ -123,18 +123,20 @@ class TestSettings(EngineCase):
         result = llm.answer(context, "why?", n=2, logprobs=0, guesses=2, **settings)
         prompt = [tiny.BEGIN, *f"user: {context}why?;say:".encode()]
         self.assertEqual(result["answer"], result["completions"][0].text)
-        for seed, own in enumerate(result["completions"], 4):
+        for seed, done in enumerate(result["completions"], 4):
             self.assert_drawn_as_in_a_plain_loop(
-                llm, prompt, Sampling(**settings | {"seed": seed}), own.tokens
+                llm, prompt, Sampling(**settings | {"seed": seed}), done.tokens
             )
-            self.assert_logprobs(llm, prompt + own.tokens, own.logprobs, 0)
+            self.assert_logprobs(llm, prompt + done.tokens, done.logprobs, 0)
 
     def test_a_press_for_each_request(self):
         llm, presses = self.tiny(), [p.KnormPress(0.5), None, p.StreamingLLMPress(0.75)]
         completions = llm.generate([[7] * 256] * 3, press=presses, max_new_tokens=2)
-        self.assertEqual([own.cache_bytes_before / own.cache_bytes_after for own in completions], [2, 1, 4])
+        self.assertEqual(
+            [done.cache_bytes_before / done.cache_bytes_after for done in completions], [2, 1, 4]
+        )
         result = llm.answer("x" * 249, questions=["a", "b", "c"], press=presses, max_new_tokens=2)
-        self.assertEqual(result["cache_bytes_after"], [own.cache_bytes_after for own in completions])
+        self.assertEqual(result["cache_bytes_after"], [done.cache_bytes_after for done in completions])
 
     def test_bad_settings_are_named(self):
         llm = self.tiny()
@@ -148,6 +150,7 @@ class TestSettings(EngineCase):
             ("min_tokens", 0.5),
             ("banned_tokens", 5),
             ("banned_tokens", [258]),
+            ("banned_tokens", itertools.repeat(1)),
             ("token_mask", [True]),
             ("cache_salt", ""),
             ("cache_salt", 7),

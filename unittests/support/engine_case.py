@@ -75,7 +75,7 @@ class EngineCase(PlaceCase, ProcessCase):
         self.assertLessEqual(len(tokens), sampling.max_new_tokens)
 
     def assert_can_draw(self, logits, prompt, sampling, earlier, token, near_tie):
-        """The token must be the one drawn after the `earlier` ones, if the logits may be off by a near-tie."""
+        """The token must be the one drawn after the `earlier` ones, give or take a near-tie."""
         settings = {name: getattr(sampling, name) for name in FILTERS + PENALTIES}
         # Rounding can also move another token across a filter's edge.
         shape = 16 if near_tie else 1, len(logits)

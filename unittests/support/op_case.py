@@ -318,7 +318,7 @@ class OpCase:
                 stream.synchronize()
             return outcomes
 
-        work = [[(own, self.tensors(own)) for own in map(self.draw, (3, 8, 5))] for _ in range(2)]
+        work = [[(case, self.tensors(case)) for case in map(self.draw, (3, 8, 5))] for _ in range(2)]
         with ThreadPoolExecutor(2) as threads:
             results = list(threads.map(run, work))
         for calls, outcomes in zip(work, results, strict=True):

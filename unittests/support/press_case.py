@@ -74,7 +74,7 @@ class PressCase(PlaceCase):
             for head in range(HEADS):
                 assert_same_bits(after[head, : lengths[head]], values[head, marks[-1][head]])
         return np.array(
-            [np.pad(own, [(0, 0), (0, max(x.shape[1] for x in marks) - own.shape[1])]) for own in marks]
+            [np.pad(keep, [(0, 0), (0, max(x.shape[1] for x in marks) - keep.shape[1])]) for keep in marks]
         )
 
     def press(self, press, tokens=90, **options):

@@ -35,8 +35,8 @@ def waits(seed, position, tokens):
 
     (low, high), tokens = stream_of(seed, position), tokens.astype(np.uint64)
     shortest, holder = philox2(low ^ tokens >> 3, high)
-    own, _ = philox2(low ^ tokens, high ^ 1)
-    return wait(shortest) / 8 + np.where(tokens % 8 == holder % 8, 0, wait(own))
+    bits, _ = philox2(low ^ tokens, high ^ 1)
+    return wait(shortest) / 8 + np.where(tokens % 8 == holder % 8, 0, wait(bits))
 
 
 def pack_mask(allowed):

@@ -43,7 +43,7 @@ class Pool:
             self.token_scales = next(given).reshape(cache.shape[:3])[:, head]
         elif self.kind != "none":
             self.scale, self.inverse, self.zero = (
-                None if own is None else own.reshape(cache.shape[1], -1)[head] for own in given
+                None if values is None else values.reshape(cache.shape[1], -1)[head] for values in given
             )
 
     def _locate(self, table, first, count):
@@ -182,9 +182,9 @@ def append_attention(out, **arguments):
         for head, (keys, values) in enumerate(pools):
             keys.write(table, positions[0], k[:, head])
             values.write(table, positions[0], v[:, head])
-            own = slice(head * group, (head + 1) * group)
+            queries = slice(head * group, (head + 1) * group)
             found = _attend(
-                q[:, own], keys.read(table, total), values.read(table, total), visible, sinks[own]
+                q[:, queries], keys.read(table, total), values.read(table, total), visible, sinks[queries]
             )
-            out[run, own.start * size : own.stop * size] = found.reshape(len(run), -1)
+            out[run, queries.start * size : queries.stop * size] = found.reshape(len(run), -1)
     return out

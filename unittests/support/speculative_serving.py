@@ -259,10 +259,10 @@ class Mtp(Speculative):
                 state = functools.reduce(next_hash, [*job.request.prompt, *job.tokens], 0)
                 self.case.assertEqual(self.draft_tokens[slot, 1], GUESSES[state])
         if self.guesses > draft.num_model_step:
-            own = {name: draft.state[name] for name in ("pre_ids", "step_idx", "seq_lens_decoder")}
+            state = {name: draft.state[name] for name in ("pre_ids", "step_idx", "seq_lens_decoder")}
             lookup = {
                 "input_ids": self.corpus,
                 "draft_token_num": self.actual_draft_token_nums,
                 "min_ngram_size": 2,
             }
-            self.call(ops.hybrid_mtp_ngram, **own, **lookup)
+            self.call(ops.hybrid_mtp_ngram, **state, **lookup)

@@ -13,10 +13,10 @@ def _side_by_side(experts: list[list[StoredTensor]], dtype: str) -> Tensor:
     """[expert, input, output], from each expert's matrices of [output, input]."""
     dtype, stacked = matrix_dtype([part for parts in experts for part in parts], dtype), None
     for expert, parts in enumerate(experts):
-        own = Array.of(load(parts, dtype)).transpose(1, 0)
+        matrix = Array.of(load(parts, dtype)).transpose(1, 0)
         if stacked is None:
-            stacked = Array.empty((len(experts), *own.shape), own.place, own.dtype)
-        stacked[expert] = own
+            stacked = Array.empty((len(experts), *matrix.shape), matrix.place, matrix.dtype)
+        stacked[expert] = matrix
     assert stacked is not None
     return stacked.tensor()
 
@@ -27,11 +27,11 @@ class Experts:
 
         def matrices(projections: list[str], outputs: int, inputs: int) -> Tensor:
             names = (
-                [f"{name}.experts.{expert}.{own}_proj.weight" for own in projections]
+                [f"{name}.experts.{expert}.{part}_proj.weight" for part in projections]
                 for expert in range(count)
             )
             return _side_by_side(
-                [[weights.take(own, outputs, inputs) for own in parts] for parts in names], dtype
+                [[weights.take(part, outputs, inputs) for part in parts] for parts in names], dtype
             )
 
         self.router = load([weights.take(f"{name}.gate.weight", count, width)], "float32")

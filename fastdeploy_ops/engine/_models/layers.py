@@ -22,10 +22,10 @@ Arrays = dict[str, NDArray[np.float32]]
 _MOST_FUSED_ROWS, _MOST_FUSED_ROWS_ON_HOPPER = 32, 128
 
 
-def to_tensor(array: NDArray[np.floating], dtype: str) -> Tensor:
+def to_tensor(array: NDArray[np.floating], dtype: str, place: Any) -> Tensor:
     if dtype == "bfloat16":
-        return paddle.to_tensor(array.astype(ml_dtypes.bfloat16, copy=False).view(np.uint16))
-    return paddle.to_tensor(array.astype(dtype, copy=False))
+        return paddle.to_tensor(array.astype(ml_dtypes.bfloat16, copy=False).view(np.uint16), place=place)
+    return paddle.to_tensor(array.astype(dtype, copy=False), place=place)
 
 
 def to_float32(tensor: Tensor) -> NDArray[np.float32]:
@@ -41,7 +41,7 @@ def load(parts: Sequence[StoredTensor], dtype: str) -> Tensor:
     done = 0
     for part in parts:
         for rows in part.in_pieces():
-            whole[done : done + len(rows)].copy_(to_tensor(rows, dtype), True)  # type: ignore[call-arg]
+            whole[done : done + len(rows)].copy_(to_tensor(rows, dtype, whole.place), True)  # type: ignore[call-arg]
             done += len(rows)
     return whole
 
@@ -128,7 +128,8 @@ class Linear:
         if not downs:
             return self
         linear = copy.copy(self)
-        linear._adapter = to_tensor(np.vstack(downs), dtype), to_tensor(np.hstack(ups), dtype)
+        place = self.weight.place
+        linear._adapter = to_tensor(np.vstack(downs), dtype, place), to_tensor(np.hstack(ups), dtype, place)
         return linear
 
 

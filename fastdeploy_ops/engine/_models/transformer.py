@@ -139,7 +139,7 @@ class Model:
         of_layers = (part for layer in self.layers for part in (*vars(layer).values(), *layer.head_norms))
         for part in (self.norm, self.head, *of_layers):
             if isinstance(part, Linear | RmsNorm | Experts):
-                yield from (own for own in vars(part).values() if isinstance(own, Tensor))
+                yield from (value for value in vars(part).values() if isinstance(value, Tensor))
 
     def adapted(
         self, caller: str, embeddings: NDArray[np.float32], adapter: Mapping[str, NDArray[np.float32]]
@@ -149,11 +149,13 @@ class Model:
         if (scale := unused.pop("lora_scale", np.ones(1))).size != 1:
             refuse(caller, "data", "one number in 'lora_scale'", scale.shape)
         model = copy.copy(self)
-        model.embeddings, model.layers = to_tensor(embeddings, self._dtype), list(map(copy.copy, self.layers))
+        model.embeddings = to_tensor(embeddings, self._dtype, self.embeddings.place)
+        model.layers = list(map(copy.copy, self.layers))
         for parts in map(vars, model.layers):
             linears = {name: part for name, part in parts.items() if isinstance(part, Linear)}
             parts |= {
-                name: own.adapted(caller, unused, scale.item(), self._dtype) for name, own in linears.items()
+                name: linear.adapted(caller, unused, scale.item(), self._dtype)
+                for name, linear in linears.items()
             }
         if unused:
             refuse(caller, "data", "LoRA weights of this model's projections", min(unused))

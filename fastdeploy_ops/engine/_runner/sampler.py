@@ -60,8 +60,10 @@ class Sampler:
 
         # A mask bans the end tokens itself, since it knows when nothing else is allowed.
         ends = list(setup.end_tokens) if sampling.min_tokens and not setup.is_masked else []
-        banned, biases = [*sampling.banned_tokens, *ends], sampling.logit_bias or {}
-        self._min_tokens[slot], self._lasting_bans[slot] = sampling.min_tokens, len(sampling.banned_tokens)
+        # Every slot's row is as wide as the longest, so repeats must not count.
+        lasting = set(sampling.banned_tokens)
+        banned, biases = [*lasting, *ends], sampling.logit_bias or {}
+        self._min_tokens[slot], self._lasting_bans[slot] = sampling.min_tokens, len(lasting)
         self._end_bans[slot] = len(ends)
         if banned:
             self._banned = self._with_row(self._banned, slot, banned, -1)
