@@ -1,4 +1,4 @@
-"""KV-cache compression on a paged cache: the presses of NVIDIA's kvpress, freeing real blocks."""
+"""These are the presses of NVIDIA's kvpress. They compress a paged KV cache, and free real blocks."""
 
 from fastdeploy_ops.presses._blocks import BlockPress, ChunkKVPress
 from fastdeploy_ops.presses._calibrated import (

@@ -1,4 +1,4 @@
-"""The same layer of several requests, for scorers whose kernels take a ragged batch."""
+"""A batch is the same layer of several requests, for scorers whose kernels take a ragged batch."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -37,11 +37,12 @@ class Batch(Heads):
 
     def _unscored_flags(self) -> Tensor:
         # Layers of the same requests share their flags, so that each request reads few.
-        own = [layer.context._unscored for layer in self._layers]
+        by_request = [layer.context._unscored for layer in self._layers]
         if not all(
-            flags and flags[-1][0] is own[0][-1][0] and flags[-1][1] == i for i, flags in enumerate(own)
+            flags and flags[-1][0] is by_request[0][-1][0] and flags[-1][1] == i
+            for i, flags in enumerate(by_request)
         ):
-            fresh = uploaded(np.zeros(len(own), np.int32), self.context.place)
-            for i, flags in enumerate(own):
+            fresh = uploaded(np.zeros(len(by_request), np.int32), self.context.place)
+            for i, flags in enumerate(by_request):
                 flags.append((fresh, i))
-        return own[0][-1][0]
+        return by_request[0][-1][0]

@@ -58,7 +58,7 @@ class BlockPress(Wrapper):
             )
         super()._check(context, tokens)
 
-    def _own_inputs(self, context: Context) -> int | None:
+    def _inputs_read(self, context: Context) -> int | None:
         return 0 if self.blockwise_prefill or self.press.newest_inputs(context) == 0 else None
 
     def newest_inputs(self, context: Context) -> int | None:

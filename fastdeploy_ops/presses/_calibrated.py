@@ -1,4 +1,4 @@
-"""Presses whose data `python -m fastdeploy_ops calibrate` can make."""
+"""These presses need data, which `python -m fastdeploy_ops calibrate` can make."""
 
 import os
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ LUKV_ROWS = 99
 
 @dataclass
 class QFilterPress(KernelScorer):
-    """Keeps the keys that point against their head's filter. `data` has "filters", [layers, H, D]."""
+    """QFilter keeps the keys that point against their head's filter. `data` has "filters", [layers, H, D]."""
 
     data: Source | None = data_setting("QFilter", "filters")
 
@@ -55,7 +55,7 @@ class QFilterPress(KernelScorer):
 
 @dataclass
 class ExpectedAttentionStatsPress(ExpectedAttentionPress):
-    """ExpectedAttention from stored statistics of the queries, so it reads none.
+    """This is ExpectedAttention with stored statistics of the queries, so it reads none.
 
     `data` has "mean", [layers, query heads, D], and "covariance". `stats_folder` holds that file, as
     ExpectedAttentionStats.safetensors. The dataset's parameters name a download in kvpress, and are unused.
@@ -80,7 +80,7 @@ class ExpectedAttentionStatsPress(ExpectedAttentionPress):
         if self.use_covariance:
             take("covariance", context.layers, heads, size, size)
 
-    def _own_inputs(self, context: Context) -> int:
+    def _inputs_read(self, context: Context) -> int:
         return 0
 
     def _statistics(self, layer: Layer) -> Sums:
@@ -100,7 +100,7 @@ class ExpectedAttentionStatsPress(ExpectedAttentionPress):
 
 
 def retrieval_scores(layer: Layer) -> Array:
-    """For each KV head, how far back its mean query looks among copies of its mean key."""
+    """Return, for each KV head, how far back its mean query looks among copies of its mean key."""
     context, count = layer.context, _DUO_POSITIONS
     key, query = layer._new_keys(rotated=False).mean(1), layer._queries(rotated=False).mean(2)
     copies = Array.full((count, *key.shape), key, context.place).reshape(count, -1)
@@ -126,10 +126,10 @@ class DuoAttentionPress(Press):
 
     @property
     def compression_ratio(self) -> float:
-        """That of the latest request."""
+        """This is the ratio that the latest request reached."""
         return self._latest
 
-    def _own_inputs(self, context: Context) -> int | None:
+    def _inputs_read(self, context: Context) -> int | None:
         return None if self.on_the_fly_scoring else 0
 
     def _sizes(self) -> list[int]:
@@ -184,7 +184,7 @@ def _default_scorer() -> ScorerPress:
 
 @dataclass
 class LUKVPress(RatioPress):
-    """Gives each head the share of the budget that served it best in calibration.
+    """LUKV gives each head the share of the budget that served it best in calibration.
 
     `data` has "evicted", [99, layers, H]: each head's ratio at overall ratios of 0.01 to 0.99. Without it,
     all heads get the overall ratio. The ratio of `press` is ignored.

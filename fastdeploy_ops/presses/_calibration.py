@@ -1,4 +1,4 @@
-"""Recipes for presses' data. Each is a press that watches some contexts, and evicts nothing."""
+"""A recipe makes a press's data. It is a press that watches some contexts, and evicts nothing."""
 
 from collections import defaultdict
 from typing import Any
@@ -33,11 +33,11 @@ class Recipe(Press):
     def arrays(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _own_inputs(self, context: Context) -> None:
+    def _inputs_read(self, context: Context) -> None:
         return None
 
     def _add_moments(self, layer: int, queries: Array) -> None:
-        mean, covariance = (own.numpy().astype(np.float64) for own in moments(queries))
+        mean, covariance = (moment.numpy().astype(np.float64) for moment in moments(queries))
         count, squares = queries.shape[2], covariance + mean[..., None] * mean[..., None, :]
         self._add(layer, count=count, total=count * mean, gram=count * squares)
 
@@ -49,12 +49,12 @@ class Recipe(Press):
         return np.stack(list(self._sums[name].values()))
 
     def _some(self, rows: range, in_all: int) -> Numbers:
-        """This sample's share of `in_all` random rows."""
+        """Return this sample's share of `in_all` random rows."""
         return self._rng.choice(rows, min(-(-in_all // self._samples), len(rows)), replace=False)
 
 
 class QFilterRecipe(Recipe):
-    """The rotated queries' main direction, signed so that most of them point against it."""
+    """A filter is the rotated queries' main direction, signed so that most of them point against it."""
 
     def after_prefill(self, layer: Layer) -> None:
         queries = layer._queries()
@@ -66,8 +66,8 @@ class QFilterRecipe(Recipe):
         grouped = self._lists["voters"][0][0].shape[:2]
         directions = np.linalg.eigh(self._sum("gram"))[1][..., -1]
         directions = directions.reshape(len(directions), *grouped, -1)
-        for own, voters in zip(directions, self._lists["voters"].values(), strict=True):
-            own[(np.concatenate(voters, 2) @ own[..., None] > 0).mean((2, 3)) > 0.5] *= -1
+        for in_layer, voters in zip(directions, self._lists["voters"].values(), strict=True):
+            in_layer[(np.concatenate(voters, 2) @ in_layer[..., None] > 0).mean((2, 3)) > 0.5] *= -1
         return {"filters": directions.mean(2)}
 
 
@@ -93,7 +93,7 @@ class DuoRecipe(Recipe):
 
 
 class LUKVRecipe(Recipe):
-    """Measures how much the text after a context uses each token, in the order of LUKV's default scorer."""
+    """The recipe measures how much the text after a context uses each token, in LUKV's default order."""
 
     def extra_room(self, tokens: int) -> Room:
         return Room(len(self.sequel.encode()) + LEADING_TOKENS)
@@ -121,7 +121,7 @@ class LUKVRecipe(Recipe):
 
 
 def greedy_shares(uses: Numbers) -> Numbers:
-    """From [layers, heads, tokens in the order kept], each head's ratio at overall ratios of 0.01 to 0.99."""
+    """Return each head's ratio at overall ratios of 0.01 to 0.99, from [layers, heads, ranked tokens]."""
     bins = LUKV_ROWS + 1
     tokens = uses.shape[-1]
     edges = np.linspace(0, tokens, bins + 1)
@@ -135,7 +135,7 @@ def greedy_shares(uses: Numbers) -> Numbers:
 
 
 def _falling_slopes(totals: Numbers) -> Numbers:
-    """Those of the least concave curve above the totals: a poor bin is worth taking to reach a rich one."""
+    """Return the slopes of the totals' concave hull, since a poor bin is worth taking to reach a rich one."""
     gaps = np.arange(1, len(totals)) - np.arange(len(totals) - 1)[:, None]
     slopes = np.where(gaps > 0, (totals[1:] - totals[:-1, None]) / gaps.clip(1), np.inf)
     best_later = np.maximum.accumulate(slopes[:, ::-1], 1)[:, ::-1]
@@ -143,7 +143,7 @@ def _falling_slopes(totals: Numbers) -> Numbers:
 
 
 class KVzapRecipe(Recipe):
-    """Fits both networks to the logarithm of KVzip's plus-normalised scores."""
+    """The recipe fits both networks to the logarithm of KVzip's plus-normalised scores."""
 
     # Each takes two bytes for each channel of each layer.
     _CPU_ROWS, _GPU_ROWS = 1 << 15, 1 << 18

@@ -1,4 +1,4 @@
-"""Compactor and its two parts, which do not depend on the question."""
+"""Compactor and its two parts do not depend on the question."""
 
 from dataclasses import dataclass
 
@@ -44,7 +44,7 @@ def _leverages(layer: Layer, columns: int) -> Array:
 
 @dataclass
 class NonCausalAttnPress(ScorerPress):
-    """Keeps what gets most attention within its chunk, without a causal mask."""
+    """NonCausalAttn keeps what gets most attention within its chunk, without a causal mask."""
 
     chunk_size: int = settings.integer(256, 1, 2**14)
     _reads_every_input = True
@@ -55,7 +55,7 @@ class NonCausalAttnPress(ScorerPress):
 
 @dataclass
 class LeverageScorePress(ScorerPress):
-    """Keeps the unrotated keys that are outliers, by their leverage in a random sketch."""
+    """LeverageScore keeps the unrotated keys that are outliers, by their leverage in a random sketch."""
 
     sketch_dimension: int = settings.integer(48, 1, 2**12)
     _reads_every_input = True
@@ -66,7 +66,7 @@ class LeverageScorePress(ScorerPress):
 
 @dataclass
 class CompactorPress(ScorerPress):
-    """NonCausalAttn plus `blending` times LeverageScore. By default, `blending` is the ratio."""
+    """Compactor adds `blending` times LeverageScore to NonCausalAttn. By default, `blending` is the ratio."""
 
     sink_size_start: int = settings.integer(8)
     sink_size_end: int = settings.integer(4)

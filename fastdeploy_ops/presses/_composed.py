@@ -1,4 +1,4 @@
-"""Presses that apply several others."""
+"""These presses apply several others."""
 
 import math
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ def _check_presses(caller: str, name: str, presses: Any) -> list[Press]:
 
 @dataclass
 class ComposedPress(_Several):
-    """Applies each press to what the one before it left. Those that evict in `finish` come last."""
+    """Each press acts on what the one before it left. Those that evict in `finish` come last."""
 
     presses: Sequence[Press] = settings.setting(settings.REQUIRED, _check_presses)
 
@@ -68,7 +68,7 @@ class ComposedPress(_Several):
 
 @dataclass
 class PrefillDecodingPress(_Several):
-    """One press for the prefill, and one for every later call. Either may be None."""
+    """One press acts on the prefill, and the other on every later call. Either may be None."""
 
     prefilling_press: Press | None = settings.instance(None, "a press", Press)
     decoding_press: DecodingPress | None = settings.instance(

@@ -1,4 +1,4 @@
-"""Presses that weigh a scorer's choices by each value's effect on the layer's output."""
+"""These presses weigh a scorer's choices by each value's effect on the layer's output."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ def _in_two_stages(
 
 @dataclass(init=False, repr=False, eq=False)
 class CriticalKVPress(Wrapper, ScorerPress):
-    """After the best tokens of `press`, weighs its scores by each value's effect on the layer's output."""
+    """CriticalKV keeps the best tokens of `press`, and weighs the others by their effect on the output."""
 
     epsilon: float = settings.number(1e-4)
     first_stage_ratio: float = settings.number(0.5, 0, 1)

@@ -1,4 +1,4 @@
-"""The per-model data that some presses need: arrays, or safetensors files."""
+"""Some presses need data for each model, as arrays or as a safetensors file."""
 
 import os
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ Source = Mapping[str, ArrayLike] | ArrayLike | str | os.PathLike[str]
 
 @dataclass(eq=False)
 class Data:
-    """Named float32 arrays, with the labels of their file."""
+    """The data are named float32 arrays, with the labels of their file."""
 
     arrays: Arrays = field(repr=False)
     origin: str = "the arrays"
@@ -36,7 +36,7 @@ class Data:
     def on_device(
         self, name: str, layer: int, place: Any, dtype: Any = paddle.float32, flip: bool = False
     ) -> Array:
-        """One layer of an array that `take` has checked, transposed if `flip`. It is uploaded once."""
+        """Return one layer of an array that `take` has checked, transposed if `flip`. It is uploaded once."""
         key = name, layer, str(place), dtype, flip
         if key not in self._uploaded:
             values = self.arrays[name][layer]
@@ -73,7 +73,7 @@ class Data:
 
 
 def data_setting(kind: str, lone: str | None = None) -> Any:
-    """A parameter for the data of the press `kind`. An array by itself has the name `lone`."""
+    """Declare a parameter for the data of the press `kind`. An array by itself has the name `lone`."""
 
     def check(caller: str, name: str, source: Any) -> Data:
         if isinstance(source, str | os.PathLike):
@@ -136,7 +136,7 @@ def _converted(caller: str, given: Mapping[Any, Any], origin: str, labels: Mappi
 
 
 def data_for(press: Any, model: ModelInfo, can_calibrate: bool = False) -> Data:
-    """The press's data, if it has some and they are this model's."""
+    """Return the press's data, if it has some and they are this model's."""
     caller = type(press).__name__
     if press.data is None:
         hint = ", which `python -m fastdeploy_ops calibrate` makes" if can_calibrate else ""

@@ -1,4 +1,4 @@
-"""Presses that cut the cache every so many steps."""
+"""These presses cut the cache every so many steps."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def _check_base(caller: str, name: str, press: Any) -> Any:
 
 @dataclass
 class _Waiting:
-    """One layer's calls since it was last cut."""
+    """These are one layer's calls since it was last cut."""
 
     calls: int = 0
     buffer: deque[Inputs] = field(default_factory=deque)
@@ -39,7 +39,7 @@ class _Waiting:
 
 @dataclass
 class DecodingPress(Press):
-    """Leaves the prefill alone, and cuts each head to `target_size` every `compression_interval` calls.
+    """Decoding cuts each head to `target_size` every `compression_interval` calls after the prefill.
 
     A scorer that reads queries sees those of the last `hidden_states_buffer_size` calls and the present one.
     """
@@ -93,7 +93,7 @@ class DecodingPress(Press):
 
 @dataclass
 class CompressionRatioDecodingPress(DecodingPress):
-    """Decoding, whose target is the share 1 - `target_compression_ratio` of all the tokens so far."""
+    """This is Decoding, whose target is the share 1 - `target_compression_ratio` of all the tokens so far."""
 
     target_size: int = field(default=1, init=False, repr=False)
     target_compression_ratio: float = settings.setting(0.5, settings.check_ratio)
@@ -105,7 +105,7 @@ class CompressionRatioDecodingPress(DecodingPress):
 
 @dataclass
 class CAMPress(DecodingPress):
-    """Decoding, in which all heads keep the same tokens, and later survivors may get an evicted value.
+    """CAM is Decoding in which all heads keep the same tokens, and later survivors may get an evicted value.
 
     Those are the next `merge_budget`. Its chance is the attention that it has had, over the mean of theirs.
     """
@@ -126,7 +126,7 @@ class CAMPress(DecodingPress):
         super().after_step(layer)
 
     def draw(self, layer: Layer, count: int) -> NDArray[np.float32]:
-        """[KV heads, count] numbers from [0, 1). A candidate merges if its number is below its chance."""
+        """Return [KV heads, count] numbers from [0, 1). A candidate merges if it draws below its chance."""
         place = layer.index, layer.next_position
         rng = layer.rng() if self.seed is None else np.random.default_rng([self.seed, *place])
         return rng.random((layer.kv_heads, count), np.float32)
@@ -145,11 +145,13 @@ class CAMPress(DecodingPress):
         candidates = evicted.take(scores.take(evicted, 0).falling_order()[:calls], 0)
 
         totals = context.notes_of(self)["totals"]
-        own_totals, kept_totals = (totals[layer.index].take(own[None], 1) for own in (candidates, survivors))
+        candidate_totals, kept_totals = (
+            totals[layer.index].take(places[None], 1) for places in (candidates, survivors)
+        )
         ahead = context._places(target) - (survivors < candidates[:, None]).sum(1)[:, None]
         is_target = (ahead >= 0) & (ahead < self.merge_budget)
         counts = is_target.sum(1).at_least(1)
-        chances = own_totals / (dot(is_target, kept_totals[:, None]) / counts)
+        chances = candidate_totals / (dot(is_target, kept_totals[:, None]) / counts)
         merges = Array.from_host(self.draw(layer, len(candidates)), context.place) < chances
         spread = where(is_target, (merges / counts)[..., None], 0)
         added = matmul(

@@ -73,7 +73,7 @@ class ExpectedAttentionPress(ScorerPress):
     def _shortest(self) -> tuple[int, str]:
         return self.n_sink, "n_sink"
 
-    def _own_inputs(self, context: Context) -> int | None:
+    def _inputs_read(self, context: Context) -> int | None:
         return None
 
     def _statistics(self, layer: Layer) -> Sums:
@@ -118,7 +118,7 @@ class CapPress(ScorerPress):
     def _shortest(self) -> tuple[int, str]:
         return self.n_sink, "n_sink"
 
-    def _own_inputs(self, context: Context) -> None:
+    def _inputs_read(self, context: Context) -> None:
         return None
 
     def _score(self, layer: Layer) -> Array:

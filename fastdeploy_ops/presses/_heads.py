@@ -1,4 +1,4 @@
-"""The KV heads of one layer, in one request or several: what one call of an op scores or compacts."""
+"""One call of an op scores or compacts the KV heads of one layer, in one request or several."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -16,7 +16,7 @@ from fastdeploy_ops.presses._context import Context
 
 
 class Marks(Array):
-    """Which tokens stay, and how many in each head. The host then need not ask the device."""
+    """Marks say which tokens stay, and how many in each head. The host then need not ask the device."""
 
     __slots__ = ("counts",)
 
@@ -35,7 +35,7 @@ class Heads:
 
     @cached_property
     def length(self) -> int:
-        """T, the longest head's tokens."""
+        """This is T, the length of the longest head."""
         return int(max(self.lengths.ravel().tolist()))
 
     @property
@@ -110,7 +110,9 @@ def best_overall(layers: Sequence[Heads], scores: Array, budget: int, forced: Ar
     """Mark the `budget` best of one request's scores [layers, H, T], and at least each layer's best."""
     context, shape = layers[0].context, scores.shape
     lengths = np.array([layer.lengths for layer in layers], np.int32)
-    ones, budgets = (context._constant(np.array(own, np.int64)) for own in ([1] * len(layers), [budget]))
+    ones, budgets = (
+        context._constant(np.array(counts, np.int64)) for counts in ([1] * len(layers), [budget])
+    )
     sure = Array.of(ops.select_across_heads(scores.tensor(), context._constant(lengths), ones))
     flat = 1, lengths.size, shape[2]
     keep = ops.select_across_heads(

@@ -1,4 +1,4 @@
-"""What a request remembers of one layer: the inputs of its earlier chunks, and which tokens are left."""
+"""For each layer, a request remembers the inputs of its earlier chunks, and which tokens are left."""
 
 import enum
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from fastdeploy_ops.cache._blocks import Ints
 
 
 class Inputs(NamedTuple):
-    """What a layer's attention was given for its newest tokens, a row for each, before RoPE."""
+    """These are the inputs of a layer's attention, before RoPE, with a row for each of the newest tokens."""
 
     q: Tensor | None = None
     k: Tensor | None = None
@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
 
 
 def newest_of(runs: Sequence[Inputs], count: int | None = None) -> Inputs:
-    """A copy of the last `count` rows of consecutive runs, or of all. A part that some run lacks is None."""
+    """Copy the last `count` rows of consecutive runs, or all. A part that some run lacks is None."""
     skipped = 0 if count is None else sum(run.rows for run in runs) - count
     wanted = []
     for run in runs:
@@ -90,7 +90,7 @@ class History:
         self._latest, self._is_applied = _Eviction(keep, lengths, self.fed), False
 
     def rows(self, lengths: Ints, place: Any) -> Array:
-        """[H, T]: each cached token's row in the prefill. Places past a head's length mean nothing."""
+        """Return each cached token's row in the prefill, [H, T]. Places past a head's end mean nothing."""
         places = Array.arange(int(lengths.max()), place)
         if self._latest is None:
             return Array.full((len(lengths), len(places)), places, place, paddle.int32)

@@ -1,4 +1,4 @@
-"""Scorers that read only the cache."""
+"""These scorers read only the cache."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ _CUR_SKETCH = 20
 
 @dataclass
 class KnormPress(KernelScorer):
-    """Keeps the keys with the smallest norms."""
+    """Knorm keeps the keys with the smallest norms."""
 
     def _score(self, heads: Heads) -> Array:
         return heads._from_op(ops.knorm_scores(**heads._arguments))
@@ -27,7 +27,7 @@ class KnormPress(KernelScorer):
 
 @dataclass
 class KeyDiffPress(KernelScorer):
-    """Keeps the keys that are least like their head's mean direction."""
+    """KeyDiff keeps the keys that are least like their head's mean direction."""
 
     def _score(self, heads: Heads) -> Array:
         return heads._from_op(ops.keydiff_scores(**heads._arguments))
@@ -35,7 +35,7 @@ class KeyDiffPress(KernelScorer):
 
 @dataclass
 class StreamingLLMPress(KernelScorer):
-    """Keeps the first `n_sink` tokens and the newest ones."""
+    """StreamingLLM keeps the first `n_sink` tokens and the newest ones."""
 
     n_sink: int = settings.integer(4)
 
@@ -53,7 +53,7 @@ class StreamingLLMPress(KernelScorer):
 
 @dataclass
 class RandomPress(ScorerPress):
-    """Keeps random tokens. With `seed`, every layer and request gets the same scores."""
+    """This press keeps random tokens. With `seed`, every layer and request gets the same scores."""
 
     seed: int | None = settings.integer(None, 0, 2**64 - 1)
 
@@ -64,7 +64,7 @@ class RandomPress(ScorerPress):
 
 @dataclass
 class LagKVPress(ScorerPress):
-    """Keeps the tokens that stand out against the range of the next `lag_size` tokens."""
+    """LagKV keeps the tokens that stand out against the range of the next `lag_size` tokens."""
 
     n_sink: int = settings.integer(4)
     lag_size: int = settings.integer(128, 1)
@@ -89,7 +89,7 @@ class LagKVPress(ScorerPress):
 
 
 def _standing_out(blocks: Array) -> Array:
-    """From [H, blocks, tokens, D], for all blocks but the last."""
+    """Score the tokens of all blocks but the last, from [H, blocks, tokens, D]."""
     low, size = blocks[:, 1:].min(2)[:, :, None], blocks.shape[3]
     ranges = blocks[:, 1:].max(2)[:, :, None] - low
     # A channel that is constant over the next block has no range, and is left out.
@@ -102,7 +102,7 @@ def _standing_out(blocks: Array) -> Array:
 
 @dataclass
 class CURPress(ScorerPress):
-    """Keeps the tokens with the largest approximate leverage in the keys and values."""
+    """CUR keeps the tokens with the largest approximate leverage in the keys and values."""
 
     num_sinks: int = settings.integer(4)
     leverage_type: str = settings.choice("kv_product", "key", "value", "kv_avg")

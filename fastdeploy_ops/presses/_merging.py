@@ -1,4 +1,4 @@
-"""A press that folds evicted values into the survivors with the nearest keys."""
+"""Merging folds evicted values into the survivors with the nearest keys."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ _LEAST_NORM = 1e-6
 
 @dataclass
 class MergingPress(Wrapper):
-    """Evicts as `press` does, and adds each evicted value to the survivor with the likest key.
+    """Merging evicts as `press` does, and adds each evicted value to the survivor with the nearest key.
 
     A token merges if their cosine reaches `similarity_threshold` and is in its head's best `merge_fraction`.
     """
@@ -37,13 +37,13 @@ class MergingPress(Wrapper):
         layer._replace_values(merged)
 
     def _merged(self, layer: Layer, survivors: Array, evicted: Array) -> Array:
-        """The survivors' values, from the places of both kinds of token."""
+        """Return the survivors' values, from the places of both kinds of token."""
         kept_values, values = layer._values.take(survivors, 1), layer._values.take(evicted, 1)
         if not evicted.shape[1]:
             return kept_values
         places = layer.context._places(survivors.shape[1])
         parts = [*pieces(evicted.shape[1], layer.kv_heads * len(places), values)]
-        kept_keys, keys = (unit(layer._keys.take(own, 1), _LEAST_NORM) for own in (survivors, evicted))
+        kept_keys, keys = (unit(layer._keys.take(tokens, 1), _LEAST_NORM) for tokens in (survivors, evicted))
         cosines, targets = (Array.empty(evicted.shape, values.place) for _ in range(2))
         for part in parts:
             pairs = matmul(keys[:, part], kept_keys, transpose_b=True)
@@ -57,8 +57,8 @@ class MergingPress(Wrapper):
         weights = where(cosines >= self._least_cosine(cosines), weights, 0)
         sums, totals = kept_values.astype(paddle.float32), Array.full(survivors.shape, 1, values.place)
         for part in parts:
-            own = targets[:, part, None]
-            spread = where((own <= places) & (own >= places), weights[:, part, None], 0)
+            target = targets[:, part, None]
+            spread = where((target <= places) & (target >= places), weights[:, part, None], 0)
             sums, totals = sums + matmul(spread, values[:, part], transpose_a=True), totals + spread.sum(1)
         return sums / totals[..., None]
 

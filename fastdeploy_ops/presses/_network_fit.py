@@ -1,4 +1,4 @@
-"""Fits KVzap's two networks, for all layers at once, on the device that has the samples."""
+"""This module fits KVzap's two networks, for all layers at once, on the device that has the samples."""
 
 import math
 from typing import Any
@@ -19,7 +19,7 @@ _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.99
 
 
 def fit_networks(x: Array, y: Array) -> dict[str, Floats]:
-    """KVzap's arrays, from inputs [layers, rows, width] and targets. It overwrites the inputs."""
+    """Return KVzap's arrays, from inputs [layers, rows, width] and targets. It overwrites the inputs."""
     level = y.mean(1)
     y = y - level[:, None]
     centres, spreads, linear = map(np.array, zip(*(_regress(x[i], y[i]) for i in range(len(x))), strict=True))
@@ -37,7 +37,7 @@ def fit_networks(x: Array, y: Array) -> dict[str, Floats]:
 
 
 def _regress(x: Array, y: Array) -> tuple[Floats, Floats, Floats]:
-    """Standardise one layer's inputs in place. Returns their centre and spread, and a ridge regression."""
+    """Standardise one layer's inputs in place. Return their centre and spread, and a ridge regression."""
     centre, covariance = (
         own.numpy()[0].astype(np.float64) for own in moments(x[None].astype(paddle.float32))
     )
@@ -66,17 +66,17 @@ def _train(x: Array, y: Array) -> list[Floats]:
     picks = Array.from_host(rng.integers(rows, size=(steps, 1, _BATCH)), x.place, np.int32)
     for step in tqdm(range(steps), "Fitting KVzap", unit="step"):
         batch = x.take(picks[step], 1).astype(paddle.float32)
-        gradients = _gradients(batch, y.take(picks[step], 1), *(own.values for own in weights))
+        gradients = _gradients(batch, y.take(picks[step], 1), *(weight.values for weight in weights))
         rate = _RATE * (1 + math.cos(math.pi * step / steps)) / 2
-        for own, gradient in zip(weights, gradients, strict=True):
-            own.update(gradient, rate, step + 1)
-    return [own.values.numpy() for own in weights]
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.update(gradient, rate, step + 1)
+    return [weight.values.numpy() for weight in weights]
 
 
 def _gradients(
     x: Array, y: Array, hidden: Array, hidden_bias: Array, output: Array, output_bias: Array
 ) -> list[Array]:
-    """Of half the summed squared error."""
+    """Return the gradients of half the summed squared error."""
     inner = matmul(x, hidden) + hidden_bias
     below = multiply_add((inner * 0.5**0.5).erf(), 0.5, 0.5)
     active = inner * below
@@ -92,7 +92,7 @@ def _gradients(
 
 
 class _Adam:
-    """One weight under AdamW. Paddle's optimizers need its own kernels, which a GPU may lack."""
+    """This is one weight under AdamW. Paddle's optimizers need its kernels, which a GPU may lack."""
 
     def __init__(self, values: Array) -> None:
         self.values = values
@@ -103,6 +103,6 @@ class _Adam:
         self._sums = multiply_add(self._sums, _MOMENTUM, gradient)
         self._squares = multiply_add(self._squares, _SQUARES_MOMENTUM, gradient * gradient)
         # These turn the two sums into means.
-        first, second = ((1 - own) / (1 - own**count) for own in (_MOMENTUM, _SQUARES_MOMENTUM))
+        first, second = ((1 - decay) / (1 - decay**count) for decay in (_MOMENTUM, _SQUARES_MOMENTUM))
         step = self._sums / multiply_add(self._squares.sqrt(), -(second**0.5) / (first * rate), -1e-6)
         self.values = multiply_add(self.values, 1 - rate * self._decay, step)

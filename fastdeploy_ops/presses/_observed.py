@@ -1,4 +1,4 @@
-"""Presses that score by the prefill's own attention weights."""
+"""These presses score by the prefill's attention weights."""
 
 import copy
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from fastdeploy_ops.presses._wrappers import even_parts, rerotate
 
 @dataclass
 class ObservedAttentionPress(ScorerPress):
-    """Keeps the tokens that get the most attention, on average over the queries that can see them."""
+    """This press keeps the tokens that get most attention, on average over the queries that see them."""
 
     _reads_every_input = True
 
@@ -34,7 +34,7 @@ class ObservedAttentionPress(ScorerPress):
 
 @dataclass
 class FinchPress(RatioPress):
-    """Keeps what the question attends to. The question is prefilled with the context, and stays.
+    """Finch keeps what the question attends to. The question is prefilled with the context, and stays.
 
     In a prompt, `delimiter_token_id` stands between the two, and never reaches the model. `LLM.answer`
     needs none, and another loop sets `Context.question_tokens`. With `chunk_length`, each run of so many
@@ -66,7 +66,7 @@ class FinchPress(RatioPress):
         # kvpress counts the delimiter's position.
         context.position_shift += not self.rerotate_keys and self.delimiter_token_id is not None
 
-    def _own_inputs(self, context: Context) -> int:
+    def _inputs_read(self, context: Context) -> int:
         return context.question_tokens
 
     def _check(self, context: Context, tokens: int) -> None:

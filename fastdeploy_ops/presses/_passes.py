@@ -73,7 +73,7 @@ def end_prefill(caller: str, context: Context) -> None:
             history.phase = Phase.DECODING
 
 
-def _receive_chunk(press: Receiver, caller: str, layer: Layer, last_chunk: bool | None) -> Layer | None:
+def _receive_chunk(press: Receiver, caller: str, layer: Layer, last_chunk: Any) -> Layer | None:
     context, history, rows = layer.context, layer._history, layer.inputs.rows
     if last_chunk is None and history.fed and not context.prompt_tokens:
         refuse(caller, "last_chunk", f"True or False, since layer {layer.index} has had a chunk", None)

@@ -1,4 +1,4 @@
-"""What all presses share: the calls that a loop makes, and the hooks that a press implements."""
+"""All presses share the calls that a loop makes, and the hooks that a press implements."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,21 +16,21 @@ from fastdeploy_ops.presses._snapshots import Snapshottable
 
 
 class Room(NamedTuple):
-    """The most tokens that a press adds to each head: for one layer at a time, and for good."""
+    """A press adds at most `passing` tokens to each head of one layer at a time, and `staying` for good."""
 
     passing: int = 0
     staying: int = 0
 
 
 class Press(Snapshottable):
-    """Decides what a request's cache discards. It keeps no request's state, so one serves many.
+    """A press decides what a request's cache discards. It keeps no request's state, so one serves many.
 
     A subclass implements `after_prefill`, `after_step` or `finish`. Its state goes in `context.notes_of`.
     """
 
-    # Whether it reads the query, the exact key or the hidden state of every cached token.
+    # Some presses read the query, the exact key or the hidden state of every cached token.
     _reads_every_input: ClassVar[bool] = False
-    # Whether its last tokens are a question that steers it, and the token that precedes them in a prompt.
+    # A question at the prefill's end can steer a press. In a prompt, the delimiter precedes it.
     reads_question: Any = False
     question_delimiter: Any = None
 
@@ -109,24 +109,24 @@ class Press(Snapshottable):
         return Room(max((passing for passing, _ in rooms), default=0), sum(staying for _, staying in rooms))
 
     def newest_inputs(self, context: Context) -> int | None:
-        """Of how many of the prefill's last tokens it reads q, k or hidden. None, the default, is all."""
+        """Return how many of the prefill's last rows of q, k or hidden the press reads, or None for all."""
         if not self._is_built_in or self._reads_every_input:
             return None
-        counts = [self._own_inputs(context), *(press.newest_inputs(context) for press in self._inner())]
+        counts = [self._inputs_read(context), *(press.newest_inputs(context) for press in self._inner())]
         return None if None in counts else max(count or 0 for count in counts)
 
     def prefill_limit(self, tokens: int) -> int | None:
-        """If it evicts between the chunks of such a prefill: the most tokens that a head should reach."""
+        """Return the most tokens that a head should reach, if the press evicts between a prefill's chunks."""
         return None
 
     @property
     def acts_while_decoding(self) -> bool:
-        """Whether `compress` must also be called in the steps after the prefill."""
+        """If this is True, `compress` must also be called in the steps after the prefill."""
         return type(self).after_step is not Press.after_step
 
     @property
     def compresses_batches(self) -> bool:
-        """Whether `compress_batch` scores, selects and compacts all its requests at once."""
+        """If this is True, `compress_batch` scores, selects and compacts all its requests at once."""
         return False
 
     def _act(self, layers: Sequence[Layer]) -> None:
@@ -142,7 +142,7 @@ class Press(Snapshottable):
                 context._report_unscored(type(self).__name__)
 
     def _cut_together(self, layers: Sequence[Layer]) -> Sequence[Layer]:
-        """Act on the layers that can form a batch. Returns the others."""
+        """Act on the layers that can form a batch, and return the others."""
         return layers
 
     def _apply(self, layer: Layer) -> None:
@@ -159,15 +159,19 @@ class Press(Snapshottable):
         pass
 
     def _finish_as_part(self, context: Context) -> None:
-        """For a press inside another. A subclass overrides `finish` itself."""
-        self._finish(context) if type(self).finish is Press.finish else self.finish(context)
+        """Finish a press that is inside another. A user's subclass overrides `finish` itself."""
+        if type(self).finish is Press.finish:
+            self._finish(context)
+        else:
+            self.finish(context)
 
     def _check(self, context: Context, tokens: int) -> None:
         """Refuse a context of this length, or this model."""
         for press in self._inner():
             press._check(context, tokens)
 
-    def _own_inputs(self, context: Context) -> int | None:
+    def _inputs_read(self, context: Context) -> int | None:
+        """Return `newest_inputs` for this press alone, without its inner presses."""
         return 0
 
     @property

@@ -1,4 +1,4 @@
-"""Presses that run the model again over the cached context, and evict after the last layer."""
+"""These presses run the model again over the cached context, and evict after the last layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,16 +26,16 @@ _AGGREGATES = {"max": Array.max, "mean": Array.mean}
 
 
 def attention_received(probe: Layer, aggregate: str) -> Array:
-    """[H, G, T]: each cached token's "max" or "mean" weight over the probe's rows."""
+    """Return each cached token's "max" or "mean" weight over the probe's rows, as [H, G, T]."""
     arrays = probe._queries(), probe._keys, probe._head_lengths
     weights = received_attention(*arrays, own_keys=probe._new_keys(), aggregate=aggregate)
     return weights if aggregate == "max" else weights / probe.inputs.rows
 
 
 def _stacked(scores: Sequence[Array], value: float = 0) -> Array:
-    """Layers' scores, padded to one width."""
-    width = max(own.shape[-1] for own in scores)
-    return concatenate([own.padded(-1, width, value)[None] for own in scores])
+    """Stack the layers' scores, padded to one width."""
+    width = max(in_layer.shape[-1] for in_layer in scores)
+    return concatenate([in_layer.padded(-1, width, value)[None] for in_layer in scores])
 
 
 def evict_lowest(
@@ -63,7 +63,7 @@ def evict_lowest(
 
 @dataclass
 class WholeModelPress(RatioPress):
-    """Spends one budget on all heads of all layers."""
+    """Such a press spends one budget on all heads of all layers."""
 
     def _finish(self, context: Context) -> None:
         layers = Layer._all_of(context)
@@ -87,7 +87,7 @@ class WholeModelPress(RatioPress):
 
 @dataclass
 class KVzipPress(WholeModelPress):
-    """Asks the model to repeat the context, and keeps the tokens that it looks at. It costs 2 to 3 prefills.
+    """KVzip asks the model to repeat the context, and keeps what it looks at. That costs 2 to 3 prefills.
 
     The chat template's opening, with its system prompt, stays if the budget has room for it.
     The scores depend on the wording of `instruction`, and of `later_instruction` after the first chunk.
@@ -158,7 +158,7 @@ class KVzipPress(WholeModelPress):
 
 @dataclass
 class KVComposePress(WholeModelPress):
-    """Feeds the context a second time, and keeps what that pass attends to.
+    """KVCompose feeds the context a second time, and keeps what that pass attends to.
 
     If `structured`, a layer's heads keep equally many tokens, and the layers share the budget.
     """
@@ -203,10 +203,14 @@ class KVComposePress(WholeModelPress):
         return int(sum(lengths) * (1 - self.compression_ratio))
 
     def _counts(self, layers: Sequence[Layer], scores: Sequence[Array]) -> Array:
-        """How many of the most useful composite tokens, each the heads' j-th best, fall to each layer."""
+        """Count each layer's share of the best composite tokens. One is made of all heads' j-th best."""
         context, lengths = layers[0].context, np.array([layer.length for layer in layers])
         worth = _stacked(
-            [_AGGREGATES[self.agg_head](own.take(own.falling_order(), 1), 0) for own in scores], -np.inf
+            [
+                _AGGREGATES[self.agg_head](in_layer.take(in_layer.falling_order(), 1), 0)
+                for in_layer in scores
+            ],
+            -np.inf,
         )
         worth[0] = worth.max(0)
         budget, sure = self._budget(lengths.tolist()), np.minimum(lengths, self.keep_token_lower_bound)

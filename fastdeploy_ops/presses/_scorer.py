@@ -1,4 +1,4 @@
-"""The bases of presses with a ratio, and of those that keep each head's best tokens."""
+"""These are the bases of presses with a ratio, and of those that keep each head's best tokens."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ from fastdeploy_ops.presses._press import Press
 
 @dataclass
 class RatioPress(Press):
-    """Removes the share `compression_ratio` of the tokens, or keeps `token_budget` for each head.
+    """Such a press removes the share `compression_ratio` of each head, or keeps `token_budget` tokens.
 
     Setting either one later clears the other.
     """
@@ -53,7 +53,9 @@ class RatioPress(Press):
 @functools.lru_cache(maxsize=64)
 def _kept_counts(ratio: float, budget: int | None, shape: tuple[int, ...], *tokens: int) -> Ints:
     """A request's layers mostly ask for the same, and NumPy takes longer than a small kernel."""
-    counts = np.array([min(budget or max(int(own * (1 - ratio)), 1), own) for own in tokens]).reshape(shape)
+    counts = np.array(
+        [min(budget or max(int(length * (1 - ratio)), 1), length) for length in tokens]
+    ).reshape(shape)
     counts.flags.writeable = False
     return counts
 
@@ -62,7 +64,7 @@ def _kept_counts(ratio: float, budget: int | None, shape: tuple[int, ...], *toke
 class ScorerPress(RatioPress):
     """Each head keeps its best tokens. A subclass implements `score`."""
 
-    # Whether `_score` takes heads of unequal length, and whether it also takes those of several requests.
+    # These say whether `_score` takes heads of unequal length, and those of several requests.
     _scores_ragged_heads: ClassVar[bool] = False
     _scores_batches: ClassVar[bool] = False
 
@@ -83,7 +85,7 @@ class ScorerPress(RatioPress):
 
     @property
     def _shortest(self) -> tuple[int, str]:
-        """How many tokens are too few to score, and the parameter that says so."""
+        """This pair is the longest length that is too short to score, and the setting that says so."""
         return 0, ""
 
     def _protected(self, lengths: Ints) -> Ends | None:
@@ -169,7 +171,7 @@ class ScorerPress(RatioPress):
 
 @dataclass
 class KernelScorer(ScorerPress):
-    """A scorer that is one op on the paged cache."""
+    """Such a scorer is one op on the paged cache."""
 
     _scores_ragged_heads = True
     _scores_batches = True

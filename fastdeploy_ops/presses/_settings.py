@@ -7,7 +7,7 @@ from typing import Any
 
 from fastdeploy_ops._checks import checked_integer, checked_number, refuse
 
-# Takes the class's name, the parameter's name and a value, and returns the value to store.
+# A check takes the class's name, the parameter's name and a value, and returns the value to store.
 Check = Callable[[str, str, Any], Any]
 REQUIRED = dataclasses.MISSING
 

@@ -1,4 +1,4 @@
-"""Snapshots of a press, which keep a queued request's settings from changing under it."""
+"""Snapshots of a press keep a queued request's settings from changing under it."""
 
 import functools
 import inspect
@@ -127,7 +127,8 @@ def _entries(container: Any) -> tuple[tuple[Any, Any], ...]:
 
 def _attributes(press: Snapshottable) -> dict[str, Any]:
     attributes = vars(press).copy()
-    attributes |= {name: getattr(press, name) for name in _slots(type(press)) if hasattr(press, name)}
+    kind: type = type(press)
+    attributes |= {name: getattr(press, name) for name in _slots(kind) if hasattr(press, name)}
     for name, value in attributes.items():
         if isinstance(value, MethodType) and value.__self__ is press:
             attributes[name] = _Method(value.__func__)

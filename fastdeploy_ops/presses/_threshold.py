@@ -1,4 +1,4 @@
-"""A press with a threshold in place of a budget."""
+"""DMS has a threshold in place of a budget."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from fastdeploy_ops.presses._wrappers import a_scorer
 
 @dataclass
 class DMSPress(Press):
-    """Evicts each head's tokens that score below `threshold`, once they leave the last `sliding_window_size`.
+    """DMS evicts the tokens that score below `threshold`, once they leave the last `sliding_window_size`.
 
     With `decoding`, the tokens of later calls are scored and tested too, so scores must mean the same in
     every call. The ratio of `press` is ignored.
@@ -31,7 +31,7 @@ class DMSPress(Press):
 
     @property
     def compression_ratio(self) -> float:
-        """The share that the latest request has lost."""
+        """This is the share that the latest request has lost."""
         return self._latest
 
     @property

@@ -1,4 +1,4 @@
-"""Variants of KVzip whose data come from training, which this package does not do."""
+"""These variants of KVzip need data from training, which this package does not do."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -69,15 +69,15 @@ class FastKVzipPress(WholeModelPress):
         tokens, size = len(x), len(gate["key_gain"])
 
         def normed(vectors: Array, gain: Array) -> Array:
-            """[tokens, H, G or 1, size]."""
+            """Return [tokens, H, G or 1, size]."""
             vectors = vectors.reshape(tokens, heads, -1, size)
             return vectors / (vectors.squares() / size + 1e-6).sqrt()[..., None] * gain
 
         queries = normed(matmul(x, gate["query_weight"]) + gate["query_bias"], gate["query_gain"] / size**0.5)
         keys = normed(matmul(x, gate["key_weight"]), gate["key_gain"])
-        own = dot(queries, keys) + gate["query_offset"].reshape(heads, -1)
+        logits = dot(queries, keys) + gate["query_offset"].reshape(heads, -1)
         rivals = dot(queries[..., None, :], gate["anchors"][:, None])
-        odds = reduce(Reduction.SUM, -1, Function.SCALED_EXP, rivals, own[..., None], 1)
+        odds = reduce(Reduction.SUM, -1, Function.SCALED_EXP, rivals, logits[..., None], 1)
         scores = (1 / (1 + odds)).mean(2).transpose(1, 0).copy()
         newest = int(tokens * self.window_ratio) if tokens < _LONG_CONTEXT else self.window_size
         sinks = max(self.n_sink, self._kept_opening(context, tokens))
@@ -92,7 +92,7 @@ class FastKVzipPress(WholeModelPress):
 
 @dataclass
 class RestoreKVPress(KVzipPress):
-    """KVzip, with a few learned tokens that read the whole cache first and then stay in it.
+    """RestoreKV is KVzip with a few learned tokens that read the whole cache first and then stay in it.
 
     `data` has their "embeddings", [tokens, width], and a LoRA adapter under PEFT's names, which acts on those
     tokens only. "lora_scale" multiplies it, and is 1 by default.

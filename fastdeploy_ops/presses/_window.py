@@ -1,4 +1,4 @@
-"""Presses that ask what the newest queries attend to."""
+"""These presses ask what the newest queries attend to."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +25,7 @@ def _check_kernel(caller: str, name: str, value: Any) -> int:
 
 @dataclass
 class SnapKVPress(KernelScorer):
-    """Keeps the last `window_size` tokens, and the neighbourhoods that they attend to most."""
+    """SnapKV keeps the last `window_size` tokens, and the neighbourhoods that they attend to most."""
 
     window_size: int = settings.integer(64, 1)
     kernel_size: int = settings.setting(5, _check_kernel)
@@ -34,7 +34,7 @@ class SnapKVPress(KernelScorer):
     def _shortest(self) -> tuple[int, str]:
         return self.window_size, "window_size"
 
-    def _own_inputs(self, context: Context) -> int:
+    def _inputs_read(self, context: Context) -> int:
         return self.window_size
 
     def _protected(self, lengths: Ints) -> Ends:
@@ -49,7 +49,7 @@ class SnapKVPress(KernelScorer):
 
 @dataclass
 class PyramidKVPress(SnapKVPress):
-    """SnapKV with more tokens for the early layers, and `beta` times fewer than the mean for the last."""
+    """PyramidKV is SnapKV with more tokens in early layers. The last keeps the mean divided by `beta`."""
 
     beta: float = settings.number(20, 1)
 
@@ -74,9 +74,9 @@ class PyramidKVPress(SnapKVPress):
 
 @dataclass
 class TOVAPress(KernelScorer):
-    """Keeps what the last token attends to most, over all its heads."""
+    """TOVA keeps what the last token attends to most, over all its heads."""
 
-    def _own_inputs(self, context: Context) -> int:
+    def _inputs_read(self, context: Context) -> int:
         return 1
 
     def _protected(self, lengths: Ints) -> Ends:
@@ -93,7 +93,7 @@ class TOVAPress(KernelScorer):
 
 @dataclass
 class ThinKPress(Press):
-    """Zeroes the key channels that matter least to the last queries.
+    """ThinK zeroes the key channels that matter least to the last queries.
 
     It frees no memory: the zeros are stored. `compression_ratio` is what a narrower layout would save.
     """
@@ -105,7 +105,7 @@ class ThinKPress(Press):
     def compression_ratio(self) -> float:
         return self.key_channel_compression_ratio / 2
 
-    def _own_inputs(self, context: Context) -> int:
+    def _inputs_read(self, context: Context) -> int:
         return self.window_size
 
     def after_prefill(self, layer: Layer) -> None:
@@ -122,7 +122,7 @@ class ThinKPress(Press):
 
 @dataclass
 class SimLayerKVPress(Press):
-    """Cuts a layer to its first and newest tokens if those already get most of its attention."""
+    """SimLayerKV cuts a layer to its first and newest tokens if those already get most of its attention."""
 
     lazy_threshold: float = settings.number(1.0, 0, 1)
     n_last: int = settings.integer(1, 1)
@@ -132,10 +132,10 @@ class SimLayerKVPress(Press):
 
     @property
     def compression_ratio(self) -> float:
-        """The mean over the layers of the latest request."""
+        """This is the mean over the layers of the latest request."""
         return float(np.mean(self._latest))
 
-    def _own_inputs(self, context: Context) -> int:
+    def _inputs_read(self, context: Context) -> int:
         return self.n_last
 
     def after_prefill(self, layer: Layer) -> None:

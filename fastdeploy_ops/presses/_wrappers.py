@@ -1,4 +1,4 @@
-"""Presses that apply other presses."""
+"""These presses apply other presses."""
 
 import copy
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def a_scorer() -> Any:
 
 
 def retargeted(press: AnyPress, **target: Any) -> AnyPress:
-    """A copy with another `compression_ratio` or `token_budget`. The original may be serving others."""
+    """Return a copy with another `compression_ratio` or `token_budget`. The original may be in use."""
     twin: Any = copy.copy(press)
     if isinstance(twin, Wrapper):
         twin.press = retargeted(twin.press, **target)
@@ -51,7 +51,7 @@ def _of_inner(name: str) -> Any:
 
 @dataclass
 class Wrapper(Press):
-    """Its `compression_ratio` and `token_budget` are those of `press`."""
+    """A wrapper's `compression_ratio` and `token_budget` are those of `press`."""
 
     press: ScorerPress = a_scorer()
     compression_ratio = _of_inner("compression_ratio")
@@ -96,7 +96,7 @@ def adaptive_marks(heads: Heads, press: ScorerPress, scores: Array, safeguard: f
 
 @dataclass
 class ChunkPress(Wrapper):
-    """Compresses each run of `chunk_length` tokens as if it were the whole context.
+    """This press compresses each run of `chunk_length` tokens as if it were the whole context.
 
     With `kvpress_positions`, a chunk's queries are rotated as kvpress does it, not to their own positions.
     """
@@ -112,7 +112,7 @@ class ChunkPress(Wrapper):
             )
         super()._check(context, tokens)
 
-    def _own_inputs(self, context: Context) -> int | None:
+    def _inputs_read(self, context: Context) -> int | None:
         return 0 if self.press.newest_inputs(context) == 0 else None
 
     def _cut(self, layer: Layer) -> None:
@@ -136,16 +136,16 @@ class ChunkPress(Wrapper):
 
 
 def even_parts(layer: Layer) -> list[tuple[slice, Layer]]:
-    """The layer if its heads are equally long, or else each head that has tokens."""
+    """Return the layer if its heads are equally long, or else each head that has tokens."""
     if layer._is_even:
         return [(slice(0, layer.kv_heads), layer)]
     heads = [(slice(head, head + 1), tokens) for head, tokens in enumerate(layer.lengths.tolist()) if tokens]
-    return [(own, layer.part(0, tokens, own)) for own, tokens in heads]
+    return [(head, layer.part(0, tokens, head)) for head, tokens in heads]
 
 
 @dataclass
 class KeyRerotationPress(Wrapper):
-    """Turns the surviving keys to consecutive positions. Later tokens continue from there."""
+    """This press turns the surviving keys to consecutive positions. Later tokens continue from there."""
 
     def _cut(self, layer: Layer) -> None:
         layer.evict(layer.best(self.press._scores(layer), self.press._kept_of(layer.lengths)))
@@ -172,7 +172,7 @@ def _check_ratios(caller: str, name: str, ratios: Any) -> list[float]:
 
 @dataclass
 class PerLayerCompressionPress(Press):
-    """Applies `press` with a ratio of its own for each layer."""
+    """This press applies `press` with a separate ratio for each layer."""
 
     press: ScorerPress = a_scorer()
     compression_ratios: Sequence[float] = settings.setting(settings.REQUIRED, _check_ratios)

@@ -1,4 +1,4 @@
-"""How a loop calls a press: in chunks, in batches, and without the host in the way."""
+"""These tests call presses as a loop does: in chunks, in batches, and without the host in the way."""
 
 import copy
 import gc
@@ -33,7 +33,9 @@ class TestPressCalls(PressCase):
                 for told in (True, False):
                     self.start(prompt_tokens=None if told else 90)
                     for start, end in itertools.pairwise([0, 50, 87, 89, 90]):
-                        chunk = {layer: [rows[start:end] for rows in own] for layer, own in inputs.items()}
+                        chunk = {
+                            layer: [rows[start:end] for rows in given] for layer, given in inputs.items()
+                        }
                         self.feed(
                             press, end - start, chunk, last_chunk=end == 90 if told else None, ends=end == 90
                         )
@@ -141,16 +143,23 @@ class TestPressCalls(PressCase):
             self.assertEqual(select.call_count, 1 if press.compresses_batches else 3)
             for first, second in zip(alone, together, strict=True):
                 np.testing.assert_array_equal(first.kept_tokens(), second.kept_tokens())
-                assert_same_bits(*(to_numpy(self.cache.read(own.slot, 1)[1]) for own in (first, second)))
+                assert_same_bits(
+                    *(to_numpy(self.cache.read(context.slot, 1)[1]) for context in (first, second))
+                )
         self.assertRaisesRegex(ValueError, "different slots", press.compress_batch, alone[:1] * 2, 0)
 
     def test_the_host_reads_only_lengths_and_flags(self):
+        def record(tensor):
+            sizes.append(tensor.size)
+            return read(tensor)
+
+        sizes, read = [], paddle.Tensor.numpy
         for press in self.presses():
             set_ratio(press, 0.5)
             self.start()
             self.feed(p.Press(), 90)
-            context, sizes, read = p.Context(self.cache, 1, self.context.model), [], paddle.Tensor.numpy
-            with mock.patch.object(paddle.Tensor, "numpy", lambda own: sizes.append(own.size) or read(own)):  # noqa: B023
+            context = p.Context(self.cache, 1, self.context.model)
+            with mock.patch.object(paddle.Tensor, "numpy", record):
                 for layer, (q, k, _, hidden) in self.inputs.items():
                     press.compress(context, layer, *map(self.tensor, (q, k, hidden)))
                 press.finish(context)

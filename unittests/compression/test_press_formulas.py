@@ -1,4 +1,4 @@
-"""Each press against its formula in NumPy, on both devices."""
+"""These tests compare each press with its formula in NumPy, on both devices."""
 
 import itertools
 from unittest import mock
@@ -36,7 +36,7 @@ class TestPressFormulas(PressCase):
     cards = ()
 
     def run_press(self, press, tokens=TOKENS, **options):
-        """Returns the marks, and sets the layer's numbers."""
+        """Return the marks, and set the layer's numbers."""
         kept = self.press(press, tokens, **options)[1]
         self.k, self.v = np.array(self.before[1], np.float64)
         self.q = self.rotated(1, 0)
@@ -47,7 +47,9 @@ class TestPressFormulas(PressCase):
 
     def scores_of(self, press, **options):
         seen, best = [], p.Layer.best
-        with mock.patch.object(p.Layer, "best", lambda own, x, n: seen.append(x.numpy()) or best(own, x, n)):
+        with mock.patch.object(
+            p.Layer, "best", lambda layer, x, n: seen.append(x.numpy()) or best(layer, x, n)
+        ):
             self.run_press(press, **options)
         return seen[-1]
 
@@ -215,7 +217,10 @@ class TestPressFormulas(PressCase):
                 lengths = self.cache.lengths(1)[1]
                 keys = f32(self.feed(press, count)[1][0])
                 scores = np.hstack(
-                    [scores, [-norms(own[end : end + count]) for own, end in zip(keys, lengths, strict=True)]]
+                    [
+                        scores,
+                        [-norms(head[end : end + count]) for head, end in zip(keys, lengths, strict=True)],
+                    ]
                 )
                 tested = scores[:, : (scores.shape[1] if decoding else 40) - window]
                 np.testing.assert_array_equal(

@@ -1,4 +1,4 @@
-"""The presses on a bare cache, without the engine."""
+"""These tests run the presses on a bare cache, without the engine."""
 
 import itertools
 import json
@@ -39,7 +39,7 @@ class TestGolden(ProcessCase):
 
 
 def snapkv_scores(queries, keys, kernel=5):
-    """For one KV head's [group, window, size] queries."""
+    """Score the keys by one KV head's [group, window, size] queries."""
     window, tokens = queries.shape[1], len(keys)
     is_later = np.arange(tokens) > tokens - window + np.arange(window)[:, None]
     means = softmax(np.where(is_later, -np.inf, queries @ keys.T / SIZE**0.5)).mean((0, 1))[:-window]
@@ -284,15 +284,17 @@ class TestPresses(PressCase):
             for layer, head in np.ndindex(LAYERS, HEADS):
                 x, gate = (
                     f32(self.inputs[layer][3]),
-                    {name: own[layer] for name, own in DATA["FastKVzip"].items()},
+                    {name: array[layer] for name, array in DATA["FastKVzip"].items()},
                 )
                 a = normed(
                     (x @ gate["query_weight"] + gate["query_bias"]).reshape(90, HEADS, GROUP, 16),
                     gate["query_gain"],
                 )[:, head]
                 g = normed((x @ gate["key_weight"]).reshape(90, HEADS, 1, 16), gate["key_gain"])[:, head]
-                own = (a * g).sum(-1) / 4 + gate["query_offset"].reshape(HEADS, GROUP)[head]
-                gated = (1 / (1 + np.exp(a @ gate["anchors"][head].T / 4 - own[..., None]).sum(-1))).mean(1)
+                logits = (a * g).sum(-1) / 4 + gate["query_offset"].reshape(HEADS, GROUP)[head]
+                gated = (1 / (1 + np.exp(a @ gate["anchors"][head].T / 4 - logits[..., None]).sum(-1))).mean(
+                    1
+                )
                 end = 90 - int(90 * window_ratio)
                 scores[layer, head, 4:end] = gated[4:end]
             pools = scores.reshape(LAYERS if layerwise else 1, -1)

@@ -140,9 +140,10 @@ class TestWindowAttentionScores(ScoreCase, OpCase, PlaceCase):
             is_older, in_window = np.isfinite(slot), slot == np.inf
             means = np.where(is_older, slot, 0).astype(np.float64)
             for head in np.flatnonzero(is_older.any(1)):
-                own = (means.mean(0) if across_heads else means[head])[is_older[head]]
+                older_means = (means.mean(0) if across_heads else means[head])[is_older[head]]
                 slot[head, is_older[head]] = (
-                    np.convolve(np.pad(own, kernel_size // 2), np.ones(kernel_size), "valid") / kernel_size
+                    np.convolve(np.pad(older_means, kernel_size // 2), np.ones(kernel_size), "valid")
+                    / kernel_size
                 )
             slot[in_window] = 1 + slot[is_older].max(initial=0)
         return scores
@@ -182,8 +183,8 @@ class TestStreamingScores(OpCase, PlaceCase):
     def reference(lens, counts, length, n_sink):
         scores = np.full((*lens.shape, length), -np.inf, np.float32)
         for head, tokens in np.ndenumerate(lens.clip(0, length)):
-            own = scores[head][:tokens]
-            own[:], own[n_sink:][: max(int(tokens) - int(counts[head]), 0)] = 1, 0
+            row = scores[head][:tokens]
+            row[:], row[n_sink:][: max(int(tokens) - int(counts[head]), 0)] = 1, 0
         return scores
 
     def example(self, batch):

@@ -1,4 +1,4 @@
-"""The presses in the engine, on the tiny Qwen3."""
+"""These tests run the presses in the engine, on the tiny Qwen3."""
 
 import contextlib
 import itertools

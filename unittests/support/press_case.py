@@ -1,4 +1,4 @@
-"""Runs presses on a bare cache of two layers."""
+"""This test case runs presses on a bare cache of two layers."""
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class PressCase(PlaceCase):
         self.slots = np.arange(slots)
 
     def feed(self, press, tokens, inputs=None, ends=None, **options):
-        """Returns each layer's values just before the press, which tell the tokens apart."""
+        """Return each layer's values just before the press, which tell the tokens apart."""
         before, tables = [], (self.tensor(np.cos(ANGLES)), self.tensor(np.sin(ANGLES)))
         positions = self.tensor(self.fed + self.context.position_shift + np.arange(tokens))
         for layer in range(LAYERS):
@@ -64,7 +64,7 @@ class PressCase(PlaceCase):
         return [to_numpy(dense) for dense in self.cache.read(self.context.slot, layer)]
 
     def kept(self, before, merges=False):
-        """[layers, heads, tokens]. The survivors must be in order, and unchanged unless the press merges."""
+        """Return marks [layers, heads, tokens]. Survivors must be in order, and unchanged unless merged."""
         if merges:
             return self.context.kept_tokens()
         marks = []
@@ -74,7 +74,7 @@ class PressCase(PlaceCase):
             for head in range(HEADS):
                 assert_same_bits(after[head, : lengths[head]], values[head, marks[-1][head]])
         return np.array(
-            [np.pad(own, [(0, 0), (0, max(x.shape[1] for x in marks) - own.shape[1])]) for own in marks]
+            [np.pad(kept, [(0, 0), (0, max(x.shape[1] for x in marks) - kept.shape[1])]) for kept in marks]
         )
 
     def press(self, press, tokens=90, **options):
@@ -83,7 +83,7 @@ class PressCase(PlaceCase):
         return self.kept(self.before, press._any("merge_fraction"))
 
     def rotated(self, layer, which):
-        """[heads, group, tokens, size] of the last call's queries or keys."""
+        """Return [heads, group, tokens, size] of the last call's queries or keys."""
         rows = self.inputs[layer][which]
         angles = ANGLES[self.fed - len(rows) : self.fed]
         heads = paged.rotate(

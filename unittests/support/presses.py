@@ -1,4 +1,4 @@
-"""Every press with small settings, and random stand-in data for those that need some."""
+"""Here is every press with small settings, and random stand-in data for those that need some."""
 
 import numpy as np
 
@@ -49,7 +49,7 @@ def stand_in_data(layers, heads, kv_heads, size, width):
 
 
 def default_presses(data):
-    """With the settings of kvpress's own test."""
+    """Return the presses with the settings of kvpress's test."""
     return [
         p.KnormPress(),
         p.KeyDiffPress(),
