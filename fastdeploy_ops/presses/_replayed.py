@@ -20,6 +20,8 @@ from fastdeploy_ops.presses._press import Room
 from fastdeploy_ops.presses._scorer import RatioPress
 
 _QUOTED_TOKENS = 8
+# The opening must leave the user's text this much of its even share of the budget, or answers get lost.
+_LEAST_TEXT_SHARE = 0.25
 # A text has at most a token for each byte, and one that SentencePiece puts in front. A request has two texts.
 LEADING_TOKENS = 2
 _AGGREGATES = {"max": Array.max, "mean": Array.mean}
@@ -74,10 +76,11 @@ class WholeModelPress(RatioPress):
         raise NotImplementedError
 
     def _kept_opening(self, context: Context, tokens: int, added: int = 0) -> int:
-        """Return the length of the chat template's opening if every head can keep it, and otherwise 0."""
+        """Return the length of the chat template's opening if the budget can spare it, and otherwise 0."""
         opening = context.replay.opening if context.replay else 0
-        budget = self.token_budget or tokens * (1 - self.compression_ratio)
-        return opening if opening + added <= budget else 0
+        budget = (self.token_budget or tokens * (1 - self.compression_ratio)) - added
+        even_share = budget * (tokens - opening) / max(tokens, 1)
+        return opening if budget - opening >= max(_LEAST_TEXT_SHARE * even_share, 0) else 0
 
     def _replay(self, context: Context) -> Replay:
         if context.replay is None:
@@ -126,7 +129,7 @@ class KVzipPress(WholeModelPress):
     def _scores(self, context: Context, added: int = 0) -> list[Array]:
         replay = self._replay(context)
         tokens = list(replay.tokens)
-        # An opening that the budget cannot hold is repeated and scored like the text after it.
+        # An opening that the budget cannot spare is repeated and scored like the text after it.
         opening = self._kept_opening(context, len(tokens), added)
         scores = Array.full((context.layers, context.kv_heads, len(tokens)), np.inf, context.place)
 

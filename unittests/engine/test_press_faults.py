@@ -73,17 +73,18 @@ class TestPressFaults(EngineCase):
                     added = 8 * isinstance(press, p.RestoreKVPress)
                     self.assertAlmostEqual(kept.mean() + added / len(TOKENS), 1 - ratio, delta=0.005)
 
-    def test_an_opening_beyond_the_budget_competes_with_the_text(self):
+    def test_an_opening_that_would_crowd_out_the_text_competes_with_it(self):
         class WithoutOpening(p.KVzipPress):
             def finish(self, context):
                 context.replay = MeasuredReplay(context.replay)
                 context.replay.opening = 0
                 super().finish(context)
 
-        kept = self.kept(p.KVzipPress(token_budget=OPENING - 1))
-        self.assertEqual(kept.sum(), 4 * (OPENING - 1))
-        np.testing.assert_array_equal(kept, self.kept(WithoutOpening(token_budget=OPENING - 1)))
-        self.assertTrue(self.kept(p.KVzipPress(token_budget=OPENING))[..., :OPENING].all())
+        for budget in OPENING - 1, OPENING + 1:
+            kept = self.kept(p.KVzipPress(token_budget=budget))
+            self.assertEqual(kept.sum(), 4 * budget)
+            np.testing.assert_array_equal(kept, self.kept(WithoutOpening(token_budget=budget)))
+        self.assertTrue(self.kept(p.KVzipPress(token_budget=OPENING + 3))[..., :OPENING].all())
 
     def test_extra_room_bounds_the_extra_passes_closely(self):
         class Measuring(p.PrefillDecodingPress):
