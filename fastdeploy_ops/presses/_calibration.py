@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from fastdeploy_ops._arrays import Array, concatenate, dot
+from fastdeploy_ops._arrays import Array, concatenate, dot, where
 from fastdeploy_ops.presses._calibrated import DUO_RECENT, DUO_SINK, LUKV_ROWS, LUKVPress, retrieval_scores
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._history import Inputs
@@ -163,7 +163,8 @@ class KVzapRecipe(Recipe):
     def _finish(self, context: Context) -> None:
         for index, scores in enumerate(self._teacher._scores(context)):
             picked = scores.take(context.notes_of(self)[index][None], 1)
-            # KVzip keeps the sinks by a rule, which the networks must learn.
+            # KVzip keeps the sinks by a rule, which the networks must learn from finite targets.
+            picked = where(picked >= np.inf, 1, picked)
             picked[:, :_SINKS] = picked.max(1)[:, None]
             self._lists["targets"][index].append(picked.at_least(1e-12).log().transpose(1, 0))
 
