@@ -84,6 +84,8 @@ class Case:
         with self.cache.step([end - start], self.layer):
             self.cache.attend(self.layer, q, k, v, paddle.arange(start, end), *tables)
         self.press.compress(self.context, self.layer, q, k)
+        if not start:
+            self.press.finish(self.context)
 
     @contextmanager
     def watched(self) -> Iterator[list[NDArray[Any]]]:
