@@ -37,7 +37,7 @@ class AddedRequests:
         self._core.abort(samples)
 
     def step(self, taken: dict[int, list[Delta]]) -> list[Delta]:
-        """The deltas also go into `taken`, for `put_back`."""
+        """The deltas also go into `taken`, from where the caller can put them back in the outbox."""
         if self._unread and not self.outbox.has_error(self._core.last_commit):
             self._core.step()
         with self._lock:
@@ -50,6 +50,3 @@ class AddedRequests:
                     if not samples:
                         del self._unread[delta.index]
         return deltas
-
-    def put_back(self, taken: dict[int, list[Delta]]) -> None:
-        self.outbox.deltas.update(taken)

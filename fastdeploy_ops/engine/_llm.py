@@ -144,7 +144,8 @@ class LLM:
         try:
             return self._added.step(taken)
         except BaseException:
-            self._added.put_back(taken)
+            # No second interrupt can come before this call, since it is not written in Python.
+            self._added.outbox.deltas.update(taken)
             raise
 
     def abort(self, id: int) -> None:

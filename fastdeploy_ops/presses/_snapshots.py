@@ -49,10 +49,13 @@ class _Family:
     original: Callable[[], Any]
     latest: Callable[[], Any] = lambda: None
     snapshots: weakref.WeakValueDictionary[int, Any] = field(default_factory=weakref.WeakValueDictionary)
+    watchers: dict[int, weakref.ref[Any]] = field(default_factory=dict)
 
     def join(self, press: Snapshottable) -> None:
+        self.watchers = {key: watcher for key, watcher in self.watchers.items() if watcher() is not None}
+        # A callback in Python could be interrupted, and another press would then get this one's entry.
+        self.watchers[id(press)] = weakref.ref(press, functools.partial(_families.pop, id(press)))
         _families[id(press)] = self
-        weakref.finalize(press, _families.pop, id(press), None)
 
     def record(self, name: str, previous: Any, value: Any) -> None:
         """Show a hook's assignment on the user's press."""

@@ -73,6 +73,14 @@ class TestPressFaults(EngineCase):
                     added = 8 * isinstance(press, p.RestoreKVPress)
                     self.assertAlmostEqual(kept.mean() + added / len(TOKENS), 1 - ratio, delta=0.005)
 
+    def test_a_chats_system_prompt_stays_in_generate(self):
+        chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": CONTEXT}]
+        opening = 1 + len("system: Be brief.;user: ")
+        for press in whole_model_presses(compression_ratio=0.5):
+            [done] = self.llm.generate(chat, press=press, max_new_tokens=1, kept_tokens=True)
+            self.assertTrue(done.kept_tokens[..., :opening].all(), press)
+            self.assertLess(done.kept_tokens.mean(), 0.51)
+
     def test_an_opening_that_would_crowd_out_the_text_competes_with_it(self):
         class WithoutOpening(p.KVzipPress):
             def finish(self, context):

@@ -9,23 +9,22 @@ import queue
 import threading
 from collections.abc import Callable
 
+# A second interrupt can keep a turn from waking its waiters, so they also look for themselves.
+_SECONDS_BETWEEN_LOOKS = 0.1
+
 
 class _Turn:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self._has_ended = False
-        self._listeners: list[queue.SimpleQueue[None]] = []
+        self.has_ended = False
+        self.waiters: list[queue.SimpleQueue[None]] = []
 
     def wait(self) -> None:
-        listener: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._listeners.append(listener)
-        if not self._has_ended:
-            listener.get()
-
-    def end(self) -> None:
-        self._has_ended = True
-        for listener in self._listeners:
-            listener.put(None)
+        signal: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.waiters.append(signal)
+        while not self.has_ended:
+            with contextlib.suppress(queue.Empty):
+                signal.get(timeout=_SECONDS_BETWEEN_LOOKS)
 
 
 class Turns:
@@ -44,15 +43,17 @@ class Turns:
         turn = _Turn()
         try:
             self._line.append(turn)
-            while (current := self._line[0]) is not turn and waits:
+            while (current := self._current()) and current is not turn and waits:
                 current.wait()
             if current is turn:
                 work()
-            self._end(turn)
+            turn.has_ended = True
         except BaseException:
-            # Unlike `finally`, this also covers an interrupt while the turn ends.
-            self._end(turn)
+            # No second interrupt can come before this assignment, and any thread can then do the rest.
+            turn.has_ended = True
             raise
+        finally:
+            self._remove(turn)
         return current is turn
 
     def wait(self) -> None:
@@ -61,9 +62,12 @@ class Turns:
             current.wait()
 
     def _current(self) -> _Turn | None:
-        return next(iter(self._line), None)
+        while (first := next(iter(self._line), None)) and first.has_ended:
+            self._remove(first)
+        return first
 
-    def _end(self, turn: _Turn) -> None:
+    def _remove(self, turn: _Turn) -> None:
         with contextlib.suppress(ValueError):
             self._line.remove(turn)
-        turn.end()
+        for signal in turn.waiters:
+            signal.put(None)
