@@ -30,7 +30,7 @@ DUO_RECENT = 8
 
 
 def rows(heads: NDArray[Any]) -> paddle.Tensor:
-    """[1, heads, tokens, D] as the cache takes it."""
+    """Return [1, heads, tokens, D] as the cache takes it."""
     return paddle.to_tensor(np.ascontiguousarray(heads[0].swapaxes(0, 1)).reshape(heads.shape[2], -1))
 
 
@@ -84,6 +84,8 @@ class Case:
         with self.cache.step([end - start], self.layer):
             self.cache.attend(self.layer, q, k, v, paddle.arange(start, end), *tables)
         self.press.compress(self.context, self.layer, q, k)
+        if not start:
+            self.press.finish(self.context)
 
     @contextmanager
     def watched(self) -> Iterator[list[NDArray[Any]]]:

@@ -1,9 +1,11 @@
-"""Compactor and its two parts, which do not depend on the question."""
+"""Compactor and its two parts do not depend on the question."""
 
 from dataclasses import dataclass
 
 from fastdeploy_ops._arrays import Array, Function, compute, multiply_add
+from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.presses import _settings as settings
+from fastdeploy_ops.presses._ends import Ends
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import (
     framed,
@@ -42,7 +44,7 @@ def _leverages(layer: Layer, columns: int) -> Array:
 
 @dataclass
 class NonCausalAttnPress(ScorerPress):
-    """Keeps what gets most attention within its chunk, without a causal mask."""
+    """NonCausalAttn keeps what gets most attention within its chunk, without a causal mask."""
 
     chunk_size: int = settings.integer(256, 1, 2**14)
     _reads_every_input = True
@@ -53,7 +55,7 @@ class NonCausalAttnPress(ScorerPress):
 
 @dataclass
 class LeverageScorePress(ScorerPress):
-    """Keeps the unrotated keys that are outliers, by their leverage in a random sketch."""
+    """LeverageScore keeps the unrotated keys that are outliers, by their leverage in a random sketch."""
 
     sketch_dimension: int = settings.integer(48, 1, 2**12)
     _reads_every_input = True
@@ -64,7 +66,7 @@ class LeverageScorePress(ScorerPress):
 
 @dataclass
 class CompactorPress(ScorerPress):
-    """NonCausalAttn plus `blending` times LeverageScore. By default, `blending` is the ratio."""
+    """Compactor adds `blending` times LeverageScore to NonCausalAttn. By default, `blending` is the ratio."""
 
     sink_size_start: int = settings.integer(8)
     sink_size_end: int = settings.integer(4)
@@ -72,6 +74,10 @@ class CompactorPress(ScorerPress):
     sketch_dimension: int = settings.integer(48, 1, 2**12)
     blending: float | None = settings.number(None)
     _reads_every_input = True
+
+    def _protected(self, lengths: Ints) -> Ends:
+        # The best token between the ends ties with them.
+        return Ends(self.sink_size_start, self.sink_size_end + 1)
 
     def _score(self, layer: Layer) -> Array:
         if layer.length <= self.sink_size_start + self.sink_size_end:

@@ -1,4 +1,4 @@
-"""Scorers that read only the cache."""
+"""These scorers read only the cache."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,9 @@ import numpy as np
 
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._arrays import Array, Function, Reduction, matmul, reduce, where
+from fastdeploy_ops.cache._blocks import Ints
 from fastdeploy_ops.presses import _settings as settings
+from fastdeploy_ops.presses._ends import Ends
 from fastdeploy_ops.presses._heads import Heads
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import framed, with_ends
@@ -17,7 +19,7 @@ _CUR_SKETCH = 20
 
 @dataclass
 class KnormPress(KernelScorer):
-    """Keeps the keys with the smallest norms."""
+    """Knorm keeps the keys with the smallest norms."""
 
     def _score(self, heads: Heads) -> Array:
         return heads._from_op(ops.knorm_scores(**heads._arguments))
@@ -25,7 +27,7 @@ class KnormPress(KernelScorer):
 
 @dataclass
 class KeyDiffPress(KernelScorer):
-    """Keeps the keys that are least like their head's mean direction."""
+    """KeyDiff keeps the keys that are least like their head's mean direction."""
 
     def _score(self, heads: Heads) -> Array:
         return heads._from_op(ops.keydiff_scores(**heads._arguments))
@@ -33,13 +35,16 @@ class KeyDiffPress(KernelScorer):
 
 @dataclass
 class StreamingLLMPress(KernelScorer):
-    """Keeps the first `n_sink` tokens and the newest ones."""
+    """StreamingLLM keeps the first `n_sink` tokens and the newest ones."""
 
     n_sink: int = settings.integer(4)
 
     @property
     def _shortest(self) -> tuple[int, str]:
         return self.n_sink, "n_sink"
+
+    def _protected(self, lengths: Ints) -> Ends:
+        return Ends(self.n_sink, np.maximum(self._kept_of(lengths) - self.n_sink, 0))
 
     def _score(self, heads: Heads) -> Array:
         counts = heads._per_head(self._kept_of(heads.lengths))
@@ -48,7 +53,7 @@ class StreamingLLMPress(KernelScorer):
 
 @dataclass
 class RandomPress(ScorerPress):
-    """Keeps random tokens. With `seed`, every layer and request gets the same scores."""
+    """This press keeps random tokens. With `seed`, every layer and request gets the same scores."""
 
     seed: int | None = settings.integer(None, 0, 2**64 - 1)
 
@@ -59,11 +64,15 @@ class RandomPress(ScorerPress):
 
 @dataclass
 class LagKVPress(ScorerPress):
-    """Keeps the tokens that stand out against the range of the next `lag_size` tokens."""
+    """LagKV keeps the tokens that stand out against the range of the next `lag_size` tokens."""
 
     n_sink: int = settings.integer(4)
     lag_size: int = settings.integer(128, 1)
     cross_scoring: bool = settings.flag(False)
+
+    def _protected(self, lengths: Ints) -> Ends:
+        later, size = lengths - self.n_sink, self.lag_size
+        return Ends(self.n_sink, np.where(later < 2 * size, 0, size + later % size))
 
     def _score(self, layer: Layer) -> Array:
         later, size, context = layer.length - self.n_sink, self.lag_size, layer.context
@@ -80,7 +89,7 @@ class LagKVPress(ScorerPress):
 
 
 def _standing_out(blocks: Array) -> Array:
-    """From [H, blocks, tokens, D], for all blocks but the last."""
+    """Score the tokens of all blocks but the last, from [H, blocks, tokens, D]."""
     low, size = blocks[:, 1:].min(2)[:, :, None], blocks.shape[3]
     ranges = blocks[:, 1:].max(2)[:, :, None] - low
     # A channel that is constant over the next block has no range, and is left out.
@@ -93,7 +102,7 @@ def _standing_out(blocks: Array) -> Array:
 
 @dataclass
 class CURPress(ScorerPress):
-    """Keeps the tokens with the largest approximate leverage in the keys and values."""
+    """CUR keeps the tokens with the largest approximate leverage in the keys and values."""
 
     num_sinks: int = settings.integer(4)
     leverage_type: str = settings.choice("kv_product", "key", "value", "kv_avg")

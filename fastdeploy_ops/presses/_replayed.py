@@ -1,4 +1,4 @@
-"""Presses that run the model again over the cached context, and evict after the last layer."""
+"""These presses run the model again over the cached context, and evict after the last layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,20 +20,24 @@ from fastdeploy_ops.presses._press import Room
 from fastdeploy_ops.presses._scorer import RatioPress
 
 _QUOTED_TOKENS = 8
+# The opening must leave the user's text this much of its even share of the budget, or answers get lost.
+_LEAST_TEXT_SHARE = 0.25
+# A text has at most a token for each byte, and one that SentencePiece puts in front. A request has two texts.
+LEADING_TOKENS = 2
 _AGGREGATES = {"max": Array.max, "mean": Array.mean}
 
 
 def attention_received(probe: Layer, aggregate: str) -> Array:
-    """[H, G, T]: each cached token's "max" or "mean" weight over the probe's rows."""
+    """Return each cached token's "max" or "mean" weight over the probe's rows, as [H, G, T]."""
     arrays = probe._queries(), probe._keys, probe._head_lengths
     weights = received_attention(*arrays, own_keys=probe._new_keys(), aggregate=aggregate)
     return weights if aggregate == "max" else weights / probe.inputs.rows
 
 
 def _stacked(scores: Sequence[Array], value: float = 0) -> Array:
-    """Layers' scores, padded to one width."""
-    width = max(own.shape[-1] for own in scores)
-    return concatenate([own.padded(-1, width, value)[None] for own in scores])
+    """Stack the layers' scores, padded to one width."""
+    width = max(in_layer.shape[-1] for in_layer in scores)
+    return concatenate([in_layer.padded(-1, width, value)[None] for in_layer in scores])
 
 
 def evict_lowest(
@@ -61,7 +65,7 @@ def evict_lowest(
 
 @dataclass
 class WholeModelPress(RatioPress):
-    """Spends one budget on all heads of all layers."""
+    """Such a press spends one budget on all heads of all layers."""
 
     def _finish(self, context: Context) -> None:
         layers = Layer._all_of(context)
@@ -71,6 +75,13 @@ class WholeModelPress(RatioPress):
     def _evict(self, context: Context) -> None:
         raise NotImplementedError
 
+    def _kept_opening(self, context: Context, tokens: int, added: int = 0) -> int:
+        """Return the length of the chat template's opening if the budget can spare it, and otherwise 0."""
+        opening = context.replay.opening if context.replay else 0
+        budget = (self.token_budget or tokens * (1 - self.compression_ratio)) - added
+        even_share = budget * (tokens - opening) / max(tokens, 1)
+        return opening if budget - opening >= max(_LEAST_TEXT_SHARE * even_share, 0) else 0
+
     def _replay(self, context: Context) -> Replay:
         if context.replay is None:
             refuse("Context", "replay", f"a way to run the model, which {type(self).__name__} needs", None)
@@ -79,8 +90,9 @@ class WholeModelPress(RatioPress):
 
 @dataclass
 class KVzipPress(WholeModelPress):
-    """Asks the model to repeat the context, and keeps the tokens that it looks at. It costs 2 to 3 prefills.
+    """KVzip asks the model to repeat the context, and keeps what it looks at. That costs 2 to 3 prefills.
 
+    The chat template's opening, with its system prompt, stays if the budget has room for it.
     The scores depend on the wording of `instruction`, and of `later_instruction` after the first chunk.
     """
 
@@ -98,18 +110,28 @@ class KVzipPress(WholeModelPress):
             self._replay(context)
 
     def extra_room(self, tokens: int) -> Room:
-        wording = max(len(text.encode()) for text in (self.instruction, self.later_instruction))
-        return Room(min(tokens, self.chunk_size) + wording + _QUOTED_TOKENS)
+        return Room(self._longest_pass(tokens) if self._ratio_of(tokens) else 0)
+
+    def _longest_pass(self, tokens: int) -> int:
+        """Return a bound on the tokens of one extra pass, not counting the bytes of the template's suffix."""
+        longest = len(self.instruction.encode()) + min(tokens, self.chunk_size)
+        if tokens > self.chunk_size:
+            quoted, chunk = (
+                min(_QUOTED_TOKENS, self.chunk_size),
+                min(tokens - self.chunk_size, self.chunk_size),
+            )
+            longest = max(longest, len(self.later_instruction.encode()) + quoted + chunk)
+        return longest + LEADING_TOKENS
 
     def _evict(self, context: Context) -> None:
         evict_lowest(self, context, self._scores(context), self.layerwise)
 
-    def _scores(self, context: Context) -> list[Array]:
+    def _scores(self, context: Context, added: int = 0) -> list[Array]:
         replay = self._replay(context)
         tokens = list(replay.tokens)
-        opening = replay.opening
-        scores = Array.full((context.layers, context.kv_heads, len(tokens)), 0, context.place)
-        scores[..., : self.n_sink] = 1
+        # An opening that the budget cannot spare is repeated and scored like the text after it.
+        opening = self._kept_opening(context, len(tokens), added)
+        scores = Array.full((context.layers, context.kv_heads, len(tokens)), np.inf, context.place)
 
         def observe(start: int, end: int, index: int, inputs: Inputs) -> None:
             scores[index, :, start:end] = self._most_attention(
@@ -139,7 +161,7 @@ class KVzipPress(WholeModelPress):
 
 @dataclass
 class KVComposePress(WholeModelPress):
-    """Feeds the context a second time, and keeps what that pass attends to.
+    """KVCompose feeds the context a second time, and keeps what that pass attends to.
 
     If `structured`, a layer's heads keep equally many tokens, and the layers share the budget.
     """
@@ -155,7 +177,7 @@ class KVComposePress(WholeModelPress):
     _check = KVzipPress._check
 
     def extra_room(self, tokens: int) -> Room:
-        return Room(tokens)
+        return Room(tokens if self._ratio_of(tokens) else 0)
 
     def _evict(self, context: Context) -> None:
         replay = self._replay(context)
@@ -184,10 +206,14 @@ class KVComposePress(WholeModelPress):
         return int(sum(lengths) * (1 - self.compression_ratio))
 
     def _counts(self, layers: Sequence[Layer], scores: Sequence[Array]) -> Array:
-        """How many of the most useful composite tokens, each the heads' j-th best, fall to each layer."""
+        """Count each layer's share of the best composite tokens. One is made of all heads' j-th best."""
         context, lengths = layers[0].context, np.array([layer.length for layer in layers])
         worth = _stacked(
-            [_AGGREGATES[self.agg_head](own.take(own.falling_order(), 1), 0) for own in scores], -np.inf
+            [
+                _AGGREGATES[self.agg_head](in_layer.take(in_layer.falling_order(), 1), 0)
+                for in_layer in scores
+            ],
+            -np.inf,
         )
         worth[0] = worth.max(0)
         budget, sure = self._budget(lengths.tolist()), np.minimum(lengths, self.keep_token_lower_bound)

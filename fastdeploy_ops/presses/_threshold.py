@@ -1,4 +1,4 @@
-"""A press with a threshold in place of a budget."""
+"""DMS has a threshold in place of a budget."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from fastdeploy_ops.presses._wrappers import a_scorer
 
 @dataclass
 class DMSPress(Press):
-    """Evicts each head's tokens that score below `threshold`, once they leave the last `sliding_window_size`.
+    """DMS evicts the tokens that score below `threshold`, once they leave the last `sliding_window_size`.
 
     With `decoding`, the tokens of later calls are scored and tested too, so scores must mean the same in
     every call. The ratio of `press` is ignored.
@@ -31,7 +31,7 @@ class DMSPress(Press):
 
     @property
     def compression_ratio(self) -> float:
-        """The share that the latest request has lost."""
+        """This is the share that the latest request has lost."""
         return self._latest
 
     @property
@@ -50,10 +50,8 @@ class DMSPress(Press):
         if not self.decoding:
             return
         context = layer.context
-        count = layer.inputs.rows or context.cache._steps.latest_counts.item(context.slot)
-        self._test(
-            layer, concatenate([context.notes_of(self)[layer.index], self._scores(layer.newest(count))], 1)
-        )
+        new_scores = self._scores(layer.newest(layer._history.step_tokens))
+        self._test(layer, concatenate([context.notes_of(self)[layer.index], new_scores], 1))
         if layer.index == context.layers - 1:
             self._finish(context)
 
@@ -79,10 +77,6 @@ class DMSPress(Press):
     def _finish(self, context: Context) -> None:
         fed = max(context._histories[0].fed, 1)
         self._latest = 1 - float(context.cache.lengths(context.slot).mean()) / fed
-
-    @property
-    def _expects_long_steps(self) -> bool:
-        return False
 
     def _inner(self) -> Sequence[Press]:
         return (self.press,)

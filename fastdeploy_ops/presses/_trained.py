@@ -1,4 +1,4 @@
-"""Variants of KVzip whose data come from training, which this package does not do."""
+"""These variants of KVzip need data from training, which this package does not do."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.presses import _settings as settings
 from fastdeploy_ops.presses._context import Context
 from fastdeploy_ops.presses._data import Arrays, Source, data_for, data_setting
+from fastdeploy_ops.presses._ends import ends_first
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._math import product_dtype, with_ends
 from fastdeploy_ops.presses._press import Room
@@ -68,18 +69,20 @@ class FastKVzipPress(WholeModelPress):
         tokens, size = len(x), len(gate["key_gain"])
 
         def normed(vectors: Array, gain: Array) -> Array:
-            """[tokens, H, G or 1, size]."""
+            """Return [tokens, H, G or 1, size]."""
             vectors = vectors.reshape(tokens, heads, -1, size)
             return vectors / (vectors.squares() / size + 1e-6).sqrt()[..., None] * gain
 
         queries = normed(matmul(x, gate["query_weight"]) + gate["query_bias"], gate["query_gain"] / size**0.5)
         keys = normed(matmul(x, gate["key_weight"]), gate["key_gain"])
-        own = dot(queries, keys) + gate["query_offset"].reshape(heads, -1)
+        logits = dot(queries, keys) + gate["query_offset"].reshape(heads, -1)
         rivals = dot(queries[..., None, :], gate["anchors"][:, None])
-        odds = reduce(Reduction.SUM, -1, Function.SCALED_EXP, rivals, own[..., None], 1)
+        odds = reduce(Reduction.SUM, -1, Function.SCALED_EXP, rivals, logits[..., None], 1)
         scores = (1 / (1 + odds)).mean(2).transpose(1, 0).copy()
         newest = int(tokens * self.window_ratio) if tokens < _LONG_CONTEXT else self.window_size
-        context.notes_of(self)[layer.index] = with_ends(scores, self.n_sink, newest, 1)
+        sinks = max(self.n_sink, self._kept_opening(context, tokens))
+        scores = with_ends(scores, sinks, newest, 1)
+        context.notes_of(self)[layer.index] = ends_first(context, scores, sinks, sinks + newest, [tokens])
 
     def _evict(self, context: Context) -> None:
         scores = context.notes_of(self)
@@ -89,7 +92,7 @@ class FastKVzipPress(WholeModelPress):
 
 @dataclass
 class RestoreKVPress(KVzipPress):
-    """KVzip, with a few learned tokens that read the whole cache first and then stay in it.
+    """RestoreKV is KVzip with a few learned tokens that read the whole cache first and then stay in it.
 
     `data` has their "embeddings", [tokens, width], and a LoRA adapter under PEFT's names, which acts on those
     tokens only. "lora_scale" multiplies it, and is 1 by default.
@@ -106,12 +109,14 @@ class RestoreKVPress(KVzipPress):
             self._embeddings(context)
 
     def extra_room(self, tokens: int) -> Room:
+        if not self._ratio_of(tokens):
+            return Room()
         embeddings = getattr(self.data, "arrays", {}).get("embeddings", ())
-        return Room(super().extra_room(tokens).passing, len(np.atleast_1d(embeddings)))
+        return Room(self._longest_pass(tokens), len(np.atleast_1d(embeddings)))
 
     def _evict(self, context: Context) -> None:
-        scores = self._scores(context)
         embeddings = self._embeddings(context)
+        scores = self._scores(context, added=len(embeddings))
         adapter = {
             name: x for name, x in data_for(self, context.model).arrays.items() if name != "embeddings"
         }

@@ -1,6 +1,13 @@
-"""How a loop calls a press: in chunks, in batches, and without the host in the way."""
+"""These tests call presses as a loop does: in chunks, in batches, and without the host in the way."""
 
+import copy
+import gc
 import itertools
+import pickle
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
@@ -9,7 +16,7 @@ import paddle
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops import presses as p
 from unittests.support.places import assert_same_bits, f32, to_numpy
-from unittests.support.press_case import BLOCKS, HEADS, LAYERS, PressCase
+from unittests.support.press_case import BLOCKS, DATA, HEADS, LAYERS, PressCase
 from unittests.support.presses import set_ratio, top
 
 
@@ -26,27 +33,60 @@ class TestPressCalls(PressCase):
                 for told in (True, False):
                     self.start(prompt_tokens=None if told else 90)
                     for start, end in itertools.pairwise([0, 50, 87, 89, 90]):
-                        chunk = {layer: [rows[start:end] for rows in own] for layer, own in inputs.items()}
+                        chunk = {
+                            layer: [rows[start:end] for rows in given] for layer, given in inputs.items()
+                        }
                         self.feed(
                             press, end - start, chunk, last_chunk=end == 90 if told else None, ends=end == 90
                         )
                     for layer, both in enumerate(state):
                         assert_same_bits(np.array(self.read(layer)), np.array(both))
 
-    def test_an_unannounced_second_chunk_is_refused(self):
-        presses = (
-            p.KnormPress(0.5),
-            p.SnapKVPress(token_budget=128),
-            p.PrefillDecodingPress(p.KnormPress(0.5), p.DecodingPress(p.KnormPress())),
-        )
-        for press in presses:
+    def test_chunks_that_the_loop_does_not_announce_are_refused(self):
+        decoding = p.DecodingPress(p.KnormPress())
+        presses = p.KnormPress(0.5), decoding, p.PrefillDecodingPress(p.KnormPress(0.5), decoding)
+        for press, second_chunk in itertools.product(presses, (1, 30)):
+            with self.subTest(press=press, second_chunk=second_chunk):
+                self.start()
+                self.feed(press, 30, ends=False)
+                with self.assertRaisesRegex(ValueError, "compress: expected a call of finish.*last_chunk=F"):
+                    self.feed(press, second_chunk, ends=True)
+                self.start()
+                self.feed(press, 30, ends=True)
+                with self.assertRaisesRegex(ValueError, "finish: expected one call.*last_chunk=False"):
+                    self.feed(press, second_chunk, ends=True)
+
+    def test_passes_after_finish_are_steps_of_any_length(self):
+        class Finishing:
+            def finish(self, context):
+                self.ends = []
+
+        class Watching(p.Press):
+            def finish(self, context):
+                self.ends = []
+
+            def after_step(self, layer):
+                self.ends.append(layer.next_position)
+
+        class MixedIn(Finishing, Watching):
+            pass
+
+        for press in Watching(), MixedIn():
             self.start()
-            self.feed(press, 100)
-            self.feed(press, 1)
-            self.assertRaisesRegex(
-                ValueError, "'last_chunk': expected False for each .* 100 more", self.feed, press, 100
-            )
-        self.assertRaisesRegex(ValueError, "100 more", presses[0].compress, self.context, 0)
+            for count in (30, 1, 12):
+                self.feed(press, count)
+            self.assertEqual(press.ends, [31, 31, 43, 43])
+
+    def test_a_step_needs_no_inputs(self):
+        press, lengths = p.DMSPress(p.KnormPress(), -8, 5, decoding=True), []
+        compress = press.compress
+        for give in (compress, lambda context, layer, *_: compress(context, layer)):
+            self.start()
+            with mock.patch.object(press, "compress", give):
+                for count in (30, 1, 12):
+                    self.feed(press, count)
+            lengths.append(self.cache.lengths(1).tolist())
+        self.assertEqual(*lengths)
 
     def test_contradictions_are_refused(self):
         press = p.KnormPress(0.5)
@@ -81,6 +121,7 @@ class TestPressCalls(PressCase):
         presses = (
             p.KeyDiffPress(0.5),
             p.TOVAPress(0.3),
+            p.SnapKVPress(0.5, 30),
             p.AdaKVPress(p.PyramidKVPress(0.5, 8)),
             p.CURPress(0.5),
         )
@@ -102,16 +143,23 @@ class TestPressCalls(PressCase):
             self.assertEqual(select.call_count, 1 if press.compresses_batches else 3)
             for first, second in zip(alone, together, strict=True):
                 np.testing.assert_array_equal(first.kept_tokens(), second.kept_tokens())
-                assert_same_bits(*(to_numpy(self.cache.read(own.slot, 1)[1]) for own in (first, second)))
+                assert_same_bits(
+                    *(to_numpy(self.cache.read(context.slot, 1)[1]) for context in (first, second))
+                )
         self.assertRaisesRegex(ValueError, "different slots", press.compress_batch, alone[:1] * 2, 0)
 
     def test_the_host_reads_only_lengths_and_flags(self):
+        def record(tensor):
+            sizes.append(tensor.size)
+            return read(tensor)
+
+        sizes, read = [], paddle.Tensor.numpy
         for press in self.presses():
             set_ratio(press, 0.5)
             self.start()
             self.feed(p.Press(), 90)
-            context, sizes, read = p.Context(self.cache, 1, self.context.model), [], paddle.Tensor.numpy
-            with mock.patch.object(paddle.Tensor, "numpy", lambda own: sizes.append(own.size) or read(own)):  # noqa: B023
+            context = p.Context(self.cache, 1, self.context.model)
+            with mock.patch.object(paddle.Tensor, "numpy", record):
                 for layer, (q, k, _, hidden) in self.inputs.items():
                     press.compress(context, layer, *map(self.tensor, (q, k, hidden)))
                 press.finish(context)
@@ -174,3 +222,115 @@ class TestPressCalls(PressCase):
         for count in (10, 1, 1, 1, 1):
             self.feed(press, count)
         self.assertEqual((press.acts_while_decoding, self.cache.lengths(1).max()), (True, 12))
+
+
+class Counting(p.Press):
+    calls = 0
+
+    def __init__(self, keep):
+        self.keep, self.seen = keep, []
+
+    def after_prefill(self, layer):
+        self.calls += 1
+        self.seen.append(self.keep)
+        layer.evict(np.tile(np.arange(layer.length) < self.keep, (HEADS, 1)))
+
+
+class TestSnapshots(PressCase):
+    cards = ()
+
+    def test_later_settings_do_not_reach_a_snapshot(self):
+        for press in self.presses():
+            if set_ratio(press, 0.5):
+                with self.subTest(press=press):
+                    expected, snapshot = self.press(press, 40), press.snapshot()
+                    self.assertIs(press.snapshot(), snapshot)
+                    press.token_budget = 3
+                    self.assertEqual(press.snapshot().token_budget, 3)
+                    np.testing.assert_array_equal(self.press(snapshot, 40), expected)
+
+    def test_lists_of_presses_and_ratios_are_copied(self):
+        by_layer = p.PerLayerCompressionPress(p.KnormPress(), [0.5, 0.2])
+        press = p.ComposedPress([by_layer])
+        snapshot = press.snapshot()
+        self.assertIs(press.snapshot(), snapshot)
+        by_layer.compression_ratios[0] = 0.9
+        self.assertEqual(self.press(press.snapshot(), 40).sum(2).tolist(), [[3, 3], [32, 32]])
+        press.presses.append(p.KnormPress(0.5))
+        self.assertEqual(len(press.snapshot().presses), 2)
+        self.assertEqual(self.press(snapshot, 40).sum(2).tolist(), [[20, 20], [32, 32]])
+        by_layer.compression_ratios[0] = 2
+        self.assertRaisesRegex(ValueError, "'compression_ratios'.* got 2", press.snapshot)
+
+    def test_a_users_attributes_are_frozen(self):
+        @dataclass(slots=True)
+        class Outer(p.Press):
+            by_name: dict
+            size: int
+
+        inner = Counting(5)
+        press = Outer({"first": inner}, 1)
+        press.method, inner.parent = press.extra_room, press
+        snapshot = press.snapshot()
+        self.assertIs(press.snapshot(), snapshot)
+        press.size, inner.keep = 2, 6
+        self.assertEqual((snapshot.size, snapshot.by_name["first"].keep), (1, 5))
+        self.assertIs(snapshot.method.__self__, snapshot)
+
+    def test_what_hooks_record_shows_on_the_users_press(self):
+        press = Counting(5)
+        first = press.snapshot()
+        press.keep = 7
+        second = press.snapshot()
+        self.assertEqual([self.press(one).sum(2).max() for one in (first, second, first)], [5, 7, 5])
+        self.assertEqual((press.calls, press.seen, press.keep), (6, [5, 5, 7, 7, 5, 5], 7))
+        self.assertIs(press.snapshot(), second)
+        press.seen = list(press.seen)
+        self.assertIs(press.snapshot().seen, press.seen)
+
+    def test_measured_ratios_show_on_the_users_press(self):
+        for press in (
+            p.SimLayerKVPress(0.01, n_recent=11),
+            p.DMSPress(p.KnormPress(), -8, 5),
+            p.DuoAttentionPress(0.5, data=DATA["DuoAttention"]),
+        ):
+            direct, composed = copy.copy(press), p.ComposedPress([press])
+            snapshot = composed.snapshot()
+            self.press(direct)
+            self.press(snapshot)
+            self.assertGreater(press.compression_ratio, 0.2)
+            self.assertEqual(press.compression_ratio, direct.compression_ratio)
+            self.assertIs(composed.snapshot(), snapshot)
+
+    def test_a_setting_that_a_hook_changes_stays_in_the_snapshot(self):
+        press = p.KnormPress(0.5)
+        snapshot = press.snapshot()
+        snapshot.compression_ratio = 0.1
+        self.assertEqual((press.compression_ratio, press.snapshot().compression_ratio), (0.5, 0.5))
+
+    def test_a_patched_method_carries_over(self):
+        press = p.KnormPress(token_budget=2)
+        with mock.patch.object(press, "score", return_value=np.tile(np.arange(9), (HEADS, 1))):
+            patched = press.snapshot()
+        self.assertTrue(self.press(patched, 9)[..., -2:].all())
+        self.assertFalse(self.press(press.snapshot(), 9)[..., -2:].all())
+
+    def test_a_snapshot_shares_data_pickles_and_needs_no_collector(self):
+        press = p.AdaKVPress(p.QFilterPress(0.5, data=DATA["QFilter"]))
+        pickled, snapshot = pickle.dumps(press), press.snapshot()
+        self.assertIs(snapshot.press.data, press.press.data)
+        self.assertEqual(pickle.dumps(press), pickled)
+        np.testing.assert_array_equal(self.press(pickle.loads(pickle.dumps(snapshot))), self.press(press))
+        references = [weakref.ref(one) for one in (press, press.press, snapshot, snapshot.press)]
+        gc.disable()
+        self.addCleanup(gc.enable)
+        del press, snapshot
+        self.assertEqual([reference() for reference in references], [None] * 4)
+
+    def test_threads_get_one_snapshot(self):
+        self.addCleanup(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(1e-6)
+        press = p.ComposedPress([p.KnormPress(0.5) for _ in range(300)])
+        with ThreadPoolExecutor(4) as threads:
+            snapshots = list(threads.map(p.Press.snapshot, [press] * 8))
+        self.assertEqual(len(set(map(id, snapshots))), 1)

@@ -1,4 +1,4 @@
-"""Each press against its formula in NumPy, on both devices."""
+"""These tests compare each press with its formula in NumPy, on both devices."""
 
 import itertools
 from unittest import mock
@@ -36,7 +36,7 @@ class TestPressFormulas(PressCase):
     cards = ()
 
     def run_press(self, press, tokens=TOKENS, **options):
-        """Returns the marks, and sets the layer's numbers."""
+        """Return the marks, and set the layer's numbers."""
         kept = self.press(press, tokens, **options)[1]
         self.k, self.v = np.array(self.before[1], np.float64)
         self.q = self.rotated(1, 0)
@@ -47,7 +47,9 @@ class TestPressFormulas(PressCase):
 
     def scores_of(self, press, **options):
         seen, best = [], p.Layer.best
-        with mock.patch.object(p.Layer, "best", lambda own, x, n: seen.append(x.numpy()) or best(own, x, n)):
+        with mock.patch.object(
+            p.Layer, "best", lambda layer, x, n: seen.append(x.numpy()) or best(layer, x, n)
+        ):
             self.run_press(press, **options)
         return seen[-1]
 
@@ -150,7 +152,7 @@ class TestPressFormulas(PressCase):
             )
             weights = np.arange(84, 90) if normalized else None
             scores = received(self.q[:, :, -6:], self.k, [TOKENS] * HEADS, row_weights=weights).mean(1)
-            scores[:, -6:] = np.inf
+            scores[:, -6:] = 1e9 * np.arange(1, 7)
             parts = np.split(scores, [40, 80] if chunk else [], 1)
             self.assert_same_marks(kept, np.hstack([top(part, part.shape[1] // 2) for part in parts]))
 
@@ -213,9 +215,12 @@ class TestPressFormulas(PressCase):
             self.start(quantized)
             for count in (40, 1, 7, 1, 1):
                 lengths = self.cache.lengths(1)[1]
-                keys = f32(self.feed(press, count, last_chunk=True if count == 40 else None)[1][0])
+                keys = f32(self.feed(press, count)[1][0])
                 scores = np.hstack(
-                    [scores, [-norms(own[end : end + count]) for own, end in zip(keys, lengths, strict=True)]]
+                    [
+                        scores,
+                        [-norms(head[end : end + count]) for head, end in zip(keys, lengths, strict=True)],
+                    ]
                 )
                 tested = scores[:, : (scores.shape[1] if decoding else 40) - window]
                 np.testing.assert_array_equal(

@@ -17,7 +17,7 @@ def build(description):
     if not isinstance(description, dict):
         return description
     return getattr(p, description["name"])(
-        **{key: build(own) for key, own in description.items() if key != "name"}
+        **{key: build(value) for key, value in description.items() if key != "name"}
     )
 
 
@@ -45,15 +45,14 @@ class TestPressTraffic(EngineCase):
                 if "draw" in case:
                     press.draw = lambda layer, count, u=case["draw"]: np.full((layer.kv_heads, count), u)
 
-                def note_lengths(_, cache=llm._core.runner.cache, held=held):
-                    held.append(cache.lengths(0).tolist())
-
-                options = {"end_tokens": [], "logprobs": 0, "token_mask": note_lengths}
-                [done] = llm.generate([case["prompt"]], press=press, max_new_tokens=13, **options)
+                options = {"end_tokens": [], "logprobs": 0, "max_new_tokens": 13, "stream": True}
+                for delta in llm.generate([case["prompt"]], press=press, **options):
+                    held.append(llm._core.pipeline.runner.cache.lengths(0).tolist())
+                    done = delta.completion
                 self.assertEqual(done.tokens[:12], case["tokens"])
-                logprobs = [own[token] for own, token in zip(done.logprobs, case["tokens"], strict=False)]
+                logprobs = [entry[token] for entry, token in zip(done.logprobs, case["tokens"], strict=False)]
                 np.testing.assert_allclose(logprobs, case["logprobs"], atol=GOLDEN["logprob_tolerance"])
-                self.assertEqual((held[1], held[12]), (case["held_after_prompt"], case["held_at_end"]))
+                self.assertEqual((held[0], held[11]), (case["held_after_prompt"], case["held_at_end"]))
 
     def test_chunks_and_prefix_hits_change_nothing(self):
         whole, chunked = self.tiny(prefix_caching=False), self.tiny(max_batched_tokens=37)
@@ -104,14 +103,16 @@ class TestPressTraffic(EngineCase):
         for inner, cache in itertools.product(
             (p.KeyDiffPress(token_budget=40), p.SnapKVPress(0.9, 4)), CACHES
         ):
-            engines = self.tiny(max_cache_tokens=128), self.tiny(max_cache_tokens=128, max_batched_tokens=10)
+            # The 4-bit cache holds the newest chunks at full precision, beside its own blocks.
+            most = 128 if cache == "dynamic" else 192
+            engines = [self.tiny(max_cache_tokens=most, max_batched_tokens=step) for step in (2048, 10)]
             first, second = (
                 self.generate(llm, [prompt], p.BlockPress(inner, **options), cache=cache)[0]
                 for llm in engines
             )
             self.assert_alike(first, second)
             self.assertTrue((first.kept_tokens.sum(2) == (inner.token_budget or len(prompt) // 10)).all())
-            self.assertLessEqual(engines[0]._core.runner.cache.ledger.blocks.touched, 4 * 2)
+            self.assertLessEqual(engines[0].stats().cache_bytes_allocated, self.cache_bytes(most))
         self.assertRaisesRegex(
             ValueError, "max_cache_tokens", self.generate, engines[0], [prompt], p.BlockPress(inner)
         )
@@ -147,7 +148,7 @@ class TestPressTraffic(EngineCase):
         llm = self.tiny()
         for press in p.AdaKVPress(p.KnormPress(0.7)), p.DecodingPress(p.KnormPress(), 2, 30), p.CapPress(0.7):
             [done] = self.generate(llm, [TOKENS], press, logprobs=0)
-            logits, plain = (llm.logits(TOKENS, own, continuation=done.tokens) for own in (press, None))
+            logits, plain = (llm.logits(TOKENS, one, continuation=done.tokens) for one in (press, None))
             self.assertEqual(logits.shape, plain.shape)
             slack = self.near_tie or 1e-4
             np.testing.assert_allclose(logits[: len(TOKENS)], plain[: len(TOKENS)], atol=slack)
@@ -155,7 +156,9 @@ class TestPressTraffic(EngineCase):
             rows = logits[len(TOKENS) - 1 : -1]
             logprobs = rows[range(6), done.tokens] - np.logaddexp.reduce(rows, 1)
             np.testing.assert_allclose(
-                logprobs, [own[t] for own, t in zip(done.logprobs, done.tokens, strict=True)], atol=5 * slack
+                logprobs,
+                [entry[t] for entry, t in zip(done.logprobs, done.tokens, strict=True)],
+                atol=5 * slack,
             )
 
     def test_divergence_grows_with_the_ratio(self):

@@ -50,7 +50,7 @@ class TestServing(EngineCase):
         for request in (running, waiting, waiting):
             llm.abort(request)
         self.assertEqual(
-            {request: (own.text, own.finish_reason) for request, own in self.finish(llm).items()},
+            {request: (done.text, done.finish_reason) for request, done in self.finish(llm).items()},
             {running: ("bc", "abort"), waiting: ("", "abort"), last: ("cd", "length")},
         )
         llm.abort(last)
@@ -108,7 +108,7 @@ class TestServing(EngineCase):
         self.assert_drawn_as_in_a_plain_loop(llm, prompt, sampling, completion.tokens)
 
     def cached_tokens(self, llm, *prompts, **settings):
-        return [own.cached_tokens for own in llm.generate(prompts, **{"max_new_tokens": 1} | settings)]
+        return [done.cached_tokens for done in llm.generate(prompts, **{"max_new_tokens": 1} | settings)]
 
     def test_whole_pages_of_a_prefix_are_reused(self):
         llm, prompt = self.tiny(), self.prompt(200)
@@ -127,6 +127,20 @@ class TestServing(EngineCase):
         llm, prompt = self.tiny(), self.prompt(200)
         for settings in ({"cache": "quantized"}, {}, {"cache": "quantized"}):
             self.assertEqual(self.cached_tokens(llm, prompt, **settings), [0])
+
+    def test_only_requests_with_the_same_salt_share_a_prefix(self):
+        llm, prompt = self.tiny(), self.prompt(200)
+        salts = "a", None, "b", "None", "a", "b", None
+        hits = [self.cached_tokens(llm, prompt, cache_salt=salt)[0] for salt in salts]
+        self.assertEqual(hits, [0, 0, 0, 0, 192, 192, 192])
+
+        def context_hits(*salts):
+            chat = [{"role": "user", "content": f"{salts} {'c' * 100}"}]
+            samplings = [Sampling(cache_salt=salt, max_new_tokens=1) for salt in salts]
+            llm.answer(chat[0]["content"], questions=["?"] * len(salts), sampling=samplings)
+            return [self.cached_tokens(llm, chat, cache_salt=salt)[0] for salt in (None, "a", "b")]
+
+        self.assertEqual([context_hits("a", "a"), context_hits("a", "b")], [[0, 64, 0], [0, 0, 0]])
 
     def test_the_least_recently_used_prefix_is_evicted(self):
         llm, (a, b, c) = self.tiny(max_cache_tokens=320), (self.prompt(130) for _ in range(3))
@@ -154,7 +168,7 @@ class TestServing(EngineCase):
         with self.assertRaisesRegex(ValueError, r"'logit_bias'.*for prompts\[1\]$"):
             llm.generate(["a", "b"], [Sampling(), Sampling(logit_bias={999: 1})])
         llm.add_request("b", max_new_tokens=2)
-        self.assertEqual({id: own.text for id, own in self.finish(llm).items()}, {0: "bc", 1: "cd"})
+        self.assertEqual({id: done.text for id, done in self.finish(llm).items()}, {0: "bc", 1: "cd"})
 
     def test_an_error_in_a_press_or_a_mask_ends_only_its_request(self):
         llm = self.cycling("abcd")
@@ -189,10 +203,10 @@ class TestServing(EngineCase):
         gc.disable()
         self.addCleanup(gc.enable)
         llm, made, start = self.tiny(), weakref.WeakSet(), PagedCache.__init__
-        cache = weakref.ref(llm._core.runner.cache)
+        cache = weakref.ref(llm._core.pipeline.runner.cache)
         presses = [None, p.SnapKVPress(0.5, 8), p.DecodingPress(p.KnormPress(), 2, 9)]
         with mock.patch.object(
-            PagedCache, "__init__", lambda own, *a, **k: made.add(own) or start(own, *a, **k)
+            PagedCache, "__init__", lambda new, *a, **k: made.add(new) or start(new, *a, **k)
         ):
             for press, kind in itertools.product(presses, ("dynamic", "quantized")):
                 llm.generate([self.prompt(70)], press=press, cache=kind, max_new_tokens=5)
