@@ -21,7 +21,9 @@ from fastdeploy_ops._errors import BuildError
 _loading = threading.Lock()
 
 
+@functools.cache
 def library() -> ModuleType:
+    """Only the first calls take the lock, so a later interrupt cannot leave it held."""
     with _loading:  # Paddle refuses to register an op twice.
         return _load()
 

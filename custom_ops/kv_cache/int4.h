@@ -14,28 +14,6 @@ constexpr int kGroupChannels = 64, kGroupWords = 16, kLargestCode = 15;
 FD_HD constexpr int CodeWord(int channel) { return channel / 32 * 8 + channel % 8; }
 FD_HD constexpr int CodeShift(int channel) { return channel % 32 / 8 * 4; }
 
-// A null `from` stands for zeros.
-template <typename T>
-FD_HD void QuantizeGroup(const T* from, uint16_t* codes, T* range) {
-  const auto at = [&](int channel) { return from ? ToFloat(from[channel]) : 0.0f; };
-  float low = at(0), high = low;
-  for (int channel = 1; channel < kGroupChannels; ++channel) {
-    low = Min(low, at(channel));
-    high = Max(high, at(channel));
-  }
-  range[0] = FromFloat<T>((high - low) / kLargestCode);
-  range[1] = FromFloat<T>(low);
-  const float scale = ToFloat(range[0]);
-  uint16_t words[kGroupWords] = {};
-  FD_UNROLL
-  for (int channel = 0; channel < kGroupChannels; ++channel) {
-    const float steps = (at(channel) - low) / scale;  // NaN in a constant group.
-    const int code = steps > 0 ? static_cast<int>(rintf(Min(steps, float{kLargestCode}))) : 0;
-    words[CodeWord(channel)] |= code << CodeShift(channel);
-  }
-  memcpy(codes, words, sizeof(words));
-}
-
 // `word` is the one that holds the channel's code.
 template <typename T>
 FD_HD T DequantizedFrom(uint16_t word, const T* range, int channel) {

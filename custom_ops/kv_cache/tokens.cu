@@ -1,7 +1,9 @@
 // Quantising, reading and rewriting the tokens of a paged KV cache.
 #include "kv_cache/head_tables.h"
+#include "kv_cache/quantize_group.h"
 #include "kv_cache/stored.h"
 #include "kv_cache/tuning.h"
+#include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
 namespace fd {
@@ -14,33 +16,71 @@ void ApplyInWarps(const Device& device, int64_t count, int64_t bytes_per_item, c
   });
 }
 
+// Most heads have nothing to pack, and a prompt's have thousands of tokens. So the tokens of all heads are
+// laid end to end, and each team takes an equal share.
 struct QuantizeCache : PlainCache<const AnyFloat>, Int4Cache<int32_t, AnyFloat> {
-  int64_t teams_per_head;
+  int64_t teams;
 
-  template <typename T, typename Team>
+  FD_HD int64_t all_heads() const { return tables.count * heads(); }
+  FD_HD int64_t LengthOf(uint32_t head) const {
+    const uint32_t count = heads();
+    return PlainHead(head / count, head % count).length;
+  }
+
+  template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
-    const int64_t slot = item / teams_per_head / heads(), head = item / teams_per_head % heads();
-    const PagedHead from = PlainHead(slot, head), to = Int4Head(slot, head);
-    const int64_t key_groups = head_size() / kGroupChannels, groups = 2 * key_groups;
-    for (int64_t i = item % teams_per_head * Team::kSize + team.rank(); i < from.length * groups;
-         i += teams_per_head * Team::kSize) {
-      const int64_t token = i / groups, group = i % groups;
+    const auto length_of = [&](int64_t head) { return LengthOf(head); };
+    const int64_t total = SumEach(team, all_heads(), length_of);
+    if (total == 0) return;
+    const int64_t share = Max(CeilDiv(total, teams), Team::kSize * kGroupChannels / (2 * head_size()));
+    const int64_t start = item * share;
+    if (start >= total) return;
+
+    int64_t head = -1, first = 0;
+    ScanEach(team, all_heads(), length_of, [&](int64_t i, int64_t before, int64_t length) {
+      if (start < before || start >= before + length) return;
+      head = i;
+      first = start - before;
+    });
+    head = team.Reduce(head, Larger{});
+    team.Sync();
+    first = team.Reduce(first, Larger{});
+    for (int64_t left = Min(share, total - start); InRange(head, all_heads()); first = 0) {
+      const int64_t count = Min(left, LengthOf(head) - first);
+      QuantizeTokens<T, kWidth>(team, head, first, count);
+      if ((left -= count) <= 0) return;
+      const int64_t next = head + 1;
+      team.Sync();
+      head = next + FirstWhere(team, all_heads() - next, [&](int64_t i) { return LengthOf(next + i) > 0; });
+    }
+  }
+
+  template <typename T, int kWidth, typename Team>
+  FD_HD void QuantizeTokens(const Team& team, uint32_t head, int64_t first, int64_t count) const {
+    const uint32_t slot_heads = heads(), key_groups = head_size() / kGroupChannels, groups = 2 * key_groups;
+    const PagedHead from = PlainHead(head / slot_heads, head % slot_heads);
+    const PagedHead to = Int4Head(head / slot_heads, head % slot_heads);
+    for (int64_t i = team.rank(); i < count * groups; i += Team::kSize) {
+      const int64_t token = first + i / groups, group = i % groups;
       const int64_t source = from.RowOf(token), target = to.RowOf(to.length + token);
       if (target < 0) continue;
       const Rows<const T> pool = (group < key_groups ? keys : values).template Flat<const T>();
-      QuantizeGroup(source < 0 ? nullptr : &pool[source][group % key_groups * kGroupChannels],
-                    CodesOf(target, group), RangeOf<T>(target, group));
+      QuantizeGroup<kWidth>(source < 0 ? nullptr : &pool[source][group % key_groups * kGroupChannels],
+                            CodesOf(target, group), RangeOf<T>(target, group));
     }
   }
 
   void Run(const Device& device) const {
     CheckPlain();
     CheckInt4(head_size());
-    const int64_t all_heads = tables.count * heads(), capacity = tables.width * keys.rows;
     QuantizeCache op = *this;
-    op.teams_per_head =
-        device.is_gpu() ? Clamp(kQuantizeWarps / Max(all_heads, 1), 1, capacity / kTokensPerQuantizeWarp) : 1;
-    ApplyInWarps(device, all_heads * op.teams_per_head, 8 * capacity * head_size(), op);
+    op.teams = device.is_gpu() ? kQuantizeBlocksPerSm * device.traits().multiprocessors : kCpuQuantizeShares;
+    const int64_t most_bytes = Min(all_heads() * tables.width, keys.count) * keys.rows * 8 * head_size();
+    DispatchPieces(keys.dtype, StartsAligned(keys.data) && StartsAligned(values.data),
+                   [&](auto zero, auto width) {
+                     ForEachInTeams<kQuantizeThreads>(device, op.teams, most_bytes / op.teams,
+                                                      Typed<QuantizeCache, decltype(zero), width()>{op});
+                   });
   }
 };
 
@@ -145,8 +185,8 @@ struct WriteInt4Keys : HeadTables {
     const Int4Cache<int32_t, AnyFloat> pools{codes, ranges};
     for (int64_t group = team.rank(); row >= 0 && group < keys.width / kGroupChannels; group += Team::kSize) {
       const int64_t stored = group + as_values * keys.width / kGroupChannels;
-      QuantizeGroup(&keys.Flat<const T>()[item][group * kGroupChannels], pools.CodesOf(row, stored),
-                    pools.RangeOf<T>(row, stored));
+      QuantizeGroup<1>(&keys.Flat<const T>()[item][group * kGroupChannels], pools.CodesOf(row, stored),
+                       pools.RangeOf<T>(row, stored));
     }
   }
   void Run(const Device& device) const {

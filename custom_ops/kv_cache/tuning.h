@@ -5,10 +5,11 @@
 
 namespace fd {
 
-// The host does not know the heads' lengths, so quantisation launches enough warps to fill any GPU.
-constexpr int64_t kQuantizeWarps = 4096;
-// A warp quantises this many tokens at once, with heads of 128, so more warps than that would have no work.
-constexpr int64_t kTokensPerQuantizeWarp = 8;
+// The host does not know the heads' lengths, so quantisation launches one wave of thread blocks. Each reads
+// all the lengths, and more blocks would slow the many steps that pack nothing.
+constexpr int kQuantizeThreads = 256, kQuantizeBlocksPerSm = 2;
+// The CPU's threads share this many parts.
+constexpr int64_t kCpuQuantizeShares = 32;
 
 // Eight lanes rotate a head of 128 channels with two 16-byte loads each.
 constexpr int kLanesPerRotatedHead = 8;

@@ -22,7 +22,7 @@ def stream(core: Core, requests: Sequence[Request]) -> Generator[Delta, None, No
     if not requests:
         return
     outbox, unfinished = requests[0].outbox, len(requests)
-    failures: list[tuple[int, Exception]] = []
+    failures: list[tuple[int, BaseException]] = []
     try:
         core.add(requests)
         while unfinished:

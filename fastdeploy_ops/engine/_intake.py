@@ -42,7 +42,7 @@ class Forced(NamedTuple):
     with_prompt: bool = False
 
 
-class Prompt(NamedTuple):
+class Tokenised(NamedTuple):
     """What the samples of one prompt or question have in common.
 
     Attributes:
@@ -133,7 +133,7 @@ class Intake:
             )
         else:
             tokens = self.prompts.tokens(self.caller, argument, given)
-        prompt, requests = Prompt(index, argument, tokens, sampling, forced), []
+        prompt, requests = Tokenised(index, argument, tokens, sampling, forced), []
         framing = Framing(self.prompts.opening(given, tokens) if press else 0)
         for sample, seed in enumerate(seeds_of(sampling)):
             job = PressJob(press, tokens, framing, seed, question, sampling.kept_tokens) if press else None
@@ -155,7 +155,7 @@ class Intake:
         )
 
     def request(
-        self, prompt: Prompt, sample: int, seed: int, job: PressJob | None, context: Sequence | None = None
+        self, prompt: Tokenised, sample: int, seed: int, job: PressJob | None, context: Sequence | None = None
     ) -> Request:
         sampling, forced, prompt_length = prompt.sampling, prompt.forced, len(prompt.tokens)
         policy = self._policy(job)
@@ -166,10 +166,9 @@ class Intake:
             if prompt_length + len(forced.output) > end:
                 expected = f"at most {end - prompt_length:,} tokens after this prompt"
                 refuse(self.caller, "continuation", expected, len(forced.output))
-            # A row is scored when the token after it is known, so one more follows.
-            tokens += [*forced.output, 0]
+            tokens += forced.output
             end = len(tokens)
-            unscored = range(0 if forced.with_prompt else prompt_length - 1, end - 1)
+            unscored = range(0 if forced.with_prompt else prompt_length - 1, end)
         sequence = Sequence(
             tokens=tokens,
             prompt_length=prompt_length,
@@ -191,7 +190,7 @@ class Intake:
     def _policy(self, job: PressJob | None) -> CachePolicy:
         return policy_for(job, self._storage, self._parts.trial_context) if job else self._storage
 
-    def _setup(self, prompt: Prompt, seed: int, job: PressJob | None) -> Setup:
+    def _setup(self, prompt: Tokenised, seed: int, job: PressJob | None) -> Setup:
         sampling, is_masked = prompt.sampling, prompt.sampling.token_mask is not None
         return Setup(
             dataclasses.replace(sampling, token_mask=None) if is_masked else sampling,
@@ -205,7 +204,7 @@ class Intake:
         )
 
     def _most_output(
-        self, prompt: Prompt, policy: CachePolicy, job: PressJob | None, context: Sequence | None
+        self, prompt: Tokenised, policy: CachePolicy, job: PressJob | None, context: Sequence | None
     ) -> int:
         """Return the most tokens that it may draw, and refuse a request that cannot fit even alone."""
         length, parts = len(prompt.tokens), self._parts

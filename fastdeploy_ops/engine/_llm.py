@@ -48,9 +48,8 @@ class LLM:
         revision: The branch, tag or commit of a Hugging Face name.
         dtype: "float32" on the CPU. On a GPU "bfloat16" or "float16", by default the checkpoint's.
         max_batch: The most requests that run at once.
-        max_cache_tokens: The most tokens in the cache, which never takes more memory than those do at full
-            precision. None means what fits in a GPU's free memory, and on
-            the CPU what running requests need.
+        max_cache_tokens: The most tokens in the cache, which holds no more memory than those take at full
+            precision. None means what fits in a GPU's free memory, and on the CPU what running requests need.
         max_batched_tokens: The most tokens of a step. A longer prompt is prefilled in chunks. None is 2,048,
             or `max_batch` if that is more.
         prefix_caching: Keep the cache of earlier tokens, for prompts that start with them.

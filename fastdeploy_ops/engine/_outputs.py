@@ -46,7 +46,7 @@ class Completion:
     kept_tokens: NDArray[np.bool_] | None = field(default=None, compare=False, repr=False)
     end_token: int | None = field(default=None, compare=False)
     end_logprobs: Logprobs | None = field(default=None, compare=False)
-    error: Exception | None = field(default=None, compare=False)
+    error: BaseException | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, init=False)

@@ -72,13 +72,12 @@ class TestAnswer(EngineCase):
             with self.assertRaisesRegex(ValueError, "'context': expected at most 512 tokens"):
                 llm.answer(context, question)
 
-    def test_the_window_ends_an_answer_as_it_ends_a_completion(self):
+    def test_an_answer_ends_with_the_window(self):
         llm, context = self.tiny(), "c" * 495
-        [expected] = llm.generate([[{"role": "user", "content": context + "?"}]], end_tokens=[])
-        self.assertEqual((expected.prompt_tokens, len(expected.tokens)), (508, 5))
         for press in (None, p.KnormPress(0), p.FinchPress(0), p.DecodingPress(p.KnormPress())):
             [done] = llm.answer(context, "?", press=press, end_tokens=[], logprobs=0)["completions"]
-            self.assertEqual((len(done.tokens), done.finish_reason), (5, "length"))
+            self.assertEqual((done.prompt_tokens, len(done.tokens), done.finish_reason), (508, 4, "length"))
+        self.assertEqual(llm.compare("c" * 499, [p.KnormPress(0.5)], "?", divergence=True)[0]["answer"], "")
 
     @cpu_only
     def test_the_4_bit_cache_needs_wide_heads(self):

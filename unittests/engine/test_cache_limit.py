@@ -4,8 +4,12 @@ import contextlib
 import itertools
 from unittest import mock
 
+import numpy as np
+
 from fastdeploy_ops import presses as p
 from fastdeploy_ops.cache._elastic import ElasticPool
+from fastdeploy_ops.engine._core.pipeline import Pipeline
+from fastdeploy_ops.engine._scheduler.pools import Budget
 from unittests.support.engine_case import EngineCase
 
 CACHES = ("dynamic", "quantized")
@@ -60,6 +64,37 @@ class TestCacheLimit(EngineCase):
             self.assertTrue(
                 self.on_gpu or result == self.tiny().answer(context, press=press, cache=cache, **options)
             )
+
+    def test_logits_fill_the_cache_exactly(self):
+        prompt, later = [*self.text(100).encode()], self.text(28)
+        for press in (p.ThinKPress(0), p.KnormPress(0), p.DecodingPress(p.KnormPress())):
+            with self.limited(128) as llm:
+                logits = llm.logits(prompt, press, continuation=later)
+            np.testing.assert_allclose(
+                logits, llm.logits(prompt, continuation=later), atol=self.near_tie or 1e-4
+            )
+
+    def test_newcomers_do_not_starve_an_older_pressed_prompt(self):
+        llm, ended = self.tiny(max_cache_tokens=1024, max_batched_tokens=128), []
+        oldest = llm.add_request(self.text(450), press=p.KnormPress(0.5), max_new_tokens=2)
+        for _ in range(12):
+            llm.add_request(self.text(10), max_new_tokens=16, end_tokens=[])
+            ended += [delta.index for delta in llm.step() if delta.completion]
+        self.assertEqual(ended[:1], [oldest])
+
+    def test_4_bit_requests_leave_plain_ones_alone_in_pools_that_fill_a_gpu(self):
+        llm = self.tiny(changes={"max_position_embeddings": 8192})
+        parts, settings = llm._core.parts, {"max_new_tokens": 200, "end_tokens": []}
+        parts.budget = Budget.of(parts.layout, None, self.cache_bytes(6000))
+        llm._core.pipeline = Pipeline(parts)
+        plain = {llm.add_request(self.text(300), **settings) for _ in range(6)}
+        self.assertEqual(len(llm.step()), 6)
+        # The first of these fit the reserve, and then outgrow it.
+        packed = {llm.add_request(self.text(60), cache="quantized", **settings) for _ in range(7)}
+        steps = [{delta.index for delta in llm.step()} for _ in range(199)]
+        self.assertTrue(packed & steps[1] and llm.stats().preemptions)
+        self.assertTrue(all(plain <= step for step in steps))
+        self.assertEqual({len(done.tokens) for done in self.finish(llm).values()}, {200})
 
     def test_extra_passes_count(self):
         for press in (p.KVzipPress(0.5), p.KVComposePress(0.5)):

@@ -1,5 +1,6 @@
 """Whatever befalls one request or one step, the other requests get their output."""
 
+import asyncio
 import contextlib
 import itertools
 import threading
@@ -10,6 +11,8 @@ import numpy as np
 
 from fastdeploy_ops import presses as p
 from fastdeploy_ops.engine import Sampling
+from fastdeploy_ops.engine._core.request import Request
+from fastdeploy_ops.engine._scheduler.block_manager import BlockManager
 from fastdeploy_ops.engine._text.tokenizer import Text
 from unittests.support import tiny_models as tiny
 from unittests.support.engine_case import EngineCase
@@ -45,7 +48,8 @@ class TestFailures(EngineCase):
         return {index: done for (index, _), done in self.completions_of(deltas).items()}, raised
 
     def test_an_interrupt_at_any_line_changes_no_output(self):
-        llm = self.cycling("a日bcd", prefix_caching=False)
+        llm, threads = self.cycling("a日bcd", prefix_caching=False), ThreadPoolExecutor(1)
+        self.addCleanup(threads.shutdown, wait=False)
 
         def serve(visit):
             llm.add_request("da", max_new_tokens=5, logprobs=1, prompt_logprobs=0, stop="bx")
@@ -61,6 +65,8 @@ class TestFailures(EngineCase):
                 except KeyboardInterrupt:
                     interrupts += 1
             self.assertEqual(llm.stats().cache_bytes_used, 0)
+            # Nothing may stay locked against other threads.
+            threads.submit(llm.abort, 0).result(PATIENCE)
             return interrupts, [
                 (
                     done.text,
@@ -155,6 +161,21 @@ class TestFailures(EngineCase):
             self.assertEqual([completions[id].text for id in (good, bad, other)], ["bcdab", "cdabc", ""])
             self.assertIs(raised[-1], completions[other].error)
 
+    def test_an_error_on_the_host_is_blamed_too(self):
+        llm = self.cycling("abcd")
+        for owner, name in ((Request, "add"), (BlockManager, "admit")):
+            method = getattr(owner, name)
+
+            def failing(self, *arguments, method=method):
+                sequence = self.sequence if isinstance(self, Request) else arguments[0]
+                if sequence.prompt_length == 2:
+                    raise MemoryError
+                return method(self, *arguments)
+
+            with mock.patch.object(owner, name, failing), self.assertLogs("fastdeploy_ops.engine"):
+                completions = llm.generate(["a", "ab", "abc"], max_new_tokens=3)
+            self.assertEqual([done.text for done in completions], ["bcd", "", "dab"])
+
     def test_a_press_that_fails_for_one_prompt_of_a_batch(self):
         llm, score = self.cycling("abcd"), p.KnormPress._score
 
@@ -170,6 +191,13 @@ class TestFailures(EngineCase):
         for sampling, press, text, error in (
             (Sampling(token_mask=failing_after(2)), None, "bc", ZeroDivisionError),
             (good, FailingPress(KeyError), "", KeyError),
+            (good, FailingPress(asyncio.CancelledError), "", asyncio.CancelledError),
+            (
+                Sampling(token_mask=mock.Mock(side_effect=asyncio.CancelledError)),
+                None,
+                "",
+                asyncio.CancelledError,
+            ),
             (good, FailingPress(MemoryError), "", MemoryError),
         ):
             arguments = {"sampling": [good, sampling, good], "press": [None, press, None]}

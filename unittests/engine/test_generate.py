@@ -103,6 +103,20 @@ class TestGenerate(EngineCase):
             [delta.text for delta in deltas], ["a", "", "", "日", "", "", "bcd", "a", "", "\ufffd"]
         )
 
+    def test_bytes_that_make_no_whole_text_still_stream(self):
+        llm, pieces = self.tiny(), [b"\xe6", b"\x97", b"\xa5", b"\xff", b"\xf0\x9f", "日".encode() + b"\xe6"]
+        for _ in range(5):
+            forced = b"".join(pieces[index] for index in self.rng.integers(len(pieces), size=90))
+            masks = np.eye(tiny.VOCAB, dtype=bool)[list(forced)]
+            settings = {
+                "token_mask": lambda output, masks=masks: masks[len(output)],
+                "max_new_tokens": len(forced),
+            }
+            texts = [delta.text for delta in llm.generate("a", stream=True, **settings)]
+            self.assertEqual("".join(texts), forced.decode(errors="replace"))
+        deltas = llm.generate("a", logit_bias={0xFF: 99}, max_new_tokens=200, stream=True)
+        self.assertLess(max(len(delta.text) for delta in deltas), 20)
+
     def test_a_special_token_as_a_stop_string(self):
         [completion] = self.cycling([*b"ab", tiny.BEGIN, *b"cd"]).generate("d", stop="<s>")
         self.assertEqual((completion.text, completion.finish_reason), ("ab", "stop"))

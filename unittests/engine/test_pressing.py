@@ -111,7 +111,8 @@ class TestPressing(EngineCase):
                     )
 
     def test_questions_and_presses_do_not_depend_on_their_company(self):
-        questions, llm = ["How " * 40, "", "Why?"], self.tiny(max_batch=2)
+        # On a GPU, a prefix hit rounds differently, which can move a head's length past a block's end.
+        questions, llm = ["How " * 40, "", "Why?"], self.tiny(max_batch=2, prefix_caching=not self.on_gpu)
         for cache in CACHES:
             presses, alone = [*all_presses(0.5), p.DecodingPress(p.TOVAPress(), 3, 40)], []
             for press in presses:

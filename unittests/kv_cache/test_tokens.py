@@ -177,6 +177,11 @@ class TestQuantizeCache(OpCase, PlaceCase):
         restored = to_numpy(ops.read_cache(**tensors, length=len(tokens))[0])[0]
         return paged.codes_in(np.hsplit(words, 2)[0].copy()), np.hsplit(ranges, 2)[0].reshape(-1, 2), restored
 
+    def test_a_few_long_heads_among_many_idle_ones(self):
+        lengths = np.zeros((150, 2), int)
+        lengths[[0, 3, 4, 140, 149]] = [[0, 1], [700, 129], [1, 0], [300, 2], [0, 131]]
+        self.check(self.cache(lengths, lengths % 7, 64, "float16"))
+
     def test_matches_kvpress(self):
         golden = np.load(Path(__file__).parents[1] / "fixtures/kvpress_presses.npz")
         # Groups are runs of 64 numbers, so four of k's tokens of 16 channels make one token here.

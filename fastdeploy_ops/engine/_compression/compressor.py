@@ -5,12 +5,12 @@ press, it compresses the context once. If they have several, the context records
 sequence compresses its fork from them.
 """
 
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fastdeploy_ops.cache._blocks import blocks_for
 from fastdeploy_ops.cache._elastic import BLOCK_SIZE
+from fastdeploy_ops.engine._callbacks import error_of
 from fastdeploy_ops.engine._compression.jobs import PressJob, Start
 from fastdeploy_ops.engine._compression.replay import Encode, new_context
 from fastdeploy_ops.engine._runner.forward import Forward
@@ -93,7 +93,7 @@ class Compressor:
         if press is None:
             first.recorded.append(inputs[0])
         elif len(works) == 1:
-            _guarded(first, lambda: press.compress(first.context, layer, *inputs[0]))
+            _call_press(first, lambda: press.compress(first.context, layer, *inputs[0]))
         else:
             try:
                 press.compress_batch([work.context for work in works], layer, inputs)
@@ -112,7 +112,7 @@ class Compressor:
             kept_tokens = context.kept_tokens() if work.job.reports_kept else None
             work.report = Report(kept_tokens=kept_tokens, position_shift=context.position_shift)
 
-        _guarded(work, finish)
+        _call_press(work, finish)
 
     def _measure(self, work: _Work, tokens: int) -> None:
         cache, context = self._forward.cache, work.context
@@ -121,15 +121,12 @@ class Compressor:
         work.report = work.report._replace(cache_bytes=(before, cache.bytes_held(context.slot)))
 
 
-def _guarded(work: _Work, act: Callable[[], None]) -> None:
+def _call_press(work: _Work, act: Callable[[], None]) -> None:
     """A press's error ends its sequence, and no other. A lack of memory may be the others' doing."""
     if work.report.error:
         return
-    try:
-        act()
-    except MemoryError:
-        raise
-    except Exception as error:
-        # The completion keeps the error, and must not keep the press's tensors.
-        traceback.clear_frames(error.__traceback__)
+    error = error_of(act)
+    if isinstance(error, MemoryError):
+        raise error
+    if error:
         work.report = Report(error=error)

@@ -4,6 +4,7 @@ Only the requests last. The scheduler, the runner and the cache are replaced aft
 and the requests are then computed again from their tokens.
 """
 
+import itertools
 import time
 import traceback
 from collections import deque
@@ -73,15 +74,14 @@ class Core:
         """Use the device while no step does, since a graph's capture would take in any other work."""
         if self._turns.is_mine:
             return work()
-        results = []
 
-        def work_after_repairs() -> None:
+        def work_after_repairs() -> Result:
             self._guarded(self._receive)
-            results.append(work())
+            return work()
 
-        self._turns.run(work_after_repairs, waits=True)
+        result = self._turns.result_of(work_after_repairs)
         self._settle()
-        return results[0]
+        return result
 
     def stats(self) -> Stats:
         self._settle()
@@ -140,6 +140,7 @@ class Core:
         overlaps = self.overlaps and not self._trial
         result, failures = self.pipeline.step(self._journal.unfinished, self._throttle.limits, overlaps)
         self._commit(result, failures)
+        self.pipeline.note_commit()
         self._throttle.count_step()
         now = time.perf_counter()
         self._busy_seconds, self._counted_until = self._busy_seconds + now - self._counted_until, now
@@ -197,8 +198,14 @@ class Core:
             sequence = request.sequence
             # A context's first follower stands in for it.
             count = tokens[sequence.id] + (tokens.pop(sequence.context.id, 0) if sequence.context else 0)
-            if count:
+            if count and request.needs_model:
                 suspects[request] = count
+        if not suspects:
+            # It failed while it planned, for the running requests and the next one.
+            oldest = itertools.islice(
+                self._journal.unfinished.values(), len(self.pipeline.scheduler.running) + 1
+            )
+            suspects = {request: len(request.tokens) for request in oldest if request.needs_model}
         if not suspects:
             return False
         crowd = max(len(self.pipeline.scheduler.running), 1) if isinstance(error, MemoryError) else None

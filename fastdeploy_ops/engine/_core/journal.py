@@ -9,7 +9,7 @@ from fastdeploy_ops.engine._core.request import Request, add_runs
 from fastdeploy_ops.engine._outputs import Delta, FinishReason
 from fastdeploy_ops.engine._scheduler.plan import StepResult
 
-Ending = tuple[FinishReason, Exception | None]
+Ending = tuple[FinishReason, BaseException | None]
 
 
 class Totals(NamedTuple):
@@ -30,6 +30,15 @@ class Totals(NamedTuple):
         return Totals(self.commit, prompt, cached, generated)
 
 
+class _Undo(NamedTuple):
+    """What some requests were like before a commit."""
+
+    commit: int
+    requests: list[Request]
+    lengths: list[int]
+    spared_steps: list[int]
+
+
 class Journal:
     """A commit first notes how to undo it, then changes the requests, and ends with one assignment.
 
@@ -43,7 +52,7 @@ class Journal:
     def __init__(self) -> None:
         self.unfinished: dict[int, Request] = {}
         self.totals = Totals()
-        self._undo: tuple[int, list[tuple[Request, int, int]]] = 0, []
+        self._undo: _Undo | None = None
 
     def commit(self, result: StepResult, endings: Mapping[Request, Ending]) -> list[Request]:
         """End some requests, and give the others a step's results. Returns all that have ended."""
@@ -51,7 +60,8 @@ class Journal:
         self._note_side_results(result)
         drawing = [[find(id) for id in draws.ids] for draws in result.draws]
         changed = [*endings, *(request for requests in drawing for request in requests if request)]
-        self._undo = number, [(request, len(request.tokens), request.spared_steps) for request in changed]
+        lengths = [len(request.tokens) for request in changed]
+        self._undo = _Undo(number, changed, lengths, [request.spared_steps for request in changed])
 
         deltas: dict[Outbox, list[Delta]] = defaultdict(list)
         for request, (reason, error) in endings.items():
@@ -65,19 +75,21 @@ class Journal:
             outbox.deltas[number] = new
         self.totals = self.totals.plus(ended)._replace(commit=number)
 
-        self._undo = 0, []
+        self._undo = None
         for request in ended:
             del self.unfinished[request.sequence.id]
         return ended
 
     def recover(self) -> None:
         """Undo or complete a commit that was cut short. It may itself be cut short, and called again."""
-        number, marks = self._undo
-        if number > self.totals.commit:
-            for request, length, spared_steps in marks:
+        undo = self._undo
+        if undo and undo.commit > self.totals.commit:
+            for request, length, spared_steps in zip(
+                undo.requests, undo.lengths, undo.spared_steps, strict=True
+            ):
                 request.roll_back(length, spared_steps)
-                request.outbox.discard(number)
-        self._undo = 0, []
+                request.outbox.discard(undo.commit)
+        self._undo = None
         self.unfinished = {id: request for id, request in self.unfinished.items() if not request.has_ended}
 
     def _note_side_results(self, result: StepResult) -> None:

@@ -5,23 +5,34 @@ from typing import Any
 import numpy as np
 
 from fastdeploy_ops._checks import refuse
+from fastdeploy_ops.engine._callbacks import error_of
 from fastdeploy_ops.engine._core.request import Request
 from fastdeploy_ops.engine._runner.masks import Words, words_for
 
 
-def mask_rows(request: Request, guesses: list[int], vocab: int) -> list[Words | None]:
-    """Return a mask for the next token, and one after each guess that could be accepted. None allows all."""
-    rows = [_mask_after(request, [], vocab)]
-    for count, guess in enumerate(guesses, 1):
-        last = rows[-1]
-        if guess in request.end_tokens or (last is not None and not last[guess // 32] >> guess % 32 & 1):
-            break
-        try:
-            rows.append(_mask_after(request, guesses[:count], vocab))
-        except Exception:
-            # The output may never get this far. An empty mask ends the run, and the next step asks again.
-            rows.append(np.zeros(words_for(vocab), np.int32))
+def mask_rows(request: Request, guesses: list[int], vocab: int) -> list[Words | None] | BaseException:
+    """Return a mask for the next token, and one after each guess that could be accepted. None allows all.
+
+    If the request's mask fails for the next token, that error is returned instead.
+    """
+    rows: list[Words | None] = []
+
+    def add_rows() -> None:
+        for count, guess in enumerate([*guesses, None]):
+            rows.append(mask := _mask_after(request, guesses[:count], vocab))
+            if guess is None or guess in request.end_tokens or not _allows(mask, guess):
+                return
+
+    if error := error_of(add_rows):
+        if not rows:
+            return error
+        # The output may never get this far. An empty mask ends the run here, and the next step asks again.
+        rows.append(np.zeros(words_for(vocab), np.int32))
     return rows
+
+
+def _allows(mask: Words | None, token: int) -> bool:
+    return mask is None or bool(mask[token // 32] >> token % 32 & 1)
 
 
 def _mask_after(request: Request, guesses: list[int], vocab: int) -> Words | None:

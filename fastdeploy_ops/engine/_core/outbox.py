@@ -14,7 +14,7 @@ class Outbox:
     def __init__(self, caller: str, pattern: str) -> None:
         self.caller, self.pattern = caller, pattern
         self.deltas: dict[int, list[Delta]] = {}
-        self.errors: dict[int, list[Exception]] = {}
+        self.errors: dict[int, list[BaseException]] = {}
 
     def name(self, index: int) -> str:
         return self.pattern.format(index)

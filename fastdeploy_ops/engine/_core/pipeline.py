@@ -1,6 +1,5 @@
 """Plans steps, launches them and collects their results. It is thrown away whenever a step is cut short."""
 
-import traceback
 from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ class Pipeline:
         self.scheduler, self.runner = parts.scheduler(), parts.runner()
         self._vocab = parts.model.config.vocab
         self._in_flight: deque[_StepInFlight] = deque()
+        self._uncommitted: list[_StepInFlight] = []
 
     def step(
         self, requests: Mapping[int, Request], limits: StepLimits, overlaps: bool
@@ -39,11 +39,15 @@ class Pipeline:
         failures = self._draw_masked(requests)
         if overlaps and self.scheduler.can_plan_ahead:
             self._launch(limits)
+        self._uncommitted = [self._in_flight[0]]
         result = self._collect()
         for id, report in result.reports.items():
             if report.error and id in requests:
                 failures[requests[id]] = "abort", report.error
         return result, failures
+
+    def note_commit(self) -> None:
+        self._uncommitted = []
 
     def rest(self) -> None:
         """Free what the requests that have ended still hold on the runner, when no step is coming."""
@@ -52,7 +56,7 @@ class Pipeline:
     def tokens_in_flight(self) -> Counter[int]:
         """For the id of each sequence that a step is working on: how many of its tokens."""
         tokens: Counter[int] = Counter()
-        for step in self._in_flight:
+        for step in (*self._uncommitted, *self._in_flight):
             tokens.update({new.id: len(new.tokens) for new in step.plan.changes if isinstance(new, Admit)})
             for batch in step.plan.batches:
                 tokens.update(dict(zip(batch.ids, batch.counts, strict=True)))
@@ -72,11 +76,11 @@ class Pipeline:
             return failures
         for id, guesses in wanted.items():
             if request := requests.get(id):
-                try:
-                    masks[id] = mask_rows(request, guesses, self._vocab)
-                except Exception as error:
-                    traceback.clear_frames(error.__traceback__)
-                    failures[request] = "abort", error
+                rows = mask_rows(request, guesses, self._vocab)
+                if isinstance(rows, BaseException):
+                    failures[request] = "abort", rows
+                else:
+                    masks[id] = rows
         self.runner.draw_masked(masks)
         return failures
 
@@ -88,6 +92,6 @@ class Pipeline:
 
 
 def _is_stale(plan: StepPlan, requests: Mapping[int, Request]) -> bool:
-    """Whether it was launched for none of the requests that are left."""
+    """Whether none of these requests has a result in it. They may have ended, or it only feeds a context."""
     admitted = [change.id for change in plan.changes if isinstance(change, Admit)]
     return all(requests.keys().isdisjoint(ids) for ids in (admitted, *(batch.ids for batch in plan.batches)))

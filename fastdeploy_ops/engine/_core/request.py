@@ -64,7 +64,7 @@ class Request:
 
     def logits(self) -> NDArray[np.float32]:
         """Return those of the scored rows, if its setup keeps them."""
-        return np.concatenate([scores.logits for scores in self._scores if scores.logits is not None])
+        return np.concatenate([scores for scores in self._scores if isinstance(scores, np.ndarray)])
 
     def add_scores(self, scores: PromptScores) -> None:
         self._scores.append(scores)
@@ -79,6 +79,7 @@ class Request:
         known = len(tokens)
         reason: FinishReason | None = None
         if known == end:
+            self.spared_steps += 1  # It wanted only the forward pass.
             reason = "length"
         elif not drawn:
             reason = "invalid"
@@ -108,7 +109,7 @@ class Request:
         self.plain_until = end - 1 if end and self._text.is_between_characters and not needs_checks else 0
         return Delta(self.index, self._text.take(), drawn, None, self.sample, logprobs)
 
-    def finish(self, reason: FinishReason, error: Exception | None = None) -> Delta:
+    def finish(self, reason: FinishReason, error: BaseException | None = None) -> Delta:
         """End it between two tokens."""
         self._catch_up()
         return self._finish(reason, [], None, error=error)
@@ -124,7 +125,7 @@ class Request:
     def restart(self) -> None:
         """Get its sequence ready for a new scheduler."""
         self.sequence.restart()
-        self.sequence.unscored = self._scored[sum(len(scores.logprobs) for scores in self._scores) :]
+        self.sequence.unscored = self._scored[sum(map(len, self._scores)) :]
 
     def _finish(
         self,
@@ -133,7 +134,7 @@ class Request:
         logprobs: list[Logprobs] | None,
         end_token: int | None = None,
         end_logprobs: Logprobs | None = None,
-        error: Exception | None = None,
+        error: BaseException | None = None,
     ) -> Delta:
         self.has_ended, self.plain_until = True, 0
         rest, text = self._text.finish()
@@ -161,7 +162,7 @@ class Request:
         if self.sampling.prompt_logprobs is None:
             return None
         unscored: list[Logprobs | None] = [None] * (self._scored.start + 1)
-        return unscored + [logprobs for scores in self._scores for logprobs in scores.logprobs]
+        return unscored + [logprobs for scores in self._scores for logprobs in scores]
 
     def _read_text_again(self) -> None:
         text = Detokenizer(self.pieces, self.tokens[: self._first_length][-4:], self._stop_strings)

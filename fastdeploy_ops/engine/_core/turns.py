@@ -1,6 +1,6 @@
-"""Lets one thread at a time drive the engine, while the others can still queue and abort requests.
+"""Lets threads take turns at something, such as driving the engine.
 
-Threading's conditions are written in Python, so Ctrl-C can leave their lock held. This is built on single
+An interrupt at the wrong moment can leave one of threading's locks held for good. This is built on single
 operations of a list and a queue instead, each of which happens whole or not at all.
 """
 
@@ -8,6 +8,9 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 # A second interrupt can keep a turn from waking its waiters, so they also look for themselves.
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -55,6 +58,14 @@ class Turns:
         finally:
             self._remove(turn)
         return current is turn
+
+    def result_of(self, work: Callable[[], Result]) -> Result:
+        """Do the work in a turn, which may be one that this thread has already."""
+        if self.is_mine:
+            return work()
+        results = []
+        self.run(lambda: results.append(work()), waits=True)
+        return results[0]
 
     def wait(self) -> None:
         """Wait for the end of the present turn, if there is one."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastdeploy_ops.engine._compression.jobs import Framing, PressJob, Start, counts_steps
 from fastdeploy_ops.engine._core.request import Request
-from fastdeploy_ops.engine._intake import Forced, Intake, Prompt, naming, seeds_of
+from fastdeploy_ops.engine._intake import Forced, Intake, Tokenised, naming, seeds_of
 from fastdeploy_ops.engine._sampling import Sampling
 from fastdeploy_ops.engine._scheduler import sequence
 from fastdeploy_ops.engine._text.prompts import SharedContext
@@ -28,7 +28,11 @@ def requests_for(
         return []
     sharing, requests = _Sharing(intake, context, questions), []
     for index, question in enumerate(questions):
-        prompt = Prompt(index, "context", context.tokens + question.tokens, question.sampling, forced)
+        tokens, sampling = context.tokens + question.tokens, question.sampling
+        # The answer too must lie within the model's window.
+        if sampling.max_new_tokens > (room := max(intake.prompts.config.rope.window - len(tokens), 0)):
+            sampling = dataclasses.replace(sampling, max_new_tokens=room)
+        prompt = Tokenised(index, "context", tokens, sampling, forced)
         with naming(intake.outbox.name(index)):
             for sample, seed in enumerate(seeds_of(question.sampling)):
                 requests.append(intake.request(prompt, sample, seed, *sharing.start_of(question)))

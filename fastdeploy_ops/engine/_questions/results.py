@@ -69,7 +69,9 @@ def add_divergences(
     if error := completions[plain].error:
         raise error
     # The row after the last token is that of the end token, if there was one.
-    output = completions[plain].tokens[: max(questions[plain].sampling.max_new_tokens - 1, 0)]
+    output = completions[plain].tokens
+    if completions[plain].end_token is None:
+        output = output[:-1]
     answered = [index for index, result in enumerate(results) if "error" not in result]
     requests = requests_for(intake, context, [questions[index] for index in answered], Forced(output))
     ends = dict(zip(answered, _calls.completions(core, requests), strict=True))

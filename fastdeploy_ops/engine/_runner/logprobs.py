@@ -28,6 +28,9 @@ def score_prompt(model: Model, admission: Admit, columns: range, normed: Tensor)
     for first in range(0, len(columns), _SCORED_ROWS):
         part = columns[first : first + _SCORED_ROWS]
         logits = model.head(normed[first : first + len(part)])
+        if admission.setup.keeps_logits:
+            yield to_float32(logits)
+            continue
         targets = admission.tokens[part.start + 1 : part.stop + 1]
         ids = paddle.to_tensor(np.array(targets)[:, None], place=normed.place)
         # An infinite bias makes the sampler draw the given token, and so report its logprob.
@@ -42,7 +45,4 @@ def score_prompt(model: Model, admission: Admit, columns: range, normed: Tensor)
         tops: list[Any] = [
             [()] * len(part) if top is None else top.tolist() for top in (result.top_ids, result.top_logprobs)
         ]
-        yield PromptScores(
-            list(map(as_dict, targets, logprobs, *tops)),
-            to_float32(logits) if admission.setup.keeps_logits else None,
-        )
+        yield list(map(as_dict, targets, logprobs, *tops))

@@ -1,7 +1,5 @@
 """Counts the blocks that sequences and the prefix cache hold, and notes the changes for a runner."""
 
-from collections.abc import Iterable
-
 from fastdeploy_ops.cache._elastic import SlotSize
 from fastdeploy_ops.engine._scheduler import plan
 from fastdeploy_ops.engine._scheduler.layout import Blocks, Layout
@@ -38,8 +36,13 @@ class BlockManager:
     def has_room(self, need: Blocks) -> bool:
         return not any(need) or self.pools.can_hold(self.busy.plus(need))
 
-    def need_to_admit(self, sequence: Sequence, prefilling: Iterable[Sequence]) -> Blocks:
-        """All its tokens must fit beside those that other prompts have yet to feed."""
+    def lacks_only_packed_blocks(self, need: Blocks) -> bool:
+        """Whether the budget has room, and only the 4-bit pool's share of it is too small."""
+        busy = self.busy.plus(need)
+        return busy.plain <= self.pools.sizes.plain and self.pools.are_within_budget(busy)
+
+    def need_to_admit(self, sequence: Sequence, ahead: Blocks) -> Blocks:
+        """All its tokens must fit, beside the blocks that other prompts have `ahead` of them."""
         policy, context, layout = sequence.policy, sequence.context, self._layout
         sequence.shares_pages = (
             self._caches_prefixes
@@ -54,9 +57,7 @@ class BlockManager:
             hits = self._hits(sequence)
             cached = len(hits) * layout.page_tokens
             need = Blocks(plain=sum(not page.users for page in hits) * layout.page_blocks)
-        for other, fed in ((sequence, cached), *((other, other.fed) for other in prefilling)):
-            need = need.plus(other.policy.footprint(fed, other.prompt_length, other.length))
-        return need
+        return need.plus(ahead).plus(policy.need_ahead(sequence, cached))
 
     def admit(self, sequence: Sequence) -> None:
         """It follows `need_to_admit`, and `provide` must follow it."""

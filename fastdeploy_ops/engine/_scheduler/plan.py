@@ -22,7 +22,7 @@ class Setup:
 
     Attributes:
         sampling: It has no `token_mask`. The masks of a sequence that `is_masked` come with each step.
-        keeps_logits: The rows that score its prompt return their logits too.
+        keeps_logits: Its scored rows give their logits, and no logprobs.
         observer_job: What the runner's observers should do with it, such as apply a press.
     """
 
@@ -138,9 +138,8 @@ class Draws(NamedTuple):
     logprobs: list[list[Logprobs] | None]
 
 
-class PromptScores(NamedTuple):
-    logprobs: list[Logprobs]
-    logits: NDArray[np.float32] | None
+# For some rows of a prompt: the next token's logprobs, or the logits.
+PromptScores = list[Logprobs] | NDArray[np.float32]
 
 
 class Report(NamedTuple):
@@ -149,7 +148,7 @@ class Report(NamedTuple):
     cache_bytes: tuple[int, int] = (0, 0)
     kept_tokens: NDArray[np.bool_] | None = None
     position_shift: int = 0
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 @dataclass

@@ -70,6 +70,14 @@ class CachePolicy:
         """It uses the prefix cache only if this many blocks are free."""
         return Blocks()
 
+    def copies(self, progress: Progress) -> Blocks:
+        """What it will need to stop sharing."""
+        return Blocks()
+
+    def need_ahead(self, progress: Progress, cached: int) -> Blocks:
+        """What it needs to feed all its tokens, once its first ones are cached."""
+        return self.footprint(cached, progress.prompt_length, progress.length).plus(self.copies(progress))
+
     def stored(self, blocks: int) -> Blocks:
         """Put a count in the pool that holds its prompt."""
         return Blocks(plain=blocks)
@@ -200,8 +208,11 @@ class PressedPolicy(CachePolicy):
         return self.chunkable_tokens
 
     def need_to_share(self, prompt_length: int) -> Blocks:
-        # The press leaves shared pages as they are, so it needs room for a copy of them.
         return Blocks(plain=2 * self.layout.blocks(prompt_length)).plus(self._extra)
+
+    def copies(self, progress: Progress) -> Blocks:
+        # The press leaves shared pages as they are.
+        return Blocks(plain=self.layout.blocks(self.pressed_tokens) if progress.shares_pages else 0)
 
     def stored(self, blocks: int) -> Blocks:
         return self.storage.stored(blocks)
@@ -226,8 +237,7 @@ class PressedPolicy(CachePolicy):
         need = self.storage.need(progress, count)
         if not self.ends_sharing(progress, count):
             return need
-        copies = self.layout.blocks(self.pressed_tokens) if progress.shares_pages else 0
-        return need.plus(self._extra).plus(Blocks(plain=copies))
+        return need.plus(self._extra).plus(self.copies(progress))
 
     def slack(self, progress: Progress) -> int:
         return 0 if self.acts_while_decoding else self.storage.slack(progress)

@@ -24,6 +24,7 @@ class Budget:
         movable_bytes: While running requests hold no more than this, one pool can shrink for the other.
         stepwise_bytes: A cache that needs more takes all of `most_bytes` at once.
         headroom: Until then, a pool that grows takes this many times its need.
+        reserve_bytes: A pool then gets this much though it is not in use, and four times as much if it is.
     """
 
     most_bytes: int
@@ -32,18 +33,25 @@ class Budget:
     movable_bytes: int
     stepwise_bytes: int
     headroom: float
+    reserve_bytes: int = 0
 
     @classmethod
     def of(cls, layout: Layout, max_cache_tokens: int | None, free_gpu_bytes: int | None) -> "Budget":
         blocks = layout.blocks(max_cache_tokens) if max_cache_tokens else UNLIMITED
         most = min(blocks * layout.plain_block_bytes, UNLIMITED)
+        # A pool and the larger one that replaces it exist together, so the last step comes early.
+        stepwise = most // 32 if max_cache_tokens else UNLIMITED
         if free_gpu_bytes is None:
             kept = most if max_cache_tokens else _CPU_KEPT_BYTES
-            return cls(most, blocks, kept, int(most * _MOVABLE_SHARE), UNLIMITED, 1.125)
-        # A move on a GPU costs its graphs, and needs room for a copy. So there are few, and they come early.
+            return cls(most, blocks, kept, int(most * _MOVABLE_SHARE), stepwise, 1.125)
         most = min(most, int(free_gpu_bytes * GPU_SHARE))
-        movable = min(int(most * _MOVABLE_SHARE), (free_gpu_bytes - most) // 2)
-        return cls(most, blocks, most, movable, free_gpu_bytes // 64, 4)
+        movable, room_to_move = int(most * _MOVABLE_SHARE), (free_gpu_bytes - most) // 2
+        # Pools that fill a GPU can hardly move, so a few requests of the other kind must fit without that.
+        reserve = most // 32 if room_to_move < movable and layout.packed_block_bytes else 0
+        # Each move also costs the graphs, so the steps are large.
+        return cls(
+            most, blocks, most, min(movable, room_to_move), min(stepwise, free_gpu_bytes // 64), 4, reserve
+        )
 
 
 class Pools:
@@ -54,13 +62,17 @@ class Pools:
         self.sizes = Blocks()
         self.are_full = False
 
-    def can_hold(self, blocks: Blocks) -> bool:
-        """Whether they fit, now or after `sizes_for`."""
+    def are_within_budget(self, blocks: Blocks) -> bool:
         budget = self._budget
-        if blocks.plain + blocks.packed > budget.most_blocks:
+        return sum(blocks) <= budget.most_blocks and self._layout.bytes(blocks) <= budget.most_bytes
+
+    def can_hold(self, blocks: Blocks) -> bool:
+        """Whether they fit, now or after `grow_for`."""
+        if not self.are_within_budget(blocks):
             return False
-        most = budget.movable_bytes if self.are_full else budget.most_bytes
-        return blocks.fits_in(self.sizes) or self._layout.bytes(blocks) <= most
+        if not self.are_full or blocks.fits_in(self.sizes):
+            return True
+        return self._layout.bytes(blocks) <= self._budget.movable_bytes
 
     def blocks_to_keep(self, busy: Blocks, idle: int) -> int:
         """How many idle blocks are worth growing for."""
@@ -81,10 +93,15 @@ class Pools:
         if is_small and not self.are_full:
             self.sizes = grown
             return
-        # Each pool gets a share of the budget in proportion to its need.
-        packed = needed.packed
-        if packed:
-            fitting = budget.most_bytes // layout.packed_block_bytes
-            packed = min(max(packed * budget.most_bytes // needed_bytes, packed), fitting)
+        packed = self._packed_bytes(needed) // layout.packed_block_bytes if layout.packed_block_bytes else 0
         plain = (budget.most_bytes - packed * layout.packed_block_bytes) // layout.plain_block_bytes
         self.sizes, self.are_full = Blocks(plain, packed), True
+
+    def _packed_bytes(self, needed: Blocks) -> int:
+        """Each pool gets its need first, then its reserve, and otherwise a share that follows its need."""
+        most, reserve = self._budget.most_bytes, self._budget.reserve_bytes
+        packed = needed.packed * self._layout.packed_block_bytes
+        plain = needed.plain * self._layout.plain_block_bytes
+        share = packed * most // max(plain + packed, 1)
+        share = min(max(share, 4 * reserve if packed else reserve), most - 4 * reserve)
+        return min(max(min(share, most - plain), packed), most)

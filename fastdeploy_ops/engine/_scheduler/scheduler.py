@@ -31,6 +31,7 @@ class Scheduler:
         self.blocks = blocks
         self.running: list[Sequence] = []  # Oldest first.
         self.preemptions = 0
+        self._oldest_lacks_room = False
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._resident: dict[int, Sequence] = {}
         self._free_slots = list(range(slots))
@@ -61,7 +62,9 @@ class Scheduler:
         self._passes, self._measured = Passes(), {}
         preemptions = self.preemptions
         prefilling = self._schedule_decodes(limits.tokens)
-        if self._waiting and self.preemptions == preemptions:
+        # Newcomers must not take the blocks that the oldest prompt is waiting for.
+        is_blocked, self._oldest_lacks_room = self._oldest_lacks_room, False
+        if self._waiting and self.preemptions == preemptions and not is_blocked:
             self._admit(prefilling, min(limits))
         if prefilling:
             self._schedule_prefills(prefilling, limits.tokens)
@@ -134,10 +137,12 @@ class Scheduler:
         sequences, counts = ordinary.sequences, ordinary.counts
         # Guesses leave a token for every sequence, and half the rest for prompts.
         spare = (budget - len(self.running)) // 2
-        for sequence in self.running:  # Preemption only shortens it from the end.
+        for sequence in list(self.running):
             if sequence.slack > 0 and not sequence.guesses:
                 sequences.append(sequence)
                 counts.append(1)
+            elif sequence.slot == NO_SLOT:
+                continue  # An older one has just preempted it.
             elif _is_decoding(sequence):
                 spare -= self._decode(sequence, spare)
             else:
@@ -171,6 +176,9 @@ class Scheduler:
         return sequence.guesses[: max(most, 0)]
 
     def _admit(self, prefilling: list[Sequence], most_running: int) -> None:
+        ahead = Blocks()
+        for sequence in prefilling:
+            ahead = ahead.plus(sequence.policy.need_ahead(sequence, sequence.fed))
         while self._waiting and len(self.running) < most_running:
             self._release_unneeded_context()
             sequence = self._next_waiting
@@ -180,19 +188,16 @@ class Scheduler:
                 if context is self._context:
                     break
                 sequence = context
-            need = self.blocks.need_to_admit(sequence, prefilling)
-            fits = self.blocks.has_room(need)
+            fits = self.blocks.has_room(self.blocks.need_to_admit(sequence, ahead))
             if self.running and not fits:
                 break
-            planned = self.blocks.busy.plus(need)
             self._give_slot(sequence)
             prefilling.append(sequence)
             if sequence.context and not fits:
                 # It then need not copy the blocks that it changes.
                 self._release(sequence.context)
-                planned = self.blocks.busy
-            ahead = planned.minus(self.blocks.busy)
-            self.blocks.provide(Blocks(max(ahead.plain, 0), max(ahead.packed, 0)), evicts=False)
+            ahead = ahead.plus(sequence.policy.need_ahead(sequence, sequence.fed))
+            self.blocks.provide(ahead, evicts=False)
         self._release_unneeded_context()
 
     def _give_slot(self, sequence: Sequence) -> None:
@@ -228,6 +233,7 @@ class Scheduler:
         # It waits for blocks, unless no other sequence runs that could free them.
         may_preempt = is_oldest and not self._passes.tokens
         if not may_preempt and not self.blocks.has_room(sequence.policy.need(sequence, count)):
+            self._oldest_lacks_room |= is_oldest
             return 0
         if not (one := self._feed(sequence, count)):
             return 0
@@ -243,15 +249,23 @@ class Scheduler:
                 if self._context and self._context is not sequence:
                     self._release(self._context)
                 break
-            newest = self.running[-1]
-            self._preempt(newest)
-            if newest is sequence:
+            victim = self._victim_for(sequence, need)
+            self._preempt(victim)
+            if victim is sequence:
                 return None
         route, observed_rows = sequence.policy.route(sequence, count)
         self._passes[route].add(sequence, count, observed_rows)
         self.blocks.take(sequence, count, need, route)
         self._measured[sequence] = None
         return self._passes[route]
+
+    def _victim_for(self, sequence: Sequence, need: Blocks) -> Sequence:
+        """Return the newest sequence whose blocks would help. The oldest of all is never the one."""
+        if self.blocks.lacks_only_packed_blocks(need):
+            for other in reversed(self.running[1:]):
+                if other.setup.is_quantized or other is sequence:
+                    return other
+        return self.running[-1]
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)

@@ -6,6 +6,8 @@ from fastdeploy_ops.engine._text.decoder import Decoder
 from fastdeploy_ops.engine._text.stops import StopStrings
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+# A character has at most four bytes, so later tokens cannot change the text of any but the last few.
+_MOST_PENDING = 16
 
 
 class Pieces(dict[int, str | None]):
@@ -37,6 +39,8 @@ class Detokenizer:
     def add(self, token: int, may_stop: bool) -> bool:
         """Return whether a stop string is complete."""
         piece = self._pieces[token]
+        if piece == "":
+            return False
         if piece is None or not self.is_between_characters:
             self._pending.append(token)
             piece = self._pending_text()
@@ -45,7 +49,9 @@ class Detokenizer:
                 return True
             if self.is_between_characters:
                 self._unsent, self._settled, self._pending = self._unsent + piece, self._pending, []
-        elif piece:
+            elif len(self._pending) >= _MOST_PENDING:
+                self._settle_older_tokens(piece)
+        else:
             if self._stops and may_stop and self._cut_at_stop(piece):
                 return True
             self._unsent += piece
@@ -70,6 +76,11 @@ class Detokenizer:
         """Return the rest of the text, and all of it."""
         rest = self._unsent + (self._pending_text() if self._pending else "")
         return rest, "".join(self._sent) + rest
+
+    def _settle_older_tokens(self, piece: str) -> None:
+        """Bytes that never make a whole character must not be decoded again at every token."""
+        self._settled, self._pending = self._pending[-8:-4], self._pending[-4:]
+        self._unsent += piece.removesuffix(self._pending_text())
 
     def _pending_text(self) -> str:
         decode = self._pieces.decode
