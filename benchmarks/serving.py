@@ -183,7 +183,7 @@ def main() -> None:
                     SHAPES[name], Path(folder), max_batch=max(options.batches), max_batched_tokens=LONG_PROMPT
                 )
                 measure(run, name, llm, options.batches)
-                if not SHAPES[name].experts:
+                if name == "1B":  # The host and the cache weigh most beside a small model.
                     measure_settings(run, name, llm)
                     measure_caches(run, name, llm)
                 del llm
