@@ -429,6 +429,33 @@ _WHOLE = {
             _first_token("16 new tokens, after 4,096 from the prefix cache", "ours, after a prefix hit"),
         ],
     ),
+    "engine settings": by_batch(
+        "A decode step of the 1B model",
+        ("Greedy", "LLM.step with settings, 1B", "ours, plain"),
+        ("With 3 guesses, searched for but never found", "", "ours, guesses never found"),
+        ("With a mask that never changes", "", "ours, a constant mask"),
+        ("With a new mask at each step", "", "ours, a new mask each step"),
+        ("Sampled from the whole vocabulary", "", "ours, sampled"),
+        (
+            "Sampled, with 3 guesses that are seldom found and never right",
+            "",
+            "ours, sampled, guesses seldom found",
+        ),
+        batches=[32],
+    ),
+    "long prompt": Table(
+        "Milliseconds to the first token of 20,000",
+        ("1B",),
+        [
+            Row(label, [Cell("first token of 20000, 1B", f"ours, {series}", 1, 1000)])
+            for label, series in (
+                ("The plain cache", "plain"),
+                ("The 4-bit cache", "4-bit"),
+                ("`KeyDiffPress(0.5)`", "KeyDiff"),
+                ("`BlockPress(KeyDiffPress(0.5))`", "Block(KeyDiff)"),
+            )
+        ],
+    ),
     "cpu ops": by_batch(
         "",
         ("`sample_tokens`, top-k 50, top-p 0.9", _seeded(_COMMON), EAGER),

@@ -27,9 +27,13 @@ size_t FreeGpuBytes(const Device&) {
 
 Download::~Download() {
   if (!arrival_) return;
+  // Python may collect it while this thread captures a graph, which otherwise forbids these calls.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
   cudaEventSynchronize(static_cast<cudaEvent_t>(arrival_));
   cudaEventDestroy(static_cast<cudaEvent_t>(arrival_));
   cudaFreeHost(pinned_.data);
+  cudaThreadExchangeStreamCaptureMode(&mode);
 }
 
 void Download::Reserve(int64_t count) {

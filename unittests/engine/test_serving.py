@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from fastdeploy_ops import presses as p
+from fastdeploy_ops._library import library
 from fastdeploy_ops.cache import PagedCache
 from fastdeploy_ops.engine import Sampling
 from unittests.support import tiny_models as tiny
@@ -233,3 +234,21 @@ class TestServing(EngineCase):
             llm.step()
         with mock.patch.object(llm._model, "logits", side_effect=AssertionError):
             self.assertEqual([len(llm.step()) for _ in range(20)], [3] * 20)
+
+    @gpu_only
+    def test_a_dead_engine_is_not_collected_during_a_capture(self):
+        settings = {"max_new_tokens": 8, "end_tokens": []}
+        dead, llm = [self.tiny()], self.tiny()
+        expected, logits = dead[0].generate("a", **settings), llm._model.logits
+
+        def with_garbage(tokens, *others):
+            if dead and library().is_capturing(tokens):
+                cycle = [dead.pop()]
+                cycle.append(cycle)
+                del cycle
+                self.assertEqual(len([[] for _ in range(10**6)]), 10**6)
+            return logits(tokens, *others)
+
+        with mock.patch.object(llm._model, "logits", with_garbage):
+            self.assertEqual(llm.generate("a", **settings), expected)
+        self.assertEqual((dead, gc.isenabled()), ([], True))

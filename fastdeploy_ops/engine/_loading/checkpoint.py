@@ -29,15 +29,22 @@ class CheckpointError(ValueError):
     """A checkpoint is missing, damaged or of a kind that the engine does not run."""
 
 
-@contextlib.contextmanager
-def blaming(source: object, problem: str = "cannot be read") -> Iterator[None]:
-    # Some of the libraries raise plain Exception.
-    try:
-        yield
-    except (CheckpointError, MemoryError):
-        raise
-    except Exception as error:
-        raise CheckpointError(f"{source} {problem}: {error}") from error
+class blaming:
+    """It turns an error into a CheckpointError that names its source.
+
+    As a generator it would, under Python 3.12, tie the error and the loading model's frames into a cycle.
+    """
+
+    def __init__(self, source: object, problem: str = "cannot be read") -> None:
+        self._source, self._problem = source, problem
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # Some of the libraries raise plain Exception.
+        if isinstance(error, Exception) and not isinstance(error, CheckpointError | MemoryError):
+            raise CheckpointError(f"{self._source} {self._problem}: {error}") from error
 
 
 class _LateBar(tqdm):  # type: ignore[type-arg]

@@ -1,5 +1,6 @@
 """CUDA graphs of whole steps, one for each shape of step."""
 
+import gc
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
@@ -28,6 +29,7 @@ class Graphs:
         self._seen: set[Hashable] = set()
         self._graphs: OrderedDict[Hashable, tuple[Any, object]] = OrderedDict()
         self._capturing: Any = None
+        self._has_paused_gc = False
 
     def run(self, layout: Hashable, shape: Hashable, work: Callable[[], Result]) -> Result:
         """`layout` changes when a tensor that `work` uses has moved. The result lasts until the next run."""
@@ -56,6 +58,9 @@ class Graphs:
 
         self._capturing = graph = CUDAGraph(self._device)
         try:
+            # The collector may free another graph or pinned memory, which would spoil the capture for good.
+            self._has_paused_gc = gc.isenabled()
+            gc.disable()
             graph.capture_begin()
             return graph, work()
         finally:
@@ -65,6 +70,9 @@ class Graphs:
         if self._capturing and library().is_capturing(self._beside):
             self._capturing.capture_end()
         self._capturing = None
+        if self._has_paused_gc:
+            gc.enable()
+            self._has_paused_gc = False
 
     def _drop(self, count: int) -> None:
         if count > 0:
