@@ -346,7 +346,7 @@ class TestNeedle(CommandCase):
             ('{"context": "a", "question": "b", "answer": []}', "'answer'"),
             ('{"context": "a", "question": "b", "answer": "c", "task": 1}', "'task'"),
             *((json.dumps(self.rows[0] | {"max_new_tokens": n}), "'max_new_tokens'") for n in (0, 1.5, True)),
-            (json.dumps({"context": "a" * 9999, "question": "b", "answer": "c"}), "at most the model's"),
+            (json.dumps({"context": "a" * 9999, "question": "b", "answer": "c"}), "at most 512 tokens"),
         ):
             self.write_bytes("bad.jsonl", f"{good}\n\n{line}\n".encode())
             self.assert_refused(

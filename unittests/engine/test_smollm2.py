@@ -1,6 +1,5 @@
 """A real model against Transformers' recorded outputs. The first run downloads 270 MB."""
 
-import collections
 import itertools
 import json
 import operator
@@ -144,17 +143,19 @@ class TestSmolLM2(EngineCase):
             for head, got in enumerate(out.numpy().reshape(3, 3, 64)):
                 masked = (np.delete(dense[head], np.flatnonzero(~marks[head]), 0) for dense in (keys, values))
                 errors.append(abs(got - paged.attend(q[:, head], *masked, 9999)[0]).max() / abs(values).max())
-            blocks[owners[layer.context.slot]] += (-(-layer.lengths // 64)).sum() - 3 * -(
-                -marks.shape[1] // 64
-            )
+            before, after = 3 * np.ceil(marks.shape[1] / 64), np.ceil(layer.lengths / 64).sum()
+            owners[layer.context.slot].freed_blocks.append(before - after)
 
         def note_owner(press, context, *arguments, compress=Press.compress, **keywords):
-            owners[context.slot] = id(press)
+            owners[context.slot] = press
             compress(press, context, *arguments, **keywords)
 
         for press in settable:
             press.compression_ratio = 0.1
-        blocks, owners = collections.Counter(), {}
+        # The engine runs a snapshot of each press, which shares this list with it.
+        for press in presses:
+            press.freed_blocks = []
+        owners = {}
         with (
             mock.patch.object(Layer, "evict", evict_and_attend),
             mock.patch.object(Press, "compress", note_owner),
@@ -168,7 +169,7 @@ class TestSmolLM2(EngineCase):
                 if not (
                     cache == "quantized" and isinstance(press, RestoreKVPress)
                 ):  # Its own tokens are not packed.
-                    self.assertEqual(freed, -blocks[id(press)] * block_bytes)
+                    self.assertEqual(freed, sum(press.freed_blocks) * block_bytes)
                     self.assertTrue(freed > 0 or press not in settable)
 
     @cpu_only
