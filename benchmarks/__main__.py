@@ -13,6 +13,7 @@ from benchmarks import (
     attention,
     compression,
     experts,
+    gemm,
     kv_cache,
     model,
     quantization,
@@ -43,6 +44,7 @@ MODULES = (
     quantization,
     routing,
     experts,
+    gemm,
 )
 GROUPS = {group.__name__: group for module in MODULES for group in module.GROUPS}
 

@@ -40,6 +40,9 @@ from fastdeploy_ops._ops.model import NormResult as NormResult
 from fastdeploy_ops._ops.quantization import QuantizedNormResult as QuantizedNormResult
 from fastdeploy_ops._ops.sampling import SampleResult as SampleResult
 from fastdeploy_ops._ops.sampling import VerifyResult as VerifyResult
+from fastdeploy_ops._weight_only import weight_dequantize as weight_dequantize
+from fastdeploy_ops._weight_only import weight_only_linear as weight_only_linear
+from fastdeploy_ops._weight_only import weight_quantize as weight_quantize
 
 __version__ = "0.1.0"
 
@@ -62,5 +65,8 @@ __all__ = [
     "swap_cache_all_layers",
     "swap_report",
     "unset_data_ipc",
+    "weight_dequantize",
+    "weight_only_linear",
+    "weight_quantize",
 ]
 __all__ += _ops.__all__

@@ -19,7 +19,8 @@ constexpr int kSwizzleRowBytes = 128, kSwizzleGroupBytes = 8 * kSwizzleRowBytes;
 template <int kRank>
 CUtensorMap TensorMapOf(const void* data, const int64_t (&sizes)[kRank], const int64_t (&strides)[kRank - 1],
                         const int (&box)[kRank],
-                        CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B) {
+                        CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                        CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B) {
   // The library does not link the driver, so that it loads on a machine without one.
   static const auto encode = [] {
     void* function = nullptr;
@@ -38,8 +39,8 @@ CUtensorMap TensorMapOf(const void* data, const int64_t (&sizes)[kRank], const i
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data),
              reinterpret_cast<const cuuint64_t*>(sizes), reinterpret_cast<const cuuint64_t*>(strides),
-             reinterpret_cast<const cuuint32_t*>(box), steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             reinterpret_cast<const cuuint32_t*>(box), steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   return map;
@@ -95,6 +96,15 @@ FD_DEVICE void CopyBoxWithPolicy(char* to, const CUtensorMap& map, int x, int y,
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, "
       "{%2, %3}], [%4], %5;" ::"r"(SharedAddress(to)),
       "l"(&map), "r"(x), "r"(y), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+FD_DEVICE void CopyBoxWithPolicy(char* to, const CUtensorMap& map, int x, int y, int z, Barrier& barrier,
+                                 uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, "
+      "{%2, %3, %4}], [%5], %6;" ::"r"(SharedAddress(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.address()), "l"(policy)
       : "memory");
 }
 

@@ -32,6 +32,20 @@ FD_DEVICE uint64_t Advanced(uint64_t descriptor, int bytes) {
 #define FD_SECOND_32                                                                                     \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
   "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FD_WGMMA_16(type)                                                                             \
+  asm volatile(                                                                                       \
+      "{ .reg .pred adds; setp.ne.b32 adds, %13, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32." type \
+      "." type " {%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, adds, 1, 1, %14; }"       \
+      : FD_SUMS_8(0)                                                                                  \
+      : FD_OPERANDS)
+#define FD_WGMMA_32(type)                                                                             \
+  asm volatile(                                                                                       \
+      "{ .reg .pred adds; setp.ne.b32 adds, %21, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32." type \
+      "." type                                                                                        \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "                     \
+      "{%16, %17, %18, %19}, %20, adds, 1, 1, %22; }"                                                 \
+      : FD_SUMS_8(0), FD_SUMS_8(8)                                                                    \
+      : FD_OPERANDS)
 #define FD_WGMMA_64(type)                                                                             \
   asm volatile(                                                                                       \
       "{ .reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." type \
@@ -49,8 +63,12 @@ FD_DEVICE uint64_t Advanced(uint64_t descriptor, int bytes) {
 // transposed.
 template <typename T, bool kIsTransposed, int kSums>
 FD_DEVICE void StartProduct(float (&d)[kSums], const uint32_t (&a)[4], uint64_t b, bool adds) {
-  static_assert(kSums == 32 || kSums == 64);
+  static_assert(kSums == 8 || kSums == 16 || kSums == 32 || kSums == 64);
   constexpr bool kIsHalf = std::is_same_v<T, Half>;
+  if constexpr (kSums == 8 && kIsHalf) FD_WGMMA_16("f16");
+  if constexpr (kSums == 8 && !kIsHalf) FD_WGMMA_16("bf16");
+  if constexpr (kSums == 16 && kIsHalf) FD_WGMMA_32("f16");
+  if constexpr (kSums == 16 && !kIsHalf) FD_WGMMA_32("bf16");
   if constexpr (kSums == 32 && kIsHalf) FD_WGMMA_64("f16");
   if constexpr (kSums == 32 && !kIsHalf) FD_WGMMA_64("bf16");
   if constexpr (kSums == 64 && kIsHalf) FD_WGMMA_128("f16");
@@ -62,6 +80,8 @@ FD_DEVICE void StartProduct(float (&d)[kSums], const uint32_t (&a)[4], uint64_t 
 #undef FD_OPERANDS
 #undef FD_FIRST_32
 #undef FD_SECOND_32
+#undef FD_WGMMA_16
+#undef FD_WGMMA_32
 #undef FD_WGMMA_64
 #undef FD_WGMMA_128
 

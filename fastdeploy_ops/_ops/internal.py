@@ -387,6 +387,78 @@ def standard_scores(
 
 
 @op
+def weight_dequantize(
+    x: Tensor,
+    scale: Tensor,
+    algo: str,
+    group_size: int,
+) -> Tensor:
+    """Unpack a weight from Paddle's layout, and apply its scales.
+
+    Args:
+        x: int8 [P, K]. P is N for int8, and N / 2 for int4.
+        scale: float16 or bfloat16 [G?, N].
+        algo: str, one of `weight_only_int8`, `weight_only_int4`.
+        group_size: int.
+
+    Returns:
+        out: float16 or bfloat16 [K, N].
+    """
+    return entry_points().weight_dequantize(
+        x, scale, algo, group_size,
+    )
+
+
+@op
+def weight_only_linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    weight_dtype: str,
+    group_size: int,
+) -> Tensor:
+    """Multiply rows by a weight in Paddle's packed layout, and add the bias.
+
+    Args:
+        x: float16 or bfloat16 [A?, B?, M?, K].
+        weight: int8 [P, K]. P is N for int8, and N / 2 for int4.
+        weight_scale: float16 or bfloat16 [G?, N].
+        bias: float16 or bfloat16 [N], or None.
+        weight_dtype: str, one of `int8`, `int4`.
+        group_size: int.
+
+    Returns:
+        out: float16 or bfloat16 [A?, B?, M?, N].
+    """
+    return entry_points().weight_only_linear(
+        x, weight, weight_scale, bias, weight_dtype, group_size,
+    )
+
+
+@op
+def weight_quantize(
+    x: Tensor,
+    algo: str,
+    group_size: int,
+) -> list[Tensor]:
+    """Quantise a weight, and pack it in Paddle's layout.
+
+    Args:
+        x: float16 or bfloat16 [K, N].
+        algo: str, one of `weight_only_int8`, `weight_only_int4`.
+        group_size: int.
+
+    Returns:
+        out: int8 [P, K]. P is N for int8, and N / 2 for int4.
+        scale: float16 or bfloat16 [G, N]. Without groups, G is 1.
+    """
+    return entry_points().weight_quantize(
+        x, algo, group_size,
+    )
+
+
+@op
 def whitening(
     scatters: Tensor,
     sketches: Tensor | None,

@@ -26,6 +26,7 @@ INCLUDES = {
     "compression": BASE | {"kv_cache", "attention"},
     "model": BASE,
     "quantization": BASE | {"model"},
+    "gemm": BASE,
     "routing": BASE,
     "experts": BASE | {"model", "routing"},
 }
@@ -33,7 +34,7 @@ FAMILIES = INCLUDES.keys() - BASE - {"binding", "arrays"}
 # A part of the package imports only those before it.
 IMPORT_ORDER = """
     _errors _checks _text_files _paddle_kernels _build _library _transfers _host_ops _dispatch _upstream
-    _forms _ops _arrays _drop_in __init__ cache presses engine _needle needle _commands __main__
+    _forms _ops _weight_only _arrays _drop_in __init__ cache presses engine _needle needle _commands __main__
 """.split()  # noqa: SIM905
 PACKAGE = Path(fastdeploy_ops.__file__).parent
 
@@ -99,7 +100,9 @@ class TestLayout(unittest.TestCase):
 
     def test_each_family_has_its_place_everywhere(self):
         self.assertEqual({form["family"] for form in declarations().values()}, FAMILIES)
-        for family in FAMILIES:
-            for place in (f"fastdeploy_ops/_ops/{family}.py", f"docs/ops/{family}.md", f"unittests/{family}"):
+        for family in {form["family"] for form in declarations().values() if not form["internal"]}:
+            for place in (f"fastdeploy_ops/_ops/{family}.py", f"docs/ops/{family}.md"):
                 self.assertTrue((ROOT / place).exists(), place)
+        for family in FAMILIES:
+            self.assertTrue((ROOT / "unittests" / family).exists(), family)
             self.assertTrue(any((ROOT / "benchmarks").glob(f"{family}*")), family)

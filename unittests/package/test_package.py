@@ -3,6 +3,7 @@ import inspect
 import subprocess
 
 import fastdeploy_ops
+from fastdeploy_ops import _weight_only
 from fastdeploy_ops._library import declarations, library
 from fastdeploy_ops._ops import internal
 from unittests.support.declared import is_queue_op
@@ -27,8 +28,9 @@ class TestPackage(ProcessCase):
             if name != declaration["name"]:
                 continue
             is_public = not declaration["internal"]
-            self.assertEqual(name in fastdeploy_ops.__all__, is_public, name)
-            self.assertEqual(hasattr(fastdeploy_ops, name), is_public, name)
+            is_exported = is_public or hasattr(_weight_only, name)
+            self.assertEqual(name in fastdeploy_ops.__all__, is_exported, name)
+            self.assertEqual(hasattr(fastdeploy_ops, name), is_exported, name)
             function = getattr(fastdeploy_ops if is_public else internal, name)
             names = [param["name"] for param in declaration["params"]]
             self.assertEqual(list(inspect.signature(function).parameters), names)
