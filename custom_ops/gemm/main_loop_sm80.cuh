@@ -28,7 +28,8 @@ template <typename Tile>
 struct GemmSm80 {
   using T = typename Tile::T;
   using Stage = typename Tile::Stage;
-  static constexpr int kThreads = Tile::kThreads, kBlocksPerSm = 2, kWidth = Tile::kPieceWidth;
+  static constexpr int kThreads = Tile::kThreads, kBlocksPerSm = Tile::kBlocksPerSm,
+                       kWidth = Tile::kPieceWidth;
   static constexpr int kStages = Min(kGemmStagesBytesPerBlock / sizeof(Stage), kMostGemmStages);
   static constexpr int kLinePieces = kLineBytes / 16;
 
@@ -44,8 +45,8 @@ struct GemmSm80 {
   DenseSchedule schedule;
   Cube<float> parts;
 
-  static void Launch(const Device& device, const GemmJob& job) {
-    const DenseSchedule schedule(job, Tile::kM, Tile::kN, Tile::kStageBlocks, device.traits());
+  static void Launch(const Device& device, const GemmJob& job, const GemmPlan& plan) {
+    const DenseSchedule schedule(job, Tile::kM, Tile::kN, Tile::kStageBlocks, plan.splits);
     const int64_t results = job.out.count * job.out.width;
     Cube<float> parts{nullptr, schedule.splits(), job.out.count, job.out.width};
     if (parts.count > 1) parts.data = device.Scratch<float>(parts.count * results).data;

@@ -22,8 +22,7 @@ struct GemmSm90 : StartsEarly {
   static constexpr bool kMovesRegisters = Tile::kM * Tile::kFragments > 128;
   static constexpr int kThreads = Tile::kThreads + (kMovesRegisters ? kWarpgroup : kWarp);
   static constexpr bool kUsesWgmma = Tile::kM >= 32;
-  // Small stages leave room for more thread blocks, whose warps hide each other's latency.
-  static constexpr int kBlocksPerSm = sizeof(Stage) <= (10 << 10) ? 4 : sizeof(Stage) <= (18 << 10) ? 3 : 2;
+  static constexpr int kBlocksPerSm = Tile::kBlocksPerSm;
   static constexpr int kStages = Min(kGemmStagesBytesPerSm / kBlocksPerSm / sizeof(Stage), kMostGemmStages);
   static constexpr int kProducerRegisters = 40, kRegistersAtStart = 65536 / kBlocksPerSm / kThreads / 8 * 8;
   static constexpr int kConsumerRegisters =
@@ -43,10 +42,11 @@ struct GemmSm90 : StartsEarly {
   GemmJob job;
   DenseSchedule schedule;
   int prefetched_blocks;
+  bool triggers_next;
 
-  static void Launch(const Device& device, const GemmJob& job) {
+  static void Launch(const Device& device, const GemmJob& job, const GemmPlan& plan) {
     const PackedWeight& weight = job.weight;
-    const DenseSchedule schedule(job, Tile::kM, Tile::kN, Tile::kStageBlocks, device.traits());
+    const DenseSchedule schedule(job, Tile::kM, Tile::kN, Tile::kStageBlocks, plan.splits);
     const auto map_of_lines = [&](const void* data, int64_t rows, int64_t row_bytes, int box_rows) {
       return TensorMapOf<3>(data, {kLineBytes / 2, rows, weight.blocks()}, {row_bytes, kLineBytes},
                             {kLineBytes / 2, box_rows, Tile::kStageBlocks});
@@ -67,7 +67,8 @@ struct GemmSm90 : StartsEarly {
                         scales_map,
                         job,
                         schedule,
-                        schedule.reads_weights_once() ? static_cast<int>(prefetched_blocks) : 0});
+                        schedule.reads_weights_once() ? static_cast<int>(prefetched_blocks) : 0,
+                        plan.triggers_next});
   }
 
   FD_DEVICE void Run() const {
@@ -122,7 +123,7 @@ struct GemmSm90 : StartsEarly {
     AwaitPreviousKernel();
 #pragma unroll 1
     for (int turn = 0; turn < work.stages; ++turn) {
-      if (turn == work.stages - 1 && schedule.splits() > 1) TriggerDependentLaunch();
+      if (turn == work.stages - 1 && triggers_next) TriggerDependentLaunch();
       const int block = work.first_block + turn * Tile::kStageBlocks, index = buffers.ring.StageOf(turn);
       Stage& stage = buffers.stages[index];
       Barrier& filled = buffers.ring.AwaitEmpty(turn);
@@ -163,7 +164,7 @@ struct GemmSm90 : StartsEarly {
   static FD_DEVICE void MultiplyInWarpgroup(const char* x,
                                             typename Tile::Operands (&weights)[Tile::kFragments],
                                             typename Tile::Accumulators& accumulators) {
-    constexpr int kLast = Tile::kFragments - 1;
+    constexpr int kLast = Tile::kFragments - 1, kRowsAtOnce = Min(Tile::kM, 128);
     const uint64_t rows = MatrixDescriptor(SharedAddress(x));
     Pin(weights[0]);
     Pin(weights[kLast]);
@@ -172,8 +173,11 @@ struct GemmSm90 : StartsEarly {
     FD_UNROLL
     for (int i = 0; i < Tile::kSlices * Tile::kFragments; ++i) {
       const int slice = i / Tile::kFragments, fragment = i % Tile::kFragments;
-      StartProduct<T, false>(accumulators[fragment], weights[fragment][slice], Advanced(rows, 32 * slice),
-                             true);
+      FD_UNROLL
+      for (int row = 0; row < Tile::kM; row += kRowsAtOnce) {
+        StartProduct<T, false>(reinterpret_cast<float (&)[kRowsAtOnce / 2]>(accumulators[fragment][row / 2]),
+                               weights[fragment][slice], Advanced(rows, row * kLineBytes + 32 * slice), true);
+      }
     }
     CommitProducts();
     AwaitProducts<0>(accumulators[0]);

@@ -4,6 +4,7 @@
 // there, and few rows waste little: the second operand can be as narrow as eight.
 #pragma once
 
+#include "gemm/heuristics.h"
 #include "gemm/schedule.h"
 #include "primitives/async_copy.cuh"
 #include "primitives/mma.cuh"
@@ -40,13 +41,19 @@ FD_DEVICE uint32_t WidenPair(uint32_t word, int pair) {
 }
 
 // A thread block multiplies kM rows by kN outputs. Each of its kWarps has kFragments of 16 outputs. A stage
-// has kStageBlocks blocks of K.
-template <typename Element, typename WeightFormat, bool kScalesGroups, int kRows>
-struct Tile {
+// has kStageBlocks blocks of K. A multiprocessor holds kBlocksPerSm such thread blocks.
+template <int kRows, int kWarpCount, int kWarpFragments, int kBlocksOfStage, int kResidentBlocks>
+struct TileShape {
+  static constexpr int kM = kRows, kWarps = kWarpCount, kFragments = kWarpFragments;
+  static constexpr int kN = 16 * kFragments * kWarps, kStageBlocks = kBlocksOfStage;
+  static constexpr int kBlocksPerSm = kResidentBlocks;
+};
+
+template <typename Element, typename WeightFormat, bool kScalesGroups, typename Shape>
+struct Tile : Shape {
   using T = Element;
   using Format = WeightFormat;
-  static constexpr int kM = kRows, kWarps = 4, kFragments = 2, kN = 16 * kFragments * kWarps;
-  static constexpr int kStageBlocks = kM < 128 ? 2 : 1;
+  using Shape::kFragments, Shape::kM, Shape::kN, Shape::kStageBlocks, Shape::kWarps;
   static constexpr bool kHasGroups = kScalesGroups;
   static constexpr int kLines = kN / Format::kLineRows, kSlices = kBlockK / 16, kThreads = kWarps * kWarp;
   static_assert(kLines % 8 == 0 && kM % 8 == 0);
@@ -149,18 +156,5 @@ struct Tile {
   static FD_DEVICE int first_row() { return threadIdx.x / kRowPieces; }
   static FD_DEVICE int piece_start() { return threadIdx.x % kRowPieces * kPieceWidth; }
 };
-
-// Launches the main loop with the shortest tile that holds all the rows, or else with the tallest.
-template <template <typename> class MainLoop, typename Format, int kRows, int... kTallerRows>
-void LaunchFittingTile(const Device& device, const GemmJob& job) {
-  if constexpr (sizeof...(kTallerRows) > 0) {
-    if (job.x.count > kRows) return LaunchFittingTile<MainLoop, Format, kTallerRows...>(device, job);
-  }
-  DispatchHalf(job.x.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    if (job.weight.has_groups) return MainLoop<Tile<T, Format, true, kRows>>::Launch(device, job);
-    MainLoop<Tile<T, Format, false, kRows>>::Launch(device, job);
-  });
-}
 
 }  // namespace fd

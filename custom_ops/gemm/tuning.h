@@ -3,12 +3,20 @@
 
 namespace fd {
 
-// Split-K adds thread blocks until there are this many for every ten multiprocessors. With more, clusters no
-// longer fit the GPU's groups of multiprocessors.
-constexpr int kSplitBlocksPerTenSms = 17;
-// Each split costs a pass over the tile's sums, so tall tiles have fewer.
-constexpr int kMostSplitsOfShortTile = 8, kMostSplitsOfTallTile = 6, kShortTileRows = 32;
-constexpr int kLeastStagesOfSplit = 2;
+// Clusters of eight fit a GPU's groups of multiprocessors badly.
+constexpr int kMostGemmSplits = 6, kLeastStagesOfSplit = 2;
+// With few rows, K is split until there are this many thread blocks for every ten multiprocessors.
+constexpr int kReadingBlocksPerTenSms = 17, kWideningBlocksPerTenSms = 28;
+
+// A multiprocessor's time in nanoseconds.
+struct TileCost {
+  int block;          // For each block of K of each thread block.
+  int block_of_wave;  // For each block of K of those that run together.
+  int tile, split;    // For each thread block, and more if it has only a share of K.
+};
+// These are least-squares fits to an H100's times for 15 weights and 48 to 2,048 rows.
+constexpr TileCost kCostOf64Rows{95, 270, 720, 780}, kCostOf128RowsInPairs{165, 380, 1300, 940};
+constexpr TileCost kCostOf128Rows{360, 0, 1800, 1190}, kCostOf256Rows{615, 0, 2600, 1750};
 
 // Hopper's stages share this much of a multiprocessor's memory. A longer ring gains nothing.
 constexpr int kGemmStagesBytesPerSm = 216 << 10, kMostGemmStages = 5;
@@ -18,9 +26,9 @@ constexpr int kGemmStagesBytesPerBlock = 78 << 10;
 // What a GEMM has L2 fetch while the previous kernel runs. More delays that kernel.
 constexpr int kGemmPrefetchBytes = 4 << 20;
 
-// Neighbouring thread blocks take up to this many tiles along M before the next along N. Those that run
+// Neighbouring thread blocks take the tiles of up to this many rows before the next along N. Those that run
 // together then share both operands in L2.
-constexpr int kBandTiles = 16;
+constexpr int kBandRows = 2048;
 
 // A CPU task has this many rows, which stay in the L2 cache, and one operand's outputs at a time.
 constexpr int kCpuGemmRows = 16;
