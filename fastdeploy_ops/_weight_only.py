@@ -40,13 +40,19 @@ def weight_quantize(
 
 @op
 def weight_dequantize(
-    x: Tensor, scale: Tensor, algo: str = "weight_only_int8", out_dtype: Any = "float16", group_size: int = -1
+    x: Tensor,
+    scale: Tensor,
+    algo: str = "weight_only_int8",
+    out_dtype: Any = "float16",
+    group_size: int = -1,
+    *,
+    zero_points: Tensor | None = None,
 ) -> Tensor:
     """Unpack what `weight_quantize` returned, to a weight [K, N] in the dtype of `scale`.
 
-    As in Paddle, `out_dtype` is not used.
+    As in Paddle, `out_dtype` is not used. `zero_points` are as in `weight_only_linear`.
     """
-    return entry_points().weight_dequantize(x, scale, algo, group_size)
+    return entry_points().weight_dequantize(x, scale, algo, group_size, zero_points)
 
 
 @op
@@ -58,6 +64,8 @@ def weight_only_linear(
     weight_dtype: str = "int8",
     arch: int | None = None,
     group_size: int = -1,
+    *,
+    zero_points: Tensor | None = None,
 ) -> Tensor:
     """Multiply rows by a packed weight, and add the bias. Sums are in float32.
 
@@ -69,9 +77,13 @@ def weight_only_linear(
         weight_dtype: "int8" or "int4".
         arch: None, or 75 and later. All of these have the same layout.
         group_size: As it was given to `weight_quantize`.
+        zero_points: uint8, in the shape of the scales. A weight is `(code - zero point) * scale`. The default
+            is 8 for int4 and 128 for int8. For int4, a zero point above 16 counts as 16.
 
     Returns:
         [..., N], in `x`'s dtype.
     """
     _check_arch("weight_only_linear", arch)
-    return entry_points().weight_only_linear(x, weight, weight_scale, bias, weight_dtype, group_size)
+    return entry_points().weight_only_linear(
+        x, weight, weight_scale, bias, weight_dtype, group_size, zero_points
+    )

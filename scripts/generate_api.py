@@ -41,8 +41,9 @@ FAMILIES = {
     "kv_cache": "Writing, reading, copying and quantising a paged cache",
     "attention": "Attention over a paged cache",
     "compression": "Scoring, selecting and compacting cached tokens",
-    "model": "Norms, activations, rotary encoding, products and embeddings",
+    "model": "Norms, activations, rotary encoding and embeddings",
     "quantization": "Quantising activations to fp8",
+    "gemm": "Linear layers, on weights of 16 bits, fp8, int8 and int4",
     "routing": "Choosing and counting each token's experts",
     "experts": "Running a mixture of experts",
 }

@@ -77,7 +77,7 @@ class BoundOp {
       case Kind::kTypedCube:
         return Store(param, TypedCube<char>{cube, tensor.dtype, true});
       case Kind::kStridedView:
-        return Store(param, StridedView<const char>{layout, data, tensor.dtype, true});
+        return Store(param, StridedView<const char>{layout, data, tensor.dtype, true, tensor.omitted_axes});
       default:
         Array<char> array{data, {}, tensor.dtype, true, tensor.omitted_axes};
         std::copy_n(layout.sizes, layout.rank, array.sizes);
@@ -114,7 +114,7 @@ class BoundOp {
 void CloseGaps(const Param& param, CheckedTensor& tensor, const Device& device) {
   const bool has_strides = param.kind == Kind::kRows || param.kind == Kind::kStridedView;
   const int first_axis = has_strides ? tensor.layout.rank - 1 : 0;
-  if (!tensor.data || tensor.layout.IsContiguous(first_axis)) return;
+  if (!tensor.data || param.takes_any_strides || tensor.layout.IsContiguous(first_axis)) return;
   tensor.data = ContiguousCopy(device, tensor.data, tensor.layout, tensor.dtype);
   tensor.layout.SetContiguousStrides();
 }

@@ -115,6 +115,9 @@ class Checker {
 
   void CheckString(int i) const {
     const std::string_view given = arguments_[i].text;
+    const auto starts_keywords = [](const Param& param) { return param.keyword_only; };
+    // A keyword's default is the empty string.
+    if (given.empty() && std::any_of(&op_.params[0], &op_.params[i] + 1, starts_keywords)) return;
     const auto check = [&](const std::vector<std::string>& choices, bool are_allowed) {
       if (choices.empty() || (std::count(choices.begin(), choices.end(), given) > 0) == are_allowed) return;
       std::vector<std::string> quoted;

@@ -7,6 +7,7 @@
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 
+#include "runtime/dtype_names.h"
 #include "runtime/dtype_set.h"
 
 namespace fd {
@@ -27,10 +28,6 @@ inline paddle::DataType ToPaddle(DType dtype) {
 
 inline std::optional<DType> FromPaddle(paddle::DataType given, DTypeSet allowed) {
   return allowed.FirstThat([&](DType dtype) { return ToPaddle(dtype) == given; });
-}
-
-inline std::string NameOf(DType dtype) {
-  return dtype == DType::kFloat8 ? "float8_e4m3fn" : phi::DataTypeToString(ToPaddle(dtype));
 }
 
 // Joins names as in "a, b or c".

@@ -1,21 +1,21 @@
 // A whole mixture of experts, from the router's logits to the result.
 #include "experts/expert_mlp.h"
 #include "experts/placement.h"
+#include "experts/tuning.h"
 
 namespace fd {
 namespace {
 
-struct MoeLayer : ExpertMlp, SoftmaxChoice {
+struct MoeLayer : ExpertWeights, SoftmaxChoice {
   Rows<const AnyFloat> x, residual;
   bool keeps_raw_weights;
   Rows<AnyFloat> out;
 
   void Run(const Device& device) const {
-    Check();
     CheckChoices("router_logits", experts(), "top_k", top_k);
-    if (!out.data) return;
-    const int64_t rows = x.count * top_k;
-    CheckSortedCount("hidden_states", rows);
+    const int64_t rows = out.data ? x.count * top_k : 0;
+    const ExpertMlp mlp = Checked("hidden_states", x, rows);
+    if (rows == 0) return;
     int32_t* const numbers = device.Scratch<int32_t>(4 * rows).data;
     const Rows<int32_t> ids{numbers, x.count, top_k, top_k};
     SoftmaxChoice choice = *this;
@@ -24,24 +24,23 @@ struct MoeLayer : ExpertMlp, SoftmaxChoice {
 
     Placement placement{};
     RowSources sources;
-    if (x.count == 1 || rows * kLeastExpertsForUnsorted <= experts()) {
-      placement.tiles = {{nullptr, rows}, kSmallTileRows, ids.data};
+    const int tile_rows = TileRowsFor(device, mlp.gate_up, rows);
+    const bool gathers = GemmGathers(device, tile_rows);
+    if (gathers && (x.count == 1 || rows * kLeastExpertsForUnsorted <= experts())) {
+      placement.tiles = {{nullptr, rows}, tile_rows, ids.data};
       sources.repeats = Divisor(top_k);
     } else {
-      const int tile_rows = TileRows(device, x, rows);
       placement = {{numbers + 2 * rows, top_k, x.count, x.count}, numbers + 3 * rows};
       placement.tiles = RowTiles::InScratch(device, RowTiles::MostFor(rows, experts(), tile_rows), tile_rows);
       placement.Sort(device, ids.data, experts());
       sources.list = placement.token_of_row;
     }
 
-    ExpertMlp mlp = *this;
-    mlp.gate = Gate::kSwiglu;
     const Rows<AnyFloat> results = ScratchRows(device, rows, x.width, x.dtype);
-    if (placement.tiles.tile_rows == kSmallTileRows) {
+    if (gathers) {
       mlp.Apply(device, x, sources, placement.tiles, results);
     } else {
-      // TMA cannot gather. The second product's results replace the copies.
+      // TMA cannot gather. The second GEMM's results replace the copies.
       GatherRows(device, x, placement.token_of_row, results.data, rows);
       mlp.Apply(device, results.As<const AnyFloat>(), {}, placement.tiles, results);
     }
@@ -73,6 +72,15 @@ makes no sorted copy of the tokens. On the CPU, float32 tokens with 16-bit weigh
     .OrNone()
     .Arg("raw_weights", &MoeLayer::keeps_raw_weights, "", "Do not divide a token's weights by their sum.")
     .Arg("residual", &MoeLayer::residual, "[T, H]", "It is added before the result is rounded.")
+    .OrNone()
+    .Arg("weight_format", &MoeLayer::format, "",
+         "Each expert's quantised weight is as `fused_linear` takes it.")
+    .OneOf("int8, int4, fp8")
+    .With(DeclareExpertScales<MoeLayer>)
+    .Arg("up_gate_proj_zero_points", &MoeLayer::gate_up_zero_points, "[F?, G?, J]",
+         "Those of int8 or int4 weights.")
+    .OrNone()
+    .Arg("down_proj_zero_points", &MoeLayer::down_zero_points, "[L?, M?, N]")
     .OrNone()
     .Result("out", &MoeLayer::out, "[T, H]");
 

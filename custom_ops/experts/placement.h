@@ -1,7 +1,7 @@
 // Where each of the tokens' choices goes among the rows that are sorted by expert.
 #pragma once
 
-#include "experts/grouped_product.h"
+#include "gemm/row_tiles.h"
 #include "primitives/divisor.h"
 #include "routing/sort_by_expert.h"
 
@@ -13,7 +13,7 @@ struct Placement {
   // Each of these may be empty.
   Span<int32_t> expert_of_row;
   Span<int64_t> ends;
-  RowTiles tiles{{}, kSmallTileRows};
+  RowTiles tiles{{}, 1};
   Divisor top_k;
 
   // `ids` is [T, K].

@@ -1,4 +1,6 @@
 #include "experts/placement.h"
+#include "experts/tuning.h"
+#include "primitives/pieces.h"
 
 namespace fd {
 namespace {

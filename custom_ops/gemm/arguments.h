@@ -1,58 +1,71 @@
-// The arguments that describe a packed weight, and their checks.
+// The arguments that describe a weight, and their checks.
 #pragma once
 
-#include "gemm/job.h"
+#include <initializer_list>
+
+#include "gemm/gemm.h"
 #include "runtime/declaration.h"
+#include "runtime/strided_view.h"
 
 namespace fd {
 
-// Tiles count rows, outputs and K in 32 bits.
-constexpr int64_t kMaxGemmSize = 1 << 30;
+using AnyWeight = DTypeVariable<1, float, Half, BFloat16, int8_t, Float8>;
+using AnyWeightScale = DTypeVariable<2, float, Half, BFloat16>;
 
-inline void CheckMultiple(const char* argument, const char* axis, int64_t size, int multiple) {
-  if (size > 0 && size % multiple == 0 && size <= kMaxGemmSize) return;
-  throw ArgumentError(argument,
-                      std::string(axis) + " to be a multiple of " + std::to_string(multiple) + " from " +
-                          std::to_string(multiple) + " to 2^30",
-                      std::to_string(size));
-}
+// An argument, with the axes that it was given. A weight of experts has one more axis, in front.
+struct TensorArgument {
+  const char* name = "";
+  const void* data = nullptr;
+  DType dtype = {};
+  bool given = false;
+  Strided layout = {};
 
-struct FormatArguments {
-  std::string_view format;  // Such as "int4" or "weight_only_int8".
-  int64_t group_size;
-
-  int bits() const { return format.back() == '4' ? Int4::kBits : Int8::kBits; }
-
-  PackedLayout CheckedLayout(const char* argument, int64_t n, int64_t k) const {
-    if (group_size != -1 && group_size != kBlockK && group_size != 2 * kBlockK)
-      throw ArgumentError("group_size", "-1, 64 or 128", std::to_string(group_size));
-    CheckMultiple(argument, "K", k, kBlockK);
-    CheckMultiple(argument, "N", n, kOutputMultiple);
-    return {bits(), n, k, group_size > 0, group_size > kBlockK};
+  TensorArgument() = default;
+  TensorArgument(const char* name, const void* data, DType dtype, std::initializer_list<int64_t> sizes);
+  template <typename T>
+  TensorArgument(const char* name, const Array<T>& array, int declared_rank)
+      : name(name), data(array.data), dtype(array.dtype), given(array.given) {
+    TakeAxes(array.sizes, nullptr, array.omitted_axes, declared_rank);
   }
+  template <typename T>
+  TensorArgument(const char* name, const StridedView<T>& view)
+      : name(name), data(view.data), dtype(view.dtype), given(view.given) {
+    TakeAxes(view.sizes, view.strides, view.omitted_axes, view.rank);
+  }
+
+  // An axis that the argument lacks has size 1.
+  int64_t SizeAt(int axis) const { return axis < layout.rank ? layout.sizes[axis] : 1; }
+  // It is 0 for an axis of size 1, whose number all share.
+  int64_t StepAt(int axis) const { return SizeAt(axis) > 1 ? layout.strides[axis] : 0; }
+  std::string ShapeText() const;
+
+ private:
+  void TakeAxes(const int64_t* sizes, const int64_t* strides, int first, int end);
 };
 
-struct WeightArguments : FormatArguments {
-  Array<const int8_t> codes;
-  Array<const AnyHalf> scales;
+struct WeightArguments {
+  static constexpr int64_t kInferredGroupSize = INT64_MIN;
 
-  PackedWeight CheckedWeight(const char* codes_name, const char* scales_name) const {
-    const PackedLayout layout = CheckedLayout(codes_name, codes.sizes[0] * 8 / bits(), codes.sizes[1]);
-    if (scales.sizes[0] != layout.groups() || scales.sizes[1] != layout.n) {
-      const auto shape = [](bool has_groups, int64_t groups, int64_t n) {
-        return "[" + (has_groups ? std::to_string(groups) + ", " : "") + std::to_string(n) + "]";
-      };
-      throw ArgumentError(scales_name,
-                          "shape " + shape(layout.has_groups, layout.groups(), layout.n) + " for this " +
-                              std::string(format) + " weight and a group_size of " +
-                              std::to_string(group_size),
-                          shape(scales.omitted_axes == 0, scales.sizes[0], scales.sizes[1]));
-    }
-    return {
-        layout,
-        reinterpret_cast<const char*>(codes.data),
-        {reinterpret_cast<const AnyFloat*>(scales.data), layout.groups(), layout.n, layout.n, scales.dtype}};
-  }
+  WeightFormat format;
+  TensorArgument weight, scales, zero_points;
+  int64_t group_size = kInferredGroupSize;
+
+  // `dtype` is that of the results.
+  GemmWeight Checked(DType dtype) const;
 };
+
+// Any other name, such as "none", is that of unquantised weights.
+WeightFormat FormatNamed(std::string_view name);
+
+// A packed weight's sizes, without any data.
+GemmWeight CheckedPackedSizes(const char* argument, WeightFormat format, int64_t n, int64_t k,
+                              int64_t group_size);
+
+// Both must fit the tiles' counters.
+void CheckRowsOfGemm(const char* argument, int64_t rows, const GemmWeight& weight);
+void CheckK(const char* argument, int64_t k, const char* weight_argument, const GemmWeight& weight);
+
+// Gives the job rows of fp8 codes their scales: [1], [M] or, in blocks, [>=M, K / 128].
+void SetRowScales(GemmJob& job, const TensorArgument& scales);
 
 }  // namespace fd

@@ -3,6 +3,7 @@
 
 #include "gemm/job.h"
 #include "gemm/tuning.h"
+#include "runtime/environment.h"
 
 namespace fd {
 
@@ -13,13 +14,27 @@ struct GemmPlan {
   int64_t nanoseconds = 0;
 };
 
+inline bool RunsHopperLoop(const GpuTraits& traits) {
+  return traits.has_wgmma && traits.shared_bytes_per_sm >= kHopperSharedBytes;
+}
+
+// In this mode of FastDeploy's, a row's bits must not depend on the batch. So the experts' tiles have one
+// height, and K is not split.
+inline bool IsBatchInvariant() { return StartsWithOne("FD_DETERMINISTIC_MODE"); }
+
+// The most rows that a tile could need.
+inline int64_t HeightOf(const GemmJob& job) {
+  return job.tiles.given() ? job.tiles.tile_rows : job.out.count;
+}
+
 template <typename Shape>
 int64_t TilesOf(const GemmJob& job) {
-  return CeilDiv(job.x.count, Shape::kM) * CeilDiv(job.weight.n, Shape::kN);
+  return job.RowTileCount(Shape::kM) * CeilDiv(job.weight.n, Shape::kN);
 }
 
 template <typename Shape>
 int MostSplits(const GemmJob& job) {
+  if (job.tiles.given() && IsBatchInvariant()) return 1;
   return Clamp(job.weight.blocks() / Shape::kStageBlocks / kLeastStagesOfSplit, 1, kMostGemmSplits);
 }
 

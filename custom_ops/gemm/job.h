@@ -1,76 +1,106 @@
-// One GEMM: M rows of K numbers, times a packed weight of N outputs.
+// One GEMM: M rows of K numbers, times a weight of N outputs, and an epilogue.
 #pragma once
 
 #include "gemm/formats.h"
-#include "primitives/pieces.h"
-#include "runtime/device.h"
+#include "gemm/row_tiles.h"
 
 namespace fd {
 
-// N is a multiple of this, so a tensor-core operand's outputs exist all or none.
+// A quantised weight's N is a multiple of this.
 constexpr int kOutputMultiple = 16;
+// Kernels count rows, outputs, K and strides in 32 bits.
+constexpr int64_t kMaxGemmSize = 1 << 30;
 
-struct PackedLayout {
-  int bits;
-  int64_t n, k;
-  bool has_groups;
-  int group_shift;  // A group has 2^group_shift blocks.
+// A number for each expert, row and group along K. A step of 0 shares one. A weight's rows are its outputs.
+struct Scales {
+  const void* data = nullptr;
+  int64_t expert_step = 0, row_step = 0, group_step = 0;
+  int row_shift = 0;  // 2^row_shift neighbouring rows share a number.
 
-  FD_HD int blocks() const { return k / kBlockK; }
-  FD_HD int GroupOf(int block) const { return has_groups ? block >> group_shift : 0; }
-  FD_HD int groups() const { return GroupOf(blocks() - 1) + 1; }
-  // `line_row` counts the runs of outputs that share their lines.
-  FD_HD int64_t OffsetOf(int64_t line_row, int block) const {
-    return (line_row * blocks() + block) * kLineBytes;
+  template <typename Number>
+  FD_HD const Number& At(int expert, int row, int group) const {
+    return static_cast<const Number*>(
+        data)[expert * expert_step + (row >> row_shift) * row_step + group * group_step];
   }
 };
 
-struct PackedWeight : PackedLayout {
-  const char* codes;
-  // A row of N scales for each group along K, or one row for all.
-  Rows<const AnyFloat> scales;
+struct GemmWeight {
+  static constexpr int kOneGroupShift = 30;
 
-  FD_HD const char* LineAt(int64_t line_row, int block) const { return codes + OffsetOf(line_row, block); }
+  WeightFormat format;
+  DType dtype;
+  int experts, n, k;
+  const char* data;
+  // Scales have x's dtype for int4 and int8, and are float32 for fp8. Zero points are uint8.
+  Scales scales, zero_points;
+  // With groups, the main loop applies the scales. Otherwise the epilogue does.
+  bool has_groups = false;
+  int group_shift = kOneGroupShift;  // A group has 2^group_shift blocks.
+
+  FD_HD int blocks() const {
+    return format == WeightFormat::kFp8 ? CeilDiv(k, Fp8::kBlockK) : CeilDiv(k, Int8::kBlockK);
+  }
+  FD_HD int GroupOf(int block) const { return block >> group_shift; }
+  FD_HD int groups() const { return GroupOf(blocks() - 1) + 1; }
+
+  // The bytes of all the lines of outputs that share them.
+  template <typename Format>
+  FD_HD int64_t LineRowBytes() const {
+    return int64_t{k} * (Format::kLineRows * Format::kBits / 8);
+  }
+  template <typename Format>
+  FD_HD const char* LineAt(int expert, int output, int block) const {
+    const uint64_t row = int64_t{expert} * n + output;
+    return data + row / Format::kLineRows * LineRowBytes<Format>() + int64_t{block} * kLineBytes;
+  }
+  template <typename Format>
+  FD_HD int ZeroPointAt(int expert, int output, int group) const {
+    if (!zero_points.data) return Format::kZeroCode;
+    return Min(zero_points.At<uint8_t>(expert, output, group), Format::kLargestZeroPoint);
+  }
+};
+
+enum class Gate : uint8_t {
+  kNone,
+  kSwiglu,         // The gates are the first half of the weight's outputs.
+  kClampedSwiglu,  // gpt-oss's. Each gate is followed by its partner.
 };
 
 struct GemmJob {
+  // For an fp8 weight these are fp8 codes with `x_scales`, or 16-bit numbers that `Gemm` quantises.
   Rows<const AnyFloat> x;
-  PackedWeight weight;
-  Span<const AnyFloat> bias;
+  GemmWeight weight;
   Rows<AnyFloat> out;
-};
+  Span<const AnyFloat> bias;  // N for each expert.
+  Gate gate = Gate::kNone;
+  Rows<const AnyFloat> residual;
+  Scales x_scales;
+  RowTiles tiles;
+  RowSources sources;  // Only if `GemmGathers`.
+  // An earlier GEMM has used these tiles, so they can be read while the previous kernel runs.
+  bool follows_same_tiles = false;
 
-// From the accumulators of kWidth neighbouring outputs to their results, in any number of rows. A group's
-// scale is applied in the main loop, and an output's here.
-template <typename T, int kWidth>
-class Epilogue {
- public:
-  FD_HD Epilogue(const GemmJob& job, int64_t first) : out_(job.out.As<T>()), first_(first) {
-    FD_UNROLL
-    for (int j = 0; j < kWidth; ++j) {
-      scales_[j] = job.weight.has_groups ? 1 : ToFloat(job.weight.scales.As<const T>()[0][first + j]);
-      biases_[j] = job.bias.given ? ToFloat(job.bias.As<const T>()[first + j]) : 0;
-    }
+  FD_HD bool knows_tiles_early() const { return !tiles.given() || follows_same_tiles; }
+
+  // Kernels take the outputs in pairs: a gate and its partner, or two neighbours.
+  FD_HD int pairs() const { return (weight.n + 1) / 2; }
+  FD_HD int OutputOf(int pair, int half) const {
+    return gate == Gate::kSwiglu ? half * pairs() + pair : 2 * pair + half;
   }
 
-  FD_HD void Store(int64_t row, Piece<float, kWidth> sums) const {
-    FD_UNROLL
-    for (int j = 0; j < kWidth; ++j) sums.at[j] = MultiplyAdd(sums.at[j], scales_[j], biases_[j]);
-    // The alignment lets a GPU store the piece at once.
-    struct alignas(Min(sizeof(Piece<T, kWidth>), 16)) Aligned {
-      Piece<T, kWidth> piece;
-    };
-    *reinterpret_cast<Aligned*>(&out_[row][first_]) = {FromFloats<T>(sums)};
+  FD_HD int RowTileCount(int tile_rows) const {
+    return tiles.given() ? tiles.list.size : CeilDiv(out.count, tile_rows);
   }
-
- private:
-  Rows<T> out_;
-  int64_t first_;
-  float scales_[kWidth], biases_[kWidth];
+  FD_HD RowTile RowTileAt(int index, int tile_rows) const {
+    if (tiles.given()) return tiles[index];
+    return {0, index * tile_rows, Min(static_cast<int>(out.count) - index * tile_rows, tile_rows)};
+  }
 };
 
 void GemmOnHost(const GemmJob& job);
-// The rows, the codes and a group's scales must start at multiples of 16 bytes.
+void PlainGemmOnHost(const GemmJob& job);
+// The rows of x, the weight, and a packed weight's scales and zero points must start at multiples of 16
+// bytes.
 template <typename Format>
 void GemmOnGpu(const Device& device, const GemmJob& job);
 

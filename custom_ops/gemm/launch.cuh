@@ -8,10 +8,13 @@ namespace fd {
 
 template <template <typename> class MainLoop, typename Format, typename Shape>
 void LaunchTile(const Device& device, const GemmJob& job, const GemmPlan& plan) {
-  DispatchHalf(job.x.dtype, [&](auto zero) {
+  DispatchHalf(job.out.dtype, [&](auto zero) {
     using T = decltype(zero);
-    if (job.weight.has_groups) return MainLoop<Tile<T, Format, true, Shape>>::Launch(device, job, plan);
-    MainLoop<Tile<T, Format, false, Shape>>::Launch(device, job, plan);
+    if constexpr (!std::is_same_v<Format, Plain>) {
+      if (job.weight.has_groups)
+        return MainLoop<Tile<StageLayout<T, Format, true, Shape>>>::Launch(device, job, plan);
+    }
+    MainLoop<Tile<StageLayout<T, Format, false, Shape>>>::Launch(device, job, plan);
   });
 }
 
@@ -21,46 +24,67 @@ void LaunchByOccupancy(const Device& device, const GemmJob& job, bool is_bound_b
                                       PlanByOccupancy<Shape>(job, device.traits(), is_bound_by_memory));
 }
 
+// A short tile's stage has 8 KiB of weights, or a plain weight's two panels.
+template <typename Format>
+struct ShapesSm90 {
+  static constexpr bool kIsInt4 = Format::kBits == 4, kIsPlain = std::is_same_v<Format, Plain>;
+  static constexpr int kBlocks = Format::kLineRows;
+  template <int kRows, int kStageBlocks, int kResident>
+  using Short = std::conditional_t<kIsPlain, TileShape<kRows, 4, 2, 1, 2>,
+                                   TileShape<kRows, 4, 1, kStageBlocks, kResident>>;
+
+  using Rows8 = Short<8, kBlocks, 4>;
+  using Rows16 = Short<16, kBlocks, kIsInt4 ? 3 : 4>;
+  using Rows32 = Short<32, Min(kBlocks, 2), 4>;
+  using Rows64 = TileShape<64, 4, 2, kIsInt4 ? 2 : 1, 2>;
+  using Rows128InPairs = TileShape<128, 4, 2, 1, 2>;
+  using Rows128 = TileShape<128, 8, 1, kIsPacked<Format> ? 2 : 1, 1>;
+  using Rows256 = TileShape<256, 8, 1, 1, 1>;
+};
+
 template <typename Format>
 void GemmOnSm90(const Device& device, const GemmJob& job) {
-  // A stage of int4 has twice the blocks, and so the same bytes.
-  constexpr int kBlocks = 8 / Format::kBits;
-  constexpr bool kIsInt8 = Format::kBits == 8;
-  const int64_t rows = job.x.count;
-  if (rows <= 8) return LaunchByOccupancy<GemmSm90, Format, TileShape<8, 4, 1, 2 * kBlocks, 4>>(device, job);
+  using Shapes = ShapesSm90<Format>;
+  const int64_t rows = HeightOf(job);
+  if (rows <= 8) return LaunchByOccupancy<GemmSm90, Format, typename Shapes::Rows8>(device, job);
   if (rows <= 16)
-    return LaunchByOccupancy<GemmSm90, Format, TileShape<16, 4, 1, 2 * kBlocks, kIsInt8 ? 4 : 3>>(device, job,
-                                                                                                  kIsInt8);
-  if (rows <= 32) return LaunchByOccupancy<GemmSm90, Format, TileShape<32, 4, 1, 2, 4>>(device, job, kIsInt8);
+    return LaunchByOccupancy<GemmSm90, Format, typename Shapes::Rows16>(device, job, !Shapes::kIsInt4);
+  if (rows <= 32)
+    return LaunchByOccupancy<GemmSm90, Format, typename Shapes::Rows32>(device, job, !Shapes::kIsInt4);
 
   GemmPlan best{1, false, INT64_MAX};
   void (*launch)(const Device&, const GemmJob&, const GemmPlan&) = nullptr;
   const auto consider = [&, traits = device.traits()](auto shape, const TileCost& cost) {
-    const GemmPlan plan = PlanByCost<decltype(shape)>(job, traits, cost);
+    using Shape = decltype(shape);
+    if (job.tiles.given() && Shape::kM != rows) return;
+    const GemmPlan plan = PlanByCost<Shape>(job, traits, cost);
     if (plan.nanoseconds >= best.nanoseconds) return;
     best = plan;
-    launch = LaunchTile<GemmSm90, Format, decltype(shape)>;
+    launch = LaunchTile<GemmSm90, Format, Shape>;
   };
-  consider(TileShape<64, 4, 2, kBlocks, 2>{}, kCostOf64Rows);
-  consider(TileShape<128, 4, 2, 1, 2>{}, kCostOf128RowsInPairs);
-  consider(TileShape<128, 8, 1, 2, 1>{}, kCostOf128Rows);
-  consider(TileShape<256, 8, 1, 1, 1>{}, kCostOf256Rows);
+  consider(typename Shapes::Rows64{}, kCostOf64Rows);
+  if constexpr (kIsPacked<Format>) consider(typename Shapes::Rows128InPairs{}, kCostOf128RowsInPairs);
+  consider(typename Shapes::Rows128{}, kCostOf128Rows);
+  consider(typename Shapes::Rows256{}, kCostOf256Rows);
   launch(device, job, best);
 }
 
 template <typename Format>
 void GemmOnSm80(const Device& device, const GemmJob& job) {
-  const int64_t rows = job.x.count;
-  if (rows <= 16) return LaunchByOccupancy<GemmSm80, Format, TileShape<16, 4, 2, 2, 2>>(device, job);
-  if (rows <= 64) return LaunchByOccupancy<GemmSm80, Format, TileShape<64, 4, 2, 1, 2>>(device, job);
-  LaunchByOccupancy<GemmSm80, Format, TileShape<128, 4, 2, 1, 2>>(device, job);
+  const int64_t rows = HeightOf(job);
+  if (rows <= 16)
+    return LaunchByOccupancy<GemmSm80, Format, TileShape<16, 4, 2, kIsPacked<Format> ? 2 : 1, 2>>(device,
+                                                                                                  job);
+  // Fp8 needs spare accumulators, for which the tallest tile has no room.
+  if constexpr (!std::is_same_v<Format, Fp8>) {
+    if (rows > 64) return LaunchByOccupancy<GemmSm80, Format, TileShape<128, 4, 2, 1, 2>>(device, job);
+  }
+  LaunchByOccupancy<GemmSm80, Format, TileShape<64, 4, 2, 1, 2>>(device, job);
 }
 
 template <typename Format>
 void GemmOnGpu(const Device& device, const GemmJob& job) {
-  const GpuTraits traits = device.traits();
-  if (traits.has_wgmma && traits.shared_bytes_per_block >= kGemmStagesBytesPerSm)
-    return GemmOnSm90<Format>(device, job);
+  if (RunsHopperLoop(device.traits())) return GemmOnSm90<Format>(device, job);
   GemmOnSm80<Format>(device, job);
 }
 

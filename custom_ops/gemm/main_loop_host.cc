@@ -1,4 +1,4 @@
-// The GEMM's main loop on the CPU.
+// The GEMM's main loop on the CPU, for quantised weights.
 //
 // A vector holds neighbouring words of a line, and gives one code of each at a time. The rows are put in that
 // order once, so the weight is read as it lies. A sum's order never depends on the batch.
@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "gemm/job.h"
+#include "gemm/epilogue.h"
 #include "gemm/tuning.h"
 #include "primitives/exponential.h"
 #include "runtime/host.h"
@@ -14,21 +14,44 @@
 namespace fd {
 namespace {
 
-// The numbers of a row that meet the codes at one place of 16 words.
+// The numbers of a row that meet the codes at one place of a line's words.
+template <typename Format>
 struct alignas(64) Factors {
-  static constexpr int kWords = 16;
+  static constexpr int kWords = Max(Format::kRowWords, 16);
   float at[kWords];
 };
 
-// A task has kOutputMultiple outputs of a few rows. It leaves their sums, with the groups' scales applied.
-struct Task {
-  const PackedWeight& weight;
-  const Factors* x;
-  int rows;
-  int64_t first_output;
-  const Piece<float, kOutputMultiple>* scales;  // For each group.
-  Piece<float, kOutputMultiple>* sums;          // For each row.
+// A task has eight pairs of outputs, as two runs of eight neighbours. A slot counts through both runs.
+constexpr int kRun = kOutputMultiple / 2;
+using Slots = Piece<float, kOutputMultiple>;
+
+// A weight is its value times the scale, plus the offset.
+struct GroupTerms {
+  Slots scales, offsets;
 };
+
+// A task leaves the sums of a few rows, with the groups' scales applied.
+struct Task {
+  const GemmWeight& weight;
+  const void* x;  // Factors for each row, block and place.
+  int rows;
+  const char* runs[2];
+  const GroupTerms* groups;
+  Slots* sums;  // For each row.
+};
+
+// Works on one code, or on a vector of words with a code in the low byte of each.
+template <typename Bits, typename Floats>
+FD_HD void WidenFp8(const Bits& codes, Floats& values) {
+  const Bits magnitudes = codes & 0x7f, as_normal = (magnitudes << 20) + (120u << 23);
+  memcpy(&values, &as_normal, sizeof(values));
+  // Subnormal floats are slow, so a subnormal code comes from the normal number with its fields.
+  values = magnitudes < 8 ? 2 * values - 0x1p-6f : values;
+  Bits bits;
+  memcpy(&bits, &values, sizeof(bits));
+  bits = (magnitudes == 0x7f ? bits | 0x7f800000 : bits) | (codes & 0x80) << 24;
+  memcpy(&values, &bits, sizeof(values));
+}
 
 template <typename Format, bool kHasGroups, int kLanes, int kTileRows>
 struct MainLoop {
@@ -37,28 +60,49 @@ struct MainLoop {
   static constexpr int kLineVectors = kLineWords / kLanes, kLines = CeilDiv(4, kLineVectors);
   static constexpr int kVectors = kLines * kLineVectors;
 
-  static constexpr int OutputOf(int vector, int lane) { return Format::RowOf(vector * kLanes + lane); }
+  static constexpr int OutputOf(int vector, int lane) {
+    return vector / kLineVectors * Format::kLineRows + Format::RowOf(vector % kLineVectors * kLanes + lane);
+  }
 
-  // The code becomes the units of a power of two, which is then subtracted.
   static FD_HD void Widen(const Bits& words, int place, Floats& values) {
-    const int shift = place % Format::kWordPairs * Format::kBits;
-    const uint32_t power = (127 + 23 - shift) << 23, mask = ((1 << Format::kBits) - 1) << shift;
-    const Bits half = place < Format::kWordPairs ? words : words >> 16;
-    values = reinterpret_cast<Floats>((half & mask) | power) - (BitCast<float>(power) + Format::kZeroCode);
+    if constexpr (kIsPacked<Format>) {
+      // The code becomes the units of a power of two, which is then subtracted.
+      const int shift = place % Format::kWordPairs * Format::kBits;
+      const uint32_t power = (127 + 23 - shift) << 23, mask = ((1 << Format::kBits) - 1) << shift;
+      const Bits half = place < Format::kWordPairs ? words : words >> 16;
+      values = reinterpret_cast<Floats>((half & mask) | power) - (BitCast<float>(power) + Format::kZeroCode);
+    } else {
+      WidenFp8<Bits>(words >> 8 * place, values);
+    }
+  }
+
+  // A vector's halves can belong to two outputs.
+  static FD_HD void Spread(const float* of_outputs, int vector, Floats& lanes) {
+    Bits is_upper_half;
+    for (int lane = 0; lane < kLanes; ++lane) is_upper_half[lane] = lane >= kLanes / 2;
+    lanes = is_upper_half ? Floats{} + of_outputs[OutputOf(vector, kLanes - 1)]
+                          : Floats{} + of_outputs[OutputOf(vector, 0)];
   }
 
   template <int kRows>
-  static FD_HD void Multiply(const Task& task, int first_row, int first_output) {
-    const PackedWeight& weight = task.weight;
-    const int64_t blocks = weight.blocks(), line_stride = weight.OffsetOf(1, 0);
-    const char* line = weight.LineAt((task.first_output + first_output) / Format::kLineRows, 0);
-    const Factors* x = task.x + first_row * blocks * Format::kWordCodes;
-    Bits is_upper_half;
-    for (int lane = 0; lane < kLanes; ++lane) is_upper_half[lane] = lane >= kLanes / 2;
+  static FD_HD void Multiply(const Task& task, int first_row, int first_slot) {
+    const GemmWeight& weight = task.weight;
+    const int64_t blocks = weight.blocks();
+    int64_t line_stride = weight.LineRowBytes<Format>();
+    const int64_t whole_blocks = line_stride / kLineBytes;
+    const char* line = task.runs[first_slot / kRun] + first_slot % kRun / Format::kLineRows * line_stride;
+    const auto* x = static_cast<const Factors<Format>*>(task.x) + first_row * blocks * Format::kWordCodes;
     Floats accumulators[kRows][kVectors] = {};
+    char padded[kLines][kLineBytes];
     for (int block = 0; block < blocks; ++block, line += kLineBytes, x += Format::kWordCodes) {
+      if (!kIsPacked<Format> && block == whole_blocks) {
+        memset(padded, 0, sizeof(padded));
+        for (int i = 0; i < kLines; ++i) memcpy(padded[i], line + i * line_stride, line_stride % kLineBytes);
+        line = reinterpret_cast<const char*>(padded);
+        line_stride = kLineBytes;
+      }
       Bits words[kVectors];
-      Floats scales[kVectors];
+      Floats scales[kVectors], offsets[kVectors];
 #pragma GCC unroll 8
       for (int vector = 0; vector < kVectors; ++vector) {
         const char* const from =
@@ -66,9 +110,9 @@ struct MainLoop {
         memcpy(&words[vector], from, sizeof(Bits));
         __builtin_prefetch(from + kCpuGemmPrefetchLineRows * line_stride);
         if constexpr (kHasGroups) {
-          const float* const of_group = task.scales[block >> weight.group_shift].at + first_output;
-          scales[vector] = is_upper_half ? Floats{} + of_group[OutputOf(vector, kLanes - 1)]
-                                         : Floats{} + of_group[OutputOf(vector, 0)];
+          const GroupTerms& group = task.groups[weight.GroupOf(block)];
+          Spread(group.scales.at + first_slot, vector, scales[vector]);
+          if constexpr (kIsPacked<Format>) Spread(group.offsets.at + first_slot, vector, offsets[vector]);
         }
       }
 #pragma GCC unroll 64
@@ -76,7 +120,11 @@ struct MainLoop {
         const int place = i / kVectors, vector = i % kVectors;
         Floats values;
         Widen(words[vector], place, values);
-        if constexpr (kHasGroups) values *= scales[vector];
+        if constexpr (kHasGroups && kIsPacked<Format>) {
+          values = values * scales[vector] + offsets[vector];
+        } else if constexpr (kHasGroups) {
+          values *= scales[vector];
+        }
 #pragma GCC unroll 4
         for (int row = 0; row < kRows; ++row) {
           const float* const factors = x[row * blocks * Format::kWordCodes + place].at;
@@ -88,28 +136,32 @@ struct MainLoop {
 #pragma GCC unroll 16
     for (int i = 0; i < kRows * kVectors; ++i) {
       const Floats lanes = accumulators[i / kVectors][i % kVectors];
-      float* const sums = task.sums[first_row + i / kVectors].at + first_output;
+      float* const sums = task.sums[first_row + i / kVectors].at + first_slot;
       for (int lane = 0; lane < kLanes; ++lane) sums[OutputOf(i % kVectors, lane)] += lanes[lane];
     }
   }
 
   static FD_HD void Run(const Task& task) {
-    for (int output = 0; output < kOutputMultiple; output += kLines * Format::kLineRows) {
+    for (int slot = 0; slot < kOutputMultiple; slot += kLines * Format::kLineRows) {
       int row = 0;
-      for (; row + kTileRows <= task.rows; row += kTileRows) Multiply<kTileRows>(task, row, output);
-      for (; row < task.rows; ++row) Multiply<1>(task, row, output);
+      for (; row + kTileRows <= task.rows; row += kTileRows) Multiply<kTileRows>(task, row, slot);
+      for (; row < task.rows; ++row) Multiply<1>(task, row, slot);
     }
   }
 };
 
+template <typename Format, int kLanes, int kTileRows>
+FD_HD void RunInFormat(const Task& task) {
+  if (task.weight.has_groups) return MainLoop<Format, true, kLanes, kTileRows>::Run(task);
+  MainLoop<Format, false, kLanes, kTileRows>::Run(task);
+}
+
+// A lambda would not be compiled for the caller's instruction set.
 template <int kLanes, int kTileRows>
 FD_HD void RunWithLanes(const Task& task) {
-  if (task.weight.bits == Int4::kBits) {
-    if (task.weight.has_groups) return MainLoop<Int4, true, kLanes, kTileRows>::Run(task);
-    return MainLoop<Int4, false, kLanes, kTileRows>::Run(task);
-  }
-  if (task.weight.has_groups) return MainLoop<Int8, true, kLanes, kTileRows>::Run(task);
-  MainLoop<Int8, false, kLanes, kTileRows>::Run(task);
+  if (task.weight.format == WeightFormat::kInt4) return RunInFormat<Int4, kLanes, kTileRows>(task);
+  if (task.weight.format == WeightFormat::kInt8) return RunInFormat<Int8, kLanes, kTileRows>(task);
+  RunInFormat<Fp8, kLanes, kTileRows>(task);
 }
 
 // The tile fills the registers that each instruction set has. The loader picks the version.
@@ -123,38 +175,85 @@ void RunTask(const Task& task) {
 }
 
 template <typename T, typename Format>
-void MultiplyRows(const GemmJob& job, int64_t first_row, int rows) {
-  const PackedWeight& weight = job.weight;
-  const int64_t blocks = weight.blocks();
-  std::vector<Factors> x(rows * blocks * Format::kWordCodes);
-  for (int64_t i = 0; i < rows * blocks; ++i) {
-    const T* const block = &job.x.As<const T>()[first_row + i / blocks][i % blocks * kBlockK];
-    for (int place = 0; place < Format::kWordCodes; ++place) {
-      for (int word = 0; word < Factors::kWords; ++word)
-        x[i * Format::kWordCodes + place].at[word] = ToFloat(block[Format::KOf(word, place)]);
+struct TileProduct {
+  const GemmJob& job;
+  RowTile tile;
+
+  float NumberAt(int row, int k) const {
+    if constexpr (kIsPacked<Format>) {
+      return ToFloat(job.x.As<const T>()[row][k]);
+    } else {
+      if (k >= job.weight.k) return 0;
+      float value;
+      WidenFp8<uint32_t>(job.x.As<const Float8>()[row][k].bits, value);
+      return job.weight.has_groups ? value * job.x_scales.At<float>(0, row, k / Fp8::kBlockK) : value;
     }
   }
-  const int64_t bytes = rows * weight.OffsetOf(kOutputMultiple / Format::kLineRows, 0);
-  ParallelRanges(weight.n / kOutputMultiple, bytes, [&](int64_t begin, int64_t end) {
-    std::vector<Piece<float, kOutputMultiple>> scales(weight.has_groups ? weight.groups() : 0);
-    for (int64_t first = begin * kOutputMultiple; first < end * kOutputMultiple; first += kOutputMultiple) {
-      for (size_t group = 0; group < scales.size(); ++group)
-        scales[group] = LoadFloats<kOutputMultiple>(&weight.scales.As<const T>()[group][first]);
-      Piece<float, kOutputMultiple> sums[kCpuGemmRows] = {};
-      RunTask({weight, x.data(), rows, first, scales.data(), sums});
-      const Epilogue<T, kOutputMultiple> epilogue(job, first);
-      for (int row = 0; row < rows; ++row) epilogue.Store(first_row + row, sums[row]);
+
+  std::vector<Factors<Format>> ArrangedRows() const {
+    const int64_t blocks = job.weight.blocks();
+    std::vector<Factors<Format>> x(tile.rows * blocks * Format::kWordCodes);
+    for (int64_t i = 0; i < tile.rows * blocks; ++i) {
+      const int row = job.sources[tile.first_row + i / blocks], first_k = i % blocks * Format::kBlockK;
+      for (int place = 0; place < Format::kWordCodes; ++place) {
+        for (int word = 0; word < Factors<Format>::kWords; ++word)
+          x[i * Format::kWordCodes + place].at[word] = NumberAt(row, first_k + Format::KOf(word, place));
+      }
     }
-  });
-}
+    return x;
+  }
+
+  void ReadGroup(const int (&runs)[2], int group, GroupTerms& terms) const {
+    using Scale = std::conditional_t<kIsPacked<Format>, T, float>;
+    for (int slot = 0; slot < kOutputMultiple; ++slot) {
+      const int output = runs[slot / kRun] + slot % kRun;
+      terms.scales.at[slot] = ToFloat(job.weight.scales.At<Scale>(tile.expert, output, group));
+      if constexpr (kIsPacked<Format>) {
+        const int zero_point = job.weight.ZeroPointAt<Format>(tile.expert, output, group);
+        terms.offsets.at[slot] = (Format::kZeroCode - zero_point) * terms.scales.at[slot];
+      }
+    }
+  }
+
+  void Run() const {
+    const GemmWeight& weight = job.weight;
+    const std::vector<Factors<Format>> x = ArrangedRows();
+    const bool is_in_halves = job.gate == Gate::kSwiglu;
+    const int64_t bytes = tile.rows * kOutputMultiple / Format::kLineRows * weight.LineRowBytes<Format>();
+    ParallelRanges(job.pairs() / kRun, bytes, [&](int64_t begin, int64_t end) {
+      std::vector<GroupTerms> groups(weight.has_groups ? weight.groups() : 0);
+      for (int first = begin * kRun; first < end * kRun; first += kRun) {
+        const int runs[] = {job.OutputOf(first, 0), is_in_halves ? job.OutputOf(first, 1) : 2 * first + kRun};
+        for (size_t group = 0; group < groups.size(); ++group) ReadGroup(runs, group, groups[group]);
+        Slots sums[kCpuGemmRows] = {};
+        RunTask(
+            {weight,
+             x.data(),
+             tile.rows,
+             {weight.LineAt<Format>(tile.expert, runs[0], 0), weight.LineAt<Format>(tile.expert, runs[1], 0)},
+             groups.data(),
+             sums});
+        for (int pair = 0; pair < kRun; ++pair) {
+          const Epilogue<T, Format> epilogue(job, tile.expert, first + pair);
+          const int slot = is_in_halves ? pair : 2 * pair, partner = slot + (is_in_halves ? kRun : 1);
+          for (int row = 0; row < tile.rows; ++row)
+            epilogue.Finish(job, tile.first_row + row, {sums[row].at[slot], sums[row].at[partner]});
+        }
+      }
+    });
+  }
+};
 
 }  // namespace
 
 void GemmOnHost(const GemmJob& job) {
-  DispatchFormat(job.weight.bits, [&](auto format) {
-    DispatchHalf(job.x.dtype, [&](auto zero) {
-      for (int64_t row = 0; row < job.x.count; row += kCpuGemmRows)
-        MultiplyRows<decltype(zero), decltype(format)>(job, row, Min(job.x.count - row, kCpuGemmRows));
+  DispatchQuantized(job.weight.format, [&](auto format) {
+    DispatchHalf(job.out.dtype, [&](auto zero) {
+      for (int index = 0; index < job.RowTileCount(kCpuGemmRows); ++index) {
+        const RowTile tile = job.RowTileAt(index, kCpuGemmRows);
+        if (tile.rows == 0) break;
+        TileProduct<decltype(zero), decltype(format)>{job, tile}.Run();
+      }
     });
   });
 }

@@ -4,129 +4,126 @@
 // split tile leave their sums in scratch memory, and a second kernel adds them up in a fixed order.
 #pragma once
 
+#include "gemm/heuristics.h"
 #include "gemm/tile.cuh"
-#include "primitives/async_copy.cuh"
 #include "runtime/for_each.h"
 
 namespace fd {
 
-template <typename T, int kWidth>
+// An item is a pair of outputs in one row of a dense GEMM.
+template <typename T, typename Format>
 struct SumOfSplits {
   GemmJob job;
-  Cube<float> parts;
+  Cube<Piece<float, 2>> parts;
 
-  FD_HD void operator()(int64_t piece) const {
-    const int64_t row = piece * kWidth / parts.width, first = piece * kWidth % parts.width;
-    Piece<float, kWidth> sums = {};
-    for (int split = 0; split < parts.count; ++split)
-      AddScaledTo(sums, LoadPiece<kWidth>(&parts[split][row][first]), 1);
-    Epilogue<T, kWidth>(job, first).Store(row, sums);
+  FD_HD void operator()(int64_t item) const {
+    const int row = item / parts.width, pair = item % parts.width;
+    Piece<float, 2> sums = {};
+    for (int split = 0; split < parts.count; ++split) AddScaledTo(sums, parts[split][row][pair], 1);
+    Epilogue<T, Format>(job, 0, pair).Finish(job, row, sums);
   }
 };
 
 template <typename Tile>
 struct GemmSm80 {
-  using T = typename Tile::T;
+  using Format = typename Tile::Format;
   using Stage = typename Tile::Stage;
-  static constexpr int kThreads = Tile::kThreads, kBlocksPerSm = Tile::kBlocksPerSm,
-                       kWidth = Tile::kPieceWidth;
-  static constexpr int kStages = Min(kGemmStagesBytesPerBlock / sizeof(Stage), kMostGemmStages);
-  static constexpr int kLinePieces = kLineBytes / 16;
+  using Accumulators = typename Tile::Accumulators;
+  static constexpr int kThreads = Tile::kThreads, kBlocksPerSm = Tile::kBlocksPerSm;
+  static constexpr int kStages = Clamp(kGemmStagesBytesPerBlock / sizeof(Stage), 2, kMostGemmStages);
+  // Hopper runs this loop only in tests, which thus cover the widening. Its own loop covers `mma.sync` on
+  // fp8.
+#if __CUDA_ARCH__ == 900
+  using Products = WarpProducts<typename Tile::X, true>;
+#else
+  using Products = WarpProducts<typename Tile::X, !kHasFp8Mma>;
+#endif
 
   struct Buffers {
-    union {
-      Stage stages[kStages];
-      typename Tile::Sums sums;
-    };
+    Stage stages[kStages];
     typename Tile::StageScales scales[kStages];
   };
 
   GemmJob job;
-  DenseSchedule schedule;
-  Cube<float> parts;
+  Schedule<typename Tile::Shape> schedule;
+  Cube<Piece<float, 2>> parts;
 
   static void Launch(const Device& device, const GemmJob& job, const GemmPlan& plan) {
-    const DenseSchedule schedule(job, Tile::kM, Tile::kN, Tile::kStageBlocks, plan.splits);
-    const int64_t results = job.out.count * job.out.width;
-    Cube<float> parts{nullptr, schedule.splits(), job.out.count, job.out.width};
-    if (parts.count > 1) parts.data = device.Scratch<float>(parts.count * results).data;
-    fd::Launch(device, {schedule.thread_blocks(), 1, sizeof(Buffers) + alignof(Buffers)},
+    const Schedule<typename Tile::Shape> schedule(job, job.tiles.given() ? 1 : plan.splits);
+    const int64_t pairs = job.out.count * job.pairs();
+    Cube<Piece<float, 2>> parts{nullptr, schedule.splits(), job.out.count, job.pairs()};
+    if (parts.count > 1) parts.data = device.Scratch<Piece<float, 2>>(parts.count * pairs).data;
+    fd::Launch(device, {schedule.items(), 1, sizeof(Buffers) + alignof(Buffers)},
                GemmSm80{job, schedule, parts});
-    if (parts.count > 1) ForEach(device, results / kWidth, SumOfSplits<T, kWidth>{job, parts});
+    if (parts.count > 1) ForEach(device, pairs, SumOfSplits<typename Tile::T, Format>{job, parts});
   }
 
   FD_DEVICE void Run() const {
     Buffers& buffers = AlignedShared<Buffers>();
-    const TileWork work = schedule.WorkOf(blockIdx.x);
-    typename Tile::Accumulators accumulators = {};
+    const TileWork work = schedule.WorkOf(job, blockIdx.x);
+    if (work.rows == 0) return;
+    const typename Tile::template RowCopier<kThreads> copier(job, work, threadIdx.x);
+    const typename Tile::Places places(job);
+    Accumulators sums = {};
 #pragma unroll 1
     for (int turn = 1 - kStages; turn < work.stages; ++turn) {
       // After this, the turn's stage has arrived, and no warp reads the one before it.
       AwaitCopies<kStages - 2>();
       __syncthreads();
-      if (const int later = turn + kStages - 1; later < work.stages) StartCopies(work, later, buffers);
+      if (const int later = turn + kStages - 1; later < work.stages) {
+        const int block = work.first_block + later * Tile::kStageBlocks;
+        CopyWeights(work, block, buffers.stages[later % kStages]);
+        copier.Copy(job, block, buffers.stages[later % kStages]);
+        Tile::template CopyScales<kThreads>(job, work, block, threadIdx.x, buffers.scales[later % kStages]);
+      }
       CommitCopies();
       if (turn < 0) continue;
-      Tile::ForEachBlock(
-          job.weight, buffers.stages[turn % kStages], buffers.scales[turn % kStages],
-          [&](const char* x, auto& weights) { Tile::MultiplyInWarp(x, weights, accumulators); });
+      Tile::WithHeightFor(work.rows, [&](auto height) {
+        Tile::template Multiply<Products, height()>(job, places, buffers.stages[turn % kStages],
+                                                    buffers.scales[turn % kStages], sums);
+      });
     }
-    __syncthreads();
-    Tile::Spill(accumulators, buffers.sums);
-    __syncthreads();
-    Finish(work, buffers.sums);
+    if (parts.count == 1) return Tile::Finish(job, work, typename Tile::Epilogues(job, work), sums);
+    StoreParts(work, sums);
   }
 
-  // Copies kLines lines that are `stride` apart. Those from `existing` on become zeros.
-  template <int kLines>
-  FD_DEVICE void CopyLines(char* to, const char* from, int64_t stride, int64_t existing) const {
+  // Whatever lies past the end of K or N becomes zeros.
+  FD_DEVICE void CopyWeights(const TileWork& work, int first_block, Stage& stage) const {
+    const GemmWeight& weight = job.weight;
+    const int piece = threadIdx.x % kLinePieces;
     FD_UNROLL
-    for (int first = 0; first < kLines; first += kThreads / kLinePieces) {
-      const int line = first + threadIdx.x / kLinePieces, piece = threadIdx.x % kLinePieces;
-      const bool exists = line < existing;
-      CopyAsync(to + SwizzledOffset(line, piece),
-                exists ? from + line * stride + 16 * piece : job.weight.codes, 16 * exists);
-    }
-  }
-
-  FD_DEVICE void StartCopies(const TileWork& work, int turn, Buffers& buffers) const {
-    constexpr int kLineRows = Tile::Format::kLineRows;
-    const PackedWeight& weight = job.weight;
-    const int first_block = work.first_block + turn * Tile::kStageBlocks;
-    Stage& stage = buffers.stages[turn % kStages];
-    FD_UNROLL
-    for (int i = 0; i < Tile::kStageBlocks; ++i) {
-      const int block = first_block + i;
-      const bool exists = block < weight.blocks();
-      const T* const x = job.x.As<const T>()[work.first_m].data + block * kBlockK;
-      CopyLines<Tile::kM>(stage.x[i], reinterpret_cast<const char*>(x), job.x.stride * sizeof(T),
-                          exists ? job.x.count - work.first_m : 0);
-      CopyLines<Tile::kLines>(stage.codes[i], weight.LineAt(work.first_n / kLineRows, block),
-                              weight.OffsetOf(1, 0), exists ? (weight.n - work.first_n) / kLineRows : 0);
-    }
-    if constexpr (Tile::kHasGroups) {
-      const int row = threadIdx.x * kWidePiece / Tile::kN, output = threadIdx.x * kWidePiece % Tile::kN;
-      if (row >= Tile::ScaleRows(weight)) return;
-      const int group = weight.GroupOf(first_block) + row;
-      const bool exists = group < weight.scales.count && work.first_n + output < weight.n;
-      const T* const from =
-          &weight.scales.As<const T>()[exists ? group : 0][exists ? work.first_n + output : 0];
-      CopyAsync(reinterpret_cast<char*>(&buffers.scales[turn % kStages].rows[row][output]),
-                reinterpret_cast<const char*>(from), 16 * exists);
-    }
-  }
-
-  FD_DEVICE void Finish(const TileWork& work, const typename Tile::Sums& sums) const {
-    const int start = Tile::piece_start(), first = work.first_n + start;
-    if (first >= job.weight.n) return;
-    const Epilogue<T, kWidth> epilogue(job, first);
-    const int rows = Min(job.x.count - work.first_m, Tile::kM);
-    for (int row = Tile::first_row(); row < rows; row += Tile::kRowStep) {
-      const Piece<float, kWidth> piece = LoadPiece<kWidth>(&sums[row][start]);
-      if (parts.count == 1) {
-        epilogue.Store(work.first_m + row, piece);
+    for (int i = 0; i < Tile::kStageBlocks * Tile::kLines; i += kThreads / kLinePieces) {
+      const int block = first_block + i / Tile::kLines, line = i % Tile::kLines + threadIdx.x / kLinePieces;
+      const char* from;
+      bool exists;
+      if constexpr (Tile::kIsPlain) {
+        const int output =
+            Tile::OutputIn(job, work, line / Plain::kBlockK * Plain::kPanelOutputs + kWidePiece * piece);
+        const int k = block * Plain::kBlockK + line % Plain::kBlockK;
+        from = weight.data + 2 * ((int64_t{work.expert} * weight.k + k) * weight.n + output);
+        exists = output < weight.n && k < weight.k;
       } else {
-        StorePiece(&parts[schedule.SplitOf(blockIdx.x)][work.first_m + row][first], piece);
+        const int output = Tile::OutputIn(job, work, line * Format::kLineRows);
+        from = weight.LineAt<Format>(work.expert, output, block) + 16 * piece;
+        exists =
+            output < weight.n && block * Format::kBlockK + piece * Format::kBlockK / kLinePieces < weight.k;
+      }
+      CopyAsync(stage.weights[i / Tile::kLines] + SwizzledOffset(line, piece), exists ? from : weight.data,
+                16 * exists);
+    }
+  }
+
+  FD_DEVICE void StoreParts(const TileWork& work, const Accumulators& sums) const {
+    FD_UNROLL
+    for (int fragment = 0; fragment < Tile::kFragments; ++fragment) {
+      const int pair = Tile::PairOf(job, work, fragment);
+      Piece<float, 2> pairs[Tile::kM / 4];
+      Tile::TakePairs(job, sums[fragment], pairs);
+      FD_UNROLL
+      for (int i = 0; i < Tile::kM / 4; ++i) {
+        const int row = Tile::RowOf(i / 2, i % 2);
+        if (row < work.rows && pair < parts.width)
+          parts[schedule.SplitOf(blockIdx.x)][work.first_row + row][pair] = pairs[i];
       }
     }
   }

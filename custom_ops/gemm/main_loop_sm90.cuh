@@ -1,12 +1,15 @@
 // The GEMM's main loop on Hopper.
 //
-// One thread has TMA fill a ring of stages, and the other warps multiply them: by `wgmma`, or by `mma.sync`
-// if the rows are few. The thread blocks of a split tile form a cluster, and add up their sums through DSMEM.
+// One warp fills a ring of stages, and the others multiply them: by `wgmma`, or by `mma.sync` if the rows are
+// few. TMA brings the weights and a tall tile's rows, and `cp.async` the rest. A thread block takes items in
+// turn, and loads the next one during an epilogue. The items of a split tile instead have a cluster's thread
+// blocks, which add up their sums through DSMEM.
 //
 // A thread block starts while the previous kernel runs, and has L2 fetch its first weights then. That is safe
 // even if the previous kernel writes them.
 #pragma once
 
+#include "gemm/heuristics.h"
 #include "gemm/tile.cuh"
 #include "primitives/cluster.cuh"
 #include "primitives/l2.cuh"
@@ -14,16 +17,57 @@
 
 namespace fd {
 
+// Multiplies kRows rows of one block with `wgmma`.
+template <typename X>
+struct WarpgroupProducts {
+  template <int kRows, bool kAdds, int kFragments, int kSums>
+  static FD_DEVICE void Multiply(const char* x, Operands (&weights)[kFragments],
+                                 float (&all_sums)[kFragments][kSums]) {
+    const auto sums = [&](int fragment) -> auto& {
+      return reinterpret_cast<float (&)[kRows / 2]>(all_sums[fragment]);
+    };
+    const uint64_t rows = MatrixDescriptor(SharedAddress(x));
+    Pin(weights[0]);
+    Pin(weights[kFragments - 1]);
+    Pin(sums(kFragments - 1));
+    BeginProducts(sums(0));
+    FD_UNROLL
+    for (int i = 0; i < kBlockSlices * kFragments; ++i) {
+      const int slice = i / kFragments, fragment = i % kFragments;
+      Start<kRows>(all_sums[fragment], weights[fragment][slice], Advanced(rows, 32 * slice),
+                   kAdds || slice > 0);
+    }
+    CommitProducts();
+    AwaitProducts<0>(sums(0));
+    Pin(sums(kFragments - 1));
+  }
+
+  template <int kRows>
+  static FD_DEVICE void Start(float* sums, const uint32_t (&weights)[4], uint64_t rows, bool adds) {
+    constexpr int kAtOnce = kRows >= 128 ? 128 : kRows >= 64 ? 64 : kRows;
+    StartProduct<X, false>(*reinterpret_cast<float (*)[kAtOnce / 2]>(sums), weights, rows, adds);
+    if constexpr (kAtOnce < kRows)
+      Start<kRows - kAtOnce>(sums + kAtOnce / 2, weights, Advanced(rows, kAtOnce * kLineBytes), adds);
+  }
+};
+
 template <typename Tile>
 struct GemmSm90 : StartsEarly {
-  using T = typename Tile::T;
+  using Format = typename Tile::Format;
+  using X = typename Tile::X;
   using Stage = typename Tile::Stage;
+  using Accumulators = typename Tile::Accumulators;
   // A tile with many accumulators takes the registers of a whole warpgroup of producers.
-  static constexpr bool kMovesRegisters = Tile::kM * Tile::kFragments > 128;
+  static constexpr bool kMovesRegisters =
+      Tile::kM * Tile::kFragments > (Tile::kIsFp8 && Tile::kHasGroups ? 64 : 128);
   static constexpr int kThreads = Tile::kThreads + (kMovesRegisters ? kWarpgroup : kWarp);
-  static constexpr bool kUsesWgmma = Tile::kM >= 32;
   static constexpr int kBlocksPerSm = Tile::kBlocksPerSm;
-  static constexpr int kStages = Min(kGemmStagesBytesPerSm / kBlocksPerSm / sizeof(Stage), kMostGemmStages);
+  static constexpr bool kGathers = Tile::kM <= kMostGatheredRowsSm90,
+                        kCopiesInLanes = kGathers || Tile::kHasGroups;
+  static constexpr int kStages =
+      Min((kHopperSharedBytes / kBlocksPerSm - GpuTraits::kReservedSharedBytes - alignof(Stage) - 128) /
+              (sizeof(Stage) + sizeof(typename Tile::StageScales)),
+          kMostGemmStages);
   static constexpr int kProducerRegisters = 40, kRegistersAtStart = 65536 / kBlocksPerSm / kThreads / 8 * 8;
   static constexpr int kConsumerRegisters =
       (kRegistersAtStart * kThreads - kProducerRegisters * kWarpgroup) / Tile::kThreads / 8 * 8;
@@ -31,187 +75,261 @@ struct GemmSm90 : StartsEarly {
   struct Buffers {
     union {
       Stage stages[kStages];
-      typename Tile::Sums sums;
+      float4 sums[Tile::kFragments][Tile::kM / 8][Tile::kThreads];
     };
     typename Tile::StageScales scales[kStages];
     Ring<kStages> ring;
   };
   static constexpr int kSharedBytes = sizeof(Buffers) + alignof(Buffers);
 
-  CUtensorMap x_map, codes_map, scales_map;
+  CUtensorMap weights_map, x_map;
   GemmJob job;
-  DenseSchedule schedule;
-  int prefetched_blocks;
-  bool triggers_next;
+  Schedule<typename Tile::Shape> schedule;
+  int box_rows, prefetched_blocks;
+  bool reads_weights_once, triggers_next;
+
+  static CUtensorMap WeightsMap(const GemmJob& job) {
+    const GemmWeight& weight = job.weight;
+    constexpr int kWidth = kLineBytes / 2, kLines = Tile::kLines;
+    const int64_t n = weight.n, k = weight.k;
+    if constexpr (Tile::kIsPlain) {
+      return TensorMapOf<4>(weight.data, {n, k, weight.experts, 1}, {2 * n, 2 * n * k, kLineBytes},
+                            {kWidth, Plain::kBlockK, 1, 1});
+    } else {
+      // The axes are a line, the outputs, the halves of their pairs, and the blocks.
+      const int halves = Tile::IsInHalves(job) ? 2 : 1;
+      const int64_t bytes = weight.LineRowBytes<Format>(), rows = weight.experts * n / Format::kLineRows;
+      const int64_t step = halves == 2 ? job.OutputOf(1, 0) : 1;
+      const int64_t apart = halves == 2 ? job.OutputOf(0, 1) / Format::kLineRows : 0;
+      const int64_t strides[] = {step * bytes, Max(apart, 1) * bytes, kLineBytes};
+      const int64_t outputs = CeilDiv(rows - apart, step);
+      // The last block of fp8 can be partial, so there the first axis is all of K.
+      if (Tile::kIsFp8)
+        return TensorMapOf<4>(weight.data, {k / 2, outputs, halves, 1}, strides,
+                              {kWidth, kLines / halves, halves, 1});
+      return TensorMapOf<4>(weight.data, {kWidth, outputs, halves, weight.blocks()}, strides,
+                            {kWidth, kLines / halves, halves, Tile::kStageBlocks});
+    }
+  }
 
   static void Launch(const Device& device, const GemmJob& job, const GemmPlan& plan) {
-    const PackedWeight& weight = job.weight;
-    const DenseSchedule schedule(job, Tile::kM, Tile::kN, Tile::kStageBlocks, plan.splits);
-    const auto map_of_lines = [&](const void* data, int64_t rows, int64_t row_bytes, int box_rows) {
-      return TensorMapOf<3>(data, {kLineBytes / 2, rows, weight.blocks()}, {row_bytes, kLineBytes},
-                            {kLineBytes / 2, box_rows, Tile::kStageBlocks});
-    };
-    CUtensorMap scales_map = {};
-    if (Tile::kHasGroups) {
-      scales_map = TensorMapOf<2>(weight.scales.data, {weight.n, weight.scales.count}, {2 * weight.n},
-                                  {Tile::kN, Tile::ScaleRows(weight)}, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                  CU_TENSOR_MAP_SWIZZLE_NONE);
+    const Schedule<typename Tile::Shape> schedule(job, plan.splits);
+    // TMA is slow to fill a box past the end of x, so the boxes are small.
+    const int box_rows = job.x.count <= Tile::kM ? job.x.count : Min(Tile::kM / 2, 64);
+    CUtensorMap x_map = {};
+    if (!kGathers) {
+      x_map = TensorMapOf<2>(job.x.data, {job.x.width * int{sizeof(X)} / 2, job.x.count},
+                             {job.x.stride * int{sizeof(X)}}, {kLineBytes / 2, box_rows});
     }
-    const int64_t resident = Min(schedule.thread_blocks(), kBlocksPerSm * device.traits().multiprocessors);
-    const int64_t prefetched_blocks = kGemmPrefetchBytes / (resident * Tile::kLines * kLineBytes);
-    fd::Launch(device, {schedule.thread_blocks(), schedule.splits(), kSharedBytes},
+    const int64_t resident = Min(schedule.items(), kBlocksPerSm * device.traits().multiprocessors);
+    const bool reads_once = job.tiles.given() ? Tile::kM <= 64 : job.out.count <= Tile::kM;
+    const bool prefetches = reads_once && job.knows_tiles_early();
+    const int prefetched_blocks =
+        prefetches ? CeilDiv(kGemmPrefetchBytes, resident * Tile::kLines * kLineBytes) : 0;
+    fd::Launch(device, {plan.splits > 1 ? schedule.items() : resident, plan.splits, kSharedBytes},
                GemmSm90{{},
-                        map_of_lines(job.x.data, job.x.count, 2 * job.x.stride, Tile::kM),
-                        map_of_lines(weight.codes, weight.n / Tile::Format::kLineRows,
-                                     weight.blocks() * kLineBytes, Tile::kLines),
-                        scales_map,
+                        WeightsMap(job),
+                        x_map,
                         job,
                         schedule,
-                        schedule.reads_weights_once() ? static_cast<int>(prefetched_blocks) : 0,
+                        box_rows,
+                        prefetched_blocks,
+                        reads_once,
                         plan.triggers_next});
   }
 
   FD_DEVICE void Run() const {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     Buffers& buffers = AlignedShared<Buffers>();
-    const TileWork work = schedule.WorkOf(blockIdx.x);
     if (threadIdx.x == Tile::kThreads) {
-      PrefetchMap(x_map);
-      PrefetchMap(codes_map);
-      if (Tile::kHasGroups) PrefetchMap(scales_map);
-      buffers.ring.Init(Tile::kWarps);
+      PrefetchMap(weights_map);
+      if (!kGathers) PrefetchMap(x_map);
+      buffers.ring.Init(Tile::kWarps, 1 + kCopiesInLanes * kWarp);
       FenceForAsyncUnits();
     }
     __syncthreads();
-    // The shuffle tells the compiler that whole warps take each branch.
+    // The shuffles tell the compiler that whole warps take each branch.
     if (__shfl_sync(kAllLanes, threadIdx.x >= Tile::kThreads, 0)) {
       if constexpr (kMovesRegisters) ShrinkRegisters<kProducerRegisters>();
-      if (threadIdx.x < Tile::kThreads + kWarp && IsElected()) Produce(work, buffers);
+      if (__shfl_sync(kAllLanes, threadIdx.x < Tile::kThreads + kWarp, 0)) Produce(buffers);
     } else {
       if constexpr (kMovesRegisters) GrowRegisters<kConsumerRegisters>();
-      Prefetch(work);
-      AwaitPreviousKernel();
-      Consume(work, buffers);
-      Finish(work, buffers.sums);
+      if (prefetched_blocks > 0) Prefetch(schedule.WorkOf(job, blockIdx.x));
+      __syncwarp();
+      Consume(buffers);
     }
 #else
     __trap();
 #endif
   }
 
+  // `visit` must await the previous kernel. It can first work out what needs only the tile.
+  template <typename Visit>
+  FD_DEVICE void ForEachItem(const Visit& visit) const {
+    if (!job.knows_tiles_early()) AwaitPreviousKernel();
+#pragma unroll 1
+    for (uint32_t item = blockIdx.x; item < schedule.items(); item += gridDim.x) {
+      TileWork work = schedule.WorkOf(job, item);
+      work.rows = __shfl_sync(kAllLanes, work.rows, 0);
+      if (work.rows == 0) break;
+      visit(work);
+    }
+    AwaitPreviousKernel();
+  }
+
   FD_DEVICE void Prefetch(const TileWork& work) const {
-    const PackedWeight& weight = job.weight;
+    const GemmWeight& weight = job.weight;
     const int blocks =
         Min(Min(prefetched_blocks, work.stages * Tile::kStageBlocks), weight.blocks() - work.first_block);
+    // A warp's lanes issue theirs in turn, so neighbouring lines go to different warps.
     const int line = Tile::lane() * Tile::kWarps + threadIdx.x / kWarp;
-    const int output = work.first_n + line * Tile::Format::kLineRows;
-    if (line >= Tile::kLines || output >= weight.n) return;
-    if (blocks > 0)
-      PrefetchToL2(weight.LineAt(output / Tile::Format::kLineRows, work.first_block), blocks * kLineBytes);
-    if (output % kOutputMultiple != 0) return;
-    const auto fetch = [](const T& number) { asm volatile("prefetch.global.L2 [%0];" ::"l"(&number)); };
-    const int last_group = weight.GroupOf(work.first_block + Max(blocks - 1, 0));
-    for (int group = weight.GroupOf(work.first_block); group <= last_group; ++group)
-      fetch(weight.scales.As<const T>()[group][output]);
-    if (job.bias.given) fetch(job.bias.As<const T>()[output]);
-  }
-
-  FD_DEVICE void Produce(const TileWork& work, Buffers& buffers) const {
-    const uint64_t policy = schedule.reads_weights_once() ? EvictFirst() : EvictNormally();
-    const int bytes =
-        sizeof(Stage) + (Tile::kHasGroups ? Tile::ScaleRows(job.weight) * Tile::kN * sizeof(T) : 0);
-    AwaitPreviousKernel();
-#pragma unroll 1
-    for (int turn = 0; turn < work.stages; ++turn) {
-      if (turn == work.stages - 1 && triggers_next) TriggerDependentLaunch();
-      const int block = work.first_block + turn * Tile::kStageBlocks, index = buffers.ring.StageOf(turn);
-      Stage& stage = buffers.stages[index];
-      Barrier& filled = buffers.ring.AwaitEmpty(turn);
-      filled.ArriveExpecting(bytes);
-      CopyBoxWithPolicy(stage.codes[0], codes_map, 0, work.first_n / Tile::Format::kLineRows, block, filled,
-                        policy);
-      CopyBox(stage.x[0], x_map, 0, work.first_m, block, filled);
-      if constexpr (Tile::kHasGroups) {
-        CopyBox(reinterpret_cast<char*>(&buffers.scales[index]), scales_map, work.first_n,
-                job.weight.GroupOf(block), filled);
+    if (work.rows == 0 || line >= Tile::kLines || blocks <= 0) return;
+    const int output = Tile::OutputIn(
+        job, work, Tile::kIsPlain ? line / Plain::kBlockK * Plain::kPanelOutputs : line * Format::kLineRows);
+    if (output >= weight.n) return;
+    if constexpr (Tile::kIsPlain) {
+      const int end = Min((work.first_block + blocks) * Plain::kBlockK, weight.k);
+      for (int k = work.first_block * Plain::kBlockK + line % Plain::kBlockK; k < end; k += Plain::kBlockK) {
+        PrefetchToL2(weight.data + 2 * ((int64_t{work.expert} * weight.k + k) * weight.n + output),
+                     2 * Min(weight.n - output, Plain::kPanelOutputs));
       }
+    } else {
+      PrefetchToL2(
+          weight.LineAt<Format>(work.expert, output, work.first_block),
+          Min(blocks * kLineBytes, weight.LineRowBytes<Format>() - int64_t{work.first_block} * kLineBytes));
+      if (output % 8 != 0) return;
+      using Scale = std::conditional_t<Tile::kIsFp8, float, typename Tile::T>;
+      for (int group = weight.GroupOf(work.first_block);
+           group <= weight.GroupOf(work.first_block + blocks - 1); ++group)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(&weight.scales.At<Scale>(work.expert, output, group)));
     }
   }
 
-  FD_DEVICE void Consume(const TileWork& work, Buffers& buffers) const {
-    typename Tile::Accumulators accumulators = {};
+  FD_DEVICE void Produce(Buffers& buffers) const {
+    const uint64_t policy = reads_weights_once ? EvictFirst() : EvictNormally();
+    uint32_t turn = 0;
+    ForEachItem([&](const TileWork& work) {
+      const auto fill_stages = [&](const auto& copy_rows) {
+        AwaitPreviousKernel();
 #pragma unroll 1
-    for (int turn = 0; turn < work.stages; ++turn) {
-      const int index = buffers.ring.StageOf(turn);
-      buffers.ring.AwaitFilled(turn);
-      __syncwarp();
-      Tile::ForEachBlock(job.weight, buffers.stages[index], buffers.scales[index],
-                         [&](const char* x, auto& weights) {
-                           if constexpr (kUsesWgmma) {
-                             MultiplyInWarpgroup(x, weights, accumulators);
-                           } else {
-                             Tile::MultiplyInWarp(x, weights, accumulators);
-                           }
-                         });
-      __syncwarp();
-      buffers.ring.ReleaseForWarp(turn);
+        for (int left = work.stages, block = work.first_block; left > 0;
+             --left, ++turn, block += Tile::kStageBlocks) {
+          const int index = buffers.ring.StageOf(turn);
+          Barrier& filled = buffers.ring.AwaitEmpty(turn);
+          __syncwarp();
+          if (IsElected()) CopyBoxes(work, block, buffers.stages[index], filled, policy);
+          copy_rows(block, buffers.stages[index]);
+          Tile::template CopyScales<kWarp>(job, work, block, Tile::lane(), buffers.scales[index]);
+          if (kCopiesInLanes) filled.ArriveAfterCopies();
+        }
+      };
+      if constexpr (kGathers) {
+        const typename Tile::template RowCopier<kWarp> copier(job, work, Tile::lane());
+        fill_stages([&](int block, Stage& stage) { copier.Copy(job, block, stage); });
+      } else {
+        fill_stages([](int, Stage&) {});
+      }
+    });
+    if (triggers_next) TriggerDependentLaunch();
+    CommitCopies();
+    AwaitCopies<0>();
+  }
+
+  FD_DEVICE void CopyBoxes(const TileWork& work, int block, Stage& stage, Barrier& filled,
+                           uint64_t policy) const {
+    constexpr int kWidth = kLineBytes / 2;
+    int rows = 0;
+    while (!kGathers && rows < work.rows) rows += box_rows;
+    filled.ArriveExpecting(sizeof(stage.weights) + Tile::kStageBlocks * rows * kLineBytes);
+    const uint64_t first_output = int64_t{work.expert} * job.weight.n + job.OutputOf(work.first_pair, 0);
+    if constexpr (kIsPacked<Format>)
+      CopyBoxWithPolicy(stage.weights[0], weights_map, 0, first_output / Format::kLineRows, 0, block, filled,
+                        policy);
+    FD_UNROLL
+    for (int i = 0; i < Tile::kStageBlocks; ++i) {
+      if constexpr (Tile::kIsFp8) {
+        CopyBoxWithPolicy(stage.weights[i], weights_map, (block + i) * kWidth,
+                          first_output >> (job.gate != Gate::kSwiglu), 0, 0, filled, policy);
+      } else if constexpr (Tile::kIsPlain) {
+        FD_UNROLL
+        for (int panel = 0; panel < 2; ++panel) {
+          CopyBoxWithPolicy(stage.weights[i] + panel * Plain::kBlockK * kLineBytes, weights_map,
+                            Tile::OutputIn(job, work, panel * Plain::kPanelOutputs),
+                            (block + i) * Plain::kBlockK, work.expert, 0, filled, policy);
+        }
+      }
+#pragma unroll 1
+      for (int row = 0; row < rows; row += box_rows)
+        CopyBox(stage.x[i] + row * kLineBytes, x_map, (block + i) * kWidth, work.first_row + row, filled);
     }
+  }
+
+  FD_DEVICE void Consume(Buffers& buffers) const {
+    const typename Tile::Places places(job);
+    uint32_t turn = 0;
+    ForEachItem([&](const TileWork& work) {
+      AwaitPreviousKernel();
+      const typename Tile::Epilogues epilogues(job, work);
+      if (Tile::kIsFp8 && !Tile::kHasGroups && 8 * threadIdx.x < work.rows && !kGathers)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(
+            &job.x_scales.At<float>(0, work.first_row + 8 * threadIdx.x, 0)));
+      Accumulators sums = {};
+      Tile::WithHeightFor(work.rows, [&](auto height) {
+        constexpr bool kUsesWgmma = height() >= 32 || !kGathers;
+        using Products = std::conditional_t<kUsesWgmma, WarpgroupProducts<X>, WarpProducts<X, !kHasFp8Mma>>;
+#pragma unroll 1
+        for (int left = work.stages; left > 0; --left, ++turn) {
+          const int index = buffers.ring.StageOf(turn);
+          buffers.ring.AwaitFilled(turn);
+          if (kUsesWgmma && kGathers) FenceForAsyncUnits();
+          __syncwarp();
+          Tile::template Multiply<Products, height()>(job, places, buffers.stages[index],
+                                                      buffers.scales[index], sums);
+          __syncwarp();
+          buffers.ring.ReleaseForWarp(turn);
+        }
+      });
+      if (schedule.splits() == 1) {
+        Tile::Finish(job, work, epilogues, sums);
+      } else {
+        FinishInCluster(work, epilogues, sums, buffers);
+      }
+    });
+  }
+
+  // The thread blocks share out each warp's runs of eight rows.
+  FD_DEVICE void FinishInCluster(const TileWork& work, const typename Tile::Epilogues& epilogues,
+                                 const Accumulators& sums, Buffers& buffers) const {
     // The sums take the place of stages that other warps may still read.
     asm volatile("bar.sync 1, %0;" ::"n"(Tile::kThreads) : "memory");
-    Tile::Spill(accumulators, buffers.sums);
-  }
-
-  static FD_DEVICE void MultiplyInWarpgroup(const char* x,
-                                            typename Tile::Operands (&weights)[Tile::kFragments],
-                                            typename Tile::Accumulators& accumulators) {
-    constexpr int kLast = Tile::kFragments - 1, kRowsAtOnce = Min(Tile::kM, 128);
-    const uint64_t rows = MatrixDescriptor(SharedAddress(x));
-    Pin(weights[0]);
-    Pin(weights[kLast]);
-    Pin(accumulators[kLast]);
-    BeginProducts(accumulators[0]);
     FD_UNROLL
-    for (int i = 0; i < Tile::kSlices * Tile::kFragments; ++i) {
-      const int slice = i / Tile::kFragments, fragment = i % Tile::kFragments;
-      FD_UNROLL
-      for (int row = 0; row < Tile::kM; row += kRowsAtOnce) {
-        StartProduct<T, false>(reinterpret_cast<float (&)[kRowsAtOnce / 2]>(accumulators[fragment][row / 2]),
-                               weights[fragment][slice], Advanced(rows, row * kLineBytes + 32 * slice), true);
-      }
-    }
-    CommitProducts();
-    AwaitProducts<0>(accumulators[0]);
-    Pin(accumulators[kLast]);
-  }
-
-  // The cluster's thread blocks share out the rows.
-  FD_DEVICE void Finish(const TileWork& work, typename Tile::Sums& sums) const {
-    constexpr int kWidth = Tile::kPieceWidth;
-    const Cluster cluster{schedule.splits()};
-    const int start = Tile::piece_start();
-    const bool exists = work.first_n + start < job.weight.n;
-    const int rows = exists ? Min(job.x.count - work.first_m, Tile::kM) : 0;
-    const Epilogue<T, kWidth> epilogue(job, exists ? work.first_n + start : 0);
-    if (cluster.size == 1) {
-      asm volatile("bar.sync 1, %0;" ::"n"(Tile::kThreads) : "memory");
-#pragma unroll 4
-      for (int row = Tile::first_row(); row < rows; row += Tile::kRowStep)
-        epilogue.Store(work.first_m + row, LoadPiece<kWidth>(&sums[row][start]));
-      return;
+    for (int i = 0; i < Tile::kFragments * Tile::kM / 8; ++i) {
+      const int fragment = i % Tile::kFragments, eight = i / Tile::kFragments;
+      if (8 * eight >= work.rows) break;
+      const float* const four = sums[fragment] + 4 * eight;
+      buffers.sums[fragment][eight][threadIdx.x] = {four[0], four[1], four[2], four[3]};
     }
     // The producers have exited by now or soon will, so the barrier does not wait for them.
+    const Cluster cluster{schedule.splits()};
     cluster.Sync();
-#pragma unroll 2
-    for (int row = Tile::first_row() * cluster.size + cluster.rank(); row < rows;
-         row += Tile::kRowStep * cluster.size) {
-      Piece<float, kWidth> parts[kMaxCluster] = {};
+    const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+#pragma unroll 1
+    for (int eight = schedule.SplitOf(cluster.rank() + warp); 8 * eight < work.rows; eight += cluster.size) {
+      Piece<float, 4> parts[Tile::kFragments][kMostGemmSplits] = {};
       FD_UNROLL
-      for (int rank = 0; rank < kMaxCluster; ++rank) {
-        if (rank < cluster.size) parts[rank] = LoadPiece<kWidth>(&cluster.In(rank, sums[row][start]));
+      for (int i = 0; i < Tile::kFragments * kMostGemmSplits; ++i) {
+        const int fragment = i % Tile::kFragments, rank = i / Tile::kFragments;
+        if (rank < cluster.size)
+          parts[fragment][rank] =
+              LoadPiece<4>(&cluster.In(rank, buffers.sums[fragment][eight][threadIdx.x]).x);
       }
       FD_UNROLL
-      for (int rank = 1; rank < kMaxCluster; ++rank) AddScaledTo(parts[0], parts[rank], 1);
-      epilogue.Store(work.first_m + row, parts[0]);
+      for (int fragment = 0; fragment < Tile::kFragments; ++fragment) {
+        FD_UNROLL
+        for (int rank = 1; rank < kMostGemmSplits; ++rank)
+          AddScaledTo(parts[fragment][0], parts[fragment][rank], 1);
+        Tile::template FinishEights<1>(job, work, epilogues.of[fragment], eight, parts[fragment][0].at);
+      }
     }
     cluster.DoneReading();
     cluster.AwaitReaders();

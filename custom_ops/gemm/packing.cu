@@ -1,5 +1,6 @@
 // From a 16-bit weight [K, N] to Paddle's packed layout, and back.
 #include "gemm/arguments.h"
+#include "primitives/pieces.h"
 #include "runtime/for_each.h"
 
 namespace fd {
@@ -14,7 +15,7 @@ struct BlockMaxima {
   FD_HD void operator()(int64_t item) const {
     const int64_t block = item * kWidePiece / weight.width, first = item * kWidePiece % weight.width;
     uint16_t largest[kWidePiece] = {};
-    for (int64_t k = block * kBlockK; k < (block + 1) * kBlockK; ++k) {
+    for (int64_t k = block * Int8::kBlockK; k < (block + 1) * Int8::kBlockK; ++k) {
       for (int j = 0; j < kWidePiece; ++j) largest[j] = Max(largest[j], weight[k][first + j].bits & 0x7fff);
     }
     for (int j = 0; j < kWidePiece; ++j) maxima[block][first + j] = largest[j];
@@ -23,7 +24,7 @@ struct BlockMaxima {
 
 template <typename T, typename Format>
 struct GroupScales {
-  PackedLayout layout;
+  GemmWeight layout;
   Rows<uint16_t> maxima;
   Rows<T> scales;
 
@@ -43,39 +44,54 @@ struct LineOfItem {
   int block;
   int64_t line_row;
 
-  FD_HD LineOfItem(const PackedLayout& layout, int64_t item)
+  FD_HD LineOfItem(const GemmWeight& layout, int64_t item)
       : block(item / (layout.n / Format::kLineRows)), line_row(item % (layout.n / Format::kLineRows)) {}
-  static int64_t Count(const PackedLayout& layout) { return layout.n / Format::kLineRows * layout.blocks(); }
+  static int64_t Count(const GemmWeight& layout) {
+    return int64_t{layout.n} / Format::kLineRows * layout.blocks();
+  }
   FD_HD int64_t OutputOf(int word) const { return line_row * Format::kLineRows + Format::RowOf(word); }
-  FD_HD int64_t KOf(int word, int place) const { return int64_t{block} * kBlockK + Format::KOf(word, place); }
+  FD_HD int64_t KOf(int word, int place) const {
+    return int64_t{block} * Int8::kBlockK + Format::KOf(word, place);
+  }
 };
 
+// Halves round away from zero, as in Paddle.
 template <typename T, typename Format>
-struct PackLine {
-  PackedLayout layout;
+struct QuantizedCodes {
   Rows<const T> weight;
   Rows<T> scales;
-  int8_t* codes;
 
-  // Halves round away from zero, as in Paddle.
-  static FD_HD int ValueOf(float number, float scale) {
-    if (scale == 0 || !std::isfinite(scale)) return 0;
-    const float largest = Format::kLargestValue;
-    return static_cast<int>(roundf(Min(Max(number / scale, -largest), largest)));
+  FD_HD uint32_t operator()(int64_t k, int64_t output, int group) const {
+    const float scale = ToFloat(scales[group][output]), largest = Format::kLargestValue;
+    if (scale == 0 || !std::isfinite(scale)) return Format::kZeroCode;
+    return static_cast<int>(roundf(Min(Max(ToFloat(weight[k][output]) / scale, -largest), largest))) +
+           Format::kZeroCode;
   }
+};
+
+template <typename Format>
+struct GivenCodes {
+  Rows<const uint8_t> codes;
+
+  FD_HD uint32_t operator()(int64_t k, int64_t output, int) const {
+    return Min(codes[k][output], (1 << Format::kBits) - 1);
+  }
+};
+
+template <typename Format, typename Codes>
+struct PackLine {
+  GemmWeight layout;
+  Codes code_at;
 
   FD_HD void operator()(int64_t item) const {
     const LineOfItem<Format> line(layout, item);
-    uint32_t* const words = reinterpret_cast<uint32_t*>(codes + layout.OffsetOf(line.line_row, line.block));
+    auto* const words = reinterpret_cast<uint32_t*>(
+        const_cast<char*>(layout.LineAt<Format>(0, line.OutputOf(0), line.block)));
     for (int word = 0; word < kLineWords; ++word) {
-      const int64_t output = line.OutputOf(word);
-      const float scale = ToFloat(scales[layout.GroupOf(line.block)][output]);
       uint32_t packed = 0;
-      for (int place = 0; place < Format::kWordCodes; ++place) {
-        const uint32_t code =
-            ValueOf(ToFloat(weight[line.KOf(word, place)][output]), scale) + Format::kZeroCode;
-        packed |= code << place * Format::kBits;
-      }
+      for (int place = 0; place < Format::kWordCodes; ++place)
+        packed |= code_at(line.KOf(word, place), line.OutputOf(word), layout.GroupOf(line.block))
+                  << place * Format::kBits;
       words[word] = packed;
     }
   }
@@ -83,43 +99,70 @@ struct PackLine {
 
 template <typename T, typename Format>
 struct UnpackLine {
-  PackedWeight weight;
+  GemmWeight weight;
   Rows<T> out;
 
   FD_HD void operator()(int64_t item) const {
     const LineOfItem<Format> line(weight, item);
     for (int word = 0; word < kLineWords; ++word) {
-      const int64_t output = line.OutputOf(word);
-      const float scale = ToFloat(weight.scales.As<const T>()[weight.GroupOf(line.block)][output]);
+      const int output = line.OutputOf(word), group = weight.GroupOf(line.block);
+      const float scale = ToFloat(weight.scales.At<T>(0, output, group));
+      const int zero_point = weight.ZeroPointAt<Format>(0, output, group);
       uint32_t packed;
-      memcpy(&packed, weight.LineAt(line.line_row, line.block) + word * sizeof(packed), sizeof(packed));
+      memcpy(&packed, weight.LineAt<Format>(0, output, line.block) + word * sizeof(packed), sizeof(packed));
       for (int place = 0; place < Format::kWordCodes; ++place)
-        out[line.KOf(word, place)][output] = FromFloat<T>(Format::ValueOf(packed, place) * scale);
+        out[line.KOf(word, place)][output] =
+            FromFloat<T>((Format::CodeOf(packed, place) - zero_point) * scale);
     }
   }
 };
 
-struct WeightQuantize : FormatArguments {
-  Rows<const AnyHalf> x;
-  Rows<int8_t> codes;
+template <typename Number>
+struct Packing {
+  Rows<const Number> x;
+  std::string_view algo;
+  int64_t group_size = -1;
+  Rows<int8_t> packed;
+
+  GemmWeight layout() const {
+    GemmWeight weight = CheckedPackedSizes("x", FormatNamed(algo), x.width, x.count, group_size);
+    weight.data = reinterpret_cast<const char*>(packed.data);
+    return weight;
+  }
+  int64_t PackedRows(const Device&) const {
+    return layout().n / (layout().format == WeightFormat::kInt4 ? 2 : 1);
+  }
+
+  template <typename Format, typename Codes>
+  void Pack(const Device& device, const Codes& codes) const {
+    ForEach(device, LineOfItem<Format>::Count(layout()), PackLine<Format, Codes>{layout(), codes});
+  }
+};
+
+template <typename Op>
+void DeclarePacking(Declare<Op>& op) {
+  op.Arg("algo", &Op::algo)
+      .OneOf("weight_only_int8, weight_only_int4")
+      .Size("P", &Op::PackedRows)
+      .Result("out", &Op::packed, "[P, K]", "P is N for int8, and N / 2 for int4.");
+}
+
+struct WeightQuantize : Packing<AnyHalf> {
   Rows<AnyHalf> scales;
 
-  PackedLayout layout() const { return CheckedLayout("x", x.width, x.count); }
-  int64_t CodeRows(const Device&) const { return layout().n * bits() / 8; }
   int64_t Groups(const Device&) const { return layout().groups(); }
 
   template <typename T, typename Format>
-  void RunAs(const Device& device, const PackedLayout& layout) const {
-    const int64_t count = layout.blocks() * layout.n;
-    const Rows<uint16_t> maxima{device.Scratch<uint16_t>(count).data, layout.blocks(), layout.n, layout.n};
+  void RunAs(const Device& device, const GemmWeight& layout) const {
+    const int64_t n = layout.n, count = layout.blocks() * n;
+    const Rows<uint16_t> maxima{device.Scratch<uint16_t>(count).data, layout.blocks(), n, n};
     ForEach(device, count / kWidePiece, BlockMaxima<T>{x.As<const T>(), maxima});
-    ForEach(device, layout.groups() * layout.n, GroupScales<T, Format>{layout, maxima, scales.As<T>()});
-    ForEach(device, LineOfItem<Format>::Count(layout),
-            PackLine<T, Format>{layout, x.As<const T>(), scales.As<T>(), codes.data});
+    ForEach(device, layout.groups() * n, GroupScales<T, Format>{layout, maxima, scales.As<T>()});
+    Pack<Format>(device, QuantizedCodes<T, Format>{x.As<const T>(), scales.As<T>()});
   }
 
   void Run(const Device& device) const {
-    DispatchFormat(bits(), [&](auto format) {
+    DispatchPacked(FormatNamed(algo), [&](auto format) {
       DispatchHalf(x.dtype, [&](auto zero) { RunAs<decltype(zero), decltype(format)>(device, layout()); });
     });
   }
@@ -129,25 +172,46 @@ PD_BUILD_STATIC_OP(weight_quantize, WeightQuantize)
     .Internal()
     .Doc("Quantise a weight, and pack it in Paddle's layout.")
     .Arg("x", &WeightQuantize::x, "[K, N]")
-    .Arg("algo", &WeightQuantize::format)
-    .OneOf("weight_only_int8, weight_only_int4")
+    .With(DeclarePacking<WeightQuantize>)
     .Arg("group_size", &WeightQuantize::group_size)
-    .Size("P", &WeightQuantize::CodeRows)
     .Size("G", &WeightQuantize::Groups)
-    .Result("out", &WeightQuantize::codes, "[P, K]", "P is N for int8, and N / 2 for int4.")
     .Result("scale", &WeightQuantize::scales, "[G, N]", "Without groups, G is 1.");
 
-struct WeightDequantize : WeightArguments {
+struct WeightPack : Packing<uint8_t> {
+  void Run(const Device& device) const {
+    DispatchPacked(FormatNamed(algo),
+                   [&](auto format) { Pack<decltype(format)>(device, GivenCodes<decltype(format)>{x}); });
+  }
+};
+
+PD_BUILD_STATIC_OP(weight_pack, WeightPack)
+    .Doc(R"(Pack codes that are already quantised, such as AWQ's or GPTQ's, in Paddle's layout.
+
+K is a multiple of 64, and N of 16.)")
+    .Arg("x", &WeightPack::x, "[K, N]", "A code in each byte. For int4, one above 15 counts as 15.")
+    .With(DeclarePacking<WeightPack>);
+
+struct WeightDequantize {
+  Array<const int8_t> codes;
+  Array<const AnyHalf> scales;
+  Array<const uint8_t> zero_points;
+  std::string_view algo;
+  int64_t group_size;
   Rows<AnyHalf> out;
 
   template <typename T, typename Format>
-  void RunAs(const Device& device, const PackedWeight& weight) const {
+  void RunAs(const Device& device, const GemmWeight& weight) const {
     ForEach(device, LineOfItem<Format>::Count(weight), UnpackLine<T, Format>{weight, out.As<T>()});
   }
 
   void Run(const Device& device) const {
-    const PackedWeight weight = CheckedWeight("x", "scale");
-    DispatchFormat(bits(), [&](auto format) {
+    const GemmWeight weight = WeightArguments{FormatNamed(algo),
+                                              {"x", codes, 2},
+                                              {"scale", scales, 2},
+                                              {"zero_points", zero_points, 2},
+                                              group_size}
+                                  .Checked(scales.dtype);
+    DispatchPacked(weight.format, [&](auto format) {
       DispatchHalf(scales.dtype, [&](auto zero) { RunAs<decltype(zero), decltype(format)>(device, weight); });
     });
   }
@@ -158,9 +222,11 @@ PD_BUILD_STATIC_OP(weight_dequantize, WeightDequantize)
     .Doc("Unpack a weight from Paddle's layout, and apply its scales.")
     .Arg("x", &WeightDequantize::codes, "[P, K]", "P is N for int8, and N / 2 for int4.")
     .Arg("scale", &WeightDequantize::scales, "[G?, N]")
-    .Arg("algo", &WeightDequantize::format)
+    .Arg("algo", &WeightDequantize::algo)
     .OneOf("weight_only_int8, weight_only_int4")
     .Arg("group_size", &WeightDequantize::group_size)
+    .Arg("zero_points", &WeightDequantize::zero_points, "[G?, N]")
+    .OrNone()
     .Result("out", &WeightDequantize::out, "[K, N]");
 
 }  // namespace

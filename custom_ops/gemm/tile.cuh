@@ -1,160 +1,266 @@
-// What the GPU's main loops share: a stage in shared memory, a warp's operands from it, and the accumulators.
+// What the GPU's main loops share: a warp's operands from a stage, their products, and the accumulators.
 //
 // The weight is the tensor cores' first operand, which comes from registers. So it is widened on its way
 // there, and few rows waste little: the second operand can be as narrow as eight.
 #pragma once
 
-#include "gemm/heuristics.h"
-#include "gemm/schedule.h"
-#include "primitives/async_copy.cuh"
-#include "primitives/mma.cuh"
+#include "gemm/epilogue.h"
+#include "gemm/stage.cuh"
+#include "gemm/widening.cuh"
 
 namespace fd {
 
-// Where a line's 16-byte piece is in shared memory. This is TMA's swizzle, and `ldmatrix` has no conflicts in
-// it.
-FD_DEVICE uint32_t SwizzledOffset(uint32_t line, uint32_t piece) {
-  return line * kLineBytes + 16 * (piece ^ line % 8);
-}
+// A slice is 32 bytes of a row of x: the K of one tensor-core instruction.
+constexpr int kBlockSlices = kLineBytes / 32;
+using Operands = uint32_t[kBlockSlices][4];
 
-// The launch must ask for `alignof(Buffers)` spare bytes.
-template <typename Buffers>
-FD_DEVICE Buffers& AlignedShared() {
-  return *reinterpret_cast<Buffers*>(DynamicShared() + -SharedAddress(DynamicShared()) % alignof(Buffers));
-}
+#if __CUDA_ARCH__ >= 890 && CUDART_VERSION >= 12040
+constexpr bool kHasFp8Mma = true;
+#else
+constexpr bool kHasFp8Mma = false;
+#endif
 
-// Gives two codes of a word as 16-bit floats, exactly. Each is put in the low bits of a power of two, which
-// is then subtracted.
-template <typename T, typename Format>
-FD_DEVICE uint32_t WidenPair(uint32_t word, int pair) {
-  constexpr uint32_t kBoth = 0x10001, kPower = (std::is_same_v<T, Half> ? 0x6400 : 0x4300) * kBoth;
-  constexpr uint32_t kZero = (kPower + Format::kZeroCode * kBoth) | kSignBits;
-  const uint32_t codes = word >> pair * Format::kBits;
-  if constexpr (Format::kBits < 8 || std::is_same_v<T, Half>) {
-    return FmaPairs<T>(MaskAndSet(codes, ((1 << Format::kBits) - 1) * kBoth, kPower), kPairOfOnes<T>, kZero);
-  } else {
-    // Only seven bits fit in bfloat16. The eighth chooses whether 256 or 128 is subtracted.
-    uint32_t subtrahend;
-    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(subtrahend) : "r"(codes), "r"(0x80 * kBoth), "r"(kZero));
-    return FmaPairs<T>(MaskAndSet(codes, 0x7f * kBoth, kPower), kPairOfOnes<T>, subtrahend);
-  }
-}
-
-// A thread block multiplies kM rows by kN outputs. Each of its kWarps has kFragments of 16 outputs. A stage
-// has kStageBlocks blocks of K. A multiprocessor holds kBlocksPerSm such thread blocks.
-template <int kRows, int kWarpCount, int kWarpFragments, int kBlocksOfStage, int kResidentBlocks>
-struct TileShape {
-  static constexpr int kM = kRows, kWarps = kWarpCount, kFragments = kWarpFragments;
-  static constexpr int kN = 16 * kFragments * kWarps, kStageBlocks = kBlocksOfStage;
-  static constexpr int kBlocksPerSm = kResidentBlocks;
-};
-
-template <typename Element, typename WeightFormat, bool kScalesGroups, typename Shape>
-struct Tile : Shape {
-  using T = Element;
-  using Format = WeightFormat;
-  using Shape::kFragments, Shape::kM, Shape::kN, Shape::kStageBlocks, Shape::kWarps;
-  static constexpr bool kHasGroups = kScalesGroups;
-  static constexpr int kLines = kN / Format::kLineRows, kSlices = kBlockK / 16, kThreads = kWarps * kWarp;
-  static_assert(kLines % 8 == 0 && kM % 8 == 0);
-
-  static FD_HD int ScaleRows(const PackedWeight& weight) {
-    return Max(kStageBlocks >> weight.group_shift, 1);
-  }
-
-  // Whatever lies past the end of K or M is zeros. The scales start with those of the first block's group.
-  struct alignas(8 * kLineBytes) Stage {
-    char x[kStageBlocks][kM * kLineBytes], codes[kStageBlocks][kLines * kLineBytes];
-  };
-  struct alignas(kLineBytes) StageScales {
-    T rows[kHasGroups ? kStageBlocks : 1][kHasGroups ? kN : 1];
-  };
-  // Lane 4g + t has outputs g and g + 8 of each fragment, for rows 2t and 2t + 1 of each eight.
-  using Accumulators = float[kFragments][kM / 2];
-  using Operands = uint32_t[kSlices][4];
-  // The padding keeps the stores free of bank conflicts.
-  using Sums = float[kM][kN + 4];
-  static constexpr int kPieceWidth = 4, kRowPieces = kN / kPieceWidth;
-
-  static FD_DEVICE uint32_t lane() { return threadIdx.x % kWarp; }
-  static FD_DEVICE uint32_t FirstOutputOf(int fragment) {
-    return 16 * (threadIdx.x / kWarp * kFragments + fragment);
-  }
-
-  static FD_DEVICE void LoadWeights(const char* codes, const T* scales, int fragment, Operands& operands) {
-    constexpr int kPieces = Format::kRowWords / 4, kWordSlices = Format::kWordPairs / 2;
-    const uint32_t output = FirstOutputOf(fragment) + lane() % 16;
-    uint32_t words[2 * kPieces];
-    FD_UNROLL
-    for (int piece = 0; piece < kPieces; piece += 2) {
-      const uint32_t in_line = output % Format::kLineRows * kPieces + piece + lane() / 16;
-      LoadMatrices<false>(codes + SwizzledOffset(output / Format::kLineRows, in_line), words + 2 * piece);
-    }
-    uint32_t factors[2];
-    if constexpr (kHasGroups) {
+// Multiplies kRows rows of one block with `mma.sync`.
+template <typename X, bool kWidensFp8>
+struct WarpProducts {
+  template <int kRows, bool kAdds, int kFragments, int kSums>
+  static FD_DEVICE void Multiply(const char* x, Operands (&weights)[kFragments],
+                                 float (&sums)[kFragments][kSums]) {
+    const uint32_t lane = threadIdx.x % kWarp;
+    if constexpr (!kAdds) {
       FD_UNROLL
-      for (int half = 0; half < 2; ++half)
-        factors[half] = scales[FirstOutputOf(fragment) + 8 * half + lane() / 4].bits * 0x10001u;
+      for (int i = 0; i < kFragments * kRows / 2; ++i) sums[i % kFragments][i / kFragments] = 0;
     }
     FD_UNROLL
-    for (int i = 0; i < 4 * kSlices; ++i) {
-      const int slice = i / 4, half = i % 2, pair = slice % kWordSlices * 2 + i / 2 % 2;
-      operands[slice][i % 4] = WidenPair<T, Format>(words[slice / kWordSlices * 2 + half], pair);
-      if constexpr (kHasGroups)
-        operands[slice][i % 4] = MultiplyPairs<T>(operands[slice][i % 4], factors[half]);
-    }
-  }
-
-  // Multiplies one block with `mma.sync`.
-  static FD_DEVICE void MultiplyInWarp(const char* x, const Operands (&weights)[kFragments],
-                                       Accumulators& sums) {
-    FD_UNROLL
-    for (int slice = 0; slice < kSlices; slice += 2) {
+    for (int slice = 0; slice < kBlockSlices; slice += 2) {
       FD_UNROLL
-      for (int eight = 0; eight < kM / 8; ++eight) {
+      for (int eight = 0; eight < kRows / 8; ++eight) {
         uint32_t rows[4];
-        LoadMatrices<false>(x + SwizzledOffset(8 * eight + lane() % 8, 2 * slice + lane() / 8), rows);
+        LoadMatrices<false>(x + SwizzledOffset(8 * eight + lane % 8, 2 * slice + lane / 8), rows);
         FD_UNROLL
         for (int i = 0; i < 2 * kFragments; ++i) {
           const int fragment = i % kFragments, next = i / kFragments;
-          MmaAccumulate<T>(reinterpret_cast<float (&)[4]>(sums[fragment][4 * eight]),
-                           weights[fragment][slice + next], rows[2 * next], rows[2 * next + 1]);
+          Accumulate(reinterpret_cast<float (&)[4]>(sums[fragment][4 * eight]),
+                     weights[fragment][slice + next], rows[2 * next], rows[2 * next + 1]);
         }
       }
     }
   }
 
-  // Calls `multiply(x, weights)` for each block of a stage.
-  template <typename Multiply>
-  static FD_DEVICE void ForEachBlock(const PackedWeight& weight, const Stage& stage,
-                                     const StageScales& scales, const Multiply& multiply) {
+  static FD_DEVICE void Accumulate(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    if constexpr (std::is_same_v<X, Float8> && kWidensFp8) {
+      FD_UNROLL
+      for (const bool odd : {false, true}) {
+        MmaAccumulate<Half>(
+            sums, {WidenFp8(a[0], odd), WidenFp8(a[1], odd), WidenFp8(a[2], odd), WidenFp8(a[3], odd)},
+            WidenFp8(b0, odd), WidenFp8(b1, odd));
+      }
+    } else {
+      MmaAccumulate<X>(sums, a, b0, b1);
+    }
+  }
+};
+
+// Lane 4g + t has pair g of each of its warp's fragments, for rows 2t and 2t + 1 of each eight. So the pair's
+// outputs are rows g and g + 8 of the operand.
+template <typename Layout>
+struct Tile : Layout {
+  using Layout::kFragments, Layout::kHasGroups, Layout::kIsFp8, Layout::kIsPlain, Layout::kM,
+      Layout::kStageBlocks;
+  using Layout::SlotOf;
+  using typename Layout::Format, typename Layout::Stage, typename Layout::StageScales, typename Layout::T;
+  static constexpr int kThreads = Layout::kWarps * kWarp;
+  // The 16-byte pieces that one output has in a block.
+  static constexpr int kOutputPieces = kLinePieces / Format::kLineRows;
+  using Accumulators = float[kFragments][kM / 2];
+  using PairEpilogue = Epilogue<T, Format>;
+
+  static FD_DEVICE uint32_t lane() { return threadIdx.x % kWarp; }
+  static FD_DEVICE uint32_t FirstPairOf(int fragment) {
+    return 8 * (threadIdx.x / kWarp * kFragments + fragment);
+  }
+  static FD_DEVICE int RowOf(int eight, int second) { return 8 * eight + lane() % 4 * 2 + second; }
+
+  // A transposing `ldmatrix` takes eight neighbouring outputs, so a lane gets outputs g and g + 8 of sixteen.
+  // It trades one of them with the lane of the neighbouring g, once the sums are complete.
+  static FD_DEVICE bool TradesOutputs(const GemmJob& job) { return kIsPlain && !Layout::IsInHalves(job); }
+  static FD_DEVICE int PairOf(const GemmJob& job, const TileWork& work, int fragment) {
+    const uint32_t g = lane() / 4;
+    return work.first_pair + FirstPairOf(fragment) + (TradesOutputs(job) ? g / 2 + g % 2 * 4 : g);
+  }
+
+  // Where in a stage a lane finds a fragment's weights, and the scales of its pair.
+  struct Places {
+    uint32_t weights[kFragments], slots[kFragments][2];
+
+    FD_DEVICE explicit Places(const GemmJob& job) {
+      // The shuffle keeps the compiler from working a place out again in every turn of the main loop.
+      const auto kept = [](uint32_t place) { return __shfl_sync(kAllLanes, place, lane()); };
+      FD_UNROLL
+      for (int fragment = 0; fragment < kFragments; ++fragment) {
+        weights[fragment] = kept(OffsetOfWeights(job, FirstPairOf(fragment)));
+        FD_UNROLL
+        for (int half = 0; half < 2 * kHasGroups; ++half)
+          slots[fragment][half] = kept(SlotOf(job, FirstPairOf(fragment) + lane() / 4, half));
+      }
+    }
+  };
+
+  static FD_DEVICE uint32_t OffsetOfWeights(const GemmJob& job, uint32_t first_pair) {
+    const uint32_t half = lane() / 8 % 2;
+    if constexpr (kIsPlain) {
+      const uint32_t slot =
+          Layout::IsInHalves(job) ? SlotOf(job, first_pair, half) : 2 * first_pair + 8 * half;
+      const uint32_t k = lane() / 16 * 8 + lane() % 8;
+      return SwizzledOffset(slot / Plain::kPanelOutputs * Plain::kBlockK + k, slot / 8 % kLinePieces);
+    } else {
+      const uint32_t slot = SlotOf(job, first_pair + lane() % 8, half);
+      return SwizzledOffset(slot / Format::kLineRows, slot % Format::kLineRows * kOutputPieces + lane() / 16);
+    }
+  }
+
+  static FD_DEVICE void LoadWeights(const char* lines, uint32_t offset,
+                                    uint32_t (&words)[2 * kOutputPieces]) {
+    FD_UNROLL
+    for (int piece = 0; piece < kOutputPieces; piece += 2)
+      LoadMatrices<kIsPlain>(lines + (kIsPlain ? offset + 8 * piece * kLineBytes : offset ^ 16 * piece),
+                             words + 2 * piece);
+  }
+
+  static FD_DEVICE void Widen(const GemmJob& job, const uint32_t* words, const StageScales& scales, int block,
+                              const uint32_t (&slots)[2], Operands& operands) {
+    constexpr int kWordSlices = Format::kWordPairs / 2;
+    FD_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      uint32_t factors = 0, zero_point = Format::kZeroCode;
+      if constexpr (kHasGroups) {
+        const uint32_t group = job.weight.GroupOf(block);
+        factors = scales.outputs[group][slots[half]].bits * kBothHalves;
+        if (job.weight.zero_points.data)
+          zero_point = Min(scales.zero_points[group][slots[half]], Format::kLargestZeroPoint);
+      }
+      const Widener<T, Format, kHasGroups> widen(zero_point);
+      FD_UNROLL
+      for (int i = 0; i < 2 * kBlockSlices; ++i) {
+        const int slice = i / 2;
+        const uint32_t values = widen(words[slice / kWordSlices * 2 + half], slice % kWordSlices * 2 + i % 2);
+        operands[slice][i % 2 * 2 + half] = kHasGroups ? MultiplyPairs<T>(values, factors) : values;
+      }
+    }
+  }
+
+  // Adds a stage's products to the accumulators of the first kRows rows.
+  template <typename Products, int kRows>
+  static FD_DEVICE void Multiply(const GemmJob& job, const Places& places, const Stage& stage,
+                                 const StageScales& scales, Accumulators& sums) {
     FD_UNROLL
     for (int block = 0; block < kStageBlocks; ++block) {
       Operands weights[kFragments];
       FD_UNROLL
       for (int fragment = 0; fragment < kFragments; ++fragment) {
-        LoadWeights(stage.codes[block], scales.rows[kHasGroups ? block >> weight.group_shift : 0], fragment,
-                    weights[fragment]);
+        uint32_t words[2 * kOutputPieces];
+        LoadWeights(stage.weights[block], places.weights[fragment], words);
+        if constexpr (kIsPacked<Format>) {
+          Widen(job, words, scales, block, places.slots[fragment], weights[fragment]);
+        } else {
+          FD_UNROLL
+          for (int i = 0; i < 4 * kBlockSlices; ++i) weights[fragment][i / 4][i % 4] = words[i];
+        }
       }
-      multiply(stage.x[block], weights);
+      if constexpr (kIsFp8 && kHasGroups) {
+        MultiplyAndScale<Products, 0, kRows>(places, stage.x[block], weights, scales.outputs[block],
+                                             scales.rows[block], sums);
+      } else {
+        Products::template Multiply<kRows, true>(stage.x[block], weights, sums);
+      }
     }
   }
 
-  static FD_DEVICE void Spill(const Accumulators& accumulators, Sums& sums) {
+  // A block's products need spare accumulators before their scales apply, so a tall tile takes its rows in
+  // parts.
+  template <typename Products, int kFirst, int kEnd>
+  static FD_DEVICE void MultiplyAndScale(const Places& places, const char* x, Operands (&weights)[kFragments],
+                                         const float* output_scales, const float* row_scales,
+                                         Accumulators& sums) {
+    constexpr int kRows = Min(kEnd - kFirst, kMostSpareRows / kFragments);
+    float products[kFragments][kRows / 2];
+    Products::template Multiply<kRows, false>(x + kFirst * kLineBytes, weights, products);
+    float factors[kFragments][2];
     FD_UNROLL
-    for (int fragment = 0; fragment < kFragments; ++fragment) {
+    for (int i = 0; i < 2 * kFragments; ++i)
+      factors[i / 2][i % 2] = output_scales[places.slots[i / 2][i % 2]];
+    FD_UNROLL
+    for (int eight = 0; eight < kRows / 8; ++eight) {
+      const float2 of_rows = *reinterpret_cast<const float2*>(row_scales + kFirst + RowOf(eight, 0));
       FD_UNROLL
-      for (int i = 0; i < kM / 2; ++i) {
-        sums[i / 4 * 8 + lane() % 4 * 2 + i % 2][FirstOutputOf(fragment) + i / 2 % 2 * 8 + lane() / 4] =
-            accumulators[fragment][i];
+      for (int i = 0; i < 4 * kFragments; ++i) {
+        const int fragment = i / 4, at = 4 * eight + i % 4;
+        sums[fragment][kFirst / 2 + at] +=
+            products[fragment][at] * (i % 2 ? of_rows.y : of_rows.x) * factors[fragment][i / 2 % 2];
       }
+    }
+    if constexpr (kFirst + kRows < kEnd)
+      MultiplyAndScale<Products, kFirst + kRows, kEnd>(places, x, weights, output_scales, row_scales, sums);
+  }
+
+  // Calls `loop(height)` with the least of a few constant heights that covers the rows.
+  template <int kHeight = kM, typename Loop>
+  static FD_DEVICE void WithHeightFor(int rows, const Loop& loop) {
+    constexpr int kLower = kHeight > 128 ? kHeight - 64 : kHeight / 2;
+    if constexpr (kLower >= Max(kM / 4, 8)) {
+      if (rows <= kLower) return WithHeightFor<kLower>(rows, loop);
+    }
+    loop(std::integral_constant<int, kHeight>{});
+  }
+
+  // Sorts the accumulators of some runs of eight rows into the lane's pair for each row. The whole warp must
+  // call it.
+  template <int kCount>
+  static FD_DEVICE void TakePairs(const GemmJob& job, const float* sums, Piece<float, 2> (&pairs)[kCount]) {
+    FD_UNROLL
+    for (int i = 0; i < kCount; ++i) pairs[i] = {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
+    if (!TradesOutputs(job)) return;
+    const bool is_odd = lane() / 4 % 2;
+    FD_UNROLL
+    for (auto& [pair] : pairs) {
+      const float traded = __shfl_xor_sync(kAllLanes, is_odd ? pair[0] : pair[1], 4);
+      pair[0] = is_odd ? traded : pair[0];
+      pair[1] = is_odd ? pair[1] : traded;
     }
   }
 
-  // After `Spill`, each thread finishes one piece of the outputs, in every kRowStep-th row.
-  static constexpr int kRowStep = kThreads / kRowPieces;
-  static FD_DEVICE int first_row() { return threadIdx.x / kRowPieces; }
-  static FD_DEVICE int piece_start() { return threadIdx.x % kRowPieces * kPieceWidth; }
+  struct Epilogues {
+    PairEpilogue of[kFragments];
+
+    FD_DEVICE Epilogues(const GemmJob& job, const TileWork& work) {
+      FD_UNROLL
+      for (int fragment = 0; fragment < kFragments; ++fragment)
+        of[fragment] = PairEpilogue(job, work.expert, PairOf(job, work, fragment));
+    }
+  };
+
+  // `sums` are a fragment's, from `first_eight` on.
+  template <int kEights>
+  static FD_DEVICE void FinishEights(const GemmJob& job, const TileWork& work, const PairEpilogue& epilogue,
+                                     int first_eight, const float* sums) {
+    Piece<float, 2> pairs[2 * kEights];
+    TakePairs(job, sums, pairs);
+    epilogue.Finish(job, work.first_row + RowOf(first_eight, 0), work.rows - RowOf(first_eight, 0), pairs);
+    __syncwarp();
+  }
+
+  // Stores the results of a tile whose K was not split, straight from the accumulators.
+  static FD_DEVICE void Finish(const GemmJob& job, const TileWork& work, const Epilogues& epilogues,
+                               const Accumulators& sums) {
+    constexpr int kEights = Min(kM, kEpilogueRows) / 8;
+    FD_UNROLL
+    for (int eight = 0; eight < kM / 8; eight += kEights) {
+      if (8 * eight >= work.rows) break;
+      FD_UNROLL
+      for (int fragment = 0; fragment < kFragments; ++fragment)
+        FinishEights<kEights>(job, work, epilogues.of[fragment], eight, sums[fragment] + 4 * eight);
+    }
+  }
 };
 
 }  // namespace fd

@@ -18,8 +18,12 @@ struct TileCost {
 constexpr TileCost kCostOf64Rows{95, 270, 720, 780}, kCostOf128RowsInPairs{165, 380, 1300, 940};
 constexpr TileCost kCostOf128Rows{360, 0, 1800, 1190}, kCostOf256Rows{615, 0, 2600, 1750};
 
-// Hopper's stages share this much of a multiprocessor's memory. A longer ring gains nothing.
-constexpr int kGemmStagesBytesPerSm = 216 << 10, kMostGemmStages = 5;
+// Hopper's stages share a multiprocessor's memory. A longer ring gains nothing.
+constexpr int kHopperSharedBytes = 228 << 10, kMostGemmStages = 5;
+// One warp copies the rows of Hopper's tiles up to this height, from anywhere.
+constexpr int kMostGatheredRowsSm90 = 32;
+// The rows of one fragment's spare accumulators, and those that an epilogue has in flight.
+constexpr int kMostSpareRows = 128, kEpilogueRows = 64;
 // On other GPUs, two thread blocks with this much fit an A100, and one fits any card.
 constexpr int kGemmStagesBytesPerBlock = 78 << 10;
 
@@ -30,7 +34,16 @@ constexpr int kGemmPrefetchBytes = 4 << 20;
 // together then share both operands in L2.
 constexpr int kBandRows = 2048;
 
-// A CPU task has this many rows, which stay in the L2 cache, and one operand's outputs at a time.
+// Experts' rows vary around their average, and one that overflows its tile has its weights read again.
+constexpr int MostAverageRowsOfTile(int tile_rows) {
+  return tile_rows <= 16 ? tile_rows / 4 : tile_rows * 5 / 8;
+}
+constexpr int kBatchInvariantTileRows = 64;
+
+// On a plain weight, a CPU task has this many rows, and widens this much of K at once.
+constexpr int kCpuPlainRows = 64, kCpuPlainK = 8;
+// On a quantised weight, a CPU task has this many rows, which stay in the L2 cache, and one operand's outputs
+// at a time.
 constexpr int kCpuGemmRows = 16;
 // Runs of lines are too short for the hardware to follow, so the CPU asks for those this far ahead.
 constexpr int kCpuGemmPrefetchLineRows = 4;

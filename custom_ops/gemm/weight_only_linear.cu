@@ -1,45 +1,31 @@
 // A linear layer on int8 or int4 weights.
 #include "gemm/arguments.h"
-#include "runtime/contiguous.h"
 
 namespace fd {
 namespace {
 
-struct WeightOnlyLinear : WeightArguments {
-  Array<const AnyHalf> x;
+struct WeightOnlyLinear {
+  Array<const AnyHalf> x, scales;
+  Array<const int8_t> codes;
+  Array<const uint8_t> zero_points;
   Span<const AnyHalf> bias;
+  std::string_view format;
+  int64_t group_size;
   Array<AnyHalf> out;
 
-  GemmJob CheckedJob() const {
-    const PackedWeight weight = CheckedWeight("weight", "weight_scale");
-    const int64_t rows = x.sizes[0] * x.sizes[1] * x.sizes[2];
-    if (rows > kMaxGemmSize) throw ArgumentError("x", "at most 2^30 rows", std::to_string(rows));
-    return {{reinterpret_cast<const AnyFloat*>(x.data), rows, weight.k, weight.k, x.dtype},
-            weight,
-            {reinterpret_cast<const AnyFloat*>(bias.data), bias.size, x.dtype, bias.given},
-            {reinterpret_cast<AnyFloat*>(out.data), rows, weight.n, weight.n, x.dtype}};
-  }
-
-  // Only a view that starts inside another tensor can need the copy.
-  template <typename T>
-  static void Align(const Device& device, const T*& data, int64_t size, DType dtype) {
-    if (!StartsAligned(data))
-      data = static_cast<const T*>(ContiguousCopy(device, data, {1, {size}, {1}}, dtype));
-  }
-
   void Run(const Device& device) const {
-    GemmJob job = CheckedJob();
-    if (job.x.count == 0) return;
-#ifdef __CUDACC__
-    if (device.is_gpu()) {
-      PackedWeight& weight = job.weight;
-      Align(device, job.x.data, job.x.count * weight.k, x.dtype);
-      Align(device, weight.codes, codes.sizes[0] * weight.k, DType::kInt8);
-      if (weight.has_groups) Align(device, weight.scales.data, weight.groups() * weight.n, x.dtype);
-      return DispatchFormat(weight.bits, [&](auto format) { GemmOnGpu<decltype(format)>(device, job); });
-    }
-#endif
-    GemmOnHost(job);
+    const GemmWeight weight = WeightArguments{FormatNamed(format),
+                                              {"weight", codes, 2},
+                                              {"weight_scale", scales, 2},
+                                              {"zero_points", zero_points, 2},
+                                              group_size}
+                                  .Checked(x.dtype);
+    const int64_t rows = x.sizes[0] * x.sizes[1] * x.sizes[2];
+    CheckRowsOfGemm("x", rows, weight);
+    Gemm(device, {{reinterpret_cast<const AnyFloat*>(x.data), rows, weight.k, weight.k, x.dtype},
+                  weight,
+                  {reinterpret_cast<AnyFloat*>(out.data), rows, weight.n, weight.n, x.dtype},
+                  {reinterpret_cast<const AnyFloat*>(bias.data), bias.size, x.dtype, bias.given}});
   }
 };
 
@@ -54,6 +40,8 @@ PD_BUILD_STATIC_OP(weight_only_linear, WeightOnlyLinear)
     .Arg("weight_dtype", &WeightOnlyLinear::format)
     .OneOf("int8, int4")
     .Arg("group_size", &WeightOnlyLinear::group_size)
+    .Arg("zero_points", &WeightOnlyLinear::zero_points, "[G?, N]")
+    .OrNone()
     .Result("out", &WeightOnlyLinear::out, "[A?, B?, M?, N]");
 
 }  // namespace

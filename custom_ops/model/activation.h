@@ -14,16 +14,7 @@ FD_HD void GateWithSilu(Floats& gate, const Floats& up) {
   gate = (gate < 0 ? gate * small : gate) / (1 + small) * up;
 }
 
-// x * sigmoid(logit). A GPU's approximations are within 1e-6 of it where the result is not tiny.
-FD_HD float TimesSigmoid(float x, float logit) {
-#ifdef __CUDA_ARCH__
-  return x * __fdividef(1, 1 + __expf(-logit));
-#else
-  return x / (1 + expf(-logit));
-#endif
-}
-
-// The same for a result of type T. With 16 bits, a GPU's approximations are exact enough, and free of
+// GateWithSilu for a result of type T. With 16 bits, a GPU's approximations are exact enough, and free of
 // branches.
 template <typename T>
 FD_HD void GateFor(float& gate, float up) {

@@ -1,6 +1,6 @@
 // GELU by its approximation with tanh.
-#include "model/activation.h"
 #include "primitives/pieces.h"
+#include "primitives/sigmoid.h"
 #include "runtime/declaration.h"
 #include "runtime/for_each.h"
 

@@ -18,6 +18,10 @@ FD_DEVICE void CopyAsync(char* to, const char* from, int bytes) {
                "r"(bytes)
                : "memory");
 }
+// Starts to copy four aligned bytes.
+FD_DEVICE void CopyWordAsync(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(SharedAddress(to)), "l"(from) : "memory");
+}
 FD_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPendingGroups>
 FD_DEVICE void AwaitCopies() {

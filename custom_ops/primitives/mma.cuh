@@ -22,18 +22,21 @@ FD_DEVICE void LoadMatrices(const char* row, uint32_t* to) {
   }
 }
 
-// Adds the product of a 16 x 16 and a 16 x 8 matrix to `sum`.
+// Adds the product of a 16 x 16 and a 16 x 8 matrix to `sum`. With fp8, which needs sm_89 and CUDA 12.4, they
+// are 16 x 32 and 32 x 8.
 template <typename T>
 FD_DEVICE void MmaAccumulate(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define FD_MMA(type)                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+#define FD_MMA(k, type)                                                      \
+  asm("mma.sync.aligned.m16n8k" k ".row.col.f32." type "." type              \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, Half>) {
-    FD_MMA("f16");
+    FD_MMA("16", "f16");
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    FD_MMA("16", "bf16");
   } else {
-    FD_MMA("bf16");
+    FD_MMA("32", "e4m3");
   }
 #undef FD_MMA
 }

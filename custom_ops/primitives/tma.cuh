@@ -59,6 +59,10 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
+  // The arrival comes when all of this thread's `cp.async` so far have finished.
+  FD_DEVICE void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
   // Waits for the end of a phase, which must be the current one or the one before. Phase -1 has ended.
   FD_DEVICE void Await(uint32_t phase) {
     asm volatile(
@@ -99,12 +103,12 @@ FD_DEVICE void CopyBoxWithPolicy(char* to, const CUtensorMap& map, int x, int y,
       : "memory");
 }
 
-FD_DEVICE void CopyBoxWithPolicy(char* to, const CUtensorMap& map, int x, int y, int z, Barrier& barrier,
-                                 uint64_t policy) {
+FD_DEVICE void CopyBoxWithPolicy(char* to, const CUtensorMap& map, int x, int y, int z, int w,
+                                 Barrier& barrier, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, "
-      "{%2, %3, %4}], [%5], %6;" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.address()), "l"(policy)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, "
+      "{%2, %3, %4, %5}], [%6], %7;" ::"r"(SharedAddress(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier.address()), "l"(policy)
       : "memory");
 }
 
@@ -137,9 +141,9 @@ struct Ring {
 
   static FD_DEVICE int StageOf(uint32_t turn) { return turn % kStages; }
 
-  FD_DEVICE void Init(int releases) {
+  FD_DEVICE void Init(int releases, int fills = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      filled[stage].Init(1);
+      filled[stage].Init(fills);
       emptied[stage].Init(releases);
     }
   }

@@ -26,64 +26,55 @@ FD_DEVICE uint64_t Advanced(uint64_t descriptor, int bytes) {
 #define FD_SUMS_32(i) FD_SUMS_8(i), FD_SUMS_8(i + 8), FD_SUMS_8(i + 16), FD_SUMS_8(i + 24)
 #define FD_OPERANDS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}), "n"(int{kIsTransposed})
-#define FD_FIRST_32                                                                                      \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
-  "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FD_SECOND_32                                                                                     \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
+#define FD_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FD_FIRST_16 FD_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FD_FIRST_32 \
+  FD_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FD_FIRST_64                                                                                        \
+  FD_FIRST_32                                                                                              \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
   "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FD_WGMMA_16(type)                                                                             \
-  asm volatile(                                                                                       \
-      "{ .reg .pred adds; setp.ne.b32 adds, %13, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32." type \
-      "." type " {%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, adds, 1, 1, %14; }"       \
-      : FD_SUMS_8(0)                                                                                  \
-      : FD_OPERANDS)
-#define FD_WGMMA_32(type)                                                                             \
-  asm volatile(                                                                                       \
-      "{ .reg .pred adds; setp.ne.b32 adds, %21, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32." type \
-      "." type                                                                                        \
-      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "                     \
-      "{%16, %17, %18, %19}, %20, adds, 1, 1, %22; }"                                                 \
-      : FD_SUMS_8(0), FD_SUMS_8(8)                                                                    \
-      : FD_OPERANDS)
-#define FD_WGMMA_64(type)                                                                             \
-  asm volatile(                                                                                       \
-      "{ .reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." type \
-      "." type " {" FD_FIRST_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38; }"                    \
-      : FD_SUMS_32(0)                                                                                 \
-      : FD_OPERANDS)
-#define FD_WGMMA_128(type)                                                                             \
-  asm volatile(                                                                                        \
-      "{ .reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." type \
-      "." type " {" FD_FIRST_32 ", " FD_SECOND_32 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70; }"   \
-      : FD_SUMS_32(0), FD_SUMS_32(32)                                                                  \
-      : FD_OPERANDS)
+// An instruction on fp8 has no operand for transposing.
+#define FD_WGMMA(n, sums, operands, adds, transposes, ...)                                  \
+  if constexpr (std::is_same_v<T, Half>) {                                                  \
+    FD_WGMMA_AS(n "k16.f32.f16.f16", sums, operands, adds, ", " transposes, __VA_ARGS__);   \
+  } else if constexpr (std::is_same_v<T, BFloat16>) {                                       \
+    FD_WGMMA_AS(n "k16.f32.bf16.bf16", sums, operands, adds, ", " transposes, __VA_ARGS__); \
+  } else {                                                                                  \
+    FD_WGMMA_AS(n "k32.f32.e4m3.e4m3", sums, operands, adds, "", __VA_ARGS__);              \
+  }
+#define FD_WGMMA_AS(kind, sums, operands, adds, last, ...)                                                \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" kind \
+               " {" sums "}, " operands ", adds, 1, 1" last "; }"                                         \
+               : __VA_ARGS__                                                                              \
+               : FD_OPERANDS)
 
-// Starts d = a b, or d += a b, for 16 columns of a. The rows of b's tile are its columns, unless it is
-// transposed.
+// Starts d = a b, or d += a b, for 32 bytes of each row of a. The rows of b's tile are its columns, unless it
+// is transposed.
 template <typename T, bool kIsTransposed, int kSums>
 FD_DEVICE void StartProduct(float (&d)[kSums], const uint32_t (&a)[4], uint64_t b, bool adds) {
-  static_assert(kSums == 8 || kSums == 16 || kSums == 32 || kSums == 64);
-  constexpr bool kIsHalf = std::is_same_v<T, Half>;
-  if constexpr (kSums == 8 && kIsHalf) FD_WGMMA_16("f16");
-  if constexpr (kSums == 8 && !kIsHalf) FD_WGMMA_16("bf16");
-  if constexpr (kSums == 16 && kIsHalf) FD_WGMMA_32("f16");
-  if constexpr (kSums == 16 && !kIsHalf) FD_WGMMA_32("bf16");
-  if constexpr (kSums == 32 && kIsHalf) FD_WGMMA_64("f16");
-  if constexpr (kSums == 32 && !kIsHalf) FD_WGMMA_64("bf16");
-  if constexpr (kSums == 64 && kIsHalf) FD_WGMMA_128("f16");
-  if constexpr (kSums == 64 && !kIsHalf) FD_WGMMA_128("bf16");
+  static_assert(sizeof(T) == 2 || !kIsTransposed);
+  if constexpr (kSums == 8) {
+    FD_WGMMA("16", FD_FIRST_8, "{%8, %9, %10, %11}, %12", "%13", "%14", FD_SUMS_8(0))
+  } else if constexpr (kSums == 16) {
+    FD_WGMMA("32", FD_FIRST_16, "{%16, %17, %18, %19}, %20", "%21", "%22", FD_SUMS_8(0), FD_SUMS_8(8))
+  } else if constexpr (kSums == 32) {
+    FD_WGMMA("64", FD_FIRST_32, "{%32, %33, %34, %35}, %36", "%37", "%38", FD_SUMS_32(0))
+  } else {
+    static_assert(kSums == 64);
+    FD_WGMMA("128", FD_FIRST_64, "{%64, %65, %66, %67}, %68", "%69", "%70", FD_SUMS_32(0), FD_SUMS_32(32))
+  }
 }
 
 #undef FD_SUMS_8
 #undef FD_SUMS_32
 #undef FD_OPERANDS
+#undef FD_FIRST_8
+#undef FD_FIRST_16
 #undef FD_FIRST_32
-#undef FD_SECOND_32
-#undef FD_WGMMA_16
-#undef FD_WGMMA_32
-#undef FD_WGMMA_64
-#undef FD_WGMMA_128
+#undef FD_FIRST_64
+#undef FD_WGMMA
+#undef FD_WGMMA_AS
 
 // Keeps the compiler from moving any use of these registers across this point.
 template <int kCount>

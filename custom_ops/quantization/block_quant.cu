@@ -1,5 +1,6 @@
 #include "quantization/block_quant.h"
 
+#include "quantization/quantize_rows.h"
 #include "runtime/collectives.h"
 #include "runtime/declaration.h"
 #include "runtime/environment.h"
@@ -125,6 +126,16 @@ void BlockQuant::Run(const Device& device) const {
     ForEachInTeams<kLanesPerRun>(device, items, 32 * Min(block_size, width()),
                                  QuantizeRuns<decltype(zero), piece()>{op});
   });
+}
+
+void QuantizeRunsOfTokens(const Device& device, const Rows<const AnyFloat>& x, int run, Float8* codes,
+                          float* scales) {
+  BlockQuant op{};
+  op.input = {{x.data, 1, x.count, x.width}, x.dtype};
+  op.block_size = run;
+  op.codes = {{codes, 1, x.count, x.width}};
+  op.scales = {{reinterpret_cast<AnyScale*>(scales), 1, x.count, CeilDiv(x.width, run)}};
+  op.Run(device);
 }
 
 namespace {

@@ -1,9 +1,9 @@
 // The rows of a batch [experts, capacity, channels] in which each expert has only its first few.
 #pragma once
 
-#include "model/activation.h"
 #include "primitives/divisor.h"
 #include "primitives/pieces.h"
+#include "primitives/sigmoid.h"
 #include "quantization/tuning.h"
 #include "runtime/errors.h"
 

@@ -1,6 +1,7 @@
 // Quantisation to fp8 with one scale for a tensor, or one for each token.
 #include "primitives/atomics.h"
 #include "primitives/float8.h"
+#include "quantization/quantize_rows.h"
 #include "quantization/tuning.h"
 #include "runtime/collectives.h"
 #include "runtime/declaration.h"
@@ -192,4 +193,10 @@ PD_BUILD_STATIC_OP(dynamic_per_token_scaled_fp8_quant, TokenQuant)
     .Arg("scale_ub", &TokenQuant::scale_ub, "", "If it is positive, it caps the largest magnitude.");
 
 }  // namespace
+
+void QuantizeTokens(const Device& device, const Rows<const AnyFloat>& x, Float8* codes, float* scales) {
+  const ScaledQuant tensors{{codes, {1, 1, x.count, x.width}}, {x.data, {1, 1, x.count, x.width}, x.dtype}};
+  TokenQuant{tensors, {scales, x.count}, 0}.Run(device);
+}
+
 }  // namespace fd

@@ -59,6 +59,7 @@ struct Param {
   bool optional = false;
   bool returned = false;
   bool may_stay_on_host = false;
+  bool takes_any_strides = false;
   int64_t lowest = INT64_MIN;
   int64_t highest = INT64_MAX;
   bool keyword_only = false;
@@ -291,6 +292,12 @@ class Declare {
   // Lets the Span before it be on the CPU in a GPU call. Only Device::Read and Uploaded may touch it.
   Declare& OrOnHost() {
     last_->may_stay_on_host = true;
+    return *this;
+  }
+
+  // Lets the last axis of the StridedView before it have gaps too.
+  Declare& WithAnyStrides() {
+    last_->takes_any_strides = true;
     return *this;
   }
 

@@ -5,13 +5,14 @@
 
 namespace fd {
 
-// Its last axis is contiguous, and the others have any strides.
+// Its last axis is contiguous unless it is declared `WithAnyStrides`, and the others have any strides.
 template <typename T>
 struct StridedView : Strided {
   static_assert(std::is_const_v<T>, "a tensor that is written must be contiguous");
   T* data = nullptr;
   DType dtype = {};
   bool given = false;
+  uint8_t omitted_axes = 0;
 
   template <typename U>
   FD_HD const U* As() const {

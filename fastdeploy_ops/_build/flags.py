@@ -14,7 +14,7 @@ from fastdeploy_ops._errors import BuildError
 BIT_EXACT_FOLDERS = {"step", "speculative", "sampling", "kv_cache", "quantization"}
 # These may use instructions that only one architecture has, such as Hopper's `wgmma`. That costs a second
 # pass of the compiler, because the PTX for later GPUs must do without them.
-ARCHITECTURE_SPECIFIC_FOLDERS = {"attention", "model", "experts", "gemm"}
+ARCHITECTURE_SPECIFIC_FOLDERS = {"attention", "gemm"}
 
 _LANGUAGE_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-D_GLIBCXX_USE_CXX11_ABI=1", "-I."]
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]

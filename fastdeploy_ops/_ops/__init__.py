@@ -20,9 +20,15 @@ from fastdeploy_ops._ops.compression import (
 )
 from fastdeploy_ops._ops.experts import (
     fused_moe_layer,
+    grouped_scaled_mm,
     moe_expert_dispatch,
     moe_expert_ffn,
     moe_expert_reduce,
+)
+from fastdeploy_ops._ops.gemm import (
+    cutlass_scaled_mm,
+    fused_linear,
+    weight_pack,
 )
 from fastdeploy_ops._ops.kv_cache import (
     apply_rope,
@@ -41,7 +47,6 @@ from fastdeploy_ops._ops.model import (
     NormResult,
     add_rows,
     embedding_lookup,
-    fused_linear,
     fused_rotary_position_encoding,
     gated_silu,
     gelu_tanh,
@@ -162,6 +167,7 @@ __all__ = [
     "copy_cache_blocks",
     "copy_packed_blocks",
     "count_tokens_per_expert_func",
+    "cutlass_scaled_mm",
     "draft_model_postprocess",
     "draft_model_preprocess",
     "draft_model_set_value_by_flags",
@@ -189,6 +195,7 @@ __all__ = [
     "get_position_ids_and_mask_encoder_batch",
     "get_token_penalty_multi_scores",
     "group_swiglu_with_masked",
+    "grouped_scaled_mm",
     "hybrid_mtp_ngram",
     "keydiff_scores",
     "knorm_scores",
@@ -266,6 +273,7 @@ __all__ = [
     "update_inputs_v1",
     "verify_draft_tokens",
     "verify_tokens",
+    "weight_pack",
     "window_attention_scores",
     "write_cache_keys",
     "write_packed_keys",

@@ -20,6 +20,11 @@ def fused_moe_layer(
     bias: Tensor | None = None,
     raw_weights: bool = False,
     residual: Tensor | None = None,
+    weight_format: str = "",
+    up_gate_proj_scale: Tensor | None = None,
+    down_proj_scale: Tensor | None = None,
+    up_gate_proj_zero_points: Tensor | None = None,
+    down_proj_zero_points: Tensor | None = None,
 ) -> Tensor:
     """Route the tokens, run their experts and sum the results.
 
@@ -30,20 +35,63 @@ def fused_moe_layer(
     Args:
         hidden_states: float32, float16 or bfloat16 [T, H].
         router_logits: float32 [T, E].
-        up_gate_proj_weight: float32, float16 or bfloat16 [E, H, G]. G is 2 I. The gate's columns come first.
-        down_proj_weight: float32, float16 or bfloat16 [E, I, H].
+        up_gate_proj_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [E, A, B]. [E, H, 2 I] if it is
+            not quantised. The gates are the first I outputs.
+        down_proj_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [E, C, D]. [E, I, H] if it is not
+            quantised.
         top_k: int.
         bias: float32 [1?, E], or None, by keyword. As in `moe_topk_select`.
         raw_weights: bool, by keyword. Do not divide a token's weights by their sum.
         residual: float32, float16 or bfloat16 [T, H], or None, by keyword. It is added before the result is
             rounded.
+        weight_format: str, one of `int8`, `int4`, `fp8`, by keyword. Each expert's quantised weight is as
+            `fused_linear` takes it.
+        up_gate_proj_scale: float32, float16 or bfloat16 [F?, G?, J], or None, by keyword. Each expert's
+            scales, if the weights are quantised.
+        down_proj_scale: float32, float16 or bfloat16 [L?, M?, N], or None, by keyword.
+        up_gate_proj_zero_points: uint8 [F?, G?, J], or None, by keyword. Those of int8 or int4 weights.
+        down_proj_zero_points: uint8 [L?, M?, N], or None, by keyword.
 
     Returns:
         out: float32, float16 or bfloat16 [T, H].
     """
     return entry_points().fused_moe_layer(
         hidden_states, router_logits, up_gate_proj_weight, down_proj_weight, top_k, bias, raw_weights,
-        residual,
+        residual, weight_format, up_gate_proj_scale, down_proj_scale, up_gate_proj_zero_points,
+        down_proj_zero_points,
+    )
+
+
+@op
+def grouped_scaled_mm(
+    c: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    rows_of_experts: Tensor,
+    *,
+    expected_rows: int = 0,
+) -> None:
+    """Apply `cutlass_scaled_mm` to each expert's rows, with that expert's weight.
+
+    With two axes, `a` has rows that are sorted by expert. With three, each expert has R rows to itself, and
+    uses only the first few. Its later ones are neither used nor written.
+
+    Args:
+        c: float16 or bfloat16 [X?, R, N], written in place. The results.
+        a: float8_e4m3fn [X?, R, K].
+        b: float8_e4m3fn [E, N, K].
+        a_scales: float32 [Y?, S?, G]. For each row of `a`, one scale or one for each block. It may have any
+            strides.
+        b_scales: float32 [F?, P?, H]. [E], [E, N], or [E, N / 128, K / 128] in blocks.
+        rows_of_experts: int64 [E]. Where each expert's sorted rows end, and later rows get zeros. With three
+            axes, it has each expert's count.
+        expected_rows: int, by keyword. About how many rows are used in all, if it is not 0. It helps to
+            choose a kernel.
+    """
+    return entry_points().grouped_scaled_mm(
+        c, a, b, a_scales, b_scales, rows_of_experts, expected_rows,
     )
 
 
@@ -166,21 +214,25 @@ def moe_expert_ffn(*arguments: Any, **keywords: Any) -> Any:
     """Run each expert's gated MLP on its rows.
 
     With `y = x W1 + bias`, the result is `(silu(y[:I]) * y[I:]) W2`. Sums are in float32, and y, the
-    activation and the result are each rounded to the dtype. An expert without rows is not read. The tuned
-    kernels need one 16-bit dtype, and H and I that are multiples of 8.
+    activation and the result are each rounded to the dtype. An expert without rows is not read. With
+    unquantised weights, tensor cores need one 16-bit dtype, and H and I that are multiples of 8. With packed
+    weights, H and I are multiples of 64.
 
     Args:
         permute_input: float32, float16 or bfloat16 [X?, R, H]. Rows sorted by expert.
         tokens_expert_prefix_sum: int64 [E]. Where each expert's rows end. Later rows get zeros.
-        up_gate_proj_weight: float32, float16 or bfloat16 [E, H, G]. G is 2 I. The gate's columns come first.
-        down_proj_weight: float32, float16 or bfloat16 [E, I, H].
-        up_gate_proj_bias: float32, float16 or bfloat16 [U?, V?, W], or None. G numbers for each expert.
-        up_gate_proj_scale: any tensor, or None. Not read.
-        down_proj_scale: any tensor, or None. Not read.
+        up_gate_proj_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [E, A, B]. [E, H, 2 I] if it is
+            not quantised. The gates are the first I outputs.
+        down_proj_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [E, C, D]. [E, I, H] if it is not
+            quantised.
+        up_gate_proj_bias: float32, float16 or bfloat16 [U?, V?, W], or None. 2 I numbers for each expert.
+        up_gate_proj_scale: float32, float16 or bfloat16 [F?, G?, J], or None. Each expert's scales, if the
+            weights are quantised.
+        down_proj_scale: float32, float16 or bfloat16 [L?, M?, N], or None.
         down_proj_in_scale: any tensor, or None. Not read.
         expert_idx_per_token: any tensor, or None. Not read.
-        quant_method: str. Those of packed weights are refused: `weight_only_int8`, `weight_only_int4`, `w4a8`
-            and `w4afp8`.
+        quant_method: str. With `weight_only_int8` or `weight_only_int4`, each expert's weight and scales are
+            as `weight_quantize` returns them. Other names mean unquantised weights.
         used_in_ep_low_latency: bool. The input is [E, R, H], and the sums are each expert's count. Its later
             rows are neither used nor written.
         estimate_total_token_nums: int. In that mode, it helps to choose a kernel.
@@ -202,7 +254,7 @@ def moe_expert_ffn(*arguments: Any, **keywords: Any) -> Any:
     up_gate_proj_weight, down_proj_weight, up_proj_in_scale, up_gate_proj_bias, up_gate_proj_scale,
     down_proj_scale, down_proj_in_scale, expert_idx_per_token, max_tokens_per_expert, quant_method,
     used_in_ep_low_latency, estimate_total_token_nums, hadamard_block_size, activation)`. It also takes the
-    eighth result of `moe_expert_dispatch`, which only packed weights need.
+    eighth result of `moe_expert_dispatch`, which only `w4afp8` needs.
         up_proj_in_scale: any tensor, or None. Not read.
         max_tokens_per_expert: any tensor, or None. Not read.
     """

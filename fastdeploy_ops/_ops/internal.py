@@ -392,6 +392,7 @@ def weight_dequantize(
     scale: Tensor,
     algo: str,
     group_size: int,
+    zero_points: Tensor | None = None,
 ) -> Tensor:
     """Unpack a weight from Paddle's layout, and apply its scales.
 
@@ -400,12 +401,13 @@ def weight_dequantize(
         scale: float16 or bfloat16 [G?, N].
         algo: str, one of `weight_only_int8`, `weight_only_int4`.
         group_size: int.
+        zero_points: uint8 [G?, N], or None.
 
     Returns:
         out: float16 or bfloat16 [K, N].
     """
     return entry_points().weight_dequantize(
-        x, scale, algo, group_size,
+        x, scale, algo, group_size, zero_points,
     )
 
 
@@ -417,6 +419,7 @@ def weight_only_linear(
     bias: Tensor | None,
     weight_dtype: str,
     group_size: int,
+    zero_points: Tensor | None = None,
 ) -> Tensor:
     """Multiply rows by a weight in Paddle's packed layout, and add the bias.
 
@@ -427,12 +430,13 @@ def weight_only_linear(
         bias: float16 or bfloat16 [N], or None.
         weight_dtype: str, one of `int8`, `int4`.
         group_size: int.
+        zero_points: uint8 [G?, N], or None.
 
     Returns:
         out: float16 or bfloat16 [A?, B?, M?, N].
     """
     return entry_points().weight_only_linear(
-        x, weight, weight_scale, bias, weight_dtype, group_size,
+        x, weight, weight_scale, bias, weight_dtype, group_size, zero_points,
     )
 
 

@@ -44,44 +44,6 @@ def embedding_lookup(
 
 
 @op
-def fused_linear(
-    x: Tensor,
-    weight: Tensor,
-    *,
-    bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    epsilon: float = 0.0,
-    gated: bool = False,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """Multiply rows by a transposed weight, with the norm before it and the activation or residual after it.
-
-    It computes `residual + gate(rms_norm(x) @ weight.T + bias)`, leaving out each part that is not given.
-    Sums are in float32. On a GPU it is for up to 32 rows, or 128 on Hopper; more work, but `paddle.matmul` is
-    then faster. The tuned kernel needs one 16-bit dtype for `x` and `weight`, and rows that are multiples of
-    16 bytes. On the CPU, float32 rows with 16-bit weights give the results of float32 weights from half the
-    bytes.
-
-    Args:
-        x: float32, float16 or bfloat16 [T, K].
-        weight: float32, float16 or bfloat16 [W, K]. A row for each output, as Hugging Face checkpoints store
-            it.
-        bias: float32, float16 or bfloat16 [W], or None, by keyword.
-        norm_weight: float32, float16 or bfloat16 [K], or None, by keyword. With it, `x` goes through
-            `rms_norm` first.
-        epsilon: float, by keyword.
-        gated: bool, by keyword. Apply `gated_silu`. The weight's first half is then the gate's.
-        residual: float32, float16 or bfloat16 [T, R], or None, by keyword. R is N.
-
-    Returns:
-        out: float32, float16 or bfloat16 [T, N]. N is W, or W / 2 if it is gated.
-    """
-    return entry_points().fused_linear(
-        x, weight, bias, norm_weight, epsilon, gated, residual,
-    )
-
-
-@op
 def fused_rotary_position_encoding(
     query: Tensor,
     key: Tensor,

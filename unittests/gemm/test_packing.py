@@ -71,19 +71,37 @@ class TestWeightQuantize(OpCase, PlaceCase):
             ops.weight_quantize(self.tensor(arguments["x"]), arch=70)
 
 
+class TestWeightPack(OpCase, PlaceCase):
+    op = staticmethod(ops.weight_pack)
+
+    @staticmethod
+    def reference(x, algo):
+        bits = bits_of(algo)
+        return packed_weights.pack(x.astype(int).clip(max=2**bits - 1) - 2 ** (bits - 1), bits)
+
+    def example(self, batch):
+        algo, shape = ALGOS[batch % 2], (64 * self.rng.integers(1, 6), 16 * (1 + batch % 37))
+        return {"x": self.rng.integers(0, 256 if algo == ALGOS[0] else 18, shape, np.uint8), "algo": algo}
+
+
 class TestWeightDequantize(OpCase, PlaceCase):
     op = staticmethod(internal.weight_dequantize)
 
     @staticmethod
-    def reference(x, scale, algo, group_size):
-        return packed_weights.dequantize(x, scale, bits_of(algo), group_size).astype(scale.dtype)
+    def reference(x, scale, algo, group_size, zero_points):
+        return packed_weights.dequantize(x, scale, bits_of(algo), group_size, zero_points).astype(scale.dtype)
 
     def example(self, batch):
         algo, group_size, dtype = FORMATS[self.rng.integers(len(FORMATS))]
         sizes = 64 * self.rng.integers(1, 6), 16 * (1 + batch % 37)
         x, scale = packed_weights.random_packed(self.rng, *sizes, bits_of(algo), group_size, dtype)
-        return {"x": x, "scale": scale, "algo": algo, "group_size": group_size}
+        zero_points = (
+            self.rng.integers(0, 256, scale.shape, np.uint8) >> int(self.rng.integers(5))
+            if batch % 2
+            else None
+        )
+        return {"x": x, "scale": scale, "algo": algo, "group_size": group_size, "zero_points": zero_points}
 
     def test_scales_of_another_weight_are_named(self):
-        arguments = self.draw(1)
-        self.assert_refused(arguments, "scale", arguments["scale"][..., :16], r"shape \[.*32\] for this")
+        arguments = self.draw(2)
+        self.assert_refused(arguments, "scale", arguments["scale"][..., :16], r"shape \[.*48\] for these")

@@ -29,10 +29,12 @@ def quantize_and_multiply(x, weight):
 class TestWeightOnlyLinear(OpCase, PlaceCase):
     op = staticmethod(internal.weight_only_linear)
 
-    def reference(self, x, weight, weight_scale, bias, weight_dtype, group_size):
-        matrix = packed_weights.dequantize(weight, weight_scale, bits_of(weight_dtype), group_size)
+    def reference(self, x, weight, weight_scale, bias, weight_dtype, group_size, zero_points=None):
+        matrix = packed_weights.dequantize(
+            weight, weight_scale, bits_of(weight_dtype), group_size, zero_points
+        )
         # A GPU applies a group's scale before the tensor cores, which take 16 bits.
-        if self.on_gpu and group_size != -1:
+        if self.on_gpu and (group_size != -1 or zero_points is not None):
             matrix = matrix.astype(x.dtype)
         out = x.astype(np.float64) @ matrix.astype(np.float64)
         return out + (0 if bias is None else bias.astype(np.float64))
@@ -55,12 +57,18 @@ class TestWeightOnlyLinear(OpCase, PlaceCase):
             "bias": self.rng.standard_normal(width).astype(dtype) if has_bias else None,
             "weight_dtype": weight_dtype,
             "group_size": group_size,
+            "zero_points": None,
         }
 
     def example(self, batch):
         pick = self.rng.choice
         sizes = pick([64, 192, 512, 1088]), pick([16, 48, 128, 272])
-        return self.layer(batch, *sizes, *FORMATS[pick(len(FORMATS))], has_bias=pick(2))
+        arguments = self.layer(batch, *sizes, *FORMATS[pick(len(FORMATS))], has_bias=pick(2))
+        return arguments | {"zero_points": self.any_zero_points(arguments) if pick(2) else None}
+
+    def any_zero_points(self, arguments):
+        end = 256 if arguments["weight_dtype"] == "int8" else 20
+        return self.rng.integers(0, end, arguments["weight_scale"].shape, np.uint8)
 
     def test_every_format_in_every_tile(self):
         for kind, rows, sizes in itertools.product(FORMATS, (1, 8, 9, 17, 50, 129), ((64, 16), (1344, 144))):
@@ -95,6 +103,10 @@ class TestWeightOnlyLinear(OpCase, PlaceCase):
             arguments["x"][:], arguments["weight_scale"][:] = np.eye(128), 1
             values = packed_weights.unpack(arguments["weight"], bits_of(kind[0]))
             np.testing.assert_array_equal(self.check(arguments)["out"].astype(np.float32), values)
+            arguments["zero_points"] = self.any_zero_points(arguments)
+            np.testing.assert_array_equal(
+                self.check(arguments)["out"].astype(np.float32), self.reference(**arguments)
+            )
 
     def test_leading_axes_and_paddles_order_of_arguments(self):
         arguments = self.layer(12, 128, 32, "int4", 64, FLOAT_DTYPES[2])
@@ -148,7 +160,7 @@ class TestWeightOnlyLinear(OpCase, PlaceCase):
     def test_sizes_that_do_not_fit_together_are_named(self):
         arguments = self.layer(2, 256, 32, "int4", 128, FLOAT_DTYPES[1], has_bias=False)
         self.assert_refused(
-            arguments, "weight_scale", arguments["weight_scale"][0], r"shape \[2, 32\] for this int4"
+            arguments, "weight_scale", arguments["weight_scale"][0], r"shape \[2, 32\] for these int4"
         )
         self.assert_refused(arguments, "weight_scale", arguments["weight_scale"][:, :16], r"shape \[2, 32\]")
         self.assert_refused(arguments, "weight_scale", None, "a", TypeError)

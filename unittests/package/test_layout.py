@@ -26,9 +26,9 @@ INCLUDES = {
     "compression": BASE | {"kv_cache", "attention"},
     "model": BASE,
     "quantization": BASE | {"model"},
-    "gemm": BASE,
+    "gemm": BASE | {"model", "quantization"},
     "routing": BASE,
-    "experts": BASE | {"model", "routing"},
+    "experts": BASE | {"gemm", "routing"},
 }
 FAMILIES = INCLUDES.keys() - BASE - {"binding", "arrays"}
 # A part of the package imports only those before it.

@@ -2,7 +2,11 @@
 
 import numpy as np
 
+from unittests.support import gemm_weights
 from unittests.support.places import f32
+
+UNQUANTIZED = gemm_weights.Kind("columns")
+PARTS_OF_WEIGHT = "weight", "scale", "zero_points"
 
 
 def best(values, count):
@@ -37,31 +41,41 @@ def spaced_bias(rng, experts):
     return f32(rng.integers(-1, 2, experts) * 1.5)
 
 
-def expert_mlp(x, gate_up, down, bias=0, activation="swiglu"):
-    def rounded(numbers):
-        return numbers.astype(x.dtype).astype(np.float64)
-
-    y = rounded(x.astype(np.float64) @ gate_up.astype(np.float64) + f32(bias))
+def expert_mlp(x, multiply, bias=0, activation="swiglu"):
+    """`multiply(rows, name)` applies the expert's weight of that name."""
+    y = (multiply(x, "up_gate_proj") + f32(bias)).astype(x.dtype).astype(np.float64)
     if activation == "swiglu":
         gate, up = np.hsplit(y, 2)
         hidden = gate / (1 + np.exp(-gate)) * up
     else:
         gate, up = y[:, ::2].clip(max=7), y[:, 1::2].clip(-7, 7)
         hidden = gate / (1 + np.exp(-1.702 * gate)) * (up + 1)
-    return (rounded(hidden) @ down.astype(np.float64)).astype(x.dtype)
+    return multiply(hidden.astype(x.dtype), "down_proj").astype(x.dtype)
 
 
-def expert_weights(rng, experts, width, inner, dtype):
-    shapes = {"up_gate_proj_weight": (width, 2 * inner), "down_proj_weight": (inner, width)}
-    return {
-        name: (rng.standard_normal((experts, *shape), np.float32) / shape[0] ** 0.5).astype(dtype)
-        for name, shape in shapes.items()
-    }
+def multiplier(weights, expert, weight_format, on_gpu):
+    """`weights` has an op's arguments for all the experts."""
+
+    def multiply(rows, name):
+        stacks = [weights.get(f"{name}_{part}") for part in PARTS_OF_WEIGHT]
+        parts = [None if stack is None else stack[expert] for stack in stacks]
+        return gemm_weights.product(rows, weight_format, *parts, on_gpu)
+
+    return multiply
 
 
-def assert_rows_near(got, expected, label):
+def expert_weights(rng, experts, width, inner, dtype, kind=UNQUANTIZED):
+    arguments = {}
+    for name, sizes in {"up_gate_proj": (width, 2 * inner), "down_proj": (inner, width)}.items():
+        weights = [gemm_weights.random_weight(rng, kind, *sizes, dtype) for _ in range(experts)]
+        for part, arrays in zip(PARTS_OF_WEIGHT, zip(*weights, strict=True), strict=True):
+            arguments[f"{name}_{part}"] = None if arrays[0] is None else np.stack(arrays)
+    return arguments
+
+
+def assert_rows_near(got, expected, label, step=None):
     """A hidden number may round the other way, which moves a whole row a little."""
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape), f"{label}: {got.dtype} {got.shape}"
-    step = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}[got.dtype.name]
+    step = step or {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}[got.dtype.name]
     largest = abs(f32(expected)).max(-1, keepdims=True, initial=0)
     np.testing.assert_array_less(abs(f32(got) - f32(expected)) - step * largest, step / 16, label)

@@ -50,9 +50,12 @@ def quantize(weight, bits, group_size):
     return pack(np.trunc(quotients + np.copysign(0.5, quotients)).clip(-largest, largest), bits), scales
 
 
-def dequantize(packed, scales, bits, group_size):
+def dequantize(packed, scales, bits, group_size, zero_points=None):
     """The products are exact in float32."""
-    return unpack(packed, bits) * scale_of_each(scales, packed.shape[1], group_size)
+    values, depth = unpack(packed, bits), packed.shape[1]
+    if zero_points is not None:
+        values += 2 ** (bits - 1) - scale_of_each(zero_points, depth, group_size).clip(max=2**bits)
+    return values * scale_of_each(scales, depth, group_size)
 
 
 def random_packed(rng, depth, width, bits, group_size, dtype):

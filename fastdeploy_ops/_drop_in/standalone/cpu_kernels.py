@@ -36,7 +36,7 @@ def _output_rows(weight: Any) -> Tensor:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = _output_rows(weight)
     if x.ndim == 2:
-        return entry_points().fused_linear(x, rows, bias, None, 0.0, False, None)  # type: ignore[no-any-return]
+        return entry_points().fused_linear(x, rows, bias, None, 0.0, False, None, "", None, None)  # type: ignore[no-any-return]
     *leading, width = x.shape
     return product(x.reshape([-1, width]), weight, bias).reshape([*leading, rows.shape[0]])
 

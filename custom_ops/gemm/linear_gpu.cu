@@ -5,7 +5,7 @@
 // it.
 #ifdef __CUDACC__
 
-#include "model/linear_tile.cuh"
+#include "gemm/linear_tile.cuh"
 #include "runtime/collectives.h"
 #include "runtime/for_each.h"
 

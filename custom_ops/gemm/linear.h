@@ -1,13 +1,12 @@
-// What one call of `fused_linear` computes.
+// What one call of `fused_linear` computes, on an unquantised weight [N, K].
 #pragma once
 
+#include "gemm/arguments.h"
 #include "model/activation.h"
 #include "primitives/pieces.h"
 #include "runtime/device.h"
 
 namespace fd {
-
-using AnyWeight = DTypeVariable<1, float, Half, BFloat16>;
 
 struct LinearJob {
   Rows<const AnyFloat> x, residual;

@@ -13,7 +13,7 @@ class TestFusedLinear(OpCase, PlaceCase):
     op = staticmethod(ops.fused_linear)
 
     @staticmethod
-    def reference(x, weight, bias, norm_weight, epsilon, gated, residual):
+    def reference(x, weight, bias, norm_weight, epsilon, gated, residual, **_):
         rows = x.astype(np.float64)
         if norm_weight is not None and rows.size:
             rows = rows / np.sqrt((rows**2).mean(1, keepdims=True) + epsilon) * norm_weight.astype(np.float64)
@@ -52,6 +52,9 @@ class TestFusedLinear(OpCase, PlaceCase):
             "weight": (normal(rows, width) / np.sqrt(max(width, 1))).astype(weight_dtype or dtype),
             "epsilon": 0.01,
             "gated": "gated" in parts,
+            "weight_format": "",
+            "weight_scale": None,
+            "zero_points": None,
         }
 
     def example(self, batch):
@@ -123,6 +126,6 @@ class TestFusedLinear(OpCase, PlaceCase):
 
     def test_sizes_that_do_not_fit_together_are_named(self):
         arguments = self.layer(2, 3, 8, PARTS[2:])
-        self.assert_refused(arguments, "weight", arguments["weight"][:5], "an even number of rows")
+        self.assert_refused(arguments, "weight", arguments["weight"][:5], "an even number of outputs")
         self.assert_refused(arguments, "residual", np.tile(arguments["residual"], 2), "N = 3 columns")
         self.assert_refused(arguments, "epsilon", -1.0, "0 or more")

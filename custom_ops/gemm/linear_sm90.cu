@@ -4,7 +4,7 @@
 // warpgroup takes 64 tokens into registers, where the norm weighs them, and multiplies them by all the rows.
 #ifdef __CUDACC__
 
-#include "model/linear_tile.cuh"
+#include "gemm/linear_tile.cuh"
 #include "primitives/wgmma.cuh"
 
 namespace fd {

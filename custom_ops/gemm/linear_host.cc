@@ -7,8 +7,8 @@
 
 #include <vector>
 
-#include "model/linear.h"
-#include "model/tuning.h"
+#include "gemm/linear.h"
+#include "gemm/linear_tuning.h"
 
 namespace fd {
 namespace {

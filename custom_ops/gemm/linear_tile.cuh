@@ -6,8 +6,8 @@
 // sums.
 #pragma once
 
-#include "model/linear.h"
-#include "model/tuning.h"
+#include "gemm/linear.h"
+#include "gemm/linear_tuning.h"
 #include "primitives/cluster.cuh"
 #include "primitives/divisor.h"
 #include "primitives/l2.cuh"

@@ -1,0 +1,132 @@
+// Brings a job into the form that a main loop needs, and runs that loop.
+#include "gemm/gemm.h"
+
+#include "gemm/epilogue.h"
+#include "gemm/heuristics.h"
+#include "quantization/quantize_rows.h"
+#include "runtime/contiguous.h"
+#include "runtime/for_each.h"
+
+namespace fd {
+namespace {
+
+void CopyRows(const Device& device, Rows<const AnyFloat>& x) {
+  x.data = static_cast<const AnyFloat*>(
+      ContiguousCopy(device, x.data, {2, {x.count, x.width}, {x.stride, 1}}, x.dtype));
+  x.stride = x.width;
+}
+
+// The rows get a scale for each block of K if the weight has, and otherwise one each.
+void QuantizeRows(const Device& device, GemmJob& job) {
+  Rows<const AnyFloat>& x = job.x;
+  if (x.stride != x.width) CopyRows(device, x);
+  const int64_t groups = job.weight.groups(), size = x.count * x.width;
+  Float8* const codes = device.Scratch<Float8>(size + x.count * groups * sizeof(float)).data;
+  float* const scales = reinterpret_cast<float*>(codes + size);
+  if (job.weight.has_groups) {
+    QuantizeRunsOfTokens(device, x, Fp8::kBlockK, codes, scales);
+  } else {
+    QuantizeTokens(device, x, codes, scales);
+  }
+  x.data = reinterpret_cast<const AnyFloat*>(codes);
+  x.dtype = DType::kFloat8;
+  job.x_scales = {scales, 0, groups, 1};
+}
+
+#ifdef __CUDACC__
+
+// For a plain weight of any dtype and size. An item is a pair of outputs in one row.
+template <typename T, typename Weight>
+struct UntiledGemm {
+  GemmJob job;
+  int tile_rows;
+
+  FD_HD void operator()(int64_t item) const {
+    const int64_t pair = item % job.pairs(), line = item / job.pairs(), k = job.weight.k, n = job.weight.n;
+    const RowTile tile = job.RowTileAt(line / tile_rows, tile_rows);
+    if (line % tile_rows >= tile.rows) return;
+    const int row = tile.first_row + line % tile_rows;
+    const Span<const T> x = job.x.As<const T>()[job.sources[row]];
+    const Weight* const matrix = reinterpret_cast<const Weight*>(job.weight.data) + tile.expert * k * n;
+    Piece<float, 2> sums = {};
+    for (int64_t i = 0; i < k; ++i) {
+      for (int half = 0; half < 2; ++half)
+        sums.at[half] += ToFloat(x[i]) * ToFloat(matrix[i * n + Min(job.OutputOf(pair, half), n - 1)]);
+    }
+    Epilogue<T, Plain>(job, tile.expert, pair).Finish(job, row, sums);
+  }
+};
+
+void RunUntiled(const Device& device, const GemmJob& job) {
+  const int tile_rows = Max(job.tiles.tile_rows, 1);
+  DispatchFloat(job.x.dtype, [&](auto zero) {
+    DispatchFloat(job.weight.dtype, [&](auto weight_zero) {
+      ForEach(device, int64_t{job.RowTileCount(tile_rows)} * tile_rows * job.pairs(),
+              UntiledGemm<decltype(zero), decltype(weight_zero)>{job, tile_rows});
+    });
+  });
+}
+
+bool SuitsTensorCores(const GemmJob& job) {
+  const GemmWeight& weight = job.weight;
+  if (weight.format != WeightFormat::kPlain) return true;
+  const int outputs = job.gate == Gate::kSwiglu ? job.pairs() : weight.n;
+  return weight.dtype != DType::kFloat32 && weight.dtype == job.x.dtype && weight.k > 0 &&
+         weight.k % kWidePiece == 0 && outputs % kWidePiece == 0;
+}
+
+// Only a view of another tensor can need a copy.
+void Align(const Device& device, GemmJob& job) {
+  Rows<const AnyFloat>& x = job.x;
+  if (x.count == 1) x.stride = x.width;
+  if (!StartsAligned(x.data) || x.stride < x.width || x.stride > kMaxGemmSize ||
+      x.stride * SizeOf(x.dtype) % 16 != 0)
+    CopyRows(device, x);
+  const auto align = [&](auto*& data, int64_t size, DType dtype) {
+    if (!StartsAligned(data))
+      data = static_cast<const char*>(ContiguousCopy(device, data, {1, {size}, {1}}, dtype));
+  };
+  GemmWeight& weight = job.weight;
+  const int64_t outputs = int64_t{weight.experts} * weight.n;
+  align(weight.data, outputs * weight.k / (weight.format == WeightFormat::kInt4 ? 2 : 1), weight.dtype);
+  if (weight.format == WeightFormat::kFp8 || !weight.has_groups) return;
+  align(weight.scales.data, outputs * weight.groups(), x.dtype);
+  align(weight.zero_points.data, outputs * weight.groups(), DType::kUInt8);
+}
+
+void RunOnGpu(const Device& device, GemmJob& job) {
+  if (!SuitsTensorCores(job)) return RunUntiled(device, job);
+  Align(device, job);
+  if (job.weight.format == WeightFormat::kPlain) return GemmOnGpu<Plain>(device, job);
+  DispatchQuantized(job.weight.format, [&](auto format) { GemmOnGpu<decltype(format)>(device, job); });
+}
+
+#endif
+
+}  // namespace
+
+void Gemm(const Device& device, GemmJob job) {
+  if (job.out.count == 0 || job.out.width == 0) return;
+  if (job.weight.format == WeightFormat::kFp8 && job.x.dtype != DType::kFloat8) QuantizeRows(device, job);
+#ifdef __CUDACC__
+  if (device.is_gpu()) return RunOnGpu(device, job);
+#endif
+  job.weight.format == WeightFormat::kPlain ? PlainGemmOnHost(job) : GemmOnHost(job);
+}
+
+int TileRowsFor(const Device& device, const GemmWeight& weight, int64_t expected_rows) {
+  if (!device.is_gpu()) return weight.format == WeightFormat::kPlain ? kCpuPlainRows : kCpuGemmRows;
+  if (IsBatchInvariant()) return kBatchInvariantTileRows;
+  const bool is_hopper = RunsHopperLoop(device.traits());
+  const int tallest = is_hopper ? 256 : weight.format == WeightFormat::kFp8 ? 64 : 128;
+  int tile_rows = 8;
+  while (tile_rows < tallest && expected_rows > int64_t{MostAverageRowsOfTile(tile_rows)} * weight.experts)
+    tile_rows *= 2;
+  return tile_rows;
+}
+
+bool GemmGathers(const Device& device, int tile_rows) {
+  return !device.is_gpu() || !RunsHopperLoop(device.traits()) || tile_rows <= kMostGatheredRowsSm90;
+}
+
+}  // namespace fd

@@ -1,0 +1,102 @@
+// A linear layer with its neighbours, on a weight of any format.
+#include "gemm/linear.h"
+
+#include "model/norm.h"
+
+namespace fd {
+namespace {
+
+struct FusedLinear : LinearJob {
+  std::string_view format;
+  Array<const AnyWeightScale> scales;
+  Array<const uint8_t> zero_points;
+
+  GemmWeight CheckedWeight() const {
+    const TensorArgument matrix("weight", weight.data, weight.dtype, {weight.count, weight.width});
+    GemmWeight checked =
+        WeightArguments{
+            FormatNamed(format), matrix, {"weight_scale", scales, 2}, {"zero_points", zero_points, 2}}
+            .Checked(x.dtype);
+    if (format.empty()) std::swap(checked.n, checked.k);
+    CheckK("x", x.width, "weight", checked);
+    return checked;
+  }
+
+  int64_t Columns(const Device&) const {
+    const int64_t outputs = CheckedWeight().n, columns = outputs / (1 + is_gated);
+    if (is_gated && outputs % 2 != 0)
+      throw ArgumentError("weight", "an even number of outputs, since it is gated", std::to_string(outputs));
+    if (bias.given && bias.size != outputs)
+      throw ArgumentError("bias", "shape [" + std::to_string(outputs) + "], by 'weight'",
+                          "[" + std::to_string(bias.size) + "]");
+    if (!residual.given || residual.width == columns) return columns;
+    throw ArgumentError("residual", "N = " + std::to_string(columns) + " columns",
+                        std::to_string(residual.width));
+  }
+
+  // The job on rows that have been normalised into scratch memory.
+  LinearJob AfterNorm(const Device& device) const {
+    LinearJob job = *this;
+    if (!norm_weight.given) return job;
+    const Rows<AnyFloat> normed = ScratchRows(device, x.count, x.width, x.dtype);
+    NormalizeRows(device, x, norm_weight, epsilon, normed);
+    job.x = normed.As<const AnyFloat>();
+    job.norm_weight = {};
+    return job;
+  }
+
+  void RunGemm(const Device& device) const {
+    GemmWeight checked = CheckedWeight();
+    CheckRowsOfGemm("x", x.count, checked);
+    if (weight.data && weight.count > 1 && weight.stride != weight.width) {
+      const Strided layout{2, {weight.count, weight.width}, {weight.stride, 1}};
+      checked.data = static_cast<const char*>(ContiguousCopy(device, weight.data, layout, weight.dtype));
+    }
+    Gemm(device, {AfterNorm(device).x, checked, out, bias, is_gated ? Gate::kSwiglu : Gate::kNone, residual});
+  }
+
+  void Run(const Device& device) const {
+    if (out.count == 0 || out.width == 0) return;
+    if (!format.empty()) return RunGemm(device);
+#ifdef __CUDACC__
+    if (device.is_gpu())
+      return MultiplyOnGpu(device, FusesNorm(*this) ? LinearJob(*this) : AfterNorm(device));
+#endif
+    MultiplyOnHost(AfterNorm(device));
+  }
+};
+
+PD_BUILD_STATIC_OP(fused_linear, FusedLinear)
+    .Doc(R"(Multiply rows by a weight, with the norm before it and the activation or residual after it.
+
+It computes `residual + gate(rms_norm(x) @ weight.T + bias)`, leaving out each part that is not given. Sums are in
+float32. With a `weight_format`, it is fast for any number of rows. Without one, `paddle.matmul` is faster on a GPU past 32 rows,
+or 128 on Hopper. Tensor cores need one 16-bit dtype for `x` and an unquantised `weight`, and rows that are multiples
+of 16 bytes. On the CPU, float32 rows with 16-bit weights give the results of float32 weights from half the bytes.)")
+    .Arg("x", &FusedLinear::x, "[T, K]")
+    .Arg("weight", &FusedLinear::weight, "[P, Q]",
+         "By default it is [W, K], with a row for each of W outputs, as Hugging Face checkpoints store it.")
+    .Arg("bias", &FusedLinear::bias, "[W]")
+    .StartsKeywords()
+    .OrNone()
+    .Arg("norm_weight", &FusedLinear::norm_weight, "[K]", "With it, `x` goes through `rms_norm` first.")
+    .OrNone()
+    .With(DeclareEpsilon<FusedLinear>)
+    .Arg("gated", &FusedLinear::is_gated, "",
+         "Apply `gated_silu`. The first half of the outputs are then the gates.")
+    .Arg("residual", &FusedLinear::residual, "[T, R]", "R is N.")
+    .OrNone()
+    .Arg("weight_format", &FusedLinear::format, "",
+         "`columns` is an unquantised [K, W], as Paddle stores it. The others are quantised. With `fp8`, the "
+         "op quantises `x`.")
+    .OneOf("columns, int8, int4, fp8")
+    .Arg("weight_scale", &FusedLinear::scales, "[G?, S]",
+         "A quantised weight's scales. Their shape gives the groups.")
+    .OrNone()
+    .Arg("zero_points", &FusedLinear::zero_points, "[G?, S]", "Those of an int8 or int4 weight.")
+    .OrNone()
+    .Size("N", &FusedLinear::Columns)
+    .Result("out", &FusedLinear::out, "[T, N]", "N is W, or W / 2 if it is gated.");
+
+}  // namespace
+}  // namespace fd

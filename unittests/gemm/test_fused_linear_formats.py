@@ -1,0 +1,145 @@
+import itertools
+
+import numpy as np
+
+import fastdeploy_ops as ops
+from unittests.support import gemm_weights
+from unittests.support.gemm_weights import QUANTIZED_KINDS, Kind
+from unittests.support.op_case import OpCase
+from unittests.support.places import (
+    BFLOAT16,
+    FLOAT_DTYPES,
+    PlaceCase,
+    assert_same_bits,
+    f32,
+    real_gpu_only,
+    to_numpy,
+)
+
+COLUMNS = Kind("columns")
+KINDS = [COLUMNS, *QUANTIZED_KINDS]
+# These reach each of the kernels.
+KERNEL_KINDS = [
+    COLUMNS,
+    Kind("int4"),
+    Kind("int8"),
+    Kind("int4", 128, True),
+    Kind("int8", 64, True),
+    Kind("fp8"),
+    Kind("fp8", "blocks"),
+]
+PARTS = "bias", "gated", "residual"
+EACH_CHOICE_OF_PARTS = [list(itertools.compress(PARTS, used)) for used in itertools.product((0, 1), repeat=3)]
+
+
+class TestFusedLinearFormats(OpCase, PlaceCase):
+    op = staticmethod(ops.fused_linear)
+
+    def reference(self, x, weight, bias, gated, residual, weight_format, weight_scale, zero_points, **_):
+        out = gemm_weights.product(x, weight_format, weight, weight_scale, zero_points, self.on_gpu)
+        out += 0 if bias is None else f32(bias)
+        step = {"float32": 1e-5, "float16": 5e-4, "bfloat16": 4e-3}[x.dtype.name]
+        self.slack = gemm_weights.slack_of_fp8_sums(self.on_gpu) if weight_format == "fp8" else 1e-4
+        if gated:
+            gate, up = np.hsplit(out, 2)
+            out = gate / (1 + np.exp(-gate)) * up
+            self.slack = self.slack * (1 + abs(gate) + abs(up)) + 3 * step * abs(gate * up)
+        out += 0 if residual is None else f32(residual)
+        self.slack += step * abs(out)
+        return out
+
+    def assert_output(self, name, got, expected):
+        if name != "out":
+            return assert_same_bits(got, expected, name)
+        self.assertEqual(got.shape, expected.shape)
+        np.testing.assert_array_less(abs(f32(got) - expected), self.slack)
+
+    def layer(self, rows, depth, width, kind, dtype=BFLOAT16, parts=PARTS):
+        weight, scales, zero_points = gemm_weights.random_weight(self.rng, kind, depth, width, dtype)
+        shapes = {"bias": width, "residual": (rows, width // (1 + ("gated" in parts)))}
+        return {
+            name: self.rng.standard_normal(shape).astype(dtype) if name in parts else None
+            for name, shape in shapes.items()
+        } | {
+            "x": self.rng.standard_normal((rows, depth), np.float32).astype(dtype),
+            "weight": weight,
+            "norm_weight": None,
+            "epsilon": 0.01,
+            "gated": "gated" in parts,
+            "weight_format": kind.format,
+            "weight_scale": scales,
+            "zero_points": zero_points,
+        }
+
+    def example(self, batch):
+        pick = self.rng.choice
+        sizes = pick([64, 192, 1088]), pick([16, 48, 128, 272])
+        return self.layer(
+            batch, *sizes, KINDS[pick(len(KINDS))], pick(FLOAT_DTYPES[1:]), EACH_CHOICE_OF_PARTS[pick(8)]
+        )
+
+    def test_every_format_with_each_choice_of_parts(self):
+        rows, dtypes = (
+            itertools.cycle((1, 7, 16, 17, 33, 70, 130)),
+            itertools.cycle(FLOAT_DTYPES[1:] + (BFLOAT16,)),
+        )
+        for kind, parts in itertools.product(KINDS, EACH_CHOICE_OF_PARTS):
+            with self.subTest(kind=kind, parts=parts):
+                self.check(self.layer(next(rows), 1344, 272, kind, next(dtypes), parts))
+
+    @real_gpu_only
+    def test_each_tall_tile_whole_and_split(self):
+        sizes = (
+            (500, 64, 2064),
+            (1100, 192, 2064),
+            (2200, 320, 4112),
+            (200, 576, 2064),
+            (1100, 2112, 144),
+            (250, 4160, 2064),
+        )
+        parts, dtypes = itertools.cycle((PARTS, ["bias", "residual"], [])), itertools.cycle(FLOAT_DTYPES[1:])
+        for size, kind in itertools.product(sizes, KERNEL_KINDS):
+            with self.subTest(kind=kind, size=size):
+                self.check(self.layer(*size, kind, next(dtypes), next(parts)))
+
+    def test_columns_of_any_size_and_dtype(self):
+        for dtype, (depth, width) in itertools.product(
+            FLOAT_DTYPES, ((0, 16), (5, 3), (72, 40), (200, 142), (8, 8))
+        ):
+            with self.subTest(dtype=dtype, depth=depth, width=width):
+                self.check(self.layer(9, depth, width, COLUMNS, dtype, ["bias", "residual"]))
+                self.check(self.layer(40, depth, 2 * width, COLUMNS, dtype))
+
+    def test_the_norm_is_that_of_rms_norm(self):
+        for kind in KERNEL_KINDS:
+            tensors = self.tensors(self.layer(5, 192, 48, kind))
+            norm_weight = self.tensor(self.rng.uniform(0.5, 2, 192).astype(BFLOAT16))
+            normed = ops.rms_norm(tensors["x"], norm_weight, epsilon=0.01).out
+            assert_same_bits(
+                to_numpy(self.op(**tensors | {"norm_weight": norm_weight})),
+                to_numpy(self.op(**tensors | {"x": normed})),
+            )
+
+    def test_arguments_that_do_not_suit_the_format_are_named(self):
+        int4, fp8, columns = (
+            self.layer(2, 256, 32, kind) for kind in (Kind("int4", 128, True), Kind("fp8"), COLUMNS)
+        )
+        self.assert_refused(int4, "weight_scale", None, "a tensor for int4 weights")
+        self.assert_refused(
+            int4, "weight_scale", f32(int4["weight_scale"]), "dtype bfloat16 for int4 weights"
+        )
+        self.assert_refused(
+            int4 | {"zero_points": None},
+            "weight_scale",
+            np.ones((3, 32), BFLOAT16),
+            r"\[32\], \[4, 32\] or \[2, 32\]",
+        )
+        self.assert_refused(int4, "weight", fp8["weight"], "dtype int8 for int4 weights")
+        self.assert_refused(int4, "x", int4["x"][:, :64], "K = 64 inputs")
+        self.assert_refused(int4, "bias", int4["bias"][:16], r"shape \[32\]")
+        self.assert_refused(int4, "weight_format", "int2", "'columns'")
+        self.assert_refused(fp8, "zero_points", np.zeros(32, np.uint8), "None for fp8 weights")
+        self.assert_refused(columns, "weight_scale", fp8["weight_scale"], "None for unquantised weights")
+        self.assert_refused(
+            columns | {"weight_format": ""}, "weight", int4["weight"], "no quantised format is named"
+        )
