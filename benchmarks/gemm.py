@@ -1,16 +1,18 @@
-"""These cases time the GEMMs on int8 and int4 weights, with bfloat16 rows and cold weights."""
+"""These cases time a layer's dense GEMMs through the op that serves each format. The weights are cold."""
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import paddle
+from paddle import Tensor
 
 import fastdeploy_ops as ops
-from benchmarks.support.case import Case
+from benchmarks.support.case import Case, tensor
 from benchmarks.support.random_models import random_matrix
+from benchmarks.support.random_weights import BLOCK, FORMATS, Format, random_fp8, random_weight
 from benchmarks.support.shapes import SHAPES
 from benchmarks.support.timing import on_gpu
 
@@ -20,40 +22,41 @@ LAYERS = {
     "ERNIE-4.5-21B": [(3584, 2560), (2560, 2560), (6144, 2560), (2560, 3072)],
     "Qwen3-0.6B": [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)],
 }
-FORMATS = {"int4": ("int4", -1), "int4 in groups": ("int4", 128), "int8": ("int8", -1)}
+_weight = functools.cache(random_weight)
 
 
-def weight_only_linear(weight_dtype: str, group_size: int, *tensors: Any) -> None:
-    """Run a layer's products one after the other. Each has its rows, codes and scales in `tensors`."""
-    for first in range(0, len(tensors), 3):
-        x, codes, scales = tensors[first : first + 3]
-        ops.weight_only_linear(x, codes, None, scales, weight_dtype, None, group_size)
+def four_gemms(kind: Format, inputs: list[Any], *weights: Any) -> None:
+    """`weights` has each product's numbers and scales in turn."""
+    for x, weight, scales in zip(inputs, weights[::2], weights[1::2], strict=True):
+        if kind.name == "fp8":
+            out, codes, row_scales = x
+            ops.cutlass_scaled_mm(out, codes, weight, row_scales, scales, None)
+        elif scales is None:
+            ops.fused_linear(x, weight, weight_format=kind.name)
+        else:
+            ops.weight_only_linear(x, weight, None, scales, kind.name, None, BLOCK if kind.has_groups else -1)
 
 
-@functools.cache
-def _packed(
-    outputs: int, inputs: int, weight_dtype: str, group_size: int
-) -> tuple[paddle.Tensor, paddle.Tensor]:
-    return ops.weight_quantize(
-        random_matrix(inputs, outputs), f"weight_only_{weight_dtype}", None, group_size
-    )
+def _input(kind: Format, rows: int, outputs: int, inputs: int) -> Tensor | tuple[Tensor, ...]:
+    if kind.name != "fp8":
+        return random_matrix(rows, inputs)
+    scales = np.full((rows, inputs // BLOCK if kind.has_groups else 1), 0.01)
+    return paddle.empty([rows, outputs], "bfloat16"), random_fp8(rows, inputs), tensor(scales, "float32")
 
 
-def quantized_layers(batch: int) -> Iterator[Case]:
+def dense_layers(batch: int) -> Iterator[Case]:
     # A CPU would take minutes.
     if not on_gpu() and batch > 32:
         return
-    for model, label in itertools.product(LAYERS, FORMATS):
-        tensors: list[paddle.Tensor] = []
-        weights: list[paddle.Tensor] = []
-        for outputs, inputs in LAYERS[model]:
-            packed = _packed(outputs, inputs, *FORMATS[label])
-            tensors += [random_matrix(batch, inputs), *packed]
-            weights += packed
-        size = sum(math.prod(tensor.shape) * tensor.element_size() for tensor in weights)
+    for (model, sizes), (label, kind) in itertools.product(LAYERS.items(), FORMATS.items()):
+        weights = [_weight(kind, *size) for size in sizes]
         yield Case(
-            weight_only_linear, f"{model} layer, {label}", (*FORMATS[label], *tensors), size, cold=weights
+            four_gemms,
+            f"{model} layer, {label}",
+            (kind, [_input(kind, batch, *size) for size in sizes], *itertools.chain(*weights)),
+            sum(weight.size for weight in weights),
+            cold=[part for weight in weights for part in weight.tensors],
         )
 
 
-GROUPS = (quantized_layers,)
+GROUPS = (dense_layers,)

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 import fastdeploy_ops as ops
-from benchmarks.support.case import Case, tensor
+from benchmarks.support.case import Case, normal, tensor
 
 EXPERTS, GROUP_COUNT, KEPT_GROUPS, TOP_K = 256, 8, 4, 8
+REDUCED_WIDTH = 2048
 
 
-def routing(batch: int) -> Iterator[Case]:
-    rng, name = np.random.default_rng(0), f"{EXPERTS} experts"
+def _cases(batch: int, name: str) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
     logits, scores = (tensor(rng.random((batch, EXPERTS)), "float32") for _ in range(2))
     bias = tensor(rng.random(EXPERTS) / 1000, "float32")
     yield Case(ops.moe_topk_select, name, (logits, bias, TOP_K, True, False))
@@ -19,6 +20,17 @@ def routing(batch: int) -> Iterator[Case]:
     ids = ops.moe_topk_select(logits, bias, TOP_K, True, False)[0]
     yield Case(ops.tritonmoe_preprocess, name, (ids, EXPERTS, 64))
     yield Case(ops.count_tokens_per_expert_func, name, (ids, EXPERTS))
+    x = normal(batch, REDUCED_WIDTH)
+    rows, _, places, weights, ids, _ = ops.moe_expert_dispatch(
+        x, logits, None, None, TOP_K, False, "none", False
+    )
+    yield Case(ops.moe_expert_reduce, name, (rows, weights, places, ids, None, True, 1.0))
+
+
+def routing(batch: int) -> Iterator[Case]:
+    yield from _cases(batch, f"{EXPERTS} experts")
+    if batch == 1:
+        yield from _cases(4096, f"{EXPERTS} experts, 4096 tokens")
 
 
 GROUPS = (routing,)

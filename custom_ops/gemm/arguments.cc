@@ -31,7 +31,7 @@ class WeightChecker : WeightArguments {
         experts_(first_ ? weight.SizeAt(0) : 1) {}
 
   GemmWeight Run() const {
-    GemmWeight checked = format == WeightFormat::kPlain ? PlainWeight() : QuantizedWeight();
+    GemmWeight checked = format == WeightFormat::kColumns ? UnquantizedWeight() : QuantizedWeight();
     if (experts_ * Max(checked.n, 1) > kMaxGemmSize)
       throw ArgumentError(weight.name, "at most 2^30 outputs of all the experts", weight.ShapeText());
     checked.dtype = weight.dtype;
@@ -42,7 +42,7 @@ class WeightChecker : WeightArguments {
 
  private:
   std::string Kind() const {
-    constexpr const char* kNames[] = {"int4", "int8", "fp8", "unquantised"};
+    constexpr const char* kNames[] = {"int4", "int8", "fp8", "unquantised", "unquantised"};
     return std::string(kNames[static_cast<int>(format)]) + " weights";
   }
   std::string Shape(const std::string& axes) const {
@@ -57,7 +57,7 @@ class WeightChecker : WeightArguments {
     if (tensor.given) throw ArgumentError(tensor.name, "None for " + Kind(), "a tensor");
   }
 
-  GemmWeight PlainWeight() const {
+  GemmWeight UnquantizedWeight() const {
     if (SizeOf(weight.dtype) == 1)
       throw ArgumentError(weight.name,
                           "dtype float32, float16 or bfloat16, since no quantised format is named",
@@ -168,7 +168,7 @@ GemmWeight WeightArguments::Checked(DType dtype) const { return WeightChecker(*t
 WeightFormat FormatNamed(std::string_view name) {
   if (name == "int4" || name == "weight_only_int4") return WeightFormat::kInt4;
   if (name == "int8" || name == "weight_only_int8") return WeightFormat::kInt8;
-  return name == "fp8" ? WeightFormat::kFp8 : WeightFormat::kPlain;
+  return name == "fp8" ? WeightFormat::kFp8 : WeightFormat::kColumns;
 }
 
 GemmWeight CheckedPackedSizes(const char* argument, WeightFormat format, int64_t n, int64_t k,

@@ -44,7 +44,7 @@ class Epilogue {
           if (exists) scales[i] = scale_of(RowOf(i));
         });
       };
-      if (job.sources.list || job.sources.repeats > 1 || job.x_scales.row_step != 1) {
+      if (job.sources.given() || job.x_scales.row_step != 1) {
         load_scales([&](int row) { return job.x_scales.At<float>(0, job.sources[first_row + row], 0); });
       } else {
         load_scales([&](int row) { return (static_cast<const float*>(job.x_scales.data) + first_row)[row]; });
@@ -103,7 +103,7 @@ class Epilogue {
   };
 
   static FD_HD bool AppliesScales(const GemmJob& job) {
-    return !std::is_same_v<Format, Plain> && !job.weight.has_groups;
+    return kIsQuantized<Format> && !job.weight.has_groups;
   }
 
   // The sums are rounded first, as if they had been stored.

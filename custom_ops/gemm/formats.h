@@ -9,7 +9,7 @@ namespace fd {
 
 constexpr int kLineBytes = 128, kLineWords = kLineBytes / 4;
 
-enum class WeightFormat : uint8_t { kInt4, kInt8, kFp8, kPlain };
+enum class WeightFormat : uint8_t { kInt4, kInt8, kFp8, kRows, kColumns };
 
 // Paddle's layouts of int8 and int4 weights. A line has a block of K for each of a few neighbouring outputs,
 // and the lines of those outputs follow each other along K. Each 32-bit word is one thread's part of a
@@ -45,13 +45,21 @@ struct Fp8 {
   static FD_HD constexpr int RowOf(int) { return 0; }
 };
 
+// Unquantised numbers as [N, K].
+struct Rows16 {
+  static constexpr int kBits = 16, kBlockK = 64, kLineRows = 1;
+};
+
 // Unquantised numbers as [K, N]. A line has a panel of neighbouring outputs, for one k.
-struct Plain {
+struct Columns16 {
   static constexpr int kBits = 16, kBlockK = 64, kLineRows = 1, kPanelOutputs = 64;
 };
 
 template <typename Format>
 constexpr bool kIsPacked = std::is_same_v<Format, Int4> || std::is_same_v<Format, Int8>;
+
+template <typename Format>
+constexpr bool kIsQuantized = Format::kBits < 16;
 
 // Each of these calls `visit` with a value of the format's type.
 template <typename Visit>

@@ -53,7 +53,7 @@ struct UntiledGemm {
       for (int half = 0; half < 2; ++half)
         sums.at[half] += ToFloat(x[i]) * ToFloat(matrix[i * n + Min(job.OutputOf(pair, half), n - 1)]);
     }
-    Epilogue<T, Plain>(job, tile.expert, pair).Finish(job, row, sums);
+    Epilogue<T, Columns16>(job, tile.expert, pair).Finish(job, row, sums);
   }
 };
 
@@ -69,7 +69,7 @@ void RunUntiled(const Device& device, const GemmJob& job) {
 
 bool SuitsTensorCores(const GemmJob& job) {
   const GemmWeight& weight = job.weight;
-  if (weight.format != WeightFormat::kPlain) return true;
+  if (weight.format != WeightFormat::kColumns) return true;
   const int outputs = job.gate == Gate::kSwiglu ? job.pairs() : weight.n;
   return weight.dtype != DType::kFloat32 && weight.dtype == job.x.dtype && weight.k > 0 &&
          weight.k % kWidePiece == 0 && outputs % kWidePiece == 0;
@@ -97,7 +97,8 @@ void Align(const Device& device, GemmJob& job) {
 void RunOnGpu(const Device& device, GemmJob& job) {
   if (!SuitsTensorCores(job)) return RunUntiled(device, job);
   Align(device, job);
-  if (job.weight.format == WeightFormat::kPlain) return GemmOnGpu<Plain>(device, job);
+  if (job.weight.format == WeightFormat::kColumns) return GemmOnGpu<Columns16>(device, job);
+  if (job.weight.format == WeightFormat::kRows) return GemmOnGpu<Rows16>(device, job);
   DispatchQuantized(job.weight.format, [&](auto format) { GemmOnGpu<decltype(format)>(device, job); });
 }
 
@@ -111,11 +112,11 @@ void Gemm(const Device& device, GemmJob job) {
 #ifdef __CUDACC__
   if (device.is_gpu()) return RunOnGpu(device, job);
 #endif
-  job.weight.format == WeightFormat::kPlain ? PlainGemmOnHost(job) : GemmOnHost(job);
+  job.weight.format == WeightFormat::kColumns ? ColumnsGemmOnHost(job) : GemmOnHost(job);
 }
 
 int TileRowsFor(const Device& device, const GemmWeight& weight, int64_t expected_rows) {
-  if (!device.is_gpu()) return weight.format == WeightFormat::kPlain ? kCpuPlainRows : kCpuGemmRows;
+  if (!device.is_gpu()) return weight.format == WeightFormat::kColumns ? kCpuColumnsRows : kCpuGemmRows;
   if (IsBatchInvariant()) return kBatchInvariantTileRows;
   const bool is_hopper = RunsHopperLoop(device.traits());
   const int tallest = is_hopper ? 256 : weight.format == WeightFormat::kFp8 ? 64 : 128;

@@ -11,6 +11,7 @@ struct GemmPlan {
   int splits;
   // The next kernel may start while the last stage loads.
   bool triggers_next;
+  bool shares_rows = false;
   int64_t nanoseconds = 0;
 };
 
@@ -51,7 +52,7 @@ GemmPlan PlanByOccupancy(const GemmJob& job, const GpuTraits& traits, bool is_bo
 // With many rows, the busiest multiprocessor sets the time.
 template <typename Shape>
 GemmPlan PlanByCost(const GemmJob& job, const GpuTraits& traits, const TileCost& cost) {
-  GemmPlan best{1, false, INT64_MAX};
+  GemmPlan best{1, false, false, INT64_MAX};
   for (int splits = 1; splits <= MostSplits<Shape>(job); ++splits) {
     // Clusters of more than two leave some of each group of multiprocessors idle.
     const int usable = splits <= 2 ? traits.multiprocessors : CeilDiv(traits.multiprocessors * 7, 8);
@@ -60,7 +61,8 @@ GemmPlan PlanByCost(const GemmJob& job, const GpuTraits& traits, const TileCost&
     const int64_t of_each_block = thread_blocks * cost.block + waves * cost.block_of_wave;
     const int64_t nanoseconds = CeilDiv(job.weight.blocks(), splits) * of_each_block +
                                 thread_blocks * (cost.tile + (splits > 1 ? cost.split : 0));
-    if (nanoseconds < best.nanoseconds) best = {splits, splits > 1 || Shape::kBlocksPerSm == 1, nanoseconds};
+    if (nanoseconds < best.nanoseconds)
+      best = {splits, splits > 1 || Shape::kBlocksPerSm == 1, splits == 1 && Shape::kM == 256, nanoseconds};
   }
   return best;
 }

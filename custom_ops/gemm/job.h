@@ -98,7 +98,7 @@ struct GemmJob {
 };
 
 void GemmOnHost(const GemmJob& job);
-void PlainGemmOnHost(const GemmJob& job);
+void ColumnsGemmOnHost(const GemmJob& job);
 // The rows of x, the weight, and a packed weight's scales and zero points must start at multiples of 16
 // bytes.
 template <typename Format>

@@ -10,7 +10,7 @@ template <template <typename> class MainLoop, typename Format, typename Shape>
 void LaunchTile(const Device& device, const GemmJob& job, const GemmPlan& plan) {
   DispatchHalf(job.out.dtype, [&](auto zero) {
     using T = decltype(zero);
-    if constexpr (!std::is_same_v<Format, Plain>) {
+    if constexpr (kIsQuantized<Format>) {
       if (job.weight.has_groups)
         return MainLoop<Tile<StageLayout<T, Format, true, Shape>>>::Launch(device, job, plan);
     }
@@ -27,16 +27,17 @@ void LaunchByOccupancy(const Device& device, const GemmJob& job, bool is_bound_b
 // A short tile's stage has 8 KiB of weights, or a plain weight's two panels.
 template <typename Format>
 struct ShapesSm90 {
-  static constexpr bool kIsInt4 = Format::kBits == 4, kIsPlain = std::is_same_v<Format, Plain>;
+  static constexpr bool kIsInt4 = Format::kBits == 4, kIsColumns = std::is_same_v<Format, Columns16>;
   static constexpr int kBlocks = Format::kLineRows;
   template <int kRows, int kStageBlocks, int kResident>
-  using Short = std::conditional_t<kIsPlain, TileShape<kRows, 4, 2, 1, 2>,
+  using Short = std::conditional_t<kIsColumns, TileShape<kRows, 4, 2, 1, 2>,
                                    TileShape<kRows, 4, 1, kStageBlocks, kResident>>;
 
   using Rows8 = Short<8, kBlocks, 4>;
   using Rows16 = Short<16, kBlocks, kIsInt4 ? 3 : 4>;
   using Rows32 = Short<32, Min(kBlocks, 2), 4>;
-  using Rows64 = TileShape<64, 4, 2, kIsInt4 ? 2 : 1, 2>;
+  using Rows64 = std::conditional_t<kIsPacked<Format> || kIsColumns, TileShape<64, 4, 2, kIsInt4 ? 2 : 1, 2>,
+                                    TileShape<64, 4, 1, 1, 3>>;
   using Rows128InPairs = TileShape<128, 4, 2, 1, 2>;
   using Rows128 = TileShape<128, 8, 1, kIsPacked<Format> ? 2 : 1, 1>;
   using Rows256 = TileShape<256, 8, 1, 1, 1>;
@@ -52,7 +53,7 @@ void GemmOnSm90(const Device& device, const GemmJob& job) {
   if (rows <= 32)
     return LaunchByOccupancy<GemmSm90, Format, typename Shapes::Rows32>(device, job, !Shapes::kIsInt4);
 
-  GemmPlan best{1, false, INT64_MAX};
+  GemmPlan best{1, false, false, INT64_MAX};
   void (*launch)(const Device&, const GemmJob&, const GemmPlan&) = nullptr;
   const auto consider = [&, traits = device.traits()](auto shape, const TileCost& cost) {
     using Shape = decltype(shape);

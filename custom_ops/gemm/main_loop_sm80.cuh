@@ -4,6 +4,7 @@
 // split tile leave their sums in scratch memory, and a second kernel adds them up in a fixed order.
 #pragma once
 
+#include "gemm/copiers.cuh"
 #include "gemm/heuristics.h"
 #include "gemm/tile.cuh"
 #include "runtime/for_each.h"
@@ -49,7 +50,7 @@ struct GemmSm80 {
   Cube<Piece<float, 2>> parts;
 
   static void Launch(const Device& device, const GemmJob& job, const GemmPlan& plan) {
-    const Schedule<typename Tile::Shape> schedule(job, job.tiles.given() ? 1 : plan.splits);
+    const Schedule<typename Tile::Shape> schedule(job, job.tiles.given() ? 1 : plan.splits, false);
     const int64_t pairs = job.out.count * job.pairs();
     Cube<Piece<float, 2>> parts{nullptr, schedule.splits(), job.out.count, job.pairs()};
     if (parts.count > 1) parts.data = device.Scratch<Piece<float, 2>>(parts.count * pairs).data;
@@ -62,7 +63,8 @@ struct GemmSm80 {
     Buffers& buffers = AlignedShared<Buffers>();
     const TileWork work = schedule.WorkOf(job, blockIdx.x);
     if (work.rows == 0) return;
-    const typename Tile::template RowCopier<kThreads> copier(job, work, threadIdx.x);
+    const RowCopier<Tile, kThreads> rows(job, work, threadIdx.x);
+    const ScaleCopier<Tile, kThreads> scales(job, work, threadIdx.x);
     const typename Tile::Places places(job);
     Accumulators sums = {};
 #pragma unroll 1
@@ -73,8 +75,8 @@ struct GemmSm80 {
       if (const int later = turn + kStages - 1; later < work.stages) {
         const int block = work.first_block + later * Tile::kStageBlocks;
         CopyWeights(work, block, buffers.stages[later % kStages]);
-        copier.Copy(job, block, buffers.stages[later % kStages]);
-        Tile::template CopyScales<kThreads>(job, work, block, threadIdx.x, buffers.scales[later % kStages]);
+        rows.Copy(job, block, buffers.stages[later % kStages]);
+        scales.Copy(job, block, buffers.scales[later % kStages]);
       }
       CommitCopies();
       if (turn < 0) continue;
@@ -96,10 +98,10 @@ struct GemmSm80 {
       const int block = first_block + i / Tile::kLines, line = i % Tile::kLines + threadIdx.x / kLinePieces;
       const char* from;
       bool exists;
-      if constexpr (Tile::kIsPlain) {
-        const int output =
-            Tile::OutputIn(job, work, line / Plain::kBlockK * Plain::kPanelOutputs + kWidePiece * piece);
-        const int k = block * Plain::kBlockK + line % Plain::kBlockK;
+      if constexpr (Tile::kIsColumns) {
+        const int output = Tile::OutputIn(
+            job, work, line / Columns16::kBlockK * Columns16::kPanelOutputs + kWidePiece * piece);
+        const int k = block * Columns16::kBlockK + line % Columns16::kBlockK;
         from = weight.data + 2 * ((int64_t{work.expert} * weight.k + k) * weight.n + output);
         exists = output < weight.n && k < weight.k;
       } else {
@@ -123,7 +125,7 @@ struct GemmSm80 {
       for (int i = 0; i < Tile::kM / 4; ++i) {
         const int row = Tile::RowOf(i / 2, i % 2);
         if (row < work.rows && pair < parts.width)
-          parts[schedule.SplitOf(blockIdx.x)][work.first_row + row][pair] = pairs[i];
+          parts[schedule.RankOf(blockIdx.x)][work.first_row + row][pair] = pairs[i];
       }
     }
   }

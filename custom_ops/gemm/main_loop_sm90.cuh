@@ -1,18 +1,20 @@
 // The GEMM's main loop on Hopper.
 //
 // One warp fills a ring of stages, and the others multiply them: by `wgmma`, or by `mma.sync` if the rows are
-// few. TMA brings the weights and a tall tile's rows, and `cp.async` the rest. A thread block takes items in
-// turn, and loads the next one during an epilogue. The items of a split tile instead have a cluster's thread
-// blocks, which add up their sums through DSMEM.
+// few. TMA brings the weights and the rows, and `cp.async` any scales and gathered rows. A thread block takes
+// items in turn, and loads the next one during an epilogue. The items of a split tile instead have a
+// cluster's thread blocks, which add up their sums through DSMEM.
 //
 // A thread block starts while the previous kernel runs, and has L2 fetch its first weights then. That is safe
 // even if the previous kernel writes them.
 #pragma once
 
+#include "gemm/copiers.cuh"
 #include "gemm/heuristics.h"
 #include "gemm/tile.cuh"
 #include "primitives/cluster.cuh"
 #include "primitives/l2.cuh"
+#include "primitives/multicast.cuh"
 #include "primitives/wgmma.cuh"
 
 namespace fd {
@@ -62,8 +64,7 @@ struct GemmSm90 : StartsEarly {
       Tile::kM * Tile::kFragments > (Tile::kIsFp8 && Tile::kHasGroups ? 64 : 128);
   static constexpr int kThreads = Tile::kThreads + (kMovesRegisters ? kWarpgroup : kWarp);
   static constexpr int kBlocksPerSm = Tile::kBlocksPerSm;
-  static constexpr bool kGathers = Tile::kM <= kMostGatheredRowsSm90,
-                        kCopiesInLanes = kGathers || Tile::kHasGroups;
+  static constexpr bool kIsShort = Tile::kM <= kMostGatheredRowsSm90;
   static constexpr int kStages =
       Min((kHopperSharedBytes / kBlocksPerSm - GpuTraits::kReservedSharedBytes - alignof(Stage) - 128) /
               (sizeof(Stage) + sizeof(typename Tile::StageScales)),
@@ -88,45 +89,49 @@ struct GemmSm90 : StartsEarly {
   int box_rows, prefetched_blocks;
   bool reads_weights_once, triggers_next;
 
+  FD_HD bool gathers() const { return kIsShort && job.sources.given(); }
+  FD_HD bool shares_rows() const { return !kIsShort && schedule.sharers() > 1; }
+
   static CUtensorMap WeightsMap(const GemmJob& job) {
     const GemmWeight& weight = job.weight;
     constexpr int kWidth = kLineBytes / 2, kLines = Tile::kLines;
     const int64_t n = weight.n, k = weight.k;
-    if constexpr (Tile::kIsPlain) {
+    if constexpr (Tile::kIsColumns) {
       return TensorMapOf<4>(weight.data, {n, k, weight.experts, 1}, {2 * n, 2 * n * k, kLineBytes},
-                            {kWidth, Plain::kBlockK, 1, 1});
+                            {kWidth, Columns16::kBlockK, 1, 1});
     } else {
       // The axes are a line, the outputs, the halves of their pairs, and the blocks.
       const int halves = Tile::IsInHalves(job) ? 2 : 1;
-      const int64_t bytes = weight.LineRowBytes<Format>(), rows = weight.experts * n / Format::kLineRows;
-      const int64_t step = halves == 2 ? job.OutputOf(1, 0) : 1;
-      const int64_t apart = halves == 2 ? job.OutputOf(0, 1) / Format::kLineRows : 0;
-      const int64_t strides[] = {step * bytes, Max(apart, 1) * bytes, kLineBytes};
-      const int64_t outputs = CeilDiv(rows - apart, step);
-      // The last block of fp8 can be partial, so there the first axis is all of K.
-      if (Tile::kIsFp8)
-        return TensorMapOf<4>(weight.data, {k / 2, outputs, halves, 1}, strides,
-                              {kWidth, kLines / halves, halves, 1});
-      return TensorMapOf<4>(weight.data, {kWidth, outputs, halves, weight.blocks()}, strides,
-                            {kWidth, kLines / halves, halves, Tile::kStageBlocks});
+      const int64_t bytes = weight.LineRowBytes<Format>(),
+                    apart = (halves - 1) * job.pairs() / Format::kLineRows;
+      const int64_t outputs = weight.experts * n / Format::kLineRows - apart,
+                    strides[] = {bytes, Max(apart, 1) * bytes, kLineBytes};
+      // Unless the weight is packed, its last block can be partial. The first axis is then all of K.
+      constexpr bool kHasBlocks = kIsPacked<Format>;
+      return TensorMapOf<4>(
+          weight.data, {kHasBlocks ? kWidth : bytes / 2, outputs, halves, kHasBlocks ? weight.blocks() : 1},
+          strides, {kWidth, kLines / halves, halves, kHasBlocks ? Tile::kStageBlocks : 1});
     }
   }
 
   static void Launch(const Device& device, const GemmJob& job, const GemmPlan& plan) {
-    const Schedule<typename Tile::Shape> schedule(job, plan.splits);
+    const Schedule<typename Tile::Shape> schedule(job, plan.splits, plan.shares_rows);
     // TMA is slow to fill a box past the end of x, so the boxes are small.
-    const int box_rows = job.x.count <= Tile::kM ? job.x.count : Min(Tile::kM / 2, 64);
+    const int box_rows =
+        job.x.count <= Tile::kM && !plan.shares_rows ? job.x.count : Clamp(Tile::kM / 2, 8, 64);
     CUtensorMap x_map = {};
-    if (!kGathers) {
+    if (!job.sources.given()) {
       x_map = TensorMapOf<2>(job.x.data, {job.x.width * int{sizeof(X)} / 2, job.x.count},
                              {job.x.stride * int{sizeof(X)}}, {kLineBytes / 2, box_rows});
     }
-    const int64_t resident = Min(schedule.items(), kBlocksPerSm * device.traits().multiprocessors);
+    const int slots =
+        Max(kBlocksPerSm * device.traits().multiprocessors / schedule.team(), 1) * schedule.team();
+    const int64_t resident = Min(schedule.items(), slots);
     const bool reads_once = job.tiles.given() ? Tile::kM <= 64 : job.out.count <= Tile::kM;
     const bool prefetches = reads_once && job.knows_tiles_early();
     const int prefetched_blocks =
         prefetches ? CeilDiv(kGemmPrefetchBytes, resident * Tile::kLines * kLineBytes) : 0;
-    fd::Launch(device, {plan.splits > 1 ? schedule.items() : resident, plan.splits, kSharedBytes},
+    fd::Launch(device, {plan.splits > 1 ? schedule.items() : resident, schedule.team(), kSharedBytes},
                GemmSm90{{},
                         WeightsMap(job),
                         x_map,
@@ -143,11 +148,11 @@ struct GemmSm90 : StartsEarly {
     Buffers& buffers = AlignedShared<Buffers>();
     if (threadIdx.x == Tile::kThreads) {
       PrefetchMap(weights_map);
-      if (!kGathers) PrefetchMap(x_map);
-      buffers.ring.Init(Tile::kWarps, 1 + kCopiesInLanes * kWarp);
+      if (!gathers()) PrefetchMap(x_map);
+      buffers.ring.Init(Tile::kWarps * schedule.sharers(), gathers() || Tile::kHasGroups ? 1 + kWarp : 1);
       FenceForAsyncUnits();
     }
-    __syncthreads();
+    Cluster{shares_rows() ? kRowSharers : 1}.SyncRemoteWrites();
     // The shuffles tell the compiler that whole warps take each branch.
     if (__shfl_sync(kAllLanes, threadIdx.x >= Tile::kThreads, 0)) {
       if constexpr (kMovesRegisters) ShrinkRegisters<kProducerRegisters>();
@@ -157,6 +162,8 @@ struct GemmSm90 : StartsEarly {
       if (prefetched_blocks > 0) Prefetch(schedule.WorkOf(job, blockIdx.x));
       __syncwarp();
       Consume(buffers);
+      // A thread block must stay until the others have released its stages.
+      if (shares_rows()) Cluster{kRowSharers}.Sync();
     }
 #else
     __trap();
@@ -185,22 +192,25 @@ struct GemmSm90 : StartsEarly {
     const int line = Tile::lane() * Tile::kWarps + threadIdx.x / kWarp;
     if (work.rows == 0 || line >= Tile::kLines || blocks <= 0) return;
     const int output = Tile::OutputIn(
-        job, work, Tile::kIsPlain ? line / Plain::kBlockK * Plain::kPanelOutputs : line * Format::kLineRows);
+        job, work,
+        Tile::kIsColumns ? line / Columns16::kBlockK * Columns16::kPanelOutputs : line * Format::kLineRows);
     if (output >= weight.n) return;
-    if constexpr (Tile::kIsPlain) {
-      const int end = Min((work.first_block + blocks) * Plain::kBlockK, weight.k);
-      for (int k = work.first_block * Plain::kBlockK + line % Plain::kBlockK; k < end; k += Plain::kBlockK) {
+    if constexpr (Tile::kIsColumns) {
+      const int end = Min((work.first_block + blocks) * Columns16::kBlockK, weight.k);
+      for (int k = work.first_block * Columns16::kBlockK + line % Columns16::kBlockK; k < end;
+           k += Columns16::kBlockK) {
         PrefetchToL2(weight.data + 2 * ((int64_t{work.expert} * weight.k + k) * weight.n + output),
-                     2 * Min(weight.n - output, Plain::kPanelOutputs));
+                     2 * Min(weight.n - output, Columns16::kPanelOutputs));
       }
     } else {
       PrefetchToL2(
           weight.LineAt<Format>(work.expert, output, work.first_block),
           Min(blocks * kLineBytes, weight.LineRowBytes<Format>() - int64_t{work.first_block} * kLineBytes));
-      if (output % 8 != 0) return;
+
       using Scale = std::conditional_t<Tile::kIsFp8, float, typename Tile::T>;
-      for (int group = weight.GroupOf(work.first_block);
-           group <= weight.GroupOf(work.first_block + blocks - 1); ++group)
+      const int end_group =
+          kIsQuantized<Format> && output % 8 == 0 ? weight.GroupOf(work.first_block + blocks - 1) + 1 : 0;
+      for (int group = weight.GroupOf(work.first_block); group < end_group; ++group)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(&weight.scales.At<Scale>(work.expert, output, group)));
     }
   }
@@ -209,25 +219,33 @@ struct GemmSm90 : StartsEarly {
     const uint64_t policy = reads_weights_once ? EvictFirst() : EvictNormally();
     uint32_t turn = 0;
     ForEachItem([&](const TileWork& work) {
+      const ScaleCopier<Tile, kWarp> scales(job, work, Tile::lane());
+      int boxed_rows = 0;
+      while (!gathers() && boxed_rows < work.rows) boxed_rows += box_rows;
       const auto fill_stages = [&](const auto& copy_rows) {
         AwaitPreviousKernel();
 #pragma unroll 1
         for (int left = work.stages, block = work.first_block; left > 0;
              --left, ++turn, block += Tile::kStageBlocks) {
           const int index = buffers.ring.StageOf(turn);
+          Stage& stage = buffers.stages[index];
           Barrier& filled = buffers.ring.AwaitEmpty(turn);
           __syncwarp();
-          if (IsElected()) CopyBoxes(work, block, buffers.stages[index], filled, policy);
-          copy_rows(block, buffers.stages[index]);
-          Tile::template CopyScales<kWarp>(job, work, block, Tile::lane(), buffers.scales[index]);
-          if (kCopiesInLanes) filled.ArriveAfterCopies();
+          if (IsElected()) {
+            filled.ArriveExpecting(sizeof(stage.weights) + Tile::kStageBlocks * boxed_rows * kLineBytes);
+            CopyWeights(work, block, stage, filled, policy);
+            CopyRows(work, boxed_rows, block, stage, filled);
+          }
+          copy_rows(block, stage);
+          scales.Copy(job, block, buffers.scales[index]);
+          if (gathers() || Tile::kHasGroups) filled.ArriveAfterCopies();
         }
       };
-      if constexpr (kGathers) {
-        const typename Tile::template RowCopier<kWarp> copier(job, work, Tile::lane());
-        fill_stages([&](int block, Stage& stage) { copier.Copy(job, block, stage); });
-      } else {
+      if (!gathers()) {
         fill_stages([](int, Stage&) {});
+      } else if constexpr (kIsShort) {
+        const RowCopier<Tile, kWarp> rows(job, work, Tile::lane());
+        fill_stages([&](int block, Stage& stage) { rows.Copy(job, block, stage); });
       }
     });
     if (triggers_next) TriggerDependentLaunch();
@@ -235,33 +253,49 @@ struct GemmSm90 : StartsEarly {
     AwaitCopies<0>();
   }
 
-  FD_DEVICE void CopyBoxes(const TileWork& work, int block, Stage& stage, Barrier& filled,
-                           uint64_t policy) const {
-    constexpr int kWidth = kLineBytes / 2;
-    int rows = 0;
-    while (!kGathers && rows < work.rows) rows += box_rows;
-    filled.ArriveExpecting(sizeof(stage.weights) + Tile::kStageBlocks * rows * kLineBytes);
-    const uint64_t first_output = int64_t{work.expert} * job.weight.n + job.OutputOf(work.first_pair, 0);
-    if constexpr (kIsPacked<Format>)
+  FD_DEVICE void CopyWeights(const TileWork& work, int block, Stage& stage, Barrier& filled,
+                             uint64_t policy) const {
+    const uint32_t first_output = work.expert * job.weight.n + job.OutputOf(work.first_pair, 0);
+    if constexpr (kIsPacked<Format>) {
       CopyBoxWithPolicy(stage.weights[0], weights_map, 0, first_output / Format::kLineRows, 0, block, filled,
                         policy);
-    FD_UNROLL
-    for (int i = 0; i < Tile::kStageBlocks; ++i) {
-      if constexpr (Tile::kIsFp8) {
-        CopyBoxWithPolicy(stage.weights[i], weights_map, (block + i) * kWidth,
-                          first_output >> (job.gate != Gate::kSwiglu), 0, 0, filled, policy);
-      } else if constexpr (Tile::kIsPlain) {
-        FD_UNROLL
-        for (int panel = 0; panel < 2; ++panel) {
-          CopyBoxWithPolicy(stage.weights[i] + panel * Plain::kBlockK * kLineBytes, weights_map,
-                            Tile::OutputIn(job, work, panel * Plain::kPanelOutputs),
-                            (block + i) * Plain::kBlockK, work.expert, 0, filled, policy);
+    } else if constexpr (Tile::kIsColumns) {
+      FD_UNROLL
+      for (int i = 0; i < 2 * Tile::kStageBlocks; ++i) {
+        CopyBoxWithPolicy(stage.weights[i / 2] + i % 2 * Format::kBlockK * kLineBytes, weights_map,
+                          Tile::OutputIn(job, work, i % 2 * Format::kPanelOutputs),
+                          (block + i / 2) * Format::kBlockK, work.expert, 0, filled, policy);
+      }
+    } else {
+      FD_UNROLL
+      for (int i = 0; i < Tile::kStageBlocks; ++i)
+        CopyBoxWithPolicy(stage.weights[i], weights_map, (block + i) * (kLineBytes / 2), first_output, 0, 0,
+                          filled, policy);
+    }
+  }
+
+  // Thread blocks that share their rows take turns with the boxes.
+  FD_DEVICE void CopyRows(const TileWork& work, int rows, int block, Stage& stage, Barrier& filled) const {
+    const int sharers = shares_rows() ? kRowSharers : 1;
+#pragma unroll 1
+    for (int row = shares_rows() ? blockIdx.x % kRowSharers * box_rows : 0; row < rows;
+         row += sharers * box_rows) {
+      FD_UNROLL
+      for (int i = 0; i < Tile::kStageBlocks; ++i) {
+        char* const to = stage.x[i] + row * kLineBytes;
+        const int column = (block + i) * (kLineBytes / 2);
+        if (shares_rows()) {
+          MulticastBox(to, x_map, column, work.first_row + row, filled, kRowSharers);
+        } else {
+          CopyBox(to, x_map, column, work.first_row + row, filled);
         }
       }
-#pragma unroll 1
-      for (int row = 0; row < rows; row += box_rows)
-        CopyBox(stage.x[i] + row * kLineBytes, x_map, (block + i) * kWidth, work.first_row + row, filled);
     }
+  }
+
+  FD_DEVICE void Release(uint32_t turn, Ring<kStages>& ring) const {
+    if (!shares_rows()) return ring.ReleaseForWarp(turn);
+    if (Tile::lane() < kRowSharers) ArriveIn(Tile::lane(), ring.emptied[ring.StageOf(turn)]);
   }
 
   FD_DEVICE void Consume(Buffers& buffers) const {
@@ -270,23 +304,23 @@ struct GemmSm90 : StartsEarly {
     ForEachItem([&](const TileWork& work) {
       AwaitPreviousKernel();
       const typename Tile::Epilogues epilogues(job, work);
-      if (Tile::kIsFp8 && !Tile::kHasGroups && 8 * threadIdx.x < work.rows && !kGathers)
+      if (Tile::kIsFp8 && !Tile::kHasGroups && 8 * threadIdx.x < work.rows && !gathers())
         asm volatile("prefetch.global.L1 [%0];" ::"l"(
             &job.x_scales.At<float>(0, work.first_row + 8 * threadIdx.x, 0)));
       Accumulators sums = {};
       Tile::WithHeightFor(work.rows, [&](auto height) {
-        constexpr bool kUsesWgmma = height() >= 32 || !kGathers;
+        constexpr bool kUsesWgmma = height() >= 32 || !kIsShort;
         using Products = std::conditional_t<kUsesWgmma, WarpgroupProducts<X>, WarpProducts<X, !kHasFp8Mma>>;
 #pragma unroll 1
         for (int left = work.stages; left > 0; --left, ++turn) {
           const int index = buffers.ring.StageOf(turn);
           buffers.ring.AwaitFilled(turn);
-          if (kUsesWgmma && kGathers) FenceForAsyncUnits();
+          if (kUsesWgmma && gathers()) FenceForAsyncUnits();
           __syncwarp();
           Tile::template Multiply<Products, height()>(job, places, buffers.stages[index],
                                                       buffers.scales[index], sums);
           __syncwarp();
-          buffers.ring.ReleaseForWarp(turn);
+          Release(turn, buffers.ring);
         }
       });
       if (schedule.splits() == 1) {
@@ -314,7 +348,7 @@ struct GemmSm90 : StartsEarly {
     cluster.Sync();
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
 #pragma unroll 1
-    for (int eight = schedule.SplitOf(cluster.rank() + warp); 8 * eight < work.rows; eight += cluster.size) {
+    for (int eight = schedule.RankOf(cluster.rank() + warp); 8 * eight < work.rows; eight += cluster.size) {
       Piece<float, 4> parts[Tile::kFragments][kMostGemmSplits] = {};
       FD_UNROLL
       for (int i = 0; i < Tile::kFragments * kMostGemmSplits; ++i) {

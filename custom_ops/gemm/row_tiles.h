@@ -52,6 +52,7 @@ struct RowSources {
   const int32_t* list = nullptr;
   Divisor repeats;
 
+  FD_HD bool given() const { return list || repeats > 1; }
   FD_HD int operator[](int row) const { return list ? list[row] : repeats.Quotient(row); }
 };
 

@@ -65,7 +65,7 @@ struct WarpProducts {
 // outputs are rows g and g + 8 of the operand.
 template <typename Layout>
 struct Tile : Layout {
-  using Layout::kFragments, Layout::kHasGroups, Layout::kIsFp8, Layout::kIsPlain, Layout::kM,
+  using Layout::kFragments, Layout::kHasGroups, Layout::kIsFp8, Layout::kIsColumns, Layout::kM,
       Layout::kStageBlocks;
   using Layout::SlotOf;
   using typename Layout::Format, typename Layout::Stage, typename Layout::StageScales, typename Layout::T;
@@ -83,7 +83,12 @@ struct Tile : Layout {
 
   // A transposing `ldmatrix` takes eight neighbouring outputs, so a lane gets outputs g and g + 8 of sixteen.
   // It trades one of them with the lane of the neighbouring g, once the sums are complete.
-  static FD_DEVICE bool TradesOutputs(const GemmJob& job) { return kIsPlain && !Layout::IsInHalves(job); }
+  static FD_DEVICE bool TradesOutputs(const GemmJob& job) { return kIsColumns && !Layout::IsInHalves(job); }
+  // If each output has its own line, the banks of every second one conflict. So half the lanes swap their
+  // pair's.
+  static FD_DEVICE bool SwapsOutputs(const GemmJob& job, uint32_t g) {
+    return Format::kLineRows == 1 && !kIsColumns && !Layout::IsInHalves(job) && g >= 4;
+  }
   static FD_DEVICE int PairOf(const GemmJob& job, const TileWork& work, int fragment) {
     const uint32_t g = lane() / 4;
     return work.first_pair + FirstPairOf(fragment) + (TradesOutputs(job) ? g / 2 + g % 2 * 4 : g);
@@ -108,13 +113,13 @@ struct Tile : Layout {
 
   static FD_DEVICE uint32_t OffsetOfWeights(const GemmJob& job, uint32_t first_pair) {
     const uint32_t half = lane() / 8 % 2;
-    if constexpr (kIsPlain) {
+    if constexpr (kIsColumns) {
       const uint32_t slot =
           Layout::IsInHalves(job) ? SlotOf(job, first_pair, half) : 2 * first_pair + 8 * half;
       const uint32_t k = lane() / 16 * 8 + lane() % 8;
-      return SwizzledOffset(slot / Plain::kPanelOutputs * Plain::kBlockK + k, slot / 8 % kLinePieces);
+      return SwizzledOffset(slot / Columns16::kPanelOutputs * Columns16::kBlockK + k, slot / 8 % kLinePieces);
     } else {
-      const uint32_t slot = SlotOf(job, first_pair + lane() % 8, half);
+      const uint32_t slot = SlotOf(job, first_pair + lane() % 8, half ^ SwapsOutputs(job, lane() % 8));
       return SwizzledOffset(slot / Format::kLineRows, slot % Format::kLineRows * kOutputPieces + lane() / 16);
     }
   }
@@ -123,8 +128,8 @@ struct Tile : Layout {
                                     uint32_t (&words)[2 * kOutputPieces]) {
     FD_UNROLL
     for (int piece = 0; piece < kOutputPieces; piece += 2)
-      LoadMatrices<kIsPlain>(lines + (kIsPlain ? offset + 8 * piece * kLineBytes : offset ^ 16 * piece),
-                             words + 2 * piece);
+      LoadMatrices<kIsColumns>(lines + (kIsColumns ? offset + 8 * piece * kLineBytes : offset ^ 16 * piece),
+                               words + 2 * piece);
   }
 
   static FD_DEVICE void Widen(const GemmJob& job, const uint32_t* words, const StageScales& scales, int block,
@@ -168,7 +173,7 @@ struct Tile : Layout {
         }
       }
       if constexpr (kIsFp8 && kHasGroups) {
-        MultiplyAndScale<Products, 0, kRows>(places, stage.x[block], weights, scales.outputs[block],
+        MultiplyAndScale<Products, 0, kRows>(places, stage.x[block], weights, scales.runs[block],
                                              scales.rows[block], sums);
       } else {
         Products::template Multiply<kRows, true>(stage.x[block], weights, sums);
@@ -188,7 +193,7 @@ struct Tile : Layout {
     float factors[kFragments][2];
     FD_UNROLL
     for (int i = 0; i < 2 * kFragments; ++i)
-      factors[i / 2][i % 2] = output_scales[places.slots[i / 2][i % 2]];
+      factors[i / 2][i % 2] = output_scales[places.slots[i / 2][i % 2] / Layout::kScaleRun];
     FD_UNROLL
     for (int eight = 0; eight < kRows / 8; ++eight) {
       const float2 of_rows = *reinterpret_cast<const float2*>(row_scales + kFirst + RowOf(eight, 0));
@@ -218,7 +223,12 @@ struct Tile : Layout {
   template <int kCount>
   static FD_DEVICE void TakePairs(const GemmJob& job, const float* sums, Piece<float, 2> (&pairs)[kCount]) {
     FD_UNROLL
-    for (int i = 0; i < kCount; ++i) pairs[i] = {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
+    for (int i = 0; i < kCount; ++i) {
+      const float upper = sums[i / 2 * 4 + i % 2], lower = sums[i / 2 * 4 + i % 2 + 2];
+      const bool swaps = SwapsOutputs(job, lane() / 4);
+      pairs[i].at[0] = swaps ? lower : upper;
+      pairs[i].at[1] = swaps ? upper : lower;
+    }
     if (!TradesOutputs(job)) return;
     const bool is_odd = lane() / 4 % 2;
     FD_UNROLL

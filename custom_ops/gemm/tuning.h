@@ -5,6 +5,8 @@ namespace fd {
 
 // Clusters of eight fit a GPU's groups of multiprocessors badly.
 constexpr int kMostGemmSplits = 6, kLeastStagesOfSplit = 2;
+// This many thread blocks with tall tiles share each copy of their rows, which spares L2.
+constexpr int kRowSharers = 2;
 // With few rows, K is split until there are this many thread blocks for every ten multiprocessors.
 constexpr int kReadingBlocksPerTenSms = 17, kWideningBlocksPerTenSms = 28;
 
@@ -41,7 +43,7 @@ constexpr int MostAverageRowsOfTile(int tile_rows) {
 constexpr int kBatchInvariantTileRows = 64;
 
 // On a plain weight, a CPU task has this many rows, and widens this much of K at once.
-constexpr int kCpuPlainRows = 64, kCpuPlainK = 8;
+constexpr int kCpuColumnsRows = 64, kCpuColumnsK = 8;
 // On a quantised weight, a CPU task has this many rows, which stay in the L2 cache, and one operand's outputs
 // at a time.
 constexpr int kCpuGemmRows = 16;

@@ -88,7 +88,7 @@ struct GroupedTopK : Replicas {
     int64_t* const own_ids = chosen[token].data;
     Candidates<kOwn, Team> experts(team, scores.width, memory);
     experts.Each([&](int expert, Order& order, bool exists) {
-      own_scores.Prefetch(expert);
+      if (expert % 32 == 0) own_scores.Prefetch(expert);
       const Order own = OrderOf(Finite(biased[token][expert]));
       order = exists ? own : 0;
     });

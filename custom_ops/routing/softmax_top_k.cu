@@ -22,7 +22,8 @@ struct SoftmaxTopK : SoftmaxChoice, Replicas {
     // Until the last pass, an order holds the bits of a number.
     float largest = -FLT_MAX, sum = 0;
     candidates.Each([&](int expert, Order& bits, bool) {
-      bias.Prefetch(expert);
+      // Each lane's prefetch takes its own turn, so one lane asks for each line.
+      if (expert % 32 == 0) bias.Prefetch(expert);
       bits = BitCast<Order>(row[expert]);
     });
     if (!skips_softmax) {

@@ -33,7 +33,7 @@ namespace detail {
 template <typename Id, typename Output>
 struct SortChoices {
   static constexpr int kThreads = kSortThreads, kBlocksPerSm = 2, kWarps = kThreads / kWarp,
-                       kLoadsInFlight = 4;
+                       kLoadsInFlight = 8, kMarkedTurns = 64;
   ShiftedIds<Id> ids;
   int block_rows;
   Output output;
@@ -50,16 +50,22 @@ struct SortChoices {
     const int64_t share = CeilDiv(ids.size, kThreads) * kWarp, begin = warp * share,
                   end = Min(begin + share, ids.size);
     int own = 0;
-    for (int64_t first = begin + lane; first < end; first += kLoadsInFlight * kWarp) {
+    // A lane marks the turns in which it has met the expert, which spares reading those ids again.
+    uint64_t marks = 0;
+    for (int64_t first = begin + lane, turn = 0; first < end;
+         first += kLoadsInFlight * kWarp, turn += kLoadsInFlight) {
       Id loaded[kLoadsInFlight];
       FD_UNROLL
       for (int i = 0; i < kLoadsInFlight; ++i)
         loaded[i] = first + i * kWarp < end ? ids[first + i * kWarp] : -1;
+      uint32_t found = 0;
       FD_UNROLL
-      for (const Id id : loaded) {
-        if (InRange(id, expert)) atomicAdd(&lower_counts[id], 1);
-        own += id == expert;
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        if (InRange(loaded[i], expert)) atomicAdd(&lower_counts[loaded[i]], 1);
+        found |= (loaded[i] == expert) << i;
       }
+      own += __popc(found);
+      if (turn < kMarkedTurns) marks |= uint64_t{found} << turn;
     }
     own = __reduce_add_sync(kAllLanes, own);
     if (lane == 0) of_warp[warp] = own;
@@ -78,12 +84,19 @@ struct SortChoices {
                         blockIdx.x == gridDim.x - 1};
     int rank = __reduce_add_sync(kAllLanes, lane < warp ? counted : 0);
     const int end_rank = rank + own;
-    for (int64_t first = begin; rank < end_rank && first < end; first += kWarp) {
-      const bool matches = first + lane < end && ids[first + lane] == expert;
+    const auto place = [&](int64_t first, bool matches) {
       const unsigned lanes = __ballot_sync(kAllLanes, matches);
       if (matches) output.Place(first + lane, run, rank + __popc(lanes & ((1u << lane) - 1)));
       rank += __popc(lanes);
+    };
+    uint64_t turns = uint64_t{__reduce_or_sync(kAllLanes, static_cast<uint32_t>(marks >> 32))} << 32 |
+                     __reduce_or_sync(kAllLanes, static_cast<uint32_t>(marks));
+    for (; turns != 0; turns &= turns - 1) {
+      const int turn = __ffsll(turns) - 1;
+      place(begin + turn * kWarp, marks >> turn & 1);
     }
+    for (int64_t first = begin + kMarkedTurns * kWarp; rank < end_rank && first < end; first += kWarp)
+      place(first, first + lane < end && ids[first + lane] == expert);
     output.Close(team, run);
   }
 };

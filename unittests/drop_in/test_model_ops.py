@@ -102,11 +102,11 @@ class TestModelOps(FakeCase):
                 (line,) = self.lines_with("keeps the configuration")
                 self.assertIn(f"'{tensor}' differs", line)
 
-    def test_packed_weights_are_passed_back(self):
+    def test_w4a8_weights_are_passed_back(self):
         self.install("2.3")
         self.change("moe_expert_ffn", lambda op, *arguments: "theirs")
         self.run_hook()
-        call = self.example("moe_expert_ffn") | {"quant_method": "weight_only_int8"}
+        call = self.example("moe_expert_ffn") | {"quant_method": "w4a8"}
         call["down_proj_weight"] = call["down_proj_weight"].astype(np.int8)
         self.assertEqual(
             [self.gpu.moe_expert_ffn(*self.tensors(call).values()) for _ in range(2)], ["theirs"] * 2

@@ -1,4 +1,4 @@
-"""These records cover quantisation, routing, the experts, rotary encoding and GELU. Each op has a trial."""
+"""These records cover fp8, routing, the experts, rotary encoding and GELU. Each op has a trial."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -57,6 +57,7 @@ RECORDS = [
         varying=["topk_ids"],
         forms={"2.3": "", "2.5": "with_flag"},
     ),
+    _record("cutlass_scaled_mm", samples.fp8_rows, weights=samples.FP8_WEIGHTS),
     _record("dynamic_per_token_scaled_fp8_quant", samples.rows_with_a_scale_each, varying=["scales"]),
     _record("dynamic_scaled_fp8_quant", samples.rows_to_scale("scale", [0])),
     _masked(

@@ -43,7 +43,7 @@ def _difference(name: str, theirs: Array, ours: Array) -> str:
         gaps = abs(theirs.view(np.int8).astype(int) - ours.view(np.int8))
         gaps[(theirs.view(np.int8) & 127 == 0) & (ours.view(np.int8) & 127 == 0)] = 0  # The two zeros.
         return "" if gaps.max() <= 1 and gaps.mean() <= _MOST_CHANGED_CODES else exact
-    if name in ("out", "query", "key"):
+    if name in ("out", "query", "key", "c"):
         return row_difference(theirs, ours, ours.shape[-1], _ROW_TOLERANCE)
     if name == "scales" and ours.dtype == np.float32:
         return "" if np.allclose(ours, theirs, _SCALE_TOLERANCE, 0, equal_nan=True) else exact

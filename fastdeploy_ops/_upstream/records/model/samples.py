@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # Under Paddle 2.6.2, loading it here could crash.
 # It returns new contents for the arguments that hold a step's tokens.
 Sample = Callable[[Call, "Generator"], dict[str, ArrayLike]]
 EXPERT_WEIGHTS = "up_gate_proj_weight", "down_proj_weight"
+FP8_WEIGHTS = ("b",)
 # FastDeploy's masked kernels need a multiple of four rows.
 _TOKENS, _CAPACITY = 37, 8
 
@@ -37,7 +38,10 @@ def trial_on(sample: Sample, varying: Sequence[str] = ()) -> Trial:
         place = next((value.place for value in call.values() if has_data(value)), paddle.get_device())
         arrays = sample(call, np.random.default_rng(0))
         tensors = {name: tensor_like(call[name], array, place) for name, array in arrays.items()}
-        yield f"{_TOKENS} random tokens", copied(call | tensors, but=[*tensors, *EXPERT_WEIGHTS])
+        yield (
+            f"{_TOKENS} random tokens",
+            copied(call | tensors, but=[*tensors, *EXPERT_WEIGHTS, *FP8_WEIGHTS]),
+        )
 
     return Trial(configuration, samples)
 
@@ -80,6 +84,14 @@ def rows_to_scale(name: str, scales: ArrayLike) -> Sample:
 
 
 rows_with_a_scale_each = rows_to_scale("scales", np.zeros(_TOKENS))
+
+
+def fp8_rows(call: Call, rng: Generator) -> dict[str, ArrayLike]:
+    # Codes below 0x60 are finite numbers under 32, and 0x80 is the sign.
+    shape = _TOKENS, call["a"].shape[1]
+    codes = rng.integers(0, 0x60, shape) | 0x80 * rng.integers(0, 2, shape)
+    scales = rng.uniform(0.05, 0.2, [_TOKENS, *call["a_scales"].shape[1:]])
+    return {"c": np.zeros((_TOKENS, call["c"].shape[1])), "a": codes, "a_scales": scales}
 
 
 def rotated_rows(call: Call, rng: Generator) -> dict[str, ArrayLike]:

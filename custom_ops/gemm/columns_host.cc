@@ -11,8 +11,8 @@
 namespace fd {
 namespace {
 
-constexpr int kPanel = Plain::kPanelOutputs, kSlots = 2 * kPanel;
-using Sums = float[kCpuPlainRows][kSlots];
+constexpr int kPanel = Columns16::kPanelOutputs, kSlots = 2 * kPanel;
+using Sums = float[kCpuColumnsRows][kSlots];
 
 template <typename T>
 FD_HD void WidenAs(Span<const T> from, float* __restrict to) {
@@ -33,19 +33,19 @@ FD_VECTORIZED void Multiply(const GemmJob& job, const RowTile& tile, int first_p
                                     job.weight.experts * k, n, n, job.weight.dtype};
   const int panels[] = {job.OutputOf(first_pair, 0),
                         job.gate == Gate::kSwiglu ? job.OutputOf(first_pair, 1) : 2 * first_pair + kPanel};
-  for (int64_t first = 0; first < k; first += kCpuPlainK) {
-    alignas(64) float weights[kCpuPlainK][kSlots] = {};
-    for (int i = 0; i < Min(k - first, kCpuPlainK); ++i) {
+  for (int64_t first = 0; first < k; first += kCpuColumnsK) {
+    alignas(64) float weights[kCpuColumnsK][kSlots] = {};
+    for (int i = 0; i < Min(k - first, kCpuColumnsK); ++i) {
       for (int panel = 0; panel < 2; ++panel)
         Widen(matrix, tile.expert * k + first + i, panels[panel], kPanel, weights[i] + panel * kPanel);
     }
     for (int row = 0; row < tile.rows; ++row) {
-      float x[kCpuPlainK] = {};
-      Widen(job.x, job.sources[tile.first_row + row], first, kCpuPlainK, x);
+      float x[kCpuColumnsK] = {};
+      Widen(job.x, job.sources[tile.first_row + row], first, kCpuColumnsK, x);
       for (int slot = 0; slot < kSlots; ++slot) {
         float sum = 0;
 #pragma GCC unroll 8
-        for (int i = 0; i < kCpuPlainK; ++i) sum += x[i] * weights[i][slot];
+        for (int i = 0; i < kCpuColumnsK; ++i) sum += x[i] * weights[i][slot];
         sums[row][slot] += sum;
       }
     }
@@ -56,7 +56,7 @@ template <typename T>
 void Store(const GemmJob& job, const RowTile& tile, int first_pair, const Sums& sums) {
   const bool is_in_halves = job.gate == Gate::kSwiglu;
   for (int pair = 0; pair < Min(job.pairs() - first_pair, kPanel); ++pair) {
-    const Epilogue<T, Plain> epilogue(job, tile.expert, first_pair + pair);
+    const Epilogue<T, Columns16> epilogue(job, tile.expert, first_pair + pair);
     const int slot = is_in_halves ? pair : 2 * pair, partner = slot + (is_in_halves ? kPanel : 1);
     for (int row = 0; row < tile.rows; ++row)
       epilogue.Finish(job, tile.first_row + row, {sums[row][slot], sums[row][partner]});
@@ -65,12 +65,12 @@ void Store(const GemmJob& job, const RowTile& tile, int first_pair, const Sums& 
 
 }  // namespace
 
-void PlainGemmOnHost(const GemmJob& job) {
+void ColumnsGemmOnHost(const GemmJob& job) {
   int64_t count = 0;
-  while (count < job.RowTileCount(kCpuPlainRows) && job.RowTileAt(count, kCpuPlainRows).rows > 0) ++count;
+  while (count < job.RowTileCount(kCpuColumnsRows) && job.RowTileAt(count, kCpuColumnsRows).rows > 0) ++count;
   const int64_t across = CeilDiv(job.pairs(), kPanel);
   ParallelFor(count * across, int64_t{8} * kSlots * job.weight.k, [&](int64_t task) {
-    const RowTile tile = job.RowTileAt(task / across, kCpuPlainRows);
+    const RowTile tile = job.RowTileAt(task / across, kCpuColumnsRows);
     const int first_pair = task % across * kPanel;
     alignas(64) Sums sums;
     std::fill_n(sums[0], tile.rows * kSlots, 0);
