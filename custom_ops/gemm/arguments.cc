@@ -31,7 +31,7 @@ class WeightChecker : WeightArguments {
         experts_(first_ ? weight.SizeAt(0) : 1) {}
 
   GemmWeight Run() const {
-    GemmWeight checked = format == WeightFormat::kColumns ? UnquantizedWeight() : QuantizedWeight();
+    GemmWeight checked = IsQuantized(format) ? QuantizedWeight() : UnquantizedWeight();
     if (experts_ * Max(checked.n, 1) > kMaxGemmSize)
       throw ArgumentError(weight.name, "at most 2^30 outputs of all the experts", weight.ShapeText());
     checked.dtype = weight.dtype;
@@ -64,7 +64,8 @@ class WeightChecker : WeightArguments {
                           NameOf(weight.dtype));
     CheckAbsent(scales);
     CheckAbsent(zero_points);
-    const int64_t k = weight.SizeAt(first_), n = weight.SizeAt(first_ + 1);
+    const bool is_rows = format == WeightFormat::kRows;
+    const int64_t k = weight.SizeAt(first_ + is_rows), n = weight.SizeAt(first_ + !is_rows);
     if (Max(k, n) > kMaxGemmSize)
       throw ArgumentError(weight.name, "axes of at most 2^30", weight.ShapeText());
     return {format, {}, 1, static_cast<int>(n), static_cast<int>(k)};

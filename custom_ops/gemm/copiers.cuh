@@ -118,9 +118,30 @@ class BlockScaleCopier {
   const float *of_outputs_, *of_rows_;
 };
 
+// A thread has one piece of the norm's weight.
+template <typename Layout>
+class NormCopier {
+ public:
+  FD_DEVICE NormCopier(const GemmJob&, const TileWork&, uint32_t rank) : piece_(rank) {}
+
+  FD_DEVICE void Copy(const GemmJob& job, int first_block, typename Layout::StageScales& to) const {
+    if (piece_ >= Layout::kStageBlocks * kLinePieces) return;
+    const int k = (first_block * kLinePieces + piece_) * kWidePiece;
+    const bool exists = k < job.weight.k;
+    const auto* const gains = job.norm_weight.As<const typename Layout::T>().data;
+    CopyAsync(to.gains + 16 * piece_, reinterpret_cast<const char*>(gains + (exists ? k : 0)), 16 * exists);
+  }
+
+ private:
+  int piece_;
+};
+
 template <typename Layout, int kThreads>
-using ScaleCopier = std::conditional_t<!Layout::kHasGroups, NoScaleCopier,
-                                       std::conditional_t<Layout::kIsFp8, BlockScaleCopier<Layout, kThreads>,
-                                                          PackedScaleCopier<Layout, kThreads>>>;
+using GroupScaleCopier = std::conditional_t<Layout::kIsFp8, BlockScaleCopier<Layout, kThreads>,
+                                            PackedScaleCopier<Layout, kThreads>>;
+template <typename Layout, int kThreads>
+using ScaleCopier =
+    std::conditional_t<Layout::kHasGroups, GroupScaleCopier<Layout, kThreads>,
+                       std::conditional_t<Layout::kHasNorm, NormCopier<Layout>, NoScaleCopier>>;
 
 }  // namespace fd

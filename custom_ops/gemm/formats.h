@@ -11,6 +11,10 @@ constexpr int kLineBytes = 128, kLineWords = kLineBytes / 4;
 
 enum class WeightFormat : uint8_t { kInt4, kInt8, kFp8, kRows, kColumns };
 
+FD_HD bool IsQuantized(WeightFormat format) {
+  return format != WeightFormat::kRows && format != WeightFormat::kColumns;
+}
+
 // Paddle's layouts of int8 and int4 weights. A line has a block of K for each of a few neighbouring outputs,
 // and the lines of those outputs follow each other along K. Each 32-bit word is one thread's part of a
 // tensor-core operand: its two halves hold the codes of an even and the next odd k.

@@ -3,7 +3,9 @@
 
 #include "gemm/epilogue.h"
 #include "gemm/heuristics.h"
+#include "model/norm.h"
 #include "quantization/quantize_rows.h"
+#include "runtime/collectives.h"
 #include "runtime/contiguous.h"
 #include "runtime/for_each.h"
 
@@ -14,6 +16,13 @@ void CopyRows(const Device& device, Rows<const AnyFloat>& x) {
   x.data = static_cast<const AnyFloat*>(
       ContiguousCopy(device, x.data, {2, {x.count, x.width}, {x.stride, 1}}, x.dtype));
   x.stride = x.width;
+}
+
+void Normalize(const Device& device, GemmJob& job) {
+  const Rows<AnyFloat> normed = ScratchRows(device, job.x.count, job.x.width, job.x.dtype);
+  NormalizeRows(device, job.x, job.norm_weight, job.epsilon, normed);
+  job.x = normed.As<const AnyFloat>();
+  job.norm_weight = {};
 }
 
 // The rows get a scale for each block of K if the weight has, and otherwise one each.
@@ -35,44 +44,58 @@ void QuantizeRows(const Device& device, GemmJob& job) {
 
 #ifdef __CUDACC__
 
-// For a plain weight of any dtype and size. An item is a pair of outputs in one row.
+// For an unquantised weight of any dtype and size. An item is a pair of outputs in one row.
 template <typename T, typename Weight>
 struct UntiledGemm {
   GemmJob job;
   int tile_rows;
 
-  FD_HD void operator()(int64_t item) const {
+  template <typename Team>
+  FD_HD void operator()(const Team& team, int64_t item) const {
     const int64_t pair = item % job.pairs(), line = item / job.pairs(), k = job.weight.k, n = job.weight.n;
     const RowTile tile = job.RowTileAt(line / tile_rows, tile_rows);
     if (line % tile_rows >= tile.rows) return;
     const int row = tile.first_row + line % tile_rows;
     const Span<const T> x = job.x.As<const T>()[job.sources[row]];
     const Weight* const matrix = reinterpret_cast<const Weight*>(job.weight.data) + tile.expert * k * n;
-    Piece<float, 2> sums = {};
-    for (int64_t i = 0; i < k; ++i) {
-      for (int half = 0; half < 2; ++half)
-        sums.at[half] += ToFloat(x[i]) * ToFloat(matrix[i * n + Min(job.OutputOf(pair, half), n - 1)]);
+    const bool is_columns = job.weight.format == WeightFormat::kColumns;
+    const int64_t k_step = is_columns ? n : 1, output_step = is_columns ? 1 : k;
+    Piece<float, 2> sums;
+    for (int half = 0; half < 2; ++half) {
+      const Weight* const weights = matrix + Min(job.OutputOf(pair, half), n - 1) * output_step;
+      sums.at[half] =
+          SumEach(team, k, [&](int64_t i) { return ToFloat(x[i]) * ToFloat(weights[i * k_step]); });
     }
-    Epilogue<T, Columns16>(job, tile.expert, pair).Finish(job, row, sums);
+    if (team.rank() == 0) Epilogue<T, Columns16>(job, tile.expert, pair).Finish(job, row, sums);
   }
+  FD_HD void operator()(int64_t item) const { (*this)(SoloTeam{}, item); }
 };
 
+// Neighbouring threads take neighbouring numbers of the weight.
 void RunUntiled(const Device& device, const GemmJob& job) {
   const int tile_rows = Max(job.tiles.tile_rows, 1);
+  const int64_t items = int64_t{job.RowTileCount(tile_rows)} * tile_rows * job.pairs();
   DispatchFloat(job.x.dtype, [&](auto zero) {
     DispatchFloat(job.weight.dtype, [&](auto weight_zero) {
-      ForEach(device, int64_t{job.RowTileCount(tile_rows)} * tile_rows * job.pairs(),
-              UntiledGemm<decltype(zero), decltype(weight_zero)>{job, tile_rows});
+      const UntiledGemm<decltype(zero), decltype(weight_zero)> body{job, tile_rows};
+      if (job.weight.format == WeightFormat::kColumns) return ForEach(device, items, body);
+      ForEachInTeams<kWarp>(device, items, 0, body);
     });
   });
 }
 
 bool SuitsTensorCores(const GemmJob& job) {
   const GemmWeight& weight = job.weight;
-  if (weight.format != WeightFormat::kColumns) return true;
+  if (weight.is_quantized()) return true;
   const int outputs = job.gate == Gate::kSwiglu ? job.pairs() : weight.n;
   return weight.dtype != DType::kFloat32 && weight.dtype == job.x.dtype && weight.k > 0 &&
-         weight.k % kWidePiece == 0 && outputs % kWidePiece == 0;
+         weight.k % kWidePiece == 0 && (weight.format == WeightFormat::kRows || outputs % kWidePiece == 0);
+}
+
+// In float16, a weight times the norm's could leave the range.
+bool FusesNorm(const GemmJob& job) {
+  return job.x.dtype == DType::kBFloat16 && !job.weight.is_quantized() && SuitsTensorCores(job) &&
+         job.out.count <= kMostNormRows && StartsAligned(job.norm_weight.data);
 }
 
 // Only a view of another tensor can need a copy.
@@ -102,17 +125,23 @@ void RunOnGpu(const Device& device, GemmJob& job) {
   DispatchQuantized(job.weight.format, [&](auto format) { GemmOnGpu<decltype(format)>(device, job); });
 }
 
+#else
+
+bool FusesNorm(const GemmJob&) { return false; }
+
 #endif
 
 }  // namespace
 
 void Gemm(const Device& device, GemmJob job) {
   if (job.out.count == 0 || job.out.width == 0) return;
+  if (job.norm_weight.given && !(device.is_gpu() && FusesNorm(job))) Normalize(device, job);
   if (job.weight.format == WeightFormat::kFp8 && job.x.dtype != DType::kFloat8) QuantizeRows(device, job);
 #ifdef __CUDACC__
   if (device.is_gpu()) return RunOnGpu(device, job);
 #endif
-  job.weight.format == WeightFormat::kColumns ? ColumnsGemmOnHost(job) : GemmOnHost(job);
+  if (job.weight.is_quantized()) return GemmOnHost(job);
+  job.weight.format == WeightFormat::kColumns ? ColumnsGemmOnHost(job) : RowsGemmOnHost(job);
 }
 
 int TileRowsFor(const Device& device, const GemmWeight& weight, int64_t expected_rows) {

@@ -37,6 +37,7 @@ struct GemmWeight {
   bool has_groups = false;
   int group_shift = kOneGroupShift;  // A group has 2^group_shift blocks.
 
+  FD_HD bool is_quantized() const { return IsQuantized(format); }
   FD_HD int blocks() const {
     return format == WeightFormat::kFp8 ? CeilDiv(k, Fp8::kBlockK) : CeilDiv(k, Int8::kBlockK);
   }
@@ -75,6 +76,9 @@ struct GemmJob {
   Gate gate = Gate::kNone;
   Rows<const AnyFloat> residual;
   Scales x_scales;
+  // With a weight, the rows of a dense GEMM go through `rms_norm` first.
+  Span<const AnyFloat> norm_weight;
+  float epsilon = 0;
   RowTiles tiles;
   RowSources sources;  // Only if `GemmGathers`.
   // An earlier GEMM has used these tiles, so they can be read while the previous kernel runs.
@@ -98,9 +102,10 @@ struct GemmJob {
 };
 
 void GemmOnHost(const GemmJob& job);
+void RowsGemmOnHost(const GemmJob& job);
 void ColumnsGemmOnHost(const GemmJob& job);
-// The rows of x, the weight, and a packed weight's scales and zero points must start at multiples of 16
-// bytes.
+// The rows of x, the weight, the norm's weight, and a packed weight's scales and zero points must start at
+// multiples of 16 bytes.
 template <typename Format>
 void GemmOnGpu(const Device& device, const GemmJob& job);
 

@@ -10,8 +10,8 @@ template <template <typename> class MainLoop, typename Format, typename Shape>
 void LaunchTile(const Device& device, const GemmJob& job, const GemmPlan& plan) {
   DispatchHalf(job.out.dtype, [&](auto zero) {
     using T = decltype(zero);
-    if constexpr (kIsQuantized<Format>) {
-      if (job.weight.has_groups)
+    if constexpr (kIsQuantized<Format> || (std::is_same_v<T, BFloat16> && Shape::kM <= kMostNormRows)) {
+      if (job.weight.has_groups || job.norm_weight.given)
         return MainLoop<Tile<StageLayout<T, Format, true, Shape>>>::Launch(device, job, plan);
     }
     MainLoop<Tile<StageLayout<T, Format, false, Shape>>>::Launch(device, job, plan);
@@ -58,6 +58,7 @@ void GemmOnSm90(const Device& device, const GemmJob& job) {
   const auto consider = [&, traits = device.traits()](auto shape, const TileCost& cost) {
     using Shape = decltype(shape);
     if (job.tiles.given() && Shape::kM != rows) return;
+    if (job.norm_weight.given && Shape::kM > kMostNormRows) return;
     const GemmPlan plan = PlanByCost<Shape>(job, traits, cost);
     if (plan.nanoseconds >= best.nanoseconds) return;
     best = plan;

@@ -1,23 +1,28 @@
 // A linear layer with its neighbours, on a weight of any format.
-#include "gemm/linear.h"
-
-#include "model/norm.h"
+#include "gemm/arguments.h"
+#include "primitives/epsilon.h"
 
 namespace fd {
 namespace {
 
-struct FusedLinear : LinearJob {
+struct FusedLinear {
+  Rows<const AnyFloat> x, residual;
+  Rows<const AnyWeight> weight;
+  Span<const AnyFloat> bias, norm_weight;
+  float epsilon;
+  bool is_gated;
   std::string_view format;
   Array<const AnyWeightScale> scales;
   Array<const uint8_t> zero_points;
+  Rows<AnyFloat> out;
 
   GemmWeight CheckedWeight() const {
     const TensorArgument matrix("weight", weight.data, weight.dtype, {weight.count, weight.width});
-    GemmWeight checked =
-        WeightArguments{
-            FormatNamed(format), matrix, {"weight_scale", scales, 2}, {"zero_points", zero_points, 2}}
-            .Checked(x.dtype);
-    if (format.empty()) std::swap(checked.n, checked.k);
+    const GemmWeight checked = WeightArguments{format.empty() ? WeightFormat::kRows : FormatNamed(format),
+                                               matrix,
+                                               {"weight_scale", scales, 2},
+                                               {"zero_points", zero_points, 2}}
+                                   .Checked(x.dtype);
     CheckK("x", x.width, "weight", checked);
     return checked;
   }
@@ -34,35 +39,16 @@ struct FusedLinear : LinearJob {
                         std::to_string(residual.width));
   }
 
-  // The job on rows that have been normalised into scratch memory.
-  LinearJob AfterNorm(const Device& device) const {
-    LinearJob job = *this;
-    if (!norm_weight.given) return job;
-    const Rows<AnyFloat> normed = ScratchRows(device, x.count, x.width, x.dtype);
-    NormalizeRows(device, x, norm_weight, epsilon, normed);
-    job.x = normed.As<const AnyFloat>();
-    job.norm_weight = {};
-    return job;
-  }
-
-  void RunGemm(const Device& device) const {
+  void Run(const Device& device) const {
+    if (out.count == 0 || out.width == 0) return;
     GemmWeight checked = CheckedWeight();
     CheckRowsOfGemm("x", x.count, checked);
     if (weight.data && weight.count > 1 && weight.stride != weight.width) {
       const Strided layout{2, {weight.count, weight.width}, {weight.stride, 1}};
       checked.data = static_cast<const char*>(ContiguousCopy(device, weight.data, layout, weight.dtype));
     }
-    Gemm(device, {AfterNorm(device).x, checked, out, bias, is_gated ? Gate::kSwiglu : Gate::kNone, residual});
-  }
-
-  void Run(const Device& device) const {
-    if (out.count == 0 || out.width == 0) return;
-    if (!format.empty()) return RunGemm(device);
-#ifdef __CUDACC__
-    if (device.is_gpu())
-      return MultiplyOnGpu(device, FusesNorm(*this) ? LinearJob(*this) : AfterNorm(device));
-#endif
-    MultiplyOnHost(AfterNorm(device));
+    Gemm(device,
+         {x, checked, out, bias, is_gated ? Gate::kSwiglu : Gate::kNone, residual, {}, norm_weight, epsilon});
   }
 };
 
@@ -70,8 +56,7 @@ PD_BUILD_STATIC_OP(fused_linear, FusedLinear)
     .Doc(R"(Multiply rows by a weight, with the norm before it and the activation or residual after it.
 
 It computes `residual + gate(rms_norm(x) @ weight.T + bias)`, leaving out each part that is not given. Sums are in
-float32. With a `weight_format`, it is fast for any number of rows. Without one, `paddle.matmul` is faster on a GPU past 32 rows,
-or 128 on Hopper. Tensor cores need one 16-bit dtype for `x` and an unquantised `weight`, and rows that are multiples
+float32. Tensor cores need one 16-bit dtype for `x` and an unquantised `weight`, and rows that are multiples
 of 16 bytes. On the CPU, float32 rows with 16-bit weights give the results of float32 weights from half the bytes.)")
     .Arg("x", &FusedLinear::x, "[T, K]")
     .Arg("weight", &FusedLinear::weight, "[P, Q]",

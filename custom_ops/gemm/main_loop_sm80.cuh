@@ -16,11 +16,17 @@ template <typename T, typename Format>
 struct SumOfSplits {
   GemmJob job;
   Cube<Piece<float, 2>> parts;
+  Rows<float> squares;  // With a norm, of each split and row.
 
   FD_HD void operator()(int64_t item) const {
     const int row = item / parts.width, pair = item % parts.width;
     Piece<float, 2> sums = {};
     for (int split = 0; split < parts.count; ++split) AddScaledTo(sums, parts[split][row][pair], 1);
+    if (job.norm_weight.given) {
+      float all_squares = 0;
+      for (int split = 0; split < parts.count; ++split) all_squares += squares[split][row];
+      for (float& sum : sums.at) sum *= NormFactor(job, all_squares);
+    }
     Epilogue<T, Format>(job, 0, pair).Finish(job, row, sums);
   }
 };
@@ -43,20 +49,26 @@ struct GemmSm80 {
   struct Buffers {
     Stage stages[kStages];
     typename Tile::StageScales scales[kStages];
+    alignas(8) float squares[Tile::kM];
   };
 
   GemmJob job;
   Schedule<typename Tile::Shape> schedule;
   Cube<Piece<float, 2>> parts;
+  Rows<float> split_squares;
 
   static void Launch(const Device& device, const GemmJob& job, const GemmPlan& plan) {
     const Schedule<typename Tile::Shape> schedule(job, job.tiles.given() ? 1 : plan.splits, false);
     const int64_t pairs = job.out.count * job.pairs();
     Cube<Piece<float, 2>> parts{nullptr, schedule.splits(), job.out.count, job.pairs()};
-    if (parts.count > 1) parts.data = device.Scratch<Piece<float, 2>>(parts.count * pairs).data;
+    Rows<float> squares{nullptr, parts.count, job.out.count, job.out.count};
+    if (parts.count > 1) {
+      parts.data = device.Scratch<Piece<float, 2>>(parts.count * pairs).data;
+      if (Tile::kHasNorm) squares.data = device.Scratch<float>(squares.count * squares.width).data;
+    }
     fd::Launch(device, {schedule.items(), 1, sizeof(Buffers) + alignof(Buffers)},
-               GemmSm80{job, schedule, parts});
-    if (parts.count > 1) ForEach(device, pairs, SumOfSplits<typename Tile::T, Format>{job, parts});
+               GemmSm80{job, schedule, parts, squares});
+    if (parts.count > 1) ForEach(device, pairs, SumOfSplits<typename Tile::T, Format>{job, parts, squares});
   }
 
   FD_DEVICE void Run() const {
@@ -67,6 +79,7 @@ struct GemmSm80 {
     const ScaleCopier<Tile, kThreads> scales(job, work, threadIdx.x);
     const typename Tile::Places places(job);
     Accumulators sums = {};
+    typename Tile::Squares squares;
 #pragma unroll 1
     for (int turn = 1 - kStages; turn < work.stages; ++turn) {
       // After this, the turn's stage has arrived, and no warp reads the one before it.
@@ -82,11 +95,20 @@ struct GemmSm80 {
       if (turn < 0) continue;
       Tile::WithHeightFor(work.rows, [&](auto height) {
         Tile::template Multiply<Products, height()>(job, places, buffers.stages[turn % kStages],
-                                                    buffers.scales[turn % kStages], sums);
+                                                    buffers.scales[turn % kStages], sums, squares);
       });
     }
-    if (parts.count == 1) return Tile::Finish(job, work, typename Tile::Epilogues(job, work), sums);
+    if constexpr (Tile::kHasNorm) {
+      squares.Store(buffers.squares);
+      __syncthreads();
+    }
+    if (parts.count == 1)
+      return Tile::Finish(job, work, typename Tile::Epilogues(job, work), buffers.squares, sums);
     StoreParts(work, sums);
+    if (Tile::kHasNorm && work.first_pair == 0) {
+      for (int row = threadIdx.x; row < work.rows; row += kThreads)
+        split_squares[schedule.RankOf(blockIdx.x)][work.first_row + row] = buffers.squares[row];
+    }
   }
 
   // Whatever lies past the end of K or N becomes zeros.

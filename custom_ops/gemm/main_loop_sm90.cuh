@@ -65,10 +65,11 @@ struct GemmSm90 : StartsEarly {
   static constexpr int kThreads = Tile::kThreads + (kMovesRegisters ? kWarpgroup : kWarp);
   static constexpr int kBlocksPerSm = Tile::kBlocksPerSm;
   static constexpr bool kIsShort = Tile::kM <= kMostGatheredRowsSm90;
-  static constexpr int kStages =
-      Min((kHopperSharedBytes / kBlocksPerSm - GpuTraits::kReservedSharedBytes - alignof(Stage) - 128) /
-              (sizeof(Stage) + sizeof(typename Tile::StageScales)),
-          kMostGemmStages);
+  using RowSums = float[Tile::kHasNorm ? Tile::kM : 2];
+  static constexpr int kStages = Min((kHopperSharedBytes / kBlocksPerSm - GpuTraits::kReservedSharedBytes -
+                                      alignof(Stage) - 128 - sizeof(RowSums)) /
+                                         (sizeof(Stage) + sizeof(typename Tile::StageScales)),
+                                     kMostGemmStages);
   static constexpr int kProducerRegisters = 40, kRegistersAtStart = 65536 / kBlocksPerSm / kThreads / 8 * 8;
   static constexpr int kConsumerRegisters =
       (kRegistersAtStart * kThreads - kProducerRegisters * kWarpgroup) / Tile::kThreads / 8 * 8;
@@ -80,6 +81,7 @@ struct GemmSm90 : StartsEarly {
     };
     typename Tile::StageScales scales[kStages];
     Ring<kStages> ring;
+    alignas(8) RowSums squares;
   };
   static constexpr int kSharedBytes = sizeof(Buffers) + alignof(Buffers);
 
@@ -149,7 +151,7 @@ struct GemmSm90 : StartsEarly {
     if (threadIdx.x == Tile::kThreads) {
       PrefetchMap(weights_map);
       if (!gathers()) PrefetchMap(x_map);
-      buffers.ring.Init(Tile::kWarps * schedule.sharers(), gathers() || Tile::kHasGroups ? 1 + kWarp : 1);
+      buffers.ring.Init(Tile::kWarps * schedule.sharers(), gathers() || Tile::kHasScales ? 1 + kWarp : 1);
       FenceForAsyncUnits();
     }
     Cluster{shares_rows() ? kRowSharers : 1}.SyncRemoteWrites();
@@ -238,7 +240,7 @@ struct GemmSm90 : StartsEarly {
           }
           copy_rows(block, stage);
           scales.Copy(job, block, buffers.scales[index]);
-          if (gathers() || Tile::kHasGroups) filled.ArriveAfterCopies();
+          if (gathers() || Tile::kHasScales) filled.ArriveAfterCopies();
         }
       };
       if (!gathers()) {
@@ -308,6 +310,7 @@ struct GemmSm90 : StartsEarly {
         asm volatile("prefetch.global.L1 [%0];" ::"l"(
             &job.x_scales.At<float>(0, work.first_row + 8 * threadIdx.x, 0)));
       Accumulators sums = {};
+      typename Tile::Squares squares;
       Tile::WithHeightFor(work.rows, [&](auto height) {
         constexpr bool kUsesWgmma = height() >= 32 || !kIsShort;
         using Products = std::conditional_t<kUsesWgmma, WarpgroupProducts<X>, WarpProducts<X, !kHasFp8Mma>>;
@@ -318,24 +321,26 @@ struct GemmSm90 : StartsEarly {
           if (kUsesWgmma && gathers()) FenceForAsyncUnits();
           __syncwarp();
           Tile::template Multiply<Products, height()>(job, places, buffers.stages[index],
-                                                      buffers.scales[index], sums);
+                                                      buffers.scales[index], sums, squares);
           __syncwarp();
           Release(turn, buffers.ring);
         }
       });
-      if (schedule.splits() == 1) {
-        Tile::Finish(job, work, epilogues, sums);
-      } else {
-        FinishInCluster(work, epilogues, sums, buffers);
-      }
+      if constexpr (Tile::kHasNorm) squares.Store(buffers.squares);
+      if (schedule.splits() > 1) return FinishInCluster(work, epilogues, sums, buffers);
+      if constexpr (Tile::kHasNorm) SyncConsumers();
+      Tile::Finish(job, work, epilogues, buffers.squares, sums);
+      if constexpr (Tile::kHasNorm) SyncConsumers();
     });
   }
+
+  static FD_DEVICE void SyncConsumers() { asm volatile("bar.sync 1, %0;" ::"n"(Tile::kThreads) : "memory"); }
 
   // The thread blocks share out each warp's runs of eight rows.
   FD_DEVICE void FinishInCluster(const TileWork& work, const typename Tile::Epilogues& epilogues,
                                  const Accumulators& sums, Buffers& buffers) const {
     // The sums take the place of stages that other warps may still read.
-    asm volatile("bar.sync 1, %0;" ::"n"(Tile::kThreads) : "memory");
+    SyncConsumers();
     FD_UNROLL
     for (int i = 0; i < Tile::kFragments * Tile::kM / 8; ++i) {
       const int fragment = i % Tile::kFragments, eight = i / Tile::kFragments;
@@ -357,11 +362,22 @@ struct GemmSm90 : StartsEarly {
           parts[fragment][rank] =
               LoadPiece<4>(&cluster.In(rank, buffers.sums[fragment][eight][threadIdx.x]).x);
       }
+      Piece<float, 2> squares[kMostGemmSplits] = {};
+      if constexpr (Tile::kHasNorm) {
+        FD_UNROLL
+        for (int rank = 0; rank < kMostGemmSplits; ++rank) {
+          if (rank < cluster.size)
+            squares[rank] = LoadPiece<2>(&cluster.In(rank, buffers.squares[Tile::RowOf(eight, 0)]));
+        }
+        FD_UNROLL
+        for (int rank = 1; rank < kMostGemmSplits; ++rank) AddScaledTo(squares[0], squares[rank], 1);
+      }
       FD_UNROLL
       for (int fragment = 0; fragment < Tile::kFragments; ++fragment) {
         FD_UNROLL
         for (int rank = 1; rank < kMostGemmSplits; ++rank)
           AddScaledTo(parts[fragment][0], parts[fragment][rank], 1);
+        if constexpr (Tile::kHasNorm) Normalize(job, squares[0], parts[fragment][0].at);
         Tile::template FinishEights<1>(job, work, epilogues.of[fragment], eight, parts[fragment][0].at);
       }
     }

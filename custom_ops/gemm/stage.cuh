@@ -30,13 +30,15 @@ struct TileShape {
   static constexpr int kBlocksPerSm = kResidentBlocks;
 };
 
-template <typename Element, typename TheFormat, bool kScalesGroups, typename TheShape>
+// A stage's scales are those of a quantised weight's groups, or the norm's weight beside an unquantised one.
+template <typename Element, typename TheFormat, bool kStagesHaveScales, typename TheShape>
 struct StageLayout : TheShape {
   using T = Element;
   using Format = TheFormat;
   using Shape = TheShape;
   using Shape::kM, Shape::kN, Shape::kStageBlocks;
-  static constexpr bool kHasGroups = kScalesGroups;
+  static constexpr bool kHasScales = kStagesHaveScales;
+  static constexpr bool kHasGroups = kHasScales && kIsQuantized<Format>, kHasNorm = kHasScales && !kHasGroups;
   static constexpr bool kIsFp8 = std::is_same_v<Format, Fp8>, kIsColumns = std::is_same_v<Format, Columns16>;
   using X = std::conditional_t<kIsFp8, Float8, T>;
   static constexpr int kLines = kN / Format::kLineRows, kPairs = kN / 2;
@@ -57,8 +59,12 @@ struct StageLayout : TheShape {
   struct alignas(16) BlockScales {
     float runs[kStageBlocks][kN / kScaleRun], rows[kStageBlocks][kM];
   };
+  struct alignas(16) NormScales {
+    char gains[kStageBlocks * kLineBytes];
+  };
+  using GroupScales = std::conditional_t<kIsFp8, BlockScales, PackedScales>;
   using StageScales =
-      std::conditional_t<!kHasGroups, NoScales, std::conditional_t<kIsFp8, BlockScales, PackedScales>>;
+      std::conditional_t<kHasGroups, GroupScales, std::conditional_t<kHasNorm, NormScales, NoScales>>;
 
   // A stage has a slot for each of the tile's outputs. Those of a pair are neighbours, or half the tile
   // apart.

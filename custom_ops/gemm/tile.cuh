@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gemm/epilogue.h"
+#include "gemm/fused_norm.cuh"
 #include "gemm/stage.cuh"
 #include "gemm/widening.cuh"
 
@@ -65,14 +66,15 @@ struct WarpProducts {
 // outputs are rows g and g + 8 of the operand.
 template <typename Layout>
 struct Tile : Layout {
-  using Layout::kFragments, Layout::kHasGroups, Layout::kIsFp8, Layout::kIsColumns, Layout::kM,
-      Layout::kStageBlocks;
+  using Layout::kFragments, Layout::kHasGroups, Layout::kHasNorm, Layout::kIsFp8, Layout::kIsColumns,
+      Layout::kM, Layout::kStageBlocks;
   using Layout::SlotOf;
   using typename Layout::Format, typename Layout::Stage, typename Layout::StageScales, typename Layout::T;
   static constexpr int kThreads = Layout::kWarps * kWarp;
   // The 16-byte pieces that one output has in a block.
   static constexpr int kOutputPieces = kLinePieces / Format::kLineRows;
   using Accumulators = float[kFragments][kM / 2];
+  using Squares = RowSquares<kM, kThreads>;
   using PairEpilogue = Epilogue<T, Format>;
 
   static FD_DEVICE uint32_t lane() { return threadIdx.x % kWarp; }
@@ -157,7 +159,7 @@ struct Tile : Layout {
   // Adds a stage's products to the accumulators of the first kRows rows.
   template <typename Products, int kRows>
   static FD_DEVICE void Multiply(const GemmJob& job, const Places& places, const Stage& stage,
-                                 const StageScales& scales, Accumulators& sums) {
+                                 const StageScales& scales, Accumulators& sums, Squares& squares) {
     FD_UNROLL
     for (int block = 0; block < kStageBlocks; ++block) {
       Operands weights[kFragments];
@@ -171,6 +173,10 @@ struct Tile : Layout {
           FD_UNROLL
           for (int i = 0; i < 4 * kBlockSlices; ++i) weights[fragment][i / 4][i % 4] = words[i];
         }
+      }
+      if constexpr (kHasNorm) {
+        ApplyGains(scales.gains + block * kLineBytes, weights);
+        squares.template Add<kRows>(stage.x[block]);
       }
       if constexpr (kIsFp8 && kHasGroups) {
         MultiplyAndScale<Products, 0, kRows>(places, stage.x[block], weights, scales.runs[block],
@@ -261,7 +267,14 @@ struct Tile : Layout {
 
   // Stores the results of a tile whose K was not split, straight from the accumulators.
   static FD_DEVICE void Finish(const GemmJob& job, const TileWork& work, const Epilogues& epilogues,
-                               const Accumulators& sums) {
+                               const float* row_squares, Accumulators& sums) {
+    if constexpr (kHasNorm) {
+      FD_UNROLL
+      for (int i = 0; i < kFragments * kM / 8; ++i) {
+        const int fragment = i % kFragments, eight = i / kFragments;
+        Normalize(job, LoadPiece<2>(row_squares + RowOf(eight, 0)), sums[fragment] + 4 * eight);
+      }
+    }
     constexpr int kEights = Min(kM, kEpilogueRows) / 8;
     FD_UNROLL
     for (int eight = 0; eight < kM / 8; eight += kEights) {

@@ -24,6 +24,8 @@ constexpr TileCost kCostOf128Rows{360, 0, 1800, 1190}, kCostOf256Rows{615, 0, 26
 constexpr int kHopperSharedBytes = 228 << 10, kMostGemmStages = 5;
 // One warp copies the rows of Hopper's tiles up to this height, from anywhere.
 constexpr int kMostGatheredRowsSm90 = 32;
+// With more rows, a kernel for the norm costs less than every thread block's working it out.
+constexpr int kMostNormRows = 128;
 // The rows of one fragment's spare accumulators, and those that an epilogue has in flight.
 constexpr int kMostSpareRows = 128, kEpilogueRows = 64;
 // On other GPUs, two thread blocks with this much fit an A100, and one fits any card.
@@ -42,7 +44,9 @@ constexpr int MostAverageRowsOfTile(int tile_rows) {
 }
 constexpr int kBatchInvariantTileRows = 64;
 
-// On a plain weight, a CPU task has this many rows, and widens this much of K at once.
+// On an unquantised weight [N, K], a CPU task has this many rows, which stay in the L2 cache, and pairs.
+constexpr int kCpuRowsRows = 96, kCpuRowsPairs = 24;
+// On one [K, N], a CPU task has this many rows, and widens this much of K at once.
 constexpr int kCpuColumnsRows = 64, kCpuColumnsK = 8;
 // On a quantised weight, a CPU task has this many rows, which stay in the L2 cache, and one operand's outputs
 // at a time.

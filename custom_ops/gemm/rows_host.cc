@@ -1,14 +1,16 @@
-// `fused_linear` on the CPU. A few rows of the weight are widened to float32 in the L1 cache, and multiplied
-// with many tokens from there, unless the CPU multiplies bfloat16 as it is. A sum's order never depends on
-// the batch, and for float32 tokens not on the weight's dtype.
+// The dense GEMM on the CPU, for unquantised weights [N, K].
+//
+// A few rows of the weight are widened to float32 in the L1 cache, and multiplied with many tokens from
+// there, unless the CPU multiplies bfloat16 as it is. A sum's order never depends on the batch, and for
+// float32 tokens not on the weight's dtype.
 #pragma GCC optimize("no-trapping-math")
 
 #include "runtime/host.h"
 
 #include <vector>
 
-#include "gemm/linear.h"
-#include "gemm/linear_tuning.h"
+#include "gemm/epilogue.h"
+#include "gemm/tuning.h"
 
 namespace fd {
 namespace {
@@ -23,21 +25,24 @@ FD_HD void WidenAs(const T* from, int64_t count, float* __restrict to) {
   for (int64_t i = 0; i < count; ++i) to[i] = ToFloat(from[i]);
 }
 
-template <typename Element>
-FD_HD void WidenRow(const Rows<const Element>& rows, int64_t row, Line* to) {
+FD_HD void WidenRow(const Rows<const AnyFloat>& rows, int64_t row, Line* to) {
   float* const numbers = reinterpret_cast<float*>(to);
   if (rows.dtype == DType::kBFloat16)
-    return WidenAs(rows.template As<const BFloat16>()[row].data, rows.width, numbers);
-  if (rows.dtype == DType::kFloat16)
-    return WidenAs(rows.template As<const Half>()[row].data, rows.width, numbers);
-  WidenAs(rows.template As<const float>()[row].data, rows.width, numbers);
+    return WidenAs(rows.As<const BFloat16>()[row].data, rows.width, numbers);
+  if (rows.dtype == DType::kFloat16) return WidenAs(rows.As<const Half>()[row].data, rows.width, numbers);
+  WidenAs(rows.As<const float>()[row].data, rows.width, numbers);
 }
 
 struct Task {
-  const LinearJob& job;
+  const GemmJob& job;
   const Line* tokens;
   int64_t lines;  // In a row.
-  int64_t first_token, end_token, first_column, end_column;
+  int64_t first_token, end_token, first_pair, end_pair;
+
+  FD_HD Rows<const AnyFloat> weight() const {
+    const GemmWeight& weight = job.weight;
+    return {reinterpret_cast<const AnyFloat*>(weight.data), weight.n, weight.k, weight.k, weight.dtype};
+  }
 };
 
 // The operands of the main loop, as float32. A tile's rows of the weight are widened side by side.
@@ -50,7 +55,7 @@ class Widened {
 
   FD_HD const Line* WeightRow(int64_t row, int row_in_tile) {
     Line* const to = weights_.data() + row_in_tile * task_.lines;
-    WidenRow(task_.job.weight, row, to);
+    WidenRow(task_.weight(), row, to);
     return to;
   }
   static FD_HD void Prefetch(const Line*, int64_t) {}
@@ -103,43 +108,38 @@ struct Products {
       sums[n / kRows][n % kRows] = SumOf<kLanes>(partial[n / kRows][n % kRows]);
   }
 
-  // A gate's row is followed by that of its partner.
+  // The rows of a pair's outputs follow each other.
   template <int kTokens>
   static FD_HD void Run(const Task& task) {
-    const LinearJob& job = task.job;
-    const int rows_of_column = 1 + job.is_gated, columns = kRows / rows_of_column;
+    const GemmJob& job = task.job;
     Operands operands(task);
     const Line* rows[kRows];
-    float sums[kCpuLinearTokens][kRows];
-    for (int64_t first = task.first_column; first < task.end_column; first += columns) {
-      const int count = Min(task.end_column - first, columns), tokens = task.end_token - task.first_token;
-      // Rows past the last column repeat it, and their sums are dropped.
-      for (int row = 0; row < kRows; ++row) {
-        const int64_t column = first + Min(row / rows_of_column, count - 1);
-        rows[row] = operands.WeightRow(column + row % rows_of_column * job.out.width, row);
-      }
+    float sums[kCpuRowsRows][kRows];
+    for (int64_t first = task.first_pair; first < task.end_pair; first += kRows / 2) {
+      const int pairs = Min(task.end_pair - first, kRows / 2), tokens = task.end_token - task.first_token;
+      // Rows past the last output repeat it, and their sums are dropped.
+      for (int row = 0; row < kRows; ++row)
+        rows[row] = operands.WeightRow(Min(job.OutputOf(first + row / 2, row % 2), job.weight.n - 1), row);
       const Line* const x = task.tokens + task.first_token * task.lines;
       int token = 0;
       for (; token + kTokens <= tokens; token += kTokens)
         Multiply<kTokens>(rows, x + token * task.lines, task.lines, sums + token);
       for (; token < tokens; ++token) Multiply<1>(rows, x + token * task.lines, task.lines, sums + token);
       if (job.x.dtype == DType::kFloat32) {
-        Finish<float>(task, first, count, sums);
+        Finish<float>(task, first, pairs, sums);
       } else {
-        job.x.dtype == DType::kFloat16 ? Finish<Half>(task, first, count, sums)
-                                       : Finish<BFloat16>(task, first, count, sums);
+        job.x.dtype == DType::kFloat16 ? Finish<Half>(task, first, pairs, sums)
+                                       : Finish<BFloat16>(task, first, pairs, sums);
       }
     }
   }
 
   template <typename T>
-  static FD_HD void Finish(const Task& task, int64_t first_column, int columns, const float (*sums)[kRows]) {
-    const LinearJob job = task.job;
-    for (int64_t token = task.first_token; token < task.end_token; ++token, ++sums) {
-      for (int i = 0; i < columns; ++i) {
-        const float* const own = *sums + i * (1 + job.is_gated);
-        job.Finish<T>(token, first_column + i, own[0], own[job.is_gated]);
-      }
+  static FD_HD void Finish(const Task& task, int64_t first_pair, int pairs, const float (*sums)[kRows]) {
+    for (int pair = 0; pair < pairs; ++pair) {
+      const Epilogue<T, Rows16> epilogue(task.job, 0, first_pair + pair);
+      for (int64_t i = 0; i < task.end_token - task.first_token; ++i)
+        epilogue.Finish(task.job, task.first_token + i, {sums[i][2 * pair], sums[i][2 * pair + 1]});
     }
   }
 };
@@ -166,7 +166,7 @@ struct Pairs {
   explicit Pairs(const Task& task) : task(task) {}
 
   FD_HD const Line* WeightRow(int64_t row, int) const {
-    return reinterpret_cast<const Line*>(task.job.weight.As<const BFloat16>()[row].data);
+    return reinterpret_cast<const Line*>(task.weight().As<const BFloat16>()[row].data);
   }
   // Rows are too short for the hardware to follow, so this asks for the tile after the next.
   static FD_HD void Prefetch(const Line* line, int64_t lines) {
@@ -178,7 +178,7 @@ struct Pairs {
   }
 };
 
-bool MultipliesPairs(const LinearJob& job) {
+bool MultipliesPairs(const GemmJob& job) {
   return job.x.dtype == DType::kBFloat16 && job.weight.dtype == DType::kBFloat16 &&
          job.x.width * sizeof(BFloat16) % sizeof(Line) == 0 && __builtin_cpu_supports("avx512bf16");
 }
@@ -189,14 +189,14 @@ __attribute__((target("avx512f"))) void RunTaskOnPairs(const Task& task) {
 
 #else
 
-bool MultipliesPairs(const LinearJob&) { return false; }
+bool MultipliesPairs(const GemmJob&) { return false; }
 void RunTaskOnPairs(const Task&) {}
 
 #endif
 
 }  // namespace
 
-void MultiplyOnHost(const LinearJob& job) {
+void RowsGemmOnHost(const GemmJob& job) {
   const bool as_pairs = MultipliesPairs(job);
   const int64_t row_bytes = job.x.width * (as_pairs ? sizeof(BFloat16) : sizeof(float));
   const int64_t tokens = job.x.count, lines = CeilDiv(row_bytes, sizeof(Line));
@@ -209,13 +209,12 @@ void MultiplyOnHost(const LinearJob& job) {
     }
   }
   const auto run = as_pairs ? RunTaskOnPairs : [](const Task& task) { RunTask(task); };
-  const int64_t column_tasks = CeilDiv(job.out.width, kCpuLinearColumns);
-  const int64_t bytes = kCpuLinearColumns * lines * sizeof(Line) * CeilDiv(Min(tokens, kCpuLinearTokens), 4);
-  ParallelFor(CeilDiv(tokens, kCpuLinearTokens) * column_tasks, bytes, [&](int64_t task) {
-    const int64_t token = task / column_tasks * kCpuLinearTokens,
-                  column = task % column_tasks * kCpuLinearColumns;
-    run({job, x.data(), lines, token, Min(token + kCpuLinearTokens, tokens), column,
-         Min(column + kCpuLinearColumns, job.out.width)});
+  const int64_t pair_tasks = CeilDiv(job.pairs(), kCpuRowsPairs);
+  const int64_t bytes = 2 * kCpuRowsPairs * lines * sizeof(Line) * CeilDiv(Min(tokens, kCpuRowsRows), 4);
+  ParallelFor(CeilDiv(tokens, kCpuRowsRows) * pair_tasks, bytes, [&](int64_t task) {
+    const int64_t token = task / pair_tasks * kCpuRowsRows, pair = task % pair_tasks * kCpuRowsPairs;
+    run({job, x.data(), lines, token, Min(token + kCpuRowsRows, tokens), pair,
+         Min(pair + kCpuRowsPairs, job.pairs())});
   });
 }
 
