@@ -1,4 +1,4 @@
-"""Build the op library ahead of time, for the installed Paddle.
+"""Build the whole op library ahead of time, for the installed Paddle.
 
 The architectures are those in FD_BUILDING_ARCS, such as "[80, 90]", and those of the local GPUs.
 The last line of output is the library's path, which FASTDEPLOY_OPS_LIBRARY can name on other hosts.
@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from fastdeploy_ops import BuildError
-from fastdeploy_ops._build.cache import cached_library
+from fastdeploy_ops._build.cache import CachedBuild
 from fastdeploy_ops._build.environment import absolute_path
 from fastdeploy_ops._build.target import find_target
 
@@ -24,7 +24,7 @@ def main() -> None:
     options = parser.parse_args()
 
     target = find_target(force_cuda=options.cuda)
-    library = cached_library(target)
+    library = CachedBuild(target).whole()
     if options.output:
         folder = absolute_path("--output", options.output)
         folder.mkdir(parents=True, exist_ok=True)

@@ -15,8 +15,8 @@ from fastdeploy_ops._commands.demo import run_demo
 from fastdeploy_ops._commands.doctor import run_doctor
 from fastdeploy_ops._commands.shared import positive
 from fastdeploy_ops._drop_in.dumps import replay
+from fastdeploy_ops._drop_in.prebuild import WEIGHT_FORMATS, load_server_families
 from fastdeploy_ops._host_ops.named_files import SERVER_VARIABLE
-from fastdeploy_ops._library import library, library_path
 
 _WITH_A_MODEL = {
     "generate": (generate, "stream a language model's reply to a prompt"),
@@ -34,9 +34,8 @@ def _run_program(parser: argparse.ArgumentParser, words: list[str]) -> None:
         parser.error("expected FILE or -m MODULE")
     if not as_module and not Path(words[0]).exists():
         parser.error(f"no such file: {words[0]}")
-    # The server's processes then neither wait for a build nor look for a compiler.
-    os.environ["FASTDEPLOY_OPS_LIBRARY"] = str(library_path())
-    library()
+    # The server's processes then find these in the cache.
+    load_server_families()
     os.environ.pop(SERVER_VARIABLE, None)  # Each run is another server, with its own shared caches.
     sys.argv = words
     if not as_module:
@@ -67,7 +66,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (module, summary) in _WITH_A_MODEL.items():
         module.add_arguments(commands.add_parser(name, help=summary))
-    commands.add_parser("doctor", help="check the install, and show what would be swapped into FastDeploy")
+    doctor = commands.add_parser(
+        "doctor", help="build and check the install, and show what would be swapped into FastDeploy"
+    )
+    doctor.add_argument(
+        "--quantization", nargs="+", default=[], choices=WEIGHT_FORMATS, help="also build these GPU kernels"
+    )
     commands.add_parser("replay", help="run a call that shadow mode saved").add_argument(
         "file", type=Path, help="a .npz from FASTDEPLOY_OPS_SHADOW_DUMP"
     )
@@ -102,7 +106,7 @@ def main(words: list[str]) -> None:
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
     elif options.command == "doctor":
-        sys.exit(0 if run_doctor() else 1)
+        sys.exit(0 if run_doctor(options.quantization) else 1)
     elif options.command == "replay":
         sys.exit(0 if _run_replay(options.file) else 1)
     else:

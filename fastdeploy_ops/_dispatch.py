@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import paddle
 from paddle.base.layer_helper import LayerHelper
 
-from fastdeploy_ops._library import declarations, library
+from fastdeploy_ops._library import declaration_of, library_with
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Named = dict[str, Any]
@@ -25,7 +25,7 @@ def op(function: Function) -> Function:
 
 
 class _EntryPoints:
-    """Finds each op on first use, which is when the library gets built."""
+    """Finds each op on first use, which is when its family gets built."""
 
     def __init__(self, find: Callable[[str], Callable[..., Any]]) -> None:
         self._find = find
@@ -38,7 +38,7 @@ class _EntryPoints:
 
 
 def _find_registered(name: str) -> Callable[..., Any]:
-    return functools.partial(_append_to_graph, declarations()[name])
+    return functools.partial(_append_to_graph, declaration_of(name))
 
 
 def registered_arguments(declaration: dict[str, Any], arguments: Iterable[Any]) -> tuple[Named, Named, Named]:
@@ -97,7 +97,7 @@ def _given(variables: dict[str, Any]) -> dict[str, Any]:
     return {name: variable for name, variable in variables.items() if variable is not None}
 
 
-_eager = _EntryPoints(lambda name: getattr(library(), name))
+_eager = _EntryPoints(lambda name: getattr(library_with(name), name))
 _registered = _EntryPoints(_find_registered)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastdeploy_ops._dispatch import Function, entry_points
-from fastdeploy_ops._library import declarations
+from fastdeploy_ops._library import entries_of
 from fastdeploy_ops._upstream.form import Form
 from fastdeploy_ops._upstream.manifest import RELEASES
 from fastdeploy_ops._upstream.records import RECORDS
@@ -69,8 +69,7 @@ def call_form(op: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) ->
 
 
 def _forms_of(op: str) -> list[Form]:
-    entries = (entry for entry, declaration in declarations().items() if declaration["name"] == op)
-    return [Form.declared(op, entry.partition("__")[2]) for entry in entries]
+    return [Form.declared(op, entry.partition("__")[2]) for entry in entries_of(op)]
 
 
 @functools.cache

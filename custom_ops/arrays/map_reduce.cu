@@ -8,6 +8,7 @@
 #include "runtime/array_kernel.h"
 #include "runtime/collectives.h"
 #include "runtime/for_each.h"
+#include "runtime/lazy_kernels.h"
 
 namespace fd {
 namespace {
@@ -426,7 +427,7 @@ void MapReduce(const Device& device, const ArrayCall& call) {
   Reduce(device, formula, kept, reduced);
 }
 
-[[maybe_unused]] const auto registered = map_reduce = MapReduce;
+const LazyKernels kernels("arrays", MapReduce);
 
 }  // namespace
 }  // namespace fd

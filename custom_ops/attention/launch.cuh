@@ -9,8 +9,6 @@ namespace fd {
 // These have files of their own, which compile in parallel.
 bool CanPrefillOnHopper(const GpuTraits& traits, const AttentionJob& job);
 void PrefillOnHopper(const Device& device, const AttentionJob& job, const PrefillSchedule& schedule);
-void AttendToIntegerCache(const Device& device, const AttentionJob& job);
-void AttendToFp8Cache(const Device& device, const AttentionJob& job);
 void Merge(const Device& device, const AttentionJob& job, Span<const SplitTile> tiles,
            const Partials& partials);
 

@@ -3,6 +3,7 @@
 
 #include "attention/launch.cuh"
 #include "attention/merge_splits.cuh"
+#include "runtime/lazy_kernels.h"
 
 namespace fd {
 
@@ -15,8 +16,8 @@ void Merge(const Device& device, const AttentionJob& job, Span<const SplitTile> 
 
 void AttendOnGpu(const Device& device, const AttentionJob& job) {
   if (job.format == CacheFormat::kInt8 || job.format == CacheFormat::kInt4)
-    return AttendToIntegerCache(device, job);
-  if (job.format != CacheFormat::kPlain) return AttendToFp8Cache(device, job);
+    return RunLazyKernels("attention/integer_cache", device, job);
+  if (job.format != CacheFormat::kPlain) return RunLazyKernels("attention/fp8_cache", device, job);
   DispatchHeads(job, [&](auto zero, auto size) {
     using T = decltype(zero);
     LaunchAttention<T, size(), PlainChunk<T, size()>>(device, job);

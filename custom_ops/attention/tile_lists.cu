@@ -138,8 +138,6 @@ struct TileLists {
   }
 };
 
-using Op = TileLists;
-
 PD_BUILD_STATIC_OP(get_block_shape_and_split_kv_block, TileLists)
     .Doc(
         R"(Plan the launches of FastDeploy's own attention kernels. Our `append_attention` does not read the plan.
@@ -148,52 +146,53 @@ Each of three lists gets a (slot, tile number) for every tile, and then zeros. T
 rewritten only if some slot has cached tokens, and the other two only if some slot prefills. On a GPU the call waits
 for one copy to the host. In a CUDA graph it skips that, and tensors on the CPU keep their values. If a list is too
 short, nothing is written, and outside a graph the call raises.)")
-    .Arg("seq_lens_encoder", &Op::encoder_lens, "[>=B]")
-    .Arg("seq_lens_decoder", &Op::decoder_lens, "[>=B]")
-    .Arg("seq_lens_this_time", &Op::step_lens, "[B]")
-    .Arg("decoder_batch_ids", &Op::decoder_slots, "[X]",
+    .Arg("seq_lens_encoder", &TileLists::encoder_lens, "[>=B]")
+    .Arg("seq_lens_decoder", &TileLists::decoder_lens, "[>=B]")
+    .Arg("seq_lens_this_time", &TileLists::step_lens, "[B]")
+    .Arg("decoder_batch_ids", &TileLists::decoder_slots, "[X]",
          "Tiles of the query rows of slots that do not prefill.")
-    .Arg("decoder_tile_ids_per_batch", &Op::decoder_tiles, "[>=X]")
-    .Arg("decoder_num_blocks_cpu", &Op::decoder_count, "[1]")
+    .Arg("decoder_tile_ids_per_batch", &TileLists::decoder_tiles, "[>=X]")
+    .Arg("decoder_num_blocks_cpu", &TileLists::decoder_count, "[1]")
     .OrOnHost()
-    .Arg("decoder_num_blocks_device", &Op::decoder_count_on_device, "[1]")
+    .Arg("decoder_num_blocks_device", &TileLists::decoder_count_on_device, "[1]")
     .OrOnHost()
     .Ignores("decoder_chunk_size_device")
-    .Arg("max_len_tensor_cpu", &Op::maxima, "[>=6]",
+    .Arg("max_len_tensor_cpu", &TileLists::maxima, "[>=6]",
          "With `this`, `enc` and `dec` for the lengths, it gets the maxima of: this; enc; dec; dec + this "
          "where this "
          "is positive; dec of decoding slots; dec + this where both are positive.")
     .OrOnHost()
-    .Arg("encoder_batch_ids", &Op::encoder_slots, "[Y]", "Tiles of the query rows of slots that prefill.")
-    .Arg("encoder_tile_ids_per_batch", &Op::encoder_tiles, "[>=Y]")
-    .Arg("encoder_num_blocks_x_cpu", &Op::encoder_count, "[1]")
+    .Arg("encoder_batch_ids", &TileLists::encoder_slots, "[Y]",
+         "Tiles of the query rows of slots that prefill.")
+    .Arg("encoder_tile_ids_per_batch", &TileLists::encoder_tiles, "[>=Y]")
+    .Arg("encoder_num_blocks_x_cpu", &TileLists::encoder_count, "[1]")
     .OrOnHost()
-    .Arg("kv_batch_ids", &Op::kv_slots, "[Z]", "The blocks that those slots write.")
-    .Arg("kv_tile_ids_per_batch", &Op::kv_tiles, "[>=Z]")
-    .Arg("kv_num_blocks_x_cpu", &Op::kv_count, "[1]")
+    .Arg("kv_batch_ids", &TileLists::kv_slots, "[Z]", "The blocks that those slots write.")
+    .Arg("kv_tile_ids_per_batch", &TileLists::kv_tiles, "[>=Z]")
+    .Arg("kv_num_blocks_x_cpu", &TileLists::kv_count, "[1]")
     .OrOnHost()
-    .Arg("encoder_block_shape_q", &Op::encoder_tile_rows, "",
+    .Arg("encoder_block_shape_q", &TileLists::encoder_tile_rows, "",
          "The rows of a tile. A token has `group_size` rows.")
     .Range(1, INT32_MAX)
-    .Arg("decoder_block_shape_q", &Op::decoder_tile_rows)
+    .Arg("decoder_block_shape_q", &TileLists::decoder_tile_rows)
     .Range(1, INT32_MAX)
-    .Arg("group_size", &Op::group)
+    .Arg("group_size", &TileLists::group)
     .Range(1, INT32_MAX)
-    .Arg("block_size", &Op::block_size)
+    .Arg("block_size", &TileLists::block_size)
     .Range(1, INT32_MAX);
 
 FD_BUILD_FORM(get_block_shape_and_split_kv_block, step_tokens)
     .Doc("If no slot has cached tokens, the decoder's count becomes 0.")
-    .Arg("max_len_tensor_cpu", &Op::maxima, "[>=6]",
+    .Arg("max_len_tensor_cpu", &TileLists::maxima, "[>=6]",
          "The last of the maxima is at index 8, after three zeros. What does not fit is left out.")
     .OrOnHost()
-    .Arg("decoder_step_token_num", &Op::unread, "", "Not read.")
-    .Sets(&Op::has_zeros_in_maxima)
-    .Sets(&Op::always_counts_decoder);
+    .Arg("decoder_step_token_num", &TileLists::unread, "", "Not read.")
+    .Sets(&TileLists::has_zeros_in_maxima)
+    .Sets(&TileLists::always_counts_decoder);
 
 FD_BUILD_FORM(get_block_shape_and_split_kv_block, marked_padding)
     .Doc("Past the decoder's tiles, `decoder_batch_ids` gets -1, and the tile numbers keep their values.")
-    .Sets(&Op::marks_padding);
+    .Sets(&TileLists::marks_padding);
 
 }  // namespace
 }  // namespace fd

@@ -5,6 +5,7 @@
 #include "runtime/block_swap.h"
 #include "runtime/deferred_fault.h"
 #include "runtime/host.h"
+#include "runtime/lazy_kernels.h"
 #include "runtime/shared_memory.h"
 #include "runtime/transfers.h"
 
@@ -28,6 +29,11 @@ ReleasedInterpreter::~ReleasedInterpreter() noexcept(false) {
 
 void HandleSignals() {
   if (PyGILState_Check() && PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void LoadPart(std::string_view part) {
+  const py::gil_scoped_acquire interpreter;
+  py::module_::import("fastdeploy_ops._library").attr("load_parts")(std::string(part));
 }
 
 namespace {
@@ -142,7 +148,7 @@ PyObject* CallEagerly(PyObject* index, PyObject* const* objects, Py_ssize_t coun
 }
 
 template <Results kKept>
-void AddEntryPoint(const py::module_& module, size_t index) {
+void AddFunction(const py::module_& module, size_t index) {
   static std::deque<PyMethodDef> methods;
   const Declaration& op = Declarations()[index];
   const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(&CallEagerly<kKept>));
@@ -174,10 +180,22 @@ py::list Describe(const Declaration& op, const std::vector<Param>& params) {
   return described;
 }
 
-py::list DescribeOps() {
+// Adds the ops that have been declared since the last call. The entry points in `without_results` are for
+// callers who read only what an op writes in place.
+void AddNewOps(const py::module_& module) {
+  static size_t added = 0;
+  for (; added < Declarations().size(); ++added) {
+    RegisterWithPaddle(Declarations()[added]);
+    AddFunction<Results::kReturned>(module, added);
+    AddFunction<Results::kDiscarded>(module.attr("without_results"), added);
+  }
+}
+
+py::list DescribeOpsFrom(size_t first) {
   using py::literals::operator""_a;
   py::list described;
-  for (const Declaration& op : Declarations()) {
+  for (size_t index = first; index < Declarations().size(); ++index) {
+    const Declaration& op = Declarations()[index];
     described.append(py::dict("name"_a = op.name, "entry"_a = op.EntryName(), "family"_a = op.family,
                               "host_only"_a = op.host_only, "internal"_a = op.internal,
                               "registered_name"_a = RegisteredName(op), "doc"_a = op.doc,
@@ -353,15 +371,16 @@ void RunMapReduce(const py::tuple& views, const py::tuple& numbers) {
     FD_EXPECT(!tensor || tensor->place() == result->place());
   }
   for (size_t i = 0; i < numbers.size(); ++i) call.numbers[i] = numbers[i].cast<double>();
-  OnDeviceOf(*result, [&](const Device& device) { map_reduce(device, call); });
+  OnDeviceOf(*result, [&](const Device& device) { RunLazyKernels("arrays", device, call); });
 }
 
 }  // namespace
 }  // namespace fd
 
 PYBIND11_MODULE(fastdeploy_ops_native, module) {
-  fd::RegisterWithPaddle();
-  module.def("describe", fd::DescribeOps);
+  module.def_submodule("without_results");
+  module.def("add_new_ops", [module] { fd::AddNewOps(module); });
+  module.def("describe", fd::DescribeOpsFrom);
   module.def("thread_limit", fd::ThreadLimit);
   module.def("share_threads_with_paddle", fd::ShareThreadsWithPaddle);
   // `os.environ.get` takes a microsecond for a variable that is not set, and a sampler's call reads several.
@@ -379,10 +398,4 @@ PYBIND11_MODULE(fastdeploy_ops_native, module) {
     fd::ImposeGpuTraits(fd::GpuTraits{multiprocessors, shared_per_block, shared_per_sm, has_clusters});
   });
   module.def("restore_gpu_traits", [] { fd::ImposeGpuTraits(std::nullopt); });
-  // The second set of entry points is for callers who read only what an op writes in place.
-  const py::module_ without_results = module.def_submodule("without_results");
-  for (size_t index = 0; index < fd::Declarations().size(); ++index) {
-    fd::AddEntryPoint<fd::Results::kReturned>(module, index);
-    fd::AddEntryPoint<fd::Results::kDiscarded>(without_results, index);
-  }
 }

@@ -146,11 +146,9 @@ DataTypes InferDataTypes(const Declaration& op, const DataTypes& input_types, co
 
 }  // namespace registered
 
-void RegisterWithPaddle() {
-  for (const Declaration& op : Declarations()) {
-    op.CheckLimits();
-    Register(op);
-  }
+void RegisterWithPaddle(const Declaration& op) {
+  op.CheckLimits();
+  Register(op);
 }
 
 }  // namespace fd

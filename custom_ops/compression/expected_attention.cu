@@ -98,7 +98,7 @@ With the queries' mean m and covariance C, and RoPE's mean rotation A, M is A C 
 
 constexpr int kRowThreads = 1024, kValueLanes = 4;
 
-struct ScoreJob {
+struct ExpectationJob {
   Cube<const float> logits;
   HeadVectors values;
   Span<const int32_t> lens;
@@ -124,7 +124,7 @@ FD_HD float LargestOf(const Team& team, const float* numbers, int count) {
   return team.Reduce(largest, Larger{});
 }
 
-struct FindDenominators : ScoreJob {
+struct FindDenominators : ExpectationJob {
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t row) const {
     const float* const row_logits = logits.data + row * later;
@@ -137,7 +137,7 @@ struct FindDenominators : ScoreJob {
 };
 
 // An item is a token.
-struct Weigh : ScoreJob {
+struct Weigh : ExpectationJob {
   template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
     const int64_t head = later.Quotient(item), token = later.Remainder(item);
@@ -161,7 +161,7 @@ struct Weigh : ScoreJob {
   }
 };
 
-struct FindLargest : ScoreJob {
+struct FindLargest : ExpectationJob {
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t head) const {
     const float top = LargestOf(team, ScoresOf(head) + sinks, LaterOf(head));
@@ -170,7 +170,7 @@ struct FindLargest : ScoreJob {
 };
 
 // One team takes all heads.
-struct RaiseSinks : ScoreJob {
+struct RaiseSinks : ExpectationJob {
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t) const {
     const float top = LargestOf(team, largest, scores.count);
@@ -181,7 +181,7 @@ struct RaiseSinks : ScoreJob {
   }
 };
 
-struct ExpectedScores : ScoreJob {
+struct ExpectedScores : ExpectationJob {
   // Checks the arguments before the result is allocated.
   int64_t CheckedLength(const Device&) const {
     CheckAxis("logits", "query heads for each KV head", logits.rows, 1, kMaxChannels);
@@ -194,7 +194,7 @@ struct ExpectedScores : ScoreJob {
   void Run(const Device& device) const {
     const int64_t heads = logits.count, tokens = logits.width, size = values.SizeFromEnd(0);
     if (heads == 0) return;
-    ScoreJob job = *this;
+    ExpectationJob job = *this;
     job.later = Divisor(tokens);
     job.largest = device.Scratch<float>(heads * (2 * group() + 1)).data;
     job.factors = job.largest + heads;

@@ -8,6 +8,7 @@
 #include "runtime/collectives.h"
 #include "runtime/contiguous.h"
 #include "runtime/for_each.h"
+#include "runtime/lazy_kernels.h"
 
 namespace fd {
 namespace {
@@ -120,9 +121,8 @@ void Align(const Device& device, GemmJob& job) {
 void RunOnGpu(const Device& device, GemmJob& job) {
   if (!SuitsTensorCores(job)) return RunUntiled(device, job);
   Align(device, job);
-  if (job.weight.format == WeightFormat::kColumns) return GemmOnGpu<Columns16>(device, job);
-  if (job.weight.format == WeightFormat::kRows) return GemmOnGpu<Rows16>(device, job);
-  DispatchQuantized(job.weight.format, [&](auto format) { GemmOnGpu<decltype(format)>(device, job); });
+  constexpr std::string_view kParts[] = {"gemm/int4", "gemm/int8", "gemm/fp8", "gemm/rows", "gemm/columns"};
+  RunLazyKernels(kParts[static_cast<int>(job.weight.format)], device, job);
 }
 
 #else

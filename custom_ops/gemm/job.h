@@ -104,9 +104,5 @@ struct GemmJob {
 void GemmOnHost(const GemmJob& job);
 void RowsGemmOnHost(const GemmJob& job);
 void ColumnsGemmOnHost(const GemmJob& job);
-// The rows of x, the weight, the norm's weight, and a packed weight's scales and zero points must start at
-// multiples of 16 bytes.
-template <typename Format>
-void GemmOnGpu(const Device& device, const GemmJob& job);
 
 }  // namespace fd

@@ -84,6 +84,8 @@ void GemmOnSm80(const Device& device, const GemmJob& job) {
   LaunchByOccupancy<GemmSm80, Format, TileShape<64, 4, 2, 1, 2>>(device, job);
 }
 
+// The rows of x, the weight, the norm's weight, and a packed weight's scales and zero points must start at
+// multiples of 16 bytes.
 template <typename Format>
 void GemmOnGpu(const Device& device, const GemmJob& job) {
   if (RunsHopperLoop(device.traits())) return GemmOnSm90<Format>(device, job);

@@ -24,9 +24,6 @@ struct ArrayCall {
   double numbers[kMostNumbers] = {};
 };
 
-// arrays/map_reduce.cu sets it when the library loads, since the binding includes no family.
-inline void (*map_reduce)(const Device&, const ArrayCall&) = nullptr;
-
 }  // namespace fd
 
 #define FD_EXPECT(condition) \

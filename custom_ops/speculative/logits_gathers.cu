@@ -16,9 +16,9 @@ FD_HD int64_t FitRun(int64_t count, Span<const int32_t> offsets, int64_t slot, i
 }
 
 // Rows that slots read from the draft model's logits, and rows that they write.
-struct RowCounts {
+struct GatheredRows {
   int64_t read, written;
-  FD_HD RowCounts operator+(const RowCounts& other) const {
+  FD_HD GatheredRows operator+(const GatheredRows& other) const {
     return {read + other.read, written + other.written};
   }
 };
@@ -37,16 +37,16 @@ struct GatherDraftLogits {
 
   struct SlotRun {
     int64_t rows, slot;
-    RowCounts start;
+    GatheredRows start;
     bool prefill;
   };
 
-  FD_HD RowCounts Counts(int64_t slot) const {
+  FD_HD GatheredRows Counts(int64_t slot) const {
     const int64_t tokens = Max(this_time[slot], 0);
-    return encoder[slot] > 0 ? RowCounts{1, 2} : RowCounts{tokens, tokens};
+    return encoder[slot] > 0 ? GatheredRows{1, 2} : GatheredRows{tokens, tokens};
   }
 
-  FD_HD void Record(int64_t slot, RowCounts before, RowCounts own) const {
+  FD_HD void Record(int64_t slot, GatheredRows before, GatheredRows own) const {
     next_token_num[slot] = own.read;
     batch_token_num[slot] = own.written;
     cu_next[slot + 1] = SaturateToInt32(before.read + own.read);
@@ -58,16 +58,17 @@ struct GatherDraftLogits {
   FD_HD void operator()(const Team& team, int64_t) const {
     ScanEach(
         team, this_time.size, [&](int64_t slot) { return Counts(slot); },
-        [&](int64_t slot, RowCounts before, RowCounts own) { Record(slot, before, own); });
+        [&](int64_t slot, GatheredRows before, GatheredRows own) { Record(slot, before, own); });
   }
 
   template <typename Team>
   FD_HD SlotRun Locate(const Team& team, int64_t slot, bool first_piece) const {
-    const RowCounts own = Counts(slot);
+    const GatheredRows own = Counts(slot);
     const bool prefill = encoder[slot] > 0, recorded = planned || slot == 0;
-    const RowCounts start = recorded ? RowCounts{cu_next[slot], cu_batch[slot]}
-                                     : SumEach(team, slot, [&](int64_t earlier) { return Counts(earlier); });
-    if (!planned && first_piece && team.rank() == 0) Record(slot, slot == 0 ? RowCounts{} : start, own);
+    const GatheredRows start = recorded
+                                   ? GatheredRows{cu_next[slot], cu_batch[slot]}
+                                   : SumEach(team, slot, [&](int64_t earlier) { return Counts(earlier); });
+    if (!planned && first_piece && team.rank() == 0) Record(slot, slot == 0 ? GatheredRows{} : start, own);
     const int64_t room = start.written < 0 ? 0 : draft_logits.count - start.written;
     return {Min(own.written, room), slot, start, prefill};
   }

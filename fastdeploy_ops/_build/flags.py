@@ -1,31 +1,34 @@
-"""A source's folder decides the flags in its compile command."""
+"""These are the commands that compile and link. A source's folder and headers decide its flags."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from paddle.utils import cpp_extension
 
 from fastdeploy_ops._build.environment import setting
-from fastdeploy_ops._build.sources import SOURCE_ROOT
+from fastdeploy_ops._build.sources import SOURCE_ROOT, with_includes
 from fastdeploy_ops._build.target import Target, without_suffix
 from fastdeploy_ops._errors import BuildError
 
 # These folders' results are equal bit for bit on both devices, so neither may fuse a multiply and an add.
 BIT_EXACT_FOLDERS = {"step", "speculative", "sampling", "kv_cache", "quantization"}
-# These may use instructions that only one architecture has, such as Hopper's `wgmma`. That costs a second
-# pass of the compiler, because the PTX for later GPUs must do without them.
-ARCHITECTURE_SPECIFIC_FOLDERS = {"attention", "gemm"}
+# Only Hopper has these instructions. They cost a second pass of the compiler, because the PTX for later GPUs
+# must do without them.
+_WGMMA_HEADER = "wgmma.cuh"
 
 _LANGUAGE_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-D_GLIBCXX_USE_CXX11_ABI=1", "-I."]
-_HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+_HOST_FLAGS = ["-fPIC", "-fvisibility-inlines-hidden", "-fno-semantic-interposition", "-fno-strict-aliasing"]
 
 
-def user_flags() -> list[str]:
-    given = setting("CXXFLAGS")
+def user_flags(variable: str = "CXXFLAGS") -> list[str]:
+    given = setting(variable)
     try:
         return shlex.split(given)
     except ValueError as error:
-        raise BuildError(f"CXXFLAGS: expected flags as a shell takes them, got {given!r}: {error}.") from None
+        raise BuildError(
+            f"{variable}: expected flags as a shell takes them, got {given!r}: {error}."
+        ) from None
 
 
 def compile_command(target: Target, source: Path) -> list[str]:
@@ -39,7 +42,7 @@ def compile_command(target: Target, source: Path) -> list[str]:
             target.nvcc,
             f"-ccbin={target.cxx}",
             *flags,
-            *_architecture_flags(target, folder),
+            *_architecture_flags(target, source),
             "--expt-relaxed-constexpr",
             "--fmad=false" if is_exact else "--fmad=true",
             f"-Xcompiler={','.join(host_flags)}",
@@ -49,9 +52,18 @@ def compile_command(target: Target, source: Path) -> list[str]:
     return [target.cxx, *user_flags(), *flags, *host_flags, "-fopenmp", "-x", "c++"]
 
 
-def link_flags() -> list[str]:
+def link_flags(name: str) -> list[str]:
+    """A part finds the loaded ones that it needs by their names, wherever the cache has been moved."""
     exports = SOURCE_ROOT / "binding/exports.map"
-    return [*user_flags(), "-fopenmp", "-s", "-Xlinker", f"--version-script={exports}"]
+    linker_flags = f"-Wl,-Bsymbolic-functions,-soname={name}"
+    return [*user_flags(), "-fopenmp", "-s", linker_flags, "-Xlinker", f"--version-script={exports}"]
+
+
+def part_link_command(target: Target, name: str, inputs: Sequence[Path]) -> list[str]:
+    command = [target.cxx, "-shared", *map(str, inputs), *link_flags(name), "-Wl,--no-undefined"]
+    if target.nvcc:
+        command += [f"-L{target.cuda_home}/lib64", "-lcudart"]
+    return [*command, *user_flags("LDFLAGS")]
 
 
 def uses_paddle(source: Path) -> bool:
@@ -67,11 +79,12 @@ def _paddle_flags(target: Target) -> list[str]:
     return [*flags, *(f"-I{folder}" for folder in folders)]
 
 
-def _architecture_flags(target: Target, folder: str) -> list[str]:
+def _architecture_flags(target: Target, source: Path) -> list[str]:
+    uses_wgmma = any(path.name == _WGMMA_HEADER for path in with_includes(source))
     flags = []
     for name in target.architectures:
         machine = "90a" if name == "90" else name
-        is_shared = name == "90" and folder not in ARCHITECTURE_SPECIFIC_FOLDERS
+        is_shared = name == "90" and not uses_wgmma
         flags.append(f"-gencode=arch=compute_{name if is_shared else machine},code=sm_{machine}")
     # The newest architecture's plain PTX lets later GPUs run the library too.
     newest = without_suffix(target.architectures[-1])

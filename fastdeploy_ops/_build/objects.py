@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -20,14 +21,17 @@ from fastdeploy_ops._build.work_area import WorkArea
 from fastdeploy_ops._errors import BuildError
 
 _MOST_DEFAULT_JOBS = 16
+# These files have large kernels, and compile side by side. For the others, reading the headers takes most of
+# the time, so those of a folder are compiled as one.
+_LARGE_FILES = ("_gpu.cu", "_sm90.cu", "_kernels.cu")
 
 
 @dataclass(frozen=True)
 class Unit:
-    source: Path
+    sources: list[Path]
     command: list[str]
     object: Path
-    texts: list[bytes]  # These are the source and the headers of ours that it reaches.
+    texts: list[bytes]  # These are the sources and the headers of ours that they reach.
 
 
 def plan_units(target: Target, sources: Sequence[Path], folder: Path) -> list[Unit]:
@@ -35,18 +39,25 @@ def plan_units(target: Target, sources: Sequence[Path], folder: Path) -> list[Un
     versions = {compiler: version_of(compiler) for compiler in target.compilers}
     stamp = expected_stamp()
     units = []
-    for source in sources:
-        command = compile_command(target, source)
-        texts = _read_texts(source)
+    for name, group in _grouped(sources):
+        command = compile_command(target, group[0])
+        texts = _read_texts(group)
         tools = [versions[target.cxx], versions[command[0]]]
-        if uses_paddle(source):
+        if uses_paddle(group[0]):
             tools += [stamp["Paddle"], stamp["Python"]]
         settings = compiler_settings(with_nvcc=command[0] == target.nvcc)
-        tools += [f"{name}={value}" for name, value in settings.items()]
-        key = hashlib.sha256(repr((source.name, command, tools, texts)).encode()).hexdigest()[:24]
-        path = folder / f"{source.parent.name}-{source.stem}-{key}.o"
-        units.append(Unit(source, command, path, texts))
+        tools += [f"{variable}={value}" for variable, value in settings.items()]
+        key = hashlib.sha256(repr((name, command, tools, texts)).encode()).hexdigest()[:24]
+        units.append(Unit(group, command, folder / f"{name}-{key}.o", texts))
     return units
+
+
+def _grouped(sources: Sequence[Path]) -> list[tuple[str, list[Path]]]:
+    groups = defaultdict(list)
+    for source in sources:
+        is_small = source.suffix == ".cu" and not source.name.endswith(_LARGE_FILES)
+        groups[source.parent, "small" if is_small else source.stem].append(source)
+    return [(f"{folder.name}-{name}", group) for (folder, name), group in groups.items()]
 
 
 def compile_missing(target: Target, units: Sequence[Unit], area: WorkArea) -> None:
@@ -59,7 +70,7 @@ def compile_missing(target: Target, units: Sequence[Unit], area: WorkArea) -> No
     try:
         compiles = [pool.submit(_compile, unit, area) for unit in missing]
         title = f"fastdeploy-ops: compiling for {target}, Paddle {paddle.__version__}"
-        for finished in tqdm(as_completed(compiles), title, len(missing), unit="file"):
+        for finished in tqdm(as_completed(compiles), title, len(missing), unit="unit"):
             finished.result()
     finally:
         # After a failure or an interrupt, closing the work area kills the compilers that still run.
@@ -68,16 +79,23 @@ def compile_missing(target: Target, units: Sequence[Unit], area: WorkArea) -> No
 
 def _compile(unit: Unit, area: WorkArea) -> None:
     fresh = area.folder / unit.object.name
-    area.run([*unit.command, "-c", unit.source, "-o", area.plain_path / fresh.name], SOURCE_ROOT)
+    merged = fresh.with_suffix(unit.sources[0].suffix)
+    names = (os.path.relpath(source, SOURCE_ROOT) for source in unit.sources)
+    merged.write_text("".join(f'#include "{name}"\n' for name in names))
+    area.run(
+        [*unit.command, "-c", area.plain_path / merged.name, "-o", area.plain_path / fresh.name], SOURCE_ROOT
+    )
     # The object would otherwise be kept under the key of other contents.
-    if _read_texts(unit.source) != unit.texts:
-        raise BuildError(f"{unit.source} or one of its headers changed during the build. Run it again.")
+    if _read_texts(unit.sources) != unit.texts:
+        raise BuildError(
+            f"A source in {unit.sources[0].parent} or a header changed during the build. Run it again."
+        )
     seal(fresh)
     fresh.replace(unit.object)
 
 
-def _read_texts(source: Path) -> list[bytes]:
-    return [path.read_bytes() for path in with_includes(source)]
+def _read_texts(sources: Sequence[Path]) -> list[bytes]:
+    return [path.read_bytes() for path in with_includes(*sources)]
 
 
 def _jobs() -> int:

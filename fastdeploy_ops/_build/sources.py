@@ -26,9 +26,9 @@ def direct_includes(path: Path) -> list[Path]:
     return [header for header in headers if header.is_file()]
 
 
-def with_includes(source: Path) -> list[Path]:
-    """Return the source, and every header of ours that it reaches."""
-    found = [source]
+def with_includes(*sources: Path) -> list[Path]:
+    """Return the sources, and every header of ours that they reach."""
+    found = list(sources)
     for path in found:
         found += [header for header in direct_includes(path) if header not in found]
     return found

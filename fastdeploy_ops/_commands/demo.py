@@ -11,7 +11,7 @@ import paddle
 from numpy.typing import ArrayLike, NDArray
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops._library import library
+from fastdeploy_ops._library import load_parts
 
 GUESSES = 3
 CANDIDATES = 5
@@ -144,7 +144,7 @@ def _candidates(probs: NDArray[np.float32]) -> tuple[NDArray[Any], NDArray[Any],
 
 def run_demo(batch: int, vocab: int) -> bool:
     """Print each op's verdict and eager time. Return whether all were correct."""
-    library()
+    load_parts("speculative", "sampling")
     on_gpu = paddle.get_device().startswith("gpu")
     device = paddle.device.cuda.get_device_name() if on_gpu else "the CPU"
     print(f"One speculative step on {device}: {batch} slots, {GUESSES} guesses, {vocab:,} tokens\n")

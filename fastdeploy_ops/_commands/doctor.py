@@ -11,11 +11,12 @@ import paddle
 from fastdeploy_ops import __version__
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._build.cache import cache_root
-from fastdeploy_ops._build.stamp import check_architectures, check_stamp
+from fastdeploy_ops._build.stamp import check_stamp
 from fastdeploy_ops._build.target import local_architectures
 from fastdeploy_ops._commands.doctor_fastdeploy import Lines, fastdeploy_lines
+from fastdeploy_ops._drop_in.prebuild import WEIGHT_FORMATS, load_formats, load_server_families
 from fastdeploy_ops._errors import BuildError
-from fastdeploy_ops._library import library, library_path
+from fastdeploy_ops._library import library_path
 
 
 def _machine() -> Lines:
@@ -27,13 +28,13 @@ def _machine() -> Lines:
     yield "Cache folder", str(cache_root())
 
 
-def _library() -> Lines:
+def _library(quantizations: list[str]) -> Lines:
+    load_server_families()
+    load_formats(WEIGHT_FORMATS[name] for name in quantizations)
     stamp = check_stamp(library_path())
     yield "Library", str(library_path())
     yield "Compilers", "; ".join(stamp["compilers"])
     yield "Built for", ", ".join(["CPU", *(f"sm_{name}" for name in stamp["architectures"])])
-    check_architectures(library_path())
-    library()
     gpus = range(paddle.device.cuda.device_count() if stamp["architectures"] and local_architectures() else 0)
     for place in (paddle.CPUPlace(), *map(paddle.CUDAPlace, gpus)):
         _self_test(place)
@@ -72,13 +73,13 @@ def _self_test(place: Any) -> None:
     ):
         if not np.allclose(got.numpy(), expected, rtol=0, atol=0.01):
             raise BuildError(
-                f"{name} gave a wrong result on {place}. Delete {library_path()}, and build it again."
+                f"{name} gave a wrong result on {place}. Delete {library_path().parent}, and build it again."
             )
 
 
-def run_doctor() -> bool:
+def run_doctor(quantizations: list[str]) -> bool:
     problems = []
-    sections: tuple[Callable[[], Lines], ...] = _machine, _library, fastdeploy_lines
+    sections: tuple[Callable[[], Lines], ...] = _machine, lambda: _library(quantizations), fastdeploy_lines
     for section in sections:
         try:
             for label, text in section():

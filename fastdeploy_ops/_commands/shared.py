@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import paddle
 
 from fastdeploy_ops._build.target import OLDEST_ARCHITECTURE, local_architectures
-from fastdeploy_ops._library import library
+from fastdeploy_ops._library import load_parts
 
 if TYPE_CHECKING:
     from fastdeploy_ops.engine import LLM
@@ -45,5 +45,6 @@ def load_model(options: argparse.Namespace, **limits: Any) -> "LLM":
     # Importing Paddle makes the root logger show every HTTP request.
     logging.getLogger().setLevel(logging.WARNING)
     paddle.set_device(options.device or default_device())
-    library()  # A build then shows before the download, and is not timed.
+    # The build then shows before the download, and is not timed.
+    load_parts("sampling", "attention", "gemm")
     return LLM(options.model, revision=options.revision, **limits)

@@ -13,7 +13,7 @@ from paddle import Tensor
 
 from fastdeploy_ops._drop_in.dump_migrations import MIGRATIONS, Migration, completed
 from fastdeploy_ops._drop_in.report import log
-from fastdeploy_ops._library import declarations
+from fastdeploy_ops._library import entries_of
 from fastdeploy_ops._upstream.calls import Call, Outcome, arrays_of, as_float8, run_on_copies
 from fastdeploy_ops._upstream.form import Form
 from fastdeploy_ops._upstream.record import OpRecord
@@ -73,7 +73,7 @@ def _read(path: Path) -> tuple[dict[str, Any], Outcome, Outcome]:
 
 def _record_and_form(entry: str) -> tuple[OpRecord, Form]:
     op, _, label = entry.partition("__")
-    if op not in RECORDS or not (RECORDS[op].function or entry in declarations()):
+    if op not in RECORDS or not (RECORDS[op].function or entry in entries_of(op)):
         raise ValueError(f"expected a form of one of our ops, got {entry!r}")
     if RECORDS[op].not_shadowed or RECORDS[op].not_swapped:
         raise ValueError(f"expected an op that shadow mode compares, got {op}")

@@ -7,17 +7,16 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, NoReturn
 
-from fastdeploy_ops._build.stamp import check_architectures
 from fastdeploy_ops._drop_in.after_import import after_import
 from fastdeploy_ops._drop_in.installed import is_ours
 from fastdeploy_ops._drop_in.meaning import Meaning
 from fastdeploy_ops._drop_in.op_replacement import OpReplacement
 from fastdeploy_ops._drop_in.plan import Plan, by_reason
+from fastdeploy_ops._drop_in.prebuild import load_formats_with_model, load_server_families
 from fastdeploy_ops._drop_in.report import log, report
 from fastdeploy_ops._drop_in.samplers.takeover import take_over
 from fastdeploy_ops._drop_in.settings import Mode, Settings
 from fastdeploy_ops._drop_in.wrapper import wrap
-from fastdeploy_ops._library import library, library_path
 from fastdeploy_ops._upstream.form import Function
 from fastdeploy_ops._upstream.modules import EXTENSION_MODULE, OPS_MODULE, RUNNER_MODULE, SAMPLERS_MODULE
 from fastdeploy_ops._upstream.record import OpRecord
@@ -42,8 +41,7 @@ def replace_ops(reaches_every_process: bool) -> Plan:
     """A second call changes nothing."""
     settings = Settings.read()
     # A library that cannot serve stops the start, not a request.
-    check_architectures(library_path())
-    library()
+    load_server_families()
     importlib.import_module(OPS_MODULE)  # Under `install()` this import makes the plan.
     if plan := current_plan():
         return plan
@@ -71,6 +69,7 @@ def replace_ops(reaches_every_process: bool) -> Plan:
     )
     after_import(SAMPLERS_MODULE, functools.partial(take_over, plan=plan))
     after_import(RUNNER_MODULE, excuse_dummy_runs)
+    after_import(RUNNER_MODULE, load_formats_with_model)
     for record in RECORDS.values():
         if record.module != OPS_MODULE:
             after_import(record.module, functools.partial(_replace_import, record=record, plan=plan))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fastdeploy_ops._library import declarations, library
+from fastdeploy_ops._library import declaration_of, library
 
 Function = Callable[..., Any]
 
@@ -32,7 +32,7 @@ class Form:
     @classmethod
     def declared(cls, op: str, label: str) -> "Form":
         entry = entry_name(op, label)
-        declaration = declarations()[entry]
+        declaration = declaration_of(entry)
         parameters = [param["name"] for param in declaration["params"]]
         results = [result["name"] for result in declaration["results"]]
         return cls(op, label, parameters, results, getattr(library(), entry), declaration)

@@ -12,9 +12,8 @@ from fastdeploy_ops._build import stamp
 from fastdeploy_ops._build.target import runs_on
 from fastdeploy_ops._commands import doctor
 from fastdeploy_ops._drop_in import standalone
-from fastdeploy_ops._library import library_path
 from unittests.drop_in.fake_case import FakeCase
-from unittests.support.processes import ROOT
+from unittests.support.processes import ROOT, whole_library
 
 
 class TestDoctor(FakeCase):
@@ -107,7 +106,7 @@ class TestDoctor(FakeCase):
             self.assertEqual([gpu for gpu in ("80", "86", "90", "103", "120") if runs_on(built, gpu)], served)
 
     def test_a_library_for_another_paddle(self):
-        image = re.sub(rb'(stamp v1 \{"Paddle": ")\d', rb"\g<1>9", library_path().read_bytes())
+        image = re.sub(rb'(stamp v1 \{"Paddle": ")\d', rb"\g<1>9", whole_library().read_bytes())
         (self.folder / "other.so").write_bytes(image)
         output = self.python(
             "-m", "fastdeploy_ops", "doctor", status=1, FASTDEPLOY_OPS_LIBRARY=str(self.folder / "other.so")

@@ -81,7 +81,7 @@ class TestFusedLinearFormats(OpCase, PlaceCase):
     def test_every_format_with_each_choice_of_parts(self):
         rows, dtypes = (
             itertools.cycle((1, 7, 16, 17, 33, 70, 130)),
-            itertools.cycle(FLOAT_DTYPES[1:] + (BFLOAT16,)),
+            itertools.cycle((*FLOAT_DTYPES[1:], BFLOAT16)),
         )
         for kind, parts in itertools.product(KINDS, EACH_CHOICE_OF_PARTS):
             with self.subTest(kind=kind, parts=parts):
@@ -110,8 +110,22 @@ class TestFusedLinearFormats(OpCase, PlaceCase):
                 self.check(self.layer(9, depth, width, COLUMNS, dtype, ["bias", "residual"]))
                 self.check(self.layer(40, depth, 2 * width, COLUMNS, dtype))
 
-    def test_the_norm_is_that_of_rms_norm(self):
-        for kind in KERNEL_KINDS:
+    def test_the_norm_before_columns(self):
+        for rows, depth in itertools.product((1, 9, 30, 50, 128, 129), (72, 4104)):
+            arguments = self.layer(rows, depth, 272, COLUMNS, parts=[])
+            x = f32(arguments["x"]) * self.rng.uniform(0.1, 10, (rows, 1))
+            arguments |= {
+                "x": x.astype(BFLOAT16),
+                "norm_weight": self.rng.uniform(0.5, 2, depth).astype(BFLOAT16),
+            }
+            x = arguments["x"].astype(np.float64)
+            normed = x / np.sqrt((x**2).mean(1, keepdims=True) + 0.01) * f32(arguments["norm_weight"])
+            expected = normed @ f32(arguments["weight"])
+            got = f32(to_numpy(self.op(**self.tensors(arguments))))
+            np.testing.assert_allclose(got, expected, 4e-3, 0.015 * expected.std(), err_msg=f"{rows} rows")
+
+    def test_the_norm_before_quantized_weights_is_that_of_rms_norm(self):
+        for kind in KERNEL_KINDS[1:]:
             tensors = self.tensors(self.layer(5, 192, 48, kind))
             norm_weight = self.tensor(self.rng.uniform(0.5, 2, 192).astype(BFLOAT16))
             normed = ops.rms_norm(tensors["x"], norm_weight, epsilon=0.01).out

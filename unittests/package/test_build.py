@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import paddle
@@ -15,17 +17,23 @@ import paddle
 from fastdeploy_ops import BuildError
 from fastdeploy_ops._build import cache, objects, sources, stamp
 from fastdeploy_ops._build.flags import compile_command
-from fastdeploy_ops._build.library import LIBRARY_NAME, build_library
+from fastdeploy_ops._build.library import LIBRARY_NAME, build_library, file_name
+from fastdeploy_ops._build.parts import CORE, families_of_ops, sources_of, with_needs
 from fastdeploy_ops._build.seal import is_intact, seal
 from fastdeploy_ops._build.sources import SOURCE_ROOT
 from fastdeploy_ops._build.target import Target, find_target, parse_architectures
 from fastdeploy_ops._build.work_area import WORK_PREFIX, open_work_area
-from fastdeploy_ops._library import library
-from unittests.support.processes import ROOT, ProcessCase
+from fastdeploy_ops._drop_in.prebuild import formats_of
+from fastdeploy_ops._library import declarations
+from unittests.support.processes import ROOT, ProcessCase, whole_library
 
 NVCC_VARIABLES = "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS", "NVCC_CCBIN", "PTXAS_FLAGS"
 CXX_VARIABLES = "CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH"
 LINK_VARIABLES = "LDFLAGS", "LIBRARY_PATH", "LD_RUN_PATH"
+
+
+def cached_core(target):
+    return cache.CachedBuild(target).parts([CORE])[0]
 
 
 class BuildCase(ProcessCase):
@@ -61,38 +69,46 @@ class TestCache(BuildCase):
         self.target = Target(self.compiler())
         for patch in (
             mock.patch.dict(os.environ, FASTDEPLOY_OPS_CACHE=str(self.folder / "cache")),
-            mock.patch.object(cache, "build_library", self.pretend_to_compile),
+            mock.patch.object(cache, "build_parts", self.pretend_to_compile),
         ):
             patch.start()
             self.addCleanup(patch.stop)
 
-    def pretend_to_compile(self, target, sources, objects, path):
-        self.builds += 1
+    def pretend_to_compile(self, target, names, objects, folder):
+        self.builds += len(names)
         time.sleep(0.05)
-        path.write_bytes(b"machine code")
-        seal(path)
+        for path in (folder / file_name(name) for name in names):
+            path.write_bytes(b"machine code")
+            seal(path)
+
+    def test_only_the_missing_parts_are_built(self):
+        build = cache.CachedBuild(self.target)
+        build.parts(with_needs("sampling"))
+        self.assertEqual(self.builds, 3)
+        build.parts(with_needs("speculative"))
+        self.assertEqual(self.builds, 4)
 
     def test_racing_callers_build_once(self):
         with ThreadPoolExecutor(4) as pool:
-            paths = set(pool.map(cache.cached_library, [self.target] * 4))
+            paths = set(pool.map(cached_core, [self.target] * 4))
         self.assertEqual((len(paths), self.builds), (1, 1))
 
     def test_damage_heals(self):
-        path = cache.cached_library(self.target)
+        path = cached_core(self.target)
         whole = path.read_bytes()
         for builds, damaged in enumerate((whole[:7], b"\0" + whole[1:], whole[:-1], b""), 2):
             path.write_bytes(damaged)
-            self.assertEqual(cache.cached_library(self.target).read_bytes(), whole)
+            self.assertEqual(cached_core(self.target).read_bytes(), whole)
             self.assertEqual(self.builds, builds)
 
     def test_interrupted_build_heals(self):
-        def interrupt(target, sources, objects, path):
-            (path.parent / f"{WORK_PREFIX}left").mkdir()
+        def interrupt(target, names, objects, folder):
+            (folder / f"{WORK_PREFIX}left").mkdir()
             raise KeyboardInterrupt
 
-        with mock.patch.object(cache, "build_library", interrupt), self.assertRaises(KeyboardInterrupt):
-            cache.cached_library(self.target)
-        path = cache.cached_library(self.target)
+        with mock.patch.object(cache, "build_parts", interrupt), self.assertRaises(KeyboardInterrupt):
+            cached_core(self.target)
+        path = cached_core(self.target)
         self.assertTrue(is_intact(path))
         self.assertEqual(list(path.parent.glob(f"{WORK_PREFIX}*")), [])
 
@@ -104,14 +120,14 @@ class TestCache(BuildCase):
             Target(cxx, cxx, ("80",)),
             Target(cxx, cxx, ("90",)),
         )
-        paths = {cache.cached_library(target) for target in targets}
+        paths = {cached_core(target) for target in targets}
         with mock.patch.object(paddle, "__version__", "9.9"):
-            paths.add(cache.cached_library(self.target))
+            paths.add(cached_core(self.target))
         with mock.patch.object(stamp, "all_files", return_value=stamp.all_files()[1:]):
-            paths.add(cache.cached_library(self.target))
+            paths.add(cached_core(self.target))
         with mock.patch.dict(os.environ, CXXFLAGS="-g"):
-            paths.add(cache.cached_library(self.target))
-        paths.add(cache.cached_library(Target(shutil.copy(cxx, self.folder / "wrapper"))))
+            paths.add(cached_core(self.target))
+        paths.add(cached_core(Target(shutil.copy(cxx, self.folder / "wrapper"))))
         self.assertEqual(len(paths), 8)
 
     def test_the_tools_variables_are_in_the_key(self):
@@ -121,8 +137,8 @@ class TestCache(BuildCase):
         for name in names:
             for value in ("one", "other"):
                 with self.shell(**{name: value}):
-                    paths.add(cache.cached_library(target))
-        self.assertEqual(len(paths - {cache.cached_library(target)}), 2 * len(names))
+                    paths.add(cached_core(target))
+        self.assertEqual(len(paths - {cached_core(target)}), 2 * len(names))
 
     def test_the_folder_is_absolute(self):
         for variables, expected in (
@@ -140,7 +156,7 @@ class TestCache(BuildCase):
     def test_unusable_folder_is_named(self):
         self.write("cache", "a file in the way")
         with self.assertRaisesRegex(BuildError, "FASTDEPLOY_OPS_CACHE"):
-            cache.cached_library(self.target)
+            cached_core(self.target)
 
 
 class TestObjects(BuildCase):
@@ -154,8 +170,8 @@ class TestObjects(BuildCase):
         ):
             patch.start()
             self.addCleanup(patch.stop)
-        # It notes the source, and copies that to the object.
-        action = f"shift $(($# - 3)); echo $1 >>{self.folder}/compiled; cp $1 $3"
+        # It notes the unit's sources, and copies their list to the object.
+        action = f"shift $(($# - 3)); cat $1 >>{self.folder}/compiled; cp $1 $3"
         self.target = Target(self.compiler(action=action), self.compiler("2.0", action), ("90",))
 
     def compiled(self, target=None):
@@ -164,7 +180,7 @@ class TestObjects(BuildCase):
             objects.compile_missing(
                 target, objects.plan_units(target, sources.compiled_files(), self.objects), area
             )
-        return sorted(str(Path(line).relative_to(self.root)) for line in record.read_text().split())
+        return sorted(re.findall(r'"(.*)"', record.read_text()))
 
     def edit(self, name):
         with (self.root / name).open("a") as file:
@@ -176,9 +192,18 @@ class TestObjects(BuildCase):
         self.edit("sampling/gumbel_max.cuh")
         self.assertEqual(self.compiled(), ["sampling/seeded_gpu.cu"])
         self.edit("model/norm.h")
-        self.assertEqual(self.compiled(), ["model/linear.cu", "model/norm.cu", "quantization/norm_quant.cu"])
-        next(self.objects.glob("model-rows-*")).write_bytes(bytes(100))
-        self.assertEqual(self.compiled(), ["model/rows.cu"])
+        self.assertEqual(
+            {Path(name).parent.name for name in self.compiled()}, {"gemm", "model", "quantization"}
+        )
+        next(self.objects.glob("gemm-int4_kernels-*")).write_bytes(bytes(100))
+        self.assertEqual(self.compiled(), ["gemm/int4_kernels.cu"])
+
+    def test_the_small_files_of_a_folder_are_one_unit(self):
+        files = [
+            self.root / "gemm" / name for name in ("gemm.cu", "int4_kernels.cu", "linear.cu", "rows_host.cc")
+        ]
+        units = objects.plan_units(self.target, files, self.objects)
+        self.assertEqual([unit.sources for unit in units], [files[::2], files[1:2], files[3:]])
 
     def test_builds_share_what_their_differences_do_not_reach(self):
         self.compiled()
@@ -206,22 +231,23 @@ class TestObjects(BuildCase):
         self.assertEqual(keys(CPATH=":", NVCC_APPEND_FLAGS=" "), keys(CPATH="", NVCC_APPEND_FLAGS=""))
 
     def test_an_edit_during_the_build_is_not_cached(self):
-        target = Target(self.compiler("3.0", "shift $(($# - 3)); cp $1 $3; echo >>$1"))
+        target = Target(self.compiler("3.0", "shift $(($# - 3)); cp $1 $3; echo >>runtime/types.h"))
         self.assertRaisesRegex(BuildError, "changed during the build", self.compiled, target)
         self.assertEqual(list(self.objects.iterdir()), [])
 
-    def test_flags_go_by_folder(self):
+    def test_flags_go_by_folder_and_headers(self):
         def flags(name):
-            return set(compile_command(Target("g++", "nvcc", ("80", "90")), SOURCE_ROOT / name))
+            return set(compile_command(Target("g++", "nvcc", ("80", "90")), self.root / name))
 
         portable = {"-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=compute_90"}
         self.assertLess(
-            portable | {"--fmad=false", "-gencode=arch=compute_90,code=sm_90a"}, flags("sampling/a.cu")
+            portable | {"--fmad=false", "-gencode=arch=compute_90,code=sm_90a"}, flags("sampling/seeded.cu")
         )
         self.assertLess(
-            portable | {"--fmad=true", "-gencode=arch=compute_90a,code=sm_90a"}, flags("attention/a.cu")
+            portable | {"--fmad=true", "-gencode=arch=compute_90a,code=sm_90a"}, flags("gemm/int4_kernels.cu")
         )
-        self.assertIn("-ffp-contract=off", flags("sampling/a.cc"))
+        self.assertIn("-gencode=arch=compute_90,code=sm_90a", flags("gemm/gemm.cu"))
+        self.assertIn("-ffp-contract=off", flags("sampling/seeded_host.cc"))
 
 
 def is_running(pid):
@@ -265,11 +291,13 @@ class TestCompilers(BuildCase):
         self.assertNotIn("Traceback", output)
 
     def test_failed_compile_shows_the_error_and_keeps_the_log(self):
-        with self.assertRaisesRegex(BuildError, r"(?s)error: out of luck.*out/ops\.log"):
+        with self.assertRaisesRegex(BuildError, r"(?s)error: out of luck.*out/fastdeploy_ops_native\.log"):
             build_library(
                 Target(self.compiler()), sources.compiled_files(), self.folder, self.folder / "out/ops.so"
             )
-        self.assertEqual([path.name for path in (self.folder / "out").iterdir()], ["ops.log"])
+        self.assertEqual(
+            [path.name for path in (self.folder / "out").iterdir()], ["fastdeploy_ops_native.log"]
+        )
 
     def test_architecture_lists(self):
         for text in ("[80, 90]", "80,90", '["80","90"]', " 80 90\n", "80;90"):
@@ -300,9 +328,9 @@ class TestOddPaths(BuildCase):
 
     def test_a_library_links(self):
         with self.shell(**self.variables), mock.patch.object(cache, "compiled_files", lambda: [self.source]):
-            built = cache.cached_library(Target(find_target().cxx))
+            built = cache.CachedBuild(Target(find_target().cxx)).whole()
         self.assertTrue(is_intact(built))
-        self.assertEqual(built.parents[2], self.folder / self.variables["XDG_CACHE_HOME"])
+        self.assertEqual(built.parents[3], self.folder / self.variables["XDG_CACHE_HOME"])
 
     @unittest.skipUnless(shutil.which("nvcc"), "there is no nvcc")
     def test_nvcc_compiles(self):
@@ -321,9 +349,60 @@ class TestOddPaths(BuildCase):
             compile_command(Target("g++"), self.source)
 
 
+class TestParts(BuildCase):
+    def test_the_sources_name_each_ops_family(self):
+        self.assertEqual(
+            families_of_ops(), {form["name"]: form["family"] for form in declarations().values()}
+        )
+
+    def test_a_part_needs_those_whose_headers_it_reaches(self):
+        self.assertEqual(with_needs("routing"), (CORE, "routing"))
+        self.assertEqual(with_needs("gemm/int4"), (CORE, "model", "quantization", "gemm", "gemm/int4"))
+
+    def test_a_call_builds_and_loads_only_its_family(self):
+        """The cache has been moved, too. Its objects spare the test the compiler."""
+        whole_library()
+        program = """
+            import re, paddle, fastdeploy_ops as ops
+            paddle.set_device("cpu")
+            print(ops.gated_silu(paddle.to_tensor([[0.0, 50.0, 3.0, 2.0]])).tolist())
+            print(sorted(set(re.findall(r"fastdeploy_ops_(\\w+)\\.so", open("/proc/self/maps").read()))))
+        """
+        folder = self.folder / "cache"
+        folder.mkdir()
+        (folder / "objects").symlink_to(cache.objects_folder())
+        for place in (folder, self.folder / "moved"):
+            folder = folder.rename(place)
+            output = self.python(
+                self.write("call.py", program), FASTDEPLOY_OPS_LIBRARY="", FASTDEPLOY_OPS_CACHE=str(folder)
+            )
+            self.assertIn("[[0.0, 100.0]]\n['model', 'native']\n", output)
+            self.assertEqual(len(list(folder.glob("paddle-*/*.so"))), 2)
+
+    def test_the_plugin_knows_the_formats_of_a_configuration(self):
+        def formats(name, has_experts=False, **fields):
+            quantization = name and SimpleNamespace(name=lambda: name, **fields)
+            model = SimpleNamespace(moe_intermediate_size=768 if has_experts else None)
+            return formats_of(SimpleNamespace(quant_config=quantization, model_config=model))
+
+        mixed = {"dense_quant_type": "wint8", "moe_quant_type": "wint4", "kv_cache_quant_type": "int8"}
+        cache_alone = dict.fromkeys(mixed) | {"kv_cache_quant_type": "block_wise_fp8"}
+        found = [
+            (formats(None), set()),
+            (formats(None, True), {"gemm/columns"}),
+            (formats("w4a8", True), set()),
+            (formats("block_wise_fp8"), {"gemm/fp8"}),
+            (formats("mix_quant", True, **mixed), {"gemm/int8", "gemm/int4", "attention/integer_cache"}),
+            (formats("mix_quant", **cache_alone), {"attention/fp8_cache"}),
+        ]
+        for got, expected in found:
+            self.assertEqual(got, expected)
+            self.assertTrue(all(map(sources_of, got)))
+
+
 class TestPrebuilt(BuildCase):
     def test_a_zeroed_stretch_gives_one_message(self):
-        image = bytearray(Path(library().__file__).read_bytes())
+        image = bytearray(whole_library().read_bytes())
         image[1024 : len(image) // 4] = bytes(len(image) // 4 - 1024)
         (self.folder / LIBRARY_NAME).write_bytes(image)
         output = self.python(
@@ -338,7 +417,7 @@ class TestPrebuilt(BuildCase):
         )
 
     def test_misfits_are_refused_before_loading(self):
-        image, path = Path(library().__file__).read_bytes(), self.folder / "copy.so"
+        image, path = whole_library().read_bytes(), self.folder / "copy.so"
         with self.assertRaisesRegex(BuildError, "Cannot read"):
             stamp.check_stamp(path)
         zeroed = (

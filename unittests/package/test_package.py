@@ -50,9 +50,10 @@ class TestPackage(ProcessCase):
         # The queue's ops have no tensor results to compare. test_output.py covers them.
         self.assertEqual(tested, {name for name, form in declarations().items() if not is_queue_op(form)})
 
-    def test_only_the_module_entry_is_exported(self):
+    def test_only_the_module_entry_and_our_namespace_are_exported(self):
         symbols = subprocess.check_output(["nm", "-D", "--defined-only", library().__file__], text=True)
-        self.assertEqual(symbols.split()[2::3], ["PyInit_fastdeploy_ops_native"])
+        others = [name for name in symbols.split()[2::3] if "2fd" not in name[:8]]
+        self.assertEqual(others, ["PyInit_fastdeploy_ops_native"])
 
     def test_ops_work_in_a_forked_child(self):
         program = f"""{THREADED_CALL}

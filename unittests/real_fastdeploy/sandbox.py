@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from fastdeploy_ops._library import library_path
+from fastdeploy_ops._library import declarations
 from unittests.support.processes import ROOT
 
 TIMEOUT_SECONDS = 900
@@ -48,7 +48,7 @@ def new_folder(name):
 
 def run_in_sandbox(checkout, folder, words, variables):
     """Run Python with these arguments in the folder. Return its status, or None if it took too long."""
-    library_path()  # A first build must not count as the server's time.
+    declarations()  # A first build must not count as the server's time.
     paths = Path(__file__).with_name("startup"), ROOT, checkout.folder
     environment = {
         name: value

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fastdeploy_ops._build.cache import objects_folder
 from fastdeploy_ops._build.library import LIBRARY_NAME, build_library
-from fastdeploy_ops._build.sources import compiled_files
+from fastdeploy_ops._build.parts import CORE, sources_of
 from fastdeploy_ops._build.target import find_target
 from unittests.support.places import runs_to_static
 from unittests.support.processes import ProcessCase
@@ -14,7 +14,7 @@ class TestDeclarations(ProcessCase):
     def test_probe_ops(self):
         if not runs_to_static("cpu"):
             self.skipTest("this Paddle cannot run to_static")
-        core = [path for path in compiled_files() if path.parent.name in ("runtime", "binding")]
+        core = sources_of(CORE)
         library = self.folder / LIBRARY_NAME
         build_library(
             find_target(), [*core, Path(__file__).with_name("probe_ops.cu")], objects_folder(), library

@@ -2,7 +2,9 @@
 
 import json
 
-from fastdeploy_ops._library import library_path
+from fastdeploy_ops._build.cache import CachedBuild
+from fastdeploy_ops._build.parts import with_needs
+from fastdeploy_ops._build.target import find_target
 from unittests.support.processes import ProcessCase
 from unittests.support.queues import Queue
 
@@ -11,15 +13,16 @@ WORKER = """
     import numpy as np, paddle, fastdeploy_ops as ops
     from fastdeploy_ops._build import cache
 
-    def build_library(target, sources, objects, path):
+    def build_parts(target, names, objects, folder):
         with open("builds", "a") as log:
-            print("built", file=log)
+            print(*names, file=log)
         while len([name for name in os.listdir() if name.startswith("started")]) < 2:
             time.sleep(0.1)
         time.sleep(1)
-        shutil.copy(sys.argv[1], path)
+        for name in map(cache.file_name, names):
+            shutil.copy(os.path.join(sys.argv[1], name), folder)
 
-    cache.build_library, rank = build_library, paddle.distributed.get_rank()
+    cache.build_parts, rank = build_parts, paddle.distributed.get_rank()
     open(f"started{rank}", "w").close()
     paddle.set_device("cpu")
     paddle.seed(5)
@@ -36,14 +39,16 @@ class TestRanks(ProcessCase):
     def test_one_build_the_same_tokens_and_one_message(self):
         queue, number = Queue.create_unused("/dev/shm")
         self.addCleanup(queue.remove)
+        build = CachedBuild(find_target())
+        build.parts(with_needs("sampling"))
         self.launch(
             self.write("worker.py", WORKER),
-            library_path(),
+            build.folder,
             FASTDEPLOY_OPS_LIBRARY="",
             FASTDEPLOY_OPS_CACHE=str(self.folder / "cache"),
             INFERENCE_MSG_QUEUE_ID=str(number),
         )
-        self.assertEqual((self.folder / "builds").read_text(), "built\n")
+        self.assertEqual((self.folder / "builds").read_text(), "core step sampling\n")
         first, second = (json.loads((self.folder / f"tokens{rank}").read_text()) for rank in range(2))
         self.assertEqual(first, second)
         self.assertEqual(len({*map(tuple, first)}), 4)

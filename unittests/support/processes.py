@@ -1,5 +1,6 @@
 """Fresh interpreters that use the library this process has already built."""
 
+import functools
 import os
 import re
 import socket
@@ -11,9 +12,17 @@ import unittest
 from pathlib import Path
 
 import fastdeploy_ops
-from fastdeploy_ops._library import library
+from fastdeploy_ops._build.cache import CachedBuild
+from fastdeploy_ops._build.target import find_target
+from fastdeploy_ops._library import library_path
 
 ROOT = Path(__file__).resolve().parents[2]
+
+
+@functools.cache
+def whole_library():
+    """With one file, a test's processes start sooner and need no compiler."""
+    return library_path() if os.environ.get("FASTDEPLOY_OPS_LIBRARY") else CachedBuild(find_target()).whole()
 
 
 class ProcessCase(unittest.TestCase):
@@ -34,7 +43,7 @@ class ProcessCase(unittest.TestCase):
         return {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            "FASTDEPLOY_OPS_LIBRARY": library().__file__,
+            "FASTDEPLOY_OPS_LIBRARY": str(whole_library()),
             **variables,
         }
 

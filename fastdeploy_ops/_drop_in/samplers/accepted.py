@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from fastdeploy_ops._drop_in.samplers.calls import Step
-from fastdeploy_ops._library import library
+from fastdeploy_ops._library import library_with
 
 
 class AcceptedTokens:
@@ -29,7 +29,8 @@ class AcceptedTokens:
             rows, self._offsets = int(self._counts.numpy().sum()), paddle.empty([step.slots + 1], "int32")
         self._tokens = paddle.zeros([rows], "int64")
         self._logits = paddle.empty([rows, logits.shape[1]], logits.dtype)
-        library().speculate_get_accept_tokens_and_logits(
+        op = "speculate_get_accept_tokens_and_logits"
+        getattr(library_with(op), op)(
             self._tokens,
             self._logits,
             logits,

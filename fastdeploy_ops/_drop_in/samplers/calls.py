@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from fastdeploy_ops._drop_in.samplers.rules import Rule
-from fastdeploy_ops._library import declarations, library
+from fastdeploy_ops._library import declaration_of, library_with
 
 
 class Step(NamedTuple):
@@ -32,7 +32,7 @@ class _Gatherer:
         self, op: str, given: list[str], fields: Mapping[str, str], constants: Mapping[str, Any]
     ) -> None:
         """`given` names the arguments of each call, and `fields` those in the sampling metadata."""
-        params = declarations()[op]["params"]
+        params = declaration_of(op)["params"]
         self.names = [param["name"] for param in params]
         defaults = {param["name"]: None if param["dtype"] else 0 for param in params} | dict(constants)
         self._constants = tuple(defaults.values())
@@ -80,7 +80,7 @@ class PlainCall(_Gatherer):
         fields |= {"top_k": "top_k", "prompt_ids": prompt, "prompt_lens": "prompt_lens"}
         # A plain step records its output from column 1, in every release.
         super().__init__("sample_tokens", ["logits"], fields, {"history_slack": 1})
-        self._op = library().sample_tokens
+        self._op = library_with("sample_tokens").sample_tokens
 
     def draw(self, logits: Tensor, metadata: Any) -> Tensor:
         """Return the tokens as [B, 1]."""
@@ -99,7 +99,7 @@ class SpeculativeCall(_Gatherer):
         self._entries = itemgetter(*entries.values())
         self._has_first_rows = release in ("2.5", "2.6")
         self._row_map = "cu_seqlens_q_output" if self._has_first_rows else "output_cum_offsets"
-        self.op = library().without_results.verify_tokens
+        self.op = library_with("verify_tokens").without_results.verify_tokens
         # 2.6 advances the state in a later op, which records the output from column 0.
         is_unified = release == "2.6"
         constants = {
@@ -126,6 +126,6 @@ class SpeculativeCall(_Gatherer):
 
 def advance_seeds(step: Step, increment: int) -> None:
     metadata, slots = step.metadata, (step.state["seq_lens_this_time"], step.state["cu_seqlens_q_output"])
-    library().without_results.build_sampling_params(
+    library_with("build_sampling_params").without_results.build_sampling_params(
         metadata.top_p, metadata.top_k, metadata.seed, *slots, 0, increment
     )

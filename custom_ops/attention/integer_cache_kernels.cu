@@ -3,8 +3,10 @@
 
 #include "attention/launch.cuh"
 #include "attention/quantized_chunk.cuh"
+#include "runtime/lazy_kernels.h"
 
 namespace fd {
+namespace {
 
 void AttendToIntegerCache(const Device& device, const AttentionJob& job) {
   DispatchHalf(job.q.dtype, [&](auto zero) {
@@ -15,6 +17,9 @@ void AttendToIntegerCache(const Device& device, const AttentionJob& job) {
   });
 }
 
+const LazyKernels kernels("attention/integer_cache", AttendToIntegerCache);
+
+}  // namespace
 }  // namespace fd
 
 #endif
