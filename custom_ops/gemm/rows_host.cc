@@ -11,6 +11,7 @@
 
 #include "gemm/epilogue.h"
 #include "gemm/tuning.h"
+#include "primitives/exponential.h"
 
 namespace fd {
 namespace {
