@@ -96,7 +96,7 @@ With the queries' mean m and covariance C, and RoPE's mean rotation A, M is A C 
     .Result("matrices", &ExpectedForms::matrices, "[Q, D, D]")
     .Result("offsets", &ExpectedForms::offsets, "[Q, D]");
 
-constexpr int kRowThreads = 1024, kValueLanes = 4;
+constexpr int kHeadThreads = 1024, kValueLanes = 4;
 
 struct ExpectationJob {
   Cube<const float> logits;
@@ -198,14 +198,14 @@ struct ExpectedScores : ExpectationJob {
     job.later = Divisor(tokens);
     job.largest = device.Scratch<float>(heads * (2 * group() + 1)).data;
     job.factors = job.largest + heads;
-    ForEachInTeams<kRowThreads>(device, heads * group(), 32 * tokens, FindDenominators{job});
+    ForEachInTeams<kHeadThreads>(device, heads * group(), 32 * tokens, FindDenominators{job});
     DispatchPieces(values.dtype, size % kWidePiece == 0 && values.HasAlignedRows(),
                    [&](auto zero, auto width) {
                      ForEachInTeams<kValueLanes>(device, heads * tokens, 4 * size + 32 * group(),
                                                  Typed<Weigh, decltype(zero), width()>{{job}});
                    });
-    ForEachInTeams<kRowThreads>(device, heads, 4 * tokens, FindLargest{job});
-    if (sinks > 0) ForEachInTeams<kRowThreads>(device, 1, 4 * heads * sinks, RaiseSinks{job});
+    ForEachInTeams<kHeadThreads>(device, heads, 4 * tokens, FindLargest{job});
+    if (sinks > 0) ForEachInTeams<kHeadThreads>(device, 1, 4 * heads * sinks, RaiseSinks{job});
   }
 };
 
