@@ -127,7 +127,7 @@ struct Pass : Sweep {
 };
 
 template <typename T, int kSize>
-struct FindDenominators : Pass<T, kSize> {
+struct SumExponentials : Pass<T, kSize> {
   using Base = Pass<T, kSize>;
   using Base::job;
   Denominator* partials;  // [split][query head][row]
@@ -283,7 +283,7 @@ void ReceivedAttentionOnGpu(const Device& device, const ReceivedJob& job) {
   DispatchVectors(job.queries, [&](auto zero, auto size) {
     using T = decltype(zero);
     constexpr int kBytes = Pass<T, size()>::Tiles::kSharedBytes;
-    Launch(device, {by_row.blocks(), 1, kBytes}, FindDenominators<T, size()>{{by_row}, denominators});
+    Launch(device, {by_row.blocks(), 1, kBytes}, SumExponentials<T, size()>{{by_row}, denominators});
     Launch(device, {CeilDiv(all_rows, MergeDenominators::kThreads)},
            MergeDenominators{by_row, denominators, offsets});
     Launch(device, {by_key.blocks(), 1, kBytes}, CollectWeights<T, size()>{{by_key}, offsets, weights});
