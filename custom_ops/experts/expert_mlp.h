@@ -14,6 +14,7 @@ struct ExpertMlp {
   void Apply(const Device& device, const Rows<const AnyFloat>& x, const RowSources& sources,
              const RowTiles& tiles, const Rows<AnyFloat>& out) const {
     GemmJob first{x, gate_up, ScratchRows(device, out.count, down.k, out.dtype), gate_up_bias, gate};
+    first.rounds_before_gate = true;
     first.tiles = tiles;
     first.sources = sources;
     Gemm(device, first);

@@ -60,7 +60,7 @@ class Epilogue {
 
     const bool is_gated = job.gate != Gate::kNone, has_second = !is_gated && 2 * pair_ + 1 < job.weight.n;
     const int column = is_gated ? pair_ : 2 * pair_;
-    if (is_gated) each([&](int i, bool) { sums[i].at[0] = Gated(job.gate, sums[i]); });
+    if (is_gated) each([&](int i, bool) { sums[i].at[0] = Gated(job, sums[i]); });
     if (job.residual.given) {
       Piece<T, 2> addends[kCount] = {};
       const T* const from = &job.residual.As<const T>()[first_row][column];
@@ -106,12 +106,11 @@ class Epilogue {
     return kIsQuantized<Format> && !job.weight.has_groups;
   }
 
-  // The sums are rounded first, as if they had been stored.
-  static FD_HD float Gated(Gate kind, const Pair& sums) {
-    const bool is_clamped = kind == Gate::kClampedSwiglu;
+  static FD_HD float Gated(const GemmJob& job, const Pair& unrounded) {
+    const Pair sums = job.rounds_before_gate ? ToFloats(FromFloats<T>(unrounded)) : unrounded;
+    const bool is_clamped = job.gate == Gate::kClampedSwiglu;
     const float limit = is_clamped ? 7 : INFINITY, slope = is_clamped ? 1.702f : 1;
-    const Pair rounded = ToFloats(FromFloats<T>(sums));
-    const float gate = Min(rounded.at[0], limit), up = Max(Min(rounded.at[1], limit), -limit);
+    const float gate = Min(sums.at[0], limit), up = Max(Min(sums.at[1], limit), -limit);
     return TimesSigmoid(gate, slope * gate) * (up + (is_clamped ? 1 : 0));
   }
 

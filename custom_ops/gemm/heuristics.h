@@ -1,6 +1,8 @@
 // How far a GEMM splits K, and what a choice of tile is expected to cost.
 #pragma once
 
+#include <cmath>
+
 #include "gemm/job.h"
 #include "gemm/tuning.h"
 #include "runtime/environment.h"
@@ -11,8 +13,8 @@ struct GemmPlan {
   int splits;
   // The next kernel may start while the last stage loads.
   bool triggers_next;
-  bool shares_rows = false;
-  int64_t nanoseconds = 0;
+  bool shares_rows;
+  float nanoseconds;
 };
 
 inline bool RunsHopperLoop(const GpuTraits& traits) {
@@ -23,9 +25,11 @@ inline bool RunsHopperLoop(const GpuTraits& traits) {
 // height, and K is not split.
 inline bool IsBatchInvariant() { return StartsWithOne("FD_DETERMINISTIC_MODE"); }
 
-// The most rows that a tile could need.
-inline int64_t HeightOf(const GemmJob& job) {
-  return job.tiles.given() ? job.tiles.tile_rows : job.out.count;
+// A grouped GEMM's tiles are given. A dense one's are neither half empty, nor so short that many rows would
+// widen each weight often.
+inline bool SuitsHeight(const GemmJob& job, int tile_rows) {
+  if (job.tiles.given()) return tile_rows == job.tiles.tile_rows;
+  return tile_rows >= Min(job.out.count, 32) && tile_rows < Max(2 * job.out.count, 16);
 }
 
 template <typename Shape>
@@ -39,30 +43,42 @@ int MostSplits(const GemmJob& job) {
   return Clamp(job.weight.blocks() / Shape::kStageBlocks / kLeastStagesOfSplit, 1, kMostGemmSplits);
 }
 
-// With few rows, K is split until enough thread blocks are in flight. If widening takes longer than reading,
-// more of them hide its latency.
+// Without Hopper's loop, K is split until enough thread blocks are in flight.
 template <typename Shape>
-GemmPlan PlanByOccupancy(const GemmJob& job, const GpuTraits& traits, bool is_bound_by_memory) {
-  const int per_ten_sms = is_bound_by_memory ? kReadingBlocksPerTenSms : kWideningBlocksPerTenSms;
-  const int splits =
-      Clamp(traits.multiprocessors * per_ten_sms / 10 / TilesOf<Shape>(job), 1, MostSplits<Shape>(job));
-  return {splits, splits > 1 || !is_bound_by_memory};
+int SplitsByOccupancy(const GemmJob& job, const GpuTraits& traits) {
+  return Clamp(traits.multiprocessors * kBlocksPerTenSms / 10 / TilesOf<Shape>(job), 1,
+               MostSplits<Shape>(job));
 }
 
-// With many rows, the busiest multiprocessor sets the time.
-template <typename Shape>
-GemmPlan PlanByCost(const GemmJob& job, const GpuTraits& traits, const TileCost& cost) {
-  GemmPlan best{1, false, false, INT64_MAX};
-  for (int splits = 1; splits <= MostSplits<Shape>(job); ++splits) {
+// The busiest multiprocessor, the memory and L2 each bound the main loop. They overlap, but not perfectly.
+template <typename Tile>
+GemmPlan PlanByCost(const GemmJob& job, const GpuTraits& traits, int stages) {
+  using Format = typename Tile::Format;
+  const float blocks = job.weight.blocks(), n_tiles = CeilDiv(job.weight.n, Tile::kN);
+  const float m_tiles = job.RowTileCount(Tile::kM), weight_lines = blocks * n_tiles * Tile::kLines;
+  const float matrices = job.tiles.given() ? Min(m_tiles, job.weight.experts) : 1;
+  const float memory = kCost.memory_line * matrices * weight_lines / traits.multiprocessors;
+  const float l2 =
+      kCost.l2_line * (m_tiles * weight_lines + blocks * n_tiles * job.out.count) / traits.multiprocessors;
+  const float widening = kIsPacked<Format> ? kCost.widening + Tile::kHasGroups * kCost.grouping : 0;
+  const float product = Tile::kScalesProducts ? kCost.scaled_product : kCost.product;
+  const float of_block = Tile::kN * (Tile::kM * product + widening);
+
+  GemmPlan best{};
+  for (int splits = 1; splits <= MostSplits<Tile>(job); ++splits) {
     // Clusters of more than two leave some of each group of multiprocessors idle.
     const int usable = splits <= 2 ? traits.multiprocessors : CeilDiv(traits.multiprocessors * 7, 8);
-    const int64_t thread_blocks = CeilDiv(TilesOf<Shape>(job) * splits, usable);
-    const int64_t waves = CeilDiv(thread_blocks, Shape::kBlocksPerSm);
-    const int64_t of_each_block = thread_blocks * cost.block + waves * cost.block_of_wave;
-    const int64_t nanoseconds = CeilDiv(job.weight.blocks(), splits) * of_each_block +
-                                thread_blocks * (cost.tile + (splits > 1 ? cost.split : 0));
-    if (nanoseconds < best.nanoseconds)
-      best = {splits, splits > 1 || Shape::kBlocksPerSm == 1, splits == 1 && Shape::kM == 256, nanoseconds};
+    const int64_t items = CeilDiv(TilesOf<Tile>(job) * splits, usable);
+    const int64_t waves = CeilDiv(items, Tile::kBlocksPerSm);
+    const float turns = CeilDiv(job.weight.blocks(), splits * Tile::kStageBlocks);
+    const float busiest = turns * (items * Tile::kStageBlocks * of_block + waves * kCost.latency / stages);
+    float nanoseconds = std::sqrt(busiest * busiest + memory * memory + l2 * l2);
+    nanoseconds += items * Tile::kM * Tile::kN * kCost.result;
+    if (splits > 1) nanoseconds += waves * kCost.split;
+    if (2 * items > Tile::kBlocksPerSm) nanoseconds += kCost.crowding;
+    if (splits > 1 && nanoseconds >= best.nanoseconds) continue;
+    const bool shares_rows = splits == 1 && Tile::kM >= 128 && waves >= kLeastWavesToShareRows;
+    best = {splits, true, shares_rows, nanoseconds};
   }
   return best;
 }

@@ -79,6 +79,8 @@ struct GemmJob {
   // With a weight, the rows of a dense GEMM go through `rms_norm` first.
   Span<const AnyFloat> norm_weight;
   float epsilon = 0;
+  // FastDeploy's experts store their sums before the gate.
+  bool rounds_before_gate = false;
   RowTiles tiles;
   RowSources sources;  // Only if `GemmGathers`.
   // An earlier GEMM has used these tiles, so they can be read while the previous kernel runs.

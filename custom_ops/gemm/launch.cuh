@@ -6,90 +6,85 @@
 
 namespace fd {
 
-template <template <typename> class MainLoop, typename Format, typename Shape>
-void LaunchTile(const Device& device, const GemmJob& job, const GemmPlan& plan) {
-  DispatchHalf(job.out.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    if constexpr (kIsQuantized<Format> || (std::is_same_v<T, BFloat16> && Shape::kM <= kMostNormRows)) {
-      if (job.weight.has_groups || job.norm_weight.given)
-        return MainLoop<Tile<StageLayout<T, Format, true, Shape>>>::Launch(device, job, plan);
-    }
-    MainLoop<Tile<StageLayout<T, Format, false, Shape>>>::Launch(device, job, plan);
-  });
-}
+template <int kRows, int kStageBlocks, int kBlocksPerSm>
+using Narrow = TileShape<kRows, 4, 1, kStageBlocks, kBlocksPerSm>;
+template <int kRows, int kStageBlocks, int kBlocksPerSm>
+using Wide = TileShape<kRows, 8, 1, kStageBlocks, kBlocksPerSm>;
 
-template <template <typename> class MainLoop, typename Format, typename Shape>
-void LaunchByOccupancy(const Device& device, const GemmJob& job, bool is_bound_by_memory = true) {
-  LaunchTile<MainLoop, Format, Shape>(device, job,
-                                      PlanByOccupancy<Shape>(job, device.traits(), is_bound_by_memory));
-}
-
-// A short tile's stage has 8 KiB of weights, or a plain weight's two panels.
-template <typename Format>
-struct ShapesSm90 {
-  static constexpr bool kIsInt4 = Format::kBits == 4, kIsColumns = std::is_same_v<Format, Columns16>;
-  static constexpr int kBlocks = Format::kLineRows;
-  template <int kRows, int kStageBlocks, int kResident>
-  using Short = std::conditional_t<kIsColumns, TileShape<kRows, 4, 2, 1, 2>,
-                                   TileShape<kRows, 4, 1, kStageBlocks, kResident>>;
-
-  using Rows8 = Short<8, kBlocks, 4>;
-  using Rows16 = Short<16, kBlocks, kIsInt4 ? 3 : 4>;
-  using Rows32 = Short<32, Min(kBlocks, 2), 4>;
-  using Rows64 = std::conditional_t<kIsPacked<Format> || kIsColumns, TileShape<64, 4, 2, kIsInt4 ? 2 : 1, 2>,
-                                    TileShape<64, 4, 1, 1, 3>>;
-  using Rows128InPairs = TileShape<128, 4, 2, 1, 2>;
-  using Rows128 = TileShape<128, 8, 1, kIsPacked<Format> ? 2 : 1, 1>;
-  using Rows256 = TileShape<256, 8, 1, 1, 1>;
-};
-
-template <typename Format>
-void GemmOnSm90(const Device& device, const GemmJob& job) {
-  using Shapes = ShapesSm90<Format>;
-  const int64_t rows = HeightOf(job);
-  if (rows <= 8) return LaunchByOccupancy<GemmSm90, Format, typename Shapes::Rows8>(device, job);
-  if (rows <= 16)
-    return LaunchByOccupancy<GemmSm90, Format, typename Shapes::Rows16>(device, job, !Shapes::kIsInt4);
-  if (rows <= 32)
-    return LaunchByOccupancy<GemmSm90, Format, typename Shapes::Rows32>(device, job, !Shapes::kIsInt4);
-
-  GemmPlan best{1, false, false, INT64_MAX};
-  void (*launch)(const Device&, const GemmJob&, const GemmPlan&) = nullptr;
-  const auto consider = [&, traits = device.traits()](auto shape, const TileCost& cost) {
-    using Shape = decltype(shape);
-    if (job.tiles.given() && Shape::kM != rows) return;
-    if (job.norm_weight.given && Shape::kM > kMostNormRows) return;
-    const GemmPlan plan = PlanByCost<Shape>(job, traits, cost);
-    if (plan.nanoseconds >= best.nanoseconds) return;
-    best = plan;
-    launch = LaunchTile<GemmSm90, Format, Shape>;
-  };
-  consider(typename Shapes::Rows64{}, kCostOf64Rows);
-  if constexpr (kIsPacked<Format>) consider(typename Shapes::Rows128InPairs{}, kCostOf128RowsInPairs);
-  consider(typename Shapes::Rows128{}, kCostOf128Rows);
-  consider(typename Shapes::Rows256{}, kCostOf256Rows);
-  launch(device, job, best);
-}
-
-template <typename Format>
-void GemmOnSm80(const Device& device, const GemmJob& job) {
-  const int64_t rows = HeightOf(job);
-  if (rows <= 16)
-    return LaunchByOccupancy<GemmSm80, Format, TileShape<16, 4, 2, kIsPacked<Format> ? 2 : 1, 2>>(device,
-                                                                                                  job);
-  // Fp8 needs spare accumulators, for which the tallest tile has no room.
-  if constexpr (!std::is_same_v<Format, Fp8>) {
-    if (rows > 64) return LaunchByOccupancy<GemmSm80, Format, TileShape<128, 4, 2, 1, 2>>(device, job);
+// Calls `visit` with each of a format's tiles on Hopper. Narrow tiles spread a small weight over the GPU, and
+// wide ones read the rows less often. A short tile's stage has 8 or 16 KiB of weights.
+template <typename Format, typename Visit>
+void ForEachShapeOnSm90(const Visit& visit) {
+  const auto visit_all = [&](auto... shapes) { (visit(shapes), ...); };
+  if constexpr (std::is_same_v<Format, Int4>) {
+    visit_all(Narrow<8, 4, 4>{}, Narrow<16, 4, 3>{}, Narrow<32, 2, 4>{}, Narrow<64, 2, 3>{},
+              Narrow<128, 1, 3>{});
+    visit_all(Wide<16, 4, 2>{}, Wide<32, 4, 2>{}, Wide<64, 2, 2>{}, Wide<128, 2, 1>{});
+  } else if constexpr (std::is_same_v<Format, Int8>) {
+    visit_all(Narrow<8, 2, 4>{}, Narrow<16, 2, 4>{}, Narrow<32, 2, 4>{}, Narrow<64, 1, 4>{});
+    visit_all(Wide<64, 2, 2>{}, Wide<128, 2, 1>{});
+  } else if constexpr (std::is_same_v<Format, Columns16>) {
+    visit_all(Wide<8, 1, 2>{}, Wide<16, 1, 2>{}, Wide<32, 1, 2>{}, Wide<64, 1, 2>{}, Wide<128, 1, 1>{});
+  } else {
+    visit_all(Narrow<8, 2, 2>{}, Narrow<16, 2, 2>{}, Narrow<32, 2, 2>{}, Narrow<64, 1, 2>{},
+              Narrow<128, 1, 2>{});
+    visit_all(Wide<64, 1, 2>{}, Wide<128, 1, 1>{});
   }
-  LaunchByOccupancy<GemmSm80, Format, TileShape<64, 4, 2, 1, 2>>(device, job);
+  visit(Wide<256, 1, 1>{});
 }
+
+template <typename T, typename Format, bool kHasScales>
+struct Launcher {
+  template <typename Shape>
+  using TileOf = Tile<StageLayout<T, Format, kHasScales, Shape>>;
+
+  static void OnSm90(const Device& device, const GemmJob& job) {
+    GemmPlan best{};
+    void (*launch)(const Device&, const GemmJob&, const GemmPlan&) = nullptr;
+    ForEachShapeOnSm90<Format>([&, traits = device.traits()](auto shape) {
+      using Tile = TileOf<decltype(shape)>;
+      if constexpr (!Tile::kHasNorm || Tile::kM <= kMostNormRows) {
+        if (!SuitsHeight(job, Tile::kM)) return;
+        const GemmPlan plan = PlanByCost<Tile>(job, traits, GemmSm90<Tile>::kStages);
+        if (launch && plan.nanoseconds >= best.nanoseconds) return;
+        best = plan;
+        launch = GemmSm90<Tile>::Launch;
+      }
+    });
+    launch(device, job, best);
+  }
+
+  static void OnSm80(const Device& device, const GemmJob& job) {
+    const auto launch = [&](auto shape) {
+      using Tile = TileOf<decltype(shape)>;
+      GemmSm80<Tile>::Launch(device, job, SplitsByOccupancy<Tile>(job, device.traits()));
+    };
+    const int64_t rows = job.tiles.given() ? job.tiles.tile_rows : job.out.count;
+    if (rows <= 16) return launch(TileShape<16, 4, 2, kIsPacked<Format> ? 2 : 1, 2>{});
+    // Fp8 needs spare accumulators, for which the tallest tile has no room.
+    if constexpr (!std::is_same_v<Format, Fp8>) {
+      if (rows > 64) return launch(TileShape<128, 4, 2, 1, 2>{});
+    }
+    launch(TileShape<64, 4, 2, 1, 2>{});
+  }
+
+  static void Run(const Device& device, const GemmJob& job) {
+    RunsHopperLoop(device.traits()) ? OnSm90(device, job) : OnSm80(device, job);
+  }
+};
 
 // The rows of x, the weight, the norm's weight, and a packed weight's scales and zero points must start at
 // multiples of 16 bytes.
 template <typename Format>
 void GemmOnGpu(const Device& device, const GemmJob& job) {
-  if (RunsHopperLoop(device.traits())) return GemmOnSm90<Format>(device, job);
-  GemmOnSm80<Format>(device, job);
+  DispatchHalf(job.out.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    constexpr bool kCanFuseNorm = std::is_same_v<T, BFloat16> && !kIsQuantized<Format>;
+    if constexpr (kIsQuantized<Format> || kCanFuseNorm) {
+      if (job.weight.has_groups || job.norm_weight.given) return Launcher<T, Format, true>::Run(device, job);
+    }
+    Launcher<T, Format, false>::Run(device, job);
+  });
 }
 
 }  // namespace fd

@@ -57,8 +57,8 @@ struct GemmSm80 {
   Cube<Piece<float, 2>> parts;
   Rows<float> split_squares;
 
-  static void Launch(const Device& device, const GemmJob& job, const GemmPlan& plan) {
-    const Schedule<typename Tile::Shape> schedule(job, job.tiles.given() ? 1 : plan.splits, false);
+  static void Launch(const Device& device, const GemmJob& job, int splits) {
+    const Schedule<typename Tile::Shape> schedule(job, job.tiles.given() ? 1 : splits, false);
     const int64_t pairs = job.out.count * job.pairs();
     Cube<Piece<float, 2>> parts{nullptr, schedule.splits(), job.out.count, job.pairs()};
     Rows<float> squares{nullptr, parts.count, job.out.count, job.out.count};
@@ -95,7 +95,7 @@ struct GemmSm80 {
       if (turn < 0) continue;
       Tile::WithHeightFor(work.rows, [&](auto height) {
         Tile::template Multiply<Products, height()>(job, places, buffers.stages[turn % kStages],
-                                                    buffers.scales[turn % kStages], sums, squares);
+                                                    buffers.scales[turn % kStages], sums, squares, [] {});
       });
     }
     if constexpr (Tile::kHasNorm) {

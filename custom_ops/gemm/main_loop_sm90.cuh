@@ -19,37 +19,43 @@
 
 namespace fd {
 
-// Multiplies kRows rows of one block with `wgmma`.
+// Multiplies kRows rows of some slices of a block with `wgmma`.
 template <typename X>
 struct WarpgroupProducts {
-  template <int kRows, bool kAdds, int kFragments, int kSums>
-  static FD_DEVICE void Multiply(const char* x, Operands (&weights)[kFragments],
-                                 float (&all_sums)[kFragments][kSums]) {
-    const auto sums = [&](int fragment) -> auto& {
-      return reinterpret_cast<float (&)[kRows / 2]>(all_sums[fragment]);
-    };
+  static constexpr bool kAreAsync = true;
+
+  template <int kRows, bool kAdds, int kSlices, int kSums>
+  static FD_DEVICE void Start(const char* x, int first_slice, Operands<kSlices> (&weights)[1],
+                              float (&sums)[1][kSums]) {
     const uint64_t rows = MatrixDescriptor(SharedAddress(x));
     Pin(weights[0]);
-    Pin(weights[kFragments - 1]);
-    Pin(sums(kFragments - 1));
-    BeginProducts(sums(0));
+    BeginProducts(SumsOf<kRows>(sums[0]));
     FD_UNROLL
-    for (int i = 0; i < kBlockSlices * kFragments; ++i) {
-      const int slice = i / kFragments, fragment = i % kFragments;
-      Start<kRows>(all_sums[fragment], weights[fragment][slice], Advanced(rows, 32 * slice),
-                   kAdds || slice > 0);
+    for (int slice = 0; slice < kSlices; ++slice) {
+      StartSlice<kRows>(sums[0], weights[0][slice], Advanced(rows, kSliceBytes * (first_slice + slice)),
+                        kAdds || slice > 0);
     }
     CommitProducts();
-    AwaitProducts<0>(sums(0));
-    Pin(sums(kFragments - 1));
+  }
+
+  // Waits for all but the latest kPending calls of `Start`.
+  template <int kRows, int kPending, int kSums>
+  static FD_DEVICE void Await(float (&sums)[1][kSums]) {
+    AwaitProducts<kPending>(SumsOf<kRows>(sums[0]));
+  }
+
+ private:
+  template <int kRows>
+  static FD_DEVICE auto& SumsOf(float* sums) {
+    return *reinterpret_cast<float (*)[kRows / 2]>(sums);
   }
 
   template <int kRows>
-  static FD_DEVICE void Start(float* sums, const uint32_t (&weights)[4], uint64_t rows, bool adds) {
+  static FD_DEVICE void StartSlice(float* sums, const uint32_t (&weights)[4], uint64_t rows, bool adds) {
     constexpr int kAtOnce = kRows >= 128 ? 128 : kRows >= 64 ? 64 : kRows;
-    StartProduct<X, false>(*reinterpret_cast<float (*)[kAtOnce / 2]>(sums), weights, rows, adds);
+    StartProduct<X, false>(SumsOf<kAtOnce>(sums), weights, rows, adds);
     if constexpr (kAtOnce < kRows)
-      Start<kRows - kAtOnce>(sums + kAtOnce / 2, weights, Advanced(rows, kAtOnce * kLineBytes), adds);
+      StartSlice<kRows - kAtOnce>(sums + kAtOnce / 2, weights, Advanced(rows, kAtOnce * kLineBytes), adds);
   }
 };
 
@@ -59,12 +65,14 @@ struct GemmSm90 : StartsEarly {
   using X = typename Tile::X;
   using Stage = typename Tile::Stage;
   using Accumulators = typename Tile::Accumulators;
+  static_assert(Tile::kFragments == 1);
   // A tile with many accumulators takes the registers of a whole warpgroup of producers.
-  static constexpr bool kMovesRegisters =
-      Tile::kM * Tile::kFragments > (Tile::kIsFp8 && Tile::kHasGroups ? 64 : 128);
+  static constexpr bool kMovesRegisters = Tile::kM > (Tile::kScalesProducts ? 64 : 128);
   static constexpr int kThreads = Tile::kThreads + (kMovesRegisters ? kWarpgroup : kWarp);
   static constexpr int kBlocksPerSm = Tile::kBlocksPerSm;
   static constexpr bool kIsShort = Tile::kM <= kMostGatheredRowsSm90;
+  // Releasing a stage only once the next has begun keeps the tensor cores busy, but holds up its refill.
+  static constexpr bool kReleasesLate = Tile::kM >= 128 && Tile::kStageBlocks == 1 && !Tile::kScalesProducts;
   using RowSums = float[Tile::kHasNorm ? Tile::kM : 2];
   static constexpr int kStages = Min((kHopperSharedBytes / kBlocksPerSm - GpuTraits::kReservedSharedBytes -
                                       alignof(Stage) - 128 - sizeof(RowSums)) /
@@ -77,7 +85,7 @@ struct GemmSm90 : StartsEarly {
   struct Buffers {
     union {
       Stage stages[kStages];
-      float4 sums[Tile::kFragments][Tile::kM / 8][Tile::kThreads];
+      float4 sums[Tile::kM / 8][Tile::kThreads];
     };
     typename Tile::StageScales scales[kStages];
     Ring<kStages> ring;
@@ -312,19 +320,7 @@ struct GemmSm90 : StartsEarly {
       Accumulators sums = {};
       typename Tile::Squares squares;
       Tile::WithHeightFor(work.rows, [&](auto height) {
-        constexpr bool kUsesWgmma = height() >= 32 || !kIsShort;
-        using Products = std::conditional_t<kUsesWgmma, WarpgroupProducts<X>, WarpProducts<X, !kHasFp8Mma>>;
-#pragma unroll 1
-        for (int left = work.stages; left > 0; --left, ++turn) {
-          const int index = buffers.ring.StageOf(turn);
-          buffers.ring.AwaitFilled(turn);
-          if (kUsesWgmma && gathers()) FenceForAsyncUnits();
-          __syncwarp();
-          Tile::template Multiply<Products, height()>(job, places, buffers.stages[index],
-                                                      buffers.scales[index], sums, squares);
-          __syncwarp();
-          Release(turn, buffers.ring);
-        }
+        MultiplyStages<decltype(height)::value>(work, places, buffers, turn, sums, squares);
       });
       if constexpr (Tile::kHasNorm) squares.Store(buffers.squares);
       if (schedule.splits() > 1) return FinishInCluster(work, epilogues, sums, buffers);
@@ -332,6 +328,35 @@ struct GemmSm90 : StartsEarly {
       Tile::Finish(job, work, epilogues, buffers.squares, sums);
       if constexpr (Tile::kHasNorm) SyncConsumers();
     });
+  }
+
+  template <int kRows>
+  FD_DEVICE void MultiplyStages(const TileWork& work, const typename Tile::Places& places, Buffers& buffers,
+                                uint32_t& turn, Accumulators& sums, typename Tile::Squares& squares) const {
+    // Hopper's `mma.sync` has to widen fp8.
+    constexpr bool kUsesWgmma = kRows >= (Tile::kIsFp8 ? 16 : 32) || !kIsShort;
+    using Products = std::conditional_t<kUsesWgmma, WarpgroupProducts<X>, WarpProducts<X, !kHasFp8Mma>>;
+    const auto finish_stage = [&](uint32_t finished) {
+      if constexpr (!Tile::kScalesProducts) Products::template Await<kRows, 0>(sums);
+      __syncwarp();
+      Release(finished, buffers.ring);
+    };
+#pragma unroll 1
+    for (int left = work.stages; left > 0; --left, ++turn) {
+      const int index = buffers.ring.StageOf(turn);
+      buffers.ring.AwaitFilled(turn);
+      if (kUsesWgmma && gathers()) FenceForAsyncUnits();
+      __syncwarp();
+      const auto release_previous = [&] {
+        if (!kReleasesLate) return;
+        if (left < work.stages) Release(turn - 1, buffers.ring);
+        __syncwarp();
+      };
+      Tile::template Multiply<Products, kRows>(job, places, buffers.stages[index], buffers.scales[index],
+                                               sums, squares, release_previous);
+      if (!kReleasesLate) finish_stage(turn);
+    }
+    if (kReleasesLate) finish_stage(turn - 1);
   }
 
   static FD_DEVICE void SyncConsumers() { asm volatile("bar.sync 1, %0;" ::"n"(Tile::kThreads) : "memory"); }
@@ -342,11 +367,10 @@ struct GemmSm90 : StartsEarly {
     // The sums take the place of stages that other warps may still read.
     SyncConsumers();
     FD_UNROLL
-    for (int i = 0; i < Tile::kFragments * Tile::kM / 8; ++i) {
-      const int fragment = i % Tile::kFragments, eight = i / Tile::kFragments;
+    for (int eight = 0; eight < Tile::kM / 8; ++eight) {
       if (8 * eight >= work.rows) break;
-      const float* const four = sums[fragment] + 4 * eight;
-      buffers.sums[fragment][eight][threadIdx.x] = {four[0], four[1], four[2], four[3]};
+      const float* const four = sums[0] + 4 * eight;
+      buffers.sums[eight][threadIdx.x] = {four[0], four[1], four[2], four[3]};
     }
     // The producers have exited by now or soon will, so the barrier does not wait for them.
     const Cluster cluster{schedule.splits()};
@@ -354,32 +378,23 @@ struct GemmSm90 : StartsEarly {
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
 #pragma unroll 1
     for (int eight = schedule.RankOf(cluster.rank() + warp); 8 * eight < work.rows; eight += cluster.size) {
-      Piece<float, 4> parts[Tile::kFragments][kMostGemmSplits] = {};
-      FD_UNROLL
-      for (int i = 0; i < Tile::kFragments * kMostGemmSplits; ++i) {
-        const int fragment = i % Tile::kFragments, rank = i / Tile::kFragments;
-        if (rank < cluster.size)
-          parts[fragment][rank] =
-              LoadPiece<4>(&cluster.In(rank, buffers.sums[fragment][eight][threadIdx.x]).x);
-      }
+      // All the loads come before the first sum, since each takes long.
+      Piece<float, 4> parts[kMostGemmSplits] = {};
       Piece<float, 2> squares[kMostGemmSplits] = {};
-      if constexpr (Tile::kHasNorm) {
-        FD_UNROLL
-        for (int rank = 0; rank < kMostGemmSplits; ++rank) {
-          if (rank < cluster.size)
-            squares[rank] = LoadPiece<2>(&cluster.In(rank, buffers.squares[Tile::RowOf(eight, 0)]));
-        }
-        FD_UNROLL
-        for (int rank = 1; rank < kMostGemmSplits; ++rank) AddScaledTo(squares[0], squares[rank], 1);
+      FD_UNROLL
+      for (int rank = 0; rank < kMostGemmSplits; ++rank) {
+        if (rank < cluster.size)
+          parts[rank] = LoadPiece<4>(&cluster.In(rank, buffers.sums[eight][threadIdx.x]).x);
+        if (Tile::kHasNorm && rank < cluster.size)
+          squares[rank] = LoadPiece<2>(&cluster.In(rank, buffers.squares[Tile::RowOf(eight, 0)]));
       }
       FD_UNROLL
-      for (int fragment = 0; fragment < Tile::kFragments; ++fragment) {
-        FD_UNROLL
-        for (int rank = 1; rank < kMostGemmSplits; ++rank)
-          AddScaledTo(parts[fragment][0], parts[fragment][rank], 1);
-        if constexpr (Tile::kHasNorm) Normalize(job, squares[0], parts[fragment][0].at);
-        Tile::template FinishEights<1>(job, work, epilogues.of[fragment], eight, parts[fragment][0].at);
+      for (int rank = 1; rank < kMostGemmSplits; ++rank) {
+        AddScaledTo(parts[0], parts[rank], 1);
+        AddScaledTo(squares[0], squares[rank], 1);
       }
+      if constexpr (Tile::kHasNorm) Normalize(job, squares[0], parts[0].at);
+      Tile::template FinishEights<1>(job, work, epilogues.of[0], eight, parts[0].at);
     }
     cluster.DoneReading();
     cluster.AwaitReaders();

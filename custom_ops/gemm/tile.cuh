@@ -12,8 +12,9 @@
 namespace fd {
 
 // A slice is 32 bytes of a row of x: the K of one tensor-core instruction.
-constexpr int kBlockSlices = kLineBytes / 32;
-using Operands = uint32_t[kBlockSlices][4];
+constexpr int kSliceBytes = 32, kBlockSlices = kLineBytes / kSliceBytes;
+template <int kSlices>
+using Operands = uint32_t[kSlices][4];
 
 #if __CUDA_ARCH__ >= 890 && CUDART_VERSION >= 12040
 constexpr bool kHasFp8Mma = true;
@@ -21,12 +22,17 @@ constexpr bool kHasFp8Mma = true;
 constexpr bool kHasFp8Mma = false;
 #endif
 
-// Multiplies kRows rows of one block with `mma.sync`.
+// Multiplies kRows rows of one block with `mma.sync`. The products are complete once they have started.
 template <typename X, bool kWidensFp8>
 struct WarpProducts {
+  static constexpr bool kAreAsync = false;
+
+  template <int kRows, int kPending, typename Sums>
+  static FD_DEVICE void Await(Sums&) {}
+
   template <int kRows, bool kAdds, int kFragments, int kSums>
-  static FD_DEVICE void Multiply(const char* x, Operands (&weights)[kFragments],
-                                 float (&sums)[kFragments][kSums]) {
+  static FD_DEVICE void Start(const char* x, int, Operands<kBlockSlices> (&weights)[kFragments],
+                              float (&sums)[kFragments][kSums]) {
     const uint32_t lane = threadIdx.x % kWarp;
     if constexpr (!kAdds) {
       FD_UNROLL
@@ -71,6 +77,7 @@ struct Tile : Layout {
   using Layout::SlotOf;
   using typename Layout::Format, typename Layout::Stage, typename Layout::StageScales, typename Layout::T;
   static constexpr int kThreads = Layout::kWarps * kWarp;
+  static constexpr bool kScalesProducts = kIsFp8 && kHasGroups;
   // The 16-byte pieces that one output has in a block.
   static constexpr int kOutputPieces = kLinePieces / Format::kLineRows;
   using Accumulators = float[kFragments][kM / 2];
@@ -126,92 +133,121 @@ struct Tile : Layout {
     }
   }
 
-  static FD_DEVICE void LoadWeights(const char* lines, uint32_t offset,
-                                    uint32_t (&words)[2 * kOutputPieces]) {
-    FD_UNROLL
-    for (int piece = 0; piece < kOutputPieces; piece += 2)
-      LoadMatrices<kIsColumns>(lines + (kIsColumns ? offset + 8 * piece * kLineBytes : offset ^ 16 * piece),
-                               words + 2 * piece);
-  }
-
-  static FD_DEVICE void Widen(const GemmJob& job, const uint32_t* words, const StageScales& scales, int block,
-                              const uint32_t (&slots)[2], Operands& operands) {
-    constexpr int kWordSlices = Format::kWordPairs / 2;
-    FD_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      uint32_t factors = 0, zero_point = Format::kZeroCode;
-      if constexpr (kHasGroups) {
-        const uint32_t group = job.weight.GroupOf(block);
-        factors = scales.outputs[group][slots[half]].bits * kBothHalves;
-        if (job.weight.zero_points.data)
-          zero_point = Min(scales.zero_points[group][slots[half]], Format::kLargestZeroPoint);
-      }
-      const Widener<T, Format, kHasGroups> widen(zero_point);
+  // A fragment's weights in one block, which become operands a few slices at a time.
+  class BlockWeights {
+   public:
+    FD_DEVICE void ReadScales(const GemmJob& job, const StageScales& scales, int block,
+                              const uint32_t (&slots)[2]) {
+      const uint32_t group = job.weight.GroupOf(block);
       FD_UNROLL
-      for (int i = 0; i < 2 * kBlockSlices; ++i) {
-        const int slice = i / 2;
-        const uint32_t values = widen(words[slice / kWordSlices * 2 + half], slice % kWordSlices * 2 + i % 2);
-        operands[slice][i % 2 * 2 + half] = kHasGroups ? MultiplyPairs<T>(values, factors) : values;
+      for (int half = 0; half < 2; ++half) {
+        factors_[half] = scales.outputs[group][slots[half]].bits * kBothHalves;
+        if (job.weight.zero_points.data)
+          zero_points_[half] = Min(scales.zero_points[group][slots[half]], Format::kLargestZeroPoint);
       }
     }
-  }
 
-  // Adds a stage's products to the accumulators of the first kRows rows.
-  template <typename Products, int kRows>
-  static FD_DEVICE void Multiply(const GemmJob& job, const Places& places, const Stage& stage,
-                                 const StageScales& scales, Accumulators& sums, Squares& squares) {
-    FD_UNROLL
-    for (int block = 0; block < kStageBlocks; ++block) {
-      Operands weights[kFragments];
+    // The slices must be taken in order.
+    FD_DEVICE void Take(const char* lines, uint32_t offset, int slice, uint32_t (&operand)[4]) {
+      // One `ldmatrix` brings as many slices as a line has outputs.
+      const int piece = slice / Format::kLineRows * 2, in_words = slice % Format::kLineRows;
+      if (in_words == 0)
+        LoadMatrices<kIsColumns>(lines + (kIsColumns ? offset + 8 * piece * kLineBytes : offset ^ 16 * piece),
+                                 words_);
       FD_UNROLL
-      for (int fragment = 0; fragment < kFragments; ++fragment) {
-        uint32_t words[2 * kOutputPieces];
-        LoadWeights(stage.weights[block], places.weights[fragment], words);
+      for (int i = 0; i < 4; ++i) {
         if constexpr (kIsPacked<Format>) {
-          Widen(job, words, scales, block, places.slots[fragment], weights[fragment]);
+          constexpr int kWordSlices = Format::kWordPairs / 2;
+          const int half = i % 2;
+          const Widener<T, Format, kHasGroups> widen(zero_points_[half]);
+          operand[i] = widen(words_[in_words / kWordSlices * 2 + half], in_words % kWordSlices * 2 + i / 2);
+          if (kHasGroups) operand[i] = MultiplyPairs<T>(operand[i], factors_[half]);
         } else {
-          FD_UNROLL
-          for (int i = 0; i < 4 * kBlockSlices; ++i) weights[fragment][i / 4][i % 4] = words[i];
+          operand[i] = words_[i];
         }
       }
-      if constexpr (kHasNorm) {
-        ApplyGains(scales.gains + block * kLineBytes, weights);
-        squares.template Add<kRows>(stage.x[block]);
+    }
+
+   private:
+    static constexpr uint32_t kZeroCode = 1 << (Format::kBits - 1);
+    uint32_t words_[4], factors_[2], zero_points_[2] = {kZeroCode, kZeroCode};
+  };
+
+  // Adds a stage's products to the accumulators of the first kRows rows. Asynchronous products take half a
+  // block at a time, and the next half is widened meanwhile. So the last may still run at the return.
+  // `after_first` is called once those of earlier stages are complete.
+  template <typename Products, int kRows, typename AfterFirst>
+  static FD_DEVICE void Multiply(const GemmJob& job, const Places& places, const Stage& stage,
+                                 const StageScales& scales, Accumulators& sums, Squares& squares,
+                                 const AfterFirst& after_first) {
+    constexpr int kSlices = Products::kAreAsync && !kScalesProducts ? kBlockSlices / 2 : kBlockSlices;
+    FD_UNROLL
+    for (int block = 0; block < kStageBlocks; ++block) {
+      BlockWeights sources[kFragments];
+      if constexpr (kIsPacked<Format> && kHasGroups) {
+        FD_UNROLL
+        for (int fragment = 0; fragment < kFragments; ++fragment)
+          sources[fragment].ReadScales(job, scales, block, places.slots[fragment]);
       }
-      if constexpr (kIsFp8 && kHasGroups) {
-        MultiplyAndScale<Products, 0, kRows>(places, stage.x[block], weights, scales.runs[block],
-                                             scales.rows[block], sums);
-      } else {
-        Products::template Multiply<kRows, true>(stage.x[block], weights, sums);
+      FD_UNROLL
+      for (int first = 0; first < kBlockSlices; first += kSlices) {
+        Operands<kSlices> weights[kFragments];
+        FD_UNROLL
+        for (int i = 0; i < kFragments * kSlices; ++i) {
+          const int fragment = i / kSlices, slice = i % kSlices;
+          sources[fragment].Take(stage.weights[block], places.weights[fragment], first + slice,
+                                 weights[fragment][slice]);
+        }
+        if constexpr (kHasNorm) {
+          ApplyGains(scales.gains + block * kLineBytes + first * kSliceBytes, weights);
+          if (first + kSlices == kBlockSlices) squares.template Add<kRows>(stage.x[block]);
+        }
+        if constexpr (kScalesProducts) {
+          MultiplyAndScale<Products, kRows>(places, stage.x[block], weights, scales.runs[block],
+                                            scales.rows[block], sums);
+        } else {
+          Products::template Start<kRows, true>(stage.x[block], first, weights, sums);
+          Products::template Await<kRows, 1>(sums);
+        }
+        if (block == 0 && first == 0) after_first();
       }
     }
   }
 
-  // A block's products need spare accumulators before their scales apply, so a tall tile takes its rows in
-  // parts.
-  template <typename Products, int kFirst, int kEnd>
-  static FD_DEVICE void MultiplyAndScale(const Places& places, const char* x, Operands (&weights)[kFragments],
+  // A block's products need spare accumulators before their scales apply. So the rows go in parts, and one
+  // is scaled while the next is multiplied.
+  template <typename Products, int kRows>
+  static FD_DEVICE void MultiplyAndScale(const Places& places, const char* x,
+                                         Operands<kBlockSlices> (&weights)[kFragments],
                                          const float* output_scales, const float* row_scales,
                                          Accumulators& sums) {
-    constexpr int kRows = Min(kEnd - kFirst, kMostSpareRows / kFragments);
-    float products[kFragments][kRows / 2];
-    Products::template Multiply<kRows, false>(x + kFirst * kLineBytes, weights, products);
-    float factors[kFragments][2];
+    constexpr int kPart = Min(kRows, kScaledPartRows / kFragments);
+    float products[2][kFragments][kPart / 2], factors[kFragments][2];
+    Products::template Start<kPart, false>(x, 0, weights, products[0]);
     FD_UNROLL
     for (int i = 0; i < 2 * kFragments; ++i)
       factors[i / 2][i % 2] = output_scales[places.slots[i / 2][i % 2] / Layout::kScaleRun];
     FD_UNROLL
-    for (int eight = 0; eight < kRows / 8; ++eight) {
-      const float2 of_rows = *reinterpret_cast<const float2*>(row_scales + kFirst + RowOf(eight, 0));
+    for (int first = 0; first < kRows; first += kPart) {
+      const int turn = first / kPart % 2;
+      if (first + kPart < kRows) {
+        Products::template Start<kPart, false>(x + (first + kPart) * kLineBytes, 0, weights,
+                                               products[1 - turn]);
+        Products::template Await<kPart, 1>(products[turn]);
+      } else {
+        Products::template Await<kPart, 0>(products[turn]);
+      }
       FD_UNROLL
-      for (int i = 0; i < 4 * kFragments; ++i) {
-        const int fragment = i / 4, at = 4 * eight + i % 4;
-        sums[fragment][kFirst / 2 + at] +=
-            products[fragment][at] * (i % 2 ? of_rows.y : of_rows.x) * factors[fragment][i / 2 % 2];
+      for (int eight = 0; eight < kPart / 8; ++eight) {
+        const float2 of_rows = *reinterpret_cast<const float2*>(row_scales + first + RowOf(eight, 0));
+        FD_UNROLL
+        for (int i = 0; i < 4 * kFragments; ++i) {
+          const int fragment = i / 4, at = 4 * eight + i % 4;
+          const float factor = (i % 2 ? of_rows.y : of_rows.x) * factors[fragment][i / 2 % 2];
+          sums[fragment][first / 2 + at] += products[turn][fragment][at] * factor;
+        }
       }
     }
-    if constexpr (kFirst + kRows < kEnd)
-      MultiplyAndScale<Products, kFirst + kRows, kEnd>(places, x, weights, output_scales, row_scales, sums);
   }
 
   // Calls `loop(height)` with the least of a few constant heights that covers the rows.

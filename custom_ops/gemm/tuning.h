@@ -5,20 +5,24 @@ namespace fd {
 
 // Clusters of eight fit a GPU's groups of multiprocessors badly.
 constexpr int kMostGemmSplits = 6, kLeastStagesOfSplit = 2;
-// This many thread blocks with tall tiles share each copy of their rows, which spares L2.
-constexpr int kRowSharers = 2;
-// With few rows, K is split until there are this many thread blocks for every ten multiprocessors.
-constexpr int kReadingBlocksPerTenSms = 17, kWideningBlocksPerTenSms = 28;
+// This many thread blocks with tall tiles share each copy of their rows, which spares L2. With few waves,
+// their waiting for each other costs more.
+constexpr int kRowSharers = 2, kLeastWavesToShareRows = 4;
+// Without Hopper's loop, K is split until there are this many thread blocks for every ten multiprocessors.
+constexpr int kBlocksPerTenSms = 17;
 
-// A multiprocessor's time in nanoseconds.
-struct TileCost {
-  int block;          // For each block of K of each thread block.
-  int block_of_wave;  // For each block of K of those that run together.
-  int tile, split;    // For each thread block, and more if it has only a share of K.
-};
-// These are least-squares fits to an H100's times for 15 weights and 48 to 2,048 rows.
-constexpr TileCost kCostOf64Rows{95, 270, 720, 780}, kCostOf128RowsInPairs{165, 380, 1300, 940};
-constexpr TileCost kCostOf128Rows{360, 0, 1800, 1190}, kCostOf256Rows{615, 0, 2600, 1750};
+// These are a multiprocessor's nanoseconds, fitted to an H100's times for 13 weights and 1 to 4,096 rows.
+constexpr struct {
+  float product = 0.011f;         // For one block of K of one result.
+  float scaled_product = 0.015f;  // The same with the scales of fp8 blocks.
+  float widening = 0.67f;         // For one block of K of one packed output.
+  float grouping = 0.54f;         // More, if the output has groups.
+  float latency = 550;            // For the fill of a stage.
+  float memory_line = 4.1f, l2_line = 1;
+  float result = 0.1f;
+  float split = 610;     // For a cluster to add up its sums.
+  float crowding = 530;  // If the next kernel finds no room to start early.
+} kCost;
 
 // Hopper's stages share a multiprocessor's memory. A longer ring gains nothing.
 constexpr int kHopperSharedBytes = 228 << 10, kMostGemmStages = 5;
@@ -26,8 +30,8 @@ constexpr int kHopperSharedBytes = 228 << 10, kMostGemmStages = 5;
 constexpr int kMostGatheredRowsSm90 = 32;
 // With more rows, a kernel for the norm costs less than every thread block's working it out.
 constexpr int kMostNormRows = 128;
-// The rows of one fragment's spare accumulators, and those that an epilogue has in flight.
-constexpr int kMostSpareRows = 128, kEpilogueRows = 64;
+// The rows that get the scales of an fp8 block at once, and those that an epilogue has in flight.
+constexpr int kScaledPartRows = 64, kEpilogueRows = 64;
 // On other GPUs, two thread blocks with this much fit an A100, and one fits any card.
 constexpr int kGemmStagesBytesPerBlock = 78 << 10;
 
@@ -38,9 +42,11 @@ constexpr int kGemmPrefetchBytes = 4 << 20;
 // together then share both operands in L2.
 constexpr int kBandRows = 2048;
 
-// Experts' rows vary around their average, and one that overflows its tile has its weights read again.
+// Experts' rows vary around their average. One that overflows a short tile has its weights read again, while
+// a tall tile is bound by its products, and wastes those of its empty rows.
 constexpr int MostAverageRowsOfTile(int tile_rows) {
-  return tile_rows <= 16 ? tile_rows / 4 : tile_rows * 5 / 8;
+  if (tile_rows <= 16) return tile_rows == 8 ? 1 : 4;
+  return tile_rows <= 64 ? tile_rows * 3 / 4 : tile_rows * 5 / 2;
 }
 constexpr int kBatchInvariantTileRows = 64;
 

@@ -20,7 +20,7 @@ class TestDoctor(FakeCase):
     def doctor(self):
         # Standalone's hooks on Paddle would outlive the test.
         with contextlib.redirect_stdout(io.StringIO()) as printed, mock.patch.object(standalone, "prepare"):
-            is_well = doctor.run_doctor()
+            is_well = doctor.run_doctor(["wint4"])
         self.assertEqual(is_well, "Problem" not in printed.getvalue())
         return " ".join(printed.getvalue().split())
 

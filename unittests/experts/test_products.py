@@ -102,7 +102,7 @@ class TestMoeExpertFfn(OpCase, PlaceCase):
             (moe.UNQUANTIZED, *FFN_KINDS[:2], FFN_KINDS[-1]),
             itertools.cycle((BFLOAT16, np.float16, BFLOAT16)),
         )
-        for kind, expected_rows in itertools.product(kinds, (1, 25, 80, 250, 450, 2000)):
+        for kind, expected_rows in itertools.product(kinds, (1, 25, 80, 250, 450, 3000)):
             with self.subTest(kind=kind, expected_rows=expected_rows):
                 call = self.call_for([0, 1, 9, 17, 33, 65, 129, 450], (320, 192), next(dtypes), True, kind)
                 self.check(call | {"estimate_total_token_nums": expected_rows})

@@ -3,8 +3,17 @@ import itertools
 import numpy as np
 
 import fastdeploy_ops as ops
+from unittests.support.gemm_weights import SIZES_OF_TILES
 from unittests.support.op_case import OpCase
-from unittests.support.places import BFLOAT16, FLOAT_DTYPES, PlaceCase, assert_same_bits, cpu_only, to_numpy
+from unittests.support.places import (
+    BFLOAT16,
+    FLOAT_DTYPES,
+    PlaceCase,
+    assert_same_bits,
+    cpu_only,
+    real_gpu_only,
+    to_numpy,
+)
 
 PARTS = "bias", "norm_weight", "gated", "residual"
 
@@ -80,6 +89,19 @@ class TestFusedLinear(OpCase, PlaceCase):
         ):
             with self.subTest(tokens=tokens, columns=columns):
                 self.check(self.layer(tokens, columns, width, PARTS[: 2 + tokens % 3]))
+
+    @real_gpu_only
+    def test_each_tile(self):
+        for rows, width, columns in SIZES_OF_TILES:
+            with self.subTest(rows=rows, width=width, columns=columns):
+                self.check(self.layer(rows, columns, width, ["bias", "residual"]))
+
+    @real_gpu_only
+    def test_each_tile_with_the_norm(self):
+        for rows, width, outputs in SIZES_OF_TILES:
+            if rows <= 128:
+                with self.subTest(rows=rows, width=width, outputs=outputs):
+                    self.check(self.layer(rows, outputs // 2, width))
 
     def test_rows_without_columns(self):
         self.check(self.layer(3, 70, 0))

@@ -18,16 +18,6 @@ from unittests.support.places import (
 
 COLUMNS = Kind("columns")
 KINDS = [COLUMNS, *QUANTIZED_KINDS]
-# These reach each of the kernels.
-KERNEL_KINDS = [
-    COLUMNS,
-    Kind("int4"),
-    Kind("int8"),
-    Kind("int4", 128, True),
-    Kind("int8", 64, True),
-    Kind("fp8"),
-    Kind("fp8", "blocks"),
-]
 PARTS = "bias", "gated", "residual"
 EACH_CHOICE_OF_PARTS = [list(itertools.compress(PARTS, used)) for used in itertools.product((0, 1), repeat=3)]
 
@@ -87,20 +77,39 @@ class TestFusedLinearFormats(OpCase, PlaceCase):
             with self.subTest(kind=kind, parts=parts):
                 self.check(self.layer(next(rows), 1344, 272, kind, next(dtypes), parts))
 
-    @real_gpu_only
-    def test_each_tall_tile_whole_and_split(self):
-        sizes = (
-            (500, 64, 2064),
-            (1100, 192, 2064),
-            (2200, 320, 4112),
-            (200, 576, 2064),
-            (1100, 2112, 144),
-            (250, 4160, 2064),
-        )
+    def check_each_tile(self, kind):
         parts, dtypes = itertools.cycle((PARTS, ["bias", "residual"], [])), itertools.cycle(FLOAT_DTYPES[1:])
-        for size, kind in itertools.product(sizes, KERNEL_KINDS):
-            with self.subTest(kind=kind, size=size):
+        for size in gemm_weights.SIZES_OF_TILES:
+            with self.subTest(size=size):
                 self.check(self.layer(*size, kind, next(dtypes), next(parts)))
+
+    @real_gpu_only
+    def test_each_tile_of_columns(self):
+        self.check_each_tile(COLUMNS)
+
+    @real_gpu_only
+    def test_each_tile_of_int4(self):
+        self.check_each_tile(Kind("int4"))
+
+    @real_gpu_only
+    def test_each_tile_of_int4_in_groups(self):
+        self.check_each_tile(Kind("int4", 128, True))
+
+    @real_gpu_only
+    def test_each_tile_of_int8(self):
+        self.check_each_tile(Kind("int8"))
+
+    @real_gpu_only
+    def test_each_tile_of_int8_in_groups(self):
+        self.check_each_tile(Kind("int8", 64, True))
+
+    @real_gpu_only
+    def test_each_tile_of_fp8(self):
+        self.check_each_tile(Kind("fp8"))
+
+    @real_gpu_only
+    def test_each_tile_of_fp8_in_blocks(self):
+        self.check_each_tile(Kind("fp8", "blocks"))
 
     def test_columns_of_any_size_and_dtype(self):
         for dtype, (depth, width) in itertools.product(
@@ -125,7 +134,7 @@ class TestFusedLinearFormats(OpCase, PlaceCase):
             np.testing.assert_allclose(got, expected, 4e-3, 0.015 * expected.std(), err_msg=f"{rows} rows")
 
     def test_the_norm_before_quantized_weights_is_that_of_rms_norm(self):
-        for kind in KERNEL_KINDS[1:]:
+        for kind in QUANTIZED_KINDS:
             tensors = self.tensors(self.layer(5, 192, 48, kind))
             norm_weight = self.tensor(self.rng.uniform(0.5, 2, 192).astype(BFLOAT16))
             normed = ops.rms_norm(tensors["x"], norm_weight, epsilon=0.01).out

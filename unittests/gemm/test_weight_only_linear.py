@@ -14,7 +14,6 @@ from unittests.support.places import (
     assert_same_bits,
     cpu_only,
     needs_to_static,
-    real_gpu_only,
     to_numpy,
 )
 
@@ -85,15 +84,6 @@ class TestWeightOnlyLinear(OpCase, PlaceCase):
             (7, 2560, 5008),
         )
         for kind, size in zip(FORMATS, itertools.cycle(sizes)):
-            with self.subTest(kind=kind, size=size):
-                self.check(self.layer(*size, *kind))
-
-    @real_gpu_only
-    def test_each_tall_tile_whole_and_split(self):
-        """On an H100, the heuristics give each of these another tile or kind of plan."""
-        whole = (500, 64, 2064), (500, 576, 2064), (1100, 192, 2064)
-        split = (200, 576, 2064), (1100, 2112, 144), (500, 1344, 2064)
-        for kind, size in itertools.product(FORMATS, whole + split):
             with self.subTest(kind=kind, size=size):
                 self.check(self.layer(*size, *kind))
 

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from unittests.support.declared_weights import draw_weights, sizes_beside_weights
 from unittests.support.places import BFLOAT16, FLOAT8, FLOAT_DTYPES, OnHost
 
 _AXIS = re.compile(r"(>=)?([A-Za-z]*)\+?(\d*)(\?)?")
@@ -15,11 +16,8 @@ _SERVED_SIZES = {"H": 2, "S": 64, "E": 128, "C": 1024, "F": 512, "G": 4, "D": 12
 _SERVED_SIZES |= {"P": 1, "Q": 1, "U": 1, "V": 1, "X": 256, "Y": 2, "Z": 256}
 _SERVED_SIZES_OF = {"block_wise_fp8": {"N": 3, "P": 3, "Q": 2, "X": 64}, "cache_int4_zp": {"E": 64}}
 # And for the model's and the presses' ops, by a word of their names. One of the alternatives is drawn.
-_MLP_SIZES = {"E": 4, "H": 16, "G": 32, "I": 16, "U": 1, "V": 4, "W": 32}
 _TENSOR_CORE_SIZES = [{"D": 64}, {"D": 128}]
 _MODEL_SIZES = {
-    "ffn": [_MLP_SIZES | {"X": 1}, _MLP_SIZES | {"X": 4}],
-    "moe_layer": [_MLP_SIZES],
     "noaux": [{"E": 16, "K": 2, "X": 16, "Y": 2, "U": 16, "V": 16}],
     "redundant_topk": [{"E": 16, "X": 16, "Y": 2, "U": 16, "V": 16}],
     "rotary": [{"A": 5, "B": 5, "T": 5, "C": 16, "D": 16}],
@@ -96,7 +94,9 @@ def draw(rng, declaration, hostile, fixed=None):
     texts = {param["name"]: str(rng.choice(param["choices"])) for param in params if param["choices"]}
     if kind := texts.get("cache_quant_type"):
         sizes |= _SERVED_SIZES | _SERVED_SIZES_OF.get(kind, {}) if rng.random() < 0.9 else {}
-    sizes |= fixed or {}
+    beside_weights = None if fixed else sizes_beside_weights(rng, declaration["name"])
+    fits_weights = beside_weights is not None and rng.random() < 0.9
+    sizes |= beside_weights if fits_weights else fixed or {}
 
     def size_of(at_least, symbol, offset, _):
         size = (
@@ -137,4 +137,9 @@ def draw(rng, declaration, hostile, fixed=None):
                 spoil(rng, array)
             if declaration["host_only"]:
                 arguments[name] = array.view(OnHost)
+    if fits_weights:
+        for name, value in draw_weights(rng, declaration["name"], arguments).items():
+            arguments[name] = value
+            if hostile and isinstance(value, np.ndarray) and rng.random() < 0.4:
+                spoil(rng, value)
     return arguments

@@ -25,6 +25,20 @@ PACKED_KINDS = [
 ]
 FP8_KINDS = [Kind("fp8", scaled) for scaled in ("outputs", "blocks", "tensor")]
 QUANTIZED_KINDS = PACKED_KINDS + FP8_KINDS
+# These are M, K and N. On an H100 they reach each tile: whole, with K split, and sharing its rows.
+SIZES_OF_TILES = [
+    *((rows, depth, 144) for rows in (5, 13, 27) for depth in (192, 2112)),
+    *((rows, 64, 16_400) for rows in (13, 50, 100, 200)),
+    *((rows, 4160, 2064) for rows in (13, 27, 50, 120)),
+    *((rows, 2112, 1040) for rows in (100, 500)),
+    (2200, 64, 144),
+    (500, 2112, 144),
+    (1100, 4160, 144),
+    (1100, 1088, 1040),
+    (120, 320, 8208),
+    (2200, 64, 8208),
+    (4200, 320, 4112),
+]
 
 
 def random_fp8(rng, *shape):

@@ -1,0 +1,63 @@
+"""A GEMM's weight must suit its format, which no declared shape can say."""
+
+import numpy as np
+
+from unittests.support import gemm_weights
+from unittests.support.gemm_weights import Kind
+
+_K, _N, _EXPERTS = 128, 64, 4
+_DENSE = [("weight", "weight_scale", "zero_points", _K, _N)]
+_SCALED = [("b", "b_scales", None, _K, _N)]
+_MLP = [
+    (f"{name}_weight", f"{name}_scale", f"{name}_zero_points", *sizes)
+    for name, sizes in {"up_gate_proj": (_K, 2 * _N), "down_proj": (_N, _K)}.items()
+]
+# Each op's weights, and the sizes of its other arguments beside them.
+_OPS = {
+    "fused_linear": (_DENSE, [{"K": _K, "W": _N, "R": _N}, {"K": _K, "W": _N, "R": _N // 2}]),
+    "weight_only_linear": (_DENSE, [{"K": _K, "N": _N, "A": 1}]),
+    "weight_dequantize": ([("x", "scale", "zero_points", _K, _N)], [{}]),
+    "cutlass_scaled_mm": (_SCALED, [{"K": _K, "N": _N, "M": m, "R": m, "G": 1} for m in (1, 9, 70)]),
+    "grouped_scaled_mm": (
+        _SCALED,
+        [{"K": _K, "N": _N, "R": m, "S": m, "G": 1} | dict.fromkeys("EXY", _EXPERTS) for m in (1, 9, 70)],
+    ),
+    "moe_expert_ffn": (
+        _MLP,
+        [{"E": _EXPERTS, "H": _K, "U": 1, "V": _EXPERTS, "W": 2 * _N, "X": x} for x in (1, _EXPERTS)],
+    ),
+    "fused_moe_layer": (_MLP, [{"E": _EXPERTS, "H": _K}]),
+}
+
+
+def sizes_beside_weights(rng, op):
+    """Return the sizes that `draw_weights` assumes, or None if the op has no such weights."""
+    if op not in _OPS:
+        return None
+    alternatives = _OPS[op][1]
+    return alternatives[rng.integers(len(alternatives))]
+
+
+def draw_weights(rng, op, arguments):
+    """Return a format and its tensors, to replace those among the arguments."""
+    weights = _OPS[op][0]
+    if weights is _SCALED:
+        kind = gemm_weights.FP8_KINDS[rng.integers(3)]
+    elif op.startswith("fused") and rng.random() < 0.2:
+        kind = Kind("fp8")
+    elif op.startswith(("fused", "moe")) and rng.random() < 0.2:
+        kind = Kind("columns")
+    else:
+        kind = gemm_weights.PACKED_KINDS[rng.integers(len(gemm_weights.PACKED_KINDS))]
+    method = f"weight_only_{kind.format}"
+    is_unnamed = kind.format == "columns" and weights is _MLP
+    drawn = dict.fromkeys(("weight_format", "weight_dtype"), "" if is_unnamed else kind.format)
+    drawn |= {"algo": method, "quant_method": method}
+    drawn["group_size"] = kind.scaled if kind.scaled in (64, 128) else -1
+    dtype = arguments["scale" if op == "weight_dequantize" else next(iter(arguments))].dtype
+    for *names, depth, width in weights:
+        parts = gemm_weights.random_weight(rng, kind, depth, width, dtype)
+        if weights is _MLP or op == "grouped_scaled_mm":
+            parts = [None if part is None else np.stack([part] * _EXPERTS) for part in parts]
+        drawn |= dict(zip(names, parts, strict=True))
+    return {name: value for name, value in drawn.items() if name in arguments}
