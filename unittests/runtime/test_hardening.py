@@ -92,7 +92,8 @@ class TestEveryOp(PlaceCase):
                 if dtype not in dtypes_of(param) and (dtype, value.dtype) != (np.uint8, FLOAT8):
                     yield name, value.astype(dtype)
             yield name, np.stack([value, value], -1)[..., None, None]
-            for axis, (at_least, symbol, _, omissible) in enumerate(axes_of(param)):
+            # The axes count from the end, since the first may be left out.
+            for axis, (at_least, symbol, _, omissible) in enumerate(axes_of(param), -len(axes_of(param))):
                 if at_least and symbol in exact:
                     yield name, value.take([], axis)
                 elif not at_least and not omissible and (not symbol or exact.count(symbol) > 1):
