@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import paddle
 from paddle.base.layer_helper import LayerHelper
 
-from fastdeploy_ops._library import declaration_of, library_with
+from fastdeploy_ops._library import declarations, library_with
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Named = dict[str, Any]
@@ -38,7 +38,7 @@ class _EntryPoints:
 
 
 def _find_registered(name: str) -> Callable[..., Any]:
-    return functools.partial(_append_to_graph, declaration_of(name))
+    return functools.partial(_append_to_graph, declarations()[name])
 
 
 def registered_arguments(declaration: dict[str, Any], arguments: Iterable[Any]) -> tuple[Named, Named, Named]:

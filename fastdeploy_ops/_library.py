@@ -22,8 +22,7 @@ from fastdeploy_ops._errors import BuildError
 
 Declaration = dict[str, Any]
 
-# Paddle refuses to register an op twice. Only the first calls take the lock, so a later interrupt cannot
-# leave it held.
+# Only the first calls take the lock, so a later interrupt cannot leave it held.
 _loading = threading.RLock()
 _loaded_parts: set[str] = set()
 _declarations: dict[str, Declaration] = {}
@@ -84,9 +83,13 @@ def entries_of(op: str) -> list[str]:
     return [entry for entry, declaration in _declarations.copy().items() if declaration["name"] == op]
 
 
+@functools.cache
 def declarations() -> dict[str, Declaration]:
-    """Every form of every op, by the name of its entry point. This needs all the families."""
+    """Return every form of every op, by the name of its entry point. Static graphs can then use them."""
     load_parts(*families())
+    # Paddle takes all the process's ops each time, and warns of each that it has. So it gets ours at once.
+    with _loading:
+        load_op_meta_info_and_register_op(str(library_path()))
     return _declarations
 
 
@@ -127,5 +130,4 @@ def _load_core() -> ModuleType:
 
 def _add_ops(core: ModuleType) -> None:
     core.add_new_ops()
-    load_op_meta_info_and_register_op(str(library_path()))
     _declarations.update((form["entry"], form) for form in core.describe(len(_declarations)))

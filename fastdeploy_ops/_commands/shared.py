@@ -47,4 +47,6 @@ def load_model(options: argparse.Namespace, **limits: Any) -> "LLM":
     paddle.set_device(options.device or default_device())
     # The build then shows before the download, and is not timed.
     load_parts("sampling", "attention", "gemm")
+    if paddle.get_device() != "cpu":
+        load_parts("gemm/rows")
     return LLM(options.model, revision=options.revision, **limits)

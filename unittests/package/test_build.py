@@ -379,6 +379,20 @@ class TestParts(BuildCase):
             self.assertIn("[[0.0, 100.0]]\n['model', 'native']\n", output)
             self.assertEqual(len(list(folder.glob("paddle-*/*.so"))), 2)
 
+    def test_later_families_and_static_graphs_print_nothing(self):
+        declarations()
+        program = """
+            import paddle, fastdeploy_ops as ops
+            paddle.set_device("cpu")
+            x = paddle.to_tensor([[0.0, 50.0, 3.0, 2.0]])
+            ops.gated_silu(x), ops.fused_linear(x, x)
+            print(paddle.jit.to_static(lambda x: ops.gated_silu(x), full_graph=True)(x).tolist())
+            paddle.jit.to_static(lambda x: ops.fused_linear(x, x), full_graph=True)(x)
+        """
+        output = self.python(self.write("calls.py", program), FASTDEPLOY_OPS_LIBRARY="")
+        self.assertIn("[[0.0, 100.0]]", output)
+        self.assertNotIn("registered", output)
+
     def test_the_plugin_knows_the_formats_of_a_configuration(self):
         def formats(name, has_experts=False, **fields):
             quantization = name and SimpleNamespace(name=lambda: name, **fields)
