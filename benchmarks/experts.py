@@ -16,7 +16,7 @@ from benchmarks.support.timing import on_gpu
 
 
 class Experts(NamedTuple):
-    count: int
+    experts: int
     top_k: int
     width: int
     inner: int
@@ -33,7 +33,7 @@ _UNQUANTIZED = "bfloat16 [K, N]"
 @functools.cache
 def _weights(model: Experts, label: str) -> list[Weight]:
     sizes = (2 * model.inner, model.width), (model.width, model.inner)
-    return [random_weight(FORMATS[label], *size, (model.count,)) for size in sizes]
+    return [random_weight(FORMATS[label], *size, (model.experts,)) for size in sizes]
 
 
 def three_moe_ops(x: Tensor, router_logits: Tensor, top_k: int, weight_format: str, **weights: Any) -> Tensor:
@@ -50,7 +50,7 @@ def three_moe_ops(x: Tensor, router_logits: Tensor, top_k: int, weight_format: s
 
 
 def _cases(model: Experts, label: str, tokens: int, name: str) -> Iterator[Case]:
-    logits = np.random.default_rng(0).standard_normal((ROUTINGS, tokens, model.count))
+    logits = np.random.default_rng(0).standard_normal((ROUTINGS, tokens, model.experts))
     chosen = np.mean([len(np.unique(routing.argsort()[:, -model.top_k :])) for routing in logits])
     gate_up, down = _weights(model, label)
     settings = {
@@ -62,7 +62,7 @@ def _cases(model: Experts, label: str, tokens: int, name: str) -> Iterator[Case]
         "down_proj_scale": down.scales,
     }
     turns = [{"router_logits": tensor(routing, "float32"), **settings} for routing in logits]
-    size, x = int(chosen / model.count * (gate_up.size + down.size)), normal(tokens, model.width)
+    size, x = int(chosen / model.experts * (gate_up.size + down.size)), normal(tokens, model.width)
     yield Case(ops.fused_moe_layer, name, (x,), size, keywords=turns)
     # FastDeploy's op has no such fp8.
     if FORMATS[label].name != "fp8":

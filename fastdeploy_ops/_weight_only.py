@@ -52,7 +52,8 @@ def weight_dequantize(
 
     As in Paddle, `out_dtype` is not used. `zero_points` are as in `weight_only_linear`.
     """
-    return entry_points().weight_dequantize(x, scale, algo, group_size, zero_points)
+    weight: Tensor = entry_points().weight_dequantize(x, scale, algo, group_size, zero_points)
+    return weight
 
 
 @op
@@ -84,6 +85,7 @@ def weight_only_linear(
         [..., N], in `x`'s dtype.
     """
     _check_arch("weight_only_linear", arch)
-    return entry_points().weight_only_linear(
+    out: Tensor = entry_points().weight_only_linear(
         x, weight, weight_scale, bias, weight_dtype, group_size, zero_points
     )
+    return out

@@ -28,7 +28,7 @@ FD_HD void Widen(const Rows<const AnyFloat>& rows, int64_t row, int64_t first, i
 
 // A sum's order depends on neither the weight's dtype nor the batch.
 FD_VECTORIZED void Multiply(const GemmJob& job, const RowTile& tile, int first_pair, Sums& sums) {
-  const int64_t k = job.weight.k, n = job.weight.n;
+  const int64_t k = job.weight.k, n = job.weight.n, size = SizeOf(job.weight.dtype);
   const Rows<const AnyFloat> matrix{reinterpret_cast<const AnyFloat*>(job.weight.data),
                                     job.weight.experts * k, n, n, job.weight.dtype};
   const int panels[] = {job.OutputOf(first_pair, 0),
@@ -36,8 +36,13 @@ FD_VECTORIZED void Multiply(const GemmJob& job, const RowTile& tile, int first_p
   for (int64_t first = 0; first < k; first += kCpuColumnsK) {
     alignas(64) float weights[kCpuColumnsK][kSlots] = {};
     for (int i = 0; i < Min(k - first, kCpuColumnsK); ++i) {
-      for (int panel = 0; panel < 2; ++panel)
-        Widen(matrix, tile.expert * k + first + i, panels[panel], kPanel, weights[i] + panel * kPanel);
+      const int64_t line = tile.expert * k + first + i;
+      for (int panel = 0; panel < 2; ++panel) {
+        Widen(matrix, line, panels[panel], kPanel, weights[i] + panel * kPanel);
+        const char* const ahead =
+            job.weight.data + ((line + kCpuColumnsPrefetchK) * n + panels[panel]) * size;
+        for (int byte = 0; byte < kPanel * size; byte += 64) __builtin_prefetch(ahead + byte);
+      }
     }
     for (int row = 0; row < tile.rows; ++row) {
       float x[kCpuColumnsK] = {};

@@ -4,6 +4,7 @@
 // order once, so the weight is read as it lies. A sum's order never depends on the batch.
 #pragma GCC optimize("no-trapping-math")
 
+#include <algorithm>
 #include <vector>
 
 #include "gemm/epilogue.h"
@@ -84,14 +85,18 @@ struct MainLoop {
                           : Floats{} + of_outputs[OutputOf(vector, 0)];
   }
 
+  static FD_HD const Floats& FactorsAt(const Factors<Format>* factors, int vector) {
+    return *reinterpret_cast<const Floats*>(factors->at + vector * kLanes % Format::kRowWords);
+  }
+
   template <int kRows>
   static FD_HD void Multiply(const Task& task, int first_row, int first_slot) {
     const GemmWeight& weight = task.weight;
-    const int64_t blocks = weight.blocks();
+    const int64_t blocks = weight.blocks(), row_step = blocks * Format::kWordCodes;
     int64_t line_stride = weight.LineRowBytes<Format>();
     const int64_t whole_blocks = line_stride / kLineBytes;
     const char* line = task.runs[first_slot / kRun] + first_slot % kRun / Format::kLineRows * line_stride;
-    const auto* x = static_cast<const Factors<Format>*>(task.x) + first_row * blocks * Format::kWordCodes;
+    const auto* x = static_cast<const Factors<Format>*>(task.x) + first_row * row_step;
     Floats accumulators[kRows][kVectors] = {};
     char padded[kLines][kLineBytes];
     for (int block = 0; block < blocks; ++block, line += kLineBytes, x += Format::kWordCodes) {
@@ -101,36 +106,47 @@ struct MainLoop {
         line = reinterpret_cast<const char*>(padded);
         line_stride = kLineBytes;
       }
-      Bits words[kVectors];
-      Floats scales[kVectors], offsets[kVectors];
+      const GroupTerms* const group = kHasGroups ? &task.groups[weight.GroupOf(block)] : nullptr;
 #pragma GCC unroll 8
       for (int vector = 0; vector < kVectors; ++vector) {
         const char* const from =
             line + vector / kLineVectors * line_stride + vector % kLineVectors * sizeof(Bits);
-        memcpy(&words[vector], from, sizeof(Bits));
+        Bits words;
+        memcpy(&words, from, sizeof(Bits));
         __builtin_prefetch(from + kCpuGemmPrefetchLineRows * line_stride);
+        // A group's scale applies once, to the sum of a word's products.
+        Floats of_word[kRows];
+#pragma GCC unroll 8
+        for (int place = 0; place < Format::kWordCodes; ++place) {
+          Floats values;
+          Widen(words, place, values);
+#pragma GCC unroll 4
+          for (int row = 0; row < kRows; ++row) {
+            const Floats products = values * FactorsAt(x + row * row_step + place, vector);
+            if constexpr (kHasGroups) {
+              of_word[row] = place == 0 ? products : of_word[row] + products;
+            } else {
+              accumulators[row][vector] += products;
+            }
+          }
+        }
         if constexpr (kHasGroups) {
-          const GroupTerms& group = task.groups[weight.GroupOf(block)];
-          Spread(group.scales.at + first_slot, vector, scales[vector]);
-          if constexpr (kIsPacked<Format>) Spread(group.offsets.at + first_slot, vector, offsets[vector]);
+          Floats scales;
+          Spread(group->scales.at + first_slot, vector, scales);
+#pragma GCC unroll 4
+          for (int row = 0; row < kRows; ++row) accumulators[row][vector] += of_word[row] * scales;
         }
       }
-#pragma GCC unroll 64
-      for (int i = 0; i < Format::kWordCodes * kVectors; ++i) {
-        const int place = i / kVectors, vector = i % kVectors;
-        Floats values;
-        Widen(words[vector], place, values);
-        if constexpr (kHasGroups && kIsPacked<Format>) {
-          values = values * scales[vector] + offsets[vector];
-        } else if constexpr (kHasGroups) {
-          values *= scales[vector];
-        }
-#pragma GCC unroll 4
-        for (int row = 0; row < kRows; ++row) {
-          const float* const factors = x[row * blocks * Format::kWordCodes + place].at;
-          accumulators[row][vector] +=
-              values * *reinterpret_cast<const Floats*>(factors + vector * kLanes % Format::kRowWords);
-        }
+      if (!kHasGroups || !kIsPacked<Format> || !weight.zero_points.data) continue;
+#pragma GCC unroll 16
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        const int row = i / kVectors, vector = i % kVectors;
+        Floats offsets, sum = FactorsAt(x + row * row_step, vector);
+#pragma GCC unroll 8
+        for (int place = 1; place < Format::kWordCodes; ++place)
+          sum += FactorsAt(x + row * row_step + place, vector);
+        Spread(group->offsets.at + first_slot, vector, offsets);
+        accumulators[row][vector] += sum * offsets;
       }
     }
 #pragma GCC unroll 16
@@ -141,12 +157,16 @@ struct MainLoop {
     }
   }
 
+  // Takes the rows from `row` on, in the tallest tiles that they fill.
+  template <int kRows>
+  static FD_HD void MultiplyRest(const Task& task, int row, int slot) {
+    for (; row + kRows <= task.rows; row += kRows) Multiply<kRows>(task, row, slot);
+    if constexpr (kRows > 1) MultiplyRest<kRows - 1>(task, row, slot);
+  }
+
   static FD_HD void Run(const Task& task) {
-    for (int slot = 0; slot < kOutputMultiple; slot += kLines * Format::kLineRows) {
-      int row = 0;
-      for (; row + kTileRows <= task.rows; row += kTileRows) Multiply<kTileRows>(task, row, slot);
-      for (; row < task.rows; ++row) Multiply<1>(task, row, slot);
-    }
+    for (int slot = 0; slot < kOutputMultiple; slot += kLines * Format::kLineRows)
+      MultiplyRest<kTileRows>(task, 0, slot);
   }
 };
 
@@ -203,15 +223,19 @@ struct TileProduct {
     return x;
   }
 
-  void ReadGroup(const int (&runs)[2], int group, GroupTerms& terms) const {
-    using Scale = std::conditional_t<kIsPacked<Format>, T, float>;
-    for (int slot = 0; slot < kOutputMultiple; ++slot) {
-      const int output = runs[slot / kRun] + slot % kRun;
-      terms.scales.at[slot] = ToFloat(job.weight.scales.At<Scale>(tile.expert, output, group));
-      if constexpr (kIsPacked<Format>) {
-        const int zero_point = job.weight.ZeroPointAt<Format>(tile.expert, output, group);
-        terms.offsets.at[slot] = (Format::kZeroCode - zero_point) * terms.scales.at[slot];
-      }
+  // A run's scales are neighbours if the weight is packed, and it lies in one block of an fp8 weight.
+  void ReadRun(int output, int group, float* __restrict scales, float* __restrict offsets) const {
+    const GemmWeight& weight = job.weight;
+    if constexpr (kIsPacked<Format>) {
+      const T* const stored = &weight.scales.At<T>(tile.expert, output, group);
+      __builtin_prefetch(stored + kCpuGemmPrefetchScales);
+      for (int i = 0; i < kRun; ++i) scales[i] = ToFloat(stored[i]);
+      if (!weight.zero_points.data) return;
+      const uint8_t* const zero_points = &weight.zero_points.At<uint8_t>(tile.expert, output, group);
+      for (int i = 0; i < kRun; ++i)
+        offsets[i] = (Format::kZeroCode - Min(zero_points[i], Format::kLargestZeroPoint)) * scales[i];
+    } else {
+      std::fill_n(scales, kRun, weight.scales.At<float>(tile.expert, output, group));
     }
   }
 
@@ -224,7 +248,11 @@ struct TileProduct {
       std::vector<GroupTerms> groups(weight.has_groups ? weight.groups() : 0);
       for (int first = begin * kRun; first < end * kRun; first += kRun) {
         const int runs[] = {job.OutputOf(first, 0), is_in_halves ? job.OutputOf(first, 1) : 2 * first + kRun};
-        for (size_t group = 0; group < groups.size(); ++group) ReadGroup(runs, group, groups[group]);
+        for (size_t group = 0; group < groups.size(); ++group) {
+          GroupTerms& terms = groups[group];
+          ReadRun(runs[0], group, terms.scales.at, terms.offsets.at);
+          ReadRun(runs[1], group, terms.scales.at + kRun, terms.offsets.at + kRun);
+        }
         Slots sums[kCpuGemmRows] = {};
         RunTask(
             {weight,

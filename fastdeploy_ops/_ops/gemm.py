@@ -13,7 +13,7 @@ def cutlass_scaled_mm(
     b: Tensor,
     a_scales: Tensor,
     b_scales: Tensor,
-    bias: Tensor | None = None,
+    bias: Tensor | None,
 ) -> None:
     """Multiply fp8 rows by a transposed fp8 weight, each with its scales, and add the bias.
 
@@ -50,10 +50,9 @@ def fused_linear(
     """Multiply rows by a weight, with the norm before it and the activation or residual after it.
 
     It computes `residual + gate(rms_norm(x) @ weight.T + bias)`, leaving out each part that is not given.
-    Sums are in float32. With a `weight_format`, it is fast for any number of rows. Without one,
-    `paddle.matmul` is faster on a GPU past 32 rows, or 128 on Hopper. Tensor cores need one 16-bit dtype for
-    `x` and an unquantised `weight`, and rows that are multiples of 16 bytes. On the CPU, float32 rows with
-    16-bit weights give the results of float32 weights from half the bytes.
+    Sums are in float32. Tensor cores need one 16-bit dtype for `x` and an unquantised `weight`, and rows that
+    are multiples of 16 bytes. On the CPU, float32 rows with 16-bit weights give the results of float32
+    weights from half the bytes.
 
     Args:
         x: float32, float16 or bfloat16 [T, K].

@@ -386,11 +386,15 @@ class TestParts(BuildCase):
             paddle.set_device("cpu")
             x = paddle.to_tensor([[0.0, 50.0, 3.0, 2.0]])
             ops.gated_silu(x), ops.fused_linear(x, x)
-            print(paddle.jit.to_static(lambda x: ops.gated_silu(x), full_graph=True)(x).tolist())
-            paddle.jit.to_static(lambda x: ops.fused_linear(x, x), full_graph=True)(x)
+            def gate(x):
+                return ops.gated_silu(x)
+            def square(x):
+                return ops.fused_linear(x, x)
+            for function in (gate, square):
+                print(paddle.jit.to_static(function, full_graph=True)(x).tolist())
         """
         output = self.python(self.write("calls.py", program), FASTDEPLOY_OPS_LIBRARY="")
-        self.assertIn("[[0.0, 100.0]]", output)
+        self.assertIn("[[0.0, 100.0]]\n[[2513.0]]", output)
         self.assertNotIn("registered", output)
 
     def test_the_plugin_knows_the_formats_of_a_configuration(self):
