@@ -477,6 +477,17 @@ _WHOLE = {
         batches=(1, 32, 128),
         on_cpu=True,
     ),
+    "cpu gemm": by_batch(
+        "Rows",
+        *(
+            line
+            for label in ("int4", "int4 in groups", "int8", "fp8", "bfloat16 [N, K]", "bfloat16 [K, N]")
+            for line in ((label, f"four_gemms, 8B layer, {label}", EAGER), ("Limit", "", LIMIT))
+        ),
+        batches=(1, 3, 8, 17, 32),
+        first="",
+        on_cpu=True,
+    ),
     "cpu engine": Table(
         "Tokens a second, for prompts x tokens",
         ("Prefill", "Transformers", "Decode", "Transformers"),

@@ -11,8 +11,6 @@ namespace fd {
 
 struct GemmPlan {
   int splits;
-  // The next kernel may start while the last stage loads.
-  bool triggers_next;
   bool shares_rows;
   float nanoseconds;
 };
@@ -64,8 +62,11 @@ GemmPlan PlanByCost(const GemmJob& job, const GpuTraits& traits, int stages) {
   const float product = Tile::kScalesProducts ? kCost.scaled_product : kCost.product;
   const float of_block = Tile::kN * (Tile::kM * product + widening);
 
+  // Experts gain nothing from a split once each multiprocessor has a tile.
+  const bool stays_whole = job.tiles.given() && TilesOf<Tile>(job) >= traits.multiprocessors;
+  const int most_splits = stays_whole ? 1 : MostSplits<Tile>(job);
   GemmPlan best{};
-  for (int splits = 1; splits <= MostSplits<Tile>(job); ++splits) {
+  for (int splits = 1; splits <= most_splits; ++splits) {
     // Clusters of more than two leave some of each group of multiprocessors idle.
     const int usable = splits <= 2 ? traits.multiprocessors : CeilDiv(traits.multiprocessors * 7, 8);
     const int64_t items = CeilDiv(TilesOf<Tile>(job) * splits, usable);
@@ -78,7 +79,7 @@ GemmPlan PlanByCost(const GemmJob& job, const GpuTraits& traits, int stages) {
     if (2 * items > Tile::kBlocksPerSm) nanoseconds += kCost.crowding;
     if (splits > 1 && nanoseconds >= best.nanoseconds) continue;
     const bool shares_rows = splits == 1 && Tile::kM >= 128 && waves >= kLeastWavesToShareRows;
-    best = {splits, true, shares_rows, nanoseconds};
+    best = {splits, shares_rows, nanoseconds};
   }
   return best;
 }

@@ -26,8 +26,12 @@ void ForEachShapeOnSm90(const Visit& visit) {
   } else if constexpr (std::is_same_v<Format, Columns16>) {
     visit_all(Wide<8, 1, 2>{}, Wide<16, 1, 2>{}, Wide<32, 1, 2>{}, Wide<64, 1, 2>{}, Wide<128, 1, 1>{});
   } else {
-    visit_all(Narrow<8, 2, 2>{}, Narrow<16, 2, 2>{}, Narrow<32, 2, 2>{}, Narrow<64, 1, 2>{},
-              Narrow<128, 1, 2>{});
+    if constexpr (std::is_same_v<Format, Fp8>) {
+      visit_all(Narrow<8, 1, 4>{}, Narrow<16, 1, 4>{});
+    } else {
+      visit_all(Narrow<8, 2, 2>{}, Narrow<16, 2, 2>{});
+    }
+    visit_all(Narrow<32, 2, 2>{}, Narrow<64, 1, 2>{}, Narrow<128, 1, 2>{});
     visit_all(Wide<64, 1, 2>{}, Wide<128, 1, 1>{});
   }
   visit(Wide<256, 1, 1>{});

@@ -97,7 +97,7 @@ struct GemmSm90 : StartsEarly {
   GemmJob job;
   Schedule<typename Tile::Shape> schedule;
   int box_rows, prefetched_blocks;
-  bool reads_weights_once, triggers_next;
+  bool reads_weights_once;
 
   FD_HD bool gathers() const { return kIsShort && job.sources.given(); }
   FD_HD bool shares_rows() const { return !kIsShort && schedule.sharers() > 1; }
@@ -142,15 +142,7 @@ struct GemmSm90 : StartsEarly {
     const int prefetched_blocks =
         prefetches ? CeilDiv(kGemmPrefetchBytes, resident * Tile::kLines * kLineBytes) : 0;
     fd::Launch(device, {plan.splits > 1 ? schedule.items() : resident, schedule.team(), kSharedBytes},
-               GemmSm90{{},
-                        WeightsMap(job),
-                        x_map,
-                        job,
-                        schedule,
-                        box_rows,
-                        prefetched_blocks,
-                        reads_once,
-                        plan.triggers_next});
+               GemmSm90{{}, WeightsMap(job), x_map, job, schedule, box_rows, prefetched_blocks, reads_once});
   }
 
   FD_DEVICE void Run() const {
@@ -258,7 +250,8 @@ struct GemmSm90 : StartsEarly {
         fill_stages([&](int block, Stage& stage) { rows.Copy(job, block, stage); });
       }
     });
-    if (triggers_next) TriggerDependentLaunch();
+    // The next kernel may start while the last stages load.
+    TriggerDependentLaunch();
     CommitCopies();
     AwaitCopies<0>();
   }

@@ -11,7 +11,7 @@ constexpr int kRowSharers = 2, kLeastWavesToShareRows = 4;
 // Without Hopper's loop, K is split until there are this many thread blocks for every ten multiprocessors.
 constexpr int kBlocksPerTenSms = 17;
 
-// These are a multiprocessor's nanoseconds, fitted to an H100's times for 13 weights and 1 to 4,096 rows.
+// These are a multiprocessor's nanoseconds, fitted to benchmarks/results/h100-gemm-tiles.csv.gz.
 constexpr struct {
   float product = 0.011f;         // For one block of K of one result.
   float scaled_product = 0.015f;  // The same with the scales of fp8 blocks.
