@@ -114,6 +114,23 @@ class TestModelOps(FakeCase):
         self.assertEqual(self.counts("moe_expert_ffn"), (0, 2, {}))
         self.assertIn("'quant_method'", ops.swap_report()["moe_expert_ffn"]["first_refusal"])
 
+    def test_a_product_of_int8_rows_is_passed_back(self):
+        self.install("2.6")
+        self.change("cutlass_scaled_mm", lambda op, *arguments: "theirs")
+        self.run_hook()
+        call = self.example("cutlass_scaled_mm")
+        call |= {name: call[name].view(np.int8) for name in "ab"}
+        self.assertEqual(self.gpu.cutlass_scaled_mm(*self.tensors(call).values()), "theirs")
+        self.assertIn("'a'", ops.swap_report()["cutlass_scaled_mm"]["first_refusal"])
+
+    def test_packed_experts_are_served(self):
+        self.start("2.6", STRICT="1")
+        calls = [self.example("moe_expert_ffn") for _ in range(40)]
+        for method in ("weight_only_int4", "weight_only_int8"):
+            call = next(call for call in calls if call["quant_method"] == method)
+            self.gpu.moe_expert_ffn(*self.tensors(call).values())
+        self.assertEqual(self.counts("moe_expert_ffn"), (2, 0, {}))
+
     @gpu_only
     def test_a_graph_before_the_trial_gets_fastdeploys_op(self):
         self.install("2.6")

@@ -23,7 +23,7 @@ from fastdeploy_ops._build.seal import is_intact, seal
 from fastdeploy_ops._build.sources import SOURCE_ROOT
 from fastdeploy_ops._build.target import Target, find_target, parse_architectures
 from fastdeploy_ops._build.work_area import WORK_PREFIX, open_work_area
-from fastdeploy_ops._drop_in.prebuild import formats_of
+from fastdeploy_ops._drop_in import prebuild
 from fastdeploy_ops._library import declarations
 from unittests.support.processes import ROOT, ProcessCase, whole_library
 
@@ -401,7 +401,7 @@ class TestParts(BuildCase):
         def formats(name, has_experts=False, **fields):
             quantization = name and SimpleNamespace(name=lambda: name, **fields)
             model = SimpleNamespace(moe_intermediate_size=768 if has_experts else None)
-            return formats_of(SimpleNamespace(quant_config=quantization, model_config=model))
+            return prebuild.formats_of(SimpleNamespace(quant_config=quantization, model_config=model))
 
         mixed = {"dense_quant_type": "wint8", "moe_quant_type": "wint4", "kv_cache_quant_type": "int8"}
         cache_alone = dict.fromkeys(mixed) | {"kv_cache_quant_type": "block_wise_fp8"}
@@ -416,6 +416,20 @@ class TestParts(BuildCase):
         for got, expected in found:
             self.assertEqual(got, expected)
             self.assertTrue(all(map(sources_of, got)))
+
+    def test_a_runner_gets_its_formats_before_its_model(self):
+        events = []
+
+        class GPUModelRunner:
+            fd_config = SimpleNamespace(quant_config=SimpleNamespace(name=lambda: "wint4"))
+
+            def load_model(self):
+                events.append("model")
+
+        prebuild.load_formats_with_model(SimpleNamespace(GPUModelRunner=GPUModelRunner))
+        with mock.patch.object(prebuild, "load_formats", events.append):
+            GPUModelRunner().load_model()
+        self.assertEqual(events, [{"gemm/int4"}, "model"])
 
 
 class TestPrebuilt(BuildCase):
