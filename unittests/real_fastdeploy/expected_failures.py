@@ -49,6 +49,8 @@ FAILURES = [
         "argument 'expert_id_to_ep_rank_array'",
         "It has logits for 10 experts and tables for 4, so FastDeploy's kernel reads past their ends.",
     ),
+    Failure("*::test_cutlass_scaled_mm_int8", "argument 'a'", "Ours takes only fp8."),
+    Failure("*::test_cutlass_scaled_mm_fp8", "sm89", "It skips itself, since a CPU passes for an sm_80."),
 ]
 
 
