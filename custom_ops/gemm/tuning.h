@@ -14,7 +14,7 @@ constexpr int kBlocksPerTenSms = 17;
 // These are a multiprocessor's nanoseconds, fitted to benchmarks/results/h100-gemm-tiles.csv.gz.
 constexpr struct {
   float product = 0.011f;         // For one block of K of one result.
-  float scaled_product = 0.015f;  // The same with the scales of fp8 blocks.
+  float scaled_product = 0.015f;  // The same with the scales of fp8 blocks. It alone is an estimate.
   float widening = 0.67f;         // For one block of K of one packed output.
   float grouping = 0.54f;         // More, if the output has groups.
   float latency = 550;            // For the fill of a stage.
