@@ -27,7 +27,8 @@ inline bool IsBatchInvariant() { return StartsWithOne("FD_DETERMINISTIC_MODE"); 
 // widen each weight often.
 inline bool SuitsHeight(const GemmJob& job, int tile_rows) {
   if (job.tiles.given()) return tile_rows == job.tiles.tile_rows;
-  return tile_rows >= Min(job.out.count, 32) && tile_rows < Max(2 * job.out.count, 16);
+  const int64_t rows = job.out.count;
+  return tile_rows >= Clamp(rows / 4 + 1, Min(rows, 32), 128) && tile_rows < Max(2 * rows, 16);
 }
 
 template <typename Shape>
@@ -71,6 +72,8 @@ GemmPlan PlanByCost(const GemmJob& job, const GpuTraits& traits, int stages) {
     const int usable = splits <= 2 ? traits.multiprocessors : CeilDiv(traits.multiprocessors * 7, 8);
     const int64_t items = CeilDiv(TilesOf<Tile>(job) * splits, usable);
     const int64_t waves = CeilDiv(items, Tile::kBlocksPerSm);
+    // Clusters are not persistent, and the costs were not fitted to more waves of them.
+    if (splits > 1 && waves > (Tile::kM > 32 ? 2 : 1)) break;
     const float turns = CeilDiv(job.weight.blocks(), splits * Tile::kStageBlocks);
     const float busiest = turns * (items * Tile::kStageBlocks * of_block + waves * kCost.latency / stages);
     float nanoseconds = std::sqrt(busiest * busiest + memory * memory + l2 * l2);
