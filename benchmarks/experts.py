@@ -69,20 +69,16 @@ def _cases(model: Experts, label: str, tokens: int, name: str) -> Iterator[Case]
         yield Case(three_moe_ops, name, (x,), size, keywords=turns)
 
 
-def _with_prefill(model: Experts, label: str, batch: int, prefix: str = "") -> Iterator[Case]:
-    if on_gpu():
-        yield from _cases(model, label, batch, f"{prefix}B tokens")
-    if on_gpu() and batch == 1:
-        yield from _cases(model, label, 4096, f"{prefix}4096 tokens")
-
-
 def experts(batch: int) -> Iterator[Case]:
-    return _with_prefill(MODELS["Qwen3-30B-A3B"], _UNQUANTIZED, batch)
+    if on_gpu():
+        yield from _cases(MODELS["Qwen3-30B-A3B"], _UNQUANTIZED, batch, "B tokens")
 
 
 def quantized_experts(batch: int) -> Iterator[Case]:
+    if not on_gpu():
+        return
     for name, label in itertools.product(MODELS, ("int4", "int8", "fp8 in blocks")):
-        yield from _with_prefill(MODELS[name], label, batch, f"{name}, {label}, ")
+        yield from _cases(MODELS[name], label, batch, f"{name}, {label}")
 
 
 GROUPS = (experts, quantized_experts)

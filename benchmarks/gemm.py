@@ -14,7 +14,7 @@ from benchmarks.support.case import Case, tensor
 from benchmarks.support.random_models import random_matrix
 from benchmarks.support.random_weights import BLOCK, FORMATS, Format, random_fp8, random_weight
 from benchmarks.support.shapes import SHAPES
-from benchmarks.support.timing import on_gpu
+from benchmarks.support.timing import TIMER, Call, on_gpu
 
 # The outputs and inputs of a layer's dense products. ERNIE's last two are its shared experts.
 LAYERS = {
@@ -37,6 +37,11 @@ def four_gemms(kind: Format, inputs: list[Any], *weights: Any) -> None:
             ops.weight_only_linear(x, weight, None, scales, kind.name, None, BLOCK if kind.has_groups else -1)
 
 
+def _cublas(inputs: list[Tensor], *weights: Tensor) -> None:
+    for x, weight in zip(inputs, weights, strict=True):
+        paddle.matmul(x, weight)
+
+
 def _input(kind: Format, rows: int, outputs: int, inputs: int) -> Tensor | tuple[Tensor, ...]:
     if kind.name != "fp8":
         return random_matrix(rows, inputs)
@@ -50,13 +55,13 @@ def dense_layers(batch: int) -> Iterator[Case]:
         return
     for (model, sizes), (label, kind) in itertools.product(LAYERS.items(), FORMATS.items()):
         weights = [_weight(kind, *size) for size in sizes]
-        yield Case(
-            four_gemms,
-            f"{model} layer, {label}",
-            (kind, [_input(kind, batch, *size) for size in sizes], *itertools.chain(*weights)),
-            sum(weight.size for weight in weights),
-            cold=[part for weight in weights for part in weight.tensors],
-        )
+        inputs, size = [_input(kind, batch, *size) for size in sizes], sum(weight.size for weight in weights)
+        cold = [part for weight in weights for part in weight.tensors]
+        rivals: dict[str, Call] = {}
+        if kind.name == "columns" and on_gpu():
+            rivals["cuBLAS"] = TIMER.with_cold([functools.partial(_cublas, inputs, *cold)], cold, size)
+        arguments = kind, inputs, *itertools.chain(*weights)
+        yield Case(four_gemms, f"{model} layer, {label}", arguments, size, rivals, cold=cold)
 
 
 GROUPS = (dense_layers,)

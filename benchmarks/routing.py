@@ -11,11 +11,14 @@ EXPERTS, GROUP_COUNT, KEPT_GROUPS, TOP_K = 256, 8, 4, 8
 REDUCED_WIDTH = 2048
 
 
-def _cases(batch: int, name: str) -> Iterator[Case]:
-    rng = np.random.default_rng(0)
+def routing(batch: int) -> Iterator[Case]:
+    name, rng = f"{EXPERTS} experts", np.random.default_rng(0)
     logits, scores = (tensor(rng.random((batch, EXPERTS)), "float32") for _ in range(2))
     bias = tensor(rng.random(EXPERTS) / 1000, "float32")
     yield Case(ops.moe_topk_select, name, (logits, bias, TOP_K, True, False))
+    # This is ERNIE-4.5-21B-A3B's choice.
+    few = tensor(rng.random((batch, 64)), "float32"), tensor(rng.random(64) / 1000, "float32")
+    yield Case(ops.moe_topk_select, "6 of 64 experts", (*few, 6, True, False))
     yield Case(ops.noaux_tc, name, (scores, logits, GROUP_COUNT, KEPT_GROUPS, TOP_K, True, 2.5))
     ids = ops.moe_topk_select(logits, bias, TOP_K, True, False)[0]
     yield Case(ops.tritonmoe_preprocess, name, (ids, EXPERTS, 64))
@@ -25,12 +28,6 @@ def _cases(batch: int, name: str) -> Iterator[Case]:
         x, logits, None, None, TOP_K, False, "none", False
     )
     yield Case(ops.moe_expert_reduce, name, (rows, weights, places, ids, None, True, 1.0))
-
-
-def routing(batch: int) -> Iterator[Case]:
-    yield from _cases(batch, f"{EXPERTS} experts")
-    if batch == 1:
-        yield from _cases(4096, f"{EXPERTS} experts, 4096 tokens")
 
 
 GROUPS = (routing,)

@@ -21,23 +21,27 @@ class RowCopier {
 
   FD_DEVICE void Copy(const GemmJob& job, int first_block, typename Layout::Stage& stage) const {
     using X = typename Layout::X;
-    const uint32_t k = (first_block * kLinePieces + piece_) * (16 / sizeof(X)),
-                   stride = job.x.stride * sizeof(X);
-    const bool exists = k < job.weight.k;
-    const char* const from = reinterpret_cast<const char*>(job.x.As<const X>().data + (exists ? k : 0));
     FD_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      // A branch for each pass would keep their instructions from overlapping.
-      if (pass % 4 == 0 && pass * kPassRows >= rows_) break;
-      const int row = first_row_ + pass * kPassRows;
-      if (row >= Layout::kM) continue;
-      CopyAsync(stage.x[piece_ / kLinePieces] + SwizzledOffset(row, piece_ % kLinePieces),
-                from + uint64_t{sources_[pass]} * stride, exists && row < rows_ ? 16 : 0);
+    for (int done = 0; done < Layout::kStageBlocks * kLinePieces; done += kRowPieces) {
+      const uint32_t piece = done + piece_, stride = job.x.stride * sizeof(X);
+      const uint32_t k = (first_block * kLinePieces + piece) * (16 / sizeof(X));
+      const bool exists = k < job.weight.k;
+      const char* const from = reinterpret_cast<const char*>(job.x.As<const X>().data + (exists ? k : 0));
+      FD_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        // A branch for each pass would keep their instructions from overlapping.
+        if (pass % 4 == 0 && pass * kPassRows >= rows_) break;
+        const int row = first_row_ + pass * kPassRows;
+        if (row >= Layout::kM) continue;
+        CopyAsync(stage.x[piece / kLinePieces] + SwizzledOffset(row, piece % kLinePieces),
+                  from + uint64_t{sources_[pass]} * stride, exists && row < rows_ ? 16 : 0);
+      }
     }
   }
 
  private:
-  static constexpr int kRowPieces = Layout::kStageBlocks * kLinePieces, kPassRows = kThreads / kRowPieces;
+  static constexpr int kRowPieces = Min(Layout::kStageBlocks * kLinePieces, kThreads);
+  static constexpr int kPassRows = kThreads / kRowPieces;
   static constexpr int kPasses = CeilDiv(Layout::kM, kPassRows);
   int first_row_;
   uint32_t piece_;

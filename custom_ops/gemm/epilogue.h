@@ -28,71 +28,52 @@ class Epilogue {
   // A tensor core's lane has two neighbouring rows of each eight.
   static FD_HD constexpr int RowOf(int entry) { return entry / 2 * 8 + entry % 2; }
 
-  // Stores the results of each entry whose row, counted from `first_row`, is below `rows`. Each step is for
-  // all the entries, which keeps branches out of a GPU's unrolled code.
+  // Turns each entry's sums into its results. A gate leaves one, in the first place. Rows count from
+  // `first_row`, and only those below `rows` exist. Each step is for all the entries, which keeps branches
+  // out of a GPU's unrolled code.
   template <int kCount>
-  FD_HD void Finish(const GemmJob& job, int first_row, int rows, Pair (&sums)[kCount]) const {
-    if (pair_ >= job.pairs()) return;
-    const auto each = [&](const auto& step) {
-      FD_UNROLL
-      for (int i = 0; i < kCount; ++i) step(i, RowOf(i) < rows);
-    };
-    if (kIsFp8 && AppliesScales(job)) {
-      float scales[kCount] = {};
-      const auto load_scales = [&](const auto& scale_of) {
-        each([&](int i, bool exists) {
-          if (exists) scales[i] = scale_of(RowOf(i));
-        });
-      };
-      if (job.sources.given() || job.x_scales.row_step != 1) {
-        load_scales([&](int row) { return job.x_scales.At<float>(0, job.sources[first_row + row], 0); });
-      } else {
-        load_scales([&](int row) { return (static_cast<const float*>(job.x_scales.data) + first_row)[row]; });
-      }
-      each([&](int i, bool) { sums[i] = {sums[i].at[0] * scales[i], sums[i].at[1] * scales[i]}; });
-    }
+  FD_HD void Apply(const GemmJob& job, int first_row, int rows, Pair (&sums)[kCount]) const {
     const Pair scales = ToFloats(scales_), biases = ToFloats(biases_);
-    each([&](int i, bool) {
-      FD_UNROLL
-      for (int half = 0; half < 2; ++half)
-        sums[i].at[half] = MultiplyAdd(sums[i].at[half], scales.at[half], biases.at[half]);
-    });
-
-    const bool is_gated = job.gate != Gate::kNone, has_second = !is_gated && 2 * pair_ + 1 < job.weight.n;
-    const int column = is_gated ? pair_ : 2 * pair_;
-    if (is_gated) each([&](int i, bool) { sums[i].at[0] = Gated(job, sums[i]); });
-    if (job.residual.given) {
-      Piece<T, 2> addends[kCount] = {};
-      const T* const from = &job.residual.As<const T>()[first_row][column];
-      each([&](int i, bool exists) {
-        if (exists) addends[i].at[0] = from[RowOf(i) * job.residual.stride];
-        if (exists && has_second) addends[i].at[1] = from[RowOf(i) * job.residual.stride + 1];
-      });
-      each([&](int i, bool) { AddScaledTo(sums[i], ToFloats(addends[i]), 1); });
+    FD_UNROLL
+    for (Pair& sum : sums) {
+      sum = {MultiplyAdd(sum.at[0], scales.at[0], biases.at[0]),
+             MultiplyAdd(sum.at[1], scales.at[1], biases.at[1])};
     }
+    if (job.gate != Gate::kNone) ApplyGate(job, sums);
+    if (job.residual.given) AddResidual(job, first_row, rows, sums);
+  }
 
+  template <int kCount>
+  FD_HD void Store(const GemmJob& job, int first_row, int rows, const Pair (&results)[kCount]) const {
+    if (pair_ >= job.pairs()) return;
     const uint32_t stride = job.out.stride;
-    char* const first = reinterpret_cast<char*>(&job.out.As<T>()[first_row][column]);
+    char* const first = reinterpret_cast<char*>(&job.out.As<T>()[first_row][Column(job)]);
     const auto to = [&](int i) {
       return reinterpret_cast<T*>(first + uint64_t{stride} * (RowOf(i) * sizeof(T)));
     };
-    AlignedPair results[kCount];
-    each([&](int i, bool) { results[i] = {FromFloats<T>(sums[i])}; });
-    if (has_second && reinterpret_cast<uintptr_t>(first) % sizeof(AlignedPair) == 0 && stride % 2 == 0) {
-      each([&](int i, bool exists) {
-        if (exists) *reinterpret_cast<AlignedPair*>(to(i)) = results[i];
-      });
+    if (HasAlignedPairs(job, job.out)) {
+      FD_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        if (RowOf(i) < rows) *reinterpret_cast<AlignedPair*>(to(i)) = {FromFloats<T>(results[i])};
+      }
       return;
     }
-    each([&](int i, bool exists) {
-      if (exists) to(i)[0] = results[i].pair.at[0];
-      if (exists && has_second) to(i)[1] = results[i].pair.at[1];
-    });
+    FD_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (half == 1 && !HasSecond(job)) return;
+      FD_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        if (RowOf(i) < rows) to(i)[half] = FromFloat<T>(results[i].at[half]);
+      }
+    }
   }
 
+  // Does both for one row, whose fp8 sums still lack its scale.
   FD_HD void Finish(const GemmJob& job, int row, const Pair& pair) const {
-    Pair sums[] = {pair};
-    Finish(job, row, 1, sums);
+    const float scale = kIsFp8 && AppliesScales(job) ? job.RowScale(row) : 1;
+    Pair sums[] = {{pair.at[0] * scale, pair.at[1] * scale}};
+    Apply(job, row, 1, sums);
+    Store(job, row, 1, sums);
   }
 
  private:
@@ -105,13 +86,52 @@ class Epilogue {
   static FD_HD bool AppliesScales(const GemmJob& job) {
     return kIsQuantized<Format> && !job.weight.has_groups;
   }
+  template <typename Number>
+  static FD_HD bool HasAlignedPairs(const GemmJob& job, const Rows<Number>& matrix) {
+    return job.gate == Gate::kNone && (matrix.width | matrix.stride) % 2 == 0 &&
+           reinterpret_cast<uintptr_t>(matrix.data) % sizeof(AlignedPair) == 0;
+  }
+  // A pair that does not exist has the last one's column.
+  FD_HD int Column(const GemmJob& job) const {
+    return Min(pair_, job.pairs() - 1) * (job.gate == Gate::kNone ? 2 : 1);
+  }
+  FD_HD bool HasSecond(const GemmJob& job) const {
+    return job.gate == Gate::kNone && 2 * pair_ + 1 < job.weight.n;
+  }
 
-  static FD_HD float Gated(const GemmJob& job, const Pair& unrounded) {
-    const Pair sums = job.rounds_before_gate ? ToFloats(FromFloats<T>(unrounded)) : unrounded;
+  template <int kCount>
+  static FD_HD void ApplyGate(const GemmJob& job, Pair (&sums)[kCount]) {
+    if (job.rounds_before_gate) {
+      FD_UNROLL
+      for (Pair& sum : sums) sum = ToFloats(FromFloats<T>(sum));
+    }
     const bool is_clamped = job.gate == Gate::kClampedSwiglu;
-    const float limit = is_clamped ? 7 : INFINITY, slope = is_clamped ? 1.702f : 1;
-    const float gate = Min(sums.at[0], limit), up = Max(Min(sums.at[1], limit), -limit);
-    return TimesSigmoid(gate, slope * gate) * (up + (is_clamped ? 1 : 0));
+    if (is_clamped) {
+      FD_UNROLL
+      for (Pair& sum : sums) sum = {Min(sum.at[0], 7.0f), Max(Min(sum.at[1], 7.0f), -7.0f) + 1};
+    }
+    const float slope = is_clamped ? 1.702f : 1;
+    FD_UNROLL
+    for (auto& [sum] : sums) sum[0] = TimesSigmoid(sum[0], slope * sum[0]) * sum[1];
+  }
+
+  // Entries that do not exist read the last row, so that no branch keeps the loads apart.
+  template <int kCount>
+  FD_HD void AddResidual(const GemmJob& job, int first_row, int rows, Pair (&sums)[kCount]) const {
+    const T* const column = job.residual.As<const T>().data + Column(job);
+    const auto from = [&](int i) {
+      return column + static_cast<uint32_t>(first_row + Min(RowOf(i), rows - 1)) * job.residual.stride;
+    };
+    AlignedPair addends[kCount];
+    if (HasAlignedPairs(job, job.residual)) {
+      FD_UNROLL
+      for (int i = 0; i < kCount; ++i) addends[i] = *reinterpret_cast<const AlignedPair*>(from(i));
+    } else {
+      FD_UNROLL
+      for (int i = 0; i < kCount; ++i) addends[i] = {{from(i)[0], from(i)[HasSecond(job)]}};
+    }
+    FD_UNROLL
+    for (int i = 0; i < kCount; ++i) AddScaledTo(sums[i], ToFloats(addends[i].pair), 1);
   }
 
   int pair_;

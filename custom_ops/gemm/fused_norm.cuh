@@ -13,6 +13,8 @@ namespace fd {
 template <int kM, int kThreads>
 class RowSquares {
  public:
+  FD_DEVICE RowSquares(const GemmJob&, const TileWork&) {}
+
   // Adds one block of the first kRows rows. The swizzle moves a piece only within its row.
   template <int kRows>
   FD_DEVICE void Add(const char* x) {
@@ -62,13 +64,6 @@ FD_DEVICE void ApplyGains(const char* gains, uint32_t (&weights)[kFragments][kSl
 
 FD_HD float NormFactor(const GemmJob& job, float squares) {
   return rsqrtf(squares * (1.0f / job.weight.k) + job.epsilon);
-}
-
-// Divides a lane's accumulators of eight rows, given the squares of its two.
-FD_DEVICE void Normalize(const GemmJob& job, const Piece<float, 2>& squares, float* four) {
-  const float factors[] = {NormFactor(job, squares.at[0]), NormFactor(job, squares.at[1])};
-  FD_UNROLL
-  for (int i = 0; i < 4; ++i) four[i] *= factors[i % 2];
 }
 
 }  // namespace fd

@@ -87,6 +87,8 @@ struct GemmJob {
   bool follows_same_tiles = false;
 
   FD_HD bool knows_tiles_early() const { return !tiles.given() || follows_same_tiles; }
+  // An fp8 row's, if the weight has no blocks.
+  FD_HD float RowScale(int row) const { return x_scales.At<float>(0, sources[row], 0); }
 
   // Kernels take the outputs in pairs: a gate and its partner, or two neighbours.
   FD_HD int pairs() const { return (weight.n + 1) / 2; }

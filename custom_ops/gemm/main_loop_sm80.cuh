@@ -49,7 +49,7 @@ struct GemmSm80 {
   struct Buffers {
     Stage stages[kStages];
     typename Tile::StageScales scales[kStages];
-    alignas(8) float squares[Tile::kM];
+    alignas(8) float row_numbers[Tile::kM];
   };
 
   GemmJob job;
@@ -79,7 +79,7 @@ struct GemmSm80 {
     const ScaleCopier<Tile, kThreads> scales(job, work, threadIdx.x);
     const typename Tile::Places places(job);
     Accumulators sums = {};
-    typename Tile::Squares squares;
+    typename Tile::RowNumbers row_numbers(job, work);
 #pragma unroll 1
     for (int turn = 1 - kStages; turn < work.stages; ++turn) {
       // After this, the turn's stage has arrived, and no warp reads the one before it.
@@ -95,19 +95,19 @@ struct GemmSm80 {
       if (turn < 0) continue;
       Tile::WithHeightFor(work.rows, [&](auto height) {
         Tile::template Multiply<Products, height()>(job, places, buffers.stages[turn % kStages],
-                                                    buffers.scales[turn % kStages], sums, squares, [] {});
+                                                    buffers.scales[turn % kStages], sums, row_numbers, [] {});
       });
     }
-    if constexpr (Tile::kHasNorm) {
-      squares.Store(buffers.squares);
+    if constexpr (Tile::kScalesRows) {
+      row_numbers.Store(buffers.row_numbers);
       __syncthreads();
     }
     if (parts.count == 1)
-      return Tile::Finish(job, work, typename Tile::Epilogues(job, work), buffers.squares, sums);
+      return Tile::Finish(job, work, typename Tile::Epilogues(job, work), buffers.row_numbers, sums);
     StoreParts(work, sums);
     if (Tile::kHasNorm && work.first_pair == 0) {
       for (int row = threadIdx.x; row < work.rows; row += kThreads)
-        split_squares[schedule.RankOf(blockIdx.x)][work.first_row + row] = buffers.squares[row];
+        split_squares[schedule.RankOf(blockIdx.x)][work.first_row + row] = buffers.row_numbers[row];
     }
   }
 

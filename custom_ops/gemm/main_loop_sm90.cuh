@@ -3,16 +3,16 @@
 // One warp fills a ring of stages, and the others multiply them: by `wgmma`, or by `mma.sync` if the rows are
 // few. TMA brings the weights and the rows, and `cp.async` any scales and gathered rows. A thread block takes
 // items in turn, and loads the next one during an epilogue. The items of a split tile instead have a
-// cluster's thread blocks, which add up their sums through DSMEM.
+// cluster's thread blocks, which add up their sums through DSMEM. A thread block can split K further, among
+// partitions of its warps.
 //
 // A thread block starts while the previous kernel runs, and has L2 fetch its first weights then. That is safe
 // even if the previous kernel writes them.
 #pragma once
 
 #include "gemm/copiers.cuh"
+#include "gemm/finish_sm90.cuh"
 #include "gemm/heuristics.h"
-#include "gemm/tile.cuh"
-#include "primitives/cluster.cuh"
 #include "primitives/l2.cuh"
 #include "primitives/multicast.cuh"
 #include "primitives/wgmma.cuh"
@@ -66,38 +66,56 @@ struct GemmSm90 : StartsEarly {
   using Stage = typename Tile::Stage;
   using Accumulators = typename Tile::Accumulators;
   static_assert(Tile::kFragments == 1);
-  // A tile with many accumulators takes the registers of a whole warpgroup of producers.
-  static constexpr bool kMovesRegisters = Tile::kM > (Tile::kScalesProducts ? 64 : 128);
-  static constexpr int kThreads = Tile::kThreads + (kMovesRegisters ? kWarpgroup : kWarp);
-  static constexpr int kBlocksPerSm = Tile::kBlocksPerSm;
+  static constexpr int kBlocksPerSm = Tile::kBlocksPerSm, kConsumers = Tile::kPartitions * Tile::kThreads;
+  // Consumers that lack registers for their accumulators take those of a whole warpgroup of producers.
+  static constexpr int kWarpgroupsPerSm = kConsumers * kBlocksPerSm / kWarpgroup;
+  static constexpr int kMostRowsOfOwnRegisters = kConsumers == 4 * kWarpgroup ? 32
+                                                 : Tile::kScalesProducts      ? 64
+                                                                              : 128;
+  static constexpr bool kMovesRegisters = kWarpgroupsPerSm > 1 && Tile::kM > kMostRowsOfOwnRegisters;
+  static constexpr int kThreads = kConsumers + (kMovesRegisters ? kWarpgroup : kWarp);
+  static constexpr int kProducerRegisters = kConsumers > 2 * kWarpgroup ? 32 : 40,
+                       kRegistersAtStart = 65536 / kBlocksPerSm / kThreads / 8 * 8;
+  static constexpr int kConsumerRegisters =
+      (kRegistersAtStart * kThreads - kProducerRegisters * kWarpgroup) / kConsumers / 8 * 8;
   static constexpr bool kIsShort = Tile::kM <= kMostGatheredRowsSm90;
   // Releasing a stage only once the next has begun keeps the tensor cores busy, but holds up its refill.
-  static constexpr bool kReleasesLate = Tile::kM >= 128 && Tile::kStageBlocks == 1 && !Tile::kScalesProducts;
-  using RowSums = float[Tile::kHasNorm ? Tile::kM : 2];
+  static constexpr bool kReleasesLate = (Tile::kM >= 128 || (Tile::kM == 64 && kBlocksPerSm == 1)) &&
+                                        Tile::kBlocks == 1 && !Tile::kScalesProducts;
+  // Where thread blocks share a multiprocessor, one's stores hide behind the others' products.
+  static constexpr bool kCollectsResults = Tile::kM >= 128 && kBlocksPerSm == 1;
+
+  struct Nothing {};
+  struct Extras {
+    std::conditional_t<(Tile::kPartitions > 1), SharedSums<Tile, Tile::kM / 8>, Nothing>
+        sums[Max(Tile::kPartitions - 1, 1)];
+    std::conditional_t<kCollectsResults, typename CollectedStores<Tile>::Lines, Nothing>
+        results[Tile::kThreads / kWarpgroup];
+    Barrier delivered;
+    // An epilogue reads whole runs of rows, from the first that is its own.
+    alignas(8) float row_numbers[Tile::kScalesRows ? Tile::kM + Tile::kEpilogueRows : 2];
+  };
   static constexpr int kStages = Min((kHopperSharedBytes / kBlocksPerSm - GpuTraits::kReservedSharedBytes -
-                                      alignof(Stage) - 128 - sizeof(RowSums)) /
+                                      alignof(Stage) - sizeof(Ring<kMostGemmStages>) - sizeof(Extras)) /
                                          (sizeof(Stage) + sizeof(typename Tile::StageScales)),
                                      kMostGemmStages);
-  static constexpr int kProducerRegisters = 40, kRegistersAtStart = 65536 / kBlocksPerSm / kThreads / 8 * 8;
-  static constexpr int kConsumerRegisters =
-      (kRegistersAtStart * kThreads - kProducerRegisters * kWarpgroup) / Tile::kThreads / 8 * 8;
 
   struct Buffers {
     union {
       Stage stages[kStages];
-      float4 sums[Tile::kM / 8][Tile::kThreads];
+      Inbox<Tile> inbox;
     };
+    Extras extras;
     typename Tile::StageScales scales[kStages];
     Ring<kStages> ring;
-    alignas(8) RowSums squares;
   };
   static constexpr int kSharedBytes = sizeof(Buffers) + alignof(Buffers);
 
   CUtensorMap weights_map, x_map;
   GemmJob job;
   Schedule<typename Tile::Shape> schedule;
-  int box_rows, prefetched_blocks;
-  bool reads_weights_once;
+  int box_rows, box_blocks, prefetched_blocks;
+  bool reads_weights_once, has_wide_results;
 
   FD_HD bool gathers() const { return kIsShort && job.sources.given(); }
   FD_HD bool shares_rows() const { return !kIsShort && schedule.sharers() > 1; }
@@ -129,10 +147,14 @@ struct GemmSm90 : StartsEarly {
     // TMA is slow to fill a box past the end of x, so the boxes are small.
     const int box_rows =
         job.x.count <= Tile::kM && !plan.shares_rows ? job.x.count : Clamp(Tile::kM / 2, 8, 64);
+    // One box can bring all the blocks of a stage, if they are whole and it fills each.
+    const int box_blocks = kIsPacked<Format> && box_rows == Tile::kM ? Tile::kStageBlocks : 1;
     CUtensorMap x_map = {};
     if (!job.sources.given()) {
-      x_map = TensorMapOf<2>(job.x.data, {job.x.width * int{sizeof(X)} / 2, job.x.count},
-                             {job.x.stride * int{sizeof(X)}}, {kLineBytes / 2, box_rows});
+      const int64_t width = kIsPacked<Format> ? kLineBytes / 2 : job.x.width * int{sizeof(X)} / 2;
+      x_map =
+          TensorMapOf<3>(job.x.data, {width, job.x.count, kIsPacked<Format> ? job.weight.blocks() : 1},
+                         {job.x.stride * int{sizeof(X)}, kLineBytes}, {kLineBytes / 2, box_rows, box_blocks});
     }
     const int slots =
         Max(kBlocksPerSm * device.traits().multiprocessors / schedule.team(), 1) * schedule.team();
@@ -142,23 +164,34 @@ struct GemmSm90 : StartsEarly {
     const int prefetched_blocks =
         prefetches ? CeilDiv(kGemmPrefetchBytes, resident * Tile::kLines * kLineBytes) : 0;
     fd::Launch(device, {plan.splits > 1 ? schedule.items() : resident, schedule.team(), kSharedBytes},
-               GemmSm90{{}, WeightsMap(job), x_map, job, schedule, box_rows, prefetched_blocks, reads_once});
+               GemmSm90{{},
+                        WeightsMap(job),
+                        x_map,
+                        job,
+                        schedule,
+                        box_rows,
+                        box_blocks,
+                        prefetched_blocks,
+                        reads_once,
+                        HaveWidePieces(job.out)});
   }
 
   FD_DEVICE void Run() const {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     Buffers& buffers = AlignedShared<Buffers>();
-    if (threadIdx.x == Tile::kThreads) {
+    if (threadIdx.x == kConsumers) {
       PrefetchMap(weights_map);
       if (!gathers()) PrefetchMap(x_map);
-      buffers.ring.Init(Tile::kWarps * schedule.sharers(), gathers() || Tile::kHasScales ? 1 + kWarp : 1);
+      buffers.ring.Init(kConsumers / kWarp * schedule.sharers(),
+                        gathers() || Tile::kHasScales ? 1 + kWarp : 1);
+      buffers.extras.delivered.Init(Tile::kWarps);
       FenceForAsyncUnits();
     }
     Cluster{shares_rows() ? kRowSharers : 1}.SyncRemoteWrites();
     // The shuffles tell the compiler that whole warps take each branch.
-    if (__shfl_sync(kAllLanes, threadIdx.x >= Tile::kThreads, 0)) {
+    if (__shfl_sync(kAllLanes, threadIdx.x >= kConsumers, 0)) {
       if constexpr (kMovesRegisters) ShrinkRegisters<kProducerRegisters>();
-      if (__shfl_sync(kAllLanes, threadIdx.x < Tile::kThreads + kWarp, 0)) Produce(buffers);
+      if (__shfl_sync(kAllLanes, threadIdx.x < kConsumers + kWarp, 0)) Produce(buffers);
     } else {
       if constexpr (kMovesRegisters) GrowRegisters<kConsumerRegisters>();
       if (prefetched_blocks > 0) Prefetch(schedule.WorkOf(job, blockIdx.x));
@@ -191,7 +224,7 @@ struct GemmSm90 : StartsEarly {
     const int blocks =
         Min(Min(prefetched_blocks, work.stages * Tile::kStageBlocks), weight.blocks() - work.first_block);
     // A warp's lanes issue theirs in turn, so neighbouring lines go to different warps.
-    const int line = Tile::lane() * Tile::kWarps + threadIdx.x / kWarp;
+    const int line = Tile::lane() * (kConsumers / kWarp) + threadIdx.x / kWarp;
     if (work.rows == 0 || line >= Tile::kLines || blocks <= 0) return;
     const int output = Tile::OutputIn(
         job, work,
@@ -285,12 +318,14 @@ struct GemmSm90 : StartsEarly {
          row += sharers * box_rows) {
       FD_UNROLL
       for (int i = 0; i < Tile::kStageBlocks; ++i) {
+        if (i == 1 && box_blocks > 1) break;
         char* const to = stage.x[i] + row * kLineBytes;
-        const int column = (block + i) * (kLineBytes / 2);
+        const int column = kIsPacked<Format> ? 0 : (block + i) * (kLineBytes / 2);
+        const int of_map = kIsPacked<Format> ? block + i : 0;
         if (shares_rows()) {
-          MulticastBox(to, x_map, column, work.first_row + row, filled, kRowSharers);
+          MulticastBox(to, x_map, column, work.first_row + row, of_map, filled, kRowSharers);
         } else {
-          CopyBox(to, x_map, column, work.first_row + row, filled);
+          CopyBox(to, x_map, column, work.first_row + row, of_map, filled);
         }
       }
     }
@@ -307,25 +342,24 @@ struct GemmSm90 : StartsEarly {
     ForEachItem([&](const TileWork& work) {
       AwaitPreviousKernel();
       const typename Tile::Epilogues epilogues(job, work);
-      if (Tile::kIsFp8 && !Tile::kHasGroups && 8 * threadIdx.x < work.rows && !gathers())
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(
-            &job.x_scales.At<float>(0, work.first_row + 8 * threadIdx.x, 0)));
+      typename Tile::RowNumbers row_numbers(job, work);
       Accumulators sums = {};
-      typename Tile::Squares squares;
       Tile::WithHeightFor(work.rows, [&](auto height) {
-        MultiplyStages<decltype(height)::value>(work, places, buffers, turn, sums, squares);
+        MultiplyStages<decltype(height)::value>(work, places, buffers, turn, sums, row_numbers);
       });
-      if constexpr (Tile::kHasNorm) squares.Store(buffers.squares);
-      if (schedule.splits() > 1) return FinishInCluster(work, epilogues, sums, buffers);
-      if constexpr (Tile::kHasNorm) SyncConsumers();
-      Tile::Finish(job, work, epilogues, buffers.squares, sums);
-      if constexpr (Tile::kHasNorm) SyncConsumers();
+      if constexpr (Tile::kPartitions > 1) {
+        AddPartitions<Tile>(buffers.extras.sums, sums[0]);
+        if (places.first_block > 0) return;
+      }
+      if constexpr (Tile::kScalesRows) row_numbers.Store(buffers.extras.row_numbers);
+      Finish(work, epilogues, sums, buffers);
     });
   }
 
   template <int kRows>
   FD_DEVICE void MultiplyStages(const TileWork& work, const typename Tile::Places& places, Buffers& buffers,
-                                uint32_t& turn, Accumulators& sums, typename Tile::Squares& squares) const {
+                                uint32_t& turn, Accumulators& sums,
+                                typename Tile::RowNumbers& row_numbers) const {
     // Hopper's `mma.sync` has to widen fp8.
     constexpr bool kUsesWgmma = kRows >= (Tile::kIsFp8 ? 16 : 32) || !kIsShort;
     using Products = std::conditional_t<kUsesWgmma, WarpgroupProducts<X>, WarpProducts<X, !kHasFp8Mma>>;
@@ -334,63 +368,61 @@ struct GemmSm90 : StartsEarly {
       __syncwarp();
       Release(finished, buffers.ring);
     };
-#pragma unroll 1
-    for (int left = work.stages; left > 0; --left, ++turn) {
-      const int index = buffers.ring.StageOf(turn);
+    const auto await_stage = [&] {
       buffers.ring.AwaitFilled(turn);
       if (kUsesWgmma && gathers()) FenceForAsyncUnits();
       __syncwarp();
+      return buffers.ring.StageOf(turn);
+    };
+    if constexpr (Tile::kCanScaleSums) {
+      if (Tile::ScalesSums(job)) {
+#pragma unroll 1
+        for (int left = work.stages; left > 0; --left, ++turn) {
+          const int index = await_stage();
+          Tile::template MultiplyGroups<Products, kRows>(places, buffers.stages[index], buffers.scales[index],
+                                                         sums);
+          __syncwarp();
+          Release(turn, buffers.ring);
+        }
+        return;
+      }
+    }
+#pragma unroll 1
+    for (int left = work.stages; left > 0; --left, ++turn) {
+      const int index = await_stage();
       const auto release_previous = [&] {
         if (!kReleasesLate) return;
         if (left < work.stages) Release(turn - 1, buffers.ring);
         __syncwarp();
       };
       Tile::template Multiply<Products, kRows>(job, places, buffers.stages[index], buffers.scales[index],
-                                               sums, squares, release_previous);
+                                               sums, row_numbers, release_previous);
       if (!kReleasesLate) finish_stage(turn);
     }
     if (kReleasesLate) finish_stage(turn - 1);
   }
 
-  static FD_DEVICE void SyncConsumers() { asm volatile("bar.sync 1, %0;" ::"n"(Tile::kThreads) : "memory"); }
-
-  // The thread blocks share out each warp's runs of eight rows.
-  FD_DEVICE void FinishInCluster(const TileWork& work, const typename Tile::Epilogues& epilogues,
-                                 const Accumulators& sums, Buffers& buffers) const {
-    // The sums take the place of stages that other warps may still read.
-    SyncConsumers();
-    FD_UNROLL
-    for (int eight = 0; eight < Tile::kM / 8; ++eight) {
-      if (8 * eight >= work.rows) break;
-      const float* const four = sums[0] + 4 * eight;
-      buffers.sums[eight][threadIdx.x] = {four[0], four[1], four[2], four[3]};
+  // Only the first partition comes here.
+  FD_DEVICE void Finish(TileWork work, const typename Tile::Epilogues& epilogues, Accumulators& sums,
+                        Buffers& buffers) const {
+    const auto sync = [] { SyncAt<Tile::kThreads>(kOfFirstPartition); };
+    float* row_numbers = buffers.extras.row_numbers;
+    RowRange own{0, work.rows};
+    if (Tile::kM <= kMostSplitRows && schedule.splits() > 1) {
+      own = AddSplits<!kCollectsResults>(schedule, work.rows, sums[0], row_numbers, buffers.inbox,
+                                         buffers.extras.delivered);
     }
-    // The producers have exited by now or soon will, so the barrier does not wait for them.
-    const Cluster cluster{schedule.splits()};
-    cluster.Sync();
-    const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-#pragma unroll 1
-    for (int eight = schedule.RankOf(cluster.rank() + warp); 8 * eight < work.rows; eight += cluster.size) {
-      // All the loads come before the first sum, since each takes long.
-      Piece<float, 4> parts[kMostGemmSplits] = {};
-      Piece<float, 2> squares[kMostGemmSplits] = {};
-      FD_UNROLL
-      for (int rank = 0; rank < kMostGemmSplits; ++rank) {
-        if (rank < cluster.size)
-          parts[rank] = LoadPiece<4>(&cluster.In(rank, buffers.sums[eight][threadIdx.x]).x);
-        if (Tile::kHasNorm && rank < cluster.size)
-          squares[rank] = LoadPiece<2>(&cluster.In(rank, buffers.squares[Tile::RowOf(eight, 0)]));
-      }
-      FD_UNROLL
-      for (int rank = 1; rank < kMostGemmSplits; ++rank) {
-        AddScaledTo(parts[0], parts[rank], 1);
-        AddScaledTo(squares[0], squares[rank], 1);
-      }
-      if constexpr (Tile::kHasNorm) Normalize(job, squares[0], parts[0].at);
-      Tile::template FinishEights<1>(job, work, epilogues.of[0], eight, parts[0].at);
+    work.first_row += own.first;
+    work.rows = own.count;
+    row_numbers += own.first;
+    if constexpr (Tile::kScalesRows) sync();
+    if constexpr (kCollectsResults) {
+      Tile::Finish(job, work, epilogues, row_numbers, sums,
+                   CollectedStores<Tile>{buffers.extras.results, has_wide_results});
+    } else {
+      Tile::Finish(job, work, epilogues, row_numbers, sums);
     }
-    cluster.DoneReading();
-    cluster.AwaitReaders();
+    if constexpr (Tile::kScalesRows) sync();
   }
 };
 

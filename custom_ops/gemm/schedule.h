@@ -33,6 +33,8 @@ class Schedule {
   FD_HD int splits() const { return splits_; }
   FD_HD int sharers() const { return splits_ == 1 ? team() : 1; }
   FD_HD int RankOf(int item) const { return team_.Remainder(item); }
+  // The most that a thread block of the team gets of `count` things.
+  FD_HD int ShareOf(int count) const { return team_.Quotient(count + team_ - 1); }
   FD_HD uint32_t items() const { return m_tiles_ * n_teams_ * team_; }
 
   FD_HD TileWork WorkOf(const GemmJob& job, uint32_t item) const {

@@ -15,19 +15,24 @@ FD_DEVICE uint32_t SwizzledOffset(uint32_t line, uint32_t piece) {
   return line * kLineBytes + 16 * (piece ^ line % 8);
 }
 
-// The launch must ask for `alignof(Buffers)` spare bytes.
+// The launch must ask for `alignof(Buffers)` spare bytes. The shuffle keeps the compiler from working the
+// address out again in every turn of the main loop.
 template <typename Buffers>
 FD_DEVICE Buffers& AlignedShared() {
-  return *reinterpret_cast<Buffers*>(DynamicShared() + -SharedAddress(DynamicShared()) % alignof(Buffers));
+  const uint32_t start = SharedAddress(DynamicShared());
+  const uint32_t aligned = __shfl_sync(kAllLanes, start + -start % alignof(Buffers), 0);
+  return *static_cast<Buffers*>(__cvta_shared_to_generic(aligned));
 }
 
 // A thread block multiplies kM rows by kN outputs. Each of its kWarps has kFragments of 16 outputs. A stage
-// has kStageBlocks blocks of K. A multiprocessor holds kBlocksPerSm such thread blocks.
-template <int kRows, int kWarpCount, int kWarpFragments, int kBlocksOfStage, int kResidentBlocks>
+// has kStageBlocks blocks of K, which kPartitions sets of such warps share out. A multiprocessor holds
+// kBlocksPerSm such thread blocks.
+template <int kRows, int kWarpCount, int kWarpFragments, int kBlocksOfStage, int kResidentBlocks,
+          int kPartitionCount = 1>
 struct TileShape {
   static constexpr int kM = kRows, kWarps = kWarpCount, kFragments = kWarpFragments;
   static constexpr int kN = 16 * kFragments * kWarps, kStageBlocks = kBlocksOfStage;
-  static constexpr int kBlocksPerSm = kResidentBlocks;
+  static constexpr int kBlocksPerSm = kResidentBlocks, kPartitions = kPartitionCount;
 };
 
 // A stage's scales are those of a quantised weight's groups, or the norm's weight beside an unquantised one.

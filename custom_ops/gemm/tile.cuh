@@ -68,6 +68,21 @@ struct WarpProducts {
   }
 };
 
+// The scales of a tile's fp8 rows. A thread asks for one before the main loop, so nothing waits for it.
+template <int kM, bool kIsNeeded>
+class RowScales {
+ public:
+  FD_DEVICE RowScales(const GemmJob& job, const TileWork& work) {
+    if (kIsNeeded && threadIdx.x < work.rows) scale_ = job.RowScale(work.first_row + threadIdx.x);
+  }
+  FD_DEVICE void Store(float* of_rows) const {
+    if (threadIdx.x < kM) of_rows[threadIdx.x] = scale_;
+  }
+
+ private:
+  float scale_ = 0;
+};
+
 // Lane 4g + t has pair g of each of its warp's fragments, for rows 2t and 2t + 1 of each eight. So the pair's
 // outputs are rows g and g + 8 of the operand.
 template <typename Layout>
@@ -76,18 +91,25 @@ struct Tile : Layout {
       Layout::kM, Layout::kStageBlocks;
   using Layout::SlotOf;
   using typename Layout::Format, typename Layout::Stage, typename Layout::StageScales, typename Layout::T;
-  static constexpr int kThreads = Layout::kWarps * kWarp;
+  // These are a partition's.
+  static constexpr int kThreads = Layout::kWarps * kWarp, kBlocks = kStageBlocks / Layout::kPartitions;
   static constexpr bool kScalesProducts = kIsFp8 && kHasGroups;
+  static constexpr bool kScalesRows = kHasNorm || (kIsFp8 && !kHasGroups);
+  static_assert(!kScalesRows || (Layout::kPartitions == 1 && kM <= kThreads));
+  // Where many warps share a multiprocessor, each has few registers for its epilogue.
+  static constexpr bool kIsCrowded = Layout::kWarps * Layout::kPartitions * Layout::kBlocksPerSm > 8;
+  static constexpr int kEpilogueRows = Min(kM, kMostEpilogueRows / (kIsCrowded ? 2 : 1));
   // The 16-byte pieces that one output has in a block.
   static constexpr int kOutputPieces = kLinePieces / Format::kLineRows;
   using Accumulators = float[kFragments][kM / 2];
-  using Squares = RowSquares<kM, kThreads>;
+  // With kScalesRows, each row has a number in shared memory, from which its factor follows.
+  using RowNumbers = std::conditional_t<kHasNorm, RowSquares<kM, kThreads>, RowScales<kM, kScalesRows>>;
+  using Pair = Piece<float, 2>;
   using PairEpilogue = Epilogue<T, Format>;
 
   static FD_DEVICE uint32_t lane() { return threadIdx.x % kWarp; }
-  static FD_DEVICE uint32_t FirstPairOf(int fragment) {
-    return 8 * (threadIdx.x / kWarp * kFragments + fragment);
-  }
+  static FD_DEVICE uint32_t warp() { return threadIdx.x / kWarp % Layout::kWarps; }
+  static FD_DEVICE uint32_t FirstPairOf(int fragment) { return 8 * (warp() * kFragments + fragment); }
   static FD_DEVICE int RowOf(int eight, int second) { return 8 * eight + lane() % 4 * 2 + second; }
 
   // A transposing `ldmatrix` takes eight neighbouring outputs, so a lane gets outputs g and g + 8 of sixteen.
@@ -106,8 +128,10 @@ struct Tile : Layout {
   // Where in a stage a lane finds a fragment's weights, and the scales of its pair.
   struct Places {
     uint32_t weights[kFragments], slots[kFragments][2];
+    int first_block = 0;  // That of the lane's partition.
 
     FD_DEVICE explicit Places(const GemmJob& job) {
+      if (Layout::kPartitions > 1) first_block = __shfl_sync(kAllLanes, threadIdx.x / kThreads, 0) * kBlocks;
       // The shuffle keeps the compiler from working a place out again in every turn of the main loop.
       const auto kept = [](uint32_t place) { return __shfl_sync(kAllLanes, place, lane()); };
       FD_UNROLL
@@ -134,16 +158,19 @@ struct Tile : Layout {
   }
 
   // A fragment's weights in one block, which become operands a few slices at a time.
+  template <bool kAppliesScales>
   class BlockWeights {
    public:
     FD_DEVICE void ReadScales(const GemmJob& job, const StageScales& scales, int block,
                               const uint32_t (&slots)[2]) {
       const uint32_t group = job.weight.GroupOf(block);
+      // Without zero points their place holds anything. A branch around it would hold up the later loads.
+      const uint32_t limit = job.weight.zero_points.data ? Format::kLargestZeroPoint : 0;
+      const uint32_t otherwise = job.weight.zero_points.data ? 0 : kZeroCode;
       FD_UNROLL
       for (int half = 0; half < 2; ++half) {
         factors_[half] = scales.outputs[group][slots[half]].bits * kBothHalves;
-        if (job.weight.zero_points.data)
-          zero_points_[half] = Min(scales.zero_points[group][slots[half]], Format::kLargestZeroPoint);
+        zero_points_[half] = min(uint32_t{scales.zero_points[group][slots[half]]}, limit) + otherwise;
       }
     }
 
@@ -159,9 +186,9 @@ struct Tile : Layout {
         if constexpr (kIsPacked<Format>) {
           constexpr int kWordSlices = Format::kWordPairs / 2;
           const int half = i % 2;
-          const Widener<T, Format, kHasGroups> widen(zero_points_[half]);
+          const Widener<T, Format, kAppliesScales> widen(zero_points_[half]);
           operand[i] = widen(words_[in_words / kWordSlices * 2 + half], in_words % kWordSlices * 2 + i / 2);
-          if (kHasGroups) operand[i] = MultiplyPairs<T>(operand[i], factors_[half]);
+          if (kAppliesScales) operand[i] = MultiplyPairs<T>(operand[i], factors_[half]);
         } else {
           operand[i] = words_[i];
         }
@@ -178,12 +205,13 @@ struct Tile : Layout {
   // `after_first` is called once those of earlier stages are complete.
   template <typename Products, int kRows, typename AfterFirst>
   static FD_DEVICE void Multiply(const GemmJob& job, const Places& places, const Stage& stage,
-                                 const StageScales& scales, Accumulators& sums, Squares& squares,
+                                 const StageScales& scales, Accumulators& sums, RowNumbers& row_numbers,
                                  const AfterFirst& after_first) {
     constexpr int kSlices = Products::kAreAsync && !kScalesProducts ? kBlockSlices / 2 : kBlockSlices;
     FD_UNROLL
-    for (int block = 0; block < kStageBlocks; ++block) {
-      BlockWeights sources[kFragments];
+    for (int turn = 0; turn < kBlocks; ++turn) {
+      const int block = places.first_block + turn;
+      BlockWeights<kHasGroups> sources[kFragments];
       if constexpr (kIsPacked<Format> && kHasGroups) {
         FD_UNROLL
         for (int fragment = 0; fragment < kFragments; ++fragment)
@@ -200,7 +228,7 @@ struct Tile : Layout {
         }
         if constexpr (kHasNorm) {
           ApplyGains(scales.gains + block * kLineBytes + first * kSliceBytes, weights);
-          if (first + kSlices == kBlockSlices) squares.template Add<kRows>(stage.x[block]);
+          if (first + kSlices == kBlockSlices) row_numbers.template Add<kRows>(stage.x[block]);
         }
         if constexpr (kScalesProducts) {
           MultiplyAndScale<Products, kRows>(places, stage.x[block], weights, scales.runs[block],
@@ -209,43 +237,75 @@ struct Tile : Layout {
           Products::template Start<kRows, true>(stage.x[block], first, weights, sums);
           Products::template Await<kRows, 1>(sums);
         }
-        if (block == 0 && first == 0) after_first();
+        if (turn == 0 && first == 0) after_first();
       }
     }
   }
 
-  // A block's products need spare accumulators before their scales apply. So the rows go in parts, and one
-  // is scaled while the next is multiplied.
+  // A short tile has fewer sums than weights. So if its groups have two blocks and no zero points, their
+  // scales cost less on the sums.
+  static constexpr bool kCanScaleSums = kIsPacked<Format> && kHasGroups && kM <= 32 && kBlocks % 2 == 0;
+  static FD_DEVICE bool ScalesSums(const GemmJob& job) {
+    return kCanScaleSums && job.weight.group_shift == 1 && !job.weight.zero_points.data;
+  }
+
+  // This then stands in for `Multiply`. The products are complete at the return.
+  template <typename Products, int kRows>
+  static FD_DEVICE void MultiplyGroups(const Places& places, const Stage& stage, const StageScales& scales,
+                                       Accumulators& sums) {
+    static_assert(kFragments == 1);
+    FD_UNROLL
+    for (int turn = 0; turn < kBlocks; turn += 2) {
+      const int block = places.first_block + turn;
+      const T* const of_group = scales.outputs[places.first_block / 2 + turn / 2];
+      const float factors[] = {ToFloat(of_group[places.slots[0][0]]), ToFloat(of_group[places.slots[0][1]])};
+      float products[1][kRows / 2];
+      Operands<kBlockSlices> weights[2][1];
+      FD_UNROLL
+      for (int second = 0; second < 2; ++second) {
+        BlockWeights<false> source;
+        FD_UNROLL
+        for (int slice = 0; slice < kBlockSlices; ++slice)
+          source.Take(stage.weights[block + second], places.weights[0], slice, weights[second][0][slice]);
+        if (second == 0) Products::template Start<kRows, false>(stage.x[block], 0, weights[0], products);
+      }
+      Products::template Start<kRows, true>(stage.x[block + 1], 0, weights[1], products);
+      Products::template Await<kRows, 0>(products);
+      FD_UNROLL
+      for (int i = 0; i < kRows / 2; ++i) sums[0][i] += products[0][i] * factors[i / 2 % 2];
+    }
+  }
+
+  // A block's products need spare accumulators before their scales apply, so the rows go in parts. The
+  // factors are worked out while the products run.
   template <typename Products, int kRows>
   static FD_DEVICE void MultiplyAndScale(const Places& places, const char* x,
                                          Operands<kBlockSlices> (&weights)[kFragments],
                                          const float* output_scales, const float* row_scales,
                                          Accumulators& sums) {
-    constexpr int kPart = Min(kRows, kScaledPartRows / kFragments);
-    float products[2][kFragments][kPart / 2], factors[kFragments][2];
-    Products::template Start<kPart, false>(x, 0, weights, products[0]);
+    constexpr bool kHasRoomForAll = kM == 128 && Layout::kN == 128;
+    constexpr int kPart = kHasRoomForAll ? kRows : Min(kRows, kScaledPartRows / kFragments),
+                  kSums = kPart / 2;
+    float of_outputs[kFragments][2];
     FD_UNROLL
     for (int i = 0; i < 2 * kFragments; ++i)
-      factors[i / 2][i % 2] = output_scales[places.slots[i / 2][i % 2] / Layout::kScaleRun];
+      of_outputs[i / 2][i % 2] = output_scales[places.slots[i / 2][i % 2] / Layout::kScaleRun];
     FD_UNROLL
     for (int first = 0; first < kRows; first += kPart) {
-      const int turn = first / kPart % 2;
-      if (first + kPart < kRows) {
-        Products::template Start<kPart, false>(x + (first + kPart) * kLineBytes, 0, weights,
-                                               products[1 - turn]);
-        Products::template Await<kPart, 1>(products[turn]);
-      } else {
-        Products::template Await<kPart, 0>(products[turn]);
-      }
+      float products[kFragments][kSums], factors[kFragments][kSums];
+      Products::template Start<kPart, false>(x + first * kLineBytes, 0, weights, products);
       FD_UNROLL
-      for (int eight = 0; eight < kPart / 8; ++eight) {
-        const float2 of_rows = *reinterpret_cast<const float2*>(row_scales + first + RowOf(eight, 0));
-        FD_UNROLL
-        for (int i = 0; i < 4 * kFragments; ++i) {
-          const int fragment = i / 4, at = 4 * eight + i % 4;
-          const float factor = (i % 2 ? of_rows.y : of_rows.x) * factors[fragment][i / 2 % 2];
-          sums[fragment][first / 2 + at] += products[turn][fragment][at] * factor;
-        }
+      for (int i = 0; i < kFragments * kSums; i += 2) {
+        const int fragment = i / kSums, at = i % kSums;
+        const float2 of_rows = *reinterpret_cast<const float2*>(row_scales + first + RowOf(at / 4, 0));
+        factors[fragment][at] = of_rows.x * of_outputs[fragment][at / 2 % 2];
+        factors[fragment][at + 1] = of_rows.y * of_outputs[fragment][at / 2 % 2];
+      }
+      Products::template Await<kPart, 0>(products);
+      FD_UNROLL
+      for (int i = 0; i < kFragments * kSums; ++i) {
+        const int fragment = i / kSums, at = i % kSums;
+        sums[fragment][first / 2 + at] += products[fragment][at] * factors[fragment][at];
       }
     }
   }
@@ -263,7 +323,7 @@ struct Tile : Layout {
   // Sorts the accumulators of some runs of eight rows into the lane's pair for each row. The whole warp must
   // call it.
   template <int kCount>
-  static FD_DEVICE void TakePairs(const GemmJob& job, const float* sums, Piece<float, 2> (&pairs)[kCount]) {
+  static FD_DEVICE void TakePairs(const GemmJob& job, const float* sums, Pair (&pairs)[kCount]) {
     FD_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const float upper = sums[i / 2 * 4 + i % 2], lower = sums[i / 2 * 4 + i % 2 + 2];
@@ -291,33 +351,50 @@ struct Tile : Layout {
     }
   };
 
-  // `sums` are a fragment's, from `first_eight` on.
-  template <int kEights>
-  static FD_DEVICE void FinishEights(const GemmJob& job, const TileWork& work, const PairEpilogue& epilogue,
-                                     int first_eight, const float* sums) {
-    Piece<float, 2> pairs[2 * kEights];
-    TakePairs(job, sums, pairs);
-    epilogue.Finish(job, work.first_row + RowOf(first_eight, 0), work.rows - RowOf(first_eight, 0), pairs);
-    __syncwarp();
+  // Multiplies a lane's accumulators of eight rows by the factors of its two.
+  static FD_DEVICE void ScaleRows(const GemmJob& job, const Pair& row_numbers, float* four) {
+    FD_UNROLL
+    for (int second = 0; second < 2; ++second) {
+      const float factor = kHasNorm ? NormFactor(job, row_numbers.at[second]) : row_numbers.at[second];
+      four[second] *= factor;
+      four[second + 2] *= factor;
+    }
   }
 
-  // Stores the results of a tile whose K was not split, straight from the accumulators.
-  static FD_DEVICE void Finish(const GemmJob& job, const TileWork& work, const Epilogues& epilogues,
-                               const float* row_squares, Accumulators& sums) {
-    if constexpr (kHasNorm) {
-      FD_UNROLL
-      for (int i = 0; i < kFragments * kM / 8; ++i) {
-        const int fragment = i % kFragments, eight = i / kFragments;
-        Normalize(job, LoadPiece<2>(row_squares + RowOf(eight, 0)), sums[fragment] + 4 * eight);
-      }
+  // Each lane stores its own results.
+  struct DirectStores {
+    template <int kCount>
+    FD_DEVICE void operator()(const GemmJob& job, const TileWork& work, const PairEpilogue& epilogue,
+                              int first_eight, const Pair (&results)[kCount]) const {
+      const int row = RowOf(first_eight, 0);
+      epilogue.Store(job, work.first_row + row, work.rows - row, results);
+      __syncwarp();
     }
-    constexpr int kEights = Min(kM, kEpilogueRows) / 8;
-    FD_UNROLL
-    for (int eight = 0; eight < kM / 8; eight += kEights) {
-      if (8 * eight >= work.rows) break;
+  };
+
+  // Finishes a tile whose accumulators have all of K. They take turns at the front, since unrolled code would
+  // wait longer for its instructions than it runs.
+  template <typename Stores = DirectStores>
+  static FD_DEVICE void Finish(const GemmJob& job, const TileWork& work, const Epilogues& epilogues,
+                               const float* row_numbers, Accumulators& sums, const Stores& store = {}) {
+    constexpr int kEights = kEpilogueRows / 8;
+#pragma unroll 1
+    for (int first = 0; 8 * first < Min(work.rows, kM); first += kEights) {
+      const int row = RowOf(first, 0);
       FD_UNROLL
-      for (int fragment = 0; fragment < kFragments; ++fragment)
-        FinishEights<kEights>(job, work, epilogues.of[fragment], eight, sums[fragment] + 4 * eight);
+      for (int fragment = 0; fragment < kFragments; ++fragment) {
+        float* const front = sums[fragment];
+        FD_UNROLL
+        for (int eight = 0; kScalesRows && eight < kEights; ++eight)
+          ScaleRows(job, LoadPiece<2>(row_numbers + row + 8 * eight), front + 4 * eight);
+        Pair pairs[2 * kEights];
+        TakePairs(job, front, pairs);
+        epilogues.of[fragment].Apply(job, work.first_row + row, work.rows - row, pairs);
+        store(job, work, epilogues.of[fragment], first, pairs);
+        FD_UNROLL
+        for (int i = 4 * kEights; i < kM / 2; ++i) front[i - 4 * kEights] = front[i];
+      }
+      if (kEpilogueRows == kM) break;
     }
   }
 };

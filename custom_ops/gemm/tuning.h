@@ -5,33 +5,22 @@ namespace fd {
 
 // Clusters of eight fit a GPU's groups of multiprocessors badly.
 constexpr int kMostGemmSplits = 6, kLeastStagesOfSplit = 2;
+// Taller tiles gain little from a split, and its code would make their kernels wait for instructions.
+constexpr int kMostSplitRows = 128;
 // This many thread blocks with tall tiles share each copy of their rows, which spares L2. With few waves,
 // their waiting for each other costs more.
 constexpr int kRowSharers = 2, kLeastWavesToShareRows = 4;
 // Without Hopper's loop, K is split until there are this many thread blocks for every ten multiprocessors.
 constexpr int kBlocksPerTenSms = 17;
 
-// These are a multiprocessor's nanoseconds, fitted to benchmarks/results/h100-gemm-tiles.csv.gz.
-constexpr struct {
-  float product = 0.011f;         // For one block of K of one result.
-  float scaled_product = 0.015f;  // The same with the scales of fp8 blocks. It alone is an estimate.
-  float widening = 0.67f;         // For one block of K of one packed output.
-  float grouping = 0.54f;         // More, if the output has groups.
-  float latency = 550;            // For the fill of a stage.
-  float memory_line = 4.1f, l2_line = 1;
-  float result = 0.1f;
-  float split = 610;     // For a cluster to add up its sums.
-  float crowding = 530;  // If the next kernel finds no room to start early.
-} kCost;
-
 // Hopper's stages share a multiprocessor's memory. A longer ring gains nothing.
-constexpr int kHopperSharedBytes = 228 << 10, kMostGemmStages = 5;
+constexpr int kHopperSharedBytes = 228 << 10, kMostGemmStages = 8;
 // One warp copies the rows of Hopper's tiles up to this height, from anywhere.
 constexpr int kMostGatheredRowsSm90 = 32;
 // With more rows, a kernel for the norm costs less than every thread block's working it out.
 constexpr int kMostNormRows = 128;
 // The rows that get the scales of an fp8 block at once, and those that an epilogue has in flight.
-constexpr int kScaledPartRows = 64, kEpilogueRows = 64;
+constexpr int kScaledPartRows = 64, kMostEpilogueRows = 64;
 // On other GPUs, two thread blocks with this much fit an A100, and one fits any card.
 constexpr int kGemmStagesBytesPerBlock = 78 << 10;
 

@@ -112,12 +112,10 @@ class Candidates {
       Order best = 0;
       Each([&](int, Order order, bool) { best = Max(best, order); });
       last = Largest(best);
+      int lowest = kMostExperts;
+      Each([&](int expert, Order order, bool) { lowest = order == last ? Min(lowest, expert) : lowest; });
       // Inverting the number makes the lowest expert the largest.
-      Order inverted = 0;
-      Each([&](int expert, Order order, bool) {
-        inverted = Max(inverted, order == last ? ~Order(expert) : 0);
-      });
-      const int chosen = ~Largest(inverted);
+      const int chosen = ~Largest(~Order(lowest));
       Each([&](int expert, Order& order, bool) { order = expert == chosen ? 0 : order; });
       if (j == team_.rank()) first_chosen_ = chosen;
       if (j >= Team::kSize && j % Team::kSize == team_.rank()) memory[j] = chosen;
@@ -159,22 +157,24 @@ struct RouteToken {
   }
 };
 
+#ifdef __CUDACC__
+template <int kOwn, typename Op>
+void RouteInRegisters(const Device& device, const Op& op, int64_t tokens, int64_t experts) {
+  if constexpr (kOwn < kMostExpertsPerLane) {
+    if (experts > kWarp * kOwn) return RouteInRegisters<2 * kOwn>(device, op, tokens, experts);
+  }
+  using Lanes = detail::LanesPerItem<WarpTeam, RouteToken<Op, kOwn>>;
+  Launch(device, {CeilDiv(tokens * kWarp, Lanes::kThreads)}, Lanes{{op, nullptr, 0}, tokens});
+}
+#endif
+
 // Calls `op.Route<kOwn>(team, token, memory)`. With kOwn = 0, `memory` has `memory_each` entries.
 template <typename Op>
 void RouteTokens(const Device& device, const Op& op, int64_t tokens, int64_t experts, int64_t memory_each,
                  [[maybe_unused]] bool suits_registers = true) {
 #ifdef __CUDACC__
-  const auto launch = [&](auto own) {
-    using Lanes = detail::LanesPerItem<WarpTeam, RouteToken<Op, own()>>;
-    Launch(device, {CeilDiv(tokens * kWarp, Lanes::kThreads)}, Lanes{{op, nullptr, 0}, tokens});
-  };
-  if (device.is_gpu() && suits_registers && experts <= kWarp * kMostExpertsPerLane) {
-    if (experts <= kWarp * kFewExpertsPerLane)
-      return launch(std::integral_constant<int, kFewExpertsPerLane>{});
-    if (experts <= 2 * kWarp * kFewExpertsPerLane)
-      return launch(std::integral_constant<int, 2 * kFewExpertsPerLane>{});
-    return launch(std::integral_constant<int, kMostExpertsPerLane>{});
-  }
+  if (device.is_gpu() && suits_registers && experts <= kWarp * kMostExpertsPerLane)
+    return RouteInRegisters<kFewExpertsPerLane>(device, op, tokens, experts);
 #endif
   ForEachInTeams<32>(device, tokens, 128 * experts,
                      RouteToken<Op, 0>{op, device.Scratch<Order>(tokens * memory_each).data, memory_each});

@@ -21,10 +21,12 @@ struct SoftmaxTopK : SoftmaxChoice, Replicas {
     Candidates<kOwn, Team> candidates(team, experts(), memory);
     // Until the last pass, an order holds the bits of a number.
     float largest = -FLT_MAX, sum = 0;
+    // The bias is needed only after the softmax. A lane asks for one line of it.
+    if (tokens() <= kMostTokensToPrefetchBias) bias.Prefetch(32 * team.rank());
     candidates.Each([&](int expert, Order& bits, bool) {
-      // Each lane's prefetch takes its own turn, so one lane asks for each line.
-      if (expert % 32 == 0) bias.Prefetch(expert);
-      bits = BitCast<Order>(row[expert]);
+      // A cast straight from memory would read single bytes.
+      const float logit = row[expert];
+      bits = BitCast<Order>(logit);
     });
     if (!skips_softmax) {
       candidates.Each([&](int, Order bits, bool) { largest = Max(largest, Tamed(BitCast<float>(bits))); });
@@ -38,7 +40,7 @@ struct SoftmaxTopK : SoftmaxChoice, Replicas {
     }
     const float inverse = sum > 0 ? 1 / sum : 1;
     candidates.Each([&](int expert, Order& order, bool exists) {
-      const Order biased = OrderOf(BitCast<float>(order) * inverse + bias.Get(expert, 0));
+      const Order biased = OrderOf(BitCast<float>(order) * inverse + (bias.size > 0 ? bias[expert] : 0));
       order = exists ? biased : 0;
     });
 

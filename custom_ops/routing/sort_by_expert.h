@@ -47,22 +47,24 @@ struct SortChoices {
     for (int i = threadIdx.x; i < expert; i += kThreads) lower_counts[i] = 0;
     __syncthreads();
 
-    const int64_t share = CeilDiv(ids.size, kThreads) * kWarp, begin = warp * share,
-                  end = Min(begin + share, ids.size);
+    const uint32_t share = CeilDiv(ids.size, kThreads) * kWarp, begin = warp * share,
+                   end = Min(begin + share, ids.size);
     int own = 0;
     // A lane marks the turns in which it has met the expert, which spares reading those ids again.
     uint64_t marks = 0;
-    for (int64_t first = begin + lane, turn = 0; first < end;
+    for (uint32_t first = begin + lane, turn = 0; first < end;
          first += kLoadsInFlight * kWarp, turn += kLoadsInFlight) {
-      Id loaded[kLoadsInFlight];
+      const ShiftedIds<Id> rest{ids.data + first, 0, ids.lowest};
+      std::make_unsigned_t<Id> loaded[kLoadsInFlight];
       FD_UNROLL
-      for (int i = 0; i < kLoadsInFlight; ++i)
-        loaded[i] = first + i * kWarp < end ? ids[first + i * kWarp] : -1;
+      for (int i = 0; i < kLoadsInFlight; ++i) loaded[i] = i * kWarp < end - first ? rest[i * kWarp] : -1;
       uint32_t found = 0;
       FD_UNROLL
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        if (InRange(loaded[i], expert)) atomicAdd(&lower_counts[loaded[i]], 1);
-        found |= (loaded[i] == expert) << i;
+        // As unsigned numbers, negative ids are above every expert's.
+        const uint32_t id = loaded[i] <= blockIdx.x ? loaded[i] : UINT32_MAX;
+        if (id < blockIdx.x) atomicAdd(&lower_counts[id], 1);
+        if (id == blockIdx.x) found |= 1 << i;
       }
       own += __popc(found);
       if (turn < kMarkedTurns) marks |= uint64_t{found} << turn;

@@ -4,8 +4,11 @@
 namespace fd {
 
 // A warp routes a token. Its lanes keep up to this many experts each in registers, and more go to memory.
-constexpr int kFewExpertsPerLane = 4;
+constexpr int kFewExpertsPerLane = 2;
 constexpr int kMostExpertsPerLane = 16;
+
+// More tokens' requests for the same lines would queue at L2.
+constexpr int kMostTokensToPrefetchBias = 128;
 
 // A thread block sorts one expert's choices.
 constexpr int kSortThreads = 512;

@@ -71,12 +71,19 @@ GpuTraits Device::traits() const {
         cudaDeviceGetAttribute(&real.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu_));
     CheckCuda(
         cudaDeviceGetAttribute(&real.shared_bytes_per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor, gpu_));
+    int kilohertz, bits;
+    CheckCuda(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, gpu_));
+    CheckCuda(cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, gpu_));
+    // The bus moves data on both edges of its clock.
+    real.bytes_per_nanosecond = Max(2e-6f * kilohertz * bits / 8, 1.0f);
   });
   if (!imposed_traits) return real;
   return {imposed_traits->multiprocessors,
           Min(imposed_traits->shared_bytes_per_block, real.shared_bytes_per_block),
           Min(imposed_traits->shared_bytes_per_sm, real.shared_bytes_per_sm),
-          imposed_traits->has_clusters && real.has_clusters, imposed_traits->has_clusters && real.has_wgmma};
+          imposed_traits->has_clusters && real.has_clusters,
+          imposed_traits->has_clusters && real.has_wgmma,
+          real.bytes_per_nanosecond};
 }
 
 bool Device::IsCapturing() const {

@@ -21,6 +21,7 @@ struct GpuTraits {
   bool has_clusters = false;
   // `wgmma` needs a Hopper card, and code compiled for it.
   bool has_wgmma = false;
+  float bytes_per_nanosecond = 0;  // The memory's peak.
 
   // The shared memory that each of `blocks` thread blocks can have on one multiprocessor.
   int SharedBytesForEachOf(int blocks) const {

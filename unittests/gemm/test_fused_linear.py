@@ -103,6 +103,11 @@ class TestFusedLinear(OpCase, PlaceCase):
                 with self.subTest(rows=rows, width=width, outputs=outputs):
                     self.check(self.layer(rows, outputs // 2, width))
 
+    def test_tall_tiles_with_rows_that_are_not_whole_pieces(self):
+        for rows, columns, parts in itertools.product((125, 700), (8451, 8454), (PARTS[2:], ["residual"])):
+            with self.subTest(rows=rows, columns=columns, parts=parts):
+                self.check(self.layer(rows, columns, 72, parts))
+
     def test_rows_without_columns(self):
         self.check(self.layer(3, 70, 0))
         self.check(self.layer(3, 0, 16))

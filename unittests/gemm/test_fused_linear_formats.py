@@ -26,23 +26,28 @@ class TestFusedLinearFormats(OpCase, PlaceCase):
     op = staticmethod(ops.fused_linear)
 
     def reference(self, x, weight, bias, gated, residual, weight_format, weight_scale, zero_points, **_):
-        out = gemm_weights.product(x, weight_format, weight, weight_scale, zero_points, self.on_gpu)
-        out += 0 if bias is None else f32(bias)
         step = {"float32": 1e-5, "float16": 5e-4, "bfloat16": 4e-3}[x.dtype.name]
-        self.slack = gemm_weights.slack_of_fp8_sums(self.on_gpu) if weight_format == "fp8" else 1e-4
-        if gated:
-            gate, up = np.hsplit(out, 2)
-            out = gate / (1 + np.exp(-gate)) * up
-            self.slack = self.slack * (1 + abs(gate) + abs(up)) + 3 * step * abs(gate * up)
-        out += 0 if residual is None else f32(residual)
-        self.slack += step * abs(out)
-        return out
+        may_round = self.on_gpu and (zero_points is not None or np.ndim(weight_scale) == 2)
+        self.references, self.slacks = [], []
+        for is_rounded in (False, True) if may_round else (False,):
+            out = gemm_weights.product(x, weight_format, weight, weight_scale, zero_points, is_rounded)
+            out += 0 if bias is None else f32(bias)
+            slack = gemm_weights.slack_of_fp8_sums(self.on_gpu) if weight_format == "fp8" else 1e-4
+            if gated:
+                gate, up = np.hsplit(out, 2)
+                out = gate / (1 + np.exp(-gate)) * up
+                slack = slack * (1 + abs(gate) + abs(up)) + 3 * step * abs(gate * up)
+            out += 0 if residual is None else f32(residual)
+            self.references.append(out)
+            self.slacks.append(slack + step * abs(out))
+        return self.references[0]
 
     def assert_output(self, name, got, expected):
         if name != "out":
             return assert_same_bits(got, expected, name)
         self.assertEqual(got.shape, expected.shape)
-        np.testing.assert_array_less(abs(f32(got) - expected), self.slack)
+        taken = gemm_weights.nearest(got, self.references)
+        np.testing.assert_array_less(abs(f32(got) - self.references[taken]), self.slacks[taken])
 
     def layer(self, rows, depth, width, kind, dtype=BFLOAT16, parts=PARTS):
         weight, scales, zero_points = gemm_weights.random_weight(self.rng, kind, depth, width, dtype)
@@ -93,6 +98,10 @@ class TestFusedLinearFormats(OpCase, PlaceCase):
 
     @real_gpu_only
     def test_each_tile_of_int4_in_groups(self):
+        self.check_each_tile(Kind("int4", 128))
+
+    @real_gpu_only
+    def test_each_tile_of_int4_with_zero_points(self):
         self.check_each_tile(Kind("int4", 128, True))
 
     @real_gpu_only
@@ -101,6 +110,10 @@ class TestFusedLinearFormats(OpCase, PlaceCase):
 
     @real_gpu_only
     def test_each_tile_of_int8_in_groups(self):
+        self.check_each_tile(Kind("int8", 128))
+
+    @real_gpu_only
+    def test_each_tile_of_int8_with_zero_points(self):
         self.check_each_tile(Kind("int8", 64, True))
 
     @real_gpu_only

@@ -26,21 +26,28 @@ PACKED_KINDS = [
 FP8_KINDS = [Kind("fp8", scaled) for scaled in ("outputs", "blocks", "tensor")]
 QUANTIZED_KINDS = PACKED_KINDS + FP8_KINDS
 # These are M, K and N. On an H100 they reach each tile: whole, with K split, and sharing its rows.
-SIZES_OF_TILES = [
-    *((rows, depth, 144) for rows in (5, 13, 27) for depth in (192, 2112)),
-    *((rows, 64, 16_400) for rows in (13, 50, 100, 200)),
-    *((rows, 4160, 2064) for rows in (13, 27, 50, 120)),
-    *((rows, 2112, 1040) for rows in (100, 500)),
-    (50, 2112, 1040),
-    (200, 320, 1040),
-    (2200, 64, 144),
-    (500, 2112, 144),
-    (1100, 4160, 144),
-    (1100, 1088, 1040),
-    (120, 320, 8208),
-    (2200, 64, 8208),
-    (4200, 320, 4112),
-]
+_DEPTHS_AND_WIDTHS = {
+    5: [(192, 144), (192, 16400), (320, 144), (1088, 144), (1088, 8208), (2112, 144), (2112, 2064)],
+    13: [(192, 144), (192, 16400), (320, 144), (320, 4112), (1088, 144), (1088, 16400), (2112, 144)],
+    27: [(192, 144), (1088, 144), (1088, 16400)],
+    50: [(192, 16400), (2112, 528)],
+    100: [
+        (192, 8208),
+        (192, 24592),
+        (320, 528),
+        (1088, 528),
+        (1088, 4112),
+        (4160, 528),
+        (4160, 2064),
+        (4160, 4112),
+    ],
+    200: [(192, 144), (1088, 144), (1088, 1040), (2112, 1040), (4160, 144)],
+    500: [(192, 144), (2112, 144), (4160, 1040)],
+    1100: [(1088, 144)],
+    2200: [(192, 528), (2112, 144)],
+    4200: [(192, 528), (192, 4112)],
+}
+SIZES_OF_TILES = [(rows, *size) for rows, sizes in _DEPTHS_AND_WIDTHS.items() for size in sizes]
 
 
 def random_fp8(rng, *shape):
@@ -89,16 +96,24 @@ def _through_fp8(x, is_in_blocks):
     return scaled_fp8(codes_of(x * np.where(scales == 0, 0, 1 / scales)), scales)
 
 
-def product(x, weight_format, weight, scales, zero_points, on_gpu):
-    """Multiply in float64. Only the roundings that define a format come before it."""
+def nearest(result, references):
+    """A GPU applies a group's scale to the sums, or to the weights, which it must then round to 16 bits.
+
+    The tile decides, so a test has a reference for each way. This gives the index of the one that was taken.
+    """
+    errors = (abs(result.astype(np.float64) - reference) for reference in references)
+    return np.argmin([error.sum(where=np.isfinite(error)) for error in errors])
+
+
+def product(x, weight_format, weight, scales, zero_points, is_rounded):
+    """Multiply in float64. With `is_rounded`, weights that have groups or zero points get x's dtype first."""
     if weight_format in ("int8", "int4"):
         groups = len(np.atleast_2d(scales))
         group_size = -1 if groups == 1 else 64 if groups == x.shape[1] // 64 else 128
         matrix = packed_weights.dequantize(
             weight, scales, packed_weights.bits_of(weight_format), group_size, zero_points
         )
-        # A GPU applies a group's scale before the tensor cores, which take 16 bits.
-        if on_gpu and (groups > 1 or zero_points is not None):
+        if is_rounded and (groups > 1 or zero_points is not None):
             matrix = matrix.astype(x.dtype)
         return x.astype(np.float64) @ matrix.astype(np.float64)
     if weight_format == "fp8" and len(x):
