@@ -8,23 +8,23 @@ namespace fd {
 namespace {
 
 // These stand for a multiprocessor's nanoseconds. They are fitted to make whole layers fast, not to predict
-// times, and benchmarks/results/h200-gemm-tiles.csv.gz has the layers that were tried.
+// times, and benchmarks/results/h100-gemm-tiles.csv.gz has the layers that were tried.
 constexpr struct {
-  float product = 0.0047f;        // For one block of K of one result.
-  float scaled_product = 0.025f;  // The same with the scales of fp8 blocks.
-  float widening = 0.99f;         // For one block of K of one packed output.
-  float grouping = 0.23f;         // More, if the output has groups.
-  float stall = 78;               // What a lone warpgroup waits in each block of K.
-  float latency = 800;            // For the fill of a stage.
-  float result = 0.023f, wave = 1100;
-  float split = 370, split_result = 0.26f;  // For a cluster to add up its sums.
-  float crowding = 650;                     // If the next kernel finds no room to start early.
+  float product = 0.0055f;        // For one block of K of one result.
+  float scaled_product = 0.032f;  // The same with the scales of fp8 blocks.
+  float widening = 0.69f;         // For one block of K of one packed output.
+  float grouping = 0.21f;         // More, if the output has groups.
+  float stall = 51;               // What a lone warpgroup waits in each block of K.
+  float latency = 1200;           // For the fill of a stage.
+  float result = 0.022f, wave = 1500;
+  float split = 320, split_result = 0.31f;  // For a cluster to add up its sums.
+  float crowding = 470;                     // If the next kernel finds no room to start early.
   // Thread blocks start where the previous kernel has left room. Some multiprocessors thus fill this share of
   // their spare places.
-  float unevenness = 0.45f;
+  float unevenness = 0.32f;
   // The weights take this share of their time at the memory's peak, and more for each further thread block
   // that reads some, or if their clusters are large.
-  float memory = 0.24f, memory_stream = 0.033f, large_cluster = 0.041f;
+  float memory = 0.39f, memory_stream = 0.075f, large_cluster = 0.04f;
 } kCost;
 
 int64_t TilesOf(const GemmJob& job, const TileTraits& tile) {
