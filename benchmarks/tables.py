@@ -317,8 +317,39 @@ def _norm(label: str, case: str, series: str = GRAPH) -> Row:
 
 
 def _experts(label: str, op: str, series: str = GRAPH) -> Row:
-    cells = [Cell(f"{op}, B tokens", series, batch) for batch in BATCHES]
-    return Row(label, [*cells, Cell(f"{op}, 4096 tokens", series, 1)])
+    return Row(label, [Cell(f"{op}, B tokens", series, batch) for batch in (*BATCHES, 4096)])
+
+
+_ROUTING_OPS = "moe_topk_select", "noaux_tc", "tritonmoe_preprocess", "moe_expert_reduce"
+_GEMM_ROWS = 1, 3, 8, 17, 32, 50, 128, 200, 700, 4096
+_COLUMNS = "bfloat16 [K, N]"
+_FORMATS = "int4", "int4 in groups", "int8", "fp8", "fp8 in blocks", "bfloat16 [N, K]", _COLUMNS
+_GEMM_RIVALS = {
+    **dict.fromkeys(("int4", "int4 in groups", "int8"), ("Humming", "Machete")),
+    "fp8": ("CUTLASS",),
+    "fp8 in blocks": ("DeepGEMM",),
+    "bfloat16 [N, K]": ("cuBLAS",),
+}
+
+
+def _layer(model: str, *formats: str, names_model: bool = False) -> list[Line]:
+    """cuBLAS has the last format."""
+    ours = [
+        (f"{model}, {label}" if names_model else label, f"four_gemms, {model} layer, {label}")
+        for label in formats
+    ]
+    return [*ours, ("cuBLAS", "", "cuBLAS")]
+
+
+def _quantized_experts(model: str) -> list[Line]:
+    return [
+        (f"{model}, int4", f"fused_moe_layer, {model}, int4"),
+        ("Limit", "", LIMIT),
+        ("by FastDeploy's three ops", f"three_moe_ops, {model}, int4"),
+        (f"{model}, int8", f"fused_moe_layer, {model}, int8"),
+        (f"{model}, fp8 in blocks", f"fused_moe_layer, {model}, fp8 in blocks"),
+        ("Limit", "", LIMIT),
+    ]
 
 
 def _quantization(op: str) -> Row:
@@ -364,10 +395,34 @@ _MODEL = {
     ),
     "routing": by_batch(
         "Tokens, among 256 experts",
+        *((f"`{op}`", f"{op}, 256 experts") for op in _ROUTING_OPS),
+        ("`moe_topk_select`, 6 of 64 experts", "moe_topk_select, 6 of 64 experts"),
+        batches=(*BATCHES, 4096),
+        first="",
+    ),
+    "gemm": by_batch("Rows", *_layer("8B", *_FORMATS), batches=_GEMM_ROWS, first=""),
+    "gemm of small layers": by_batch(
+        "Rows",
+        *_layer("ERNIE-4.5-21B", "int4", "int8", _COLUMNS, names_model=True),
+        *_layer("Qwen3-0.6B", "int4", "int8", _COLUMNS, names_model=True),
+        batches=_GEMM_ROWS,
+        first="",
+    ),
+    "gemm beside rivals": by_batch(
+        "Rows",
         *(
-            (f"`{op}`", f"{op}, 256 experts")
-            for op in ("moe_topk_select", "noaux_tc", "tritonmoe_preprocess")
+            line
+            for label, rivals in _GEMM_RIVALS.items()
+            for line in ((label, f"beside rivals, 8B layer, {label}"), *((name, "", name) for name in rivals))
         ),
+        batches=(1, 8, 32, 128, 4096),
+        first="",
+    ),
+    "quantized experts": by_batch(
+        "Tokens",
+        *_quantized_experts("Qwen3-30B-A3B"),
+        *_quantized_experts("ERNIE-4.5-21B-A3B"),
+        batches=(*BATCHES, 4096),
         first="",
     ),
     "quantization": Table(

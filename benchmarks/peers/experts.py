@@ -45,5 +45,3 @@ def _turns(tokens: int) -> Call:
 
 def cases(batch: int) -> Iterator[tuple[str, str, Call]]:
     yield "fused_moe_layer, B tokens", "PyTorch", _turns(batch)
-    if batch == 1:
-        yield "fused_moe_layer, 4096 tokens", "PyTorch", _turns(4096)

@@ -70,6 +70,8 @@ bool Suits(const GemmJob& job, const TileTraits& tile) {
   if (KeepsOrderOfSums(job) && tile.partitions > 1) return false;
   if (job.tiles.given()) return tile.m == job.tiles.tile_rows;
   const int64_t rows = job.out.count;
+  // The widest tile spares a wave where one tile has all the rows. For more, the tallest is faster.
+  if (tile.n > 128 && rows > tile.m) return false;
   return tile.m >= Clamp(rows / 4 + 1, Min(rows, 32), 128) && tile.m < Max(2 * rows, 16);
 }
 

@@ -18,7 +18,7 @@ constexpr int kHopperSharedBytes = 228 << 10, kMostGemmStages = 8;
 // One warp copies the rows of Hopper's tiles up to this height, from anywhere.
 constexpr int kMostGatheredRowsSm90 = 32;
 // With more rows, a kernel for the norm costs less than every thread block's working it out.
-constexpr int kMostNormRows = 128;
+constexpr int kMostNormRows = 64;
 // The rows that get the scales of an fp8 block at once, and those that an epilogue has in flight.
 constexpr int kScaledPartRows = 64, kMostEpilogueRows = 64;
 // On other GPUs, two thread blocks with this much fit an A100, and one fits any card.

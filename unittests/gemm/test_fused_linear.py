@@ -99,7 +99,7 @@ class TestFusedLinear(OpCase, PlaceCase):
     @real_gpu_only
     def test_each_tile_with_the_norm(self):
         for rows, width, outputs in SIZES_OF_TILES:
-            if rows <= 128:
+            if rows <= 64:
                 with self.subTest(rows=rows, width=width, outputs=outputs):
                     self.check(self.layer(rows, outputs // 2, width))
 

@@ -133,7 +133,7 @@ class TestFusedLinearFormats(OpCase, PlaceCase):
                 self.check(self.layer(40, depth, 2 * width, COLUMNS, dtype))
 
     def test_the_norm_before_columns(self):
-        for rows, depth in itertools.product((1, 9, 30, 50, 128, 129), (72, 4104)):
+        for rows, depth in itertools.product((1, 9, 30, 50, 64, 65, 129), (72, 4104)):
             arguments = self.layer(rows, depth, 272, COLUMNS, parts=[])
             x = f32(arguments["x"]) * self.rng.uniform(0.1, 10, (rows, 1))
             arguments |= {
