@@ -18,6 +18,11 @@ def cache_names(cache_type: str) -> tuple[str, ...]:
     return "key_cache", "value_cache", *(TOKEN_SCALES if cache_type == "block_wise_fp8" else ())
 
 
+def head_size(call: Mapping[str, Any]) -> int:
+    """Two 4-bit codes share a byte."""
+    return int(call["key_cache"].shape[-1]) * (2 if call["cache_quant_type"] == "cache_int4_zp" else 1)
+
+
 def slot_lengths(call: Mapping[str, Any]) -> NDArray[np.int64]:
     """Return each slot's tokens after the call, or 0 if it takes no part."""
     added = np.ravel(call["seq_lens_this_time"]).astype(np.int64)
