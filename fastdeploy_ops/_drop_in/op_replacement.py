@@ -11,13 +11,21 @@ from fastdeploy_ops._dispatch import entry_points
 from fastdeploy_ops._drop_in import dumps
 from fastdeploy_ops._drop_in.meaning import Meaning, is_in_graph
 from fastdeploy_ops._drop_in.plan import Plan
-from fastdeploy_ops._drop_in.report import Mismatch, Tally, log
+from fastdeploy_ops._drop_in.report import Mismatch, Refereed, Tally, log
 from fastdeploy_ops._drop_in.settings import Mode
+from fastdeploy_ops._drop_in.trial_run import Ruling, SampleRefusedError, TrialRun
 from fastdeploy_ops._drop_in.wrapper import Arguments, DelegatedError, Keywords
-from fastdeploy_ops._upstream.calls import Call, Outcome, copied, outcome_of, run_on_copies
+from fastdeploy_ops._upstream.calls import (
+    Call,
+    Outcome,
+    copied,
+    other_result_count,
+    outcome_of,
+    run_on_copies,
+)
 from fastdeploy_ops._upstream.differences import as_text
 from fastdeploy_ops._upstream.form import Form, Function
-from fastdeploy_ops._upstream.record import Disagreement, Trial
+from fastdeploy_ops._upstream.record import Disagreement
 
 
 class OpReplacement:
@@ -29,7 +37,7 @@ class OpReplacement:
         self._form: Form | None = None
         self._entry_point: Function | None = None  # It is set if eager calls need nothing else.
         self._configuration_of: Callable[[Sequence[Any]], Hashable] | None = None
-        # For each configuration: the error that its calls raise, or None if the ops agreed.
+        # For each configuration: the error that its calls raise, or None if ours serves.
         self._verdicts: dict[Hashable, Exception | None] = {}
         if meaning.form:
             self._adopt(meaning.form)
@@ -63,7 +71,7 @@ class OpReplacement:
                 ours = run_on_copies(form, before, record.weights)
             except Exception as error:
                 return Mismatch.raised("ours", error, save)
-            if found := _other_result_count(form, result):
+            if found := other_result_count(form, result):
                 return Mismatch(", ".join(found), as_text(found))
             if not (found := record.compare(before, theirs, ours)):
                 return None
@@ -108,7 +116,7 @@ class OpReplacement:
         return tuple(values)
 
     def _require_trial(self, form: Form, values: Arguments) -> None:
-        assert self._configuration_of and self._record.trial
+        assert self._configuration_of
         try:
             configuration = self._configuration_of(values)
             is_judged = configuration in self._verdicts
@@ -118,34 +126,32 @@ class OpReplacement:
             if is_in_graph(values):
                 raise DelegatedError("not compared yet")
             call = dict(zip(form.parameters, values, strict=True))
-            self._verdicts[configuration] = self._verdict(self._record.trial, form, call)
+            self._verdicts[configuration] = self._verdict(form, call)
         if verdict := self._verdicts[configuration]:
             raise type(verdict)(*verdict.args)
 
-    def _verdict(self, trial: Trial, form: Form, real: Call) -> Exception | None:
+    def _verdict(self, form: Form, real: Call) -> Exception | None:
         assert self.theirs
-        compare, weights = trial.compare or self._record.compare, self._record.weights
         try:
-            for title, call in trial.samples(real, self._their_op):
-                # Ours goes first, since a call that it refuses could make theirs signal another server.
-                try:
-                    ours = run_on_copies(form, call, weights)
-                except self.refusals as refusal:
-                    return refusal.with_traceback(None)
-                returned = self.theirs(*call.values())
-                theirs = outcome_of(form, call, returned, but=weights)
-                if found := _other_result_count(form, returned) or compare(call, theirs, ours):
-                    why = f"in {title}, {as_text(found)}"
-                    break
-            else:
-                return None
+            ruling = TrialRun(self._record, form, self.theirs, self._their_op, self.refusals).ruling(real)
+        except SampleRefusedError as refused:
+            return refused.refusal.with_traceback(None)
         except Exception as error:
-            why = f"the trial raised {error!r}"
+            ruling = Ruling(False, f"the trial raised {error!r}")
+        if ruling is None:
+            return None
+        configuration = _described(real)
+        if ruling.case:
+            serves = "ours" if ruling.ours_serves else "FastDeploy's"
+            self.tally.refereed.append(Refereed(configuration, serves, ruling.case, ruling.detail))
+        why = f"{ruling.case}: {ruling.detail}" if ruling.case else ruling.detail
+        if ruling.ours_serves:
+            log.warning(
+                "fastdeploy-ops: our %s takes the configuration (%s): %s.", form.op, configuration, why
+            )
+            return None
         log.warning(
-            "fastdeploy-ops: FastDeploy's %s keeps the configuration (%s): %s.",
-            form.op,
-            _described(real),
-            why,
+            "fastdeploy-ops: FastDeploy's %s keeps the configuration (%s): %s.", form.op, configuration, why
         )
         return DelegatedError("failed its trial")
 
@@ -162,14 +168,6 @@ class OpReplacement:
             return str(dumps.dump(folder, number, form, call, theirs))
         except Exception as error:  # Nothing of ours may disturb the server.
             return f"not saved, {error!r}"
-
-
-def _other_result_count(form: Form, returned: Any) -> dict[str, str]:
-    """A caller unpacks the results, so equal values are not enough."""
-    count = len(returned) if isinstance(returned, list | tuple) else 1
-    if form.declaration and form.results and count != len(form.results):
-        return {"results": f"in number: {count}, and ours {len(form.results)}"}
-    return {}
 
 
 def _described(call: Call) -> str:

@@ -1,6 +1,7 @@
 """The report says what has happened to FastDeploy's calls in this process."""
 
 import atexit
+import collections
 import dataclasses
 import json
 import logging
@@ -18,7 +19,7 @@ from fastdeploy_ops._drop_in.settings import Mode, Settings
 
 log = logging.getLogger("fastdeploy_ops")
 
-_SERVING_KEYS = "form", "left_alone", "served", "passed_back", "first_refusal", "delegated"
+_SERVING_KEYS = "form", "left_alone", "served", "passed_back", "first_refusal", "delegated", "refereed"
 _SHADOW_KEYS = "calls", "mismatches", "skipped", "first_mismatch", "documented_difference", "kinds"
 _SHADOW_LOG_SECONDS = 60
 _FILE_SECONDS = 1
@@ -51,6 +52,16 @@ class Kind:
     dump: str
 
 
+@dataclasses.dataclass(frozen=True)
+class Refereed:
+    """This is a configuration that a referee has decided."""
+
+    configuration: str
+    serves: str
+    case: str
+    detail: str
+
+
 @dataclasses.dataclass
 class Tally:
     """A tally counts the calls of one op or sampler. It takes no lock, so concurrent calls can lose a few."""
@@ -62,6 +73,7 @@ class Tally:
     passed_back: int = 0
     first_refusal: str = ""
     delegated: dict[str, int] = dataclasses.field(default_factory=dict)
+    refereed: list[Refereed] = dataclasses.field(default_factory=list)
     calls: int = 0
     mismatches: int = 0
     skipped: int = 0
@@ -110,6 +122,8 @@ class Tally:
                 f"{self.passed_back} passed back",
             ]
             parts += [f"{count} delegated ({reason})" for reason, count in dict(self.delegated).items()]
+            cases = collections.Counter(entry.case for entry in self.refereed)
+            parts += [f"{count} refereed ({case})" for case, count in cases.items()]
         elif self.calls or self.skipped:
             parts = [f"{self.calls} calls", f"{self.mismatches} mismatches"]
             parts += [f"{kind.count} in {key}" for key, kind in dict(self.kinds).items()]

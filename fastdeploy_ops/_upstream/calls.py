@@ -104,6 +104,14 @@ def outcome_of(form: Form, call: Call, returned: Any, but: Collection[str] = ())
     return outcome
 
 
+def other_result_count(form: Form, returned: Any) -> dict[str, str]:
+    """A caller unpacks the results, so equal values are not enough."""
+    count = len(returned) if isinstance(returned, list | tuple) else 1
+    if form.declaration and form.results and count != len(form.results):
+        return {"results": f"in number: {count}, and ours {len(form.results)}"}
+    return {}
+
+
 def run_on_copies(form: Form, call: Call, shared: Collection[str] = ()) -> Outcome:
     """The `shared` arguments are neither copied nor part of the outcome."""
     copies = copied(call, but=shared)

@@ -60,8 +60,33 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class Misfit:
+    """A misfit says which outputs depart from a reference, and how far."""
+
+    text: str
+    has_nan: bool = False
+
+
+@dataclass(frozen=True)
+class Referee:
+    """A referee decides a trial in which the ops disagree, by a reference that uses neither.
+
+    Attributes:
+        misfit: It takes a sample as it was before an op ran, with arrays for tensors, and that op's outcome.
+        controls: Given a real call, it returns simpler ones by their titles, which between them keep all its
+            options. The reference has our meaning, so by itself it would call any new meaning a fault. But
+            a meaning shows in a control too, whereas a fault belongs to the kernel of one combination.
+        fatal_fault: Given a real call, it says how FastDeploy's op would kill the process, if it would.
+    """
+
+    misfit: Callable[[Call, Outcome], Misfit | None]
+    controls: Callable[[Call], Mapping[str, Call]]
+    fatal_fault: Callable[[Call], str] = lambda call: ""
+
+
+@dataclass(frozen=True)
 class Trial:
-    """Ours serves a configuration only once it has agreed with FastDeploy's op on sample inputs.
+    """Ours serves a configuration only after a comparison with FastDeploy's op on sample inputs.
 
     Attributes:
         configuration: Given the parameters' names, it returns a function that tells calls apart by all that
@@ -69,11 +94,13 @@ class Trial:
         samples: Given a real call and a way to find FastDeploy's other ops, it yields calls with their
             titles. FastDeploy's op writes to them, so they must not share such a tensor with the real call.
         compare: It replaces the record's comparison.
+        referee: It lets ours serve where FastDeploy's op is at fault. `samples` then runs several times.
     """
 
     configuration: Callable[[list[str]], Callable[[Sequence[Any]], Hashable]]
     samples: Callable[[Call, Callable[[str], Function]], Iterator[tuple[str, Call]]]
     compare: Comparison | None = None
+    referee: Referee | None = None
 
 
 @dataclass(frozen=True)

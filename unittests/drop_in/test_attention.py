@@ -8,35 +8,16 @@ import numpy as np
 import fastdeploy_ops as ops
 from fastdeploy_ops._drop_in import dumps
 from fastdeploy_ops._upstream.manifest import RELEASES
-from fastdeploy_ops._upstream.records import RECORDS
 from fastdeploy_ops._upstream.records.attention.plan import PLAN_OP
 from unittests.attention.served_inputs import (
     norm_weights,
-    random_ranges,
     rotary_options,
-    served_batch,
     tile_lists,
 )
+from unittests.drop_in.attention_case import OP, AttentionCase, parameters_of, reading
 from unittests.drop_in.fake.tensors import assign
-from unittests.drop_in.fake_case import FakeCase
 from unittests.support import paged, served
-from unittests.support.places import BFLOAT16, assert_same_bits, gpu_only, i32, on_host, to_numpy
-
-OP = "append_attention"
-
-
-def _parameters(op):
-    return RECORDS[op].form(RECORDS[op].labels["2.5"]).parameters
-
-
-def _with(**changes):
-    """Return a FastDeploy that reads these arguments otherwise. Each change gets the call."""
-
-    def wrap(op, *arguments):
-        call = dict(zip(_parameters(OP), arguments, strict=True))
-        return op(*(call | {name: change(call) for name, change in changes.items()}).values())
-
-    return wrap
+from unittests.support.places import BFLOAT16, assert_same_bits, gpu_only, i32, to_numpy
 
 
 def _then(name, change, changed_op=OP):
@@ -44,7 +25,7 @@ def _then(name, change, changed_op=OP):
 
     def wrap(op, *arguments):
         returned = op(*arguments)
-        written = arguments[_parameters(changed_op).index(name)]
+        written = arguments[parameters_of(changed_op).index(name)]
         assign(written, change(written.numpy()))
         return returned
 
@@ -55,49 +36,10 @@ def _raises(*_):
     raise OSError("no such kernel")
 
 
-class AttentionCase(FakeCase):
-    def batch(self, **options):
-        arguments = served_batch(self.rng, [20, 1, 1], [0, 130, 64], **{"heads": 1} | options)
-        return arguments | {"set_max_lengths": on_host([20], np.int32)}
-
-    def call(self, arguments, op=OP):
-        function, tensors = getattr(self.gpu, op), self.tensors(arguments)
-        return function(*(tensors[name] for name in self.form(op).parameters)), tensors
-
-    def is_served_by_ours(self, arguments, op=OP):
-        """FastDeploy's op overwrites `qkv`."""
-        return to_numpy(self.call(arguments, op)[1]["qkv"]).any()
-
-    def start_with(self, wrap, mode="swap", **settings):
-        self.install("2.5", mode, **settings)
-        self.change(OP, wrap)
-        self.run_hook()
-
-    def start_counting(self, **settings):
-        calls = []
-        self.start_with(lambda op, *arguments: calls.append(arguments) or op(*arguments), **settings)
-        return calls
-
-
 class TestSwap(AttentionCase):
     def test_every_kind_of_configuration_passes_its_trial(self):
-        plain = self.batch()
-        batches = [self.batch(kind=kind) for kind in served.QUANTIZED]
-        batches += [self.batch(kind="cache_int8", per_channel=True, dtype=np.dtype("float16"))]
-        batches += [self.batch(size=64, group=7, heads=2, sliding_window=4096, sinks=np.ones(14, BFLOAT16))]
-        batches += [plain | rotary_options(plain, style) for style in ("neox", "partial", "neox per slot")]
-        ranges = {"mask_offset": random_ranges(self.rng, plain)}
-        drafts = {"speculate_decoder": True, "speculate_max_draft_token_num": 4}
-        batches += [
-            plain | ranges | {"causal": False},
-            plain | ranges | {"sliding_window": 99, "sink_size": 9},
-        ]
-        batches += [
-            plain | norm_weights(self.rng, 128),
-            plain | drafts | {"attn_mask": np.ones((3, 4, 4), bool)},
-        ]
         self.start("2.5", STRICT="1")
-        for number, arguments in enumerate(batches):
+        for number, arguments in enumerate(self.configurations()):
             self.assertTrue(self.is_served_by_ours(arguments), (number, self.logged[-1]))
 
     def test_each_release_and_form(self):
@@ -125,20 +67,20 @@ class TestSwap(AttentionCase):
         plain, sinks = self.batch(), {"sinks": np.ones(4, BFLOAT16)}
         for wrap, arguments, why in (
             (
-                _with(sliding_window=lambda call: call["sliding_window"] + 1),
+                reading(sliding_window=lambda call: call["sliding_window"] + 1),
                 plain | {"sliding_window": 4096},
                 "'fmha_out'",
             ),
-            (_with(sinks=lambda _: None), plain | sinks, "'fmha_out'"),
-            (_with(causal=lambda _: False), plain, "in a prefill, 'fmha_out'"),
+            (reading(sinks=lambda _: None), plain | sinks, "'fmha_out'"),
+            (reading(causal=lambda _: False), plain, "in a prefill, 'fmha_out'"),
             (
-                _with(k_norm_weight=lambda call: call["q_norm_weight"]),
+                reading(k_norm_weight=lambda call: call["q_norm_weight"]),
                 plain | norm_weights(self.rng, 128),
                 "'key_cache'",
             ),
-            (_with(rope_3d=lambda _: False), plain | rotary_options(plain, "neox per slot"), "'key_cache'"),
+            (reading(rope_3d=lambda _: False), plain | rotary_options(plain, "neox per slot"), "'key_cache'"),
             (
-                _with(use_neox_rotary_style=lambda call: call["seq_lens_encoder"].numpy().any()),
+                reading(use_neox_rotary_style=lambda call: call["seq_lens_encoder"].numpy().any()),
                 self.batch(kind="block_wise_fp8") | rotary_options(plain, "partial"),
                 "in decoding, 'key_cache'",
             ),
@@ -156,7 +98,7 @@ class TestSwap(AttentionCase):
             (
                 _then("cache_v_quant_scales", lambda bits: bits + 128),
                 self.batch(kind="block_wise_fp8"),
-                "'cache_v_quant",
+                "'value_cache' is off by up to 1",
             ),
         ):
             with self.subTest(why):
@@ -168,7 +110,7 @@ class TestSwap(AttentionCase):
                 self.assertEqual(ops.swap_report()[OP]["delegated"], {"failed its trial": 2})
 
     def test_one_failed_configuration_leaves_the_others_ours(self):
-        self.start_with(_with(sinks=lambda _: None))
+        self.start_with(reading(sinks=lambda _: None))
         self.assertFalse(self.is_served_by_ours(self.batch(sinks=np.ones(4, BFLOAT16))))
         self.assertTrue(self.is_served_by_ours(self.batch()))
 
@@ -176,7 +118,9 @@ class TestSwap(AttentionCase):
         self.start_with(_raises)
         with self.assertRaisesRegex(OSError, "no such kernel"):
             self.call(self.batch())
-        self.assertEqual(len(self.lines_with("the trial raised OSError")), 1)
+        self.assertEqual(
+            len(self.lines_with("raised OSError('no such kernel'). It fits the reference in no control")), 1
+        )
 
     def test_refused_calls_are_passed_back_without_a_trial(self):
         plain = self.batch()
@@ -250,7 +194,7 @@ class TestShadow(AttentionCase):
             self.assertEqual(self.counts(op), [5, 0], self.logged)
 
     def test_a_mismatch_is_saved_with_only_the_blocks_in_use(self):
-        self.start_with(_with(causal=lambda _: False), "shadow", SHADOW_DUMP=str(self.folder / "dumps"))
+        self.start_with(reading(causal=lambda _: False), "shadow", SHADOW_DUMP=str(self.folder / "dumps"))
         arguments = self.batch(kind="block_wise_fp8")
         for name in ("key_cache", "value_cache", "cache_k_quant_scales", "cache_v_quant_scales"):
             arguments[name] = np.concatenate([arguments[name]] * 20)

@@ -16,9 +16,10 @@ from paddle import Tensor
 from fastdeploy_ops._upstream.calls import Call, tensor_like
 from fastdeploy_ops._upstream.form import Function
 from fastdeploy_ops._upstream.record import Trial
-from fastdeploy_ops._upstream.records.attention.calls import cache_names
+from fastdeploy_ops._upstream.records.attention.calls import cache_names, head_size
 from fastdeploy_ops._upstream.records.attention.comparison import attention_differences
 from fastdeploy_ops._upstream.records.attention.plan import PLAN_OP
+from fastdeploy_ops._upstream.records.attention.referee import ATTENTION_REFEREE
 
 _ATTRIBUTES = (
     "cache_quant_type",
@@ -74,15 +75,15 @@ class _Samples:
         self._rng = np.random.default_rng(0)
         self._place = call["qkv"].place
         self._kind = call["cache_quant_type"]
-        _, self._heads, self._block_size, width = call["key_cache"].shape
-        self._size = width * (2 if self._kind == "cache_int4_zp" else 1)
+        _, self._heads, self._block_size, _ = call["key_cache"].shape
+        self._size = head_size(call)
         self._query_heads = call["qkv"].shape[1] // self._size - 2 * self._heads
         self._draft_rows = (
             int(np.clip(call["speculate_max_draft_token_num"], 1, 8)) if call["speculate_decoder"] else 1
         )
 
     def __iter__(self) -> Iterator[tuple[str, Call]]:
-        """Each step starts from the cache that FastDeploy's op has written."""
+        """Each step starts from the cache that the last one's call was left with."""
         rows = self._draft_rows
         steps = (
             Step("a prefill", (0, 0, 0), (70, 127, 5), 3),
@@ -117,7 +118,8 @@ class _Samples:
                 quantization = {
                     quant: scales,
                     dequant: 1 / scales,
-                    zero: self._rng.integers(-4, 5, scales.shape) / 4,
+                    # FastDeploy's reader rounds a fractional zero point, and its writer does not.
+                    zero: self._rng.integers(-2, 3, scales.shape),
                 }
                 cache |= {
                     name: self._like(name, quantization[name])
@@ -222,4 +224,5 @@ ATTENTION_TRIAL = Trial(
     _configuration,
     lambda call, find_op: iter(_Samples(call, find_op)),
     functools.partial(attention_differences, tolerance=_TOLERANCE),
+    ATTENTION_REFEREE,
 )
