@@ -8,12 +8,12 @@ from fastdeploy_ops._checks import checked_integer
 from fastdeploy_ops._dispatch import entry_points, op
 
 # Paddle packs weights in one way from sm_75 on, and in another for sm_70.
-_FIRST_ARCH = 75
+FIRST_ARCH = 75
 
 
 def _check_arch(caller: str, arch: int | None) -> None:
     if arch is not None:
-        checked_integer(caller, "arch", arch, _FIRST_ARCH, 999)
+        checked_integer(caller, "arch", arch, FIRST_ARCH, 999)
 
 
 @op

@@ -36,10 +36,12 @@ def formats_of(config: Any) -> set[str]:
     dense = experts = quantization.name() if quantization else None
     if dense == "mix_quant":
         dense, experts = quantization.dense_quant_type, quantization.moe_quant_type
-    # Of the unquantised products, we serve only the experts'.
-    if experts is None and getattr(config.model_config, "moe_intermediate_size", None):
-        experts = "none"
-    parts = {WEIGHT_FORMATS[name] for name in (dense, experts) if name in WEIGHT_FORMATS}
+    parts = {
+        WEIGHT_FORMATS[name or "none"] for name in (dense, experts) if (name or "none") in WEIGHT_FORMATS
+    }
+    # A quantised model can leave some of its layers unquantised.
+    if getattr(config.model_config, "quantization_config", None):
+        parts.add(WEIGHT_FORMATS["none"])
     if cache := getattr(quantization, "kv_cache_quant_type", None):
         parts.add("attention/integer_cache" if cache.startswith("int") else "attention/fp8_cache")
     return parts

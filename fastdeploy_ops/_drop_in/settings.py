@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastdeploy_ops._checks import suggestion
-from fastdeploy_ops._upstream.modules import SAMPLERS
+from fastdeploy_ops._upstream.modules import MODEL_PARTS, SAMPLERS
 from fastdeploy_ops._upstream.records import RECORDS
 
 
@@ -82,7 +82,7 @@ def _names(variable: str) -> list[str]:
     names = [
         name.removesuffix(".forward_cuda") for name in os.environ.get(variable, "").replace(",", " ").split()
     ]
-    known = [*RECORDS, *SAMPLERS]
+    known = [*RECORDS, *SAMPLERS, *MODEL_PARTS]
     for name in names:
         if name not in known:
             hint = suggestion(name, known)

@@ -8,3 +8,5 @@ SAMPLERS_MODULE = "fastdeploy.model_executor.layers.sample.sampler"
 RUNNER_MODULE = "fastdeploy.worker.gpu_model_runner"
 OUTPUTS_MODULE = "fastdeploy.worker.output"
 SAMPLERS = ("Sampler", "SpeculativeSampler")
+# The report and the settings have these names for the parts of a model.
+MODEL_PARTS = PRODUCTS, EXPERTS, LAYERS, MACHETE = "Linear", "FusedMoE", "DecoderLayer", "machete_mm"

@@ -181,8 +181,10 @@ class TestSettings(PlaceCase):
         config.adapt(module, on_cpu=True, dtype="float32")
         self.assertEqual(module.ModelConfig({"dtype": "bfloat16"}).dtype, "float32")
         for setting in ("wint8", {"quantization": "wint8"}):
-            with self.assertRaisesRegex(ValueError, "'quantization': expected none, .* got 'wint8'"):
+            with self.assertRaisesRegex(ValueError, "expected bfloat16 or float16 with wint8, got 'float32'"):
                 module.ModelConfig({"quantization": setting})
+        with self.assertRaisesRegex(ValueError, "'quantization': expected one of wint8, .* got 'wint2'"):
+            module.ModelConfig({"quantization": "wint2"})
         for is_standalone in (False, True):
             seen, whole = [], module.FDConfig()
             whole.worker_num_per_node = 2

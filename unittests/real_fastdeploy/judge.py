@@ -4,9 +4,6 @@ import numpy as np
 
 from unittests.real_fastdeploy.models import END, text_of
 
-# Float32 sums in another order move these logits by about 1e-5.
-NEAR_TIE = 1e-3
-
 
 def _softmax(x):
     weights = np.exp(x - x.max(-1, keepdims=True))
@@ -15,7 +12,7 @@ def _softmax(x):
 
 class NumpyModel:
     def __init__(self, model):
-        self.config, self.is_ernie = model.config, model.is_ernie
+        self.config, self.is_ernie, self.near_tie = model.config, model.is_ernie, model.near_tie
         self.weights = {
             name.removeprefix("model.").removesuffix(".weight"): weight.astype(np.float64)
             for name, weight in model.weights.items()
@@ -23,6 +20,9 @@ class NumpyModel:
 
     def _norm(self, x, name):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.config["rms_norm_eps"]) * self.weights[name]
+
+    def _linear(self, x, name):
+        return x @ self.weights[name].T + self.weights.get(f"{name}.bias", 0)
 
     def _rotated(self, heads):
         """ERNIE turns neighbouring channels, and Qwen the two halves."""
@@ -34,8 +34,8 @@ class NumpyModel:
 
     def _attention(self, x, name):
         size = self.config["head_dim"]
-        q, k, v = ((x @ self.weights[f"{name}.{part}_proj"].T).reshape(len(x), -1, size) for part in "qkv")
-        if not self.is_ernie:
+        q, k, v = (self._linear(x, f"{name}.{part}_proj").reshape(len(x), -1, size) for part in "qkv")
+        if f"{name}.q_norm" in self.weights:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         k, v = (heads.repeat(q.shape[1] // heads.shape[1], 1) for heads in (k, v))
         scores = self._rotated(q).transpose(1, 0, 2) @ self._rotated(k).transpose(1, 2, 0) / size**0.5
@@ -82,16 +82,16 @@ def _penalized(logits, request, earlier):
     return logits / request["temperature"]
 
 
-def _is_inside_filters(logits, request, token):
+def _is_inside_filters(logits, request, token, near_tie):
     """A greedy request has a top-p of 0. Top-k renormalises before top-p, and a near-tie counts as a tie."""
-    probs, better = _softmax(logits), logits > logits[token] + NEAR_TIE
+    probs, better = _softmax(logits), logits > logits[token] + near_tie
     if not better.any():
         return True
     top_k = request.get("top_k") or len(probs)
     return bool(
         better.sum() < top_k
         and probs[better].sum() < request["top_p"] * np.sort(probs)[-top_k:].sum()
-        and probs[token] * (1 + NEAR_TIE) >= request.get("min_p", 0) * probs.max()
+        and probs[token] * (1 + near_tie) >= request.get("min_p", 0) * probs.max()
     )
 
 
@@ -118,17 +118,19 @@ def faults(model, request, reply, speculates=False):
             found += [f"token {at} follows a stop"] * (token != END)
         elif token == END and (at + 1 == request["max_tokens"] or _ends_with_stop(request, [*earlier, best])):
             continue
-        elif not _is_inside_filters(logits, request, token):
+        elif not _is_inside_filters(logits, request, token, model.near_tie):
             found.append(f"token {at} is {token}, {logits[best] - logits[token]:.3f} behind {best}")
     if "text" in reply and reply["text"] != text_of(tokens):
         found.append(f"the text is {reply['text']!r}, not {text_of(tokens)!r}")
     if speculates:
         # Such logprobs follow the penalties, which forbid the end token at first.
         rows[0, END] = -np.inf
-    return found + (_logprob_faults(rows, request["logprobs"], reply) if "logprobs" in request else [])
+    if "logprobs" in request:
+        found += _logprob_faults(rows, request["logprobs"], reply, model.near_tie)
+    return found
 
 
-def _logprob_faults(rows, count, reply):
+def _logprob_faults(rows, count, reply, near_tie):
     """Each entry lists the reply's token, and then the best. An end token can have another's logprob."""
     if len(reply["logprobs"]) != len(rows):
         return [f"{len(rows)} tokens have {len(reply['logprobs'])} entries of logprobs"]
@@ -139,14 +141,14 @@ def _logprob_faults(rows, count, reply):
         expected = row - np.log(np.exp(row).sum())
         ids, values = entry["ids"][: count + 1], entry["values"][: count + 1]
         best = np.sort(expected)[::-1][:count]
-        ranks = [(expected >= expected[token] + slack).sum() for slack in (NEAR_TIE, -NEAR_TIE)]
+        ranks = [(expected >= expected[token] + slack).sum() for slack in (near_tie, -near_tie)]
         if (
             ids[0] != token
             or len(set(ids[1:])) != count
-            or not np.allclose(expected[ids[1:]], best, 0, NEAR_TIE)
+            or not np.allclose(expected[ids[1:]], best, 0, near_tie)
         ):
             found.append(f"token {at} is {token}, and its logprobs are of {ids}")
-        elif not np.allclose(values, expected[ids], 0, NEAR_TIE):
+        elif not np.allclose(values, expected[ids], 0, near_tie):
             found.append(f"token {at} has the logprobs {values}, not {expected[ids]}")
         elif not ranks[0] < entry["rank"] <= ranks[1]:
             found.append(f"token {at} has the rank {entry['rank']}, not {ranks[1]}")

@@ -62,6 +62,8 @@ class Model:
     name: str
     config: dict
     context_gain: float
+    # Float32 sums in another order move these logits by about 1e-5.
+    near_tie: float = 1e-3
 
     @property
     def is_ernie(self):
@@ -148,6 +150,7 @@ def _write_sentencepiece(folder):
 
 
 DENSE = Model("dense", _COMMON | _QWEN3, 1)
+QWEN2 = Model("qwen2", _COMMON | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}, 1)
 MOE = Model("moe", _COMMON | _QWEN3_MOE, 1)
 PREDICTABLE_DENSE = Model("predictable", _COMMON | _QWEN3, 1 / 8)
 PREDICTABLE_ERNIE = Model("ernie", _COMMON | _ERNIE_MOE, 1 / 16)

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import paddle
 
+from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.model import machete
 from fastdeploy_ops._drop_in.op_replacement import OpReplacement
 from fastdeploy_ops._upstream.records.attention.plan import PLAN_OP
+from unittests.real_fastdeploy.wide_kernels import fall_back_on_float32
 
 # The ops whose calls are traced, and the arguments that are kept of each.
 TRACED = {
@@ -38,6 +41,10 @@ def observe(folder, records):
         return serve(self, arguments, keywords)
 
     OpReplacement.serve = traced
+    if "FASTDEPLOY_OPS_TEST_MACHETE" in os.environ:
+        # FastDeploy then packs its dense weights as it does on Hopper.
+        fall_back_on_float32()
+        after_import(machete.MODULE, lambda module: vars(module).update(_ENABLE_MACHETE=True))
     if records:
         from unittests.real_fastdeploy.recorder import record_calls
 

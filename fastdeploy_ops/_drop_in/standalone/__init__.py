@@ -13,6 +13,7 @@ from fastdeploy_ops._drop_in.standalone import (
     config,
     cpu_device,
     cpu_kernels,
+    cpu_quantization,
     cpu_ranks,
     optional_packages,
     warm_up,
@@ -42,4 +43,5 @@ def prepare() -> None:
             log.warning("fastdeploy-ops: to serve without a GPU, call install() before importing FastDeploy.")
         cpu_device.adapt()
         cpu_kernels.adapt()
+        cpu_quantization.adapt()
         cpu_ranks.adapt()

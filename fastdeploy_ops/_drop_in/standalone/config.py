@@ -12,6 +12,7 @@ from fastdeploy_ops._drop_in.replace import is_standalone
 
 _DTYPE = "FASTDEPLOY_OPS_DTYPE"
 _DTYPES = "bfloat16", "float16", "float32"
+_CPU_QUANTIZATIONS = "wint8", "wint4", "block_wise_fp8", "wfp8afp8"
 # The last number of each gives a block's size.
 _SIZE_OPTIONS = "--head_dim", "--bytes_per_layer_per_block", "--key_cache_shape", "--value_cache_shape"
 
@@ -33,7 +34,7 @@ def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
         construct(self, *arguments, **keywords)
         self.dtype = dtype or self.dtype
         if on_cpu:
-            _refuse_quantized_weights(getattr(self, "quantization", None))
+            _check_quantization(getattr(self, "quantization", None), self.dtype)
 
     @functools.wraps(postprocess)
     def postprocess_without_extension(self: Any) -> None:
@@ -52,12 +53,16 @@ def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
     module.FDConfig.postprocess = postprocess_without_extension
 
 
-def _refuse_quantized_weights(setting: Any) -> None:
-    """Quantised weights would otherwise fail in a worker, with an error of Paddle's that names no option."""
+def _check_quantization(setting: Any, dtype: str) -> None:
+    """Other settings would fail in a worker, with an error of Paddle's that names no option."""
     method = setting.get("quantization") if isinstance(setting, dict) else setting
     # The last may quantise only the cache.
-    if method not in (None, "None", "mix_quant"):
-        refuse("FastDeploy", "quantization", "none, since it runs on the CPU", method)
+    if method in (None, "None", "mix_quant"):
+        return
+    if method not in _CPU_QUANTIZATIONS:
+        refuse("FastDeploy", "quantization", f"one of {', '.join(_CPU_QUANTIZATIONS)} on the CPU", method)
+    if dtype == "float32":
+        refuse("FastDeploy", _DTYPE, f"bfloat16 or float16 with {method}", dtype)
 
 
 def adapt_draft_model(module: ModuleType, dtype: str) -> None:

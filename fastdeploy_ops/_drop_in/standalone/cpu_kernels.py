@@ -13,28 +13,15 @@ from fastdeploy_ops import _ops
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops._dispatch import entry_points
 from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.model.rows import output_rows
 from fastdeploy_ops._drop_in.standalone.overlay import Overlay
 
 _SHORT_DTYPES = paddle.bfloat16, paddle.float16
 _LAYERS = "fastdeploy.model_executor.layers"
 
 
-def _output_rows(weight: Any) -> Tensor:
-    """Return a [K, N] weight as the contiguous [N, K] that `fused_linear` reads.
-
-    The numbers move there, and `weight` keeps only its shape. So there is no second copy, and weights that
-    are loaded again show by having memory.
-    Paddle would write into a transposed view in the wrong order.
-    """
-    if weight._is_initialized():
-        weight.output_rows = weight.detach().transpose([1, 0]).contiguous()
-        weight._clear_data()
-    rows: Tensor = weight.output_rows
-    return rows
-
-
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    rows = _output_rows(weight)
+    rows = output_rows(weight)
     if x.ndim == 2:
         return entry_points().fused_linear(x, rows, bias, None, 0.0, False, None, "", None, None)  # type: ignore[no-any-return]
     *leading, width = x.shape

@@ -8,6 +8,7 @@ from paddle import Tensor
 
 from fastdeploy_ops import _ops
 from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._upstream.form import Function
 
 
 def _adapt_launcher(module: ModuleType) -> None:
@@ -18,6 +19,21 @@ def _adapt_launcher(module: ModuleType) -> None:
 def _all_reduce(group: Any, tensor: Tensor, op: Any) -> None:
     """Gloo has no streams."""
     group.all_reduce(tensor, op, True).wait()
+
+
+def _widened(all_reduce: Function) -> Function:
+    """Gloo's sums of float16 are wrong."""
+
+    def call(group: Any, tensor: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        if tensor.dtype != paddle.float16:
+            return all_reduce(group, tensor, *arguments, **keywords)
+        wide = tensor.astype("float32")
+        task = all_reduce(group, wide, *arguments, **keywords)
+        task.wait()
+        paddle.assign(wide.astype("float16"), tensor)
+        return task
+
+    return call
 
 
 def _concatenated(x: Tensor, rank: int, ranks: int, group_id: int, *unused: Any) -> Tensor:
@@ -33,7 +49,8 @@ def embedded(table: Tensor, ids: Tensor, first_id: int, vocabulary: int) -> Tens
 
 def adapt() -> None:
     after_import("paddle.distributed.launch.context.device", _adapt_launcher)
-    paddle.base.core.ProcessGroup.all_reduce_on_calc_stream = _all_reduce  # type: ignore[assignment, method-assign]
+    groups: Any = paddle.base.core.ProcessGroup
+    groups.all_reduce, groups.all_reduce_on_calc_stream = _widened(groups.all_reduce), _all_reduce
     vars(paddle._C_ops).update(
         c_concat=_concatenated, c_embedding=embedded, c_identity=lambda x, *unused: x.clone()
     )

@@ -19,7 +19,7 @@ _IF_MISSING = {
     "fastsafetensors": "this loader needs the package fastsafetensors",
     "moviepy": "video input needs the package moviepy",
     "triton": "this option needs the package triton",
-    f"{OPS_MODULE}.deep_gemm": "block-wise fp8 needs FastDeploy's compiled extension",
+    f"{OPS_MODULE}.deep_gemm": "this use of block-wise fp8 needs FastDeploy's compiled extension",
 }
 # Triton looks for a GPU's driver as FastDeploy imports it, so it is no use here even if it is installed.
 _ON_THE_CPU = {"pynvml": "it needs a GPU", "triton": "this option runs a Triton kernel, which needs a GPU"}
@@ -69,6 +69,8 @@ class _Finder(MetaPathFinder, Loader):
             vars(module).update(__path__=["/nonexistent"], jit=functools.partial(_jit, why=module.why))
         elif module.__name__ == "triton.runtime.driver":
             vars(module).update(_create_driver=lambda: None)
+        elif module.__name__.endswith(".deep_gemm"):
+            vars(module).update(ceil_div=lambda count, size: -(-count // size))
         elif module.__name__ == "pynvml":
             calls = "nvmlInit", "nvmlShutdown", "nvmlDeviceGetHandleByIndex"
             vars(module).update(dict.fromkeys(calls, lambda *arguments: None))

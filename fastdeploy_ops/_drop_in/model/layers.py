@@ -1,0 +1,161 @@
+"""This module runs one of FastDeploy's decoder layers in few launches.
+
+The norms, biases, SwiGLU and residuals go into the products. Attention stays FastDeploy's layer, and so calls
+our op. Under tensor parallelism the all-reduces are FastDeploy's in number and order, so that one rank can
+fall back alone. The residual is then added after each, by the next norm.
+"""
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+from paddle import Tensor
+
+from fastdeploy_ops._dispatch import entry_points
+from fastdeploy_ops._drop_in.installed import is_ours
+from fastdeploy_ops._drop_in.model.weights import Experts, Product, refuse_unless
+from fastdeploy_ops._upstream.methods import UnknownError, known
+
+DECODER_LAYERS = "Qwen2DecoderLayer.forward", "Qwen3DecoderLayer.forward", "Ernie4_5_DecoderLayer.forward"
+_ATTENTIONS = "Qwen2Attention.forward", "Qwen3Attention.forward", "Ernie4_5_Attention.forward"
+_MLPS = "Qwen2MLP.forward", "Qwen3MLP.forward", "Ernie4_5_MLP.forward"
+_MIXTURES = "Qwen3MoeBlock.forward", "Ernie4_5_MoE.forward"
+_COMMUNICATION_MODULE = "fastdeploy.distributed.communication"
+
+
+def _check_method(method: Any, *expected: str) -> None:
+    if not is_ours(method):
+        known(method, *expected)
+
+
+def _product(linear: Any) -> Product:
+    known(linear.forward, "LinearBase.forward_cuda", "RowParallelLinear.forward_cuda")
+    _check_method(linear.quant_method.apply)
+    refuse_unless(linear, split_token=False, enable_all_reduce_fusion=False)
+    return Product(linear)
+
+
+def _summed_over_ranks(layer: Any, part: Tensor) -> Tensor:
+    if not layer.reduce_results:
+        return part
+    total: Tensor = sys.modules[_COMMUNICATION_MODULE].tensor_model_parallel_all_reduce(part, layer.tp_group)
+    return total
+
+
+class _Norm:
+    def __init__(self, layer: Any) -> None:
+        known(layer.forward, "RMSNorm.forward")
+        refuse_unless(layer, bias=None, quant_scale=None, begin_norm_axis=1, with_weight=True)
+        refuse_unless(layer, split_x=False, allgather_out=False, enable_all_reduce_fusion=False)
+        self._parameters, self.epsilon = layer._parameters, layer.eps
+
+    @property
+    def weight(self) -> Tensor:
+        return self._parameters["weight"]  # type: ignore[no-any-return]
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the normed sum, and the sum."""
+        normed, total = entry_points().rms_norm(x, self.weight, self.epsilon, residual)
+        return normed, x if residual is None else total
+
+
+class _Mlp:
+    def __init__(self, layer: Any) -> None:
+        known(layer.forward, *_MLPS)
+        _check_method(layer.act_fn.forward, "SiluAndMul.forward_cuda")
+        refuse_unless(layer.act_fn, act_method="swiglu", bias=None, quant_scale=-1)
+        refuse_unless(layer.act_fn, dequant_scales=None, shift=None, smooth=None)
+        self._down_layer = layer.down_proj
+        self.products = self._gate_up, self._down = _product(layer.up_gate_proj), _product(layer.down_proj)
+
+    def added_to(self, x: Tensor, norm: _Norm) -> Tensor:
+        return self._down(self._gate_up(x, norm.weight, norm.epsilon, True), residual=x)
+
+    def of_normed(self, normed: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._down(self._gate_up(normed, gated=True), residual=residual)
+
+    def over_ranks(self, normed: Tensor) -> Tensor:
+        return _summed_over_ranks(self._down_layer, self.of_normed(normed))
+
+
+class _Mixture:
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._gate = layer.experts, layer.gate
+        known(self._layer.forward, "FusedMoE.forward")
+        known(self._layer.forward_normal)
+        _check_method(self._layer.quant_method.apply)
+        self.experts = Experts(self._layer)
+        self._shared = _Mlp(layer.shared_experts) if getattr(layer, "num_shared_experts", 0) > 0 else None
+        self.products = self._shared.products if self._shared else ()
+
+    def added_to(self, x: Tensor, norm: _Norm) -> Tensor:
+        normed, _ = norm(x)
+        return self.experts(normed, self._gate, self._shared.of_normed(normed, x) if self._shared else x)
+
+    def over_ranks(self, normed: Tensor) -> Tensor:
+        routed = _summed_over_ranks(self._layer, self.experts(normed, self._gate))
+        return routed + self._shared.over_ranks(normed) if self._shared else routed
+
+
+class FusedLayer:
+    """A fused layer has the arguments and results of the decoder layer's `forward`.
+
+    With one rank the first result has the residual in it, and the second is None.
+    """
+
+    def __init__(self, layer: Any) -> None:
+        self.layer, attention = layer, layer.self_attn
+        known(layer.forward, *DECODER_LAYERS)
+        has_head_norms = known(attention.forward, *_ATTENTIONS) == "Qwen3Attention.forward"
+        self._head_norms = attention.qk_norm if has_head_norms else None
+        self._attention, self._output_layer = attention.attn, attention.o_proj
+        self._qkv, self._output = _product(attention.qkv_proj), _product(attention.o_proj)
+        self._first_norm, self._second_norm = (
+            _Norm(layer.input_layernorm),
+            _Norm(layer.post_attention_layernorm),
+        )
+        self._mlp = _Mixture(layer.mlp) if known(layer.mlp.forward) in _MIXTURES else _Mlp(layer.mlp)
+        self.experts = self._mlp.experts if isinstance(self._mlp, _Mixture) else None
+        self.products = self._qkv, self._output, *self._mlp.products
+        self._has_ranks = attention.o_proj.tp_size > 1
+        if self._has_ranks and attention.o_proj.with_bias:
+            raise UnknownError("the output projection has a bias")
+        # These still run as layers, and so with their hooks.
+        called = [self._attention, self._head_norms, getattr(layer.mlp, "gate", None)]
+        kept = {id(part) for one in called if one is not None for part in one.sublayers(include_self=True)}
+        skipped = [part for part in layer.sublayers() if id(part) not in kept]
+        self._hooks = [
+            hooks for part in skipped for hooks in (part._forward_pre_hooks, part._forward_post_hooks)
+        ]
+        # A hook on the layer itself would see other results.
+        self._hooks.append(layer._forward_post_hooks)
+
+    def has_hooks(self) -> bool:
+        return any(self._hooks)
+
+    @property
+    def attended_width(self) -> int:
+        return self._output.inputs
+
+    def configuration(self) -> Hashable:
+        parts = *self.products, *([self.experts] if self.experts else [])
+        return type(self.layer), self._first_norm.weight.dtype, *(part.configuration() for part in parts)
+
+    def __call__(
+        self, forward_meta: Any, hidden_states: Tensor, residual: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        if residual is None:
+            x, qkv = (
+                hidden_states,
+                self._qkv(hidden_states, self._first_norm.weight, self._first_norm.epsilon),
+            )
+        else:
+            normed, x = self._first_norm(hidden_states, residual)
+            qkv = self._qkv(normed)
+        if self._head_norms is not None:
+            qkv = self._head_norms(qkv, forward_meta)
+        attended = self._attention(qkv=qkv, forward_meta=forward_meta)
+        if not self._has_ranks:
+            return self._mlp.added_to(self._output(attended, residual=x), self._second_norm), None
+        normed, x = self._second_norm(_summed_over_ranks(self._output_layer, self._output(attended)), x)
+        return self._mlp.over_ranks(normed), x
