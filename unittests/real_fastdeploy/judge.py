@@ -51,6 +51,9 @@ class NumpyModel:
         probs = _softmax(x @ self.weights[f"{name}.gate"].T)
         scores = probs + self.weights.get(f"{name}.moe_statics.e_score_correction_bias", 0)
         count = self.config["moe_k" if self.is_ernie else "num_experts_per_tok"]
+        second, first = np.sort(scores)[:, -count - 1 :].T[:2]
+        # The experts are in the last layer, so another choice would change only this token's logits.
+        self.may_be_rerouted = first - second < self.near_tie / 4 * probs.mean()
         chosen = probs * (scores >= np.sort(scores)[:, -count, None])
         chosen /= chosen.sum(1, keepdims=True)
         out = sum(share[:, None] * self._mlp(x, f"{name}.experts.{i}") for i, share in enumerate(chosen.T))
@@ -58,7 +61,7 @@ class NumpyModel:
 
     def logits(self, tokens):
         """Return the logits of the token after each."""
-        x = self.weights["embed_tokens"][tokens]
+        x, self.may_be_rerouted = self.weights["embed_tokens"][tokens], np.zeros(len(tokens), bool)
         for layer in (f"layers.{index}" for index in range(self.config["num_hidden_layers"])):
             x = x + self._attention(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
             feed = self._experts if f"{layer}.mlp.gate" in self.weights else self._mlp
@@ -111,6 +114,7 @@ def faults(model, request, reply, speculates=False):
         return [f"{tokens} does not end, once, within {request['max_tokens']} tokens"]
     found = []
     rows = model.logits([*prompt, *tokens[:-1]])[len(prompt) - 1 :]
+    is_open = model.may_be_rerouted[len(prompt) - 1 :]
     for at, (token, row) in enumerate(zip(tokens, rows, strict=True)):
         earlier, logits = tokens[:at], _penalized(row, request, tokens[:at])
         best = int(logits.argmax())
@@ -118,7 +122,7 @@ def faults(model, request, reply, speculates=False):
             found += [f"token {at} follows a stop"] * (token != END)
         elif token == END and (at + 1 == request["max_tokens"] or _ends_with_stop(request, [*earlier, best])):
             continue
-        elif not _is_inside_filters(logits, request, token, model.near_tie):
+        elif not is_open[at] and not _is_inside_filters(logits, request, token, model.near_tie):
             found.append(f"token {at} is {token}, {logits[best] - logits[token]:.3f} behind {best}")
     if "text" in reply and reply["text"] != text_of(tokens):
         found.append(f"the text is {reply['text']!r}, not {text_of(tokens)!r}")
@@ -126,17 +130,17 @@ def faults(model, request, reply, speculates=False):
         # Such logprobs follow the penalties, which forbid the end token at first.
         rows[0, END] = -np.inf
     if "logprobs" in request:
-        found += _logprob_faults(rows, request["logprobs"], reply, model.near_tie)
+        found += _logprob_faults(rows, request["logprobs"], reply, model.near_tie, is_open)
     return found
 
 
-def _logprob_faults(rows, count, reply, near_tie):
+def _logprob_faults(rows, count, reply, near_tie, is_open):
     """Each entry lists the reply's token, and then the best. An end token can have another's logprob."""
     if len(reply["logprobs"]) != len(rows):
         return [f"{len(rows)} tokens have {len(reply['logprobs'])} entries of logprobs"]
     found = []
     for at, (row, token, entry) in enumerate(zip(rows, reply["tokens"], reply["logprobs"], strict=True)):
-        if token == END:
+        if token == END or is_open[at]:
             continue
         expected = row - np.log(np.exp(row).sum())
         ids, values = entry["ids"][: count + 1], entry["values"][: count + 1]

@@ -10,7 +10,6 @@ from fastdeploy_ops._drop_in.after_import import after_import
 from fastdeploy_ops._drop_in.model import machete
 from fastdeploy_ops._drop_in.op_replacement import OpReplacement
 from fastdeploy_ops._upstream.records.attention.plan import PLAN_OP
-from unittests.real_fastdeploy.wide_kernels import fall_back_on_float32
 
 # The ops whose calls are traced, and the arguments that are kept of each.
 TRACED = {
@@ -23,6 +22,17 @@ TRACED = {
 
 def _listed(value):
     return value.numpy().ravel().tolist() if paddle.is_tensor(value) else value
+
+
+def _pack_as_on_hopper(module):
+    """Paddle lacks the 16-bit kernels that FastDeploy would quantise with."""
+    quantize = module.quantize_weights
+
+    def in_float32(weight, *arguments, **keywords):
+        codes, scales = quantize(weight.astype("float32"), *arguments, **keywords)
+        return codes, scales.astype(weight.dtype)
+
+    vars(module).update(_ENABLE_MACHETE=True, quantize_weights=in_float32)
 
 
 def observe(folder, records):
@@ -42,9 +52,7 @@ def observe(folder, records):
 
     OpReplacement.serve = traced
     if "FASTDEPLOY_OPS_TEST_MACHETE" in os.environ:
-        # FastDeploy then packs its dense weights as it does on Hopper.
-        fall_back_on_float32()
-        after_import(machete.MODULE, lambda module: vars(module).update(_ENABLE_MACHETE=True))
+        after_import(machete.MODULE, _pack_as_on_hopper)
     if records:
         from unittests.real_fastdeploy.recorder import record_calls
 

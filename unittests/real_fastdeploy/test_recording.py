@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fastdeploy_ops._upstream.modules import SAMPLERS
+from fastdeploy_ops._upstream.modules import MODEL_PARTS, SAMPLERS
 from unittests.real_fastdeploy import servers
 from unittests.real_fastdeploy.checkouts import CheckoutCase
 from unittests.real_fastdeploy.recorder import is_queue_op, recorded_in
@@ -63,7 +63,7 @@ if "FASTDEPLOY_OPS_TEST_RECORD" in os.environ:
             calls = chosen_calls(release, {server.name: run.folder for server, run in runs.items()})
             processes = (process for run in runs.values() for process in run.processes())
             served = {op for process in processes for op, entry in process["ops"].items() if entry["served"]}
-            self.assertEqual({call.op for call in calls}, served - set(SAMPLERS))
+            self.assertEqual({call.op for call in calls}, served - {*SAMPLERS, *MODEL_PARTS})
             with FileLock(Path(tempfile.gettempdir(), "fastdeploy-recordings.lock")):
                 calls += [call for call in recordings.load() if call.release != release]
                 recordings.PATH.write_bytes(recordings.packed(sorted(calls, key=lambda call: call.release)))

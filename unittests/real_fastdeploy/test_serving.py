@@ -1,5 +1,7 @@
 """Each release serves tiny models standalone, and a NumPy model judges every token."""
 
+from fastdeploy_ops._upstream import methods
+from fastdeploy_ops._upstream.modules import MODEL_PARTS
 from fastdeploy_ops._upstream.records.attention.plan import PLAN_OP
 from unittests.real_fastdeploy import servers
 from unittests.real_fastdeploy.checkouts import CheckoutCase
@@ -60,9 +62,13 @@ class ServerCase(CheckoutCase):
 
     def test_our_ops_serve_every_call(self):
         self.assert_served("append_attention", PLAN_OP, "fused_rms_norm", "rebuild_padding")
+        if self.checkout.release in methods.RELEASES:
+            self.assert_served("DecoderLayer")
         for process in self.served.processes():
             self.assertEqual((process["mode"], process["release"]), ("standalone", self.checkout.release))
             ops = process["ops"].items()
+            if self.checkout.release not in methods.RELEASES:
+                ops = [(op, entry) for op, entry in ops if op not in MODEL_PARTS]
             self.assertEqual(
                 {op: entry for op, entry in ops if entry["passed_back"] or entry["left_alone"]}, {}
             )

@@ -25,15 +25,27 @@ def _asked(case):
 class TestSmolLM2(CheckoutCase):
     releases = ("2.6",)
 
-    def test_six_answers_are_streamed_as_recorded(self):
+    def served(self, variables, **options):
         """The first run downloads 270 MB. `pytest -s` shows the answers."""
         folder = new_folder("smollm2")
         command = server_python(), "-m", "fastdeploy_ops", "convert", RECORDED["model"], folder / "model"
         converted = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         self.assertEqual(converted.returncode, 0, converted.stderr)
-        options = {"model": str(folder / "model"), "max_model_len": 2048, "max_num_seqs": len(CASES)}
+        options |= {"model": str(folder / "model"), "max_model_len": 2048, "max_num_seqs": len(CASES)}
         plan = {"over_http": True, "options": options, "scenarios": {"answers": [[*map(_asked, CASES)]]}}
-        served = Run(self.checkout, folder, plan, {})
+        return Run(self.checkout, folder, plan, variables)
+
+    def test_wint8_answers_start_as_recorded(self):
+        served = self.served({"FASTDEPLOY_OPS_DTYPE": "bfloat16"}, quantization="wint8")
+        starts = []
+        for case, reply in zip(CASES, served.result("answers")["replies"], strict=True):
+            print(f"{case['prompt']!r:.70} -> {reply['text']!r}")
+            starts.append(reply["tokens"][:4] == case["tokens"][:4])
+        self.assertGreaterEqual(sum(starts), 5)
+        self.assertTrue(served.total("DecoderLayer"))
+
+    def test_six_answers_are_streamed_as_recorded(self):
+        served = self.served({})
         replies = served.result("answers")["replies"]
         self.assertEqual(len(replies), 6)
         for case, reply in zip(CASES, replies, strict=True):

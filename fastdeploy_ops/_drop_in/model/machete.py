@@ -44,13 +44,11 @@ def machete_prepack_B(B: Tensor, a_type_str: Any, b_type_str: str, scales_type_s
     return paddle.to_tensor(packed.view(np.int32).reshape(words, outputs), place=B.place)
 
 
-def packed_view(weight: Any, kind: str) -> Tensor:
-    """Return the result of `machete_prepack_B` as `fused_linear` takes it. A view costs more than a call."""
-    view = vars(weight).get("packed_view")
-    if view is None or view.data_ptr() != weight.data_ptr():
-        inputs = weight.shape[0] * _CODES_OF_WORD[kind]
-        view = weight.packed_view = weight.detach().view("int8").reshape([-1, inputs])
-    return view  # type: ignore[no-any-return]
+def packed_view(weight: Tensor, kind: str) -> Tensor:
+    """Return the result of `machete_prepack_B` as `fused_linear` takes it."""
+    inputs = weight.shape[0] * _CODES_OF_WORD[kind]
+    view: Tensor = weight.detach().view("int8").reshape([-1, inputs])
+    return view
 
 
 def machete_mm(

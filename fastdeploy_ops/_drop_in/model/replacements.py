@@ -18,8 +18,8 @@ from fastdeploy_ops._upstream.form import Function
 
 # For each configuration: whether ours agreed in its trial.
 Verdicts = dict[Hashable, bool]
-# With more rows on a GPU, cuBLAS and DeepGEMM are faster. A fused layer makes up for more of that.
-_MOST_ROWS_BESIDE_CUBLAS, _MOST_ROWS_BESIDE_DEEPGEMM, _MOST_FUSED_ROWS_BESIDE_CUBLAS = 32, 64, 64
+# With more rows on a GPU, cuBLAS and DeepGEMM are faster. A fused layer saves launches, and so takes more.
+_MOST_ROWS, _MOST_FUSED_ROWS = 32, 64
 _ANY_ROWS = 2**63
 # A large residual would hide what a layer adds to it.
 _TRIAL_RESIDUAL = 2**-6
@@ -80,11 +80,9 @@ class ProductReplacement(_Replacement):
         super().__init__(theirs, *rest)
         self._layer, self._product = layer, product
         self._most_rows = _ANY_ROWS
-        if theirs and layer.weight.place.is_gpu_place():
-            if product.has_blocks:
-                self._most_rows = _MOST_ROWS_BESIDE_DEEPGEMM
-            elif product.format == "columns":
-                self._most_rows = _MOST_ROWS_BESIDE_CUBLAS
+        has_faster_rival = theirs and (product.has_blocks or product.format == "columns")
+        if has_faster_rival and layer.weight.place.is_gpu_place():
+            self._most_rows = _MOST_ROWS
 
     def _configuration(self) -> Hashable:
         return self._product.configuration()
@@ -95,8 +93,9 @@ class ProductReplacement(_Replacement):
         theirs, ours = self.theirs(self._layer, rows), self._product(rows)
         return _differs(rows_differ(theirs, ours, self._product.format == "fp8"))
 
-    @staticmethod
-    def _rows(layer: Any, x: Tensor) -> Tensor:
+    def _rows(self, layer: Any, x: Tensor) -> Tensor:
+        if layer is not self._layer:
+            raise DelegatedError("layers share the method")
         return x
 
     def serve(self, arguments: Arguments, keywords: Keywords) -> Any:
@@ -173,11 +172,11 @@ class LayerReplacement(_Replacement):
     def __init__(self, fused: FusedLayer, has_deepgemm: bool, *rest: Any) -> None:
         super().__init__(*rest)
         self._fused, self._most_rows = fused, _ANY_ROWS
-        if fused.layer.input_layernorm.weight.place.is_gpu_place():
-            if has_deepgemm and any(product.has_blocks for product in fused.products):
-                self._most_rows = _MOST_ROWS_BESIDE_DEEPGEMM
-            elif any(product.format == "columns" for product in fused.products):
-                self._most_rows = _MOST_FUSED_ROWS_BESIDE_CUBLAS
+        has_faster_rival = any(
+            product.format == "columns" or (product.has_blocks and has_deepgemm) for product in fused.products
+        )
+        if has_faster_rival and fused.layer.input_layernorm.weight.place.is_gpu_place():
+            self._most_rows = _MOST_FUSED_ROWS
 
     def _configuration(self) -> Hashable:
         return self._fused.configuration()

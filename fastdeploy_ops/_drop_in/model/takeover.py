@@ -54,7 +54,8 @@ def _or_left_alone(name: str) -> Iterator[None]:
     """The report lists each reason once, however many layers have it."""
     try:
         yield
-    except UnknownError as reason:
+    # A release that we do not know can lack any attribute.
+    except (UnknownError, AttributeError) as reason:
         tally = _tally(name)
         form, reasons = tally.form, list(filter(None, tally.left_alone.split("; ")))
         if str(reason) not in reasons:

@@ -48,6 +48,7 @@ class Product:
 
     def __init__(self, layer: Any) -> None:
         self._parameters = layer._parameters
+        self._view: Tensor | None = None
         self._scales, self.has_blocks = "weight_scale", False
         apply = type(layer.quant_method).apply
         self.method = "" if is_ours(apply) else known(apply)
@@ -73,7 +74,10 @@ class Product:
     def weight(self) -> Tensor:
         weight = self._parameters["weight"]
         if self.is_machete:
-            return machete.packed_view(weight, self.format)
+            # Making a view takes longer than the product's call.
+            if self._view is None or self._view.data_ptr() != weight.data_ptr():
+                self._view = machete.packed_view(weight, self.format)
+            return self._view
         return weight if self.format else output_rows(weight)  # type: ignore[no-any-return]
 
     @property
