@@ -37,7 +37,7 @@ def four_gemms(kind: Format, inputs: list[Any], *weights: Any) -> None:
             ops.weight_only_linear(x, weight, None, scales, kind.name, None, BLOCK if kind.has_groups else -1)
 
 
-def _cublas(inputs: list[Tensor], *weights: Tensor) -> None:
+def _cublas(inputs: list[Any], *weights: Tensor) -> None:
     for x, weight in zip(inputs, weights, strict=True):
         paddle.matmul(x, weight)
 

@@ -1,6 +1,6 @@
 """Which results the docs' tables show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -332,6 +332,12 @@ _GEMM_RIVALS = {
 }
 
 
+def _beside_rivals() -> Iterator[Line]:
+    for label, rivals in _GEMM_RIVALS.items():
+        yield label, f"beside rivals, 8B layer, {label}"
+        yield from ((name, "", name) for name in rivals)
+
+
 def _layer(model: str, *formats: str, names_model: bool = False) -> list[Line]:
     """cuBLAS has the last format."""
     ours = [
@@ -410,11 +416,7 @@ _MODEL = {
     ),
     "gemm beside rivals": by_batch(
         "Rows",
-        *(
-            line
-            for label, rivals in _GEMM_RIVALS.items()
-            for line in ((label, f"beside rivals, 8B layer, {label}"), *((name, "", name) for name in rivals))
-        ),
+        *_beside_rivals(),
         batches=(1, 8, 32, 128, 4096),
         first="",
     ),

@@ -110,10 +110,8 @@ class FusedLayer:
         self._head_norms = attention.qk_norm if has_head_norms else None
         self._attention, self._output_layer = attention.attn, attention.o_proj
         self._qkv, self._output = _product(attention.qkv_proj), _product(attention.o_proj)
-        self._first_norm, self._second_norm = (
-            _Norm(layer.input_layernorm),
-            _Norm(layer.post_attention_layernorm),
-        )
+        self._first_norm = _Norm(layer.input_layernorm)
+        self._second_norm = _Norm(layer.post_attention_layernorm)
         self._mlp = _Mixture(layer.mlp) if known(layer.mlp.forward) in _MIXTURES else _Mlp(layer.mlp)
         self.experts = self._mlp.experts if isinstance(self._mlp, _Mixture) else None
         self.products = self._qkv, self._output, *self._mlp.products
@@ -139,16 +137,18 @@ class FusedLayer:
 
     def configuration(self) -> Hashable:
         parts = *self.products, *([self.experts] if self.experts else [])
-        return type(self.layer), self._first_norm.weight.dtype, *(part.configuration() for part in parts)
+        return (
+            type(self.layer).__name__,
+            self._first_norm.weight.dtype,
+            *(one.configuration() for one in parts),
+        )
 
     def __call__(
         self, forward_meta: Any, hidden_states: Tensor, residual: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         if residual is None:
-            x, qkv = (
-                hidden_states,
-                self._qkv(hidden_states, self._first_norm.weight, self._first_norm.epsilon),
-            )
+            x = hidden_states
+            qkv = self._qkv(x, self._first_norm.weight, self._first_norm.epsilon)
         else:
             normed, x = self._first_norm(hidden_states, residual)
             qkv = self._qkv(normed)

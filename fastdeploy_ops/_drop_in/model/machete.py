@@ -65,8 +65,9 @@ def machete_mm(
 ) -> Tensor:
     """The shape of the scales gives the groups."""
     others = {"group_zeros": group_zeros, "channel_scales": channel_scales, "token_scales": token_scales}
-    for name in (name for name, tensor in others.items() if tensor is not None):
-        refuse("machete_mm", f"maybe_{name}", "None", "a tensor")
+    for name, tensor in others.items():
+        if tensor is not None:
+            refuse("machete_mm", f"maybe_{name}", "None", "a tensor")
     if out_type_str and A.dtype != getattr(paddle, out_type_str, None):
         refuse("machete_mm", "maybe_out_type_str", "nothing, or the dtype of 'A'", out_type_str)
     kind = _format_of("machete_mm", b_type_str)
@@ -85,7 +86,7 @@ def is_replaced() -> bool:
     return getattr(sys.modules.get(MODULE), "machete_prepack_B", None) is machete_prepack_B
 
 
-def hold_trial(dtype: str) -> None:
+def hold_trial(dtype: Any) -> None:
     """Each pair packs the same random codes, and multiplies by them."""
     module, rng = sys.modules[MODULE], np.random.default_rng(0)
     x = random_rows(rng, _TRIAL_INPUTS, paddle.empty([1], dtype))

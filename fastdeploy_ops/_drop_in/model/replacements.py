@@ -60,7 +60,7 @@ class _Replacement(abc.ABC):
 
 
 def _differs(why: str, what: str = "result") -> str:
-    return why and f"gave a {what} that differs {why}"
+    return f"gave a {what} that differs {why}" if why else ""
 
 
 def _judge(ours: Tensor, has_fp8: bool, routes: bool = False) -> Callable[[Any], Mismatch | None]:
@@ -135,7 +135,9 @@ class ExpertsReplacement(_Replacement):
         return _differs(rows_differ(theirs, ours, has_fp8=True))
 
     def _rows_and_gate(self, layer: Any, x: Tensor, gate: Any, **extras: Any) -> tuple[Tensor, Any]:
-        for name in (name for name, extra in extras.items() if extra is not None):
+        for name, extra in extras.items():
+            if extra is None:
+                continue
             if self.theirs:
                 raise DelegatedError(f"has {name}")
             raise NotImplementedError(f"FusedMoE: standalone, fp8 experts take no {name}")
@@ -202,7 +204,7 @@ class LayerReplacement(_Replacement):
             for given in (None, residual):
                 results = [forward(forward_meta, hidden, given) for forward in (self.theirs, fused)]
                 theirs, ours = (
-                    sum(numbers_of(part) for part in parts if part is not None) for parts in results
+                    np.sum([numbers_of(part) for part in parts if part is not None], 0) for parts in results
                 )
                 if why := rows_differ(seen[-2], seen[-1], "fp8" in formats):
                     return _differs(why, "QKV")

@@ -72,8 +72,9 @@ class Takeover:
 
     def _check_allowed(self, *names: str) -> None:
         """This is for what FastDeploy can do without us."""
-        for name in filter(self._plan.settings.excludes, names):
-            raise UnknownError("excluded" if name == names[0] else f"{name} is excluded")
+        for name in names:
+            if self._plan.settings.excludes(name):
+                raise UnknownError("excluded" if name == names[0] else f"{name} is excluded")
         if self._config.graph_opt_config and self._config.graph_opt_config.graph_opt_level > 0:
             raise UnknownError("the model runs as a static graph")
         if self._on_gpu and getattr(self._envs, "FD_DETERMINISTIC_MODE", False):

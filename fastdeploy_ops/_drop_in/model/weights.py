@@ -78,11 +78,11 @@ class Product:
             if self._view is None or self._view.data_ptr() != weight.data_ptr():
                 self._view = machete.packed_view(weight, self.format)
             return self._view
-        return weight if self.format else output_rows(weight)  # type: ignore[no-any-return]
+        return weight if self.format else output_rows(weight)
 
     @property
     def inputs(self) -> int:
-        return self.weight.shape[self.format != "columns"]
+        return int(self.weight.shape[0 if self.format == "columns" else 1])
 
     def configuration(self) -> Hashable:
         return self.format, _traits(self.weight, *map(self._parameters.get, (self._scales, "bias")))
