@@ -1,5 +1,7 @@
 """The judge runs the tiny models in NumPy, without a cache or a batch, on each token of a reply."""
 
+import functools
+
 import numpy as np
 
 from unittests.real_fastdeploy.models import END, text_of
@@ -13,6 +15,7 @@ def _softmax(x):
 class NumpyModel:
     def __init__(self, model):
         self.config, self.is_ernie, self.near_tie = model.config, model.is_ernie, model.near_tie
+        self._as_input = model.as_input
         self.weights = {
             name.removeprefix("model.").removesuffix(".weight"): weight.astype(np.float64)
             for name, weight in model.weights.items()
@@ -22,7 +25,7 @@ class NumpyModel:
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.config["rms_norm_eps"]) * self.weights[name]
 
     def _linear(self, x, name):
-        return x @ self.weights[name].T + self.weights.get(f"{name}.bias", 0)
+        return self._as_input(x) @ self.weights[name].T + self.weights.get(f"{name}.bias", 0)
 
     def _rotated(self, heads):
         """ERNIE turns neighbouring channels, and Qwen the two halves."""
@@ -41,30 +44,29 @@ class NumpyModel:
         scores = self._rotated(q).transpose(1, 0, 2) @ self._rotated(k).transpose(1, 2, 0) / size**0.5
         weights = _softmax(np.where(np.tri(len(x), dtype=bool), scores, -np.inf))
         mixed = (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2)
-        return mixed.reshape(len(x), -1) @ self.weights[f"{name}.o_proj"].T
+        return self._linear(mixed.reshape(len(x), -1), f"{name}.o_proj")
 
     def _mlp(self, x, name):
-        gate, up = (x @ self.weights[f"{name}.{part}_proj"].T for part in ("gate", "up"))
-        return gate / (1 + np.exp(-gate)) * up @ self.weights[f"{name}.down_proj"].T
+        gate, up = (self._linear(x, f"{name}.{part}_proj") for part in ("gate", "up"))
+        return self._linear(gate / (1 + np.exp(-gate)) * up, f"{name}.down_proj")
 
-    def _experts(self, x, name):
+    def _experts(self, x, name, rerouted):
         probs = _softmax(x @ self.weights[f"{name}.gate"].T)
         scores = probs + self.weights.get(f"{name}.moe_statics.e_score_correction_bias", 0)
         count = self.config["moe_k" if self.is_ernie else "num_experts_per_tok"]
-        second, first = np.sort(scores)[:, -count - 1 :].T[:2]
-        # The experts are in the last layer, so another choice would change only this token's logits.
-        self.may_be_rerouted = first - second < self.near_tie / 4 * probs.mean()
-        chosen = probs * (scores >= np.sort(scores)[:, -count, None])
+        runner_up, last = (np.sort(scores)[:, rank, None] for rank in (-count - 1, -count))
+        is_swapped = rerouted & (last - runner_up < self.near_tie * probs.mean())
+        chosen = probs * ((scores > last) | (scores == np.where(is_swapped, runner_up, last)))
         chosen /= chosen.sum(1, keepdims=True)
         out = sum(share[:, None] * self._mlp(x, f"{name}.experts.{i}") for i, share in enumerate(chosen.T))
         return out + self._mlp(x, f"{name}.shared_experts") if self.is_ernie else out
 
-    def logits(self, tokens):
-        """Return the logits of the token after each."""
-        x, self.may_be_rerouted = self.weights["embed_tokens"][tokens], np.zeros(len(tokens), bool)
+    def logits(self, tokens, rerouted=False):
+        """Return the logits of the token after each. `rerouted` flips the router's near-ties."""
+        x, experts = self.weights["embed_tokens"][tokens], functools.partial(self._experts, rerouted=rerouted)
         for layer in (f"layers.{index}" for index in range(self.config["num_hidden_layers"])):
             x = x + self._attention(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
-            feed = self._experts if f"{layer}.mlp.gate" in self.weights else self._mlp
+            feed = experts if f"{layer}.mlp.gate" in self.weights else self._mlp
             x = x + feed(self._norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
         return self._norm(x, "norm") @ self.weights["lm_head"].T
 
@@ -112,51 +114,52 @@ def faults(model, request, reply, speculates=False):
     tokens, prompt = reply["tokens"], request["prompt"]
     if not tokens or tokens[-1] != END or END in tokens[:-1] or len(tokens) > request["max_tokens"]:
         return [f"{tokens} does not end, once, within {request['max_tokens']} tokens"]
+    if "logprobs" in request and len(reply["logprobs"]) != len(tokens):
+        return [f"{len(tokens)} tokens have {len(reply['logprobs'])} entries of logprobs"]
     found = []
-    rows = model.logits([*prompt, *tokens[:-1]])[len(prompt) - 1 :]
-    is_open = model.may_be_rerouted[len(prompt) - 1 :]
-    for at, (token, row) in enumerate(zip(tokens, rows, strict=True)):
-        earlier, logits = tokens[:at], _penalized(row, request, tokens[:at])
-        best = int(logits.argmax())
-        if _ends_with_stop(request, earlier):
-            found += [f"token {at} follows a stop"] * (token != END)
-        elif token == END and (at + 1 == request["max_tokens"] or _ends_with_stop(request, [*earlier, best])):
-            continue
-        elif not is_open[at] and not _is_inside_filters(logits, request, token, model.near_tie):
-            found.append(f"token {at} is {token}, {logits[best] - logits[token]:.3f} behind {best}")
+    # The experts are in the last layer, so each token's choice of them changes only its own logits.
+    choices = (model.logits([*prompt, *tokens[:-1]], turned)[len(prompt) - 1 :] for turned in (False, True))
+    for at, rows in enumerate(zip(*choices, strict=True)):
+        wrong = [_faults_at(at, row, request, reply, speculates, model.near_tie) for row in rows]
+        if all(wrong):
+            found += wrong[0]
     if "text" in reply and reply["text"] != text_of(tokens):
         found.append(f"the text is {reply['text']!r}, not {text_of(tokens)!r}")
-    if speculates:
+    return found
+
+
+def _faults_at(at, row, request, reply, speculates, near_tie):
+    token, earlier, found = reply["tokens"][at], reply["tokens"][:at], []
+    logits = _penalized(row, request, earlier)
+    best = int(logits.argmax())
+    may_end = at + 1 == request["max_tokens"] or _ends_with_stop(request, [*earlier, best])
+    if _ends_with_stop(request, earlier):
+        found += [f"token {at} follows a stop"] * (token != END)
+    elif not (token == END and may_end) and not _is_inside_filters(logits, request, token, near_tie):
+        found.append(f"token {at} is {token}, {logits[best] - logits[token]:.3f} behind {best}")
+    if speculates and at == 0:
         # Such logprobs follow the penalties, which forbid the end token at first.
-        rows[0, END] = -np.inf
-    if "logprobs" in request:
-        found += _logprob_faults(rows, request["logprobs"], reply, model.near_tie, is_open)
+        row[END] = -np.inf
+    # An end token can have another's logprob.
+    if "logprobs" in request and token != END:
+        found += _logprob_faults(at, row, request["logprobs"], reply, near_tie)
     return found
 
 
-def _logprob_faults(rows, count, reply, near_tie, is_open):
-    """Each entry lists the reply's token, and then the best. An end token can have another's logprob."""
-    if len(reply["logprobs"]) != len(rows):
-        return [f"{len(rows)} tokens have {len(reply['logprobs'])} entries of logprobs"]
-    found = []
-    for at, (row, token, entry) in enumerate(zip(rows, reply["tokens"], reply["logprobs"], strict=True)):
-        if token == END or is_open[at]:
-            continue
-        expected = row - np.log(np.exp(row).sum())
-        ids, values = entry["ids"][: count + 1], entry["values"][: count + 1]
-        best = np.sort(expected)[::-1][:count]
-        ranks = [(expected >= expected[token] + slack).sum() for slack in (near_tie, -near_tie)]
-        if (
-            ids[0] != token
-            or len(set(ids[1:])) != count
-            or not np.allclose(expected[ids[1:]], best, 0, near_tie)
-        ):
-            found.append(f"token {at} is {token}, and its logprobs are of {ids}")
-        elif not np.allclose(values, expected[ids], 0, near_tie):
-            found.append(f"token {at} has the logprobs {values}, not {expected[ids]}")
-        elif not ranks[0] < entry["rank"] <= ranks[1]:
-            found.append(f"token {at} has the rank {entry['rank']}, not {ranks[1]}")
-    return found
+def _logprob_faults(at, row, count, reply, near_tie):
+    """Each entry lists the reply's token, and then the best."""
+    token, entry = reply["tokens"][at], reply["logprobs"][at]
+    expected = row - np.log(np.exp(row).sum())
+    ids, values = entry["ids"][: count + 1], entry["values"][: count + 1]
+    best = np.sort(expected)[::-1][:count]
+    ranks = [(expected >= expected[token] + slack).sum() for slack in (near_tie, -near_tie)]
+    if ids[0] != token or len(set(ids[1:])) != count or not np.allclose(expected[ids[1:]], best, 0, near_tie):
+        return [f"token {at} is {token}, and its logprobs are of {ids}"]
+    if not np.allclose(values, expected[ids], 0, near_tie):
+        return [f"token {at} has the logprobs {values}, not {expected[ids]}"]
+    if not ranks[0] < entry["rank"] <= ranks[1]:
+        return [f"token {at} has the rank {entry['rank']}, not {ranks[1]}"]
+    return []
 
 
 def greedy_misses(model, request, reply):

@@ -84,6 +84,10 @@ class Model:
         weights["lm_head.weight"][[0, UNKNOWN, BEGIN, END]] = 0
         return weights
 
+    def as_input(self, rows):
+        """Return the numbers by which a layer's weight is multiplied."""
+        return rows
+
     def write(self, folder):
         _write(folder, self.config, self.weights)
         (_write_sentencepiece if self.is_ernie else _write_tokenizer)(folder)

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from unittests.real_fastdeploy import models
+from unittests.support.gemm_weights import through_fp8
 
 _BLOCK = 128
 # Each of two ranks gets whole blocks.
@@ -42,6 +43,11 @@ def _on_grid(weight, quantization, rng):
 class QuantizedModel(models.Model):
     quantization: str = ""
 
+    def as_input(self, rows):
+        if "fp8" not in self.quantization:
+            return rows
+        return through_fp8(rows, self.quantization == "block_wise_fp8")
+
     def _quantization_of(self, name):
         # For ERNIE, FastDeploy's wint4 means the routed experts alone.
         if self.is_ernie and self.quantization == "wint4" and ".experts." not in name:
@@ -60,7 +66,7 @@ class QuantizedModel(models.Model):
 
 
 def quantized(model, quantization):
-    # The rows become fp8 too, which moves a product by some 3%.
+    # A 16-bit rounding can give a row other fp8 codes, and each later product widens that difference.
     near_tie = 0.6 if "fp8" in quantization else 0.03
     name = f"{model.name}_{quantization}"
     return QuantizedModel(name, model.config | _SIZES, 1, near_tie, quantization)

@@ -87,7 +87,7 @@ def fp8_matrix(weight, scales):
     return scaled_fp8(weight, scales, 1 if scales.size == len(scales) == len(weight) else BLOCK).T
 
 
-def _through_fp8(x, is_in_blocks):
+def through_fp8(x, is_in_blocks):
     x = x.astype(np.float32)
     if is_in_blocks:
         largest = np.maximum.reduceat(abs(x), np.arange(0, x.shape[1], BLOCK), 1).clip(1e-10)
@@ -117,7 +117,7 @@ def product(x, weight_format, weight, scales, zero_points, is_rounded):
             matrix = matrix.astype(x.dtype)
         return x.astype(np.float64) @ matrix.astype(np.float64)
     if weight_format == "fp8" and len(x):
-        return _through_fp8(x, scales.size > len(scales)) @ fp8_matrix(weight, scales)
+        return through_fp8(x, scales.size > len(scales)) @ fp8_matrix(weight, scales)
     return x.astype(np.float64) @ (weight.T if weight_format == "fp8" else weight).astype(np.float64)
 
 
