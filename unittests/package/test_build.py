@@ -398,20 +398,20 @@ class TestParts(BuildCase):
         self.assertNotIn("registered", output)
 
     def test_the_plugin_knows_the_formats_of_a_configuration(self):
-        def formats(name, has_experts=False, **fields):
+        def formats(name, is_prequantized=False, **fields):
             quantization = name and SimpleNamespace(name=lambda: name, **fields)
-            model = SimpleNamespace(moe_intermediate_size=768 if has_experts else None)
+            model = SimpleNamespace(quantization_config={"quantization": name} if is_prequantized else None)
             return prebuild.formats_of(SimpleNamespace(quant_config=quantization, model_config=model))
 
         mixed = {"dense_quant_type": "wint8", "moe_quant_type": "wint4", "kv_cache_quant_type": "int8"}
         cache_alone = dict.fromkeys(mixed) | {"kv_cache_quant_type": "block_wise_fp8"}
         found = [
-            (formats(None), set()),
-            (formats(None, True), {"gemm/columns"}),
-            (formats("w4a8", True), set()),
+            (formats(None), {"gemm/columns"}),
+            (formats("wint8", True), {"gemm/int8", "gemm/columns"}),
+            (formats("w4a8"), set()),
             (formats("block_wise_fp8"), {"gemm/fp8"}),
-            (formats("mix_quant", True, **mixed), {"gemm/int8", "gemm/int4", "attention/integer_cache"}),
-            (formats("mix_quant", **cache_alone), {"attention/fp8_cache"}),
+            (formats("mix_quant", **mixed), {"gemm/int8", "gemm/int4", "attention/integer_cache"}),
+            (formats("mix_quant", **cache_alone), {"gemm/columns", "attention/fp8_cache"}),
         ]
         for got, expected in found:
             self.assertEqual(got, expected)
@@ -421,7 +421,7 @@ class TestParts(BuildCase):
         events = []
 
         class GPUModelRunner:
-            fd_config = SimpleNamespace(quant_config=SimpleNamespace(name=lambda: "wint4"))
+            fd_config = SimpleNamespace(quant_config=SimpleNamespace(name=lambda: "wint4"), model_config=None)
 
             def load_model(self):
                 events.append("model")
