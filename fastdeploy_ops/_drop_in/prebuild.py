@@ -36,9 +36,7 @@ def formats_of(config: Any) -> set[str]:
     dense = experts = quantization.name() if quantization else None
     if dense == "mix_quant":
         dense, experts = quantization.dense_quant_type, quantization.moe_quant_type
-    parts = {
-        WEIGHT_FORMATS[name or "none"] for name in (dense, experts) if (name or "none") in WEIGHT_FORMATS
-    }
+    parts = {WEIGHT_FORMATS[name] for name in (dense or "none", experts or "none") if name in WEIGHT_FORMATS}
     # A quantised model can leave some of its layers unquantised.
     if getattr(config.model_config, "quantization_config", None):
         parts.add(WEIGHT_FORMATS["none"])

@@ -43,6 +43,10 @@ def as_numbers(array: NDArray[Any]) -> NDArray[Any]:
     return (array.astype(np.uint32) << 16).view(np.float32) if array.dtype == np.uint16 else array
 
 
+def floats(array: NDArray[Any]) -> NDArray[np.float64]:
+    return as_numbers(array).astype(np.float64)
+
+
 def as_float8(codes: Tensor) -> Tensor:
     """Paddle makes no fp8 tensor from an array, and Paddle 2 has no such dtype."""
     return codes.view(paddle.float8_e4m3fn) if hasattr(paddle, "float8_e4m3fn") else codes

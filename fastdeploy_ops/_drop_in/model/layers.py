@@ -16,7 +16,7 @@ from fastdeploy_ops._drop_in.installed import is_ours
 from fastdeploy_ops._drop_in.model.weights import Experts, Product, refuse_unless
 from fastdeploy_ops._upstream.methods import UnknownError, known
 
-DECODER_LAYERS = "Qwen2DecoderLayer.forward", "Qwen3DecoderLayer.forward", "Ernie4_5_DecoderLayer.forward"
+_DECODER_LAYERS = "Qwen2DecoderLayer.forward", "Qwen3DecoderLayer.forward", "Ernie4_5_DecoderLayer.forward"
 _ATTENTIONS = "Qwen2Attention.forward", "Qwen3Attention.forward", "Ernie4_5_Attention.forward"
 _MLPS = "Qwen2MLP.forward", "Qwen3MLP.forward", "Ernie4_5_MLP.forward"
 _MIXTURES = "Qwen3MoeBlock.forward", "Ernie4_5_MoE.forward"
@@ -105,7 +105,7 @@ class FusedLayer:
 
     def __init__(self, layer: Any) -> None:
         self.layer, attention = layer, layer.self_attn
-        known(layer.forward, *DECODER_LAYERS)
+        known(layer.forward, *_DECODER_LAYERS)
         has_head_norms = known(attention.forward, *_ATTENTIONS) == "Qwen3Attention.forward"
         self._head_norms = attention.qk_norm if has_head_norms else None
         self._attention, self._output_layer = attention.attn, attention.o_proj

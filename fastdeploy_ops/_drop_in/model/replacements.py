@@ -63,9 +63,9 @@ def _differs(why: str, what: str = "result") -> str:
     return f"gave a {what} that differs {why}" if why else ""
 
 
-def _judge(ours: Tensor, has_fp8: bool, routes: bool = False) -> Callable[[Any], Mismatch | None]:
+def _judge(ours: Tensor, has_fp8: bool) -> Callable[[Any], Mismatch | None]:
     def judge(theirs: Tensor) -> Mismatch | None:
-        why = rows_differ(theirs, ours, has_fp8, routes)
+        why = rows_differ(theirs, ours, has_fp8)
         return Mismatch("out", f"'out' differs {why}") if why else None
 
     return judge

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from fastdeploy_ops._upstream.calls import as_numbers, tensor_like
+from fastdeploy_ops._upstream.calls import floats, tensor_like
 
 if TYPE_CHECKING:  # Under Paddle 2.6.2, loading it here could crash.
     from numpy.random import Generator
@@ -26,7 +26,7 @@ def random_rows(rng: Generator, width: int, like: Tensor, tokens: int = _TOKENS,
 
 
 def numbers_of(rows: Tensor | NDArray[Any]) -> NDArray[np.float64]:
-    return as_numbers(rows.numpy() if isinstance(rows, Tensor) else rows).astype(np.float64)
+    return floats(rows.numpy() if isinstance(rows, Tensor) else rows)
 
 
 def rows_differ(

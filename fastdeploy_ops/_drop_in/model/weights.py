@@ -110,8 +110,8 @@ class Experts:
         refuse_unless(layer, ep_size=1, with_bias=False, activation="swiglu", enable_routing_replay=False)
         if layer.topk_method == "noaux_tc":
             raise UnknownError("the experts are chosen in groups")
-        self.method = known(type(method).apply)
-        if self.method == "MoEMethodBase.apply":
+        apply = known(type(method).apply)
+        if apply == "MoEMethodBase.apply":
             known(method.apply_tp, "CutlassMoEMethod.apply_tp")
             known(method.compute_ffn)
             if method.moe_quant_type not in ("w16a16", *PACKED_FORMATS):
@@ -119,7 +119,7 @@ class Experts:
             self.format = PACKED_FORMATS.get(method.moe_quant_type, "")
         else:
             self.format = "fp8"
-            if self.method == "BlockWiseFP8MoEMethod.apply":
+            if apply == "BlockWiseFP8MoEMethod.apply":
                 _check_blocks(method.quant_config)
 
     def _tensors(self) -> list[Tensor | None]:

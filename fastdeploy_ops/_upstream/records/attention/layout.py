@@ -6,13 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_ops._upstream.calls import as_numbers
+from fastdeploy_ops._upstream.calls import floats
 
 CACHES = {"k": "key_cache", "v": "value_cache"}
-
-
-def floats(array: NDArray[Any]) -> NDArray[np.float64]:
-    return as_numbers(array).astype(np.float64)
 
 
 def per_head(call: Mapping[str, Any], name: str) -> NDArray[np.float64]:

@@ -8,10 +8,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from fastdeploy_ops._upstream.calls import Call, Outcome, tensor_like
+from fastdeploy_ops._upstream.calls import Call, Outcome, floats, tensor_like
 from fastdeploy_ops._upstream.record import Misfit, Referee
 from fastdeploy_ops._upstream.records.attention.calls import head_size, slot_lengths
-from fastdeploy_ops._upstream.records.attention.layout import CACHES, cached_numbers, floats, per_head
+from fastdeploy_ops._upstream.records.attention.layout import CACHES, cached_numbers, per_head
 from fastdeploy_ops._upstream.records.attention.reference import Floats, Slot
 
 # This is the distance between two heads, over their length. Rounding to bfloat16 explains less than 1%.

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_ops._upstream.calls import Call
+from fastdeploy_ops._upstream.calls import Call, floats
 from fastdeploy_ops._upstream.records.attention.calls import head_size
-from fastdeploy_ops._upstream.records.attention.layout import floats
 
 Floats = NDArray[np.float64]
 
