@@ -33,7 +33,7 @@ struct SideArguments {
   const char *quant_name, *dequant_name, *zero_point_name;
 };
 
-struct AppendAttention : ServedBatch {
+struct AppendAttention : ServedBatch, HeadNorms {
   Rows<const AnyFloat> qkv;
   Array<AnyCache> key_cache, value_cache;
   Span<const int32_t> token_slots, mask_offset;
@@ -50,7 +50,7 @@ struct AppendAttention : ServedBatch {
   int64_t unread_integer;
   float unread_float;
   Rows<AnyFloat> out;
-  bool has_sink_tokens, is_given_output;
+  bool has_sink_tokens, is_given_output, starts_early;
 
   CacheFormat format() const {
     return static_cast<CacheFormat>(std::find(std::begin(kFormatNames), std::end(kFormatNames), format_name) -
@@ -106,6 +106,12 @@ struct AppendAttention : ServedBatch {
              mask_offset.size);
     if (has_norm() && query_norm.size != head_size())
       Refuse("q_norm_weight", "D = " + std::to_string(head_size()) + " entries", query_norm.size);
+    if (query_gains.given != key_gains.given) {
+      throw ArgumentError(query_gains.given ? "k_gains" : "q_gains",
+                          "a tensor, since the other gains are given", "None");
+    }
+    if (query_gains.given && query_gains.size != head_size())
+      Refuse("q_gains", "D = " + std::to_string(head_size()) + " entries", query_gains.size);
   }
 
   bool has_norm() const { return query_norm.given && key_norm.given; }
@@ -194,7 +200,9 @@ struct AppendAttention : ServedBatch {
                      "cache_k_dequant_scales", "cache_k_zp"}),
              PoolOf({value_cache, value_quant_scales, value_dequant_scales, value_zero_points,
                      "cache_v_quant_scales", "cache_v_dequant_scales", "cache_v_zp"})},
-            Checking()};
+            Checking(),
+            *this,
+            starts_early};
   }
 
   // The rotated queries wait in the result, so no scratch memory grows with the batch.
@@ -216,6 +224,7 @@ struct AppendAttention : ServedBatch {
     job.value_side = append.pools[1].dequantization;
     job.visibility = Visible();
     job.sinks = sinks.data;
+    job.starts_early = starts_early;
     const int64_t decode_tokens = step_lens.size * (has_drafts ? Clamp(draft_rows, 1, kMostDecodeRows) : 1);
     const int64_t group = out.width / (heads() * head_size());
     job.expects_prefill = qkv.count > decode_tokens && qkv.count * group > kMostDecodeRows;
@@ -341,6 +350,18 @@ PD_BUILD_STATIC_OP(append_attention, AppendAttention)
     .Result("fmha_out", &Op::out, "[T, F]", "F is the width of the queries.");
 
 FD_BUILD_FORM(append_attention, sink_size).With(DeclareSinkSize);
+
+FD_BUILD_OP_LIKE(layer_attention, append_attention)
+    .Doc("`append_attention` in a fused layer, where each head can be normalised before its rotation.")
+    .Internal()
+    .With(DeclareSinkSize)
+    .Arg("q_gains", &Op::query_gains, "[D]", "With both gains, `rms_norm_per_head` comes first.")
+    .OrNone()
+    .Arg("k_gains", &Op::key_gains, "[D]")
+    .OrNone()
+    .Arg("head_epsilon", &Op::head_epsilon)
+    .Arg("starts_early", &Op::starts_early, "",
+         "The previous kernel is ours, and writes no argument but `qkv`.");
 
 PD_BUILD_STATIC_OP(append_attention_with_output, AppendAttention)
     .Doc("`append_attention` into a given tensor, which it returns. Rows of no slot are left as they are.")

@@ -69,7 +69,6 @@ struct DecodeStreamK : StartsEarly {
     for (uint32_t item = own_first; item < own_end; ++item) own_steps += StepsOf(item);
     const Prefix<int64_t> steps = BlockTeam<kThreads>().Scan(own_steps);
     const int64_t share = Max(CeilDiv(steps.total, gridDim.x), int{kLeastShareSteps});
-    if (threadIdx.x == kThreads - 1) plan.splits[blockIdx.x].rows = 0;
 
     __shared__ uint32_t found_item;
     __shared__ int64_t found_step;
@@ -86,12 +85,20 @@ struct DecodeStreamK : StartsEarly {
       }
       __syncthreads();
       const HeadWork work = WorkOf(found_item);
-      if (step == begin) Prefetch(work, found_step, end - step);
-      AwaitPreviousKernel();
+      if (step == begin) {
+        Prefetch(work, found_step, end - step);
+        Begin();
+      }
       step += AttendPiece(work, found_step, end - step, share);
     }
     // The next kernel relies on this wait, even if there was no work.
+    if (begin >= end) Begin();
+  }
+
+  // Until then, an earlier kernel can still use the memory that is now the workspace.
+  FD_DEVICE void Begin() const {
     AwaitPreviousKernel();
+    if (threadIdx.x == kThreads - 1) plan.splits[blockIdx.x].rows = 0;
   }
 
   // Has L2 fetch the first of a share's keys and values, while the previous kernel runs.

@@ -1,6 +1,8 @@
 // The two GEMMs of the experts' gated MLPs.
 #pragma once
 
+#include <array>
+
 #include "gemm/arguments.h"
 #include "routing/selection.h"
 
@@ -11,17 +13,37 @@ struct ExpertMlp {
   Span<const AnyFloat> gate_up_bias;
   Gate gate;
 
-  void Apply(const Device& device, const Rows<const AnyFloat>& x, const RowSources& sources,
-             const RowTiles& tiles, const Rows<AnyFloat>& out) const {
+  // Without tiles, they are a dense MLP's.
+  std::array<GemmJob, 2> Jobs(const Device& device, const Rows<const AnyFloat>& x, const RowSources& sources,
+                              const RowTiles& tiles, const Rows<AnyFloat>& out) const {
     GemmJob first{x, gate_up, ScratchRows(device, out.count, down.k, out.dtype), gate_up_bias, gate};
     first.rounds_before_gate = true;
     first.tiles = tiles;
     first.sources = sources;
-    Gemm(device, first);
     GemmJob second{first.out.As<const AnyFloat>(), down, out};
     second.tiles = tiles;
     second.follows_same_tiles = true;
-    Gemm(device, second);
+    return {first, second};
+  }
+
+  // The MLP takes `rows` rows like those of the argument `x`.
+  static ExpertMlp Checked(const WeightArguments& gate_up, const WeightArguments& down, const char* argument,
+                           const Rows<const AnyFloat>& x, int64_t rows) {
+    const GemmWeight first = gate_up.Checked(x.dtype), second = down.Checked(x.dtype);
+    using std::to_string;
+    CheckK(argument, x.width, gate_up.weight.name, first);
+    if (second.n != x.width)
+      throw ArgumentError(down.weight.name,
+                          "H = " + to_string(x.width) + " outputs, the width of '" + argument + "'",
+                          to_string(second.n));
+    if (first.n != int64_t{2} * second.k)
+      throw ArgumentError(
+          gate_up.weight.name,
+          "2 I = " + to_string(int64_t{2} * second.k) + " outputs, by '" + down.weight.name + "'",
+          to_string(first.n));
+    CheckChoices(gate_up.weight.name, first.experts, "", 0);
+    CheckRowsOfGemm(argument, rows, first.n > second.n ? first : second);
+    return {first, second, {}, Gate::kSwiglu};
   }
 };
 
@@ -31,31 +53,16 @@ struct ExpertWeights {
   Array<const uint8_t> gate_up_zero_points, down_zero_points;
   std::string_view format;
 
-  // The MLPs take `rows` rows like those of `x`.
   ExpertMlp Checked(const char* argument, const Rows<const AnyFloat>& x, int64_t rows) const {
-    const GemmWeight first = WeightArguments{FormatNamed(format),
-                                             {"up_gate_proj_weight", gate_up, 3},
-                                             {"up_gate_proj_scale", gate_up_scales, 3},
-                                             {"up_gate_proj_zero_points", gate_up_zero_points, 3}}
-                                 .Checked(x.dtype);
-    const GemmWeight second = WeightArguments{FormatNamed(format),
-                                              {"down_proj_weight", down, 3},
-                                              {"down_proj_scale", down_scales, 3},
-                                              {"down_proj_zero_points", down_zero_points, 3}}
-                                  .Checked(x.dtype);
-    using std::to_string;
-    CheckK(argument, x.width, "up_gate_proj_weight", first);
-    if (second.n != x.width)
-      throw ArgumentError("down_proj_weight",
-                          "H = " + to_string(x.width) + " outputs, the width of '" + argument + "'",
-                          to_string(second.n));
-    if (first.n != int64_t{2} * second.k)
-      throw ArgumentError("up_gate_proj_weight",
-                          "2 I = " + to_string(int64_t{2} * second.k) + " outputs, by 'down_proj_weight'",
-                          to_string(first.n));
-    CheckChoices("up_gate_proj_weight", first.experts, "", 0);
-    CheckRowsOfGemm(argument, rows, first.n > second.n ? first : second);
-    return {first, second, {}, Gate::kSwiglu};
+    return ExpertMlp::Checked({FormatNamed(format),
+                               {"up_gate_proj_weight", gate_up, 3},
+                               {"up_gate_proj_scale", gate_up_scales, 3},
+                               {"up_gate_proj_zero_points", gate_up_zero_points, 3}},
+                              {FormatNamed(format),
+                               {"down_proj_weight", down, 3},
+                               {"down_proj_scale", down_scales, 3},
+                               {"down_proj_zero_points", down_zero_points, 3}},
+                              argument, x, rows);
   }
 };
 

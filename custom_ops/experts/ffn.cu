@@ -38,8 +38,8 @@ struct ExpertFfn : ExpertWeights {
                                       is_masked && expected_rows > 0 ? Min(expected_rows, x.count) : x.count);
     mlp.gate_up_bias = bias;
     if (activation == "swigluoai") mlp.gate = Gate::kClampedSwiglu;
-    mlp.Apply(device, x, {},
-              TilesOfSortedRows(device, sums, is_masked ? input.rows : 0, tile_rows, out.Flat()), out.Flat());
+    const RowTiles tiles = TilesOfSortedRows(device, sums, is_masked ? input.rows : 0, tile_rows, out.Flat());
+    for (const GemmJob& job : mlp.Jobs(device, x, {}, tiles, out.Flat())) Gemm(device, job);
   }
 };
 

@@ -1,7 +1,5 @@
 // A whole mixture of experts, from the router's logits to the result.
-#include "experts/expert_mlp.h"
-#include "experts/placement.h"
-#include "experts/tuning.h"
+#include "experts/mixture.h"
 
 namespace fd {
 namespace {
@@ -14,46 +12,15 @@ struct MoeLayer : ExpertWeights, SoftmaxChoice {
   void Run(const Device& device) const {
     CheckChoices("router_logits", experts(), "top_k", top_k);
     const int64_t rows = out.data ? x.count * top_k : 0;
-    const ExpertMlp mlp = Checked("hidden_states", x, rows);
+    Mixture mixture{Checked("hidden_states", x, rows), {}, x, residual};
     if (rows == 0) return;
-    int32_t* const numbers = device.Scratch<int32_t>(4 * rows).data;
-    const Rows<int32_t> ids{numbers, x.count, top_k, top_k};
+    mixture.normalizes = !keeps_raw_weights;
+    mixture.out = out;
+    mixture.AllocateChoices(device, top_k);
     SoftmaxChoice choice = *this;
-    choice.weights = {reinterpret_cast<float*>(numbers + rows), x.count, top_k, top_k};
-    ChooseExperts(device, choice, ids.data);
-
-    Placement placement{};
-    RowSources sources;
-    const int tile_rows = TileRowsFor(device, mlp.gate_up, rows);
-    const bool gathers = GemmGathers(device, tile_rows);
-    if (gathers && (x.count == 1 || rows * kLeastExpertsForUnsorted <= experts())) {
-      placement.tiles = {{nullptr, rows}, tile_rows, ids.data};
-      sources.repeats = Divisor(top_k);
-    } else {
-      placement = {{numbers + 2 * rows, top_k, x.count, x.count}, numbers + 3 * rows};
-      placement.tiles = RowTiles::InScratch(device, RowTiles::MostFor(rows, experts(), tile_rows), tile_rows);
-      placement.Sort(device, ids.data, experts());
-      sources.list = placement.token_of_row;
-    }
-
-    const Rows<AnyFloat> results = ScratchRows(device, rows, x.width, x.dtype);
-    if (gathers) {
-      mlp.Apply(device, x, sources, placement.tiles, results);
-    } else {
-      // TMA cannot gather. The second GEMM's results replace the copies.
-      GatherRows(device, x, placement.token_of_row, results.data, rows);
-      mlp.Apply(device, results.As<const AnyFloat>(), {}, placement.tiles, results);
-    }
-    Reduction{results.As<const AnyFloat>(),
-              choice.weights.As<const float>(),
-              placement.row_of_choice.As<const int32_t>(),
-              ids.As<const int32_t>(),
-              {},
-              !keeps_raw_weights,
-              1,
-              out,
-              residual}
-        .Run(device);
+    choice.weights = mixture.weights;
+    ChooseExperts(device, choice, mixture.ids.data);
+    mixture.Run(device);
   }
 };
 

@@ -57,6 +57,11 @@ struct WeightArguments {
 // Any other name, such as "none", is that of unquantised weights.
 WeightFormat FormatNamed(std::string_view name);
 
+// The same for a dense layer's weight, where no name stands for [N, K].
+inline WeightFormat DenseFormatNamed(std::string_view name) {
+  return name.empty() ? WeightFormat::kRows : FormatNamed(name);
+}
+
 // A packed weight's sizes, without any data.
 GemmWeight CheckedPackedSizes(const char* argument, WeightFormat format, int64_t n, int64_t k,
                               int64_t group_size);

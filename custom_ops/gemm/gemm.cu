@@ -13,10 +13,12 @@
 namespace fd {
 namespace {
 
-void CopyRows(const Device& device, Rows<const AnyFloat>& x) {
+void CopyRows(const Device& device, GemmJob& job) {
+  Rows<const AnyFloat>& x = job.x;
   x.data = static_cast<const AnyFloat*>(
       ContiguousCopy(device, x.data, {2, {x.count, x.width}, {x.stride, 1}}, x.dtype));
   x.stride = x.width;
+  job.overlaps_previous = false;
 }
 
 void Normalize(const Device& device, GemmJob& job) {
@@ -24,12 +26,13 @@ void Normalize(const Device& device, GemmJob& job) {
   NormalizeRows(device, job.x, job.norm_weight, job.epsilon, normed);
   job.x = normed.As<const AnyFloat>();
   job.norm_weight = {};
+  job.overlaps_previous = false;
 }
 
 // The rows get a scale for each block of K if the weight has, and otherwise one each.
 void QuantizeRows(const Device& device, GemmJob& job) {
   Rows<const AnyFloat>& x = job.x;
-  if (x.stride != x.width) CopyRows(device, x);
+  if (x.stride != x.width) CopyRows(device, job);
   const int64_t groups = job.weight.groups(), size = x.count * x.width;
   Float8* const codes = device.Scratch<Float8>(size + x.count * groups * sizeof(float)).data;
   float* const scales = reinterpret_cast<float*>(codes + size);
@@ -41,6 +44,7 @@ void QuantizeRows(const Device& device, GemmJob& job) {
   x.data = reinterpret_cast<const AnyFloat*>(codes);
   x.dtype = DType::kFloat8;
   job.x_scales = {scales, 0, groups, 1};
+  job.overlaps_previous = false;
 }
 
 #ifdef __CUDACC__
@@ -105,10 +109,11 @@ void Align(const Device& device, GemmJob& job) {
   if (x.count == 1) x.stride = x.width;
   if (!StartsAligned(x.data) || x.stride < x.width || x.stride > kMaxGemmSize ||
       x.stride * SizeOf(x.dtype) % 16 != 0)
-    CopyRows(device, x);
+    CopyRows(device, job);
   const auto align = [&](auto*& data, int64_t size, DType dtype) {
-    if (!StartsAligned(data))
-      data = static_cast<const char*>(ContiguousCopy(device, data, {1, {size}, {1}}, dtype));
+    if (StartsAligned(data)) return;
+    data = static_cast<const char*>(ContiguousCopy(device, data, {1, {size}, {1}}, dtype));
+    job.overlaps_previous = false;
   };
   GemmWeight& weight = job.weight;
   const int64_t outputs = int64_t{weight.experts} * weight.n;

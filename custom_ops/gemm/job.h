@@ -85,8 +85,11 @@ struct GemmJob {
   RowSources sources;  // Only if `GemmGathers`.
   // An earlier GEMM has used these tiles, so they can be read while the previous kernel runs.
   bool follows_same_tiles = false;
+  // The previous kernel neither writes what this one reads nor touches its results, and lets this one start
+  // only once its own predecessor has ended. So both can run at once. This one still ends after it.
+  bool overlaps_previous = false;
 
-  FD_HD bool knows_tiles_early() const { return !tiles.given() || follows_same_tiles; }
+  FD_HD bool knows_tiles_early() const { return !tiles.given() || follows_same_tiles || overlaps_previous; }
   // An fp8 row's, if the weight has no blocks.
   FD_HD float RowScale(int row) const { return x_scales.At<float>(0, sources[row], 0); }
 

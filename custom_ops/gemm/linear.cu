@@ -18,11 +18,10 @@ struct FusedLinear {
 
   GemmWeight CheckedWeight() const {
     const TensorArgument matrix("weight", weight.data, weight.dtype, {weight.count, weight.width});
-    const GemmWeight checked = WeightArguments{format.empty() ? WeightFormat::kRows : FormatNamed(format),
-                                               matrix,
-                                               {"weight_scale", scales, 2},
-                                               {"zero_points", zero_points, 2}}
-                                   .Checked(x.dtype);
+    const GemmWeight checked =
+        WeightArguments{
+            DenseFormatNamed(format), matrix, {"weight_scale", scales, 2}, {"zero_points", zero_points, 2}}
+            .Checked(x.dtype);
     CheckK("x", x.width, "weight", checked);
     return checked;
   }

@@ -205,7 +205,11 @@ struct GemmSm90 : StartsEarly {
 #endif
   }
 
-  // `visit` must await the previous kernel. It can first work out what needs only the tile.
+  FD_DEVICE void AwaitOperands() const {
+    if (!job.overlaps_previous) AwaitPreviousKernel();
+  }
+
+  // `visit` must await its operands. It can first work out what needs only the tile.
   template <typename Visit>
   FD_DEVICE void ForEachItem(const Visit& visit) const {
     if (!job.knows_tiles_early()) AwaitPreviousKernel();
@@ -258,7 +262,7 @@ struct GemmSm90 : StartsEarly {
       int boxed_rows = 0;
       while (!gathers() && boxed_rows < work.rows) boxed_rows += box_rows;
       const auto fill_stages = [&](const auto& copy_rows) {
-        AwaitPreviousKernel();
+        AwaitOperands();
 #pragma unroll 1
         for (int left = work.stages, block = work.first_block; left > 0;
              --left, ++turn, block += Tile::kStageBlocks) {
@@ -340,7 +344,7 @@ struct GemmSm90 : StartsEarly {
     const typename Tile::Places places(job);
     uint32_t turn = 0;
     ForEachItem([&](const TileWork& work) {
-      AwaitPreviousKernel();
+      AwaitOperands();
       const typename Tile::Epilogues epilogues(job, work);
       typename Tile::RowNumbers row_numbers(job, work);
       Accumulators sums = {};

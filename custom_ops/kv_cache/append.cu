@@ -34,12 +34,15 @@ struct FinishedHead {
   Angles angles;
   const float* weights;
   float gain = 1;
+  // Of a norm before the rotation.
+  const T* early_gains = nullptr;
+  float early_factor = 1;
 
   // Calls `visit` with each of the member's pairs of pieces.
   template <typename Visit>
   FD_HD void ForEachRotated(const Visit& visit) const {
     for (int index = team.rank(); index * 2 * kWidth < size; index += Team::kSize) {
-      auto pair = LoadRotated<float, kWidth>(from, size, index, angles);
+      auto pair = LoadRotated<float, kWidth>(from, size, index, angles, early_gains, early_factor);
       visit(pair);
     }
   }
@@ -87,7 +90,6 @@ struct Append : AppendJob {
   template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
 #ifdef __CUDA_ARCH__
-    TriggerDependentLaunch();
     if (item >= head_items) return CheckTables(team, item - head_items);
 #endif
     const int token = all_heads.Quotient(item), head = all_heads.Remainder(item), slot = token_slots[token];
@@ -97,6 +99,7 @@ struct Append : AppendJob {
     const int64_t column = int64_t{head} * head_size;
     const TokenRun run = InRange(slot, batch.step_lens.size) ? batch.RunOf(slot) : TokenRun{};
     if (!InRange(token - run.first, run.count)) {
+      AwaitQkv();
       if (!is_query || !zeroes_idle_queries) return;
       for (int i = team.rank() * kWidth; i < head_size; i += Team::kSize * kWidth)
         StorePiece(&queries.As<T>()[token][column + i], Piece<T, kWidth>{});
@@ -111,6 +114,14 @@ struct Append : AppendJob {
                                            is_value   ? nullptr
                                            : is_query ? query_norm
                                                       : key_norm};
+    const auto gains = (is_query ? head_norms.query_gains : head_norms.key_gains).template As<const T>();
+    gains.Prefetch(team.rank() * kWidth);
+    finished.angles.Prefetch(team.rank() * kWidth);
+    AwaitQkv();
+    if (gains.data && !is_value) {
+      finished.early_gains = gains.data;
+      finished.early_factor = HeadNormFactor<kWidth>(team, finished.from, head_size, head_norms.head_epsilon);
+    }
     if (finished.weights) finished.Normalize(epsilon);
     if (row < 0) return;
     if constexpr (kWidth == kQuantizedPiece) {
@@ -119,6 +130,12 @@ struct Append : AppendJob {
     T* const to =
         is_query ? &queries.As<T>()[token][column] : static_cast<T*>(pools[is_value].data) + row * head_size;
     finished.ForEachPair([&](auto& pair) { pair.StoreIn(to); });
+  }
+
+  static FD_HD void AwaitQkv() {
+#ifdef __CUDA_ARCH__
+    AwaitPreviousKernel();
+#endif
   }
 
   FD_HD Angles AnglesAt(int slot, int64_t position) const {
@@ -171,6 +188,35 @@ struct Append : AppendJob {
   }
 };
 
+#ifdef __CUDACC__
+template <typename T, int kWidth>
+struct AppendKernel : StartsEarly {
+  using Team = std::conditional_t<kWidth == kQuantizedPiece, WarpTeam, LaneTeam<kLanesPerRotatedHead>>;
+  static_assert(kTileChannels == 2 * kQuantizedPiece * kWarp);
+  static constexpr int kThreads = kItemBlockThreads, kBlocksPerSm = 1;
+  Append append;
+  int64_t items;
+
+  FD_DEVICE void Run() const {
+    if (!append.starts_early) AwaitPreviousKernel();
+    TriggerDependentLaunch();
+    const int64_t item = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / Team::kSize;
+    if (item < items) append.Apply<T, kWidth>(Team{}, item);
+  }
+
+  static void Start(const Device& device, Append append) {
+    append.fault_word = DeferredFaultWord([](uint64_t word) {
+      return "append_attention, in an earlier call: " + TableFault::Unpacked(word).Message();
+    });
+    const int64_t slots = append.batch.step_lens.size;
+    const int64_t teams = CeilDiv(append.batch.block_tables.width, kCheckedBlocksInFlight * Team::kSize);
+    append.teams_per_check = Divisor(Clamp(teams, 1, INT32_MAX / Max(slots, 1)));
+    const int64_t items = append.head_items + slots * append.teams_per_check;
+    Launch(device, {CeilDiv(items * Team::kSize, kThreads)}, AppendKernel{{}, append, items});
+  }
+};
+#endif
+
 void CheckTablesOnHost(const AppendJob& job) {
   if (AreFaultsPaused()) return;
   for (int64_t slot = 0; slot < job.batch.step_lens.size; ++slot) {
@@ -179,31 +225,20 @@ void CheckTablesOnHost(const AppendJob& job) {
   }
 }
 
-// Returns how many more teams the launch needs.
-int64_t AddTableChecks(Append& append, int lanes) {
-#ifdef __CUDACC__
-  append.fault_word = DeferredFaultWord([](uint64_t word) {
-    return "append_attention, in an earlier call: " + TableFault::Unpacked(word).Message();
-  });
-#endif
-  const int64_t teams = CeilDiv(append.batch.block_tables.width, kCheckedBlocksInFlight * lanes);
-  append.teams_per_check = Divisor(Clamp(teams, 1, INT32_MAX / Max(append.batch.step_lens.size, 1)));
-  return append.batch.step_lens.size * append.teams_per_check;
-}
-
 }  // namespace
 
 void AppendTokens(const Device& device, const AppendJob& job) {
   if (job.qkv.count == 0) return;
   if (!device.is_gpu()) CheckTablesOnHost(job);
   const int all_heads = job.qkv.width / job.head_size;
-  Append append{job, Divisor(all_heads), all_heads - 2 * job.batch.kv_heads, job.qkv.count * all_heads};
+  const Append append{job, Divisor(all_heads), all_heads - 2 * job.batch.kv_heads, job.qkv.count * all_heads};
   const auto run = [&](auto zero, auto width) {
-    constexpr int kLanes =
-        width() == kQuantizedPiece ? kTileChannels / (2 * kQuantizedPiece) : kLanesPerRotatedHead;
-    const int64_t check_items = device.is_gpu() ? AddTableChecks(append, kLanes) : 0;
-    ForEachInTeams<kLanes>(device, append.head_items + check_items, 16 * job.head_size,
-                           Typed<Append, decltype(zero), width()>{append});
+    using T = decltype(zero);
+#ifdef __CUDACC__
+    if (device.is_gpu()) return AppendKernel<T, width()>::Start(device, append);
+#endif
+    ParallelFor(append.head_items, 16 * job.head_size,
+                [&](int64_t item) { append.Apply<T, width()>(SoloTeam{}, item); });
   };
   if (job.format != CacheFormat::kPlain)
     return DispatchFloat(job.qkv.dtype,
@@ -211,7 +246,9 @@ void AppendTokens(const Device& device, const AppendJob& job) {
   const bool has_wide_pools = StartsAligned(job.pools[0].data) && StartsAligned(job.pools[1].data);
   const bool has_wide_tables = StartsAligned(job.rotary.data) && job.rotary.width % kWidePiece == 0;
   const bool has_wide_heads = job.head_size % (2 * kWidePiece) == 0 && HaveWidePieces(job.qkv, job.queries);
-  DispatchPieces(job.qkv.dtype, has_wide_pools && has_wide_tables && has_wide_heads, run);
+  const bool has_wide_gains =
+      StartsAligned(job.head_norms.query_gains.data) && StartsAligned(job.head_norms.key_gains.data);
+  DispatchPieces(job.qkv.dtype, has_wide_pools && has_wide_tables && has_wide_heads && has_wide_gains, run);
 }
 
 }  // namespace fd

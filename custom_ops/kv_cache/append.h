@@ -25,6 +25,12 @@ struct AppendedPool {
   Dequantization dequantization;
 };
 
+// Qwen3's norms of each head, which come before the rotation. The gains have the dtype of the heads.
+struct HeadNorms {
+  Span<const AnyFloat> query_gains, key_gains;
+  float head_epsilon;
+};
+
 struct AppendJob {
   ServedBatch batch;
   const int32_t* token_slots;
@@ -38,6 +44,9 @@ struct AppendJob {
   CacheFormat format;
   AppendedPool pools[2];
   TableCheck check;
+  HeadNorms head_norms;
+  // The previous kernel is ours, and writes nothing of this job's but `qkv`.
+  bool starts_early;
 };
 
 // A fault in the tables raises at once on the CPU, before any write. On a GPU it is deferred.

@@ -151,15 +151,7 @@ struct RopeAndCache : RaggedBatch, PlainCache<AnyFloat>, Rotation {
     const T* const from = &(is_query ? q : is_value ? v : k).template As<const T>()[token][head * size];
     T* const to = is_query ? &rotated.As<T>()[token][head * size]
                            : (is_value ? values : keys).template Flat<T>()[row].data;
-    float squares = 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll 2
-#endif
-    for (int column = team.rank() * kWidth; column < size; column += Team::kSize * kWidth) {
-      const auto numbers = LoadFloats<kWidth>(from + column);
-      squares += Dot(numbers, numbers);
-    }
-    const float factor = InverseRoot(team.Reduce(squares) / size + epsilon);
+    const float factor = HeadNormFactor<kWidth>(team, from, size, epsilon);
     for (int piece = team.rank(); piece < pairs_of_pieces; piece += Team::kSize)
       MovePieces<kWidth>(piece, is_value ? -1 : position, from, to, is_value ? nullptr : gains.data, factor);
   }

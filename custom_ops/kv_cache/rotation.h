@@ -10,6 +10,11 @@ struct Angles {
   const float *cos = nullptr, *sin = nullptr;
   int64_t pairs = 0;
   bool is_interleaved = false;
+
+  FD_HD void Prefetch(int64_t pair) const {
+    Span<const float>{cos, pairs}.Prefetch(pair);
+    Span<const float>{sin, pairs}.Prefetch(pair);
+  }
 };
 
 // Two pieces of a head that together hold whole pairs of channels.
@@ -26,6 +31,20 @@ struct PiecePair {
     StorePiece(head + starts[1], pieces[1]);
   }
 };
+
+// What `rms_norm` multiplies a head by, apart from its gains.
+template <int kWidth, typename T, typename Team>
+FD_HD float HeadNormFactor(const Team& team, const T* head, int size, float epsilon) {
+  float squares = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 2
+#endif
+  for (int column = team.rank() * kWidth; column < size; column += Team::kSize * kWidth) {
+    const auto numbers = LoadFloats<kWidth>(head + column);
+    squares += Dot(numbers, numbers);
+  }
+  return InverseRoot(team.Reduce(squares) / size + epsilon);
+}
 
 // Returns pair number `index` of a head of `size` channels. `To` is T or float. With `gains`, each channel is
 // first multiplied by `factor` and its gain, and rounded.

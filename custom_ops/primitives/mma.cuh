@@ -41,6 +41,15 @@ FD_DEVICE void MmaAccumulate(float (&sum)[4], const uint32_t (&a)[4], uint32_t b
 #undef FD_MMA
 }
 
+// The same for 16 x 8 and 8 x 8 numbers, of which the tensor cores read the first 19 bits.
+FD_DEVICE void MmaAccumulateTf32(float (&sum)[4], const float (&a)[4], float b0, float b1) {
+  const auto bits = [](float number) { return BitCast<uint32_t>(number); };
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(bits(a[0])), "r"(bits(a[1])), "r"(bits(a[2])), "r"(bits(a[3])), "r"(bits(b0)), "r"(bits(b1)));
+}
+
 template <typename T>
 FD_DEVICE uint32_t PackPair(float low, float high) {
   if constexpr (std::is_same_v<T, Half>) return BitCast<uint32_t>(__floats2half2_rn(low, high));

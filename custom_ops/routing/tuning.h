@@ -19,4 +19,9 @@ constexpr int kMostUntiledLogits = 8192;
 // Of each expert's row of the router.
 constexpr int kPrefetchedRouterBytes = 32 << 10;
 
+// A thread block of a router that is stored as [H, E].
+constexpr int kRouterWarps = 16;
+// The pieces of a token that each of its lanes loads at once, for the norm.
+constexpr int kRouterPiecesInFlight = 6;
+
 }  // namespace fd

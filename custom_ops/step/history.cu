@@ -45,6 +45,28 @@ FD_BUILD_FORM(set_value_by_flags_and_idx, token_ids_all)
     .Arg("prompt_lens", &RecordFedToken::prompt_lens, "[>=B]")
     .After("seq_lens_decoder");
 
+struct CountStep {
+  Span<int64_t> step_idx;
+  Span<bool> stop;
+  Span<const int64_t> limits;
+
+  FD_HD void operator()(int64_t slot) const {
+    // As in Paddle, the largest count wraps around.
+    const int64_t count = static_cast<uint64_t>(step_idx[slot]) + !stop[slot];
+    step_idx[slot] = count;
+    if (count >= limits[slot]) stop[slot] = true;
+  }
+
+  void Run(const Device& device) const { ForEach(device, step_idx.size, *this); }
+};
+
+PD_BUILD_STATIC_OP(count_step, CountStep)
+    .Doc("Count a token for each slot that has not stopped, and stop those that have reached their limit.")
+    .Internal()
+    .Arg("step_idx", &CountStep::step_idx, "[B]")
+    .Arg("stop_flags", &CountStep::stop, "[B]")
+    .Arg("max_dec_len", &CountStep::limits, "[B]");
+
 struct StopOnEnds {
   Span<int64_t> sampled;
   Span<bool> stop;

@@ -14,7 +14,7 @@ from fastdeploy_ops._build.cache import cache_root
 from fastdeploy_ops._build.stamp import check_stamp
 from fastdeploy_ops._build.target import local_architectures
 from fastdeploy_ops._commands.doctor_fastdeploy import Lines, fastdeploy_lines
-from fastdeploy_ops._drop_in.prebuild import WEIGHT_FORMATS, load_formats, load_server_families
+from fastdeploy_ops._drop_in.prebuild import load_formats, load_server_families, weight_formats
 from fastdeploy_ops._errors import BuildError
 from fastdeploy_ops._library import library_path
 
@@ -30,7 +30,8 @@ def _machine() -> Lines:
 
 def _library(quantizations: list[str]) -> Lines:
     load_server_families()
-    load_formats(WEIGHT_FORMATS[name] for name in quantizations)
+    if quantizations:
+        load_formats(weight_formats(quantizations))
     stamp = check_stamp(library_path())
     yield "Library", str(library_path())
     yield "Compilers", "; ".join(stamp["compilers"])

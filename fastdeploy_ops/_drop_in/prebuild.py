@@ -30,16 +30,18 @@ def load_formats(parts: Iterable[str]) -> None:
         load_parts(*parts)
 
 
+def weight_formats(quantizations: Iterable[str | None]) -> set[str]:
+    """A model's output head is never quantised."""
+    return {WEIGHT_FORMATS[name] for name in (*quantizations, "none") if name in WEIGHT_FORMATS}
+
+
 def formats_of(config: Any) -> set[str]:
     """Return the parts that a FastDeploy configuration needs on a GPU."""
     quantization = config.quant_config
     dense = experts = quantization.name() if quantization else None
     if dense == "mix_quant":
         dense, experts = quantization.dense_quant_type, quantization.moe_quant_type
-    parts = {WEIGHT_FORMATS[name] for name in (dense or "none", experts or "none") if name in WEIGHT_FORMATS}
-    # A quantised model can leave some of its layers unquantised.
-    if getattr(config.model_config, "quantization_config", None):
-        parts.add(WEIGHT_FORMATS["none"])
+    parts = weight_formats([dense, experts])
     if cache := getattr(quantization, "kv_cache_quant_type", None):
         parts.add("attention/integer_cache" if cache.startswith("int") else "attention/fp8_cache")
     return parts

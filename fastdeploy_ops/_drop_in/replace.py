@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from fastdeploy_ops._drop_in.after_import import after_import
 from fastdeploy_ops._drop_in.installed import is_ours
 from fastdeploy_ops._drop_in.meaning import Meaning
+from fastdeploy_ops._drop_in.model import attention
 from fastdeploy_ops._drop_in.model.takeover import take_over_models
 from fastdeploy_ops._drop_in.op_replacement import OpReplacement
 from fastdeploy_ops._drop_in.plan import Plan, by_reason
@@ -80,7 +81,8 @@ def replace_ops(reaches_every_process: bool) -> Plan:
 
 def _wrapped(meaning: Meaning, plan: Plan) -> Function:
     name = meaning.record.name
-    return wrap(OpReplacement(meaning, plan, report.add(name)), name, plan.mode, plan.settings)
+    kind = attention.AttentionReplacement if name == attention.OP else OpReplacement
+    return wrap(kind(meaning, plan, report.add(name)), name, plan.mode, plan.settings)
 
 
 def _missing(op: str, reason: str) -> Function:

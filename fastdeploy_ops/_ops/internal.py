@@ -49,6 +49,24 @@ def argsort_descending(
 
 
 @op
+def count_step(
+    step_idx: Tensor,
+    stop_flags: Tensor,
+    max_dec_len: Tensor,
+) -> None:
+    """Count a token for each slot that has not stopped, and stop those that have reached their limit.
+
+    Args:
+        step_idx: int64 [B], written in place.
+        stop_flags: bool [B], written in place.
+        max_dec_len: int64 [B].
+    """
+    return entry_points().count_step(
+        step_idx, stop_flags, max_dec_len,
+    )
+
+
+@op
 def expected_forms(
     squares: Tensor,
     totals: Tensor,
@@ -174,6 +192,215 @@ def keydiff_rounds(
     return entry_points().keydiff_rounds(
         key_cache, value_cache, block_tables, cache_lens, length, counts, most_kept, block_size, rounds,
         packed_codes, packed_ranges, packed_tables, packed_lens, unscored,
+    )
+
+
+@op
+def layer_attention(
+    qkv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    batch_id_per_token: Tensor,
+    cu_seqlens_q: Tensor,
+    block_tables: Tensor,
+    encoder_batch_ids: Tensor,
+    encoder_tile_ids_per_batch: Tensor,
+    encoder_num_blocks: Tensor,
+    kv_batch_ids: Tensor,
+    kv_tile_ids_per_batch: Tensor,
+    kv_num_blocks: Tensor,
+    decoder_batch_ids: Tensor,
+    decoder_tile_ids_per_batch: Tensor,
+    decoder_num_blocks: Tensor,
+    set_max_lengths: Tensor,
+    rotary_embs: Tensor | None,
+    attn_mask: Tensor | None,
+    qkv_bias: Tensor | None,
+    qkv_out_scales: Tensor | None,
+    cache_k_quant_scales: Tensor | None,
+    cache_v_quant_scales: Tensor | None,
+    cache_k_dequant_scales: Tensor | None,
+    cache_v_dequant_scales: Tensor | None,
+    cache_k_zp: Tensor | None,
+    cache_v_zp: Tensor | None,
+    out_linear_shifts: Tensor | None,
+    out_linear_smooths: Tensor | None,
+    mask_offset: Tensor | None,
+    kv_signal_data: Tensor | None,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    sinks: Tensor | None,
+    rms_norm_eps: float,
+    compute_type: str,
+    cache_quant_type: str,
+    use_neox_rotary_style: bool,
+    rope_3d: bool,
+    max_input_length: int,
+    quant_max_bound: float,
+    quant_min_bound: float,
+    out_linear_in_scale: float,
+    encoder_block_shape_q: int,
+    decoder_block_shape_q: int,
+    max_partition_size: int,
+    encoder_max_partition_size: int,
+    speculate_max_draft_token_num: int,
+    causal: bool,
+    speculate_decoder: bool,
+    sliding_window: int,
+    sink_size: int,
+    q_gains: Tensor | None,
+    k_gains: Tensor | None,
+    head_epsilon: float,
+    starts_early: bool,
+) -> Tensor:
+    """`append_attention` in a fused layer, where each head can be normalised before its rotation.
+
+    Args:
+        qkv: float32, float16 or bfloat16 [T, C]. All query heads, then the H key heads, then the values. It
+            is left unchanged.
+        key_cache: uint8, float32, float16 or bfloat16 [N, H, S, E], written in place. N blocks of S tokens. E
+            is the head size D, or D / 2 for 4-bit codes.
+        value_cache: uint8, float32, float16 or bfloat16 [N, H, S, E], written in place.
+        seq_lens_encoder: int32 [>=B]. Positive for a slot that prefills.
+        seq_lens_decoder: int32 [>=B]. Each slot's cached tokens before this step.
+        seq_lens_this_time: int32 [B]. Each slot's new tokens.
+        batch_id_per_token: int32 [>=T]. Each row's slot, or -1 for padding.
+        cu_seqlens_q: int32 [>=B]. Each slot's first row.
+        block_tables: int32 [>=B, W].
+        encoder_batch_ids: any tensor. Not read.
+        encoder_tile_ids_per_batch: any tensor. Not read.
+        encoder_num_blocks: any tensor. Not read.
+        kv_batch_ids: any tensor. Not read.
+        kv_tile_ids_per_batch: any tensor. Not read.
+        kv_num_blocks: any tensor. Not read.
+        decoder_batch_ids: any tensor. Not read.
+        decoder_tile_ids_per_batch: any tensor. Not read.
+        decoder_num_blocks: any tensor. Not read.
+        set_max_lengths: any tensor. Not read.
+        rotary_embs: float32 [M?, 2, 1, L, 1, R], or None. Cosines, then sines, for L positions. With R below
+            D / 2, channels from 2 * R on are not rotated.
+        attn_mask: bool [>=B, I, J], or None. For decoding slots: a true `[b, i, j]` hides new key j from
+            token i, unless j is 0.
+        qkv_bias: float32, float16 or bfloat16 [A], or None. Must be None.
+        qkv_out_scales: float32 [A], or None. Must be None.
+        cache_k_quant_scales: float32, float16 or bfloat16 [P?, Q?, X], or None, written in place. One for
+            each KV head, or for each of its channels. For `block_wise_fp8` it is [N, H, S], and gets the
+            inverse of each token's scale.
+        cache_v_quant_scales: float32, float16 or bfloat16 [P?, Q?, X], or None, written in place.
+        cache_k_dequant_scales: float32, float16 or bfloat16 [U?, Y], or None. The inverses of the scales.
+        cache_v_dequant_scales: float32, float16 or bfloat16 [U?, Y], or None.
+        cache_k_zp: float32, float16 or bfloat16 [V?, Z], or None. The zero points of `cache_int4_zp`.
+        cache_v_zp: float32, float16 or bfloat16 [V?, Z], or None.
+        out_linear_shifts: any tensor, or None. Not read.
+        out_linear_smooths: any tensor, or None. Not read.
+        mask_offset: int32 [K], or None. Two for each row: its first visible key, and the end of them. It
+            replaces causality and the window.
+        kv_signal_data: any tensor, or None. Not read.
+        q_norm_weight: float32 [D], or None. With both weights, each head is RMS-normalised after its
+            rotation.
+        k_norm_weight: float32 [D], or None.
+        sinks: float32, float16 or bfloat16 [G], or None. For each query head, a logit that joins the softmax
+            and has no value.
+        rms_norm_eps: float.
+        compute_type: str. Not read.
+        cache_quant_type: str, one of `none`, `cache_int8`, `cache_fp8`, `block_wise_fp8`, `cache_int4_zp`.
+        use_neox_rotary_style: bool. A pair is channels j and j + R, and not 2j and 2j + 1.
+        rope_3d: bool. Each slot has its own table in `rotary_embs`.
+        max_input_length: int. Not read.
+        quant_max_bound: float. Not read.
+        quant_min_bound: float. Not read.
+        out_linear_in_scale: float. Must not be positive.
+        encoder_block_shape_q: int. Not read.
+        decoder_block_shape_q: int. Not read.
+        max_partition_size: int. Not read.
+        encoder_max_partition_size: int. Not read.
+        speculate_max_draft_token_num: int. With `speculate_decoder`, the most rows of a decoding slot. Such a
+            slot may pass the end of the tables by twice as many.
+        causal: bool. If false, each row sees all its slot's keys, whatever the window.
+        speculate_decoder: bool. Decoding slots may have draft tokens.
+        sliding_window: int. If positive, a row sees this many keys, its own included.
+        sink_size: int. With `mask_offset` and a window, a row sees this many keys at the start of its range,
+            and the window at its end.
+        q_gains: float32, float16 or bfloat16 [D], or None. With both gains, `rms_norm_per_head` comes first.
+        k_gains: float32, float16 or bfloat16 [D], or None.
+        head_epsilon: float.
+        starts_early: bool. The previous kernel is ours, and writes no argument but `qkv`.
+
+    Returns:
+        fmha_out: float32, float16 or bfloat16 [T, F]. F is the width of the queries.
+    """
+    return entry_points().layer_attention(
+        qkv, key_cache, value_cache, seq_lens_encoder, seq_lens_decoder, seq_lens_this_time,
+        batch_id_per_token, cu_seqlens_q, block_tables, encoder_batch_ids, encoder_tile_ids_per_batch,
+        encoder_num_blocks, kv_batch_ids, kv_tile_ids_per_batch, kv_num_blocks, decoder_batch_ids,
+        decoder_tile_ids_per_batch, decoder_num_blocks, set_max_lengths, rotary_embs, attn_mask, qkv_bias,
+        qkv_out_scales, cache_k_quant_scales, cache_v_quant_scales, cache_k_dequant_scales,
+        cache_v_dequant_scales, cache_k_zp, cache_v_zp, out_linear_shifts, out_linear_smooths, mask_offset,
+        kv_signal_data, q_norm_weight, k_norm_weight, sinks, rms_norm_eps, compute_type, cache_quant_type,
+        use_neox_rotary_style, rope_3d, max_input_length, quant_max_bound, quant_min_bound,
+        out_linear_in_scale, encoder_block_shape_q, decoder_block_shape_q, max_partition_size,
+        encoder_max_partition_size, speculate_max_draft_token_num, causal, speculate_decoder, sliding_window,
+        sink_size, q_gains, k_gains, head_epsilon, starts_early,
+    )
+
+
+@op
+def moe_block(
+    hidden_states: Tensor,
+    norm_weight: Tensor | None,
+    epsilon: float,
+    router_weight: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    up_gate_proj_weight: Tensor,
+    down_proj_weight: Tensor,
+    *,
+    weight_format: str = "",
+    up_gate_proj_scale: Tensor | None = None,
+    down_proj_scale: Tensor | None = None,
+    shared_format: str = "",
+    shared_up_gate_weight: Tensor | None = None,
+    shared_down_weight: Tensor | None = None,
+    shared_up_gate_scale: Tensor | None = None,
+    shared_down_scale: Tensor | None = None,
+) -> Tensor:
+    """Compute `fused_moe_layer` with the router's product before it, and add a shared MLP's results.
+
+    The logits are rounded to the router's dtype. With `norm_weight`, the tokens go through `rms_norm` first,
+    and are added to the result as they came.
+
+    Args:
+        hidden_states: float32, float16 or bfloat16 [T, H].
+        norm_weight: float32, float16 or bfloat16 [H], or None.
+        epsilon: float.
+        router_weight: float32, float16 or bfloat16 [H, E]. It is float32, or has the tokens' dtype.
+        bias: float32 [1?, E], or None. As in `moe_topk_select`.
+        top_k: int.
+        up_gate_proj_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [E, A, B]. [E, H, 2 I] if it is
+            not quantised. The gates are the first I outputs.
+        down_proj_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [E, C, D]. [E, I, H] if it is not
+            quantised.
+        weight_format: str, one of `int8`, `int4`, `fp8`, by keyword.
+        up_gate_proj_scale: float32, float16 or bfloat16 [F?, G?, J], or None, by keyword. Each expert's
+            scales, if the weights are quantised.
+        down_proj_scale: float32, float16 or bfloat16 [L?, M?, N], or None, by keyword.
+        shared_format: str, one of `columns`, `int8`, `int4`, `fp8`, by keyword. The shared weights are as
+            `fused_linear` takes them.
+        shared_up_gate_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [P, Q], or None, by keyword.
+        shared_down_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [R, S], or None, by keyword.
+        shared_up_gate_scale: float32, float16 or bfloat16 [U?, V], or None, by keyword.
+        shared_down_scale: float32, float16 or bfloat16 [W?, X], or None, by keyword.
+
+    Returns:
+        out: float32, float16 or bfloat16 [T, H].
+    """
+    return entry_points().moe_block(
+        hidden_states, norm_weight, epsilon, router_weight, bias, top_k, up_gate_proj_weight,
+        down_proj_weight, weight_format, up_gate_proj_scale, down_proj_scale, shared_format,
+        shared_up_gate_weight, shared_down_weight, shared_up_gate_scale, shared_down_scale,
     )
 
 
@@ -482,4 +709,23 @@ def whitening(
     """
     return entry_points().whitening(
         scatters, sketches, ridge,
+    )
+
+
+@op
+def widen_logits(
+    logits: Tensor,
+    vocab_size: int,
+) -> Tensor:
+    """Copy logits to float32. The columns that only pad the vocabulary get minus infinity.
+
+    Args:
+        logits: float32, float16 or bfloat16 [T, V].
+        vocab_size: int.
+
+    Returns:
+        out: float32 [T, V].
+    """
+    return entry_points().widen_logits(
+        logits, vocab_size,
     )

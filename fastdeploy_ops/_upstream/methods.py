@@ -16,24 +16,30 @@ RELEASES = "2.5", "2.6"
 _ROOT = "fastdeploy.model_executor"
 _METHODS = {
     "layers.activation": "SiluAndMul.forward_cuda",
+    "layers.attention.append_attn_backend": "AppendAttentionBackend.forward_mixed",
+    "layers.attention.attention": "Attention.forward",
+    "layers.attention.base_attention_backend": "AttentionBackend.forward",
+    "layers.attention.ops.append_attention": "append_attention",
     "layers.linear": "LinearBase.forward_cuda RowParallelLinear.forward_cuda UnquantizedLinearMethod.apply",
     "layers.moe.fused_moe_backend_base": "MoEMethodBase.apply",
     "layers.moe.fused_moe_cutlass_backend": "CutlassMoEMethod.apply_tp CutlassMoEMethod.compute_ffn",
     "layers.moe.fused_moe_triton_backend": "BlockWiseFP8MoEMethod.apply Wfp8Afp8MoEMethod.apply",
     "layers.moe.moe": "FusedMoE.forward FusedMoE.forward_normal",
-    "layers.normalization": "RMSNorm.forward",
+    "layers.normalization": "QKRMSNorm.forward RMSNorm.forward",
     "layers.quantization.block_wise_fp8": "BlockWiseFP8LinearMethod.apply",
     "layers.quantization.ops.machete_mm": "machete_quantize_and_pack machete_wint_mm",
     "layers.quantization.weight_only": "MacheteWeightOnlyLinearMethod.apply WeightOnlyLinearMethod.apply",
     "layers.quantization.wfp8afp8": "WFP8AFP8LinearMethod.apply",
     "load_weight_utils": "is_weight_cache_enabled",
     "models.ernie4_5_moe": "Ernie4_5_Attention.forward Ernie4_5_DecoderLayer.forward Ernie4_5_MLP.forward "
-    "Ernie4_5_MoE.forward Ernie4_5_Model.forward",
-    "models.ernie4_5_mtp": "Ernie4_5_MTPModel.forward",
-    "models.qwen2": "Qwen2Attention.forward Qwen2DecoderLayer.forward Qwen2MLP.forward Qwen2Model.forward",
-    "models.qwen3": "Qwen3Attention.forward Qwen3Model.forward",
+    "Ernie4_5_MoE.forward Ernie4_5_Model.forward Ernie4_5_MoeForCausalLM.compute_logits",
+    "models.ernie4_5_mtp": "Ernie4_5_MTPForCausalLM.compute_logits Ernie4_5_MTPModel.forward",
+    "models.qwen2": "Qwen2Attention.forward Qwen2DecoderLayer.forward Qwen2MLP.forward Qwen2Model.forward "
+    "Qwen2ForCausalLM.compute_logits",
+    "models.qwen3": "Qwen3Attention.forward Qwen3ForCausalLM.compute_logits Qwen3Model.forward",
     "models.qwen3moe": "Qwen3DecoderLayer.forward Qwen3MLP.forward Qwen3MoeBlock.forward "
-    "Qwen3MoeModel.forward",
+    "Qwen3MoeForCausalLM.compute_logits Qwen3MoeModel.forward",
+    "pre_and_post_process": "post_process_normal",
 }
 
 

@@ -6,7 +6,10 @@ MODELS_MODULE = "fastdeploy.model_executor.models"
 NORM_MODULE = "fastdeploy.model_executor.layers.normalization"
 SAMPLERS_MODULE = "fastdeploy.model_executor.layers.sample.sampler"
 RUNNER_MODULE = "fastdeploy.worker.gpu_model_runner"
+POST_PROCESS_MODULE = "fastdeploy.model_executor.pre_and_post_process"
 OUTPUTS_MODULE = "fastdeploy.worker.output"
 SAMPLERS = ("Sampler", "SpeculativeSampler")
 # The report and the settings have these names for the parts of a model.
-MODEL_PARTS = PRODUCTS, EXPERTS, LAYERS, MACHETE = "Linear", "FusedMoE", "DecoderLayer", "machete_mm"
+PRODUCTS, EXPERTS, LAYERS, MACHETE = "Linear", "FusedMoE", "DecoderLayer", "machete_mm"
+LOGITS, POST_PROCESS = "compute_logits", "post_process_normal"
+MODEL_PARTS = PRODUCTS, EXPERTS, LAYERS, MACHETE, LOGITS, POST_PROCESS

@@ -8,6 +8,7 @@ from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import paddle
 
 from fastdeploy_ops._drop_in import report
 from fastdeploy_ops._drop_in.model import machete
@@ -15,7 +16,7 @@ from fastdeploy_ops._drop_in.model.takeover import Takeover
 from fastdeploy_ops._drop_in.model.trials import numbers_of
 from fastdeploy_ops._drop_in.settings import Mode, Settings
 from fastdeploy_ops._upstream import methods
-from unittests.drop_in.fake import decoder
+from unittests.drop_in.fake import decoder, mixture
 from unittests.support.places import PlaceCase, real_gpu_only
 
 
@@ -45,13 +46,13 @@ class TakeoverCase(PlaceCase):
             quant_config="wint4",
             model_config=SimpleNamespace(dtype="bfloat16"),
         )
-        return Takeover(SimpleNamespace(mode=mode, settings=settings), config, self.verdicts)
+        return Takeover(SimpleNamespace(mode=mode, settings=settings, chosen=dict), config, self.verdicts)
 
 
 class TestLayers(TakeoverCase):
     def setUp(self):
         super().setUp()
-        classes = [value for value in vars(decoder).values() if inspect.isclass(value)]
+        classes = [value for value in (vars(decoder) | vars(mixture)).values() if inspect.isclass(value)]
         self.know(*(member for one in classes for member in vars(one).values() if inspect.isfunction(member)))
 
     def models(self, weight_format="int4"):
@@ -60,7 +61,7 @@ class TestLayers(TakeoverCase):
 
     def assert_same_results(self, model, plain, rows=5):
         x = decoder.rounded(self.rng.standard_normal((rows, decoder.WIDTH)))
-        metas = [SimpleNamespace(writes=0) for _ in range(2)]
+        metas = [SimpleNamespace(writes=0, attn_backend=None) for _ in range(2)]
         got, expected = (numbers_of(one(x, meta)) for one, meta in zip((model, plain), metas, strict=True))
         self.assertLess(np.linalg.norm(got - expected), 0.02 * np.linalg.norm(expected))
         self.assertEqual(metas[0].writes, 2)
@@ -77,6 +78,21 @@ class TestLayers(TakeoverCase):
                 self.assert_same_results(model, plain, rows)
             self.assertEqual(self.tally.served, 6 * count)
 
+    def test_a_fused_layer_routes_and_runs_routed_and_shared_experts(self):
+        model, plain = self.models("int8")
+        for one in (model, plain):
+            one.layers[1].mlp = mixture.Ernie4_5_MoE(np.random.default_rng(2))
+        self.takeover().after_loading(model)
+        for rows in (1, 9, 70):
+            self.assert_same_results(model, plain, rows)
+        self.assertEqual(self.tally.served, 6)
+        for one in (model, plain):
+            one.layers[1].mlp.gate.register_forward_post_hook(
+                lambda _, __, out: decoder.rounded(-numbers_of(out))
+            )
+        self.assert_same_results(model, plain)
+        self.assertEqual(self.tally.delegated, {"has a hook": 1})
+
     def test_many_rows_of_16_bit_weights_are_left_to_cublas(self):
         model, plain = self.models("columns")
         self.takeover().after_loading(model)
@@ -90,9 +106,10 @@ class TestLayers(TakeoverCase):
         layer = model.layers[0]
         x, attended, other = (decoder.rounded(self.rng.standard_normal((5, decoder.WIDTH))) for _ in range(3))
         vars(layer.self_attn.attn)["forward"] = lambda qkv, forward_meta: attended
-        expected = numbers_of(layer(None, other)[0])
+        meta = SimpleNamespace(attn_backend=None)
+        expected = numbers_of(layer(meta, other)[0])
         with self.capture() as graph:
-            out, _ = layer(None, x)
+            out, _ = layer(meta, x)
         x.copy_(other, False)
         graph.replay()
         np.testing.assert_array_equal(numbers_of(out), expected)
@@ -174,7 +191,7 @@ def machete_wint_mm():
 
 
 def _their_pack(codes, a_type, b_type, scales_type):
-    return codes.transpose([1, 0]).contiguous()
+    return paddle.to_tensor(np.ascontiguousarray(codes.numpy().T))
 
 
 def _their_product(x, packed, scales, zeros, channel_scales, token_scales, b_type, out_type, group, schedule):

@@ -398,19 +398,21 @@ class TestParts(BuildCase):
         self.assertNotIn("registered", output)
 
     def test_the_plugin_knows_the_formats_of_a_configuration(self):
-        def formats(name, is_prequantized=False, **fields):
+        def formats(name, **fields):
             quantization = name and SimpleNamespace(name=lambda: name, **fields)
-            model = SimpleNamespace(quantization_config={"quantization": name} if is_prequantized else None)
-            return prebuild.formats_of(SimpleNamespace(quant_config=quantization, model_config=model))
+            return prebuild.formats_of(SimpleNamespace(quant_config=quantization))
 
         mixed = {"dense_quant_type": "wint8", "moe_quant_type": "wint4", "kv_cache_quant_type": "int8"}
         cache_alone = dict.fromkeys(mixed) | {"kv_cache_quant_type": "block_wise_fp8"}
         found = [
             (formats(None), {"gemm/columns"}),
-            (formats("wint8", True), {"gemm/int8", "gemm/columns"}),
-            (formats("w4a8"), set()),
-            (formats("block_wise_fp8"), {"gemm/fp8"}),
-            (formats("mix_quant", **mixed), {"gemm/int8", "gemm/int4", "attention/integer_cache"}),
+            (formats("wint8"), {"gemm/int8", "gemm/columns"}),
+            (formats("w4a8"), {"gemm/columns"}),
+            (formats("block_wise_fp8"), {"gemm/fp8", "gemm/columns"}),
+            (
+                formats("mix_quant", **mixed),
+                {"gemm/int8", "gemm/int4", "gemm/columns", "attention/integer_cache"},
+            ),
             (formats("mix_quant", **cache_alone), {"gemm/columns", "attention/fp8_cache"}),
         ]
         for got, expected in found:

@@ -3,6 +3,7 @@ import os
 import numpy as np
 
 import fastdeploy_ops as ops
+from fastdeploy_ops._ops import internal
 from unittests.support.op_case import OpCase
 from unittests.support.places import PlaceCase, flags, i32, i64
 
@@ -208,3 +209,20 @@ class TestSetStopValueWithMinTokens(SetStopValue, PlaceCase):
 
 class TestSetStopValueOnTokenIdsAll(SetStopValue, PlaceCase):
     form = "token_ids_all"
+
+
+class TestCountStep(OpCase, PlaceCase):
+    op = staticmethod(internal.count_step)
+
+    @staticmethod
+    def reference(step_idx, stop_flags, max_dec_len):
+        step_idx += ~stop_flags
+        stop_flags |= step_idx >= max_dec_len
+
+    def example(self, batch):
+        counts, limits = self.rng.integers(0, 4, (2, batch))
+        return {
+            "step_idx": i64(counts),
+            "stop_flags": self.rng.random(batch) < 0.3,
+            "max_dec_len": i64(limits),
+        }

@@ -1,5 +1,7 @@
 """A GEMM's weight must suit its format, which no declared shape can say."""
 
+import itertools
+
 import numpy as np
 
 from unittests.support import gemm_weights
@@ -27,6 +29,7 @@ _OPS = {
         [{"E": _EXPERTS, "H": _K, "U": 1, "V": _EXPERTS, "W": 2 * _N, "X": x} for x in (1, _EXPERTS)],
     ),
     "fused_moe_layer": (_MLP, [{"E": _EXPERTS, "H": _K}]),
+    "moe_block": (_MLP, [{"E": _EXPERTS, "H": _K}]),
 }
 
 
@@ -60,4 +63,9 @@ def draw_weights(rng, op, arguments):
         if weights is _MLP or op == "grouped_scaled_mm":
             parts = [None if part is None else np.stack([part] * _EXPERTS) for part in parts]
         drawn |= dict(zip(names, parts, strict=True))
+    if op == "moe_block":
+        drawn |= {"shared_format": kind.format, "router_weight": np.float32(arguments["router_weight"])}
+        for name, part in itertools.product(("up_gate", "down"), ("weight", "scale")):
+            stack = drawn[f"{name}_proj_{part}"]
+            drawn[f"shared_{name}_{part}"] = None if stack is None else stack[0]
     return {name: value for name, value in drawn.items() if name in arguments}

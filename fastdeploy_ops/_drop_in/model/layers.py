@@ -1,8 +1,8 @@
 """This module runs one of FastDeploy's decoder layers in few launches.
 
-The norms, biases, SwiGLU and residuals go into the products. Attention stays FastDeploy's layer, and so calls
-our op. Under tensor parallelism the all-reduces are FastDeploy's in number and order, so that one rank can
-fall back alone. The residual is then added after each, by the next norm.
+The norms, biases, SwiGLU and residuals go into the products. Under tensor parallelism the all-reduces are
+FastDeploy's in number and order, so that one rank can fall back alone. The residual is then added after each,
+by the next norm.
 """
 
 import sys
@@ -13,6 +13,7 @@ from paddle import Tensor
 
 from fastdeploy_ops._dispatch import entry_points
 from fastdeploy_ops._drop_in.installed import is_ours
+from fastdeploy_ops._drop_in.model.attention import HeadNorms, LayerAttention
 from fastdeploy_ops._drop_in.model.weights import Experts, Product, refuse_unless
 from fastdeploy_ops._upstream.methods import UnknownError, known
 
@@ -71,29 +72,34 @@ class _Mlp:
     def added_to(self, x: Tensor, norm: _Norm) -> Tensor:
         return self._down(self._gate_up(x, norm.weight, norm.epsilon, True), residual=x)
 
-    def of_normed(self, normed: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._down(self._gate_up(normed, gated=True), residual=residual)
-
     def over_ranks(self, normed: Tensor) -> Tensor:
-        return _summed_over_ranks(self._down_layer, self.of_normed(normed))
+        return _summed_over_ranks(self._down_layer, self._down(self._gate_up(normed, gated=True)))
 
 
 class _Mixture:
     def __init__(self, layer: Any) -> None:
-        self._layer, self._gate = layer.experts, layer.gate
+        self._layer, self._router = layer.experts, layer.gate._parameters
         known(self._layer.forward, "FusedMoE.forward")
         known(self._layer.forward_normal)
         _check_method(self._layer.quant_method.apply)
-        self.experts = Experts(self._layer)
-        self._shared = _Mlp(layer.shared_experts) if getattr(layer, "num_shared_experts", 0) > 0 else None
-        self.products = self._shared.products if self._shared else ()
+        known(layer.gate.forward, "LinearBase.forward_cuda")
+        _check_method(layer.gate.quant_method.apply, "UnquantizedLinearMethod.apply")
+        refuse_unless(layer.gate, with_bias=False, skip_quant=True)
+        self.experts, self._shared = Experts(self._layer), None
+        self.products: tuple[Product, ...] = ()
+        if getattr(layer, "num_shared_experts", 0) > 0:
+            self._shared = _Mlp(layer.shared_experts)
+            self.products = self._shared.products
+            for linear in (layer.shared_experts.up_gate_proj, layer.shared_experts.down_proj):
+                refuse_unless(linear, with_bias=False)
+            if self.products[0].format != self.products[1].format:
+                raise UnknownError("the shared experts have two formats")
 
     def added_to(self, x: Tensor, norm: _Norm) -> Tensor:
-        normed, _ = norm(x)
-        return self.experts(normed, self._gate, self._shared.of_normed(normed, x) if self._shared else x)
+        return self.experts.block(x, self._router["weight"], norm.weight, norm.epsilon, self.products)
 
     def over_ranks(self, normed: Tensor) -> Tensor:
-        routed = _summed_over_ranks(self._layer, self.experts(normed, self._gate))
+        routed = _summed_over_ranks(self._layer, self.experts.block(normed, self._router["weight"]))
         return routed + self._shared.over_ranks(normed) if self._shared else routed
 
 
@@ -103,12 +109,14 @@ class FusedLayer:
     With one rank the first result has the residual in it, and the second is None.
     """
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, attention_form: str | None) -> None:
         self.layer, attention = layer, layer.self_attn
         known(layer.forward, *_DECODER_LAYERS)
-        has_head_norms = known(attention.forward, *_ATTENTIONS) == "Qwen3Attention.forward"
-        self._head_norms = attention.qk_norm if has_head_norms else None
-        self._attention, self._output_layer = attention.attn, attention.o_proj
+        norms = None
+        if known(attention.forward, *_ATTENTIONS) == "Qwen3Attention.forward":
+            norms = HeadNorms(attention.qk_norm, layer.input_layernorm.weight.dtype)
+        self._attention = LayerAttention(attention.attn, norms, attention_form)
+        self._output_layer = attention.o_proj
         self._qkv, self._output = _product(attention.qkv_proj), _product(attention.o_proj)
         self._first_norm = _Norm(layer.input_layernorm)
         self._second_norm = _Norm(layer.post_attention_layernorm)
@@ -118,12 +126,10 @@ class FusedLayer:
         self._has_ranks = attention.o_proj.tp_size > 1
         if self._has_ranks and attention.o_proj.with_bias:
             raise UnknownError("the output projection has a bias")
-        # These still run as layers, and so with their hooks.
-        called = [self._attention, self._head_norms, getattr(layer.mlp, "gate", None)]
-        kept = {id(part) for one in called if one is not None for part in one.sublayers(include_self=True)}
-        skipped = [part for part in layer.sublayers() if id(part) not in kept]
         self._hooks = [
-            hooks for part in skipped for hooks in (part._forward_pre_hooks, part._forward_post_hooks)
+            hooks
+            for part in layer.sublayers()
+            for hooks in (part._forward_pre_hooks, part._forward_post_hooks)
         ]
         # A hook on the layer itself would see other results.
         self._hooks.append(layer._forward_post_hooks)
@@ -136,7 +142,7 @@ class FusedLayer:
         return self._output.inputs
 
     def configuration(self) -> Hashable:
-        parts = *self.products, *([self.experts] if self.experts else [])
+        parts: list[Product | Experts] = [*self.products, *filter(None, [self.experts])]
         return (
             type(self.layer).__name__,
             self._first_norm.weight.dtype,
@@ -152,9 +158,7 @@ class FusedLayer:
         else:
             normed, x = self._first_norm(hidden_states, residual)
             qkv = self._qkv(normed)
-        if self._head_norms is not None:
-            qkv = self._head_norms(qkv, forward_meta)
-        attended = self._attention(qkv=qkv, forward_meta=forward_meta)
+        attended = self._attention(qkv, forward_meta)
         if not self._has_ranks:
             return self._mlp.added_to(self._output(attended, residual=x), self._second_norm), None
         normed, x = self._second_norm(_summed_over_ranks(self._output_layer, self._output(attended)), x)

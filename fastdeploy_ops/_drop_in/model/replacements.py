@@ -9,6 +9,7 @@ import numpy as np
 from paddle import Tensor
 
 from fastdeploy_ops._drop_in.meaning import is_in_graph
+from fastdeploy_ops._drop_in.model.attention import LayerQkv
 from fastdeploy_ops._drop_in.model.layers import FusedLayer
 from fastdeploy_ops._drop_in.model.trials import numbers_of, random_rows, rows_differ
 from fastdeploy_ops._drop_in.model.weights import Experts, Product
@@ -19,13 +20,13 @@ from fastdeploy_ops._upstream.form import Function
 # For each configuration: whether ours agreed in its trial.
 Verdicts = dict[Hashable, bool]
 # With more rows on a GPU, cuBLAS and DeepGEMM are faster. A fused layer saves launches, and so takes more.
-_MOST_ROWS, _MOST_FUSED_ROWS = 32, 64
+MOST_ROWS, _MOST_FUSED_ROWS = 32, 64
 _ANY_ROWS = 2**63
 # A large residual would hide what a layer adds to it.
 _TRIAL_RESIDUAL = 2**-6
 
 
-class _Replacement(abc.ABC):
+class Replacement(abc.ABC):
     """Without `theirs` there is no trial, and ours serves every call."""
 
     refusals: tuple[type[Exception], ...] = ()
@@ -40,6 +41,16 @@ class _Replacement(abc.ABC):
     @abc.abstractmethod
     def _difference(self, x: Tensor, *context: Any) -> str:
         """Run both on random rows like `x`, and say how the results differ."""
+
+    @abc.abstractmethod
+    def _run(self, *arguments: Any, **keywords: Any) -> Any:
+        """It has the parameters of FastDeploy's function."""
+
+    def serve(self, arguments: Arguments, keywords: Keywords) -> Any:
+        return self._run(*arguments, **keywords)
+
+    def shadow(self, arguments: Arguments, keywords: Keywords) -> Callable[[Any], Mismatch | None]:
+        raise DelegatedError("not compared")
 
     def _require_trial(self, x: Tensor, *context: Any) -> None:
         configuration = self.tally.name, x.dtype, self._configuration()
@@ -59,7 +70,7 @@ class _Replacement(abc.ABC):
         self._has_passed = True
 
 
-def _differs(why: str, what: str = "result") -> str:
+def differs(why: str, what: str = "result") -> str:
     return f"gave a {what} that differs {why}" if why else ""
 
 
@@ -71,7 +82,7 @@ def _judge(ours: Tensor, has_fp8: bool) -> Callable[[Any], Mismatch | None]:
     return judge
 
 
-class ProductReplacement(_Replacement):
+class ProductReplacement(Replacement):
     """This stands for `apply` of a linear layer's method."""
 
     refusals = TypeError, ValueError
@@ -82,7 +93,7 @@ class ProductReplacement(_Replacement):
         self._most_rows = _ANY_ROWS
         has_faster_rival = theirs and (product.has_blocks or product.format == "columns")
         if has_faster_rival and layer.weight.place.is_gpu_place():
-            self._most_rows = _MOST_ROWS
+            self._most_rows = MOST_ROWS
 
     def _configuration(self) -> Hashable:
         return self._product.configuration()
@@ -91,15 +102,15 @@ class ProductReplacement(_Replacement):
         assert self.theirs
         rows = random_rows(np.random.default_rng(0), x.shape[1], x)
         theirs, ours = self.theirs(self._layer, rows), self._product(rows)
-        return _differs(rows_differ(theirs, ours, self._product.format == "fp8"))
+        return differs(rows_differ(theirs, ours, self._product.format == "fp8"))
 
     def _rows(self, layer: Any, x: Tensor) -> Tensor:
         if layer is not self._layer:
             raise DelegatedError("layers share the method")
         return x
 
-    def serve(self, arguments: Arguments, keywords: Keywords) -> Any:
-        x = self._rows(*arguments, **keywords)
+    def _run(self, layer: Any, x: Tensor) -> Tensor:
+        x = self._rows(layer, x)
         if self.theirs and x.ndim != 2:
             raise DelegatedError("not a matrix")
         # The trial comes first, since the calls with few rows may all be in graphs.
@@ -116,7 +127,7 @@ class ProductReplacement(_Replacement):
         return _judge(self._product(x), self._product.format == "fp8")
 
 
-class ExpertsReplacement(_Replacement):
+class ExpertsReplacement(Replacement):
     """This stands for `apply` of a `FusedMoE`'s fp8 method, which would run Triton kernels."""
 
     refusals = TypeError, ValueError
@@ -132,7 +143,7 @@ class ExpertsReplacement(_Replacement):
         assert self.theirs
         rows, (gate,) = random_rows(np.random.default_rng(0), x.shape[1], x), context
         theirs, ours = self.theirs(self._layer, rows, gate), self._experts(rows, gate)
-        return _differs(rows_differ(theirs, ours, has_fp8=True))
+        return differs(rows_differ(theirs, ours, has_fp8=True))
 
     def _rows_and_gate(self, layer: Any, x: Tensor, gate: Any, **extras: Any) -> tuple[Tensor, Any]:
         for name, extra in extras.items():
@@ -143,7 +154,7 @@ class ExpertsReplacement(_Replacement):
             raise NotImplementedError(f"FusedMoE: standalone, fp8 experts take no {name}")
         return x, gate
 
-    def serve(self, arguments: Arguments, keywords: Keywords) -> Any:
+    def _run(self, *arguments: Any, **keywords: Any) -> Tensor:
         x, gate = self._rows_and_gate(*arguments, **keywords)
         if not self._has_passed:
             self._require_trial(x, gate)
@@ -154,7 +165,7 @@ class ExpertsReplacement(_Replacement):
 
 
 @contextlib.contextmanager
-def _with_attributes(layers: list[Any], **values: Any) -> Iterator[None]:
+def with_attributes(layers: list[Any], **values: Any) -> Iterator[None]:
     saved = [(vars(layer), name, vars(layer).get(name)) for layer in layers for name in values]
     for layer in layers:
         vars(layer).update(values)
@@ -168,7 +179,7 @@ def _with_attributes(layers: list[Any], **values: Any) -> Iterator[None]:
                 attributes[name] = value
 
 
-class LayerReplacement(_Replacement):
+class LayerReplacement(Replacement):
     """This stands for a decoder layer's `forward`, whose unfused steps are the test of ours."""
 
     def __init__(self, fused: FusedLayer, has_deepgemm: bool, *rest: Any) -> None:
@@ -193,13 +204,13 @@ class LayerReplacement(_Replacement):
         summing = [part for part in fused.layer.sublayers() if hasattr(part, "reduce_results")]
         seen = []
 
-        def attend(qkv: Tensor, forward_meta: Any) -> Tensor:
-            seen.append(numbers_of(qkv))
+        def attend(qkv: Tensor | LayerQkv, forward_meta: Any) -> Tensor:
+            seen.append(qkv.numbers() if isinstance(qkv, LayerQkv) else numbers_of(qkv))
             return attended
 
         with (
-            _with_attributes([fused.layer.self_attn.attn], forward=attend),
-            _with_attributes(summing, reduce_results=False),
+            with_attributes([fused.layer.self_attn.attn], forward=attend),
+            with_attributes(summing, reduce_results=False),
         ):
             for given in (None, residual):
                 results = [forward(forward_meta, hidden, given) for forward in (self.theirs, fused)]
@@ -207,9 +218,9 @@ class LayerReplacement(_Replacement):
                     np.sum([numbers_of(part) for part in parts if part is not None], 0) for parts in results
                 )
                 if why := rows_differ(seen[-2], seen[-1], "fp8" in formats):
-                    return _differs(why, "QKV")
+                    return differs(why, "QKV")
                 if why := rows_differ(theirs, ours, "fp8" in formats, fused.experts is not None):
-                    return _differs(why)
+                    return differs(why)
         return ""
 
     def _run(self, forward_meta: Any, hidden_states: Tensor, residual: Tensor | None = None) -> Any:
@@ -220,9 +231,3 @@ class LayerReplacement(_Replacement):
         if hidden_states.shape[0] > self._most_rows:
             raise DelegatedError("many rows")
         return self._fused(forward_meta, hidden_states, residual)
-
-    def serve(self, arguments: Arguments, keywords: Keywords) -> Any:
-        return self._run(*arguments, **keywords)
-
-    def shadow(self, arguments: Arguments, keywords: Keywords) -> Callable[[Any], Mismatch | None]:
-        raise DelegatedError("a layer writes to the cache")

@@ -6,6 +6,7 @@ Only methods of the model's own objects are replaced, so FastDeploy's classes an
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -13,7 +14,13 @@ from typing import Any
 import paddle
 
 from fastdeploy_ops._drop_in.after_import import after_import
-from fastdeploy_ops._drop_in.model import machete
+from fastdeploy_ops._drop_in.installed import is_ours
+from fastdeploy_ops._drop_in.model import attention, machete
+from fastdeploy_ops._drop_in.model.after_pass import (
+    HeadReplacement,
+    LogitsReplacement,
+    PostProcessReplacement,
+)
 from fastdeploy_ops._drop_in.model.layers import FusedLayer
 from fastdeploy_ops._drop_in.model.replacements import (
     ExpertsReplacement,
@@ -27,7 +34,15 @@ from fastdeploy_ops._drop_in.report import Tally, report
 from fastdeploy_ops._drop_in.settings import Mode
 from fastdeploy_ops._drop_in.wrapper import wrap
 from fastdeploy_ops._upstream.methods import UnknownError, known
-from fastdeploy_ops._upstream.modules import EXPERTS, LAYERS, MACHETE, PRODUCTS
+from fastdeploy_ops._upstream.modules import (
+    EXPERTS,
+    LAYERS,
+    LOGITS,
+    MACHETE,
+    POST_PROCESS,
+    POST_PROCESS_MODULE,
+    PRODUCTS,
+)
 
 _LOADERS = {
     "default_loader": "DefaultModelLoader",
@@ -70,11 +85,14 @@ class Takeover:
         self._on_gpu = paddle.get_device().startswith("gpu")
         self._is_standalone = plan.mode is Mode.STANDALONE
 
-    def _check_allowed(self, *names: str) -> None:
-        """This is for what FastDeploy can do without us."""
+    def _check_excluded(self, *names: str) -> None:
         for name in names:
             if self._plan.settings.excludes(name):
                 raise UnknownError("excluded" if name == names[0] else f"{name} is excluded")
+
+    def _check_allowed(self, *names: str) -> None:
+        """This is for the products that FastDeploy can do without us."""
+        self._check_excluded(*names)
         if self._config.graph_opt_config and self._config.graph_opt_config.graph_opt_level > 0:
             raise UnknownError("the model runs as a static graph")
         if self._on_gpu and getattr(self._envs, "FD_DETERMINISTIC_MODE", False):
@@ -114,6 +132,16 @@ class Takeover:
                 if hasattr(layer, "self_attn") and hasattr(layer, "mlp"):
                     with _or_left_alone(LAYERS):
                         self._take_layer(parent, layer)
+        if self._plan.mode is Mode.SHADOW:
+            return
+        if hasattr(model, "lm_head"):
+            with _or_left_alone(PRODUCTS):
+                self._take_head(model.lm_head.linear)
+            with _or_left_alone(LOGITS):
+                self._take_logits(model)
+        if module := sys.modules.get(POST_PROCESS_MODULE):
+            with _or_left_alone(POST_PROCESS):
+                self._take_post_process(module)
 
     def _take_product(self, layer: Any) -> None:
         # A router's rounding decides its choice, and tensor cores take no float32.
@@ -149,13 +177,39 @@ class Takeover:
             return
         self._check_allowed(LAYERS, *_WITHIN_LAYERS)
         known(model.forward, *(f"{name}.forward" for name in _MODELS))
-        fused = FusedLayer(layer)
+        meaning = self._plan.chosen().get(attention.OP)
+        fused = FusedLayer(layer, meaning.form.label if meaning and meaning.form else None)
         if fused.experts:
             self._check_allowed(LAYERS, *_WITHIN_MIXTURES)
         replacement = LayerReplacement(
             fused, not self._is_standalone, layer.forward, _tally(LAYERS), self._verdicts
         )
         self._put(layer, "forward", replacement, "fused")
+
+    def _take_head(self, layer: Any) -> None:
+        # On the CPU it runs on our product already.
+        if not self._on_gpu or layer.weight.dtype == paddle.float32:
+            return
+        self._check_allowed(PRODUCTS)
+        self._put(
+            layer, "linear", HeadReplacement(layer.linear, _tally(PRODUCTS), self._verdicts), "fused_linear"
+        )
+
+    def _take_logits(self, model: Any) -> None:
+        self._check_excluded(LOGITS)
+        known(model.compute_logits)
+        replacement = LogitsReplacement(model, model.compute_logits, _tally(LOGITS), self._verdicts)
+        self._put(model, LOGITS, replacement, "fused")
+
+    def _take_post_process(self, module: ModuleType) -> None:
+        theirs = getattr(module, POST_PROCESS)
+        # A draft model's load finds ours.
+        if is_ours(theirs):
+            return
+        self._check_excluded(POST_PROCESS)
+        known(theirs)
+        replacement = PostProcessReplacement(module, theirs, _tally(POST_PROCESS), self._verdicts)
+        self._put(module, POST_PROCESS, replacement, "fused")
 
 
 def take_over_models(plan: Plan) -> None:

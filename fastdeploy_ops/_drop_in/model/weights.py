@@ -81,11 +81,15 @@ class Product:
         return weight if self.format else output_rows(weight)
 
     @property
+    def scales(self) -> Tensor | None:
+        return self._parameters.get(self._scales)  # type: ignore[no-any-return]
+
+    @property
     def inputs(self) -> int:
         return int(self.weight.shape[0 if self.format == "columns" else 1])
 
     def configuration(self) -> Hashable:
-        return self.format, _traits(self.weight, *map(self._parameters.get, (self._scales, "bias")))
+        return self.format, _traits(self.weight, self.scales, self._parameters.get("bias"))
 
     def __call__(
         self,
@@ -95,9 +99,9 @@ class Product:
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
-        bias, scales = self._parameters.get("bias"), self._parameters.get(self._scales)
+        bias = self._parameters.get("bias")
         out: Tensor = entry_points().fused_linear(
-            x, self.weight, bias, norm_weight, epsilon, gated, residual, self.format, scales, None
+            x, self.weight, bias, norm_weight, epsilon, gated, residual, self.format, self.scales, None
         )
         return out
 
@@ -131,9 +135,28 @@ class Experts:
     def configuration(self) -> Hashable:
         return self.format, self._layer.top_k, _traits(*self._tensors(), self._layer.gate_correction_bias)
 
-    def __call__(self, x: Tensor, gate: Any, residual: Tensor | None = None) -> Tensor:
+    def block(
+        self,
+        x: Tensor,
+        router: Tensor,
+        norm_weight: Tensor | None = None,
+        epsilon: float = 0.0,
+        shared: tuple[Product, ...] = (),
+    ) -> Tensor:
+        """Do the work of the router's layer too, and of any norm and shared MLP."""
+        gate_up, down, *scales = self._tensors()
+        of_shared: tuple[Any, ...] = "", None, None, None, None
+        if shared:
+            first, second = shared
+            of_shared = first.format, first.weight, second.weight, first.scales, second.scales
+        bias, top_k = self._layer.gate_correction_bias, self._layer.top_k
+        out: Tensor = entry_points().moe_block(
+            x, norm_weight, epsilon, router, bias, top_k, gate_up, down, self.format, *scales, *of_shared
+        )
+        return out
+
+    def __call__(self, x: Tensor, gate: Any) -> Tensor:
         gate_up, down, gate_up_scales, down_scales = self._tensors()
-        # FastDeploy's router decides, since rounding its logits another way would change the choice.
         logits = gate(x.astype(gate.weight.dtype)).astype("float32")
         out: Tensor = entry_points().fused_moe_layer(
             x,
@@ -143,7 +166,7 @@ class Experts:
             self._layer.top_k,
             self._layer.gate_correction_bias,
             False,
-            residual,
+            None,
             self.format,
             gate_up_scales,
             down_scales,

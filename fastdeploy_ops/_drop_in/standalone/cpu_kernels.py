@@ -28,6 +28,10 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product(x.reshape([-1, width]), weight, bias).reshape([*leading, rows.shape[0]])
 
 
+def stored_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _ops.fused_linear(x, weight, bias=bias, weight_format="columns")
+
+
 def _matmul(x: Tensor, y: Tensor, *arguments: Any, **keywords: Any) -> Any:
     if isinstance(y, EagerParamBase) and y.ndim == 2 and not arguments and not keywords:
         return product(x, y)
@@ -36,7 +40,11 @@ def _matmul(x: Tensor, y: Tensor, *arguments: Any, **keywords: Any) -> Any:
 
 def _adapt_linear(module: ModuleType) -> None:
     def apply(self: Any, layer: Any, x: Tensor) -> Tensor:
-        return product(x, layer.weight, layer.bias if layer.with_bias else None)
+        bias = layer.bias if layer.with_bias else None
+        # A fused layer reads its router as FastDeploy stores it.
+        if layer.skip_quant and x.ndim == 2:
+            return stored_product(x, layer.weight, bias)
+        return product(x, layer.weight, bias)
 
     module.UnquantizedLinearMethod.apply = apply
     # In 2.3 a row-parallel layer multiplies and adds by itself.

@@ -16,7 +16,7 @@ def rounded(numbers):
     return paddle.to_tensor(np.asarray(numbers).astype(ml_dtypes.bfloat16).view(np.uint16))
 
 
-def _parameter(array):
+def parameter(array):
     tensor = paddle.to_tensor(array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array)
     return paddle.base.framework.EagerParamBase.from_tensor(tensor, trainable=False)
 
@@ -48,11 +48,11 @@ class LinearBase(paddle.nn.Layer):
 
     def load(self, rng):
         self.stored = weight, scales, _ = random_weight(rng, self.kind, *self.sizes, ml_dtypes.bfloat16)
-        self.weight = _parameter(weight)
+        self.weight = parameter(weight)
         if scales is not None:
-            self.weight_scale = _parameter(scales)
+            self.weight_scale = parameter(scales)
         if self.with_bias:
-            self.bias = _parameter(rng.standard_normal(self.sizes[1]).astype(ml_dtypes.bfloat16))
+            self.bias = parameter(rng.standard_normal(self.sizes[1]).astype(ml_dtypes.bfloat16))
 
     def multiply(self, x):
         out = product(numbers_of(x), self.kind.format, *self.stored, False)
@@ -67,7 +67,7 @@ class RMSNorm(paddle.nn.Layer):
 
     def __init__(self, rng):
         super().__init__()
-        self.weight = _parameter(rng.uniform(0.5, 1.5, WIDTH).astype(ml_dtypes.bfloat16))
+        self.weight = parameter(rng.uniform(0.5, 1.5, WIDTH).astype(ml_dtypes.bfloat16))
 
     def forward(self, x, residual):
         total = numbers_of(x) + (0 if residual is None else numbers_of(residual))
