@@ -91,6 +91,13 @@ class TestCpuKernels(PlaceCase):
             without_triton.token_ranks(self.tensor(logprobs), self.tensor(drawn)).tolist(), [3, 1]
         )
 
+    def test_without_top_p_every_token_has_its_chance(self):
+        rows, chances = 20_000, [0.1, 0.5, 0, 0.3, 0.1]
+        tokens = without_triton.draw_tokens(
+            self.tensor(f32([chances] * rows)), self.tensor(np.arange(rows)[:, None])
+        )
+        np.testing.assert_allclose(np.bincount(tokens.numpy()[:, 0]) / rows, chances, atol=0.015)
+
     def test_top_p_draws_from_the_nucleus_by_seed(self):
         rows = 20_000
         probs, seeds = (

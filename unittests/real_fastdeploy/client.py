@@ -130,7 +130,7 @@ def main():
         Path("scenario.new").replace("scenario")
         replies, preemptions = [], _count_preemptions()
         for batch in batches:
-            with _deadline(BATCH_SECONDS, f"A batch of {scenario}"):
+            with _deadline(plan.get("batch_seconds", BATCH_SECONDS), f"A batch of {scenario}"):
                 needs_waking = scenario in plan.get("needs_waking", ())
                 replies += _answer_and_wake(server, batch) if needs_waking else server.answer(batch)
         results[scenario] = {"replies": replies, "preemptions": _count_preemptions() - preemptions}

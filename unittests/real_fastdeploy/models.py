@@ -90,8 +90,14 @@ class Model:
 
     def write(self, folder):
         _write(folder, self.config, self.weights)
-        (_write_sentencepiece if self.is_ernie else _write_tokenizer)(folder)
+        (_write_sentencepiece if self.is_ernie else _write_tokenizer)(folder, PIECES)
         return folder
+
+    def write_without_weights(self, folder, sizes):
+        """As in published models, the head has some more outputs than the tokenizer has tokens."""
+        _write(folder, self.config | sizes, {})
+        pieces = [*PIECES, *(f"<{token}>" for token in range(len(PIECES), sizes["vocab_size"] - 256))]
+        (_write_sentencepiece if self.is_ernie else _write_tokenizer)(folder, pieces)
 
     def write_draft_model(self, folder, release):
         """Write ERNIE's MTP layer. It passes a token's embedding on, with a little of the target's state."""
@@ -127,25 +133,25 @@ def _write(folder, config, weights):
 _SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
 
 
-def _write_tokenizer(folder):
+def _write_tokenizer(folder, pieces):
     special = tiny.byte_tokenizer()["added_tokens"]
     tokenizer = {
         "version": "1.0",
         "added_tokens": [special[0] | {"id": UNKNOWN, "content": "<unk>"}, *special],
         "decoder": {"type": "Fuse"},
-        "model": {"type": "BPE", "vocab": {piece: token for token, piece in enumerate(PIECES)}, "merges": []},
+        "model": {"type": "BPE", "vocab": {piece: token for token, piece in enumerate(pieces)}, "merges": []},
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     settings = _SPECIAL | {"tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def _write_sentencepiece(folder):
+def _write_sentencepiece(folder, pieces):
     from sentencepiece import sentencepiece_model_pb2  # It comes with the `fastdeploy` extra.
 
     model = sentencepiece_model_pb2.ModelProto()
     kinds = {UNKNOWN: model.SentencePiece.UNKNOWN} | dict.fromkeys((BEGIN, END), model.SentencePiece.CONTROL)
-    for token, piece in enumerate(PIECES):
+    for token, piece in enumerate(pieces):
         model.pieces.add(piece=piece, type=kinds.get(token, model.SentencePiece.NORMAL))
     model.trainer_spec.model_type = model.trainer_spec.CHAR
     model.normalizer_spec.add_dummy_prefix = False
@@ -158,3 +164,6 @@ QWEN2 = Model("qwen2", _COMMON | {"architectures": ["Qwen2ForCausalLM"], "model_
 MOE = Model("moe", _COMMON | _QWEN3_MOE, 1)
 PREDICTABLE_DENSE = Model("predictable", _COMMON | _QWEN3, 1 / 8)
 PREDICTABLE_ERNIE = Model("ernie", _COMMON | _ERNIE_MOE, 1 / 16)
+DENSE_ERNIE = Model(
+    "dense_ernie", _COMMON | {"architectures": ["Ernie4_5_ForCausalLM"], "model_type": "ernie4_5"}, 1
+)

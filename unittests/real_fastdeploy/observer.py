@@ -50,9 +50,14 @@ def observe(folder, records):
                 trace.write(json.dumps(line) + "\n")
         return serve(self, arguments, keywords)
 
-    OpReplacement.serve = traced
     if "FASTDEPLOY_OPS_TEST_MACHETE" in os.environ:
         after_import(machete.MODULE, _pack_as_on_hopper)
+    if side := os.environ.get("FASTDEPLOY_OPS_TEST_STEPS"):
+        from unittests.real_fastdeploy.step_tracer import trace_steps
+
+        trace_steps(folder, scenario, side)
+        return
+    OpReplacement.serve = traced
     if records:
         from unittests.real_fastdeploy.recorder import record_calls
 

@@ -92,7 +92,9 @@ class Scenarios:
 
     def logprobs(self):
         greedy = [request(self._prompt(length), 10, logprobs=4) for length in (3, 11)]
-        return [[*greedy, request(self._prompt(6), 12, logprobs=4, seed=1, top_k=6, top_p=1.0)]]
+        without_top_p = request(self._prompt(6), 12, logprobs=4, seed=1, top_k=6, top_p=1.0)
+        # FastDeploy 2.6 has another sampler for a batch in which no request has a top-p.
+        return [[*greedy, without_top_p], [without_top_p]]
 
     def chunk_logprobs(self):
         return [[request(self._prompt(CHUNK + 9), 6, logprobs=4)]]

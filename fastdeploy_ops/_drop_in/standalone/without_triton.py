@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.standalone.cpu_kernels import top_p_sampling
 from fastdeploy_ops._drop_in.standalone.optional_packages import is_placeholder
 
 _SAMPLE = "fastdeploy.model_executor.layers.sample"
@@ -27,6 +28,11 @@ def stop_early(stopper: Any, probs: Tensor, tokens: Tensor, stop_flags: Tensor) 
     stopper.trunc_scores[:rows] = window * (~stops).astype(window.dtype)
 
 
+def draw_tokens(probs: Tensor, topp_seed: Tensor | None = None) -> Tensor:
+    """The samplers of 2.6 draw with this if no request has a top-p, in the calls that ours delegate."""
+    return top_p_sampling(probs, paddle.ones([probs.shape[0]], "float32"), topp_seed=topp_seed)[1]
+
+
 def _hook(name: str, change: Callable[[ModuleType], None]) -> None:
     def change_without_triton(module: ModuleType) -> None:
         if is_placeholder("triton"):
@@ -40,6 +46,7 @@ def adapt() -> None:
         "fastdeploy.model_executor.ops.triton_ops",
         lambda module: vars(module).update(_TRITON_AVAILABLE=False),
     )
+    _hook(f"{_SAMPLE}.sampler", lambda module: vars(module).update(_random_sample=draw_tokens))
     _hook(f"{_SAMPLE}.logprobs", lambda module: vars(module).update(batched_count_greater_than=token_ranks))
     _hook(
         f"{_SAMPLE}.early_stopper",
