@@ -6,7 +6,6 @@ The other steps skip the model, which at its real width would keep a CPU busy fo
 import functools
 import itertools
 import json
-import statistics
 import time
 from dataclasses import asdict
 
@@ -113,7 +112,7 @@ class Tracer:
         self._answers = {name: itertools.cycle(results) for name, results in answers.items()}
         times = [microseconds(self._last_layer) for _ in range(_TIMED_CALLS)]
         self._answers = None
-        return statistics.median(times)
+        return min(times)
 
     def step(self, runner, execute):
         named = [*runner.model.named_parameters()]

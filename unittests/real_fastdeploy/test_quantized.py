@@ -28,6 +28,7 @@ class TestQuantized(CheckoutCase):
         entries = [process["ops"].get("DecoderLayer", {}) for process in run.processes()]
         serving = [(entry["delegated"], entry["left_alone"]) for entry in entries if entry.get("served")]
         self.assertEqual([any(reasons) for reasons in serving], [False] * ranks, entries)
+        self.assertTrue(run.total("compute_logits") and run.total("post_process_normal"))
 
     def test_wint8_dense_with_biases(self):
         self.assert_fused(self.served(models.QWEN2, "wint8"))
