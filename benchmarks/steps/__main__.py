@@ -24,6 +24,7 @@ def step_time(replay: Replay, kind: str) -> float:
     if kind == recording.PREFILL or not timing.on_gpu():
         return TIMER.median(replay, 1)
     with TIMER.capture(replay) as graph:
+        replay.forget()
         return TIMER.median(graph, _REPLAYS)
 
 

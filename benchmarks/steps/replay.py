@@ -92,9 +92,8 @@ class Replay:
         buffer = self._step.buffers[number]
         if buffer.on_host:
             # Paddle 2.6 makes no view of pinned memory.
-            return paddle.to_tensor(
-                self._state[number].numpy().reshape(shape), place=self._state[number].place
-            )
+            numbers = self._state[number].numpy()[: math.prod(shape)].reshape(shape)
+            return paddle.to_tensor(numbers, place=self._state[number].place)
         if number in self._state:
             return self._state[number][: math.prod(shape)].reshape(shape)
         whole = self._weights.get(
@@ -132,6 +131,10 @@ class Replay:
             if call.layer is None and any(buffer and "lm_head" in buffer.name for buffer in buffers):
                 self.logits = returned
         return made
+
+    def forget(self) -> None:
+        """Paddle cannot free one graph's memory while it captures another."""
+        self.logits, self.last_layer = None, []
 
     def __call__(self) -> None:
         for restore in self._restores:

@@ -16,6 +16,9 @@ from fastdeploy_ops._upstream.form import Form, Function
 from fastdeploy_ops._upstream.manifest import RELEASES, manifest
 from fastdeploy_ops._upstream.modules import OPS_MODULE
 
+# The random tokens of a trial. They fill no tile evenly.
+TRIAL_TOKENS = 37
+
 
 class ProbeInputs:
     """This class makes fresh tensors in one place, with the shapes that FastDeploy gives them."""

@@ -7,7 +7,7 @@ from unittests.support.places import PlaceCase
 
 # With this epsilon, a head that has each number of a pair equally often is divided by a power of two. So no
 # rounding depends on the order of a sum.
-EPSILON, PAIRS = 1.5, np.array([[1, 2], [2, 5], [5, 10]])
+EPSILON, PAIRS = 1.5 / 64, np.array([[1, 2], [2, 5], [5, 10]]) / 8
 
 
 def head_size_of(arguments):

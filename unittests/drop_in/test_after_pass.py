@@ -20,7 +20,7 @@ class ColumnParallelLinear(paddle.nn.Layer):
     def __init__(self, rng):
         super().__init__()
         self.weight = decoder.LinearBase(rng, "columns", decoder.WIDTH, PADDED_VOCAB).weight
-        self.linear = lambda x, weight, bias, name: decoder.rounded(numbers_of(x) @ numbers_of(weight))
+        self.linear = lambda x, weight, bias, name=None: decoder.rounded(numbers_of(x) @ numbers_of(weight))
 
     def forward(self, x):
         return self.linear(x, self.weight, None, name=None)

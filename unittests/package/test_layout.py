@@ -27,7 +27,7 @@ INCLUDES = {
     "model": BASE,
     "quantization": BASE | {"model"},
     "gemm": BASE | {"model", "quantization"},
-    "routing": BASE,
+    "routing": BASE | {"model"},
     "experts": BASE | {"gemm", "routing"},
 }
 FAMILIES = INCLUDES.keys() - BASE - {"binding", "arrays"}

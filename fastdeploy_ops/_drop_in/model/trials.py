@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_ops._upstream.calls import floats, tensor_like
+from fastdeploy_ops._upstream.record import TRIAL_TOKENS
 
 if TYPE_CHECKING:  # Under Paddle 2.6.2, loading it here could crash.
     from numpy.random import Generator
 
-_TOKENS = 37
 # The distance between two rows, over their length. FastDeploy rounds to 16 bits between its steps. Where the
 # rows then become fp8, a rounding can choose the next code.
 _TOLERANCE, _FP8_TOLERANCE = 0.03, 0.1
@@ -21,7 +21,9 @@ _TOLERANCE, _FP8_TOLERANCE = 0.03, 0.1
 _MOST_REROUTED = 0.25
 
 
-def random_rows(rng: Generator, width: int, like: Tensor, tokens: int = _TOKENS, scale: float = 1) -> Tensor:
+def random_rows(
+    rng: Generator, width: int, like: Tensor, tokens: int = TRIAL_TOKENS, scale: float = 1
+) -> Tensor:
     return tensor_like(like, scale * rng.standard_normal((tokens, width)), like.place)
 
 

@@ -12,10 +12,9 @@ from fastdeploy_ops._dispatch import entry_points
 from fastdeploy_ops._upstream.calls import Call, tensor_like
 from fastdeploy_ops._upstream.form import Function
 from fastdeploy_ops._upstream.modules import NORM_MODULE
-from fastdeploy_ops._upstream.record import OpRecord, Trial
+from fastdeploy_ops._upstream.record import TRIAL_TOKENS, OpRecord, Trial
 
 _NAME = "fused_rms_norm"
-_TOKENS = 37
 
 
 def fused_rms_norm(
@@ -54,7 +53,7 @@ def _configuration_of(values: Sequence[Any]) -> Hashable:
 
 def _samples(call: Call, find_op: Callable[[str], Function]) -> Iterator[tuple[str, Call]]:
     rng, real = np.random.default_rng(0), call["x"]
-    shape = [_TOKENS if call["begin_norm_axis"] else real.shape[0], *real.shape[1:]]
+    shape = [TRIAL_TOKENS if call["begin_norm_axis"] else real.shape[0], *real.shape[1:]]
     x, residual = (tensor_like(real, rng.standard_normal(shape), call["norm_weight"].place) for _ in range(2))
     yield "random tokens", call | {"x": x, "residual": None if call["residual"] is None else residual}
 
