@@ -59,7 +59,8 @@ struct Mixture {
               normalizes,
               1,
               out,
-              addend}
+              addend,
+              true}
         .Run(device);
   }
 
@@ -78,6 +79,7 @@ struct Mixture {
     bool follows_other = follows_sort;
     for (GemmJob job : {of_shared[0], of_routed[0], of_shared[1], of_routed[1]}) {
       job.overlaps_previous = all_launch && follows_other;
+      job.is_overlapped = all_launch && !follows_other;
       Gemm(device, job);
       follows_other = true;
     }

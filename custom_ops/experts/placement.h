@@ -53,6 +53,8 @@ struct Reduction {
   float factor;
   Rows<AnyFloat> out;
   Rows<const AnyFloat> residual;
+  // The previous kernel is a GEMM, which writes only `rows`.
+  bool follows_gemm;
 
   void Run(const Device& device) const;
 };

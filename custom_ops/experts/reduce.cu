@@ -15,12 +15,9 @@ struct ReducePiece {
   Reduction op;
 
   FD_HD void operator()(int64_t item) const {
-#ifdef __CUDA_ARCH__
-    TriggerDependentLaunch();
-#endif
     const int64_t pieces = op.out.width / kWidth, token = item / pieces, column = item % pieces * kWidth;
     // A lone token would wait for these in turn: its ids, its rows and its residual.
-    if (op.out.count == 1) {
+    if (op.out.count == 1 && !op.follows_gemm) {
       op.residual.As<const T>()[0].Prefetch(column);
       for (int row = 0; row < Min(op.rows.count, kReducedRowsInFlight); ++row)
         op.rows.As<const T>()[row].Prefetch(column);
@@ -38,6 +35,13 @@ struct ReducePiece {
         rows[i] = op.row_of_choice.data ? op.row_of_choice[j][token] : token * op.weights.width + j;
         weights[i] = op.weights[token][j];
       }
+#ifdef __CUDA_ARCH__
+      if (op.follows_gemm && first == 0) {
+        AwaitPreviousKernel();
+        if (op.residual.given && op.out.count <= kMostTokensToPrefetchResidual)
+          op.residual.As<const T>()[token].Prefetch(column);
+      }
+#endif
       const auto counts = [&](int i) {
         return first + i < op.weights.width && experts[i] >= 0 && InRange(rows[i], op.rows.count);
       };
@@ -65,6 +69,22 @@ struct ReducePiece {
   }
 };
 
+#ifdef __CUDACC__
+template <typename Body>
+struct ReduceKernel : StartsEarly {
+  static constexpr int kThreads = kItemBlockThreads, kBlocksPerSm = Body::kResidentThreads / kThreads;
+  Body body;
+  int64_t items;
+
+  FD_DEVICE void Run() const {
+    if (!body.op.follows_gemm) AwaitPreviousKernel();
+    TriggerDependentLaunch();
+    const int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+    if (item < items) body(item);
+  }
+};
+#endif
+
 PD_BUILD_STATIC_OP(moe_expert_reduce, Reduction)
     .Doc(R"(Sum each token's rows by their weights, in float32 and in the order of its choices.
 
@@ -83,7 +103,13 @@ A choice whose id is negative, or whose row does not exist, adds nothing. Its we
 
 void Reduction::Run(const Device& device) const {
   DispatchPieces(out.dtype, HaveWidePieces(rows, bias, out, residual), [&](auto zero, auto width) {
-    ForEach(device, out.count * out.width / width(), ReducePiece<decltype(zero), width()>{*this});
+    using Body = ReducePiece<decltype(zero), width()>;
+    const int64_t items = out.count * out.width / width();
+#ifdef __CUDACC__
+    if (device.is_gpu())
+      return Launch(device, {CeilDiv(items, kItemBlockThreads)}, ReduceKernel<Body>{{}, {*this}, items});
+#endif
+    ForEach(device, items, Body{*this});
   });
 }
 

@@ -8,5 +8,7 @@ constexpr int kLeastExpertsForUnsorted = 8;
 
 // The rows that a thread has in flight while it sums a token's.
 constexpr int kReducedRowsInFlight = 8;
+// With more, other threads hide the wait for a residual.
+constexpr int kMostTokensToPrefetchResidual = 128;
 
 }  // namespace fd

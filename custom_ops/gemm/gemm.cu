@@ -23,7 +23,7 @@ void CopyRows(const Device& device, GemmJob& job) {
 
 void Normalize(const Device& device, GemmJob& job) {
   const Rows<AnyFloat> normed = ScratchRows(device, job.x.count, job.x.width, job.x.dtype);
-  NormalizeRows(device, job.x, job.norm_weight, job.epsilon, normed);
+  NormalizeRows(device, job.x, job.norm_weight, job.epsilon, normed, {}, {}, NormLetsGemmStart(job));
   job.x = normed.As<const AnyFloat>();
   job.norm_weight = {};
   job.overlaps_previous = false;
@@ -113,7 +113,7 @@ void Align(const Device& device, GemmJob& job) {
   const auto align = [&](auto*& data, int64_t size, DType dtype) {
     if (StartsAligned(data)) return;
     data = static_cast<const char*>(ContiguousCopy(device, data, {1, {size}, {1}}, dtype));
-    job.overlaps_previous = false;
+    job.overlaps_previous = job.has_settled_weight = false;
   };
   GemmWeight& weight = job.weight;
   const int64_t outputs = int64_t{weight.experts} * weight.n;

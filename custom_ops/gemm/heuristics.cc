@@ -64,6 +64,9 @@ bool RunsHopperLoop(const GpuTraits& traits) {
 
 bool IsBatchInvariant() { return StartsWithOne("FD_DETERMINISTIC_MODE"); }
 
+// The thread blocks of a large GEMM would then be spread unevenly, for longer than they gain.
+bool NormLetsGemmStart(const GemmJob& job) { return job.weight.bytes() <= kMostBytesToStartBeforeNorm; }
+
 // A grouped GEMM's tiles are given. A dense one's are neither half empty, nor so short that many rows would
 // widen each weight often.
 bool Suits(const GemmJob& job, const TileTraits& tile) {

@@ -29,6 +29,8 @@ bool RunsHopperLoop(const GpuTraits& traits);
 // In this mode of FastDeploy's, a row's bits must not depend on the batch. So the experts' tiles have one
 // height, and K is not split.
 bool IsBatchInvariant();
+// Whether the GEMM's thread blocks should start while the kernel before its norm still runs.
+bool NormLetsGemmStart(const GemmJob& job);
 
 // Whether Hopper's loop should consider a tile at all.
 bool Suits(const GemmJob& job, const TileTraits& tile);

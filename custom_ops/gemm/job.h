@@ -41,6 +41,9 @@ struct GemmWeight {
   FD_HD int blocks() const {
     return format == WeightFormat::kFp8 ? CeilDiv(k, Fp8::kBlockK) : CeilDiv(k, Int8::kBlockK);
   }
+  int64_t bytes() const {
+    return int64_t{experts} * n * k * SizeOf(dtype) / (format == WeightFormat::kInt4 ? 2 : 1);
+  }
   FD_HD int GroupOf(int block) const { return block >> group_shift; }
   FD_HD int groups() const { return GroupOf(blocks() - 1) + 1; }
 
@@ -88,6 +91,12 @@ struct GemmJob {
   // The previous kernel neither writes what this one reads nor touches its results, and lets this one start
   // only once its own predecessor has ended. So both can run at once. This one still ends after it.
   bool overlaps_previous = false;
+  // The next kernel overlaps this one, so it may start as soon as this one's operands are there.
+  bool is_overlapped = false;
+  // No kernel that may still run writes the weight.
+  bool has_settled_weight = false;
+  // The bytes of a later GEMM's weight, if this one leaves the memory time to fetch some of them.
+  Span<const char> next_weight;
 
   FD_HD bool knows_tiles_early() const { return !tiles.given() || follows_same_tiles || overlaps_previous; }
   // An fp8 row's, if the weight has no blocks.

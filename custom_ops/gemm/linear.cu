@@ -5,6 +5,8 @@
 namespace fd {
 namespace {
 
+using AnyNextWeight = DTypeVariable<3, float, Half, BFloat16, int8_t, Float8>;
+
 struct FusedLinear {
   Rows<const AnyFloat> x, residual;
   Rows<const AnyWeight> weight;
@@ -14,6 +16,8 @@ struct FusedLinear {
   std::string_view format;
   Array<const AnyWeightScale> scales;
   Array<const uint8_t> zero_points;
+  Array<const AnyNextWeight> next_weight;
+  bool has_settled_weight;
   Rows<AnyFloat> out;
 
   GemmWeight CheckedWeight() const {
@@ -40,14 +44,21 @@ struct FusedLinear {
 
   void Run(const Device& device) const {
     if (out.count == 0 || out.width == 0) return;
-    GemmWeight checked = CheckedWeight();
+    const GemmWeight checked = CheckedWeight();
     CheckRowsOfGemm("x", x.count, checked);
+    GemmJob job{x,        checked, out,         bias,   is_gated ? Gate::kSwiglu : Gate::kNone,
+                residual, {},      norm_weight, epsilon};
+    job.has_settled_weight = has_settled_weight;
     if (weight.data && weight.count > 1 && weight.stride != weight.width) {
       const Strided layout{2, {weight.count, weight.width}, {weight.stride, 1}};
-      checked.data = static_cast<const char*>(ContiguousCopy(device, weight.data, layout, weight.dtype));
+      job.weight.data = static_cast<const char*>(ContiguousCopy(device, weight.data, layout, weight.dtype));
+      job.has_settled_weight = false;
     }
-    Gemm(device,
-         {x, checked, out, bias, is_gated ? Gate::kSwiglu : Gate::kNone, residual, {}, norm_weight, epsilon});
+    if (next_weight.data) {
+      job.next_weight = {reinterpret_cast<const char*>(next_weight.data),
+                         next_weight.sizes[0] * next_weight.sizes[1] * SizeOf(next_weight.dtype)};
+    }
+    Gemm(device, job);
   }
 };
 
@@ -81,6 +92,14 @@ of 16 bytes. On the CPU, float32 rows with 16-bit weights give the results of fl
     .OrNone()
     .Size("N", &FusedLinear::Columns)
     .Result("out", &FusedLinear::out, "[T, N]", "N is W, or W / 2 if it is gated.");
+
+FD_BUILD_OP_LIKE(layer_linear, fused_linear)
+    .Doc("`fused_linear` in a fused layer, which knows more about its weights.")
+    .Internal()
+    .Arg("next_weight", &FusedLinear::next_weight, "[A, B]", "A later op reads it. It changes no result.")
+    .OrNone()
+    .Arg("settled_weight", &FusedLinear::has_settled_weight, "",
+         "No kernel that may still run writes `weight`.");
 
 }  // namespace
 }  // namespace fd

@@ -7,7 +7,7 @@
 // partitions of its warps.
 //
 // A thread block starts while the previous kernel runs, and has L2 fetch its first weights then. That is safe
-// even if the previous kernel writes them.
+// even if the previous kernel writes them. If it does not, weights of [K, N] go straight into the stages.
 #pragma once
 
 #include "gemm/copiers.cuh"
@@ -114,7 +114,9 @@ struct GemmSm90 : StartsEarly {
   CUtensorMap weights_map, x_map;
   GemmJob job;
   Schedule<typename Tile::Shape> schedule;
-  int box_rows, box_blocks, prefetched_blocks;
+  int box_rows, box_blocks, prefetched_blocks, preloaded_stages;
+  // The parts of the next weight that L2 fetches as this kernel starts, and as it ends.
+  Span<const char> next_at_start, next_at_end;
   bool reads_weights_once, has_wide_results;
 
   FD_HD bool gathers() const { return kIsShort && job.sources.given(); }
@@ -161,8 +163,13 @@ struct GemmSm90 : StartsEarly {
     const int64_t resident = Min(schedule.items(), slots);
     const bool reads_once = job.tiles.given() ? Tile::kM <= 64 : job.out.count <= Tile::kM;
     const bool prefetches = reads_once && job.knows_tiles_early();
+    const bool preloads = Tile::kIsColumns && prefetches && job.has_settled_weight && !plan.shares_rows;
     const int prefetched_blocks =
-        prefetches ? CeilDiv(kGemmPrefetchBytes, resident * Tile::kLines * kLineBytes) : 0;
+        prefetches && !preloads ? CeilDiv(kGemmPrefetchBytes, resident * Tile::kLines * kLineBytes) : 0;
+    const bool fetches_next = job.out.count <= kMostGatheredRowsSm90 && StartsAligned(job.next_weight.data);
+    const int next_bytes =
+        fetches_next ? Min(Min(job.next_weight.size, job.weight.bytes()), 2 * kNextWeightBytes) / 16 * 16 : 0;
+    const int early_bytes = Max(next_bytes - kNextWeightBytes, 0);
     fd::Launch(device, {plan.splits > 1 ? schedule.items() : resident, schedule.team(), kSharedBytes},
                GemmSm90{{},
                         WeightsMap(job),
@@ -172,6 +179,9 @@ struct GemmSm90 : StartsEarly {
                         box_rows,
                         box_blocks,
                         prefetched_blocks,
+                        preloads ? kStages : 0,
+                        job.next_weight.Part(0, early_bytes),
+                        job.next_weight.Part(early_bytes, next_bytes - early_bytes),
                         reads_once,
                         HaveWidePieces(job.out)});
   }
@@ -195,6 +205,7 @@ struct GemmSm90 : StartsEarly {
     } else {
       if constexpr (kMovesRegisters) GrowRegisters<kConsumerRegisters>();
       if (prefetched_blocks > 0) Prefetch(schedule.WorkOf(job, blockIdx.x));
+      PrefetchNext(next_at_start, threadIdx.x / kWarp, kConsumers / kWarp);
       __syncwarp();
       Consume(buffers);
       // A thread block must stay until the others have released its stages.
@@ -227,21 +238,19 @@ struct GemmSm90 : StartsEarly {
     const GemmWeight& weight = job.weight;
     const int blocks =
         Min(Min(prefetched_blocks, work.stages * Tile::kStageBlocks), weight.blocks() - work.first_block);
-    // A warp's lanes issue theirs in turn, so neighbouring lines go to different warps.
-    const int line = Tile::lane() * (kConsumers / kWarp) + threadIdx.x / kWarp;
-    if (work.rows == 0 || line >= Tile::kLines || blocks <= 0) return;
-    const int output = Tile::OutputIn(
-        job, work,
-        Tile::kIsColumns ? line / Columns16::kBlockK * Columns16::kPanelOutputs : line * Format::kLineRows);
-    if (output >= weight.n) return;
+    if (work.rows == 0 || blocks <= 0) return;
     if constexpr (Tile::kIsColumns) {
-      const int end = Min((work.first_block + blocks) * Columns16::kBlockK, weight.k);
-      for (int k = work.first_block * Columns16::kBlockK + line % Columns16::kBlockK; k < end;
-           k += Columns16::kBlockK) {
-        PrefetchToL2(weight.data + 2 * ((int64_t{work.expert} * weight.k + k) * weight.n + output),
-                     2 * Min(weight.n - output, Columns16::kPanelOutputs));
+      // Its lines are far apart, and a request for each would keep TMA from the stages for microseconds.
+      for (int i = threadIdx.x / kWarp; Tile::lane() == 0 && i < 2 * blocks; i += kConsumers / kWarp) {
+        PrefetchBox(weights_map, Tile::OutputIn(job, work, i % 2 * Format::kPanelOutputs),
+                    (work.first_block + i / 2) * Format::kBlockK, work.expert, 0);
       }
     } else {
+      // A warp's lanes issue theirs in turn, so neighbouring lines go to different warps.
+      const int line = Tile::lane() * (kConsumers / kWarp) + threadIdx.x / kWarp;
+      if (line >= Tile::kLines) return;
+      const int output = Tile::OutputIn(job, work, line * Format::kLineRows);
+      if (output >= weight.n) return;
       PrefetchToL2(
           weight.LineAt<Format>(work.expert, output, work.first_block),
           Min(blocks * kLineBytes, weight.LineRowBytes<Format>() - int64_t{work.first_block} * kLineBytes));
@@ -254,6 +263,17 @@ struct GemmSm90 : StartsEarly {
     }
   }
 
+  // The runs go to the thread blocks in turn, and to some warps of each.
+  static FD_DEVICE void PrefetchNext(const Span<const char>& bytes, int warp, int warps) {
+    if (Tile::lane() > 0) return;
+#pragma unroll 1
+    for (int64_t run = warp * gridDim.x + blockIdx.x; run * kNextWeightRunBytes < bytes.size;
+         run += warps * gridDim.x) {
+      const Span<const char> part = bytes.Part(run * kNextWeightRunBytes, kNextWeightRunBytes);
+      PrefetchToL2(part.data, part.size);
+    }
+  }
+
   FD_DEVICE void Produce(Buffers& buffers) const {
     const uint64_t policy = reads_weights_once ? EvictFirst() : EvictNormally();
     uint32_t turn = 0;
@@ -262,7 +282,19 @@ struct GemmSm90 : StartsEarly {
       int boxed_rows = 0;
       while (!gathers() && boxed_rows < work.rows) boxed_rows += box_rows;
       const auto fill_stages = [&](const auto& copy_rows) {
+        const int preloaded = Tile::kIsColumns && turn == 0 ? Min(preloaded_stages, work.stages) : 0;
+#pragma unroll 1
+        for (int index = 0; index < preloaded; ++index) {
+          Barrier& filled = buffers.ring.filled[index];
+          __syncwarp();
+          if (IsElected()) {
+            filled.Expect(sizeof(Stage::weights));
+            CopyWeights(work, work.first_block + index * Tile::kStageBlocks, buffers.stages[index], filled,
+                        policy);
+          }
+        }
         AwaitOperands();
+        if (job.is_overlapped && !job.overlaps_previous) TriggerDependentLaunch();
 #pragma unroll 1
         for (int left = work.stages, block = work.first_block; left > 0;
              --left, ++turn, block += Tile::kStageBlocks) {
@@ -271,8 +303,9 @@ struct GemmSm90 : StartsEarly {
           Barrier& filled = buffers.ring.AwaitEmpty(turn);
           __syncwarp();
           if (IsElected()) {
-            filled.ArriveExpecting(sizeof(stage.weights) + Tile::kStageBlocks * boxed_rows * kLineBytes);
-            CopyWeights(work, block, stage, filled, policy);
+            const int weight_bytes = turn < preloaded ? 0 : sizeof(stage.weights);
+            filled.ArriveExpecting(weight_bytes + Tile::kStageBlocks * boxed_rows * kLineBytes);
+            if (weight_bytes > 0) CopyWeights(work, block, stage, filled, policy);
             CopyRows(work, boxed_rows, block, stage, filled);
           }
           copy_rows(block, stage);
@@ -289,6 +322,7 @@ struct GemmSm90 : StartsEarly {
     });
     // The next kernel may start while the last stages load.
     TriggerDependentLaunch();
+    PrefetchNext(next_at_end, 0, 1);
     CommitCopies();
     AwaitCopies<0>();
   }

@@ -25,7 +25,11 @@ constexpr int kScaledPartRows = 64, kMostEpilogueRows = 64;
 constexpr int kGemmStagesBytesPerBlock = 78 << 10;
 
 // What a GEMM has L2 fetch while the previous kernel runs. More delays that kernel.
-constexpr int kGemmPrefetchBytes = 4 << 20;
+constexpr int kGemmPrefetchBytes = 3 << 20;
+// A GEMM of few rows has L2 fetch as much of the next weight as it reads itself, up to twice this. It asks
+// for up to this much as it ends, and for the rest as it starts. One request is for a run of bytes.
+constexpr int kNextWeightBytes = 8 << 20, kNextWeightRunBytes = 8 << 10;
+constexpr int kMostBytesToStartBeforeNorm = 16 << 20;
 
 // Neighbouring thread blocks take the tiles of up to this many rows before the next along N. Those that run
 // together then share both operands in L2.

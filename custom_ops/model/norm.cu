@@ -6,8 +6,29 @@
 #include "runtime/collectives.h"
 #include "runtime/for_each.h"
 
+#ifdef __CUDACC__
+#include "primitives/l2.cuh"
+#endif
+
 namespace fd {
 namespace {
+
+#ifdef __CUDACC__
+// The GEMM can then fetch its weights while the kernel before the norm drains. The gains are cold too.
+template <int kTeam, typename Body>
+struct NormBeforeGemm : StartsEarly {
+  static constexpr int kThreads = kTeam, kBlocksPerSm = 1;
+  Body body;
+  int gain_bytes;
+
+  FD_DEVICE void Run() const {
+    TriggerDependentLaunch();
+    if (blockIdx.x == 0 && threadIdx.x == 0) PrefetchToL2(body.op.weight.data, gain_bytes);
+    AwaitPreviousKernel();
+    body(BlockTeam<kThreads>{}, int64_t{blockIdx.x});
+  }
+};
+#endif
 
 // An item is one run of `weight.size` columns, which is a whole row or one head.
 struct RmsNorm {
@@ -15,6 +36,7 @@ struct RmsNorm {
   Span<const AnyFloat> weight;
   float epsilon;
   Rows<AnyFloat> out, residual_out;
+  bool precedes_gemm;
   int64_t heads;  // Run sets it.
 
   // The residual sum is rounded before it is normalised, since that is the value that the next layer gets.
@@ -97,6 +119,17 @@ struct RmsNorm {
       const int64_t items = x.count * op.heads, bytes = 16 * size;
       const int64_t threads = CeilDiv(size, kNormPiecesPerThread * width());
       if (threads <= kNormHeadThreads) return ForEachInTeams<kNormHeadThreads>(device, items, bytes, body);
+#ifdef __CUDACC__
+      if constexpr (width() == kWidePiece) {
+        if (device.is_gpu() && precedes_gemm) {
+          using Body = std::decay_t<decltype(body)>;
+          const int gain_bytes = Min(size * sizeof(zero), kMostPrefetchedGainBytes);
+          if (threads <= kNormSmallThreads)
+            return Launch(device, {items}, NormBeforeGemm<kNormSmallThreads, Body>{{}, body, gain_bytes});
+          return Launch(device, {items}, NormBeforeGemm<kNormLargeThreads, Body>{{}, body, gain_bytes});
+        }
+      }
+#endif
       if (threads <= kNormSmallThreads) return ForEachInTeams<kNormSmallThreads>(device, items, bytes, body);
       ForEachInTeams<kNormLargeThreads>(device, items, bytes, body);
     });
@@ -129,8 +162,9 @@ PD_BUILD_STATIC_OP(rms_norm_per_head, RmsNorm)
 }  // namespace
 
 void NormalizeRows(const Device& device, Rows<const AnyFloat> x, Span<const AnyFloat> weight, float epsilon,
-                   Rows<AnyFloat> out, Rows<const AnyFloat> residual, Rows<AnyFloat> residual_out) {
-  RmsNorm{x, residual, weight, epsilon, out, residual_out}.Run(device);
+                   Rows<AnyFloat> out, Rows<const AnyFloat> residual, Rows<AnyFloat> residual_out,
+                   bool precedes_gemm) {
+  RmsNorm{x, residual, weight, epsilon, out, residual_out, precedes_gemm}.Run(device);
 }
 
 }  // namespace fd

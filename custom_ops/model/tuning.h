@@ -15,4 +15,6 @@ constexpr int kNormHeadThreads = 8;
 constexpr int kNormSmallThreads = 128;
 constexpr int kNormLargeThreads = 512;
 
+constexpr int kMostPrefetchedGainBytes = 32 << 10;
+
 }  // namespace fd

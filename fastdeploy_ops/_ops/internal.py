@@ -348,6 +348,52 @@ def layer_attention(
 
 
 @op
+def layer_linear(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    epsilon: float = 0.0,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    weight_format: str = "",
+    weight_scale: Tensor | None = None,
+    zero_points: Tensor | None = None,
+    next_weight: Tensor | None = None,
+    settled_weight: bool = False,
+) -> Tensor:
+    """`fused_linear` in a fused layer, which knows more about its weights.
+
+    Args:
+        x: float32, float16 or bfloat16 [T, K].
+        weight: int8, float32, float16, bfloat16 or float8_e4m3fn [P, Q]. By default it is [W, K], with a row
+            for each of W outputs, as Hugging Face checkpoints store it.
+        bias: float32, float16 or bfloat16 [W], or None, by keyword.
+        norm_weight: float32, float16 or bfloat16 [K], or None, by keyword. With it, `x` goes through
+            `rms_norm` first.
+        epsilon: float, by keyword.
+        gated: bool, by keyword. Apply `gated_silu`. The first half of the outputs are then the gates.
+        residual: float32, float16 or bfloat16 [T, R], or None, by keyword. R is N.
+        weight_format: str, one of `columns`, `int8`, `int4`, `fp8`, by keyword. `columns` is an unquantised
+            [K, W], as Paddle stores it. The others are quantised. With `fp8`, the op quantises `x`.
+        weight_scale: float32, float16 or bfloat16 [G?, S], or None, by keyword. A quantised weight's scales.
+            Their shape gives the groups.
+        zero_points: uint8 [G?, S], or None, by keyword. Those of an int8 or int4 weight.
+        next_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [A, B], or None, by keyword. A later op
+            reads it. It changes no result.
+        settled_weight: bool, by keyword. No kernel that may still run writes `weight`.
+
+    Returns:
+        out: float32, float16 or bfloat16 [T, N]. N is W, or W / 2 if it is gated.
+    """
+    return entry_points().layer_linear(
+        x, weight, bias, norm_weight, epsilon, gated, residual, weight_format, weight_scale, zero_points,
+        next_weight, settled_weight,
+    )
+
+
+@op
 def moe_block(
     hidden_states: Tensor,
     norm_weight: Tensor | None,
@@ -370,7 +416,8 @@ def moe_block(
     """Compute `fused_moe_layer` with the router's product before it, and add a shared MLP's results.
 
     The logits are rounded to the router's dtype. With `norm_weight`, the tokens go through `rms_norm` first,
-    and are added to the result as they came.
+    and are added to the result as they came. No kernel that may still run writes the router or the norm's
+    weight.
 
     Args:
         hidden_states: float32, float16 or bfloat16 [T, H].

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 
 import fastdeploy_ops as ops
+from fastdeploy_ops._ops import internal
 from unittests.support import gemm_weights
 from unittests.support.gemm_weights import QUANTIZED_KINDS, Kind
 from unittests.support.op_case import OpCase
@@ -179,3 +180,23 @@ class TestFusedLinearFormats(OpCase, PlaceCase):
         self.assert_refused(
             columns | {"weight_format": ""}, "weight", int4["weight"], "no quantised format is named"
         )
+
+
+class TestLayerLinear(OpCase, PlaceCase):
+    op = staticmethod(internal.layer_linear)
+    reference, assert_output = TestFusedLinearFormats.reference, TestFusedLinearFormats.assert_output
+    layer = TestFusedLinearFormats.layer
+
+    def with_hints(self, call, *next_shape):
+        return call | {"next_weight": np.zeros(next_shape, np.int8), "settled_weight": True}
+
+    def example(self, batch):
+        return self.with_hints(TestFusedLinearFormats.example(self, batch), 33, 250)
+
+    def test_settled_weights_of_few_and_many_stages_and_tiles(self):
+        for rows, (depth, width) in itertools.product(
+            (1, 20, 64), ((64, 256), (1024, 4096), (3072, 1024), (200, 40_000))
+        ):
+            with self.subTest(rows=rows, depth=depth):
+                call = self.layer(rows, depth, width, gemm_weights.Kind("columns"))
+                self.check(self.with_hints(call, 3000, 3001))

@@ -17,6 +17,7 @@ _MLP = [
 # Each op's weights, and the sizes of its other arguments beside them.
 _OPS = {
     "fused_linear": (_DENSE, [{"K": _K, "W": _N, "R": _N}, {"K": _K, "W": _N, "R": _N // 2}]),
+    "layer_linear": (_DENSE, [{"K": _K, "W": _N, "R": _N}]),
     "weight_only_linear": (_DENSE, [{"K": _K, "N": _N, "A": 1}]),
     "weight_dequantize": ([("x", "scale", "zero_points", _K, _N)], [{}]),
     "cutlass_scaled_mm": (_SCALED, [{"K": _K, "N": _N, "M": m, "R": m, "G": 1} for m in (1, 9, 70)]),
@@ -48,7 +49,7 @@ def draw_weights(rng, op, arguments):
         kind = gemm_weights.FP8_KINDS[rng.integers(3)]
     elif op.startswith("fused") and rng.random() < 0.2:
         kind = Kind("fp8")
-    elif op.startswith(("fused", "moe")) and rng.random() < 0.2:
+    elif op.startswith(("fused", "layer", "moe")) and rng.random() < 0.2:
         kind = Kind("columns")
     else:
         kind = gemm_weights.PACKED_KINDS[rng.integers(len(gemm_weights.PACKED_KINDS))]

@@ -70,10 +70,12 @@ class _Mlp:
         self.products = self._gate_up, self._down = _product(layer.up_gate_proj), _product(layer.down_proj)
 
     def added_to(self, x: Tensor, norm: _Norm) -> Tensor:
-        return self._down(self._gate_up(x, norm.weight, norm.epsilon, True), residual=x)
+        return self._down.in_layer(self._gate_up.in_layer(x, norm.weight, norm.epsilon, True), residual=x)
 
     def over_ranks(self, normed: Tensor) -> Tensor:
-        return _summed_over_ranks(self._down_layer, self._down(self._gate_up(normed, gated=True)))
+        return _summed_over_ranks(
+            self._down_layer, self._down.in_layer(self._gate_up.in_layer(normed, gated=True))
+        )
 
 
 class _Mixture:
@@ -154,12 +156,16 @@ class FusedLayer:
     ) -> tuple[Tensor, Tensor | None]:
         if residual is None:
             x = hidden_states
-            qkv = self._qkv(x, self._first_norm.weight, self._first_norm.epsilon)
+            qkv = self._qkv.in_layer(x, self._first_norm.weight, self._first_norm.epsilon)
         else:
             normed, x = self._first_norm(hidden_states, residual)
-            qkv = self._qkv(normed)
+            qkv = self._qkv.in_layer(normed)
         attended = self._attention(qkv, forward_meta)
         if not self._has_ranks:
-            return self._mlp.added_to(self._output(attended, residual=x), self._second_norm), None
-        normed, x = self._second_norm(_summed_over_ranks(self._output_layer, self._output(attended)), x)
+            next_weight = self._mlp.products[0].weight if self._mlp.products else None
+            x = self._output.in_layer(attended, residual=x, next_weight=next_weight)
+            return self._mlp.added_to(x, self._second_norm), None
+        normed, x = self._second_norm(
+            _summed_over_ranks(self._output_layer, self._output.in_layer(attended)), x
+        )
         return self._mlp.over_ranks(normed), x

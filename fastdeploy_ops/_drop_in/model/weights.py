@@ -91,18 +91,25 @@ class Product:
     def configuration(self) -> Hashable:
         return self.format, _traits(self.weight, self.scales, self._parameters.get("bias"))
 
-    def __call__(
+    def __call__(self, x: Tensor) -> Tensor:
+        bias = self._parameters.get("bias")
+        out: Tensor = entry_points().fused_linear(
+            x, self.weight, bias, None, 0.0, False, None, self.format, self.scales, None
+        )
+        return out
+
+    def in_layer(
         self,
         x: Tensor,
         norm_weight: Tensor | None = None,
         epsilon: float = 0.0,
         gated: bool = False,
         residual: Tensor | None = None,
+        next_weight: Tensor | None = None,
     ) -> Tensor:
-        bias = self._parameters.get("bias")
-        out: Tensor = entry_points().fused_linear(
-            x, self.weight, bias, norm_weight, epsilon, gated, residual, self.format, self.scales, None
-        )
+        """In a forward pass, nothing writes the weights."""
+        first = x, self.weight, self._parameters.get("bias"), norm_weight, epsilon, gated, residual
+        out: Tensor = entry_points().layer_linear(*first, self.format, self.scales, None, next_weight, True)
         return out
 
 
