@@ -164,12 +164,13 @@ struct GemmSm90 : StartsEarly {
     const bool reads_once = job.tiles.given() ? Tile::kM <= 64 : job.out.count <= Tile::kM;
     const bool prefetches = reads_once && job.knows_tiles_early();
     const bool preloads = Tile::kIsColumns && prefetches && job.has_settled_weight && !plan.shares_rows;
+    const bool is_in_layer = job.has_settled_weight || job.overlaps_previous;
+    const int prefetch_bytes = is_in_layer ? kLayerPrefetchBytes : kGemmPrefetchBytes;
     const int prefetched_blocks =
-        prefetches && !preloads ? CeilDiv(kGemmPrefetchBytes, resident * Tile::kLines * kLineBytes) : 0;
+        prefetches && !preloads ? CeilDiv(prefetch_bytes, resident * Tile::kLines * kLineBytes) : 0;
     const bool fetches_next = job.out.count <= kMostGatheredRowsSm90 && StartsAligned(job.next_weight.data);
-    const int next_bytes =
-        fetches_next ? Min(Min(job.next_weight.size, job.weight.bytes()), 2 * kNextWeightBytes) / 16 * 16 : 0;
-    const int early_bytes = Max(next_bytes - kNextWeightBytes, 0);
+    const Span<const char> next = job.next_weight.Part(0, fetches_next ? job.next_weight.size / 16 * 16 : 0);
+    const int early_bytes = Clamp(job.weight.bytes() - kNextWeightBytes, 0, kNextWeightBytes) / 16 * 16;
     fd::Launch(device, {plan.splits > 1 ? schedule.items() : resident, schedule.team(), kSharedBytes},
                GemmSm90{{},
                         WeightsMap(job),
@@ -180,8 +181,8 @@ struct GemmSm90 : StartsEarly {
                         box_blocks,
                         prefetched_blocks,
                         preloads ? kStages : 0,
-                        job.next_weight.Part(0, early_bytes),
-                        job.next_weight.Part(early_bytes, next_bytes - early_bytes),
+                        next.Part(0, early_bytes),
+                        next.Part(early_bytes, kNextWeightBytes),
                         reads_once,
                         HaveWidePieces(job.out)});
   }

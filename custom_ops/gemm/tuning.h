@@ -24,10 +24,11 @@ constexpr int kScaledPartRows = 64, kMostEpilogueRows = 64;
 // On other GPUs, two thread blocks with this much fit an A100, and one fits any card.
 constexpr int kGemmStagesBytesPerBlock = 78 << 10;
 
-// What a GEMM has L2 fetch while the previous kernel runs. More delays that kernel.
-constexpr int kGemmPrefetchBytes = 3 << 20;
-// A GEMM of few rows has L2 fetch as much of the next weight as it reads itself, up to twice this. It asks
-// for up to this much as it ends, and for the rest as it starts. One request is for a run of bytes.
+// What a GEMM has L2 fetch while the previous kernel runs. More delays that kernel, and most so in a fused
+// layer, where it is often a short one.
+constexpr int kGemmPrefetchBytes = 4 << 20, kLayerPrefetchBytes = 2 << 20;
+// As it ends, a GEMM of few rows has L2 fetch this much of the next weight. If its own is larger, it also
+// asks for up to as much as it starts. One request is for a run of bytes.
 constexpr int kNextWeightBytes = 8 << 20, kNextWeightRunBytes = 8 << 10;
 constexpr int kMostBytesToStartBeforeNorm = 16 << 20;
 
