@@ -100,12 +100,29 @@ def record(served, side):
     }
 
 
+def share_state(sides):
+    """Requests start in other steps from run to run, so our side gets the lengths and blocks of the other."""
+    theirs, ours = (sides[side] for side in recording.SIDES)
+    their_calls = {call.name: call for call in theirs.calls if not call.name.startswith("paddle.")}
+    for call in (call for call in ours.calls if call.name in their_calls):
+        for their, own in zip(their_calls[call.name].arguments, call.arguments, strict=True):
+            source, target = (
+                isinstance(tensor, dict) and step.buffers.get(tensor["memory"])
+                for step, tensor in ((theirs, their), (ours, own))
+            )
+            if source and target and source.shape == target.shape:
+                target.contents = source.contents
+    return sides
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=SERVED, default=list(SERVED))
     for name in parser.parse_args().models:
         sides = {side: record(SERVED[name], side) for side in recording.SIDES}
-        steps = {kind: {side: sides[side][kind] for side in sides} for kind in SERVED[name].kinds}
+        steps = {
+            kind: share_state({side: sides[side][kind] for side in sides}) for kind in SERVED[name].kinds
+        }
         recording.save(name.replace(", ", "-"), steps)
 
 
