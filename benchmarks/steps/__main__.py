@@ -43,6 +43,14 @@ def logits_distance(replays: list[Replay]) -> float:
     return float(np.linalg.norm(theirs - ours) / np.linalg.norm(theirs))
 
 
+def experts_read(replay: Replay) -> int:
+    """Return how many experts have tokens in the last layer of FastDeploy's side, or 0 if it has none."""
+    for call in replay.last_layer:
+        if call.func.__name__.startswith("moe_expert_ffn"):
+            return int(np.count_nonzero(np.diff(call.args[1].numpy(), prepend=0)))
+    return 0
+
+
 def replays_of(steps: dict[str, recording.Step], theirs: ModuleType | None, weights: Weights) -> list[Replay]:
     """Each has run once, in which FastDeploy's experts tune themselves."""
     replays = [
@@ -59,6 +67,8 @@ def measure(run: Run, model: str, theirs: ModuleType | None) -> None:
     for kind, steps in recording.load(model).items():
         replays = replays_of(steps, theirs, weights)
         run.add(f"a whole step, {model}", "distance of the logits, %", kind, 100 * logits_distance(replays))
+        if experts := experts_read(replays[0]):
+            run.add(f"a whole step, {model}", "experts of the last layer", kind, experts)
         for name, side, replay in zip(names, recording.SIDES, replays, strict=True):
             if kind == "1":
                 run.add(f"a layer's host time, {model}", name, "calls", host_time(replay))

@@ -18,7 +18,7 @@ from benchmarks.support.timing import TIMER
 # It is a prime, so that no two rows are equal.
 _POOL_NUMBERS = 1_000_003
 # Each layer has the same numbers. Beside a small embedding, they would send all tokens to the same experts.
-_EMBEDDING_SIZE = 4
+_EMBEDDING_SIZE = 8
 _MACHETE_GROUP = 128
 
 
@@ -34,19 +34,32 @@ def _filled(pool: NDArray[Any], buffer: Buffer, shape: list[int]) -> Tensor:
     return paddle.to_tensor(np.resize(np.roll(pool, zlib.crc32(buffer.name.encode())), shape))
 
 
-def machete_type(buffer: Buffer, named: Mapping[str, Buffer]) -> str:
-    inputs = named[f"{buffer.name}_scale"].shape[0] * _MACHETE_GROUP
-    return "uint4b8" if inputs == 8 * buffer.shape[0] else "uint8b128"
+@functools.cache
+def _code_pool(is_int4: bool) -> NDArray[np.uint8]:
+    """The weights have a mean of 0. Any other would soon give all tokens the same hidden state."""
+    rng, size = np.random.default_rng(0), 4 * _POOL_NUMBERS
+    if not is_int4:
+        return rng.integers(1, 256, size, np.uint8)
+    return rng.integers(1, 16, size, np.uint8) | rng.integers(1, 16, size, np.uint8) << 4
+
+
+def _inputs_of(codes: Buffer, named: Mapping[str, Buffer]) -> int:
+    if codes.dtype == "int8":
+        return codes.shape[-1]
+    return named[f"{codes.name}_scale"].shape[0] * _MACHETE_GROUP
+
+
+def _is_int4(codes: Buffer, named: Mapping[str, Buffer]) -> bool:
+    outputs = named[f"{codes.name}_scale"].shape[-1]
+    return (
+        2 * math.prod(codes.shape[-2:]) * np.dtype(codes.dtype).itemsize == _inputs_of(codes, named) * outputs
+    )
 
 
 def _scale(buffer: Buffer, named: Mapping[str, Buffer]) -> float:
     """With it, a product of random codes is about as large as its input."""
     codes = named[buffer.name.removesuffix("_scale")]
-    if codes.dtype == "int32":
-        inputs, is_int4 = buffer.shape[0] * _MACHETE_GROUP, machete_type(codes, named) == "uint4b8"
-    else:
-        inputs, is_int4 = codes.shape[-1], codes.shape[-2] < buffer.shape[-1]
-    return math.sqrt(12 / inputs) / (16 if is_int4 else 256)
+    return math.sqrt(12 / _inputs_of(codes, named)) / (16 if _is_int4(codes, named) else 256)
 
 
 class Weights:
@@ -70,10 +83,11 @@ class Weights:
     def _random(self, buffer: Buffer, named: Mapping[str, Buffer], prepack: Callable[..., Tensor]) -> Tensor:
         name, shape = buffer.name, buffer.shape
         if buffer.dtype.startswith("int"):
-            codes = np.random.default_rng(0).integers(-(2**31), 2**31, _POOL_NUMBERS)
+            codes = _code_pool(_is_int4(buffer, named)).view(buffer.dtype)
             if buffer.dtype == "int8":
                 return _filled(codes, buffer, shape)
-            return prepack(_filled(codes, buffer, shape[::-1]), "bfloat16", machete_type(buffer, named), "")
+            b_type = "uint4b8" if _is_int4(buffer, named) else "uint8b128"
+            return prepack(_filled(codes, buffer, shape[::-1]), "bfloat16", b_type, "")
         if name.endswith("_scale"):
             return _filled(np.full(4096, _scale(buffer, named)), buffer, shape)
         if name.endswith("norm.weight"):

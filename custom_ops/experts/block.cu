@@ -52,7 +52,7 @@ PD_BUILD_STATIC_OP(moe_block, MoeBlock)
     .Doc(R"(Compute `fused_moe_layer` with the router's product before it, and add a shared MLP's results.
 
 The logits are rounded to the router's dtype. With `norm_weight`, the tokens go through `rms_norm` first, and are added to
-the result as they came. No kernel that may still run writes the router, its bias or the norm's weight.)")
+the result as they came. No kernel that may still run writes the router or the norm's weight.)")
     .Internal()
     .Arg("hidden_states", &MoeBlock::x, "[T, H]")
     .Arg("norm_weight", &MoeBlock::norm_weight, "[H]")

@@ -17,7 +17,7 @@ namespace fd {
 
 template <typename T, typename Weight>
 struct RoutingCluster : StartsEarly {
-  static constexpr int kWorkers = kRouterWarps * kWarp, kThreads = kWorkers + kWarp, kBlocksPerSm = 1;
+  static constexpr int kThreads = kRouterWarps * kWarp, kBlocksPerSm = 1;
   // A lane has a piece of a tile's K for one token, and for a piece of its experts.
   static constexpr int kTokens = 8, kTileK = 4 * kWidePiece, kTileExperts = 8 * kWidePiece, kExperts = 256;
   static constexpr int kWarpsOfToken = kRouterWarps / kTokens, kMostWidth = 1 << 20;
@@ -66,10 +66,6 @@ struct RoutingCluster : StartsEarly {
     float inbox[kTokens][kExperts];
     float squares[kRouterWarps];
     Barrier delivered;
-    struct {
-      float logits[1][kExperts], weights[kExperts];
-      int32_t ids[kExperts];
-    } rehearsal;
   };
   // A lane's part of a tile: the router, the token, and the gains of its norm.
   struct Operands {
@@ -79,28 +75,11 @@ struct RoutingCluster : StartsEarly {
 
   FD_DEVICE void Run() const {
     __shared__ Shared shared;
-    ExpectDeliveries(shared.delivered);
-    // The choice would mostly wait for its instructions. So a spare warp runs them first, on any numbers.
-    const bool rehearses = warp() == kRouterWarps;
-    const int first_row = warp() * cluster.size, token = first_row + cluster.rank();
-    if (!rehearses) {
-      ComputeLogits(shared);
-      if (token >= tokens()) return;
-    }
-    SoftmaxTopK<int32_t> own = choice;
-    if (rehearses) {
-      own.weights.data = shared.rehearsal.weights;
-      own.chosen.data = shared.rehearsal.ids;
-    }
-    Choose(own, rehearses ? 0 : first_token() + token,
-           rehearses ? shared.rehearsal.logits : shared.inbox + first_row, rehearses ? 1 : cluster.size);
-  }
-
-  // Fills the inbox.
-  FD_DEVICE void ComputeLogits(Shared& shared) const {
     const int first = (warp() / across * cluster.size + cluster.rank()) * kTileK;
     const int step = kRouterWarps / across * cluster.size * kTileK;
+    const int first_row = warp() * cluster.size, own_token = first_row + cluster.rank();
     const T* const token = TokenAt(lane() / 4) + lane() % 4 * kWidePiece;
+    ExpectDeliveries(shared.delivered);
     Operands operands;
     if (first < width()) ReadWeights(first, operands);
     if (cluster.index() == 0) Prefetch(first + step, step);
@@ -108,7 +87,7 @@ struct RoutingCluster : StartsEarly {
     TriggerDependentLaunch();
 
     if (first < width()) operands.numbers = LoadPiece<kWidePiece>(token + first);
-    if (warp() == 0) job.bias.Prefetch(lane() * kWidePiece);
+    if (own_token < tokens()) job.bias.Prefetch(lane() * kWidePiece);
     const float factor = job.norm_weight.given ? NormFactor(shared.squares) : 1;
     Sums sums = {};
 #pragma unroll 1
@@ -131,6 +110,7 @@ struct RoutingCluster : StartsEarly {
     }
     __syncthreads();
     Deliver(shared);
+    if (own_token < tokens()) Choose(first_token() + own_token, shared.inbox + first_row);
   }
 
   // A thread block must have started before another sends to it.
@@ -152,7 +132,7 @@ struct RoutingCluster : StartsEarly {
     const int expert = threadIdx.x % kExperts;
 #pragma unroll 1
     for (int token = threadIdx.x / kExperts; token < tokens() && expert < experts();
-         token += kWorkers / kExperts) {
+         token += kThreads / kExperts) {
       float sum = 0;
       FD_UNROLL
       for (int i = 0; i < kRouterWarps; ++i) {
@@ -175,6 +155,10 @@ struct RoutingCluster : StartsEarly {
   // A layer's router is cold.
   FD_DEVICE void Prefetch(int first, int step) const {
     if (lane() > 0 || warp() % across > 0) return;
+    if (warp() == 0 && job.bias.given) {
+      const float* const line = job.bias.data + Min(cluster.rank() * kWarp, experts() - 1);
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+    }
     for (int k = first; k < width(); k += step)
       PrefetchToL2(job.router.As<const Weight>()[k].data, kTileK * experts() * sizeof(Weight));
   }
@@ -247,20 +231,19 @@ struct RoutingCluster : StartsEarly {
     }
   }
 
-  FD_DEVICE void Choose(const SoftmaxTopK<int32_t>& own, int64_t token, float (*of_senders)[kExperts],
-                        int senders) const {
+  FD_DEVICE void Choose(int64_t token, float (*of_senders)[kExperts]) const {
     for (int expert = lane(); expert < experts(); expert += kWarp) {
       float sum = 0;
       FD_UNROLL
       for (int sender = 0; sender < kTokens; ++sender)
-        sum += sender < senders ? of_senders[sender][expert] : 0;
+        sum += sender < cluster.size ? of_senders[sender][expert] : 0;
       of_senders[0][expert] = RoundedTo<Weight>(sum);
     }
     __syncwarp();
     const Span<const float> logits{of_senders[0], experts()};
-    if (across == 1) return own.RouteRow<kTileExperts / kWarp>(WarpTeam{}, token, logits, nullptr);
-    if (across == 2) return own.RouteRow<2 * kTileExperts / kWarp>(WarpTeam{}, token, logits, nullptr);
-    own.RouteRow<kExperts / kWarp>(WarpTeam{}, token, logits, nullptr);
+    if (across == 1) return choice.RouteRow<kTileExperts / kWarp>(WarpTeam{}, token, logits, nullptr);
+    if (across == 2) return choice.RouteRow<2 * kTileExperts / kWarp>(WarpTeam{}, token, logits, nullptr);
+    choice.RouteRow<kExperts / kWarp>(WarpTeam{}, token, logits, nullptr);
   }
 };
 

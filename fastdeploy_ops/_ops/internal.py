@@ -416,8 +416,8 @@ def moe_block(
     """Compute `fused_moe_layer` with the router's product before it, and add a shared MLP's results.
 
     The logits are rounded to the router's dtype. With `norm_weight`, the tokens go through `rms_norm` first,
-    and are added to the result as they came. No kernel that may still run writes the router, its bias or the
-    norm's weight.
+    and are added to the result as they came. No kernel that may still run writes the router or the norm's
+    weight.
 
     Args:
         hidden_states: float32, float16 or bfloat16 [T, H].
