@@ -40,7 +40,8 @@ def _code_pool(is_int4: bool) -> NDArray[np.uint8]:
     rng, size = np.random.default_rng(0), 4 * _POOL_NUMBERS
     if not is_int4:
         return rng.integers(1, 256, size, np.uint8)
-    return rng.integers(1, 16, size, np.uint8) | rng.integers(1, 16, size, np.uint8) << 4
+    low, high = rng.integers(1, 16, (2, size))
+    return np.asarray(low + 16 * high, np.uint8)
 
 
 def _inputs_of(codes: Buffer, named: Mapping[str, Buffer]) -> int:
