@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.support.results import RESULTS, Run
-from benchmarks.tables import HEADLINES, TABLES, Cell, Row, Table
+from benchmarks.tables import HEADLINES, STEP_KINDS, STEP_MODELS, TABLES, Cell, Row, Table, step_cells
 
 ROOT = RESULTS.parents[1]
 PAGE, README, PLOT = ROOT / "docs/benchmarks.md", ROOT / "README.md", ROOT / "docs/speed.png"
@@ -90,9 +90,27 @@ class Results:
         )
         return _markdown([f"Microseconds on {card}", "Ours", "Rival", "", "Times as fast"], lines)
 
+    def step_table(self) -> str:
+        device, rows = self.newest_device(TABLES["whole steps"].rows[0].cells, on_cpu=False), []
+        for model, label in STEP_MODELS.items():
+            ours, theirs = (
+                [self.find(cell, device) for cell in step_cells(model, side)]
+                for side in ("ours", "FastDeploy")
+            )
+            gains = (
+                f"**{rival.value / own.value:.2f}** ({own.value / 1000:.1f} ms)" if own and rival else ""
+                for own, rival in zip(ours, theirs, strict=True)
+            )
+            rows.append([label, *gains])
+        return _markdown(
+            [f"Times as fast as FastDeploy's step, on {_short(device)}", *STEP_KINDS.values()], rows
+        )
+
     def page(self, text: str) -> str:
+        others = {"runs": self.list_of_runs, "headlines": self.headline_table, "steps": self.step_table}
+
         def table(place: re.Match[str]) -> str:
-            special = {"runs": self.list_of_runs, "headlines": self.headline_table}.get(place[2])
+            special = others.get(place[2])
             return place[1] + (special() if special else self.table(TABLES[place[2]])) + place[3]
 
         return _PLACE.sub(table, text)

@@ -560,12 +560,48 @@ def _beside(label: str, case: str) -> list[Line]:
     return [(label, f"{_BESIDE}, {case}"), ("FastDeploy", "", "FastDeploy")]
 
 
+# Each recording's label, and the kinds of step.
+STEP_MODELS = {
+    "ERNIE-4.5-21B-A3B-wint4": "ERNIE-4.5-21B-A3B, `wint4`",
+    "Qwen3-30B-A3B-wint4": "Qwen3-30B-A3B, `wint4`",
+    "8B-wint8": "Llama 3.1 8B's shape, `wint8`",
+    "Qwen3-0.6B-bf16": "Qwen3-0.6B, bfloat16",
+}
+STEP_KINDS = {"1": "B = 1", "32": "32", "128": "128", "prefill": "A prefill of 4,096"}
+
+
+def step_cells(model: str, side: str) -> list[Cell]:
+    return [Cell(f"a whole step, {model}", side, kind) for kind in STEP_KINDS]
+
+
 _FASTDEPLOY = {
+    "whole steps": Table(
+        "A whole step",
+        list(STEP_KINDS.values()),
+        [
+            Row(name, step_cells(model, side))
+            for model, label in STEP_MODELS.items()
+            for name, side in ((label, "ours"), ("FastDeploy", "FastDeploy"))
+        ],
+    ),
+    "host time": Table(
+        "A layer's host time, B = 1",
+        ("Our calls", "FastDeploy's", "Our Python", "FastDeploy's"),
+        [
+            Row(
+                label,
+                [
+                    Cell(f"a layer's host time, {model}", side, part)
+                    for part in ("calls", "Python")
+                    for side in ("ours", "FastDeploy")
+                ],
+            )
+            for model, label in STEP_MODELS.items()
+        ],
+    ),
     "fastdeploy": by_batch(
         "",
-        *_beside("An 8B model's step, 1,024 tokens of context", "an 8B step, 1024 tokens"),
-        *_beside("Its ops outside the layers", "the ops outside the layers"),
-        *_beside("An 8B model's step, 4,096 tokens", "an 8B step, 4096 tokens"),
+        *_beside("A step's ops outside the layers", "the ops outside the layers"),
         *_beside("`append_attention`, decode at 1,024 tokens", "decode, 1024 tokens"),
         ("FastDeploy's optional `decode_unified_attention`", "", "FastDeploy, unified"),
         *_beside("`append_attention`, decode at 4,096 tokens", "decode, 4096 tokens"),
@@ -615,18 +651,8 @@ def _headline(
 
 
 HEADLINES = (
-    *(
-        _headline(
-            f"An 8B model's step, B = {batch}",
-            f"{_BESIDE}, an 8B step, 1024 tokens",
-            batch,
-            "FastDeploy",
-            "FastDeploy",
-        )
-        for batch in (1, 32, 128)
-    ),
     _headline(
-        "Its ops outside the layers, B = 32",
+        "A step's ops outside the layers, B = 32",
         f"{_BESIDE}, the ops outside the layers",
         32,
         "FastDeploy",

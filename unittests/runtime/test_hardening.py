@@ -89,7 +89,7 @@ class TestEveryOp(PlaceCase):
                 continue
             for dtype in map(np.dtype, ("float64", "float32", "int64", "int32", "uint8", "bool")):
                 # Paddle 2 takes fp8 codes as uint8.
-                if dtype not in dtypes_of(param) and (dtype, value.dtype) != (np.uint8, FLOAT8):
+                if dtype not in dtypes_of(param) and not (dtype == np.uint8 and FLOAT8 in dtypes_of(param)):
                     yield name, value.astype(dtype)
             yield name, np.stack([value, value], -1)[..., None, None]
             # The axes count from the end, since the first may be left out.
