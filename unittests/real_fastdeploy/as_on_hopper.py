@@ -35,9 +35,11 @@ def _fill(loader, model):
     numbers, codes = 0.02 * rng.standard_normal(1_000_003), rng.integers(-(2**31), 2**31, 1_000_003)
     for name, parameter in model.named_parameters():
         dtype = numpy_dtype(parameter)
-        pool = (
-            codes if "int" in dtype else [1] if "norm" in name else [2**-10] if "scale" in name else numbers
-        )
+        pool = codes if "int" in dtype else numbers
+        if "norm" in name:
+            pool = [1]
+        elif "scale" in name:
+            pool = [2**-10]
         parameter.set_value(np.resize(np.asarray(pool).astype(dtype), parameter.shape))
 
 
@@ -77,10 +79,8 @@ def adapt(side, traced):
         """Under the swap, an op that has a trial looks up its verdict in each call."""
         adopt(replacement, form)
         if trial := replacement._record.trial:
-            replacement._entry_point, replacement._configuration_of = (
-                None,
-                trial.configuration(form.parameters),
-            )
+            replacement._entry_point = None
+            replacement._configuration_of = trial.configuration(form.parameters)
         return form
 
     Takeover.after_loading, OpReplacement._adopt = take_over, adopt_with_verdicts
