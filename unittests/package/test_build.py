@@ -193,7 +193,7 @@ class TestObjects(BuildCase):
         self.assertEqual(self.compiled(), ["sampling/seeded_gpu.cu"])
         self.edit("model/norm.h")
         self.assertEqual(
-            {Path(name).parent.name for name in self.compiled()}, {"gemm", "model", "quantization"}
+            {Path(name).parent.name for name in self.compiled()}, {"gemm", "model", "quantization", "routing"}
         )
         next(self.objects.glob("gemm-int4_kernels-*")).write_bytes(bytes(100))
         self.assertEqual(self.compiled(), ["gemm/int4_kernels.cu"])
@@ -356,7 +356,7 @@ class TestParts(BuildCase):
         )
 
     def test_a_part_needs_those_whose_headers_it_reaches(self):
-        self.assertEqual(with_needs("routing"), (CORE, "routing"))
+        self.assertEqual(with_needs("routing"), (CORE, "model", "routing"))
         self.assertEqual(with_needs("gemm/int4"), (CORE, "model", "quantization", "gemm", "gemm/int4"))
 
     def test_a_call_builds_and_loads_only_its_family(self):
@@ -423,7 +423,7 @@ class TestParts(BuildCase):
         events = []
 
         class GPUModelRunner:
-            fd_config = SimpleNamespace(quant_config=SimpleNamespace(name=lambda: "wint4"), model_config=None)
+            fd_config = SimpleNamespace(quant_config=SimpleNamespace(name=lambda: "wint4"))
 
             def load_model(self):
                 events.append("model")
@@ -431,7 +431,7 @@ class TestParts(BuildCase):
         prebuild.load_formats_with_model(SimpleNamespace(GPUModelRunner=GPUModelRunner))
         with mock.patch.object(prebuild, "load_formats", events.append):
             GPUModelRunner().load_model()
-        self.assertEqual(events, [{"gemm/int4"}, "model"])
+        self.assertEqual(events, [{"gemm/int4", "gemm/columns"}, "model"])
 
 
 class TestPrebuilt(BuildCase):
