@@ -15,7 +15,7 @@ struct MoeBlock : ExpertWeights, StoredRouter {
   std::string_view shared_format;
   Rows<AnyFloat> out;
 
-  std::optional<ExpertMlp> CheckedShared() const {
+  std::optional<ExpertMlp> CheckedShared(const Device& device) const {
     if (shared_gate_up.given != shared_down.given) {
       throw ArgumentError(shared_down.given ? "shared_up_gate_weight" : "shared_down_weight",
                           "a tensor, since the other shared weight is given", "None");
@@ -23,6 +23,7 @@ struct MoeBlock : ExpertWeights, StoredRouter {
     if (!shared_gate_up.given) return std::nullopt;
     const WeightFormat own_format = DenseFormatNamed(shared_format);
     return ExpertMlp::Checked(
+        device,
         {own_format,
          {"shared_up_gate_weight", shared_gate_up, 2},
          {"shared_up_gate_scale", shared_gate_up_scales, 2}},
@@ -32,7 +33,8 @@ struct MoeBlock : ExpertWeights, StoredRouter {
 
   void Run(const Device& device) const {
     CheckRouter();
-    Mixture mixture{Checked("hidden_states", x, out.data ? x.count * top_k : 0), CheckedShared(), x};
+    Mixture mixture{Checked(device, "hidden_states", x, out.data ? x.count * top_k : 0),
+                    CheckedShared(device), x};
     if (!out.data) return;
     Rows<AnyFloat> normed;
     if (norm_weight.given) {

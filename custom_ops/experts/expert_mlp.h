@@ -27,10 +27,11 @@ struct ExpertMlp {
   }
 
   // The MLP takes `rows` rows like those of the argument `x`.
-  static ExpertMlp Checked(const WeightArguments& gate_up, const WeightArguments& down, const char* argument,
-                           const Rows<const AnyFloat>& x, int64_t rows) {
+  static ExpertMlp Checked(const Device& device, const WeightArguments& gate_up, const WeightArguments& down,
+                           const char* argument, const Rows<const AnyFloat>& x, int64_t rows) {
     const GemmWeight first = gate_up.Checked(x.dtype), second = down.Checked(x.dtype);
     using std::to_string;
+    CheckDTypeOfRows(device, argument, x.dtype, first);
     CheckK(argument, x.width, gate_up.weight.name, first);
     if (second.n != x.width)
       throw ArgumentError(down.weight.name,
@@ -53,8 +54,10 @@ struct ExpertWeights {
   Array<const uint8_t> gate_up_zero_points, down_zero_points;
   std::string_view format;
 
-  ExpertMlp Checked(const char* argument, const Rows<const AnyFloat>& x, int64_t rows) const {
-    return ExpertMlp::Checked({FormatNamed(format),
+  ExpertMlp Checked(const Device& device, const char* argument, const Rows<const AnyFloat>& x,
+                    int64_t rows) const {
+    return ExpertMlp::Checked(device,
+                              {FormatNamed(format),
                                {"up_gate_proj_weight", gate_up, 3},
                                {"up_gate_proj_scale", gate_up_scales, 3},
                                {"up_gate_proj_zero_points", gate_up_zero_points, 3}},

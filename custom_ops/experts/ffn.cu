@@ -19,7 +19,7 @@ struct ExpertFfn : ExpertWeights {
     ExpertWeights weights = *this;
     // As in FastDeploy, other methods do not read the scales.
     if (format != "weight_only_int8" && format != "weight_only_int4") weights = {gate_up, down};
-    ExpertMlp mlp = weights.Checked("permute_input", x, out.data ? x.count : 0);
+    ExpertMlp mlp = weights.Checked(device, "permute_input", x, out.data ? x.count : 0);
     const int64_t biases = int64_t{mlp.gate_up.experts} * mlp.gate_up.n;
     if (bias.given && bias.size != biases) {
       throw ArgumentError("up_gate_proj_bias",

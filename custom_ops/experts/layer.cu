@@ -12,7 +12,7 @@ struct MoeLayer : ExpertWeights, SoftmaxChoice {
   void Run(const Device& device) const {
     CheckChoices("router_logits", experts(), "top_k", top_k);
     const int64_t rows = out.data ? x.count * top_k : 0;
-    Mixture mixture{Checked("hidden_states", x, rows), {}, x, residual};
+    Mixture mixture{Checked(device, "hidden_states", x, rows), {}, x, residual};
     if (rows == 0) return;
     mixture.normalizes = !keeps_raw_weights;
     mixture.out = out;

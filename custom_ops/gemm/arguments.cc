@@ -74,8 +74,6 @@ class WeightChecker : WeightArguments {
   GemmWeight QuantizedWeight() const {
     const bool is_fp8 = format == WeightFormat::kFp8;
     CheckDType(weight, is_fp8 ? DType::kFloat8 : DType::kInt8);
-    if (dtype_ == DType::kFloat32)
-      throw ArgumentError(weight.name, "rows of float16 or bfloat16 for " + Kind(), "float32 rows");
     if (!scales.given) throw ArgumentError(scales.name, "a tensor for " + Kind(), "None");
     CheckDType(scales, is_fp8 ? DType::kFloat32 : dtype_);
     return is_fp8 ? Fp8Weight() : PackedWeight();
@@ -190,6 +188,11 @@ void CheckRowsOfGemm(const char* argument, int64_t rows, const GemmWeight& weigh
   if (rows <= kMaxGemmSize && rows * weight.n <= kMaxGemmResults) return;
   throw ArgumentError(argument, "at most 2^30 rows, and 2^36 outputs of them all",
                       to_string(rows) + " rows of " + to_string(weight.n) + " outputs");
+}
+
+void CheckDTypeOfRows(const Device& device, const char* argument, DType dtype, const GemmWeight& weight) {
+  if (!device.is_gpu() || !weight.is_quantized() || dtype != DType::kFloat32) return;
+  throw ArgumentError(argument, "dtype float16 or bfloat16 for a quantised weight on a GPU", NameOf(dtype));
 }
 
 void CheckK(const char* argument, int64_t k, const char* weight_argument, const GemmWeight& weight) {

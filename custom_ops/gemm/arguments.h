@@ -69,6 +69,8 @@ GemmWeight CheckedPackedSizes(const char* argument, WeightFormat format, int64_t
 // Both must fit the tiles' counters.
 void CheckRowsOfGemm(const char* argument, int64_t rows, const GemmWeight& weight);
 void CheckK(const char* argument, int64_t k, const char* weight_argument, const GemmWeight& weight);
+// Only the CPU multiplies float32 rows by a quantised weight.
+void CheckDTypeOfRows(const Device& device, const char* argument, DType dtype, const GemmWeight& weight);
 
 // Gives the job rows of fp8 codes their scales: [1], [M] or, in blocks, [>=M, K / 128].
 void SetRowScales(GemmJob& job, const TensorArgument& scales);

@@ -68,9 +68,9 @@ class Epilogue {
     }
   }
 
-  // Does both for one row, whose fp8 sums still lack its scale.
+  // Does both for one row, whose fp8 sums still lack its scale. A float32 row has none.
   FD_HD void Finish(const GemmJob& job, int row, const Pair& pair) const {
-    const float scale = kIsFp8 && AppliesScales(job) ? job.RowScale(row) : 1;
+    const float scale = kIsFp8 && !std::is_same_v<T, float> && AppliesScales(job) ? job.RowScale(row) : 1;
     Pair sums[] = {{pair.at[0] * scale, pair.at[1] * scale}};
     Apply(job, row, 1, sums);
     Store(job, row, 1, sums);

@@ -141,7 +141,7 @@ bool FusesNorm(const GemmJob&) { return false; }
 void Gemm(const Device& device, GemmJob job) {
   if (job.out.count == 0 || job.out.width == 0) return;
   if (job.norm_weight.given && !(device.is_gpu() && FusesNorm(job))) Normalize(device, job);
-  if (job.weight.format == WeightFormat::kFp8 && job.x.dtype != DType::kFloat8) QuantizeRows(device, job);
+  if (job.weight.format == WeightFormat::kFp8 && SizeOf(job.x.dtype) == 2) QuantizeRows(device, job);
 #ifdef __CUDACC__
   if (device.is_gpu()) return RunOnGpu(device, job);
 #endif

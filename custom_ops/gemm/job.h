@@ -72,6 +72,7 @@ enum class Gate : uint8_t {
 
 struct GemmJob {
   // For an fp8 weight these are fp8 codes with `x_scales`, or 16-bit numbers that `Gemm` quantises.
+  // The CPU also takes float32 numbers, as they are.
   Rows<const AnyFloat> x;
   GemmWeight weight;
   Rows<AnyFloat> out;

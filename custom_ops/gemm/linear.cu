@@ -46,6 +46,7 @@ struct FusedLinear {
     if (out.count == 0 || out.width == 0) return;
     const GemmWeight checked = CheckedWeight();
     CheckRowsOfGemm("x", x.count, checked);
+    CheckDTypeOfRows(device, "x", x.dtype, checked);
     GemmJob job{x,        checked, out,         bias,   is_gated ? Gate::kSwiglu : Gate::kNone,
                 residual, {},      norm_weight, epsilon};
     job.has_settled_weight = has_settled_weight;
@@ -67,7 +68,8 @@ PD_BUILD_STATIC_OP(fused_linear, FusedLinear)
 
 It computes `residual + gate(rms_norm(x) @ weight.T + bias)`, leaving out each part that is not given. Sums are in
 float32. Tensor cores need one 16-bit dtype for `x` and an unquantised `weight`, and rows that are multiples
-of 16 bytes. On the CPU, float32 rows with 16-bit weights give the results of float32 weights from half the bytes.)")
+of 16 bytes. On the CPU, float32 rows with 16-bit weights give the results of float32 weights from half the bytes.
+Only the CPU takes float32 rows with a quantised weight.)")
     .Arg("x", &FusedLinear::x, "[T, K]")
     .Arg("weight", &FusedLinear::weight, "[P, Q]",
          "By default it is [W, K], with a row for each of W outputs, as Hugging Face checkpoints store it.")
@@ -83,7 +85,7 @@ of 16 bytes. On the CPU, float32 rows with 16-bit weights give the results of fl
     .OrNone()
     .Arg("weight_format", &FusedLinear::format, "",
          "`columns` is an unquantised [K, W], as Paddle stores it. The others are quantised. With `fp8`, the "
-         "op quantises `x`.")
+         "op quantises a 16-bit `x`.")
     .OneOf("columns, int8, int4, fp8")
     .Arg("weight_scale", &FusedLinear::scales, "[G?, S]",
          "A quantised weight's scales. Their shape gives the groups.")

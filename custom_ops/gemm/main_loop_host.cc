@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gemm/epilogue.h"
+#include "gemm/fp8_values.h"
 #include "gemm/tuning.h"
 #include "primitives/exponential.h"
 #include "runtime/host.h"
@@ -41,19 +42,6 @@ struct Task {
   Slots* sums;  // For each row.
 };
 
-// Works on one code, or on a vector of words with a code in the low byte of each.
-template <typename Bits, typename Floats>
-FD_HD void WidenFp8(const Bits& codes, Floats& values) {
-  const Bits magnitudes = codes & 0x7f, as_normal = (magnitudes << 20) + (120u << 23);
-  memcpy(&values, &as_normal, sizeof(values));
-  // Subnormal floats are slow, so a subnormal code comes from the normal number with its fields.
-  values = magnitudes < 8 ? 2 * values - 0x1p-6f : values;
-  Bits bits;
-  memcpy(&bits, &values, sizeof(bits));
-  bits = (magnitudes == 0x7f ? bits | 0x7f800000 : bits) | (codes & 0x80) << 24;
-  memcpy(&values, &bits, sizeof(values));
-}
-
 template <typename Format, bool kHasGroups, int kLanes, int kTileRows>
 struct MainLoop {
   using Floats = typename Lanes<kLanes>::Floats;
@@ -73,7 +61,7 @@ struct MainLoop {
       const Bits half = place < Format::kWordPairs ? words : words >> 16;
       values = reinterpret_cast<Floats>((half & mask) | power) - (BitCast<float>(power) + Format::kZeroCode);
     } else {
-      WidenFp8<Bits>(words >> 8 * place, values);
+      ValuesOfFp8<Bits>(words >> 8 * place, values);
     }
   }
 
@@ -204,8 +192,8 @@ struct TileProduct {
       return ToFloat(job.x.As<const T>()[row][k]);
     } else {
       if (k >= job.weight.k) return 0;
-      float value;
-      WidenFp8<uint32_t>(job.x.As<const Float8>()[row][k].bits, value);
+      if constexpr (std::is_same_v<T, float>) return job.x.As<const float>()[row][k];
+      const float value = ValueOf(job.x.As<const Float8>()[row][k]);
       return job.weight.has_groups ? value * job.x_scales.At<float>(0, row, k / Fp8::kBlockK) : value;
     }
   }
@@ -276,7 +264,7 @@ struct TileProduct {
 
 void GemmOnHost(const GemmJob& job) {
   DispatchQuantized(job.weight.format, [&](auto format) {
-    DispatchHalf(job.out.dtype, [&](auto zero) {
+    DispatchFloat(job.out.dtype, [&](auto zero) {
       for (int index = 0; index < job.RowTileCount(kCpuGemmRows); ++index) {
         const RowTile tile = job.RowTileAt(index, kCpuGemmRows);
         if (tile.rows == 0) break;

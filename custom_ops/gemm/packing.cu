@@ -1,5 +1,7 @@
-// From a 16-bit weight [K, N] to Paddle's packed layout, and back.
+// From a weight's numbers to Paddle's packed layout, and back.
 #include "gemm/arguments.h"
+#include "gemm/fitted_scales.h"
+#include "gemm/fp8_values.h"
 #include "primitives/pieces.h"
 #include "runtime/for_each.h"
 
@@ -191,6 +193,49 @@ K is a multiple of 64, and N of 16.)")
     .Arg("x", &WeightPack::x, "[K, N]", "A code in each byte. For int4, one above 15 counts as 15.")
     .With(DeclarePacking<WeightPack>);
 
+struct FitWeight {
+  Rows<const AnyFloat> x;
+  std::string_view format;
+  int64_t group_size;
+  Rows<int8_t> packed;
+  Rows<AnyFloat> scales;
+
+  GemmWeight layout() const {
+    GemmWeight weight = CheckedPackedSizes("x", FormatNamed(format), x.count, x.width, group_size);
+    weight.data = reinterpret_cast<const char*>(packed.data);
+    return weight;
+  }
+  int64_t PackedRows(const Device&) const { return layout().bytes() / x.width; }
+  int64_t Groups(const Device&) const { return layout().groups(); }
+
+  template <typename T, typename Format>
+  void RunAs(const Device& device, const GemmWeight& layout) const {
+    const FittedScales<T, Format> fitted{x.As<const T>(), scales.As<T>(),
+                                         group_size == -1 ? x.width : group_size};
+    ForEach(device, int64_t{layout.groups()} * layout.n, fitted);
+    ForEach(device, LineOfItem<Format>::Count(layout),
+            PackLine<Format, NearestCodes<T, Format>>{layout, {fitted.weight, fitted.scales}});
+  }
+
+  void Run(const Device& device) const {
+    DispatchPacked(FormatNamed(format), [&](auto format) {
+      DispatchFloat(x.dtype, [&](auto zero) { RunAs<decltype(zero), decltype(format)>(device, layout()); });
+    });
+  }
+};
+
+PD_BUILD_STATIC_OP(fit_weight, FitWeight)
+    .Internal()
+    .Doc("Quantise and pack a checkpoint's weight, with the scales that lose least. They can be negative.")
+    .Arg("x", &FitWeight::x, "[N, K]")
+    .Arg("weight_format", &FitWeight::format)
+    .OneOf("int8, int4")
+    .Arg("group_size", &FitWeight::group_size)
+    .Size("P", &FitWeight::PackedRows)
+    .Size("G", &FitWeight::Groups)
+    .Result("out", &FitWeight::packed, "[P, K]", "P is N for int8, and N / 2 for int4.")
+    .Result("scale", &FitWeight::scales, "[G, N]", "Without groups, G is 1.");
+
 struct WeightDequantize {
   Array<const int8_t> codes;
   Array<const AnyHalf> scales;
@@ -228,6 +273,61 @@ PD_BUILD_STATIC_OP(weight_dequantize, WeightDequantize)
     .Arg("zero_points", &WeightDequantize::zero_points, "[G?, N]")
     .OrNone()
     .Result("out", &WeightDequantize::out, "[K, N]");
+
+template <typename T>
+struct UnpackFp8 {
+  GemmWeight weight;
+  Rows<T> out;
+
+  FD_HD void operator()(int64_t item) const {
+    const int k = item / weight.n, output = item % weight.n;
+    const Float8 code = reinterpret_cast<const Float8*>(weight.data)[int64_t{output} * weight.k + k];
+    const float scale = weight.scales.At<float>(0, output, weight.GroupOf(k / Fp8::kBlockK));
+    out[k][output] = FromFloat<T>(ValueOf(code) * scale);
+  }
+};
+
+struct UnpackWeight {
+  Rows<AnyFloat> out;
+  Array<const AnyWeight> codes;
+  std::string_view format;
+  Array<const AnyWeightScale> scales;
+  Array<const uint8_t> zero_points;
+
+  template <typename T, typename Format>
+  void RunAs(const Device& device, const GemmWeight& weight) const {
+    if constexpr (kIsPacked<Format>) {
+      ForEach(device, LineOfItem<Format>::Count(weight), UnpackLine<T, Format>{weight, out.As<T>()});
+    } else {
+      ForEach(device, out.count * out.width, UnpackFp8<T>{weight, out.As<T>()});
+    }
+  }
+
+  void Run(const Device& device) const {
+    const GemmWeight weight = WeightArguments{FormatNamed(format),
+                                              {"weight", codes, 2},
+                                              {"weight_scale", scales, 2},
+                                              {"zero_points", zero_points, 2}}
+                                  .Checked(out.dtype);
+    if (out.width != weight.n)
+      throw ArgumentError("out", "N = " + std::to_string(weight.n) + " columns, by 'weight'",
+                          std::to_string(out.width));
+    DispatchQuantized(weight.format, [&](auto format) {
+      DispatchFloat(out.dtype, [&](auto zero) { RunAs<decltype(zero), decltype(format)>(device, weight); });
+    });
+  }
+};
+
+PD_BUILD_STATIC_OP(unpack_weight, UnpackWeight)
+    .Internal()
+    .Doc("Write the numbers that a quantised weight of `fused_linear` stands for.")
+    .Arg("out", &UnpackWeight::out, "[K, N]")
+    .Arg("weight", &UnpackWeight::codes, "[P, K]")
+    .Arg("weight_format", &UnpackWeight::format)
+    .OneOf("int8, int4, fp8")
+    .Arg("weight_scale", &UnpackWeight::scales, "[G?, S]")
+    .Arg("zero_points", &UnpackWeight::zero_points, "[G?, S]")
+    .OrNone();
 
 }  // namespace
 }  // namespace fd

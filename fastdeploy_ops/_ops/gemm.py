@@ -52,7 +52,7 @@ def fused_linear(
     It computes `residual + gate(rms_norm(x) @ weight.T + bias)`, leaving out each part that is not given.
     Sums are in float32. Tensor cores need one 16-bit dtype for `x` and an unquantised `weight`, and rows that
     are multiples of 16 bytes. On the CPU, float32 rows with 16-bit weights give the results of float32
-    weights from half the bytes.
+    weights from half the bytes. Only the CPU takes float32 rows with a quantised weight.
 
     Args:
         x: float32, float16 or bfloat16 [T, K].
@@ -65,7 +65,7 @@ def fused_linear(
         gated: bool, by keyword. Apply `gated_silu`. The first half of the outputs are then the gates.
         residual: float32, float16 or bfloat16 [T, R], or None, by keyword. R is N.
         weight_format: str, one of `columns`, `int8`, `int4`, `fp8`, by keyword. `columns` is an unquantised
-            [K, W], as Paddle stores it. The others are quantised. With `fp8`, the op quantises `x`.
+            [K, W], as Paddle stores it. The others are quantised. With `fp8`, the op quantises a 16-bit `x`.
         weight_scale: float32, float16 or bfloat16 [G?, S], or None, by keyword. A quantised weight's scales.
             Their shape gives the groups.
         zero_points: uint8 [G?, S], or None, by keyword. Those of an int8 or int4 weight.

@@ -144,6 +144,28 @@ def fill_normal(
 
 
 @op
+def fit_weight(
+    x: Tensor,
+    weight_format: str,
+    group_size: int,
+) -> list[Tensor]:
+    """Quantise and pack a checkpoint's weight, with the scales that lose least. They can be negative.
+
+    Args:
+        x: float32, float16 or bfloat16 [N, K].
+        weight_format: str, one of `int8`, `int4`.
+        group_size: int.
+
+    Returns:
+        out: int8 [P, K]. P is N for int8, and N / 2 for int4.
+        scale: float32, float16 or bfloat16 [G, N]. Without groups, G is 1.
+    """
+    return entry_points().fit_weight(
+        x, weight_format, group_size,
+    )
+
+
+@op
 def keydiff_rounds(
     key_cache: Tensor,
     value_cache: Tensor,
@@ -376,7 +398,7 @@ def layer_linear(
         gated: bool, by keyword. Apply `gated_silu`. The first half of the outputs are then the gates.
         residual: float32, float16 or bfloat16 [T, R], or None, by keyword. R is N.
         weight_format: str, one of `columns`, `int8`, `int4`, `fp8`, by keyword. `columns` is an unquantised
-            [K, W], as Paddle stores it. The others are quantised. With `fp8`, the op quantises `x`.
+            [K, W], as Paddle stores it. The others are quantised. With `fp8`, the op quantises a 16-bit `x`.
         weight_scale: float32, float16 or bfloat16 [G?, S], or None, by keyword. A quantised weight's scales.
             Their shape gives the groups.
         zero_points: uint8 [G?, S], or None, by keyword. Those of an int8 or int4 weight.
@@ -657,6 +679,28 @@ def standard_scores(
     """
     return entry_points().standard_scores(
         numbers,
+    )
+
+
+@op
+def unpack_weight(
+    out: Tensor,
+    weight: Tensor,
+    weight_format: str,
+    weight_scale: Tensor,
+    zero_points: Tensor | None = None,
+) -> None:
+    """Write the numbers that a quantised weight of `fused_linear` stands for.
+
+    Args:
+        out: float32, float16 or bfloat16 [K, N], written in place.
+        weight: int8, float32, float16, bfloat16 or float8_e4m3fn [P, K].
+        weight_format: str, one of `int8`, `int4`, `fp8`.
+        weight_scale: float32, float16 or bfloat16 [G?, S].
+        zero_points: uint8 [G?, S], or None.
+    """
+    return entry_points().unpack_weight(
+        out, weight, weight_format, weight_scale, zero_points,
     )
 
 

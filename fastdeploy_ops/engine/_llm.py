@@ -21,6 +21,8 @@ from fastdeploy_ops.engine._intake import Forced, Intake, each, naming
 from fastdeploy_ops.engine._loading.checkpoint import Checkpoint
 from fastdeploy_ops.engine._logits import all_logits
 from fastdeploy_ops.engine._models.config import Config
+from fastdeploy_ops.engine._models.quantizing import QUANTIZATIONS
+from fastdeploy_ops.engine._models.reader import Reader
 from fastdeploy_ops.engine._models.transformer import Model
 from fastdeploy_ops.engine._outputs import Completion, Delta, Stats
 from fastdeploy_ops.engine._questions.requests import Question
@@ -47,6 +49,8 @@ class LLM:
         model: A Hugging Face name, or a folder with config.json and safetensors weights.
         revision: The branch, tag or commit of a Hugging Face name.
         dtype: "float32" on the CPU. On a GPU "bfloat16" or "float16", by default the checkpoint's.
+        quantization: "wint8", "wint4" or "fp8" quantises the layers' weights as they load. A checkpoint that
+            is already quantised needs none.
         max_batch: The most requests that run at once.
         max_cache_tokens: The most tokens in the cache, which holds no more memory than those take at full
             precision. None means what fits in a GPU's free memory, and on the CPU what running requests need.
@@ -61,6 +65,7 @@ class LLM:
         *,
         revision: str | None = None,
         dtype: str | None = None,
+        quantization: str | None = None,
         max_batch: int = 32,
         max_cache_tokens: int | None = None,
         max_batched_tokens: int | None = None,
@@ -80,6 +85,8 @@ class LLM:
         dtypes = ["float32"] if on_cpu else ["bfloat16", "float16"]
         if dtype not in (None, *dtypes):
             refuse("LLM", "dtype", f"{' or '.join(dtypes)} on {paddle.get_device()}", dtype)
+        if quantization not in (None, *QUANTIZATIONS):
+            refuse("LLM", "quantization", " or ".join(map(repr, (None, *QUANTIZATIONS))), quantization)
         if not isinstance(revision, str | None):
             refuse("LLM", "revision", "a branch, a tag or a commit", revision, TypeError)
 
@@ -87,12 +94,9 @@ class LLM:
         self._config, self._text = Config(checkpoint, on_gpu=not on_cpu), Text(checkpoint)
         self._prompts, self._settings_digest = Prompts(self._config, self._text), checkpoint.settings_digest()
         stored = self._config.stored_dtype
-        self._model = Model(
-            self._config,
-            checkpoint.weights(),
-            dtype or (stored if stored in dtypes else dtypes[0]),
-            checkpoint.name,
-        )
+        dtype = dtype or (stored if stored in dtypes else dtypes[0])
+        reader = Reader(checkpoint, self._config, dtype, quantization)
+        self._model = Model(self._config, reader, checkpoint.name)
         if on_cpu:
             share_threads_with_paddle()
         limits = StepLimits(max_batch, max_batched_tokens)

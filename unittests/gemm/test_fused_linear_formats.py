@@ -12,6 +12,7 @@ from unittests.support.places import (
     FLOAT_DTYPES,
     PlaceCase,
     assert_same_bits,
+    cpu_only,
     f32,
     real_gpu_only,
     to_numpy,
@@ -82,6 +83,22 @@ class TestFusedLinearFormats(OpCase, PlaceCase):
         for kind, parts in itertools.product(KINDS, EACH_CHOICE_OF_PARTS):
             with self.subTest(kind=kind, parts=parts):
                 self.check(self.layer(next(rows), 1344, 272, kind, next(dtypes), parts))
+
+    @cpu_only
+    def test_float32_rows_with_quantized_weights(self):
+        for kind, rows in itertools.product(QUANTIZED_KINDS, (1, 2, 7, 19)):
+            with self.subTest(kind=kind, rows=rows):
+                self.check(
+                    self.layer(rows, 448, 272, kind, np.float32, EACH_CHOICE_OF_PARTS[self.rng.integers(8)])
+                )
+
+    @real_gpu_only
+    def test_a_gpu_refuses_float32_rows_with_quantized_weights(self):
+        for kind in (Kind("int4", 128), Kind("fp8")):
+            arguments = self.layer(2, 256, 32, kind, np.float32)
+            self.assert_refused(
+                arguments, "x", arguments["x"], "float16 or bfloat16 for a quantised weight on a GPU"
+            )
 
     def check_each_tile(self, kind):
         parts, dtypes = itertools.cycle((PARTS, ["bias", "residual"], [])), itertools.cycle(FLOAT_DTYPES[1:])

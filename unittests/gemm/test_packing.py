@@ -5,7 +5,7 @@ import paddle
 
 import fastdeploy_ops as ops
 from fastdeploy_ops._ops import internal
-from unittests.support import packed_weights
+from unittests.support import gemm_weights, packed_weights
 from unittests.support.op_case import OpCase
 from unittests.support.packed_weights import bits_of
 from unittests.support.places import FLOAT_DTYPES, PlaceCase, assert_same_bits, only_if, to_numpy
@@ -105,3 +105,90 @@ class TestWeightDequantize(OpCase, PlaceCase):
     def test_scales_of_another_weight_are_named(self):
         arguments = self.draw(2)
         self.assert_refused(arguments, "scale", arguments["scale"][..., :16], r"shape \[.*48\] for these")
+
+
+class TestFitWeight(OpCase, PlaceCase):
+    op = staticmethod(internal.fit_weight)
+
+    def reference(self, x, weight_format, group_size):
+        """Rounding decides between scales that are nearly as good, so results are judged by their error."""
+        self.x, self.bits, self.group_size = x.T.astype(np.float64), bits_of(weight_format), group_size
+        depth = len(self.x)
+        self.starts = np.arange(0, depth, depth if group_size == -1 else group_size)
+        extremes = [
+            np.take_along_axis(g, abs(g).argmax(0)[None], 0)[0] for g in np.split(self.x, self.starts[1:])
+        ]
+        tries = np.linspace(7, 10, 16) if self.bits == 4 else [128]
+        self.least = np.min([self.errors(np.divide(extremes, -t).astype(x.dtype)) for t in tries], 0)
+        return np.empty((x.shape[0] * self.bits // 8, depth), np.int8), self.least.astype(x.dtype)
+
+    def errors(self, scales, values=None):
+        each, half = packed_weights.scale_of_each(scales, len(self.x), self.group_size), 2 ** (self.bits - 1)
+        values = (self.x / each).round().clip(-half, half - 1) if values is None else values
+        return np.add.reduceat((values * each - self.x) ** 2, self.starts)
+
+    def assert_output(self, name, got, expected):
+        self.assertEqual((got.shape, got.dtype), (expected.shape, expected.dtype))
+        if name == "out":
+            self.values = packed_weights.unpack(got, self.bits)
+        elif name == "scale":
+            np.testing.assert_array_less(self.errors(got, self.values), 1.001 * self.least)
+        else:
+            assert_same_bits(got, expected, name)
+
+    def example(self, batch):
+        algo, group_size, _ = FORMATS[self.rng.integers(len(FORMATS))]
+        width, dtype = 16 * (1 + batch % 7), FLOAT_DTYPES[self.rng.integers(3)]
+        x = self.rng.standard_normal((width, 64 * self.rng.integers(1, 6))) * 10 ** self.rng.uniform(
+            -2, 2, (width, 1)
+        )
+        return {"x": x.astype(dtype), "weight_format": algo[-4:], "group_size": group_size}
+
+    def test_int4_loses_less_than_by_paddles_scales(self):
+        x = self.rng.standard_normal((32, 512)).astype(np.float16)
+        ours = map(to_numpy, self.op(self.tensor(x), "int4", 128))
+        errors = [
+            np.square(packed_weights.dequantize(*packed, 4, 128) - x.T).sum()
+            for packed in (ours, packed_weights.quantize(x.T, 4, 128))
+        ]
+        self.assertLess(errors[0], 0.8 * errors[1])
+
+    def test_zeros_stay_zeros_and_a_nan_is_not_hidden(self):
+        for name, dtype in itertools.product(("int8", "int4"), FLOAT_DTYPES):
+            x = self.rng.standard_normal((16, 128)).astype(dtype)
+            x[0], x[1, 70], x[2, 3] = 0, np.nan, -np.inf
+            scales = to_numpy(self.op(self.tensor(x), name, 128)[1]).astype(np.float32)[0]
+            np.testing.assert_array_equal(scales[:3], [0, np.nan, np.inf])
+            self.assertTrue(np.isfinite(scales[3:]).all())
+
+
+class TestUnpackWeight(OpCase, PlaceCase):
+    op = staticmethod(internal.unpack_weight)
+
+    @staticmethod
+    def reference(out, weight, weight_format, weight_scale, zero_points):
+        matrix = gemm_weights.product(
+            np.eye(len(out), dtype=np.float32), weight_format, weight, weight_scale, zero_points, False
+        )
+        out[...] = matrix.astype(np.float32)
+
+    def example(self, batch):
+        kind, dtype = gemm_weights.QUANTIZED_KINDS[self.rng.integers(15)], FLOAT_DTYPES[self.rng.integers(3)]
+        sizes = 64 * self.rng.integers(1, 6), 16 * (1 + batch % 17)
+        weight, scales, zero_points = gemm_weights.random_weight(self.rng, kind, *sizes, dtype)
+        return {
+            "out": np.ones(sizes, dtype),
+            "weight": weight,
+            "weight_format": kind.format,
+            "weight_scale": scales,
+            "zero_points": zero_points,
+        }
+
+    def assert_output(self, name, got, expected):
+        if name == "out":
+            return np.testing.assert_array_equal(got.astype(np.float32), expected.astype(np.float32))
+        assert_same_bits(got, expected, name)
+
+    def test_a_result_of_another_width_is_named(self):
+        arguments = self.draw(2)
+        self.assert_refused(arguments, "out", arguments["out"][:, :16], "N = 48 columns")

@@ -20,6 +20,7 @@ _OPS = {
     "layer_linear": (_DENSE, [{"K": _K, "W": _N, "R": _N}]),
     "weight_only_linear": (_DENSE, [{"K": _K, "N": _N, "A": 1}]),
     "weight_dequantize": ([("x", "scale", "zero_points", _K, _N)], [{}]),
+    "unpack_weight": (_DENSE, [{"K": _K, "N": _N}]),
     "cutlass_scaled_mm": (_SCALED, [{"K": _K, "N": _N, "M": m, "R": m, "G": 1} for m in (1, 9, 70)]),
     "grouped_scaled_mm": (
         _SCALED,
@@ -47,7 +48,7 @@ def draw_weights(rng, op, arguments):
     weights = _OPS[op][0]
     if weights is _SCALED:
         kind = gemm_weights.FP8_KINDS[rng.integers(3)]
-    elif op.startswith("fused") and rng.random() < 0.2:
+    elif op.startswith(("fused", "unpack")) and rng.random() < 0.2:
         kind = Kind("fp8")
     elif op.startswith(("fused", "layer", "moe")) and rng.random() < 0.2:
         kind = Kind("columns")

@@ -116,6 +116,8 @@ def product(x, weight_format, weight, scales, zero_points, is_rounded):
         if is_rounded and (groups > 1 or zero_points is not None):
             matrix = matrix.astype(x.dtype)
         return x.astype(np.float64) @ matrix.astype(np.float64)
+    if weight_format == "fp8" and x.dtype == np.float32:
+        return x @ fp8_matrix(weight, scales)
     if weight_format == "fp8" and len(x):
         return through_fp8(x, scales.size > len(scales)) @ fp8_matrix(weight, scales)
     return x.astype(np.float64) @ (weight.T if weight_format == "fp8" else weight).astype(np.float64)

@@ -3,51 +3,35 @@
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops._arrays import Array
-from fastdeploy_ops.engine._loading.checkpoint import StoredTensor, Weights
 from fastdeploy_ops.engine._models.families.family import Mixture
-from fastdeploy_ops.engine._models.layers import load, matrix_dtype
-
-
-def _side_by_side(experts: list[list[StoredTensor]], dtype: str) -> Tensor:
-    """[expert, input, output], from each expert's matrices of [output, input]."""
-    dtype, stacked = matrix_dtype([part for parts in experts for part in parts], dtype), None
-    for expert, parts in enumerate(experts):
-        matrix = Array.of(load(parts, dtype)).transpose(1, 0)
-        if stacked is None:
-            stacked = Array.empty((len(experts), *matrix.shape), matrix.place, matrix.dtype)
-        stacked[expert] = matrix
-    assert stacked is not None
-    return stacked.tensor()
+from fastdeploy_ops.engine._models.reader import Reader
+from fastdeploy_ops.engine._models.uploads import load
+from fastdeploy_ops.engine._models.weight import keywords_of_experts
 
 
 class Experts:
-    def __init__(self, weights: Weights, dtype: str, name: str, width: int, mixture: Mixture) -> None:
-        self._mixture, count, inner = mixture, mixture.experts, mixture.width
-
-        def matrices(projections: list[str], outputs: int, inputs: int) -> Tensor:
-            names = (
-                [f"{name}.experts.{expert}.{part}_proj.weight" for part in projections]
-                for expert in range(count)
-            )
-            return _side_by_side(
-                [[weights.take(part, outputs, inputs) for part in parts] for parts in names], dtype
-            )
-
-        self.router = load([weights.take(f"{name}.gate.weight", count, width)], "float32")
+    def __init__(self, reader: Reader, name: str, width: int, mixture: Mixture) -> None:
+        self._mixture, count = mixture, mixture.experts
+        self.router = load([reader.matrix(f"{name}.gate", count, width)], "float32")
         bias = f"{name}.moe_statics.e_score_correction_bias"
-        self.bias = load([weights.take(bias, 1, count)], "float32") if bias in weights else None
-        self.gate_up = matrices(["gate", "up"], inner, width)
-        self.down = matrices(["down"], width, inner)
+        self.bias = reader.tensor(bias, 1, count, dtype="float32") if bias in reader else None
+        modules = [f"{name}.experts.{expert}" for expert in range(count)]
+        self.gate_up, self.down = reader.experts(modules, width, mixture.width)
+        self._format_keywords = keywords_of_experts(self.gate_up, self.down)
+
+    def tensors(self) -> list[Tensor]:
+        routing = [self.router] if self.bias is None else [self.router, self.bias]
+        return routing + self.gate_up.tensors() + self.down.tensors()
 
     def added_to(self, x: Tensor, residual: Tensor) -> Tensor:
         return ops.fused_moe_layer(
             x,
             ops.moe_router_logits(x, self.router),
-            self.gate_up,
-            self.down,
+            self.gate_up.numbers,
+            self.down.numbers,
             self._mixture.top_k,
             bias=self.bias,
             raw_weights=not self._mixture.normalizes,
             residual=residual,
+            **self._format_keywords,
         )

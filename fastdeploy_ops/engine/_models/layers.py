@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +13,9 @@ from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._checks import refuse
-from fastdeploy_ops.engine._loading.checkpoint import StoredTensor, Weights
+from fastdeploy_ops.engine._models.reader import Reader
+from fastdeploy_ops.engine._models.uploads import to_tensor
+from fastdeploy_ops.engine._models.weight import Weight
 
 Rows = Callable[[Tensor], Tensor]
 Arrays = dict[str, NDArray[np.float32]]
@@ -22,34 +24,11 @@ Arrays = dict[str, NDArray[np.float32]]
 _MOST_FUSED_ROWS, _MOST_FUSED_ROWS_ON_HOPPER = 32, 128
 
 
-def to_tensor(array: NDArray[np.floating], dtype: str, place: Any) -> Tensor:
-    if dtype == "bfloat16":
-        return paddle.to_tensor(array.astype(ml_dtypes.bfloat16, copy=False).view(np.uint16), place=place)
-    return paddle.to_tensor(array.astype(dtype, copy=False), place=place)
-
-
 def to_float32(tensor: Tensor) -> NDArray[np.float32]:
     array = tensor.numpy()
     # Paddle gives bfloat16 as its bits.
     numbers = array.view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else array
     return numbers.astype(np.float32, copy=False)
-
-
-def load(parts: Sequence[StoredTensor], dtype: str) -> Tensor:
-    """The parts, one below the other. The host holds only a few of their rows at a time."""
-    whole = paddle.empty([sum(part.shape[0] for part in parts), *parts[0].shape[1:]], dtype)  # type: ignore[arg-type]
-    done = 0
-    for part in parts:
-        for rows in part.in_pieces():
-            whole[done : done + len(rows)].copy_(to_tensor(rows, dtype, whole.place), True)  # type: ignore[call-arg]
-            done += len(rows)
-    return whole
-
-
-def matrix_dtype(parts: Sequence[StoredTensor], dtype: str) -> str:
-    """The CPU computes in float32, and reads 16-bit weights as they are stored."""
-    stored = {part.dtype for part in parts}
-    return stored.pop() if dtype == "float32" and len(stored) == 1 else dtype
 
 
 def _most_fused_rows(place: Any) -> int:
@@ -60,40 +39,46 @@ def _most_fused_rows(place: Any) -> int:
 
 
 class RmsNorm:
-    def __init__(self, weights: Weights, dtype: str, name: str, size: int, epsilon: float) -> None:
-        self.weight = load([weights.take(f"{name}.weight", size)], dtype)
+    def __init__(self, reader: Reader, name: str, size: int, epsilon: float) -> None:
+        self.weight = reader.tensor(f"{name}.weight", size)
         self.epsilon = epsilon
+
+    def tensors(self) -> list[Tensor]:
+        return [self.weight]
 
     def per_head(self, heads: Tensor) -> Tensor:
         return ops.rms_norm_per_head(heads, self.weight, self.epsilon)
 
 
 class Linear:
-    """Several projections of one input, as one product. `weight` has a row for each output."""
+    """Several projections of one input, as one product."""
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None = None, outputs: dict[str, int] | None = None
+        self, weight: Weight, bias: Tensor | None = None, outputs: dict[str, int] | None = None
     ) -> None:
         self.weight, self.bias, self._outputs = weight, bias, outputs or {}
         self._adapter: tuple[Tensor, Tensor] | None = None
-        self._most_rows = _most_fused_rows(weight.place)
+        self._most_rows = sys.maxsize if weight.format else _most_fused_rows(weight.numbers.place)
 
     @classmethod
-    def read(cls, weights: Weights, dtype: str, inputs: int, outputs: dict[str, int], bias: bool) -> "Linear":
-        matrices = [weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [weights.take(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        return cls(
-            load(matrices, matrix_dtype(matrices, dtype)), load(biases, dtype) if bias else None, outputs
-        )
+    def read(cls, reader: Reader, inputs: int, outputs: dict[str, int], bias: bool) -> "Linear":
+        return cls(reader.projections(inputs, outputs), reader.biases(outputs) if bias else None, outputs)
+
+    def tensors(self) -> list[Tensor]:
+        return self.weight.tensors() + ([] if self.bias is None else [self.bias])
 
     def fuses(self, x: Tensor) -> bool:
         return self._adapter is None and self._suits_our_product(x)
 
+    def fused(self, x: Tensor, **neighbours: Any) -> Tensor:
+        """Multiply by our GEMM, without the adapter. `neighbours` are keywords of `fused_linear`."""
+        return ops.fused_linear(x, self.weight.numbers, bias=self.bias, **self.weight.keywords, **neighbours)
+
     def __call__(self, x: Tensor) -> Tensor:
         if self._suits_our_product(x):
-            y = ops.fused_linear(x, self.weight, bias=self.bias)
+            y = self.fused(x)
         else:
-            y = paddle.matmul(x, self.weight, transpose_y=True)
+            y = paddle.matmul(x, self.weight.numbers, transpose_y=True)
             y = y if self.bias is None else ops.add_rows(y, self.bias)
         if self._adapter is None:
             return y
@@ -102,7 +87,7 @@ class Linear:
 
     def gated(self, x: Tensor) -> Tensor:
         if self.fuses(x):
-            return ops.fused_linear(x, self.weight, bias=self.bias, gated=True)
+            return self.fused(x, gated=True)
         return ops.gated_silu(self(x))
 
     def _suits_our_product(self, x: Tensor) -> bool:
@@ -128,7 +113,7 @@ class Linear:
         if not downs:
             return self
         linear = copy.copy(self)
-        place = self.weight.place
+        place = self.weight.numbers.place
         linear._adapter = to_tensor(np.vstack(downs), dtype, place), to_tensor(np.hstack(ups), dtype, place)
         return linear
 
@@ -154,20 +139,13 @@ class ResidualStream:
 
     def project(self, norm: RmsNorm, linear: Linear, gated: bool = False) -> Tensor:
         if self._pending is None and linear.fuses(self._hidden):
-            return ops.fused_linear(
-                self._hidden,
-                linear.weight,
-                bias=linear.bias,
-                norm_weight=norm.weight,
-                epsilon=norm.epsilon,
-                gated=gated,
-            )
+            return linear.fused(self._hidden, norm_weight=norm.weight, epsilon=norm.epsilon, gated=gated)
         return (linear.gated if gated else linear)(self.normalized(norm))
 
     def add(self, linear: Linear, x: Tensor) -> None:
         """It must follow a `project`, which leaves nothing pending."""
         if linear.fuses(x):
-            self._hidden = ops.fused_linear(x, linear.weight, bias=linear.bias, residual=self._hidden)
+            self._hidden = linear.fused(x, residual=self._hidden)
         else:
             self._pending = linear(x)
 

@@ -7,25 +7,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
-from fastdeploy_ops._arrays import Array
 from fastdeploy_ops._checks import refuse
-from fastdeploy_ops.engine._loading.checkpoint import Weights
 from fastdeploy_ops.engine._models.config import Config
 from fastdeploy_ops.engine._models.experts import Experts
-from fastdeploy_ops.engine._models.layers import (
-    Linear,
-    ResidualStream,
-    RmsNorm,
-    Rows,
-    load,
-    matrix_dtype,
-    to_tensor,
-)
+from fastdeploy_ops.engine._models.layers import Linear, ResidualStream, RmsNorm, Rows
+from fastdeploy_ops.engine._models.reader import Reader
+from fastdeploy_ops.engine._models.uploads import load, matrix_dtype, to_tensor
+from fastdeploy_ops.engine._models.weight import Weight
 from fastdeploy_ops.presses import ModelInfo
 
 # Takes the layer's index, a function for some rows of the attention block's input, and the layer's QKV.
@@ -34,15 +26,15 @@ _FINGERPRINT_ROWS = 1024
 
 
 class Layer:
-    def __init__(self, config: Config, weights: Weights, dtype: str, index: int) -> None:
+    def __init__(self, config: Config, reader: Reader, prefix: str, has_experts: bool) -> None:
         def linear(block: str, inputs: int, bias: bool, **outputs: int) -> Linear:
             names = {f"{prefix}.{block}.{name}_proj": size for name, size in outputs.items()}
-            return Linear.read(weights, dtype, inputs, names, bias)
+            return Linear.read(reader, inputs, names, bias)
 
         def norm(name: str, size: int) -> RmsNorm:
-            return RmsNorm(weights, dtype, f"{prefix}.{name}", size, config.epsilon)
+            return RmsNorm(reader, f"{prefix}.{name}", size, config.epsilon)
 
-        prefix, width, inner, biases = f"model.layers.{index}", config.width, config.mlp_width, config.biases
+        width, inner, biases = config.width, config.mlp_width, config.biases
         q, kv = config.heads * config.head_size, config.kv_heads * config.head_size
         self.q_end, self.k_end = q, q + kv
         self.attention_norm = norm("input_layernorm", width)
@@ -54,8 +46,8 @@ class Layer:
         self.mlp_norm = norm("post_attention_layernorm", width)
         self.experts: Experts | None = None
         block = "mlp"
-        if config.mixture and index in config.mixture.layers:
-            self.experts = Experts(weights, dtype, f"{prefix}.mlp", width, config.mixture)
+        if config.mixture and has_experts:
+            self.experts = Experts(reader, f"{prefix}.mlp", width, config.mixture)
             block, inner = "mlp.shared_experts", config.mixture.shared_width
         self.gate_up = linear(block, width, biases.mlp, gate=inner, up=inner) if inner else None
         self.down = linear(block, inner, biases.mlp, down=width) if inner else None
@@ -88,7 +80,7 @@ class Layer:
 class _OutputWeights(Sequence[Tensor]):
     """Transposed, in the compute dtype, when a press asks."""
 
-    def __init__(self, layers: list[Layer], dtype: str) -> None:
+    def __init__(self, layers: list[Layer], dtype: Any) -> None:
         self._weights, self._dtype = [layer.output.weight for layer in layers], dtype
 
     def __len__(self) -> int:
@@ -97,39 +89,40 @@ class _OutputWeights(Sequence[Tensor]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
-        weight = self._weights[index]
-        return (
-            Array.of(weight).astype(paddle.float32).tensor() if self._dtype == "float32" else weight
-        ).transpose([1, 0])
+        return self._weights[index].transposed(self._dtype)
 
 
 class Model:
-    def __init__(self, config: Config, weights: Weights, dtype: str, name: str) -> None:
+    def __init__(self, config: Config, reader: Reader, name: str) -> None:
+        dtype, shape = reader.dtype, (config.vocab, config.width)
         self.config, self._dtype = config, dtype
-        shape = config.vocab, config.width
         has_only_head = (
             config.ties_embeddings
-            and "model.embed_tokens.weight" not in weights
-            and "lm_head.weight" in weights
+            and not reader.has_matrix("model.embed_tokens")
+            and reader.has_matrix("lm_head")
         )
-        embeddings = weights.take("lm_head.weight" if has_only_head else "model.embed_tokens.weight", *shape)
+        embeddings = reader.matrix("lm_head" if has_only_head else "model.embed_tokens", *shape)
         self.embeddings = load([embeddings], dtype)
-        self.layers = [Layer(config, weights, dtype, index) for index in range(config.layers)]
-        self.norm = RmsNorm(weights, dtype, "model.norm", config.width, config.epsilon)
-        is_tied = config.ties_embeddings and "lm_head.weight" not in weights
-        head = embeddings if is_tied else weights.take("lm_head.weight", *shape)
+        with_experts = config.mixture.layers if config.mixture else ()
+        self.layers = [
+            Layer(config, reader, f"model.layers.{index}", index in with_experts)
+            for index in range(config.layers)
+        ]
+        self.norm = RmsNorm(reader, "model.norm", config.width, config.epsilon)
+        is_tied = config.ties_embeddings and not reader.has_matrix("lm_head")
+        head = embeddings if is_tied else reader.matrix("lm_head", *shape)
         head_dtype = matrix_dtype([head], dtype)
         self.head = Linear(
-            self.embeddings if is_tied and head_dtype == dtype else load([head], head_dtype),
-            load([weights.take("lm_head.bias", config.vocab)], dtype) if config.biases.head else None,
+            Weight(self.embeddings if is_tied and head_dtype == dtype else load([head], head_dtype)),
+            reader.biases({"lm_head": config.vocab}) if config.biases.head else None,
         )
-        weights.check_all_taken()
+        reader.check_all_taken()
         first_rows = embeddings.rows(0, _FINGERPRINT_ROWS).astype(np.float32)
         self.info = ModelInfo(
             frequencies=config.rope.frequencies,
             rope_gain=config.rope.gain,
             interleaved=config.family.interleaves_rope,
-            output_weights=_OutputWeights(self.layers, dtype),
+            output_weights=_OutputWeights(self.layers, self.embeddings.dtype),
             name=name,
             fingerprint=f"{zlib.crc32(first_rows.tobytes()):08x}",
         )
@@ -139,7 +132,7 @@ class Model:
         of_layers = (part for layer in self.layers for part in (*vars(layer).values(), *layer.head_norms))
         for part in (self.norm, self.head, *of_layers):
             if isinstance(part, Linear | RmsNorm | Experts):
-                yield from (value for value in vars(part).values() if isinstance(value, Tensor))
+                yield from part.tensors()
 
     def adapted(
         self, caller: str, embeddings: NDArray[np.float32], adapter: Mapping[str, NDArray[np.float32]]
