@@ -95,7 +95,7 @@ class TestQuantizing(QuantizedCase):
         self.assertEqual(digests[-2], digests[-1])
 
     def test_matrices_of_other_sizes_stay_as_they_are(self):
-        with self.assertWarnsRegex(UserWarning, r"q_proj .* wint4 needs .* 64 inputs, and it has 512 and 48"):
+        with self.assertWarnsRegex(UserWarning, r"q_proj .* int4 needs .* 64 inputs, and it has 512 and 48"):
             llm = self.tiny("qwen3_moe", quantization="wint4")
         self.assertEqual(self.formats_of(llm), {"", "int4"})
         got, plain = llm.logits(tiny.TOKENS), self.tiny("qwen3_moe").logits(tiny.TOKENS)

@@ -33,9 +33,7 @@ class QuantizedCase(EngineCase):
 
     @staticmethod
     def save(folder, tensors):
-        save_file(
-            {name: np.ascontiguousarray(t) for name, t in tensors.items()}, folder / "model.safetensors"
-        )
+        save_file({name: np.array(t, order="C") for name, t in tensors.items()}, folder / "model.safetensors")
 
     @staticmethod
     def formats_of(llm):

@@ -5,11 +5,12 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import EllipsisType
+from typing import Any, NoReturn
 
-import ml_dtypes  # noqa: F401  Gives NumPy the bfloat16 that safetensors asks it for.
+import ml_dtypes  # noqa: F401  Gives NumPy bfloat16 and fp8, by their names.
 import numpy as np
 from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
@@ -21,7 +22,8 @@ from fastdeploy_ops._checks import refuse
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SETTINGS = "*config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "*.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPES = FLOATS | {"F8_E4M3": "float8_e4m3fn", "I8": "int8", "I32": "int32", "I64": "int64"}
 _PIECE_NUMBERS = 1 << 23
 
 
@@ -107,12 +109,15 @@ class Checkpoint:
                 for path in paths
             )
 
-    def weights(self) -> "Weights":
+    def weights(self, other_name: str | None = None) -> "Weights":
+        """`other_name` is that of a file which stands in for the usual ones, if they are missing."""
         stated = self.settings("config.json").get("transformers_weights")
         if stated is None:
             # The hub warns if no pattern matches.
             self._fetch(_WHOLE, _INDEX)
             name = self._usual_weights()
+            if other_name and _is_file_name(other_name) and not (self.folder / name).exists():
+                self._fetch(name := other_name)
         elif _is_file_name(stated):
             self._fetch(stated)
             name = stated
@@ -168,23 +173,67 @@ def _is_file_name(name: Any) -> bool:
     return isinstance(name, str) and Path(name).name == name
 
 
+def in_pieces(shape: tuple[int, ...]) -> Iterator[slice]:
+    """Yield runs of a tensor's rows that take little memory."""
+    count = max(_PIECE_NUMBERS // math.prod(shape[1:]), 1)
+    return (slice(first, first + count) for first in range(0, shape[0], count))
+
+
 class StoredTensor:
-    """A tensor in a mapped file, which is read a few rows at a time."""
+    """A tensor in a mapped file, which is read a few rows at a time. `entry` is from the file's header."""
 
-    def __init__(self, path: Path, name: str, stored: Any) -> None:
-        self._path, self._name, self._stored = path, name, stored
-        self.shape: list[int] = stored.get_shape()
-        self.dtype = _DTYPES[stored.get_dtype()]
+    def __init__(self, path: Path, name: str, entry: dict[str, Any], data: NDArray[np.uint8]) -> None:
+        self.path, self.name, self._bytes = path, name, data[slice(*entry["data_offsets"])]
+        self.shape: tuple[int, ...] = tuple(entry["shape"])
+        self.stored_dtype: str = entry["dtype"]
 
-    def rows(self, first: int, count: int) -> NDArray[np.floating]:
-        rows: NDArray[np.floating] = self._stored[first : min(first + count, self.shape[0])]
-        if not np.isfinite(rows).all():
-            raise CheckpointError(f"{self._path} is damaged: {self._name} holds numbers that are not finite")
-        return rows
+    @property
+    def dtype(self) -> str:
+        if self.stored_dtype not in _DTYPES:
+            self.refuse(_listed(_DTYPES), self.stored_dtype)
+        return _DTYPES[self.stored_dtype]
 
-    def in_pieces(self) -> Iterator[NDArray[np.floating]]:
-        count = max(_PIECE_NUMBERS // math.prod(self.shape[1:]), 1)
-        return (self.rows(first, count) for first in range(0, self.shape[0], count))
+    def refuse(self, expected: str, got: str) -> NoReturn:
+        raise CheckpointError(f"{self.path}: {self.name}: expected {expected}, got {got}")
+
+    def whole(self) -> NDArray[Any]:
+        return self._checked(...)
+
+    def rows(self, first: int, count: int) -> NDArray[Any]:
+        return self._checked(slice(first, first + count))
+
+    def in_pieces(self) -> Iterator[NDArray[Any]]:
+        return map(self._checked, in_pieces(self.shape))
+
+    def _checked(self, index: slice | EllipsisType) -> NDArray[Any]:
+        numbers = self._bytes.view(self.dtype).reshape(self.shape)[index]
+        if "float" in self.dtype:
+            # The largest magnitude has the largest bits, and NumPy is much faster on those.
+            magnitudes = (
+                numbers.reshape(-1).view(f"i{numbers.itemsize}") & (1 << 8 * numbers.itemsize - 1) - 1
+            )
+            if not np.isfinite(magnitudes.max(initial=0, keepdims=True).view(self.dtype)).all():
+                raise CheckpointError(
+                    f"{self.path} is damaged: {self.name} holds numbers that are not finite"
+                )
+        return numbers
+
+
+def _listed(choices: Iterable[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _tensors_in(path: Path) -> list[StoredTensor]:
+    """safetensors checks the file. It cannot give NumPy an fp8 tensor, so the data are mapped here."""
+    if not path.exists():
+        raise CheckpointError(f"{path} is missing. The engine reads only safetensors weights.")
+    with blaming(path, "is damaged"):
+        names = safe_open(path, "np").keys()
+        file = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int.from_bytes(file[:8].tobytes(), "little")
+    header, data = json.loads(file[8:start].tobytes()), file[start:]
+    return [StoredTensor(path, name, header[name], data) for name in names]
 
 
 class Weights:
@@ -196,38 +245,48 @@ class Weights:
 
     def __init__(self, paths: list[Path], shard_of: Mapping[str, str] | None = None) -> None:
         self._folder, self._shard_of = paths[0].parent, shard_of
-        self._unread: dict[str, tuple[Path, Any]] = {}
-        for path in paths:
-            if not path.exists():
-                raise CheckpointError(f"{path} is missing. The engine reads only safetensors weights.")
-            with blaming(path, "is damaged"):
-                file = safe_open(path, "np")
-                names = file.keys()
-            for name in names:
-                if name not in self._unread or self._is_indexed(name, path):
-                    self._unread[name] = path, file
+        self._unread: dict[str, StoredTensor] = {}
+        for tensor in (tensor for path in paths for tensor in _tensors_in(path)):
+            if tensor.name not in self._unread or self._is_indexed(tensor):
+                self._unread[tensor.name] = tensor
         self._lost = {*(shard_of or ())} - self._unread.keys()
 
-    def _is_indexed(self, name: str, path: Path) -> bool:
-        return self._shard_of is None or self._shard_of.get(name) == path.name
+    def _is_indexed(self, tensor: StoredTensor) -> bool:
+        return self._shard_of is None or self._shard_of.get(tensor.name) == tensor.path.name
 
     def __contains__(self, name: str) -> bool:
         """A tensor that only the index has counts too, so that taking it reports the loss."""
         return name in self._unread or name in self._lost
 
+    def peek(self, name: str) -> StoredTensor | None:
+        return self._unread.get(name)
+
+    def stored_dtype(self, name: str) -> str | None:
+        return self._unread[name].stored_dtype if name in self._unread else None
+
     def take(self, name: str, *shape: int) -> StoredTensor:
+        return self.take_any(name, FLOATS, [shape])
+
+    def take_any(
+        self, name: str, dtypes: Collection[str], shapes: Collection[tuple[int, ...]]
+    ) -> StoredTensor:
         if name not in self._unread:
             raise CheckpointError(f"{self._folder}: the weights lack {name}")
-        path, file = self._unread.pop(name)
-        if not self._is_indexed(name, path):
-            raise CheckpointError(f"{path} holds {name}, which may be stale: the index does not put it there")
-        stored = file.get_slice(name)
-        if stored.get_dtype() not in _DTYPES or stored.get_shape() != list(shape):
+        tensor = self._unread.pop(name)
+        if not self._is_indexed(tensor):
             raise CheckpointError(
-                f"{path}: {name}: expected F32, F16 or BF16 {list(shape)}, from config.json, "
-                f"got {stored.get_dtype()} {stored.get_shape()}"
+                f"{tensor.path} holds {name}, which may be stale: the index does not put it there"
             )
-        return StoredTensor(path, name, stored)
+        if tensor.stored_dtype not in dtypes or tensor.shape not in shapes:
+            expected = f"{_listed(dtypes)} {_listed(map(list, shapes))}, from config.json"
+            tensor.refuse(expected, f"{tensor.stored_dtype} {list(tensor.shape)}")
+        return tensor
+
+    def left_over(self) -> list[StoredTensor]:
+        return [*self._unread.values()]
+
+    def discard(self, name: str) -> None:
+        del self._unread[name]
 
     def check_all_taken(self) -> None:
         # Old checkpoints store RoPE's frequencies, which follow from the config. No MTP layer is run.

@@ -11,16 +11,22 @@ class Settings:
 
     def __init__(self, source: object, values: dict[str, Any]) -> None:
         self._source = source
-        self._values = {name: value for name, value in values.items() if value is not None}
+        self.values = {name: value for name, value in values.items() if value is not None}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._values
+        return name in self.values
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self._values.get(name, default)
+        return self.values.get(name, default)
 
     def refuse(self, name: str, expected: str) -> NoReturn:
         raise CheckpointError(f"{self._source}: {name}: expected {expected}, got {self.get(name)!r}")
+
+    def require_absent(self, *names: str) -> None:
+        """An empty value counts as absent too."""
+        for name in names:
+            if self.get(name):
+                self.refuse(name, "none, since it is not supported")
 
     def count(self, name: str, default: int | None = None) -> int:
         value = self.get(name, default)

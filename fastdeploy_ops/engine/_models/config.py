@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastdeploy_ops.engine._loading.checkpoint import Checkpoint, CheckpointError
+from fastdeploy_ops.engine._loading.quantized.methods import stated_method
 from fastdeploy_ops.engine._loading.settings import Settings
 from fastdeploy_ops.engine._loading.transformers import completed_config
 from fastdeploy_ops.engine._models.families import FAMILIES
@@ -17,7 +18,13 @@ _TRAINING_SETTINGS = "attention_dropout", "initializer_range", "output_router_lo
 _HEAD_SETTINGS = "id2label", "label2id", "num_labels", "num_mtp_layers", "problem_type"
 _RUN_SETTINGS = "dtype", "torch_dtype", "output_attentions", "pretraining_tp", "use_cache", "use_return_dict"
 # The engine checks these itself.
-_CHECKED_HERE = "architectures", "layer_types", "per_layer_config"
+_CHECKED_HERE = (
+    "architectures",
+    "layer_types",
+    "per_layer_config",
+    "quantization_config",
+    "compression_config",
+)
 _UNUSED = {*_TRAINING_SETTINGS, *_HEAD_SETTINGS, *_RUN_SETTINGS, *_CHECKED_HERE}
 # It would also refuse 0 and 1 for these.
 _FLAGS = (
@@ -131,7 +138,7 @@ class Config:
         _require_causal_model(stated, self.family.architecture)
         config = _completed(checkpoint, stated)
         config.choice("hidden_act", "silu", "swish")
-        config.choice("quantization_config", None)
+        self.quantized_by = stated_method(checkpoint)
 
         self.layers, self.vocab = config.count("num_hidden_layers"), config.count("vocab_size")
         self.width, self.mlp_width = stated.count("hidden_size"), config.count("intermediate_size")

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_ops.engine._loading.checkpoint import StoredTensor
+from fastdeploy_ops.engine._loading.quantized.matrix import QuantizedMatrix
+
+Stored = StoredTensor | QuantizedMatrix
 
 
 def to_tensor(array: NDArray[np.floating], dtype: str, place: Any) -> Tensor:
@@ -18,7 +21,7 @@ def to_tensor(array: NDArray[np.floating], dtype: str, place: Any) -> Tensor:
     return paddle.to_tensor(array.astype(dtype, copy=False), place=place)
 
 
-def load(parts: Sequence[StoredTensor], dtype: str) -> Tensor:
+def load(parts: Sequence[Stored], dtype: str) -> Tensor:
     """The parts, one below the other. The host holds only a few of their rows at a time."""
     whole = paddle.empty([sum(part.shape[0] for part in parts), *parts[0].shape[1:]], dtype)  # type: ignore[arg-type]
     done = 0
@@ -29,7 +32,7 @@ def load(parts: Sequence[StoredTensor], dtype: str) -> Tensor:
     return whole
 
 
-def matrix_dtype(parts: Sequence[StoredTensor], dtype: str) -> str:
+def matrix_dtype(parts: Sequence[Stored], dtype: str) -> str:
     """The CPU computes in float32, and reads 16-bit weights as they are stored."""
     stored = {part.dtype for part in parts}
     return stored.pop() if dtype == "float32" and len(stored) == 1 else dtype
