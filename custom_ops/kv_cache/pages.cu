@@ -59,6 +59,7 @@ struct SetLens {
   TypedCube<const int32_t> tables;
   int64_t pool_blocks, block_size;
   Span<int32_t> missing;
+  Span<const int64_t> surplus;
 
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t item) const {
@@ -68,7 +69,8 @@ struct SetLens {
 
   template <typename Team>
   FD_HD void SetHead(const Team& team, int64_t layer, int64_t slot, int64_t head) const {
-    const int64_t length = Clamp(int64_t{lengths[slot]} - shortfalls[slot][layer][head], 0, kMaxHeadTokens);
+    const int64_t longest = lengths[slot] - Bounded(surplus.Get(slot, 0));
+    const int64_t length = Clamp(longest - shortfalls[slot][layer][head], 0, kMaxHeadTokens);
     const int64_t newest = Clamp(added.Get(slot, 0), 0, length);
     if (team.rank() == 0) lens[layer][slot][head] = length - newest;
     if (!missing.given || (added.given && newest == 0)) return;
@@ -108,8 +110,8 @@ struct SetLens {
 PD_BUILD_STATIC_OP(set_cache_lens, SetLens)
     .Doc(R"(Write every head's length before a step, and count the blocks that its tables lack.
 
-A head has `lengths - shortfalls` tokens, clamped to 0 and 2^29. Its entry of `cache_lens` leaves out the newest
-`added` of them.)")
+A head has `lengths - surplus - shortfalls` tokens, clamped to 0 and 2^29. Its entry of `cache_lens` leaves out the
+newest `added` of them.)")
     .Arg("cache_lens", &SetLens::lens, "[L, B, H]", "For L layers.")
     .Arg("lengths", &SetLens::lengths, "[>=B]", "The tokens of each slot's longest head.")
     .Arg("shortfalls", &SetLens::shortfalls, "[B, L, H]", "How many fewer each head has.")
@@ -123,6 +125,8 @@ A head has `lengths - shortfalls` tokens, clamped to 0 and 2^29. Its entry of `c
     .Range(0)
     .Arg("block_size", &SetLens::block_size)
     .Arg("missing_blocks", &SetLens::missing, "[>=1]", "Its first entry grows by the count.")
+    .OrNone()
+    .Arg("surplus", &SetLens::surplus, "[>=B]", "Rejected guesses that `lengths` still counts.")
     .OrNone();
 
 }  // namespace

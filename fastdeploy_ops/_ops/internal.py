@@ -32,6 +32,36 @@ def advance_rivals(
 
 
 @op
+def advance_slots(
+    accept_tokens: Tensor,
+    accept_num: Tensor,
+    cu_seqlens_q_output: Tensor,
+    history_lens: Tensor,
+    drawn: Tensor,
+    *,
+    rejected: Tensor | None = None,
+    draft_tokens: Tensor | None = None,
+    guess: int = 0,
+) -> None:
+    """Count the tokens that `verify_tokens` has given each slot with a row of logits.
+
+    Args:
+        accept_tokens: int64 [B, D].
+        accept_num: int32 [B].
+        cu_seqlens_q_output: int32 [B+1].
+        history_lens: int64 [>=B], written in place. Grows by `accept_num`.
+        drawn: int64 [>=B], written in place. So does this.
+        rejected: int64 [>=B], or None, by keyword, written in place. Gets the number of guesses that were
+            turned down.
+        draft_tokens: int64 [>=B, G], or None, by keyword, written in place. Gets the slot's first token.
+        guess: int, by keyword. The column of `draft_tokens`.
+    """
+    return entry_points().advance_slots(
+        accept_tokens, accept_num, cu_seqlens_q_output, history_lens, drawn, rejected, draft_tokens, guess,
+    )
+
+
+@op
 def argsort_descending(
     numbers: Tensor,
 ) -> Tensor:
@@ -162,6 +192,43 @@ def fit_weight(
     """
     return entry_points().fit_weight(
         x, weight_format, group_size,
+    )
+
+
+@op
+def gather_draft_tokens(
+    history: Tensor,
+    cu_seqlens_q: Tensor,
+    columns: Tensor,
+    offset: int,
+    origins: Tensor,
+    cache_lens: Tensor,
+    rows: int,
+    *,
+    model_starts: Tensor | None = None,
+    rejected: Tensor | None = None,
+) -> list[Tensor]:
+    """Pack a run of each slot's tokens for a draft, and say where they go in its cache.
+
+    Args:
+        history: int64 [>=B, P].
+        cu_seqlens_q: int32 [B+1].
+        columns: int64 [>=B].
+        offset: int. A run starts this far from its entry of `columns`.
+        origins: int64 [>=B]. The column of the first token in the cache.
+        cache_lens: int32 [>=B, H], written in place. Gets the cached tokens before each run.
+        rows: int T.
+        model_starts: int32 [>=B], or None, by keyword. `cu_seqlens_q` of the model's pass.
+        rejected: int64 [>=B], or None, by keyword. From `advance_slots`.
+
+    Returns:
+        tokens: int64 [T]. -1 in padding rows, and past a row's width.
+        positions: int64 [T]. The columns, and 0 in padding rows.
+        model_rows: int64 [T]. The row of the model's pass that gave the slot's newest token, and -1 in
+            padding rows.
+    """
+    return entry_points().gather_draft_tokens(
+        history, cu_seqlens_q, columns, offset, origins, cache_lens, rows, model_starts, rejected,
     )
 
 
@@ -661,6 +728,27 @@ def rope_tables(
     """
     return entry_points().rope_tables(
         frequencies, first_position, count, gain,
+    )
+
+
+@op
+def settle_guesses(
+    counters: Tensor,
+    unsettled: Tensor,
+    rejected: Tensor,
+) -> Tensor:
+    """Correct the counts of a host that has taken all of the last step's guesses for accepted.
+
+    Args:
+        counters: int64 [N, B], written in place. Each slot's column loses its surplus.
+        unsettled: int64 [B]. The guesses whose fate the host does not know.
+        rejected: int64 [B]. From `advance_slots`.
+
+    Returns:
+        surplus: int64 [B]. `rejected`, clamped to 0 and `unsettled`.
+    """
+    return entry_points().settle_guesses(
+        counters, unsettled, rejected,
     )
 
 

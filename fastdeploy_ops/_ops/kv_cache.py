@@ -257,11 +257,12 @@ def set_cache_lens(
     pool_blocks: int = 0,
     block_size: int = 0,
     missing_blocks: Tensor | None = None,
+    surplus: Tensor | None = None,
 ) -> None:
     """Write every head's length before a step, and count the blocks that its tables lack.
 
-    A head has `lengths - shortfalls` tokens, clamped to 0 and 2^29. Its entry of `cache_lens` leaves out the
-    newest `added` of them.
+    A head has `lengths - surplus - shortfalls` tokens, clamped to 0 and 2^29. Its entry of `cache_lens`
+    leaves out the newest `added` of them.
 
     Args:
         cache_lens: int32 [L, B, H], written in place. For L layers.
@@ -274,9 +275,11 @@ def set_cache_lens(
         block_size: int, by keyword.
         missing_blocks: int32 [>=1], or None, by keyword, written in place. Its first entry grows by the
             count.
+        surplus: int64 [>=B], or None, by keyword. Rejected guesses that `lengths` still counts.
     """
     return entry_points().set_cache_lens(
         cache_lens, lengths, shortfalls, added, block_tables, pool_blocks, block_size, missing_blocks,
+        surplus,
     )
 
 

@@ -71,7 +71,9 @@ class Pool:
             self._pages.upload(0, count)
             ops.assign_cache_pages(self._tables, self._pages.tensor, count)
 
-    def set_lens(self, lengths: Tensor, added: Tensor | None, missing_blocks: Tensor) -> None:
+    def set_lens(
+        self, lengths: Tensor, added: Tensor | None, missing_blocks: Tensor, surplus: Tensor | None = None
+    ) -> None:
         """Give `layers` the lengths from before a step, as the ops expect."""
         ops.set_cache_lens(
             self._lens,
@@ -82,6 +84,7 @@ class Pool:
             pool_blocks=self.capacity,
             block_size=self.ledger.block_size,
             missing_blocks=missing_blocks,
+            surplus=surplus,
         )
 
     def lengths_of(self, layer: int, slots: Slots) -> NDArray[np.int32]:

@@ -50,8 +50,13 @@ class Steps:
         self._to_pack_by_layer = [self._to_pack[layer] for layer in range(layers if packed else 0)]
 
     @contextlib.contextmanager
-    def step(self, counts: Ints, layer: int | None = None, slots: int | None = None) -> Iterator[Step]:
-        """If only the first `slots` have tokens, the ops can skip the others."""
+    def step(
+        self, counts: Ints, layer: int | None = None, slots: int | None = None, surplus: Tensor | None = None
+    ) -> Iterator[Step]:
+        """If only the first `slots` have tokens, the ops can skip the others.
+
+        `surplus` has each slot's rejected guesses that the ledger still counts. Such a slot must not pack.
+        """
         ledger = self._plain.ledger
         layers = range(self._layers) if layer is None else range(layer, layer + 1)
         # A graph of a cache that is all 4-bit must suit every step.
@@ -59,7 +64,7 @@ class Steps:
         to_pack = self._tokens_to_pack(counts, layers) if reads_packed else {}
         self._grow(counts, layer, to_pack)
         try:
-            self._publish(counts, to_pack, reads_packed)
+            self._publish(counts, to_pack, reads_packed, surplus)
             tokens = self._numbers.array.item(_STARTS, -1)
             has_packed_tokens = reads_packed and self._has_packed_tokens(counts, layer)
             self.current = Step(
@@ -157,7 +162,9 @@ class Steps:
         for slot, tokens in to_pack.items():
             self._packed_ledger.reserve(slot, tokens)
 
-    def _publish(self, counts: Ints, to_pack: dict[int, Ints], reads_packed: bool) -> None:
+    def _publish(
+        self, counts: Ints, to_pack: dict[int, Ints], reads_packed: bool, surplus: Tensor | None
+    ) -> None:
         numbers, rows, plain = self._numbers.array, self._rows, self._plain
         numbers[_STARTS, 1:], numbers[_COUNTS, :-1] = counts.cumsum(), counts
         numbers[_LENGTHS, :-1] = plain.ledger.lengths
@@ -167,7 +174,7 @@ class Steps:
             numbers[_TO_PACK, list(to_pack)] = plain.ledger.lengths[list(to_pack)]
         self._numbers.upload()
         plain.publish()
-        plain.set_lens(rows[_LENGTHS], rows[_COUNTS], self._missing)
+        plain.set_lens(rows[_LENGTHS], rows[_COUNTS], self._missing, surplus)
         if packed:
             ops.set_cache_lens(self._to_pack, rows[_TO_PACK], plain.shortfalls.tensor)
             packed.publish()

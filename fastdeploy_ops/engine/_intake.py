@@ -11,6 +11,7 @@ from fastdeploy_ops.engine._compression.jobs import (
     Framing,
     PressJob,
     checked_press,
+    counts_steps,
     evicted_in_prefill,
     policy_for,
 )
@@ -18,6 +19,7 @@ from fastdeploy_ops.engine._core.outbox import Outbox
 from fastdeploy_ops.engine._core.parts import Parts
 from fastdeploy_ops.engine._core.request import Request
 from fastdeploy_ops.engine._sampling import Sampling
+from fastdeploy_ops.engine._scheduler.pacing import MOST_ADAPTED_GUESSES
 from fastdeploy_ops.engine._scheduler.plan import Report, Setup
 from fastdeploy_ops.engine._scheduler.policies import CachePolicy, QuantizedPolicy
 from fastdeploy_ops.engine._scheduler.prefix_cache import root_key
@@ -86,7 +88,7 @@ class Intake:
         parts: Parts,
         outbox: Outbox,
         settings: abc.Mapping[str, Any],
-        guesses: int = 0,
+        guesses: int | None = None,
         end_tokens: abc.Iterable[int] | None = None,
         cache: str | None = None,
     ) -> None:
@@ -95,7 +97,8 @@ class Intake:
         self.outbox, self._parts = outbox, parts
         self.prompts = dataclasses.replace(prompts, chat=chat.chat_options(caller, settings, prompts.text))
         self._settings = {name: settings[name] for name in settings.keys() & _SETTINGS}
-        self.guesses = checked_integer(caller, "guesses", guesses, 0, _MOST_GUESSES)
+        self.guesses = 0 if guesses is None else checked_integer(caller, "guesses", guesses, 0, _MOST_GUESSES)
+        self._adapts_guesses = guesses is None and parts.draft is not None
         ends = prompts.end_tokens if end_tokens is None else prompts.ids(caller, "end_tokens", end_tokens)
         self._end_tokens = frozenset(ends)
         if cache not in ("dynamic", "quantized", None):
@@ -192,12 +195,14 @@ class Intake:
 
     def _setup(self, prompt: Tokenised, seed: int, job: PressJob | None) -> Setup:
         sampling, is_masked = prompt.sampling, prompt.sampling.token_mask is not None
+        adapts_guesses = self._adapts_guesses and not (job and counts_steps(job.press))
         return Setup(
             dataclasses.replace(sampling, token_mask=None) if is_masked else sampling,
             seed,
             self._end_tokens,
             is_masked,
-            self.guesses,
+            MOST_ADAPTED_GUESSES if adapts_guesses else self.guesses,
+            adapts_guesses,
             self._is_quantized,
             keeps_logits=prompt.forced is not None,
             observer_job=job,

@@ -17,6 +17,7 @@ from fastdeploy_ops.engine._compression.jobs import checked_press, counts_steps
 from fastdeploy_ops.engine._core.core import Core
 from fastdeploy_ops.engine._core.outbox import Outbox
 from fastdeploy_ops.engine._core.parts import Parts
+from fastdeploy_ops.engine._drafts import checked_mtp, checked_small_model
 from fastdeploy_ops.engine._intake import Forced, Intake, each, naming
 from fastdeploy_ops.engine._loading.checkpoint import Checkpoint
 from fastdeploy_ops.engine._logits import all_logits
@@ -51,6 +52,8 @@ class LLM:
         dtype: "float32" on the CPU. On a GPU "bfloat16" or "float16", by default the checkpoint's.
         quantization: "wint8", "wint4" or "fp8" quantises the layers' weights as they load. A checkpoint that
             is already quantised needs none.
+        draft: Guesses tokens for the model to verify. It is a smaller model with the same vocabulary, or
+            "mtp" for the checkpoint's own MTP layer.
         max_batch: The most requests that run at once.
         max_cache_tokens: The most tokens in the cache, which holds no more memory than those take at full
             precision. None means what fits in a GPU's free memory, and on the CPU what running requests need.
@@ -66,6 +69,7 @@ class LLM:
         revision: str | None = None,
         dtype: str | None = None,
         quantization: str | None = None,
+        draft: str | os.PathLike[str] | None = None,
         max_batch: int = 32,
         max_cache_tokens: int | None = None,
         max_batched_tokens: int | None = None,
@@ -87,6 +91,8 @@ class LLM:
             refuse("LLM", "dtype", f"{' or '.join(dtypes)} on {paddle.get_device()}", dtype)
         if quantization not in (None, *QUANTIZATIONS):
             refuse("LLM", "quantization", " or ".join(map(repr, (None, *QUANTIZATIONS))), quantization)
+        if not isinstance(draft, str | os.PathLike | None):
+            refuse("LLM", "draft", "a Hugging Face name, a folder or 'mtp'", draft, TypeError)
         if not isinstance(revision, str | None):
             refuse("LLM", "revision", "a branch, a tag or a commit", revision, TypeError)
 
@@ -95,12 +101,21 @@ class LLM:
         self._prompts, self._settings_digest = Prompts(self._config, self._text), checkpoint.settings_digest()
         stored = self._config.stored_dtype
         dtype = dtype or (stored if stored in dtypes else dtypes[0])
+        # A draft is checked before the model's weights are loaded.
+        load_draft = None
+        if draft is not None and draft != "mtp":
+            load_draft = checked_small_model(
+                draft, (self._config, self._text), not on_cpu, dtype, quantization
+            )
         reader = Reader(checkpoint, self._config, dtype, quantization)
+        if draft == "mtp":
+            load_draft = checked_mtp(reader, checkpoint.name)
         self._model = Model(self._config, reader, checkpoint.name)
+        models = self._model, load_draft(self._model) if load_draft else None
         if on_cpu:
             share_threads_with_paddle()
         limits = StepLimits(max_batch, max_batched_tokens)
-        self._core = Core(Parts(self._model, self._text.encode, limits, max_cache_tokens, prefix_caching))
+        self._core = Core(Parts(*models, self._text.encode, limits, max_cache_tokens, prefix_caching))
         self._added = AddedRequests(self._core)
 
     @property
@@ -125,7 +140,7 @@ class LLM:
         prompt: Prompt,
         sampling: Sampling | None = None,
         *,
-        guesses: int = 0,
+        guesses: int | None = None,
         end_tokens: Sequence[int] | None = None,
         press: Press | None = None,
         cache: CacheKind = "dynamic",
@@ -162,7 +177,7 @@ class LLM:
         return bool(self._added)
 
     def stats(self) -> Stats:
-        """Counters of speed, cache use, prefix hits and preemptions, over all calls."""
+        """Counters of speed, cache use, prefix hits, preemptions and guesses, over all calls."""
         return self._core.stats()
 
     @overload
@@ -171,7 +186,7 @@ class LLM:
         prompts: str | Chat | Iterable[Prompt],
         sampling: Samplings = None,
         *,
-        guesses: int = 0,
+        guesses: int | None = None,
         end_tokens: Sequence[int] | None = None,
         press: Presses = None,
         cache: CacheKind = "dynamic",
@@ -185,7 +200,7 @@ class LLM:
         prompts: str | Chat | Iterable[Prompt],
         sampling: Samplings = None,
         *,
-        guesses: int = 0,
+        guesses: int | None = None,
         end_tokens: Sequence[int] | None = None,
         press: Presses = None,
         cache: CacheKind = "dynamic",
@@ -198,7 +213,7 @@ class LLM:
         prompts: str | Chat | Iterable[Prompt],
         sampling: Samplings = None,
         *,
-        guesses: int = 0,
+        guesses: int | None = None,
         end_tokens: Sequence[int] | None = None,
         press: Presses = None,
         cache: CacheKind = "dynamic",
@@ -214,7 +229,8 @@ class LLM:
             prompts: Each is plain text, a list of token ids, or a list of chat messages. One string or one
                 chat counts as a list of one.
             sampling: The settings of all prompts, or a list with those of each.
-            guesses: The most tokens that n-gram speculation guesses in a step. They change no output.
+            guesses: The most tokens that are guessed in a step, by the draft or else from n-grams. They
+                change no output. None is as many as pay with a draft, and 0 without one.
             end_tokens: Replaces the checkpoint's. With none, only a stop or the length ends a request.
             press: Compresses each prompt's cache after its prefill. One for all, or a list.
             cache: "quantized" keeps the cache at 4 bits a number.
@@ -257,7 +273,7 @@ class LLM:
         enable_thinking: bool = False,
         seed: int | None = None,
         sampling: Samplings = None,
-        guesses: int = 0,
+        guesses: int | None = None,
         end_tokens: Sequence[int] | None = None,
         progress: bool | None = None,
         **settings: Any,
@@ -308,7 +324,7 @@ class LLM:
         for index, text in enumerate(texts):
             with naming(intake.outbox.name(index)):
                 tokens = intake.prompts.question(caller, text, shared.suffix, answer_prefix)
-                snapshot = checked_press(caller, "press", presses[index], guesses)
+                snapshot = checked_press(caller, "press", presses[index], intake.guesses)
                 asked.append(Question(tokens, intake.sampling(samplings[index]), snapshot))
         sizes = None
         if any(presses):
@@ -402,7 +418,7 @@ class LLM:
         self,
         outbox: Outbox,
         settings: dict[str, Any],
-        guesses: int = 0,
+        guesses: int | None = None,
         end_tokens: Sequence[int] | None = None,
         cache: CacheKind = None,
     ) -> Intake:

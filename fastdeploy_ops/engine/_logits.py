@@ -9,7 +9,7 @@ from fastdeploy_ops._transfers import empty
 from fastdeploy_ops.cache import PagedCache
 from fastdeploy_ops.cache._blocks import blocks_for
 from fastdeploy_ops.cache._elastic import BLOCK_SIZE
-from fastdeploy_ops.engine._models.layers import to_float32
+from fastdeploy_ops.engine._models.layers import all_rows, to_float32
 from fastdeploy_ops.engine._models.transformer import Model
 
 
@@ -28,7 +28,7 @@ def all_logits(model: Model, tokens: list[int]) -> NDArray[np.float32]:
         return cache.attend(0, q, k, v, positions, cos, sin, interleaved=model.info.interleaved)
 
     with cache.step([count]):
-        return to_float32(model.logits(ids, attend, lambda rows: rows))
+        return to_float32(model.logits(ids, attend, all_rows))
 
 
 def kl_divergence(logits: NDArray[np.float32], other_logits: NDArray[np.float32]) -> float:

@@ -93,6 +93,9 @@ class Stats:
         cache_bytes_idle: By pages that only the prefix cache holds.
         cache_bytes_allocated: The pools' size, which grows by need.
         cache_usage: The share of its limit that running requests hold. Without a limit, of the pools' size.
+        guessed_tokens: The guesses that have been verified, from a draft or from n-grams.
+        accepted_tokens: Those of them that were right.
+        acceptance: Their share, or 0 without any guess.
     """
 
     running: int
@@ -106,3 +109,6 @@ class Stats:
     cache_bytes_idle: int
     cache_bytes_allocated: int
     cache_usage: float
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
+    acceptance: float = 0.0

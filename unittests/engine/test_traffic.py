@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -58,9 +59,23 @@ def spoil(prompt, sampling, options):
 
 
 class TestTraffic(EngineCase):
+    model, changes, guesses, seeds = "qwen3", None, (0, 0, 0, 4), 8
+
     def setUp(self):
         super().setUp()
-        self.alone, self.seen = self.tiny(prefix_caching=False), collections.Counter()
+        # All steps take as long, so a draft's guesses always pay, and the runs repeat.
+        clock = mock.patch(
+            "fastdeploy_ops.engine._core.pipeline.time", perf_counter=itertools.count().__next__
+        )
+        clock.start()
+        self.addCleanup(clock.stop)
+        self.alone, self.seen = (
+            self.tiny(self.model, self.changes, prefix_caching=False),
+            collections.Counter(),
+        )
+
+    def engine(self, **options):
+        return self.tiny(self.model, self.changes, **options)
 
     def pick(self, choices):
         return choices[self.rng.integers(len(choices))]
@@ -69,7 +84,7 @@ class TestTraffic(EngineCase):
         """Yields engines with small caches, each with its requests."""
         for seed in range(seeds * EFFORT):
             self.rng = np.random.default_rng([seed, seeds])
-            llm = self.tiny(
+            llm = self.engine(
                 max_batch=self.pick([2, 5, 32]),
                 max_batched_tokens=self.pick([9, 50, 2048]),
                 max_cache_tokens=self.pick([384, 384, 640, 1024]),
@@ -92,7 +107,7 @@ class TestTraffic(EngineCase):
         sampling = Sampling(
             max_new_tokens=length, seed=seed, logprobs=self.pick([None, 2]), **self.pick(KINDS)
         )
-        options = {"guesses": self.pick([0, 0, 0, 4])}
+        options = {"guesses": self.pick(self.guesses)}
         if self.rng.random() < 0.4:
             return prompt, dataclasses.replace(sampling, logprobs=0), options | self.pick(compressions)
         return prompt, sampling, options
@@ -150,13 +165,18 @@ class TestTraffic(EngineCase):
         self.assertEqual(llm.stats().cache_bytes_used, 0)
         cache = llm._core.pipeline.runner.cache
         self.assertEqual(len(cache._kept_pages) * self.cache_bytes(64), llm.stats().cache_bytes_idle)
-        if cache._kept_pages:
-            cache.drop_pages(list(cache._kept_pages))
-        for pool in cache._pools:
+        if kept := set(cache._kept_pages):
+            cache.drop_pages(kept)
+        pools = list(cache._pools)
+        if drafter := llm._core.pipeline.runner.drafter:
+            self.assertLessEqual(drafter.cache._kept_pages.keys(), kept)
+            drafter.cache.drop(kept)
+            pools += drafter.cache._pools
+        for pool in pools:
             self.assertEqual((pool.ledger.blocks.used, pool.ledger.blocks.holders.any()), (0, False))
 
     def test_random_traffic_in_a_small_cache(self):
-        for llm, requests in self.engines(8):
+        for llm, requests in self.engines(self.seeds):
             pipeline = llm._core.pipeline
 
             def advance(scheduler, launch, cache=pipeline.runner.cache, advance=Scheduler.advance):
@@ -221,8 +241,29 @@ class TestTraffic(EngineCase):
 
                 setattr(runner, name, record)
             self.serve(llm, requests)
-            other = self.load(self.folder / "qwen3", max_batch=llm._core.parts.limits.sequences)
+            limits = (parts := llm._core.parts).limits
+            other = self.engine(
+                max_batch=limits.sequences,
+                max_batched_tokens=limits.tokens,
+                max_cache_tokens=parts.max_cache_tokens,
+            )
             rank = other._core.pipeline.runner
             for name, arguments, result in calls:
                 self.assertEqual(getattr(rank, name)(*pickle.loads(arguments)), pickle.loads(result))
             self.assertGreater(len(calls), 100)
+
+
+class TestTrafficWithDraftModel(TestTraffic):
+    guesses, seeds = (None, 0, 1, 3, 5), 6
+
+    def engine(self, **options):
+        """Some drafts are mostly right. The others are unrelated, and have more tokens than the model."""
+        changes = {"vocab_size": 300} if options["max_batch"] == 5 else {"rms_norm_eps": 0.01}
+        return super().engine(draft=tiny.write_checkpoint(self.folder / "draft", "qwen3", changes), **options)
+
+
+class TestTrafficWithMtp(TestTraffic):
+    model, changes, guesses, seeds = "ernie4_5_bias", {"num_nextn_predict_layers": 1}, (None, 0, 1, 3), 4
+
+    def engine(self, **options):
+        return super().engine(draft="mtp", **options)

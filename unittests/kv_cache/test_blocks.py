@@ -82,8 +82,10 @@ class TestSetCacheLens(OpCase, PlaceCase):
 
     @staticmethod
     def reference(
-        cache_lens, lengths, shortfalls, added, block_tables, pool_blocks, block_size, missing_blocks
+        cache_lens, lengths, shortfalls, added, block_tables, pool_blocks, block_size, missing_blocks, surplus
     ):
+        if surplus is not None:
+            lengths = lengths - surplus
         for layer, slot, head in np.ndindex(cache_lens.shape):
             length = max(lengths[slot] - shortfalls[slot, layer, head], 0)
             newest = 0 if added is None else min(added[slot], length)
@@ -106,6 +108,7 @@ class TestSetCacheLens(OpCase, PlaceCase):
             "pool_blocks": 20,
             "block_size": 16,
             "missing_blocks": i32([5, 5]) if has_tables else None,
+            "surplus": self.rng.integers(5, size=batch) if self.rng.integers(2) else None,
         }
 
     def test_tables_come_with_a_count_and_a_row_for_each_layers_slot(self):

@@ -130,16 +130,16 @@ def expert_shapes(config, layer, count):
 
 def weights_of(config, experts=((), 0)):
     width, inner, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
-    size = head_size_of(config)
+    size, vocab = head_size_of(config), config["vocab_size"]
     q, kv = size * config["num_attention_heads"], size * config["num_key_value_heads"]
     matrices = {"self_attn.q": (q, width), "self_attn.k": (kv, width), "self_attn.v": (kv, width)}
     matrices |= {"self_attn.o": (width, q), "mlp.gate": (inner, width), "mlp.up": (inner, width)}
     matrices |= {"mlp.down": (width, inner)}
-    shapes = {"model.embed_tokens.weight": (VOCAB, width), "model.norm.weight": (width,)}
+    shapes = {"model.embed_tokens.weight": (vocab, width), "model.norm.weight": (width,)}
     shapes |= (
-        {} if config.get("tie_word_embeddings", "ernie" in family) else {"lm_head.weight": (VOCAB, width)}
+        {} if config.get("tie_word_embeddings", "ernie" in family) else {"lm_head.weight": (vocab, width)}
     )
-    shapes |= {"lm_head.bias": (VOCAB,)} if family == "ernie4_5_moe" and config.get("use_bias") else {}
+    shapes |= {"lm_head.bias": (vocab,)} if family == "ernie4_5_moe" and config.get("use_bias") else {}
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
         shapes |= expert_shapes(config, layer, experts[1]) if index in experts[0] else {}
@@ -152,6 +152,11 @@ def weights_of(config, experts=((), 0)):
             has_bias = config.get("mlp_bias" if "mlp" in name else "attention_bias", config.get("use_bias"))
             if has_bias or (family == "qwen2" and name[-2:] in (".q", ".k", ".v")):
                 shapes[f"{layer}.{name}_proj.bias"] = shape[:1]
+    if config.get("num_nextn_predict_layers"):
+        first = {name: shape for name, shape in shapes.items() if ".layers.0." in name}
+        shapes |= {name.replace(".layers.", ".mtp_block."): shape for name, shape in first.items()}
+        shapes |= {f"model.mtp_{name}_norm.0.weight": (width,) for name in ("emb", "hidden")}
+        shapes["model.mtp_linear_proj.0.weight"] = width, 2 * width
     # RandomState's numbers stay the same in every NumPy.
     rng = np.random.RandomState(1)
     return {

@@ -21,6 +21,7 @@ from fastdeploy_ops.engine._outputs import Stats
 from fastdeploy_ops.engine._runner.observers import SharedError
 from fastdeploy_ops.engine._scheduler.plan import StepResult
 from fastdeploy_ops.engine._scheduler.pools import UNLIMITED
+from fastdeploy_ops.engine._scheduler.scheduler import Counts
 
 Result = TypeVar("Result")
 
@@ -42,7 +43,7 @@ class Core:
         self._is_dirty = False
         self._trial: Trial | None = None
         self._suspect: Request | None = None
-        self._steps = self._past_preemptions = 0
+        self._steps, self._past_counts = 0, Counts()
         self._busy_seconds = self._counted_until = 0.0
 
     @property
@@ -93,6 +94,7 @@ class Core:
         limit = allocated if budget.most_bytes == UNLIMITED else budget.most_bytes
         # The scheduler may count a block that a fork shares twice.
         used = min(layout.bytes(scheduler.blocks.busy), allocated)
+        counts = self._past_counts.plus(scheduler.counts)
         return Stats(
             running=running,
             waiting=len(unfinished) - running + len(self._arrivals),
@@ -100,11 +102,14 @@ class Core:
             cached_tokens=totals.cached_tokens,
             generated_tokens=totals.generated_tokens,
             tokens_per_second=totals.generated_tokens / self._busy_seconds if self._busy_seconds else 0.0,
-            preemptions=self._past_preemptions + scheduler.preemptions,
+            preemptions=counts.preemptions,
             cache_bytes_used=used,
             cache_bytes_idle=layout.bytes(scheduler.blocks.idle),
             cache_bytes_allocated=allocated,
             cache_usage=used / max(limit, 1),
+            guessed_tokens=counts.guessed_tokens,
+            accepted_tokens=counts.accepted_tokens,
+            acceptance=counts.accepted_tokens / max(counts.guessed_tokens, 1),
         )
 
     def _settle(self) -> None:
@@ -185,8 +190,8 @@ class Core:
             request.restart()
             if request.needs_model and not self._trial:
                 pipeline.scheduler.add(request.sequence)
-        preemptions = self._past_preemptions + broken.scheduler.preemptions
-        self.pipeline, self._past_preemptions, self._suspect = pipeline, preemptions, None
+        counts = self._past_counts.plus(broken.scheduler.counts)
+        self.pipeline, self._past_counts, self._suspect = pipeline, counts, None
 
     def _blame(self, error: Exception) -> bool:
         """Return whether the error is the engine's to deal with, so that the caller need not hear of it."""

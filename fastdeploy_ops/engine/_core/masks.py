@@ -20,7 +20,10 @@ def mask_rows(request: Request, guesses: list[int], vocab: int) -> list[Words | 
     def add_rows() -> None:
         for count, guess in enumerate([*guesses, None]):
             rows.append(mask := _mask_after(request, guesses[:count], vocab))
-            if guess is None or guess in request.end_tokens or not _allows(mask, guess):
+            # A draft's vocabulary may be padded further than the model's.
+            if guess is None or not 0 <= guess < vocab:
+                return
+            if guess in request.end_tokens or not _allows(mask, guess):
                 return
 
     if error := error_of(add_rows):

@@ -1,21 +1,23 @@
 """Plans steps, launches them and collects their results. It is thrown away whenever a step is cut short."""
 
+import time
 from collections import Counter, deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fastdeploy_ops.engine._core.journal import Ending
 from fastdeploy_ops.engine._core.masks import mask_rows
 from fastdeploy_ops.engine._core.parts import Parts
 from fastdeploy_ops.engine._core.request import Request
-from fastdeploy_ops.engine._scheduler.plan import Admit, StepPlan, StepResult
+from fastdeploy_ops.engine._scheduler.plan import Admit, Launch, StepPlan, StepResult
 from fastdeploy_ops.engine._scheduler.scheduler import StepLimits
 
 
 @dataclass
 class _StepInFlight:
     plan: StepPlan
-    wanted_masks: dict[int, list[int]] = field(default_factory=dict)
+    started: float
+    launch: Launch | None = None
 
 
 class Pipeline:
@@ -24,6 +26,8 @@ class Pipeline:
         self._vocab = parts.model.config.vocab
         self._in_flight: deque[_StepInFlight] = deque()
         self._uncommitted: list[_StepInFlight] = []
+        self._guesses: dict[int, list[int]] = {}  # Those of the last result.
+        self._collected_at = 0.0
 
     def step(
         self, requests: Mapping[int, Request], limits: StepLimits, overlaps: bool
@@ -63,20 +67,21 @@ class Pipeline:
         return tokens
 
     def _launch(self, limits: StepLimits) -> None:
-        step = _StepInFlight(self.scheduler.schedule(limits))
+        started = time.perf_counter()
+        step = _StepInFlight(self.scheduler.schedule(limits), started)
         self._in_flight.append(step)
-        launch = self.runner.launch(step.plan)
-        self.scheduler.advance(launch)
-        step.wanted_masks = launch.wanted_masks
+        step.launch = self.runner.launch(step.plan)
+        self.scheduler.advance(step.launch)
 
     def _draw_masked(self, requests: Mapping[int, Request]) -> dict[Request, Ending]:
         """The masks are computed while the device runs the forward pass."""
         masks, failures = {}, dict[Request, Ending]()
-        if not (wanted := self._in_flight[0].wanted_masks):
+        launch = self._in_flight[0].launch
+        if not (launch and launch.wanted_masks):
             return failures
-        for id, guesses in wanted.items():
+        for id, guesses in launch.wanted_masks.items():
             if request := requests.get(id):
-                rows = mask_rows(request, guesses, self._vocab)
+                rows = mask_rows(request, self._guesses.get(id, [])[:guesses], self._vocab)
                 if isinstance(rows, BaseException):
                     failures[request] = "abort", rows
                 else:
@@ -87,7 +92,11 @@ class Pipeline:
     def _collect(self) -> StepResult:
         result = self.runner.collect()
         self.scheduler.update(result)
-        self._in_flight.popleft()
+        step, now = self._in_flight.popleft(), time.perf_counter()
+        if self.scheduler.pacer and step.launch:
+            seconds = now - max(step.started, self._collected_at)
+            self.scheduler.pacer.note_step(step.plan, step.launch, result, seconds)
+        self._guesses, self._collected_at = result.guesses, now
         return result
 
 

@@ -24,6 +24,10 @@ Arrays = dict[str, NDArray[np.float32]]
 _MOST_FUSED_ROWS, _MOST_FUSED_ROWS_ON_HOPPER = 32, 128
 
 
+def all_rows(rows: Tensor) -> Tensor:
+    return rows
+
+
 def to_float32(tensor: Tensor) -> NDArray[np.float32]:
     array = tensor.numpy()
     # Paddle gives bfloat16 as its bits.

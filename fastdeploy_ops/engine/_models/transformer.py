@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -75,6 +76,27 @@ class Layer:
             q = self.head_norms[0].per_head(q)
             k = self.head_norms[1].per_head(k)
         return q, k, v
+
+
+def run_layers(layers: Sequence[Layer], stream: ResidualStream, attend: Attend, wanted: Rows) -> None:
+    for index, layer in enumerate(layers):
+        qkv = stream.project(layer.attention_norm, layer.qkv)
+        attended = attend(index, functools.partial(stream.normalized_rows, layer.attention_norm), qkv)
+        if layer is layers[-1]:
+            stream.keep(wanted)
+            attended = wanted(attended)
+        stream.add(layer.output, attended)
+        layer.add_mlp(stream)
+
+
+def weights_for_a_token(layers: Sequence[Layer], config: Config) -> int:
+    """Return how many numbers of these layers and of the head a token is multiplied by."""
+    linears = (part for layer in layers for part in vars(layer).values() if isinstance(part, Linear))
+    count = config.vocab * config.width + sum(math.prod(linear.weight.shape) for linear in linears)
+    if mixture := config.mixture:
+        with_experts = sum(layer.experts is not None for layer in layers)
+        count += with_experts * mixture.top_k * 3 * mixture.width * config.width
+    return count
 
 
 class _OutputWeights(Sequence[Tensor]):
@@ -157,14 +179,7 @@ class Model:
     def hidden_states(self, tokens: Tensor, attend: Attend, wanted: Rows) -> ResidualStream:
         """Run a packed batch. `wanted` picks the rows that need logits."""
         stream = ResidualStream(ops.embedding_lookup(tokens, self.embeddings))
-        for index, layer in enumerate(self.layers):
-            qkv = stream.project(layer.attention_norm, layer.qkv)
-            attended = attend(index, functools.partial(stream.normalized_rows, layer.attention_norm), qkv)
-            if layer is self.layers[-1]:
-                stream.keep(wanted)
-                attended = wanted(attended)
-            stream.add(layer.output, attended)
-            layer.add_mlp(stream)
+        run_layers(self.layers, stream, attend, wanted)
         return stream
 
     def logits(self, tokens: Tensor, attend: Attend, wanted: Rows) -> Tensor:

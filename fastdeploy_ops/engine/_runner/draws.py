@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from paddle import Tensor
 
 from fastdeploy_ops._ops.sampling import VerifyResult
 from fastdeploy_ops._transfers import Download
@@ -17,6 +18,7 @@ class DrawsDownload:
 
     def __init__(self) -> None:
         self._tokens, self._top_ids = Download(np.int64), Download(np.int64)
+        self._guesses, self._guessing = Download(np.int64), dict[int, int]()
         self._logprob, self._top_logprobs = Download(np.float32), Download(np.float32)
 
     def start(
@@ -32,6 +34,18 @@ class DrawsDownload:
         if self._top_columns:
             self._top_ids.start(result.top_ids)
             self._top_logprobs.start(result.top_logprobs)
+
+    def add_guesses(self, guesses: Tensor, slots: dict[int, int]) -> None:
+        """Also read a draft's next guesses, for the sequences whose ids `slots` has."""
+        self._guessing, self._guess_columns = slots, guesses.shape[1]
+        self._guesses.start(guesses)
+
+    def guesses(self) -> dict[int, list[int]]:
+        slots, self._guessing = self._guessing, {}
+        if not slots:
+            return {}
+        rows = self._guesses.wait().reshape(-1, self._guess_columns)
+        return {id: rows[slot, 1:].tolist() for id, slot in slots.items()}
 
     def wait(self) -> Draws:
         drawn = self._tokens.wait().reshape(self._shape).take(self._slots, 0)

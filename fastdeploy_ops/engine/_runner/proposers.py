@@ -1,20 +1,8 @@
-"""Proposers guess a sequence's next tokens, for speculative decoding."""
+"""Guesses from n-grams, for speculative decoding without a draft."""
 
 import sys
-from typing import Protocol
 
 _LONGEST_NGRAM = 5
-
-
-class Proposer(Protocol):
-    """It hears only of the slots whose sequences take guesses."""
-
-    def admit(self, slot: int, tokens: list[int]) -> None: ...
-
-    def release(self, slot: int) -> None: ...
-
-    def propose(self, slot: int, drawn: list[int], most: int) -> list[int]:
-        """Take the tokens that a step has drawn, and return up to `most` that are likely to follow."""
 
 
 class NgramProposer:
@@ -35,6 +23,7 @@ class NgramProposer:
         del self._tokens[slot], self._texts[slot]
 
     def propose(self, slot: int, drawn: list[int], most: int) -> list[int]:
+        """Take the tokens that a step has drawn, and return up to `most` that are likely to follow."""
         tokens = self._tokens[slot]
         tokens += drawn
         text = self._texts[slot] = self._texts[slot] + _as_text(drawn)

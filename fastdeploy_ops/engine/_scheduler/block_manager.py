@@ -92,7 +92,8 @@ class BlockManager:
             return
         holding, layout = _holding_of(sequence), self._layout
         self._prefixes.acquire(hits)
-        self._changes.append(plan.AttachPages(sequence.slot, [page.id for page in hits]))
+        first_column = sequence.fed // layout.page_tokens
+        self._changes.append(plan.AttachPages(sequence.slot, [page.id for page in hits], first_column))
         holding.pages += hits
         sequence.fed = sequence.measured_at = fed = sequence.fed + len(hits) * layout.page_tokens
         sequence.size = SlotSize(layout.blocks(fed), plain_tokens=fed, tokens=fed)

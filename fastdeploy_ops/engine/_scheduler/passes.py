@@ -14,7 +14,7 @@ class Pass:
     route: Route
     sequences: list[Sequence] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    guesses: dict[int, list[int]] = field(default_factory=dict)
+    guesses: dict[int, int] = field(default_factory=dict)
     observed: dict[int, int] = field(default_factory=dict)
     unshared: list[Sequence] = field(default_factory=list)
     has_prefill: bool = False

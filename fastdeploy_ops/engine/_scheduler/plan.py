@@ -22,6 +22,7 @@ class Setup:
 
     Attributes:
         sampling: It has no `token_mask`. The masks of a sequence that `is_masked` come with each step.
+        adapts_guesses: A draft guesses for it only while that pays. Otherwise it gets `most_guesses`.
         keeps_logits: Its scored rows give their logits, and no logprobs.
         observer_job: What the runner's observers should do with it, such as apply a press.
     """
@@ -31,6 +32,7 @@ class Setup:
     end_tokens: frozenset[int] = frozenset()
     is_masked: bool = False
     most_guesses: int = 0
+    adapts_guesses: bool = False
     is_quantized: bool = False
     keeps_logits: bool = False
     observer_job: object = None
@@ -69,6 +71,7 @@ class KeepPages(NamedTuple):
 class AttachPages(NamedTuple):
     slot: int
     ids: list[int]
+    first_column: int
 
 
 class DropPages(NamedTuple):
@@ -90,6 +93,9 @@ class Batch:
         lengths: A sequence's tokens, with any that the step before is still drawing.
         counts: The tokens that it feeds, guesses included.
         first_columns: Where those start. It is None if all sequences decode, and so draw from every row.
+        guesses: How many of the runner's guesses a slot's run ends with.
+        drafts: How many guesses the draft should make for a slot's next step.
+        catch_up_tokens: The most tokens that a draft model may read first, for slots that adapt.
         silent: The slots that draw nothing, since their prefill goes on or they are a context.
         scored: The columns whose logits score the prompt's next token.
         observed: For a pass that the observers see: of how many of a slot's last rows.
@@ -102,7 +108,9 @@ class Batch:
     lengths: list[int]
     counts: list[int]
     first_columns: list[int] | None = None
-    guesses: dict[int, list[int]] = field(default_factory=dict)
+    guesses: dict[int, int] = field(default_factory=dict)
+    drafts: dict[int, int] = field(default_factory=dict)
+    catch_up_tokens: int = 0
     silent: set[int] = field(default_factory=set)
     scored: dict[int, range] = field(default_factory=dict)
     observed: dict[int, int] = field(default_factory=dict)
@@ -111,23 +119,33 @@ class Batch:
 
 
 class StepPlan(NamedTuple):
-    """A runner makes the changes in order, runs the batches, and then measures some slots."""
+    """A runner makes the changes in order, runs the batches, and then measures some slots.
+
+    Attributes:
+        unsettled: For each slot, the guesses that the step before is still verifying. The plan counts them
+            all as accepted, and the device corrects that.
+    """
 
     changes: list[Change]
     batches: list[Batch]
     measured: list[int]
+    unsettled: dict[int, int]
 
 
 class Launch(NamedTuple):
     """What a runner knows as soon as it has queued a step.
 
     Attributes:
-        wanted_masks: The guesses of each masked sequence that draws, by its id.
+        wanted_masks: For the id of each masked sequence that draws: its number of guesses.
+        drafted: For the id of each sequence that the draft is guessing for: how many tokens.
+        caught_up: The tokens that a draft model has read first.
     """
 
     pool_sizes: Blocks
     slot_sizes: list[SlotSize]
-    wanted_masks: dict[int, list[int]]
+    wanted_masks: dict[int, int]
+    drafted: dict[int, int]
+    caught_up: int
 
 
 class Draws(NamedTuple):
@@ -153,7 +171,11 @@ class Report(NamedTuple):
 
 @dataclass
 class StepResult:
-    """What a step gave. Sequences go by their ids here, since their slots may have changed hands."""
+    """What a step gave. Sequences go by their ids here, since their slots may have changed hands.
+
+    Attributes:
+        guesses: Those for the next step. A draft's stay on the device, unless a mask needs them.
+    """
 
     draws: list[Draws] = field(default_factory=list)
     guesses: dict[int, list[int]] = field(default_factory=dict)

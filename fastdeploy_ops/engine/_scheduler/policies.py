@@ -29,7 +29,7 @@ class Progress:
     """How far a sequence has come.
 
     Attributes:
-        length: Its tokens, including one that the device is still drawing.
+        length: Its tokens, including those that the device is still drawing or verifying.
         fed: The tokens that have gone through the model, or are on their way.
         size: What its slot held when `fed` was `measured_at`.
         shares_pages: It takes pages from the prefix cache, and leaves its own there.

@@ -5,11 +5,12 @@ newest sequence gives up its blocks, and is computed again later. The oldest nev
 """
 
 import heapq
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from fastdeploy_ops.engine._scheduler.block_manager import BlockManager
 from fastdeploy_ops.engine._scheduler.layout import Blocks
+from fastdeploy_ops.engine._scheduler.pacing import Pacer
 from fastdeploy_ops.engine._scheduler.passes import Pass, Passes
 from fastdeploy_ops.engine._scheduler.plan import Launch, StepPlan, StepResult
 from fastdeploy_ops.engine._scheduler.policies import Route
@@ -21,16 +22,26 @@ class StepLimits(NamedTuple):
     tokens: int
 
 
+class Counts(NamedTuple):
+    preemptions: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
+
+    def plus(self, other: "Counts") -> "Counts":
+        return Counts(*map(sum, zip(self, other, strict=True)))
+
+
 class Scheduler:
     """Each `schedule` is followed by `advance` once the plan is launched, and later by `update`.
 
     It needs one slot more than it runs sequences. That holds the context which the next waiting ones follow.
+    It has a `pacer` if the guesses come from a draft.
     """
 
-    def __init__(self, blocks: BlockManager, slots: int) -> None:
-        self.blocks = blocks
+    def __init__(self, blocks: BlockManager, slots: int, pacer: Pacer | None) -> None:
+        self.blocks, self.pacer = blocks, pacer
         self.running: list[Sequence] = []  # Oldest first.
-        self.preemptions = 0
+        self.counts = Counts()
         self._oldest_lacks_room = False
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._resident: dict[int, Sequence] = {}
@@ -40,14 +51,15 @@ class Scheduler:
         self._passes = Passes()
         self._ordered_passes: list[Pass] = []
         self._measured: dict[Sequence, None] = {}
-        # The sequences that are likely to have guesses, and how many guesses a step is verifying for each.
+        # The sequences that are likely to have guesses from n-grams.
         self._guessing: set[int] = set()
-        self._verifying: dict[int, int] = {}
+        # For each step that has been planned and not yet updated: how many guesses it verifies for whom.
+        self._verifying: deque[dict[Sequence, int]] = deque()
 
     @property
     def can_plan_ahead(self) -> bool:
         """Whether the next step can be planned without the tokens of the last."""
-        return not (self._guessing or self._verifying)
+        return bool(self.pacer) or not (self._guessing or any(self._verifying))
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence.id] = sequence
@@ -60,19 +72,25 @@ class Scheduler:
 
     def schedule(self, limits: StepLimits) -> StepPlan:
         self._passes, self._measured = Passes(), {}
-        preemptions = self.preemptions
+        unsettled = self._verifying[-1] if self._verifying else {}
+        self._verifying.append({})
+        preemptions = self.counts.preemptions
         prefilling = self._schedule_decodes(limits.tokens)
         # Newcomers must not take the blocks that the oldest prompt is waiting for.
         is_blocked, self._oldest_lacks_room = self._oldest_lacks_room, False
-        if self._waiting and self.preemptions == preemptions and not is_blocked:
+        if self._waiting and self.counts.preemptions == preemptions and not is_blocked:
             self._admit(prefilling, min(limits))
         if prefilling:
             self._schedule_prefills(prefilling, limits.tokens)
         self._ordered_passes = self._passes.in_order()
+        batches = [one.batch() for one in self._ordered_passes]
+        if self.pacer and batches and self._ordered_passes[0].route is Route.ORDINARY:
+            self.pacer.plan_drafts(batches[0], self._ordered_passes[0].sequences)
         return StepPlan(
             self.blocks.take_changes(),
-            [one.batch() for one in self._ordered_passes],
+            batches,
             [sequence.slot for sequence in self._measured],
+            {sequence.slot: count for sequence, count in unsettled.items() if sequence.slot != NO_SLOT},
         )
 
     def advance(self, launch: Launch) -> None:
@@ -86,9 +104,11 @@ class Scheduler:
                 sequence.fed += count
                 sequence.slack -= count
                 if sequence.fed >= sequence.length and sequence.end is not None:
-                    sequence.length += 1
-                    if sequence.length >= sequence.end:
+                    sequence.length = sequence.fed + 1
+                    if sequence.length >= sequence.end and not sequence.unsettled:
                         ended.append(sequence)
+        for id, count in launch.drafted.items():
+            self._resident[id].guesses = count
         for sequence, size in zip(self._measured, launch.slot_sizes, strict=True):
             self.blocks.note_size(sequence, size)
             sequence.slack = sequence.policy.slack(sequence) if _is_decoding(sequence) else 0
@@ -98,14 +118,20 @@ class Scheduler:
 
     def update(self, result: StepResult) -> None:
         """Take back the guesses that were wrong, and note the next ones."""
-        if self._verifying:
-            for draws in result.draws:
-                for id, run in zip(draws.ids, draws.runs, strict=True):
-                    if guessed := self._verifying.pop(id, 0):
-                        self._settle_guesses(self._resident[id], guessed, max(len(run) - 1, 0))
+        if verified := self._verifying.popleft():
+            runs = {id: run for draws in result.draws for id, run in zip(draws.ids, draws.runs, strict=True)}
+            # A step whose masked sequences have all ended draws nothing.
+            accepted = [max(len(runs.get(sequence.id, ())) - 1, 0) for sequence in verified]
+            for (sequence, guessed), count in zip(verified.items(), accepted, strict=True):
+                self._settle_guesses(sequence, guessed, count)
+            self.counts = self.counts.plus(Counts(0, sum(verified.values()), sum(accepted)))
+            if self.pacer:
+                self.pacer.note_guesses(verified.values(), accepted)
+        if self.pacer:
+            return
         for id, guesses in result.guesses.items():
-            if sequence := self._resident.get(id):
-                sequence.guesses = guesses
+            if id in self._resident:
+                self._resident[id].guesses = len(guesses)
                 if guesses:
                     self._guessing.add(id)
                 else:
@@ -125,9 +151,14 @@ class Scheduler:
                 self._guessing.add(sequence.id)
 
     def _settle_guesses(self, sequence: Sequence, guessed: int, accepted: int) -> None:
-        sequence.length += accepted
+        sequence.length -= guessed - accepted
+        sequence.unsettled -= guessed
+        if sequence.slot == NO_SLOT:
+            return
         if accepted < guessed:
             self.blocks.rewind(sequence, guessed - accepted)
+        elif sequence.length == sequence.end and not sequence.unsettled:
+            self._release(sequence)
         else:
             sequence.slack = sequence.policy.slack(sequence)
 
@@ -151,8 +182,8 @@ class Scheduler:
 
     def _decode(self, sequence: Sequence, most_guesses: int) -> int:
         """Return how many guesses it takes."""
-        guesses = self._usable_guesses(sequence, most_guesses) if sequence.guesses else []
-        count = 1 + len(guesses)
+        guesses = self._usable_guesses(sequence, most_guesses) if sequence.guesses else 0
+        count, sequence.guesses = 1 + guesses, 0
         if count <= sequence.slack:
             self._passes[Route.ORDINARY].add(sequence, count)
         elif guesses and self.blocks.has_room(sequence.policy.need(sequence, count)):
@@ -163,17 +194,21 @@ class Scheduler:
         if guesses:
             # A sequence whose steps are observed has no guesses.
             self._passes[Route.ORDINARY].guesses[sequence.slot] = guesses
-            self._verifying[sequence.id] = len(guesses)
-        return len(guesses)
+            self._verifying[-1][sequence] = guesses
+            sequence.unsettled += guesses
+        return guesses
 
-    def _usable_guesses(self, sequence: Sequence, most: int) -> list[int]:
+    def _usable_guesses(self, sequence: Sequence, most: int) -> int:
         assert sequence.end is not None
-        most = min(most, sequence.end - sequence.length - 1, sequence.policy.most_guesses(sequence))
+        limit = min(sequence.end - sequence.length - 1, sequence.policy.most_guesses(sequence))
         # End tokens are banned for all of a step's rows or for none.
         unmet = sequence.prompt_length + sequence.setup.sampling.min_tokens - sequence.length
         if unmet > 0:
-            most = min(most, unmet - 1)
-        return sequence.guesses[: max(most, 0)]
+            limit = min(limit, unmet - 1)
+        # The next step is planned without the fate of a draft's guesses, so it too must be within the limit.
+        if self.pacer:
+            limit -= 1
+        return max(min(sequence.guesses, most, limit), 0)
 
     def _admit(self, prefilling: list[Sequence], most_running: int) -> None:
         ahead = Blocks()
@@ -269,7 +304,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
-        self.preemptions += 1
+        self.counts = self.counts.plus(Counts(preemptions=1))
         if sequence.end is not None:
             self._waiting[sequence.id] = sequence
             self._waiting.move_to_end(sequence.id, last=False)
@@ -290,7 +325,6 @@ class Scheduler:
         del self._resident[sequence.id]
         self._measured.pop(sequence, None)
         self._guessing.discard(sequence.id)
-        self._verifying.pop(sequence.id, None)
         if sequence in self.running:
             self.running.remove(sequence)
         if sequence is self._context:

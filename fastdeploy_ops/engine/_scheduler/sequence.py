@@ -39,7 +39,8 @@ class Sequence(Progress):
         context: It is computed first, and this sequence starts as its fork.
         unscored: The columns whose logits are still wanted, to score the prompt.
         slack: It can decode this many tokens without a word to its policy.
-        guesses: What the proposer expects after its tokens.
+        guesses: How many tokens the runner has guessed for its next step.
+        unsettled: The guesses that are being verified. Until then, `length` and `fed` count them.
         cached_tokens: Those that came from the prefix cache during its first admission.
     """
 
@@ -54,7 +55,8 @@ class Sequence(Progress):
     id: int = field(default_factory=_ids.__next__)
     slot: int = NO_SLOT
     slack: int = 0
-    guesses: list[int] = field(default_factory=list)
+    guesses: int = 0
+    unsettled: int = 0
     holding: Holding | None = None
     page_keys: list[bytes] = field(default_factory=list)
     admissions: int = 0
@@ -67,12 +69,12 @@ class Sequence(Progress):
 
     def leave_slot(self) -> None:
         self.slot, self.holding, self.shares_pages = NO_SLOT, None, False
-        self.fed = self.measured_at = self.slack = 0
-        self.size, self.guesses = SlotSize(), []
+        self.fed = self.measured_at = self.slack = self.guesses = 0
+        self.size = SlotSize()
 
     def restart(self) -> None:
         """Forget a cache that is gone, and any token that was on its way."""
         self.leave_slot()
-        self.length = len(self.tokens)
+        self.length, self.unsettled = len(self.tokens), 0
         if self.context:
             self.context.restart()

@@ -54,6 +54,14 @@ class Text:
         self.end_token: int | None = getattr(self._tokenizer, "eos_token_id", None)
         self.has_template = bool(templates)
 
+    def vocabulary(self) -> dict[int, str]:
+        """Return the tokens by their ids, without the added ones. Without a tokenizer there are none."""
+        if self._tokenizer is None:
+            return {}
+        backend = self._tokenizer.backend_tokenizer
+        added = backend.get_added_tokens_decoder()
+        return {id: piece for piece, id in backend.get_vocab(False).items() if id not in added}
+
     def require_tokenizer(self) -> Encoder:
         if self._encoder is None:
             raise CheckpointError(f"{self._folder / 'tokenizer.json'} is missing, so text cannot be used")
