@@ -15,8 +15,9 @@ namespace fd {
 template <typename Format>
 FD_HD float NearestValue(float steps) {
   constexpr float kLowest = -Format::kZeroCode, kHighest = Format::kLargestValue, kRounder = 0x1.8p23f;
-  // In this order, a NaN becomes the lowest value.
-  return (Min(Max(kLowest, steps), kHighest) + kRounder) - kRounder;
+  const float whole = (steps + kRounder) - kRounder;
+  // This clamps without comparisons, which would keep the CPU's compiler from using vectors.
+  return (fabsf(whole - kLowest) - fabsf(whole - kHighest) + (kLowest + kHighest)) / 2;
 }
 
 // An item is a group of one output.
@@ -69,6 +70,8 @@ struct NearestCodes {
 
   FD_HD uint32_t operator()(int64_t k, int64_t output, int group) const {
     const float steps = ToFloat(weight[output][k]) / ToFloat(scales[group][output]);
+    // Under a scale that is 0 or not finite, any code will do.
+    if (!(fabsf(steps) < 4 * Format::kZeroCode)) return Format::kZeroCode;
     return static_cast<int>(NearestValue<Format>(steps)) + Format::kZeroCode;
   }
 };

@@ -9,8 +9,8 @@
 
 #include "gemm/epilogue.h"
 #include "gemm/fp8_values.h"
+#include "gemm/lane_sums.h"
 #include "gemm/tuning.h"
-#include "primitives/exponential.h"
 #include "runtime/host.h"
 
 namespace fd {
@@ -54,7 +54,11 @@ struct MainLoop {
   }
 
   static FD_HD void Widen(const Bits& words, int place, Floats& values) {
-    if constexpr (kIsPacked<Format>) {
+    if constexpr (std::is_same_v<Format, Int4> && kLanes == 16) {
+      // A vector has room for the values of all the codes, and a shuffle reads only an index's low bits.
+      constexpr Floats kValues = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+      values = __builtin_shuffle(kValues, words >> place * Format::kBits);
+    } else if constexpr (kIsPacked<Format>) {
       // The code becomes the units of a power of two, which is then subtracted.
       const int shift = place % Format::kWordPairs * Format::kBits;
       const uint32_t power = (127 + 23 - shift) << 23, mask = ((1 << Format::kBits) - 1) << shift;
@@ -65,12 +69,17 @@ struct MainLoop {
     }
   }
 
-  // A vector's halves can belong to two outputs.
-  static FD_HD void Spread(const float* of_outputs, int vector, Floats& lanes) {
-    Bits is_upper_half;
-    for (int lane = 0; lane < kLanes; ++lane) is_upper_half[lane] = lane >= kLanes / 2;
-    lanes = is_upper_half ? Floats{} + of_outputs[OutputOf(vector, kLanes - 1)]
-                          : Floats{} + of_outputs[OutputOf(vector, 0)];
+  // Gives each lane the number of its output.
+  static FD_HD void Spread(const Slots& numbers, int first_slot, int vector, Floats& lanes) {
+    if constexpr (kLanes > Format::kRowWords) {
+      Bits slots;
+      for (int lane = 0; lane < kLanes; ++lane) slots[lane] = OutputOf(vector, lane);
+      memcpy(&lanes, &numbers, sizeof(lanes));
+      lanes = __builtin_shuffle(lanes, slots + first_slot);
+    } else {
+      // Unlike adding zeros, subtracting them is no operation at all.
+      lanes = numbers.at[first_slot + OutputOf(vector, 0)] - Floats{};
+    }
   }
 
   static FD_HD const Floats& FactorsAt(const Factors<Format>* factors, int vector) {
@@ -85,6 +94,8 @@ struct MainLoop {
     const int64_t whole_blocks = line_stride / kLineBytes;
     const char* line = task.runs[first_slot / kRun] + first_slot % kRun / Format::kLineRows * line_stride;
     const auto* x = static_cast<const Factors<Format>*>(task.x) + first_row * row_step;
+    // The next call's lines follow these. Asked for in the order of memory, they arrive sooner.
+    const char* ahead = line + kLines * line_stride + kCpuGemmPrefetchBytes;
     Floats accumulators[kRows][kVectors] = {};
     char padded[kLines][kLineBytes];
     for (int block = 0; block < blocks; ++block, line += kLineBytes, x += Format::kWordCodes) {
@@ -101,7 +112,8 @@ struct MainLoop {
             line + vector / kLineVectors * line_stride + vector % kLineVectors * sizeof(Bits);
         Bits words;
         memcpy(&words, from, sizeof(Bits));
-        __builtin_prefetch(from + kCpuGemmPrefetchLineRows * line_stride);
+        __builtin_prefetch(ahead);
+        ahead += sizeof(Bits);
         // A group's scale applies once, to the sum of a word's products.
         Floats of_word[kRows];
 #pragma GCC unroll 8
@@ -120,7 +132,7 @@ struct MainLoop {
         }
         if constexpr (kHasGroups) {
           Floats scales;
-          Spread(group->scales.at + first_slot, vector, scales);
+          Spread(group->scales, first_slot, vector, scales);
 #pragma GCC unroll 4
           for (int row = 0; row < kRows; ++row) accumulators[row][vector] += of_word[row] * scales;
         }
@@ -133,15 +145,20 @@ struct MainLoop {
 #pragma GCC unroll 8
         for (int place = 1; place < Format::kWordCodes; ++place)
           sum += FactorsAt(x + row * row_step + place, vector);
-        Spread(group->offsets.at + first_slot, vector, offsets);
+        Spread(group->offsets, first_slot, vector, offsets);
         accumulators[row][vector] += sum * offsets;
       }
     }
 #pragma GCC unroll 16
     for (int i = 0; i < kRows * kVectors; ++i) {
+      // Each part of a vector belongs to one output.
+      constexpr int kPartLanes = Min(kLanes, Format::kRowWords);
+      typename Lanes<kPartLanes>::Floats parts[kLanes / kPartLanes];
       const Floats lanes = accumulators[i / kVectors][i % kVectors];
+      memcpy(parts, &lanes, sizeof(lanes));
       float* const sums = task.sums[first_row + i / kVectors].at + first_slot;
-      for (int lane = 0; lane < kLanes; ++lane) sums[OutputOf(i % kVectors, lane)] += lanes[lane];
+      for (int part = 0; part < kLanes / kPartLanes; ++part)
+        sums[OutputOf(i % kVectors, part * kPartLanes)] += SumOf<kPartLanes>(parts[part]);
     }
   }
 
@@ -203,9 +220,13 @@ struct TileProduct {
     std::vector<Factors<Format>> x(tile.rows * blocks * Format::kWordCodes);
     for (int64_t i = 0; i < tile.rows * blocks; ++i) {
       const int row = job.sources[tile.first_row + i / blocks], first_k = i % blocks * Format::kBlockK;
+      float numbers[Format::kBlockK];
+      for (int k = 0; k < Format::kBlockK; ++k) numbers[k] = NumberAt(row, first_k + k);
+#pragma GCC unroll 8
       for (int place = 0; place < Format::kWordCodes; ++place) {
+#pragma GCC unroll 32
         for (int word = 0; word < Factors<Format>::kWords; ++word)
-          x[i * Format::kWordCodes + place].at[word] = NumberAt(row, first_k + Format::KOf(word, place));
+          x[i * Format::kWordCodes + place].at[word] = numbers[Format::KOf(word, place)];
       }
     }
     return x;

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "gemm/epilogue.h"
+#include "gemm/lane_sums.h"
 #include "gemm/tuning.h"
-#include "primitives/exponential.h"
 
 namespace fd {
 namespace {
@@ -70,17 +70,6 @@ class Widened {
 template <int kLanes, int kRows, typename Operands = Widened<kLanes, kRows>>
 struct Products {
   using Floats = typename Lanes<kLanes>::Floats;
-
-  template <int kWidth>
-  static FD_HD float SumOf(const typename Lanes<kWidth>::Floats& vector) {
-    if constexpr (kWidth == 4) {
-      return (vector[0] + vector[2]) + (vector[1] + vector[3]);
-    } else {
-      typename Lanes<kWidth / 2>::Floats halves[2];
-      memcpy(halves, &vector, sizeof(vector));
-      return SumOf<kWidth / 2>(halves[0] + halves[1]);
-    }
-  }
 
   static FD_HD Floats Load(const Line* row, int64_t i) {
     Floats vector;

@@ -52,6 +52,6 @@ constexpr int kCpuColumnsRows = 64, kCpuColumnsK = 8;
 // at a time.
 constexpr int kCpuGemmRows = 16;
 // Runs of lines are too short for the hardware to follow, so the CPU asks for those this far ahead.
-constexpr int kCpuGemmPrefetchLineRows = 4, kCpuGemmPrefetchScales = 32, kCpuColumnsPrefetchK = 16;
+constexpr int kCpuGemmPrefetchBytes = 1024, kCpuGemmPrefetchScales = 32, kCpuColumnsPrefetchK = 16;
 
 }  // namespace fd
