@@ -1,7 +1,8 @@
-// Rounds a weight [N, K] to int4 or int8, by scales that are chosen for a small squared error.
+// Rounds a weight [N, K] to int4 or int8, by scales that are chosen for a small error.
 //
 // There is one more code below zero than above. So a scale takes the sign that puts its group's largest
-// magnitude on that side. A few sizes are then tried, since clipping that number can leave less error in all.
+// magnitude on that side. A few sizes are then tried. The squared errors of large numbers count for more:
+// otherwise those are clipped, which harms a model more than the finer steps help it.
 #pragma once
 
 #include <cmath>
@@ -24,9 +25,9 @@ FD_HD float NearestValue(float steps) {
 template <typename T, typename Format>
 struct FittedScales {
   // The tries put the largest magnitude at these numbers of steps. With 8 bits, clipping gains nothing.
-  static constexpr int kTries = Format::kBits == 4 ? 16 : 1;
+  static constexpr int kTries = Format::kBits == 4 ? 8 : 1;
   static FD_HD float StepsOfTry(int index) {
-    return Format::kBits == 4 ? 7 + 0.2f * index : Format::kZeroCode;
+    return Format::kBits == 4 ? 7 + index / 3.0f : Format::kZeroCode;
   }
 
   Rows<const T> weight;
@@ -37,21 +38,27 @@ struct FittedScales {
     const int64_t output = item / scales.count, group = item % scales.count, first = group * group_size;
     const int64_t end = Min(first + group_size, weight.width);
     const Span<const T> row = weight[output];
-    float extreme = 0;
+    float extreme = 0, squares = 0;
     for (int64_t k = first; k < end; ++k) {
       const float number = ToFloat(row[k]);
       extreme = fabsf(number) > fabsf(extreme) || number != number ? number : extreme;
+      squares += number * number;
     }
+    const float mean_square = squares / (end - first);
     float tried[kTries], inverses[kTries], errors[kTries] = {};
     for (int i = 0; i < kTries; ++i) {
       tried[i] = RoundedTo<T>(-extreme / StepsOfTry(i));
       inverses[i] = 1 / tried[i];
     }
     for (int64_t k = first; kTries > 1 && k < end; ++k) {
-      const float number = ToFloat(row[k]);
+      const float number = ToFloat(row[k]), importance = sqrtf(mean_square + number * number);
+#ifndef __CUDACC__
+      // As a loop, the tries become a vector's lanes.
+#pragma GCC unroll 1
+#endif
       for (int i = 0; i < kTries; ++i) {
         const float error = NearestValue<Format>(number * inverses[i]) * tried[i] - number;
-        errors[i] += error * error;
+        errors[i] += importance * error * error;
       }
     }
     float best = tried[0], least = errors[0];

@@ -193,6 +193,17 @@ K is a multiple of 64, and N of 16.)")
     .Arg("x", &WeightPack::x, "[K, N]", "A code in each byte. For int4, one above 15 counts as 15.")
     .With(DeclarePacking<WeightPack>);
 
+// For a weight [N, K], neighbouring items pack neighbouring blocks of K.
+template <typename Format, typename Codes>
+struct PackLineOfRows {
+  PackLine<Format, Codes> pack;
+
+  FD_HD void operator()(int64_t item) const {
+    const int blocks = pack.layout.blocks();
+    pack(item % blocks * (pack.layout.n / Format::kLineRows) + item / blocks);
+  }
+};
+
 struct FitWeight {
   Rows<const AnyFloat> x;
   std::string_view format;
@@ -214,7 +225,7 @@ struct FitWeight {
                                          group_size == -1 ? x.width : group_size};
     ForEach(device, int64_t{layout.groups()} * layout.n, fitted);
     ForEach(device, LineOfItem<Format>::Count(layout),
-            PackLine<Format, NearestCodes<T, Format>>{layout, {fitted.weight, fitted.scales}});
+            PackLineOfRows<Format, NearestCodes<T, Format>>{{layout, {fitted.weight, fitted.scales}}});
   }
 
   void Run(const Device& device) const {

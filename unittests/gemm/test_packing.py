@@ -118,14 +118,15 @@ class TestFitWeight(OpCase, PlaceCase):
         extremes = [
             np.take_along_axis(g, abs(g).argmax(0)[None], 0)[0] for g in np.split(self.x, self.starts[1:])
         ]
-        tries = np.linspace(7, 10, 16) if self.bits == 4 else [128]
+        tries = 7 + np.arange(8) / 3 if self.bits == 4 else [128]
         self.least = np.min([self.errors(np.divide(extremes, -t).astype(x.dtype)) for t in tries], 0)
-        return np.empty((x.shape[0] * self.bits // 8, depth), np.int8), self.least.astype(x.dtype)
+        return np.empty((x.shape[0] * self.bits // 8, depth), np.int8), np.empty_like(self.least, x.dtype)
 
     def errors(self, scales, values=None):
         each, half = packed_weights.scale_of_each(scales, len(self.x), self.group_size), 2 ** (self.bits - 1)
         values = (self.x / each).round().clip(-half, half - 1) if values is None else values
-        return np.add.reduceat((values * each - self.x) ** 2, self.starts)
+        importance = np.vstack([np.sqrt((g**2).mean(0) + g**2) for g in np.split(self.x, self.starts[1:])])
+        return np.add.reduceat(importance * (values * each - self.x) ** 2, self.starts)
 
     def assert_output(self, name, got, expected):
         self.assertEqual((got.shape, got.dtype), (expected.shape, expected.dtype))
