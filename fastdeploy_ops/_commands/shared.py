@@ -27,6 +27,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)"
     )
     parser.add_argument("--revision", help="the branch, tag or commit of a Hugging Face name")
+    parser.add_argument(
+        "--quantization",
+        choices=["wint8", "wint4", "fp8"],
+        help="quantise the weights as they load (default: run them as they are stored)",
+    )
     parser.add_argument("--device", help="cpu, gpu or gpu:N (default: the GPU if there is one)")
 
 
@@ -41,6 +46,7 @@ def default_device() -> str:
 
 def load_model(options: argparse.Namespace, **limits: Any) -> "LLM":
     from fastdeploy_ops.engine import LLM
+    from fastdeploy_ops.engine._models.quantizing import QUANTIZATIONS
 
     # Importing Paddle makes the root logger show every HTTP request.
     logging.getLogger().setLevel(logging.WARNING)
@@ -49,4 +55,6 @@ def load_model(options: argparse.Namespace, **limits: Any) -> "LLM":
     load_parts("sampling", "attention", "gemm")
     if paddle.get_device() != "cpu":
         load_parts("gemm/rows")
-    return LLM(options.model, revision=options.revision, **limits)
+        if options.quantization:
+            load_parts(f"gemm/{QUANTIZATIONS[options.quantization][0]}")
+    return LLM(options.model, revision=options.revision, quantization=options.quantization, **limits)

@@ -177,7 +177,7 @@ class Evaluation:
         headings = [heading for batch in batches for heading in batch.headings]
         if self._file and rank == 0:
             self._file.put_last(headings)
-            self._report(setup, str(llm.info.name))
+            self._report(setup, ", ".join(filter(None, (llm.info.name, llm._quantization))))
         return [self._result(self._rows[heading["key"]] | heading) for heading in headings]
 
     def _prompts(self, llm: "LLM") -> list[Prompt]:
@@ -216,6 +216,8 @@ class Evaluation:
     def _heading(self, llm: "LLM", setup: str, prompt: Prompt, cache: str, trial: Trial) -> Row:
         """The key has the press's name and not its label, which depends on the other presses of a run."""
         row: Row = {"setup": setup, "model": llm.info.name, "seed": self._seed, "task": prompt.task}
+        # The keys of an unquantised model stay those that earlier releases stored.
+        row |= {"quantization": llm._quantization} if llm._quantization else {}
         row |= {"length": prompt.length, "sample": prompt.sample, "cache": cache, "press": trial.name}
         row |= {"variant": trial.variant, "ratio": trial.ratio, "expected": list(prompt.expected)}
         return {"key": _digest(row, prompt.content)} | row | {"press": trial.label}

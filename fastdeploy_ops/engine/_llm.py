@@ -117,6 +117,7 @@ class LLM:
         limits = StepLimits(max_batch, max_batched_tokens)
         self._core = Core(Parts(*models, self._text.encode, limits, max_cache_tokens, prefix_caching))
         self._added = AddedRequests(self._core)
+        self._quantization = quantization
 
     @property
     def has_chat_template(self) -> bool:

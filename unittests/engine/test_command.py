@@ -11,6 +11,7 @@ from unittest import mock
 from fastdeploy_ops import presses
 from fastdeploy_ops.__main__ import _parsers, main
 from unittests.support.engine_case import EngineCase
+from unittests.support.quantized_models import SIZES
 
 
 class TestGenerateCommand(EngineCase):
@@ -51,6 +52,18 @@ class TestGenerateCommand(EngineCase):
             got = json.loads(self.printed(words, text.encode(encoding)))
             for name in ("text", "tokens", "prompt_tokens", "finish_reason"):
                 self.assertEqual(got[name], getattr(expected, name))
+
+    def test_quantization(self):
+        replies = set()
+        for name in ("wint8", "wint4", "fp8"):
+            llm = self.tiny(changes=SIZES, dtype=None, quantization=name)
+            words = self.words(
+                "--raw", "Hello", "--json", "--quantization", name, model=self.folder / "qwen3"
+            )
+            tokens = json.loads(self.printed([*words, "--max-new-tokens", "30"]))["tokens"]
+            self.assertEqual(tokens, llm.generate("Hello", max_new_tokens=30)[0].tokens)
+            replies.add(tuple(tokens))
+        self.assertGreater(len(replies), 1)
 
     def test_a_bad_press_is_named_before_the_model_loads(self):
         with self.assertRaisesRegex(SystemExit, "--press: Knrm: .*expected one of"):

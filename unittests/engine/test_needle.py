@@ -16,8 +16,10 @@ from fastdeploy_ops import presses as p
 from fastdeploy_ops._needle import prompts, report, words
 from fastdeploy_ops._needle.rows import read_kept
 from fastdeploy_ops.engine import LLM
+from unittests.support import tiny_models as tiny
 from unittests.support.command_case import CommandCase
 from unittests.support.engine_case import FIXTURES
+from unittests.support.quantized_models import SIZES
 
 USERS_PRESS = """
 from fastdeploy_ops.presses import ScorerPress
@@ -186,6 +188,14 @@ class TestNeedle(CommandCase):
         self.write("qwen3/config.json", json.dumps(config | {"rms_norm_eps": 0.1}))
         self.assertNotIn("/2", self.needle("--samples", 1))
         self.assertEqual(self.stored().count("\n"), 3 * 8)
+
+    def test_each_quantisation_has_its_own_rows(self):
+        tiny.write_checkpoint(self.model, "qwen3", SIZES)
+        for name in (None, "wint4", "fp8", "wint4", None):
+            self.assertNotIn("/2", self.needle("--samples", 1, *["--quantization", name] * bool(name)))
+        rows = [*map(json.loads, self.stored().splitlines())]
+        self.assertEqual([row.get("quantization") for row in rows], ["fp8"] * 8 + ["wint4"] * 8 + [None] * 8)
+        self.assertEqual(len({row["setup"] for row in rows}), 3)
 
     def test_the_table_covers_earlier_runs(self):
         self.needle("--samples", 2)

@@ -8,7 +8,7 @@ from fastdeploy_ops import presses
 from fastdeploy_ops._arrays import Array
 from unittests.support import tiny_models as tiny
 from unittests.support.float8 import codes_of
-from unittests.support.places import BFLOAT16, gpu_only
+from unittests.support.places import BFLOAT16, cpu_only, gpu_only
 from unittests.support.quantized_models import TOKENS, QuantizedCase
 
 FORMATS = {"wint8": "int8", "wint4": "int4", "fp8": "fp8"}
@@ -93,6 +93,12 @@ class TestQuantizing(QuantizedCase):
         digests = [self.load(folder, quantization=name)._digest() for name in (None, *FORMATS, "fp8")]
         self.assertEqual(len({*digests}), 4)
         self.assertEqual(digests[-2], digests[-1])
+
+    @cpu_only
+    def test_an_unquantised_models_digest_never_changes(self):
+        """Rows that `needle` stored in earlier releases are found by it."""
+        for name, stored in (("qwen3", "1fe7d080"), ("ernie4_5_moe", "b86b0a01")):
+            self.assertEqual(self.tiny(name)._digest()[:8], stored)
 
     def test_matrices_of_other_sizes_stay_as_they_are(self):
         with self.assertWarnsRegex(UserWarning, r"q_proj .* int4 needs .* 64 inputs, and it has 512 and 48"):
