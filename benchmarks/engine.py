@@ -1,6 +1,5 @@
-"""Time a prefill and a decode on the CPU, in float32: python -m benchmarks.engine [--transformers]"""
+"""Time a prefill and a decode on the CPU: python -m benchmarks.engine [--transformers | --quantized]"""
 
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -11,18 +10,20 @@ from benchmarks.support.results import Run, cpu_name, run_parser
 from benchmarks.support.timer import RUNS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+QUANTIZATIONS = "wint8", "wint4", "fp8"
 NEW_TOKENS = 32
 # Calls `tick` after each step.
 Generate = Callable[[list[list[int]], Callable[[], None]], None]
 
 
-def ours() -> Generate:
+def ours(model: str = MODEL, quantization: str | None = None) -> Generate:
     import paddle
 
     from fastdeploy_ops.engine import LLM
 
     paddle.set_device("cpu")
-    llm = LLM(MODEL, prefix_caching=False)  # The runs repeat their prompts.
+    llm = LLM(model, quantization=quantization, prefix_caching=False)  # The runs repeat their prompts.
 
     def generate(prompts: list[list[int]], tick: Callable[[], None]) -> None:
         for delta in llm.generate(prompts, max_new_tokens=1 + NEW_TOKENS, end_tokens=[], stream=True):
@@ -61,16 +62,27 @@ def rates(generate: Generate, batch: int, length: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = run_parser("benchmarks.engine", __doc__)
-    parser.add_argument("--transformers", action="store_true", help="time the rival, which needs no Paddle")
+    other = parser.add_mutually_exclusive_group().add_argument
+    other("--transformers", action="store_true", help="time the rival, which needs no Paddle")
+    other("--quantized", action="store_true", help=f"time {LARGER_MODEL} in each format of weights")
     options = parser.parse_args()
-    generate, series = (theirs(), "Transformers") if options.transformers else (ours(), "ours")
+    sizes = [(1, 32), (1, 1000), (8, 128)]
+    if options.quantized:
+        sides = {
+            f"ours, 360M, {name or '16 bits'}": ours(LARGER_MODEL, name) for name in (None, *QUANTIZATIONS)
+        }
+        sizes = [(1, 32), (8, 32)]
+    else:
+        sides = {"Transformers": theirs()} if options.transformers else {"ours": ours()}
     modules = ("transformers", "torch") if options.transformers else ("paddle",)
     software = ", ".join(f"{name.title()} {sys.modules[name].__version__}" for name in modules)
     run = Run.start(cpu_name(), software, options)
-    for batch, length in ((1, 32), (1, 1000), (8, 128)):
-        runs = [rates(generate, batch, length) for _ in range(1 + RUNS)][1:]
-        for column, samples in zip(("prefill", "decode"), zip(*runs, strict=True), strict=True):
-            run.add(f"tokens a second, {batch} x {length}", series, column, statistics.median(samples))
+    for batch, length in sizes:
+        # The sides take turns, so that a busy moment slows them all.
+        turns = [[rates(side, batch, length) for side in sides.values()] for _ in range(1 + RUNS)][1:]
+        for series, medians in zip(sides, np.median(turns, 0), strict=True):
+            for column, rate in zip(("prefill", "decode"), medians, strict=True):
+                run.add(f"tokens a second, {batch} x {length}", series, column, float(rate))
     run.save(options.output)
     print(options.output.read_text())
 
