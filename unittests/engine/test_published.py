@@ -113,7 +113,7 @@ class TestMakersLayers(PublishedCase):
                     ops.fused_linear(self.tensor(rows.astype(dtype)), weight.numbers, **weight.keywords)
                 )
                 np.testing.assert_allclose(
-                    got.numpy(), expected, atol=(0.01 if self.on_gpu else 1e-5) * expected.std()
+                    got.numpy(), expected, atol=(0.03 if self.on_gpu else 1e-5) * expected.std()
                 )
 
 

@@ -22,10 +22,11 @@ def blocks_in(shape: tuple[int, int], block: Block) -> tuple[int, int]:
 
 def unpacked(words: NDArray[np.int32], bits: int) -> Codes:
     """Each row of words becomes a run of rows of codes, from the lowest bits to the highest."""
-    places = np.ascontiguousarray(words).view(np.uint8).reshape(*words.shape, 4).transpose(0, 2, 1)
-    codes = np.ascontiguousarray(places)
-    if bits == 4:
-        codes = np.stack([codes & 15, codes >> 4], 2)
+    words = np.ascontiguousarray(words)
+    codes = np.empty((len(words), 32 // bits, words.shape[1]), np.uint8)
+    for place in range(32 // bits):
+        np.right_shift(words, place * bits, out=codes[:, place], casting="unsafe")
+    codes &= 2**bits - 1
     return codes.reshape(-1, words.shape[1])
 
 
