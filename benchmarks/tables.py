@@ -457,6 +457,11 @@ def _rates(size: str) -> Row:
     return Row(size, [Cell(f"tokens a second, {size}", *source) for source in sources])
 
 
+def _quantized_rates(name: str) -> Row:
+    sources = ((size, part) for size in ("1 x 32", "8 x 32") for part in ("prefill", "decode"))
+    return Row(name, [Cell(f"tokens a second, {size}", f"ours, 360M, {name}", part) for size, part in sources])
+
+
 _WHOLE = {
     "growth": Table(
         "Factor on the time, then on the memory",
@@ -549,6 +554,12 @@ _WHOLE = {
         "Tokens a second, for prompts x tokens",
         ("Prefill", "Transformers", "Decode", "Transformers"),
         [*map(_rates, ("1 x 32", "1 x 1000", "8 x 128"))],
+        on_cpu=True,
+    ),
+    "cpu quantized": Table(
+        "Tokens a second",
+        ("Prefill, 1 x 32", "Decode", "Prefill, 8 x 32", "Decode"),
+        [*map(_quantized_rates, ("16 bits", "wint8", "fp8", "wint4"))],
         on_cpu=True,
     ),
 }
