@@ -459,7 +459,9 @@ def _rates(size: str) -> Row:
 
 def _quantized_rates(name: str) -> Row:
     sources = ((size, part) for size in ("1 x 32", "8 x 32") for part in ("prefill", "decode"))
-    return Row(name, [Cell(f"tokens a second, {size}", f"ours, 360M, {name}", part) for size, part in sources])
+    return Row(
+        name, [Cell(f"tokens a second, {size}", f"ours, 360M, {name}", part) for size, part in sources]
+    )
 
 
 _WHOLE = {
