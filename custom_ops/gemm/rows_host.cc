@@ -44,7 +44,15 @@ struct Task {
     const GemmWeight& weight = job.weight;
     return {reinterpret_cast<const AnyFloat*>(weight.data), weight.n, weight.k, weight.k, weight.dtype};
   }
+  FD_HD const Line* StoredRow(int64_t row) const {
+    return reinterpret_cast<const Line*>(weight().As<const BFloat16>()[row].data);
+  }
 };
+
+template <typename Vector>
+FD_HD void LoadVector(const Line* row, int64_t i, Vector& vector) {
+  memcpy(&vector, reinterpret_cast<const char*>(row) + i * sizeof(vector), sizeof(vector));
+}
 
 // The operands of the main loop, as float32. A tile's rows of the weight are widened side by side.
 template <int kLanes, int kRows>
@@ -59,7 +67,9 @@ class Widened {
     WidenRow(task_.weight(), row, to);
     return to;
   }
-  static FD_HD void Prefetch(const Line*, int64_t) {}
+  static FD_HD void Load(const Line* row, int64_t i, int64_t, Floats& weights) {
+    LoadVector(row, i, weights);
+  }
   static FD_HD void Accumulate(Floats& sums, const Floats& weights, const Floats& x) { sums += weights * x; }
 
  private:
@@ -67,15 +77,30 @@ class Widened {
   std::vector<Line> weights_;
 };
 
+// The same numbers from a bfloat16 weight, which is read where it lies. Few tokens would not repay a copy.
+template <int kLanes, int kRows>
+struct WidenedInPlace {
+  using Floats = typename Lanes<kLanes>::Floats;
+  typedef uint16_t Stored __attribute__((vector_size(2 * kLanes), aligned(2)));
+  const Task& task;
+
+  explicit WidenedInPlace(const Task& task) : task(task) {}
+
+  FD_HD const Line* WeightRow(int64_t row, int) const { return task.StoredRow(row); }
+  // Rows are too short for the hardware to follow, so this asks for the next tile.
+  static FD_HD void Load(const Line* row, int64_t i, int64_t lines, Floats& weights) {
+    __builtin_prefetch(reinterpret_cast<const char*>(row) + i * sizeof(Stored) +
+                       kRows * lines * sizeof(Line) / 2);
+    Stored stored;
+    memcpy(&stored, reinterpret_cast<const Stored*>(row) + i, sizeof(stored));
+    weights = reinterpret_cast<Floats>(__builtin_convertvector(stored, typename Lanes<kLanes>::Bits) << 16);
+  }
+  static FD_HD void Accumulate(Floats& sums, const Floats& weights, const Floats& x) { sums += weights * x; }
+};
+
 template <int kLanes, int kRows, typename Operands = Widened<kLanes, kRows>>
 struct Products {
   using Floats = typename Lanes<kLanes>::Floats;
-
-  static FD_HD Floats Load(const Line* row, int64_t i) {
-    Floats vector;
-    memcpy(&vector, reinterpret_cast<const char*>(row) + i * sizeof(vector), sizeof(vector));
-    return vector;
-  }
 
   template <int kTokens>
   static FD_HD void Multiply(const Line* const* rows, const Line* tokens, int64_t lines,
@@ -86,8 +111,8 @@ struct Products {
     for (int64_t i = 0; i < count; ++i) {
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) {
-        Operands::Prefetch(rows[row] + i, lines);
-        const Floats weights = Load(rows[row], i);
+        Floats weights;
+        Operands::Load(rows[row], i, lines, weights);
 #pragma GCC unroll 8
         for (int token = 0; token < kTokens; ++token)
           Operands::Accumulate(partial[token][row], weights, x[token * count + i]);
@@ -134,14 +159,23 @@ struct Products {
   }
 };
 
+template <int kLanes, int kRows, int kTokens>
+FD_HD void RunWithTile(const Task& task) {
+  const GemmWeight& weight = task.job.weight;
+  if (weight.dtype == DType::kBFloat16 && weight.k * sizeof(float) == task.lines * sizeof(Line) &&
+      task.job.x.count <= kCpuRowsInPlace)
+    return Products<kLanes, kRows, WidenedInPlace<kLanes, kRows>>::template Run<kTokens>(task);
+  Products<kLanes, kRows>::template Run<kTokens>(task);
+}
+
 // The tile fills the registers that each instruction set has. The loader picks the version.
 #if defined(__x86_64__) && !defined(__clang__)
-__attribute__((target("avx512f"))) void RunTask(const Task& task) { Products<16, 6>::Run<4>(task); }
-__attribute__((target("avx2,fma"))) void RunTask(const Task& task) { Products<8, 4>::Run<3>(task); }
+__attribute__((target("avx512f"))) void RunTask(const Task& task) { RunWithTile<16, 6, 4>(task); }
+__attribute__((target("avx2,fma"))) void RunTask(const Task& task) { RunWithTile<8, 4, 3>(task); }
 __attribute__((target("default")))
 #endif
 void RunTask(const Task& task) {
-  Products<4, 4>::Run<3>(task);
+  RunWithTile<4, 4, 3>(task);
 }
 
 #if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 11
@@ -155,12 +189,11 @@ struct Pairs {
 
   explicit Pairs(const Task& task) : task(task) {}
 
-  FD_HD const Line* WeightRow(int64_t row, int) const {
-    return reinterpret_cast<const Line*>(task.weight().As<const BFloat16>()[row].data);
-  }
+  FD_HD const Line* WeightRow(int64_t row, int) const { return task.StoredRow(row); }
   // Rows are too short for the hardware to follow, so this asks for the tile after the next.
-  static FD_HD void Prefetch(const Line* line, int64_t lines) {
-    __builtin_prefetch(line + 2 * kRows * lines);
+  static FD_HD void Load(const Line* row, int64_t i, int64_t lines, Floats& weights) {
+    __builtin_prefetch(row + i + 2 * kRows * lines);
+    LoadVector(row, i, weights);
   }
   // An intrinsic could not be inlined through the shared loop, which is compiled for any CPU.
   static FD_HD void Accumulate(Floats& sums, const Floats& weights, const Floats& x) {

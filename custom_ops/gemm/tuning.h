@@ -46,6 +46,8 @@ constexpr int kBatchInvariantTileRows = 64;
 
 // On an unquantised weight [N, K], a CPU task has this many rows, which stay in the L2 cache, and pairs.
 constexpr int kCpuRowsRows = 96, kCpuRowsPairs = 24;
+// Up to this many rows read a bfloat16 weight where it lies, and each tile of them widens it again.
+constexpr int kCpuRowsInPlace = 16;
 // On one [K, N], a CPU task has this many rows, and widens this much of K at once.
 constexpr int kCpuColumnsRows = 64, kCpuColumnsK = 8;
 // On a quantised weight, a CPU task has this many rows, which stay in the L2 cache, and one operand's outputs
