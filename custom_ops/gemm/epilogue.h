@@ -33,6 +33,12 @@ class Epilogue {
   // out of a GPU's unrolled code.
   template <int kCount>
   FD_HD void Apply(const GemmJob& job, int first_row, int rows, Pair (&sums)[kCount]) const {
+    ApplyWithoutResidual(job, sums);
+    if (job.residual.given) AddResidual(job, first_row, rows, sums);
+  }
+
+  template <int kCount>
+  FD_HD void ApplyWithoutResidual(const GemmJob& job, Pair (&sums)[kCount]) const {
     const Pair scales = ToFloats(scales_), biases = ToFloats(biases_);
     FD_UNROLL
     for (Pair& sum : sums) {
@@ -40,7 +46,25 @@ class Epilogue {
              MultiplyAdd(sum.at[1], scales.at[1], biases.at[1])};
     }
     if (job.gate != Gate::kNone) ApplyGate(job, sums);
-    if (job.residual.given) AddResidual(job, first_row, rows, sums);
+  }
+
+  // Entries that do not exist read the last row, so that no branch keeps the loads apart.
+  template <int kCount>
+  FD_HD void AddResidual(const GemmJob& job, int first_row, int rows, Pair (&sums)[kCount]) const {
+    const T* const column = job.residual.As<const T>().data + Column(job);
+    const auto from = [&](int i) {
+      return column + static_cast<uint32_t>(first_row + Min(RowOf(i), rows - 1)) * job.residual.stride;
+    };
+    AlignedPair addends[kCount];
+    if (HasAlignedPairs(job, job.residual)) {
+      FD_UNROLL
+      for (int i = 0; i < kCount; ++i) addends[i] = *reinterpret_cast<const AlignedPair*>(from(i));
+    } else {
+      FD_UNROLL
+      for (int i = 0; i < kCount; ++i) addends[i] = {{from(i)[0], from(i)[HasSecond(job)]}};
+    }
+    FD_UNROLL
+    for (int i = 0; i < kCount; ++i) AddScaledTo(sums[i], ToFloats(addends[i].pair), 1);
   }
 
   template <int kCount>
@@ -113,25 +137,6 @@ class Epilogue {
     const float slope = is_clamped ? 1.702f : 1;
     FD_UNROLL
     for (auto& [sum] : sums) sum[0] = TimesSigmoid(sum[0], slope * sum[0]) * sum[1];
-  }
-
-  // Entries that do not exist read the last row, so that no branch keeps the loads apart.
-  template <int kCount>
-  FD_HD void AddResidual(const GemmJob& job, int first_row, int rows, Pair (&sums)[kCount]) const {
-    const T* const column = job.residual.As<const T>().data + Column(job);
-    const auto from = [&](int i) {
-      return column + static_cast<uint32_t>(first_row + Min(RowOf(i), rows - 1)) * job.residual.stride;
-    };
-    AlignedPair addends[kCount];
-    if (HasAlignedPairs(job, job.residual)) {
-      FD_UNROLL
-      for (int i = 0; i < kCount; ++i) addends[i] = *reinterpret_cast<const AlignedPair*>(from(i));
-    } else {
-      FD_UNROLL
-      for (int i = 0; i < kCount; ++i) addends[i] = {{from(i)[0], from(i)[HasSecond(job)]}};
-    }
-    FD_UNROLL
-    for (int i = 0; i < kCount; ++i) AddScaledTo(sums[i], ToFloats(addends[i].pair), 1);
   }
 
   int pair_;

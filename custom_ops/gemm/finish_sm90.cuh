@@ -11,11 +11,6 @@ namespace fd {
 // The named barriers. Each warpgroup has one of its own.
 enum NamedBarrier { kOfPartitions = 1, kOfFirstPartition, kOfFirstWarpgroup };
 
-template <int kThreads>
-FD_DEVICE void SyncAt(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
-}
-
 // A partition's accumulators of some runs of eight rows.
 template <typename Tile, int kEights>
 using SharedSums = float4[kEights][Tile::kThreads];

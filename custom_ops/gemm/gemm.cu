@@ -1,6 +1,7 @@
 // Brings a job into the form that a main loop needs, and runs that loop.
 #include "gemm/gemm.h"
 
+#include "gemm/chain.h"
 #include "gemm/epilogue.h"
 #include "gemm/heuristics.h"
 #include "model/norm.h"
@@ -39,7 +40,8 @@ void QuantizeRows(const Device& device, GemmJob& job) {
   if (job.weight.has_groups) {
     QuantizeRunsOfTokens(device, x, Fp8::kBlockK, codes, scales);
   } else {
-    QuantizeTokens(device, x, codes, scales);
+    QuantizeTokens(device, x, codes, scales, job.norm_weight, job.epsilon);
+    job.norm_weight = {};
   }
   x.data = reinterpret_cast<const AnyFloat*>(codes);
   x.dtype = DType::kFloat8;
@@ -130,8 +132,38 @@ void RunOnGpu(const Device& device, GemmJob& job) {
   RunLazyKernels(kParts[static_cast<int>(job.weight.format)], device, job);
 }
 
+bool SuitsChain(const GemmJob& job, const GemmWeight& first) {
+  const GemmWeight& weight = job.weight;
+  const bool is_fp8 = weight.format == WeightFormat::kFp8;
+  if (weight.format != first.format || weight.has_groups != first.has_groups) return false;
+  if (weight.format == WeightFormat::kColumns || !SuitsTensorCores(job) || SizeOf(job.x.dtype) != 2)
+    return false;
+  if (job.tiles.given() || job.out.count == 0 || job.out.count > kMostChainRows) return false;
+  if (weight.n == 0 || weight.n % kOutputMultiple != 0 ||
+      weight.k % (is_fp8 ? Fp8::kBlockK : Int8::kBlockK) != 0)
+    return false;
+  if (job.norm_weight.given && (weight.k > kMostChainNormWidth || !StartsAligned(job.norm_weight.data)))
+    return false;
+  // A warp applies one scale to two blocks of int4, and knows none for blocks of fp8.
+  if (weight.has_groups && weight.format != WeightFormat::kInt8 && weight.group_shift == 0) return false;
+  if (weight.has_groups && !(StartsAligned(weight.scales.data) && StartsAligned(weight.zero_points.data)))
+    return false;
+  return HaveWidePieces(job.x) && StartsAligned(weight.data);
+}
+
+// Returns whether one kernel could run them all.
+bool RunAsChain(const Device& device, const GemmChain& chain) {
+  if (!device.is_gpu() || !RunsHopperLoop(device.traits())) return false;
+  for (int i = 0; i < chain.count; ++i) {
+    if (!SuitsChain(chain.jobs[i], chain.jobs[0].weight)) return false;
+  }
+  RunLazyKernels("gemm/chain", device, chain);
+  return true;
+}
+
 #else
 
+bool RunAsChain(const Device&, const GemmChain&) { return false; }
 bool FusesNorm(const GemmJob&) { return false; }
 
 #endif
@@ -140,13 +172,29 @@ bool FusesNorm(const GemmJob&) { return false; }
 
 void Gemm(const Device& device, GemmJob job) {
   if (job.out.count == 0 || job.out.width == 0) return;
-  if (job.norm_weight.given && !(device.is_gpu() && FusesNorm(job))) Normalize(device, job);
-  if (job.weight.format == WeightFormat::kFp8 && SizeOf(job.x.dtype) == 2) QuantizeRows(device, job);
+  if (job.has_settled_weight && RunAsChain(device, {{job}, 1})) return;
+  const bool quantizes = job.weight.format == WeightFormat::kFp8 && SizeOf(job.x.dtype) == 2;
+  const bool fuses_norm = quantizes
+                              ? !job.weight.has_groups && QuantizesWithNorm(device, job.x, job.norm_weight)
+                              : device.is_gpu() && FusesNorm(job);
+  if (job.norm_weight.given && !fuses_norm) Normalize(device, job);
+  if (quantizes) QuantizeRows(device, job);
 #ifdef __CUDACC__
   if (device.is_gpu()) return RunOnGpu(device, job);
 #endif
   if (job.weight.is_quantized()) return GemmOnHost(job);
   job.weight.format == WeightFormat::kColumns ? ColumnsGemmOnHost(job) : RowsGemmOnHost(job);
+}
+
+void Gemms(const Device& device, const GemmChain& chain) {
+  if (RunAsChain(device, chain)) return;
+  for (int i = 0; i < chain.count; ++i) {
+    GemmJob job = chain.jobs[i];
+    job.has_settled_weight = true;
+    if (i == 0 && chain.count > 1)
+      job.next_weight = {chain.jobs[1].weight.data, chain.jobs[1].weight.bytes()};
+    Gemm(device, job);
+  }
 }
 
 int TileRowsFor(const Device& device, const GemmWeight& weight, int64_t expected_rows) {

@@ -94,7 +94,7 @@ struct GemmJob {
   bool overlaps_previous = false;
   // The next kernel overlaps this one, so it may start as soon as this one's operands are there.
   bool is_overlapped = false;
-  // No kernel that may still run writes the weight.
+  // No kernel that may still run writes the weight, its scales and zero points, or the norm's weight.
   bool has_settled_weight = false;
   // The bytes of a later GEMM's weight, if this one leaves the memory time to fetch some of them.
   Span<const char> next_weight;

@@ -101,7 +101,7 @@ FD_BUILD_OP_LIKE(layer_linear, fused_linear)
     .Arg("next_weight", &FusedLinear::next_weight, "[A, B]", "A later op reads it. It changes no result.")
     .OrNone()
     .Arg("settled_weight", &FusedLinear::has_settled_weight, "",
-         "No kernel that may still run writes `weight`.");
+         "No kernel that may still run writes the weight, its scales and zero points, or `norm_weight`.");
 
 }  // namespace
 }  // namespace fd

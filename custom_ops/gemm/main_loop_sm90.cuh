@@ -13,7 +13,7 @@
 #include "gemm/copiers.cuh"
 #include "gemm/finish_sm90.cuh"
 #include "gemm/heuristics.h"
-#include "primitives/l2.cuh"
+#include "gemm/weights_sm90.cuh"
 #include "primitives/multicast.cuh"
 #include "primitives/wgmma.cuh"
 
@@ -122,28 +122,6 @@ struct GemmSm90 : StartsEarly {
   FD_HD bool gathers() const { return kIsShort && job.sources.given(); }
   FD_HD bool shares_rows() const { return !kIsShort && schedule.sharers() > 1; }
 
-  static CUtensorMap WeightsMap(const GemmJob& job) {
-    const GemmWeight& weight = job.weight;
-    constexpr int kWidth = kLineBytes / 2, kLines = Tile::kLines;
-    const int64_t n = weight.n, k = weight.k;
-    if constexpr (Tile::kIsColumns) {
-      return TensorMapOf<4>(weight.data, {n, k, weight.experts, 1}, {2 * n, 2 * n * k, kLineBytes},
-                            {kWidth, Columns16::kBlockK, 1, 1});
-    } else {
-      // The axes are a line, the outputs, the halves of their pairs, and the blocks.
-      const int halves = Tile::IsInHalves(job) ? 2 : 1;
-      const int64_t bytes = weight.LineRowBytes<Format>(),
-                    apart = (halves - 1) * job.pairs() / Format::kLineRows;
-      const int64_t outputs = weight.experts * n / Format::kLineRows - apart,
-                    strides[] = {bytes, Max(apart, 1) * bytes, kLineBytes};
-      // Unless the weight is packed, its last block can be partial. The first axis is then all of K.
-      constexpr bool kHasBlocks = kIsPacked<Format>;
-      return TensorMapOf<4>(
-          weight.data, {kHasBlocks ? kWidth : bytes / 2, outputs, halves, kHasBlocks ? weight.blocks() : 1},
-          strides, {kWidth, kLines / halves, halves, kHasBlocks ? Tile::kStageBlocks : 1});
-    }
-  }
-
   static void Launch(const Device& device, const GemmJob& job, const GemmPlan& plan) {
     const Schedule<typename Tile::Shape> schedule(job, plan.splits, plan.shares_rows);
     // TMA is slow to fill a box past the end of x, so the boxes are small.
@@ -173,7 +151,7 @@ struct GemmSm90 : StartsEarly {
     const int early_bytes = Clamp(job.weight.bytes() - kNextWeightBytes, 0, kNextWeightBytes) / 16 * 16;
     fd::Launch(device, {plan.splits > 1 ? schedule.items() : resident, schedule.team(), kSharedBytes},
                GemmSm90{{},
-                        WeightsMap(job),
+                        WeightsMapOf<Tile>(job),
                         x_map,
                         job,
                         schedule,
@@ -206,7 +184,7 @@ struct GemmSm90 : StartsEarly {
     } else {
       if constexpr (kMovesRegisters) GrowRegisters<kConsumerRegisters>();
       if (prefetched_blocks > 0) Prefetch(schedule.WorkOf(job, blockIdx.x));
-      PrefetchNext(next_at_start, threadIdx.x / kWarp, kConsumers / kWarp);
+      PrefetchAcrossGrid(next_at_start, threadIdx.x / kWarp, kConsumers / kWarp);
       __syncwarp();
       Consume(buffers);
       // A thread block must stay until the others have released its stages.
@@ -264,17 +242,6 @@ struct GemmSm90 : StartsEarly {
     }
   }
 
-  // The runs go to the thread blocks in turn, and to some warps of each.
-  static FD_DEVICE void PrefetchNext(const Span<const char>& bytes, int warp, int warps) {
-    if (Tile::lane() > 0) return;
-#pragma unroll 1
-    for (int64_t run = warp * gridDim.x + blockIdx.x; run * kNextWeightRunBytes < bytes.size;
-         run += warps * gridDim.x) {
-      const Span<const char> part = bytes.Part(run * kNextWeightRunBytes, kNextWeightRunBytes);
-      PrefetchToL2(part.data, part.size);
-    }
-  }
-
   FD_DEVICE void Produce(Buffers& buffers) const {
     const uint64_t policy = reads_weights_once ? EvictFirst() : EvictNormally();
     uint32_t turn = 0;
@@ -323,7 +290,7 @@ struct GemmSm90 : StartsEarly {
     });
     // The next kernel may start while the last stages load.
     TriggerDependentLaunch();
-    PrefetchNext(next_at_end, 0, 1);
+    PrefetchAcrossGrid(next_at_end, 0, 1);
     CommitCopies();
     AwaitCopies<0>();
   }
@@ -332,8 +299,7 @@ struct GemmSm90 : StartsEarly {
                              uint64_t policy) const {
     const uint32_t first_output = work.expert * job.weight.n + job.OutputOf(work.first_pair, 0);
     if constexpr (kIsPacked<Format>) {
-      CopyBoxWithPolicy(stage.weights[0], weights_map, 0, first_output / Format::kLineRows, 0, block, filled,
-                        policy);
+      CopyWeightBlocks<Format>(stage.weights[0], weights_map, first_output, block, filled, policy);
     } else if constexpr (Tile::kIsColumns) {
       FD_UNROLL
       for (int i = 0; i < 2 * Tile::kStageBlocks; ++i) {

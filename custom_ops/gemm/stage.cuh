@@ -15,6 +15,15 @@ FD_DEVICE uint32_t SwizzledOffset(uint32_t line, uint32_t piece) {
   return line * kLineBytes + 16 * (piece ^ line % 8);
 }
 
+// The shuffle keeps the compiler from working a place out again in every turn of a main loop.
+FD_DEVICE uint32_t Kept(uint32_t place) { return __shfl_sync(kAllLanes, place, threadIdx.x % kWarp); }
+
+// Waits at a named barrier.
+template <int kThreads>
+FD_DEVICE void SyncAt(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
 // The launch must ask for `alignof(Buffers)` spare bytes. The shuffle keeps the compiler from working the
 // address out again in every turn of the main loop.
 template <typename Buffers>
@@ -47,7 +56,7 @@ struct StageLayout : TheShape {
   static constexpr bool kIsFp8 = std::is_same_v<Format, Fp8>, kIsColumns = std::is_same_v<Format, Columns16>;
   using X = std::conditional_t<kIsFp8, Float8, T>;
   static constexpr int kLines = kN / Format::kLineRows, kPairs = kN / 2;
-  static_assert(kLines % 16 == 0 && kM % 8 == 0 && (!kIsColumns || kPairs == Columns16::kPanelOutputs));
+  static_assert(kM % 8 == 0 && (!kIsColumns || kPairs == Columns16::kPanelOutputs));
 
   // Past the end of K, x and the scales are zeros. Rows and outputs that do not exist may hold anything.
   struct alignas(8 * kLineBytes) Stage {

@@ -95,6 +95,7 @@ struct Tile : Layout {
   static constexpr int kThreads = Layout::kWarps * kWarp, kBlocks = kStageBlocks / Layout::kPartitions;
   static constexpr bool kScalesProducts = kIsFp8 && kHasGroups;
   static constexpr bool kScalesRows = kHasNorm || (kIsFp8 && !kHasGroups);
+  static_assert(Layout::kLines % 16 == 0);
   static_assert(!kScalesRows || (Layout::kPartitions == 1 && kM <= kThreads));
   // Where many warps share a multiprocessor, each has few registers for its epilogue.
   static constexpr bool kIsCrowded = Layout::kWarps * Layout::kPartitions * Layout::kBlocksPerSm > 8;
@@ -132,14 +133,12 @@ struct Tile : Layout {
 
     FD_DEVICE explicit Places(const GemmJob& job) {
       if (Layout::kPartitions > 1) first_block = __shfl_sync(kAllLanes, threadIdx.x / kThreads, 0) * kBlocks;
-      // The shuffle keeps the compiler from working a place out again in every turn of the main loop.
-      const auto kept = [](uint32_t place) { return __shfl_sync(kAllLanes, place, lane()); };
       FD_UNROLL
       for (int fragment = 0; fragment < kFragments; ++fragment) {
-        weights[fragment] = kept(OffsetOfWeights(job, FirstPairOf(fragment)));
+        weights[fragment] = Kept(OffsetOfWeights(job, FirstPairOf(fragment)));
         FD_UNROLL
         for (int half = 0; half < 2 * kHasGroups; ++half)
-          slots[fragment][half] = kept(SlotOf(job, FirstPairOf(fragment) + lane() / 4, half));
+          slots[fragment][half] = Kept(SlotOf(job, FirstPairOf(fragment) + lane() / 4, half));
       }
     }
   };

@@ -32,6 +32,17 @@ constexpr int kGemmPrefetchBytes = 4 << 20, kLayerPrefetchBytes = 2 << 20;
 constexpr int kNextWeightBytes = 8 << 20, kNextWeightRunBytes = 8 << 10;
 constexpr int kMostBytesToStartBeforeNorm = 16 << 20;
 
+// A chain's multiplying warps hold this much of K in their registers.
+constexpr int kChainWarps = 16, kChainHeldK = 4096;
+constexpr int kChainStageBytes = 16 << 10;
+// More stages on their way would only make the memory's queues longer, and so each barrier and load of x.
+// Those count for less beside 16-bit weights, and a lone job has no barrier.
+constexpr int kChainStagesInFlight = 2, kPlainChainStagesInFlight = 3, kLoneJobStagesInFlight = 4;
+// A job that reads its rows bit by bit starts without the results of this many last batches of tiles.
+constexpr int kChainLateBatches = 2;
+// Its thread blocks wait for those that have not started for this many reads of L2, or some 40 microseconds.
+constexpr int kRollCallPolls = 64;
+
 // Neighbouring thread blocks take the tiles of up to this many rows before the next along N. Those that run
 // together then share both operands in L2.
 constexpr int kBandRows = 2048;

@@ -44,6 +44,25 @@ class Widener {
   uint32_t addend_;
 };
 
+// Gives a pair of a word's codes as the subnormal numbers that have their bits, with no arithmetic. That is
+// linear up to 255 in both dtypes, and Hopper's tensor cores keep such numbers. Int4's odd pairs stay in the
+// upper half of a byte.
+template <typename Format>
+FD_DEVICE uint32_t RawCodes(uint32_t word, int pair) {
+  if constexpr (std::is_same_v<Format, Int4>)
+    return word >> pair / 2 * 8 & (0xf << pair % 2 * 4) * kBothHalves;
+  return pair == 0 ? word & 0xff * kBothHalves : __byte_perm(word, 0, 0x4341);
+}
+template <typename Format>
+constexpr float kUnitOfOddPairs = std::is_same_v<Format, Int4> ? 1.0f / 16 : 1;
+
+// Gives two neighbouring fp8 codes as float16. It needs sm_89.
+FD_DEVICE uint32_t WidenFp8Pair(uint16_t codes) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+
 // Gives a word's even or odd fp8 codes as float16.
 FD_DEVICE uint32_t WidenFp8(uint32_t word, bool takes_odd) {
   constexpr uint32_t kPairOf256 = 0x5c00 * kBothHalves;

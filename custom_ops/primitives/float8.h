@@ -16,17 +16,22 @@ FD_HD Float8 ToFloat8(float value) {
   return {static_cast<uint8_t>(value != value ? 0x7f : sign | (magnitude < 0x1p-6f ? subnormal : normal))};
 }
 
+#ifdef __CUDACC__
+// It needs sm_89.
+FD_DEVICE uint16_t ToFloat8Pair(float low, float high) {
+  uint16_t codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+}
+#endif
+
 template <int kWidth>
 FD_HD void StoreFloat8(Float8* to, const Piece<float, kWidth>& numbers) {
 #if __CUDA_ARCH__ >= 890
   if constexpr (kWidth % 2 == 0) {
     Piece<uint16_t, kWidth / 2> pairs;
     FD_UNROLL
-    for (int j = 0; j < kWidth; j += 2) {
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-          : "=h"(pairs.at[j / 2])
-          : "f"(numbers.at[j + 1]), "f"(numbers.at[j]));
-    }
+    for (int j = 0; j < kWidth; j += 2) pairs.at[j / 2] = ToFloat8Pair(numbers.at[j], numbers.at[j + 1]);
     StorePiece(reinterpret_cast<uint16_t*>(to), pairs);
   } else
 #endif

@@ -120,6 +120,27 @@ struct TensorQuant : ScaledQuant {
 struct TokenQuant : ScaledQuant {
   Span<float> scales;
   float scale_ub;
+  Span<const AnyFloat> norm_weight = {};
+  float epsilon = 0;
+
+  template <typename T, int kWidth, typename Team>
+  FD_HD void Normalize(const Team& team, Piece<T, kWidth> (&kept)[kRowPiecesPerThread]) const {
+    Piece<T, kWidth> gains[kRowPiecesPerThread];
+    float squares = 0;
+    FD_UNROLL
+    for (int i = 0; i < kRowPiecesPerThread; ++i) {
+      const int64_t at = Min((team.rank() + i * Team::kSize) * kWidth, width() - kWidth);
+      gains[i] = LoadPiece<kWidth>(&norm_weight.As<const T>()[at]);
+    }
+    FD_UNROLL
+    for (const auto& piece : kept) squares += Dot(ToFloats(piece), ToFloats(piece));
+    const float inverse = InverseRoot(team.Reduce(squares) / width() + epsilon);
+    FD_UNROLL
+    for (int i = 0; i < kRowPiecesPerThread * kWidth; ++i) {
+      T& number = kept[i / kWidth].at[i % kWidth];
+      number = FromFloat<T>(ToFloat(number) * inverse * ToFloat(gains[i / kWidth].at[i % kWidth]));
+    }
+  }
 
   // A thread keeps its first pieces of the row, and reads any others twice.
   template <typename T, int kWidth, typename Team>
@@ -136,6 +157,7 @@ struct TokenQuant : ScaledQuant {
     for (int i = 0; i < kRowPiecesPerThread; ++i) {
       if (first + i * kStride < width()) kept[i] = LoadPiece<kWidth>(from + first + i * kStride);
     }
+    if (norm_weight.given) Normalize(team, kept);
     float largest = 0;
     FD_UNROLL
     for (const auto& piece : kept) largest = LargestMagnitude(ToFloats(piece), largest);
@@ -194,9 +216,17 @@ PD_BUILD_STATIC_OP(dynamic_per_token_scaled_fp8_quant, TokenQuant)
 
 }  // namespace
 
-void QuantizeTokens(const Device& device, const Rows<const AnyFloat>& x, Float8* codes, float* scales) {
+bool QuantizesWithNorm(const Device& device, const Rows<const AnyFloat>& x,
+                       Span<const AnyFloat> norm_weight) {
+  return device.is_gpu() && x.stride == x.width && x.width % kCodePiece == 0 &&
+         x.width <= kWideRowThreads * kRowPiecesPerThread * kCodePiece && StartsAligned(x.data) &&
+         StartsAligned(norm_weight.data);
+}
+
+void QuantizeTokens(const Device& device, const Rows<const AnyFloat>& x, Float8* codes, float* scales,
+                    Span<const AnyFloat> norm_weight, float epsilon) {
   const ScaledQuant tensors{{codes, {1, 1, x.count, x.width}}, {x.data, {1, 1, x.count, x.width}, x.dtype}};
-  TokenQuant{tensors, {scales, x.count}, 0}.Run(device);
+  TokenQuant{tensors, {scales, x.count}, 0, norm_weight, epsilon}.Run(device);
 }
 
 }  // namespace fd

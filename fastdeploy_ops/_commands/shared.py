@@ -44,7 +44,7 @@ def default_device() -> str:
     return "cpu"
 
 
-def load_model(options: argparse.Namespace, **limits: Any) -> "LLM":
+def load_model(options: argparse.Namespace, **keywords: Any) -> "LLM":
     from fastdeploy_ops.engine import LLM
     from fastdeploy_ops.engine._models.quantizing import QUANTIZATIONS
 
@@ -54,7 +54,7 @@ def load_model(options: argparse.Namespace, **limits: Any) -> "LLM":
     # The build then shows before the download, and is not timed.
     load_parts("sampling", "attention", "gemm")
     if paddle.get_device() != "cpu":
-        load_parts("gemm/rows")
+        load_parts("gemm/rows", "gemm/chain")
         if options.quantization:
             load_parts(f"gemm/{QUANTIZATIONS[options.quantization][0]}")
-    return LLM(options.model, revision=options.revision, quantization=options.quantization, **limits)
+    return LLM(options.model, revision=options.revision, quantization=options.quantization, **keywords)

@@ -31,8 +31,9 @@ def load_formats(parts: Iterable[str]) -> None:
 
 
 def weight_formats(quantizations: Iterable[str | None]) -> set[str]:
-    """A model's output head is never quantised."""
-    return {WEIGHT_FORMATS[name] for name in (*quantizations, "none") if name in WEIGHT_FORMATS}
+    """A model's output head is never quantised. The chain serves small batches in any format."""
+    parts = {WEIGHT_FORMATS[name] for name in (*quantizations, "none") if name in WEIGHT_FORMATS}
+    return parts | {"gemm/chain"}
 
 
 def formats_of(config: Any) -> set[str]:

@@ -1,6 +1,8 @@
 """The package's internal ops. scripts/generate_api.py writes this file from their declarations."""
 
 # fmt: off
+from typing import NamedTuple
+
 from paddle import Tensor
 
 from fastdeploy_ops._dispatch import entry_points, op
@@ -94,6 +96,80 @@ def count_step(
     return entry_points().count_step(
         step_idx, stop_flags, max_dec_len,
     )
+
+
+class DenseBlockResult(NamedTuple):
+    """What `dense_block` returns."""
+
+    out: Tensor
+    qkv: Tensor | None
+
+
+@op
+def dense_block(
+    attended: Tensor,
+    hidden_states: Tensor,
+    output_weight: Tensor,
+    mlp_norm_weight: Tensor,
+    up_gate_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    qkv_norm_weight: Tensor | None = None,
+    qkv_weight: Tensor | None = None,
+    epsilon: float = 0.0,
+    weight_format: str = "",
+    output_scale: Tensor | None = None,
+    output_zero_points: Tensor | None = None,
+    output_bias: Tensor | None = None,
+    up_gate_scale: Tensor | None = None,
+    up_gate_zero_points: Tensor | None = None,
+    up_gate_bias: Tensor | None = None,
+    down_scale: Tensor | None = None,
+    down_zero_points: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    qkv_scale: Tensor | None = None,
+    qkv_zero_points: Tensor | None = None,
+    qkv_bias: Tensor | None = None,
+) -> DenseBlockResult:
+    """Add attention's output projection and then a gated MLP to the hidden states, and project the next QKV.
+
+    That is four calls of `fused_linear`, whose weights have one format. With up to eight rows, Hopper runs
+    them as one kernel. No kernel that may still run writes any argument but the first two.
+
+    Args:
+        attended: float32, float16 or bfloat16 [T, A].
+        hidden_states: float32, float16 or bfloat16 [T, H].
+        output_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [P0, Q0].
+        mlp_norm_weight: float32, float16 or bfloat16 [H].
+        up_gate_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [P1, Q1].
+        down_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [P2, Q2].
+        qkv_norm_weight: float32, float16 or bfloat16 [H], or None, by keyword.
+        qkv_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [P3, Q3], or None, by keyword.
+        epsilon: float, by keyword.
+        weight_format: str, one of `columns`, `int8`, `int4`, `fp8`, by keyword.
+        output_scale: float32, float16 or bfloat16 [G0?, S0], or None, by keyword.
+        output_zero_points: uint8 [G0?, S0], or None, by keyword.
+        output_bias: float32, float16 or bfloat16 [H], or None, by keyword.
+        up_gate_scale: float32, float16 or bfloat16 [G1?, S1], or None, by keyword.
+        up_gate_zero_points: uint8 [G1?, S1], or None, by keyword.
+        up_gate_bias: float32, float16 or bfloat16 [W1], or None, by keyword.
+        down_scale: float32, float16 or bfloat16 [G2?, S2], or None, by keyword.
+        down_zero_points: uint8 [G2?, S2], or None, by keyword.
+        down_bias: float32, float16 or bfloat16 [H], or None, by keyword.
+        qkv_scale: float32, float16 or bfloat16 [G3?, S3], or None, by keyword.
+        qkv_zero_points: uint8 [G3?, S3], or None, by keyword.
+        qkv_bias: float32, float16 or bfloat16 [W3], or None, by keyword.
+
+    Returns:
+        out: float32, float16 or bfloat16 [T, H].
+        qkv: float32, float16 or bfloat16 [T, N], None without `qkv_weight`.
+    """
+    return DenseBlockResult._make(entry_points().dense_block(
+        attended, hidden_states, output_weight, mlp_norm_weight, up_gate_weight, down_weight, qkv_norm_weight,
+        qkv_weight, epsilon, weight_format, output_scale, output_zero_points, output_bias, up_gate_scale,
+        up_gate_zero_points, up_gate_bias, down_scale, down_zero_points, down_bias, qkv_scale,
+        qkv_zero_points, qkv_bias,
+    ))
 
 
 @op
@@ -471,7 +547,8 @@ def layer_linear(
         zero_points: uint8 [G?, S], or None, by keyword. Those of an int8 or int4 weight.
         next_weight: int8, float32, float16, bfloat16 or float8_e4m3fn [A, B], or None, by keyword. A later op
             reads it. It changes no result.
-        settled_weight: bool, by keyword. No kernel that may still run writes `weight`.
+        settled_weight: bool, by keyword. No kernel that may still run writes the weight, its scales and zero
+            points, or `norm_weight`.
 
     Returns:
         out: float32, float16 or bfloat16 [T, N]. N is W, or W / 2 if it is gated.

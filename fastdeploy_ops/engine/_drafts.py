@@ -34,6 +34,8 @@ def checked_small_model(
         raise ValueError(
             f"LLM: argument 'draft': expected the model's vocabulary, got {checkpoint.name}, {difference}"
         )
+    if config.quantized_by:
+        quantization = None
     return lambda _: Model(config, Reader(checkpoint, config, dtype, quantization), checkpoint.name)
 
 

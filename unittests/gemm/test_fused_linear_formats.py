@@ -165,9 +165,10 @@ class TestFusedLinearFormats(OpCase, PlaceCase):
             np.testing.assert_allclose(got, expected, 4e-3, 0.015 * expected.std(), err_msg=f"{rows} rows")
 
     def test_the_norm_before_quantized_weights_is_that_of_rms_norm(self):
-        for kind in QUANTIZED_KINDS:
-            tensors = self.tensors(self.layer(5, 192, 48, kind))
-            norm_weight = self.tensor(self.rng.uniform(0.5, 2, 192).astype(BFLOAT16))
+        wide = [(Kind("fp8"), depth) for depth in (1088, 4160, 16_448)]
+        for kind, depth in [*((kind, 192) for kind in QUANTIZED_KINDS), *wide]:
+            tensors = self.tensors(self.layer(5, depth, 48, kind))
+            norm_weight = self.tensor(self.rng.uniform(0.5, 2, depth).astype(BFLOAT16))
             normed = ops.rms_norm(tensors["x"], norm_weight, epsilon=0.01).out
             assert_same_bits(
                 to_numpy(self.op(**tensors | {"norm_weight": norm_weight})),
@@ -217,3 +218,9 @@ class TestLayerLinear(OpCase, PlaceCase):
             with self.subTest(rows=rows, depth=depth):
                 call = self.layer(rows, depth, width, gemm_weights.Kind("columns"))
                 self.check(self.with_hints(call, 3000, 3001))
+
+    def test_settled_quantized_weights_with_few_rows(self):
+        rows, parts = itertools.cycle((1, 8, 3)), itertools.cycle(EACH_CHOICE_OF_PARTS)
+        for kind, sizes in itertools.product(QUANTIZED_KINDS, ((128, 4480), (4480, 128))):
+            with self.subTest(kind=kind, sizes=sizes):
+                self.check(self.with_hints(self.layer(next(rows), *sizes, kind, parts=next(parts)), 8, 8))

@@ -416,7 +416,7 @@ class TestParts(BuildCase):
             (formats("mix_quant", **cache_alone), {"gemm/columns", "attention/fp8_cache"}),
         ]
         for got, expected in found:
-            self.assertEqual(got, expected)
+            self.assertEqual(got, expected | {"gemm/chain"})
             self.assertTrue(all(map(sources_of, got)))
 
     def test_a_runner_gets_its_formats_before_its_model(self):
@@ -431,7 +431,7 @@ class TestParts(BuildCase):
         prebuild.load_formats_with_model(SimpleNamespace(GPUModelRunner=GPUModelRunner))
         with mock.patch.object(prebuild, "load_formats", events.append):
             GPUModelRunner().load_model()
-        self.assertEqual(events, [{"gemm/int4", "gemm/columns"}, "model"])
+        self.assertEqual(events, [{"gemm/int4", "gemm/columns", "gemm/chain"}, "model"])
 
 
 class TestPrebuilt(BuildCase):

@@ -14,10 +14,20 @@ _MLP = [
     (f"{name}_weight", f"{name}_scale", f"{name}_zero_points", *sizes)
     for name, sizes in {"up_gate_proj": (_K, 2 * _N), "down_proj": (_N, _K)}.items()
 ]
+_BLOCK = [
+    (f"{name}_weight", f"{name}_scale", f"{name}_zero_points", *sizes)
+    for name, sizes in {
+        "output": (_N, _K),
+        "up_gate": (_K, 2 * _N),
+        "down": (_N, _K),
+        "qkv": (_K, _N),
+    }.items()
+]
 # Each op's weights, and the sizes of its other arguments beside them.
 _OPS = {
     "fused_linear": (_DENSE, [{"K": _K, "W": _N, "R": _N}, {"K": _K, "W": _N, "R": _N // 2}]),
     "layer_linear": (_DENSE, [{"K": _K, "W": _N, "R": _N}]),
+    "dense_block": (_BLOCK, [{"A": _N, "H": _K, "W1": 2 * _N, "W3": _N}]),
     "weight_only_linear": (_DENSE, [{"K": _K, "N": _N, "A": 1}]),
     "weight_dequantize": ([("x", "scale", "zero_points", _K, _N)], [{}]),
     "unpack_weight": (_DENSE, [{"K": _K, "N": _N}]),
@@ -48,9 +58,9 @@ def draw_weights(rng, op, arguments):
     weights = _OPS[op][0]
     if weights is _SCALED:
         kind = gemm_weights.FP8_KINDS[rng.integers(3)]
-    elif op.startswith(("fused", "unpack")) and rng.random() < 0.2:
+    elif op.startswith(("fused", "unpack", "dense")) and rng.random() < 0.2:
         kind = Kind("fp8")
-    elif op.startswith(("fused", "layer", "moe")) and rng.random() < 0.2:
+    elif op.startswith(("fused", "layer", "moe", "dense")) and rng.random() < 0.2:
         kind = Kind("columns")
     else:
         kind = gemm_weights.PACKED_KINDS[rng.integers(len(gemm_weights.PACKED_KINDS))]
@@ -65,6 +75,8 @@ def draw_weights(rng, op, arguments):
         if weights is _MLP or op == "grouped_scaled_mm":
             parts = [None if part is None else np.stack([part] * _EXPERTS) for part in parts]
         drawn |= dict(zip(names, parts, strict=True))
+    if op == "dense_block":
+        drawn["qkv_norm_weight"] = arguments["mlp_norm_weight"]
     if op == "moe_block":
         drawn |= {"shared_format": kind.format, "router_weight": np.float32(arguments["router_weight"])}
         for name, part in itertools.product(("up_gate", "down"), ("weight", "scale")):

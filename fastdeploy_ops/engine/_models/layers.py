@@ -13,6 +13,7 @@ from paddle import Tensor
 
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._checks import refuse
+from fastdeploy_ops._ops import internal
 from fastdeploy_ops.engine._models.reader import Reader
 from fastdeploy_ops.engine._models.uploads import to_tensor
 from fastdeploy_ops.engine._models.weight import Weight
@@ -76,7 +77,10 @@ class Linear:
 
     def fused(self, x: Tensor, **neighbours: Any) -> Tensor:
         """Multiply by our GEMM, without the adapter. `neighbours` are keywords of `fused_linear`."""
-        return ops.fused_linear(x, self.weight.numbers, bias=self.bias, **self.weight.keywords, **neighbours)
+        keywords = self.weight.keywords
+        return internal.layer_linear(
+            x, self.weight.numbers, bias=self.bias, settled_weight=True, **keywords, **neighbours
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._suits_our_product(x):
@@ -126,37 +130,38 @@ class ResidualStream:
     """The hidden states between blocks.
 
     With few rows, each norm and addition is part of a product. With many, the next norm does the adding.
+    After a `project`, `hidden` lacks nothing.
     """
 
     def __init__(self, hidden: Tensor) -> None:
-        self._hidden = hidden
+        self.hidden = hidden
         self._pending: Tensor | None = None
 
     def normalized(self, norm: RmsNorm) -> Tensor:
-        normed, total = ops.rms_norm(self._hidden, norm.weight, norm.epsilon, residual=self._pending)
-        self._hidden, self._pending = self._hidden if total is None else total, None
+        normed, total = ops.rms_norm(self.hidden, norm.weight, norm.epsilon, residual=self._pending)
+        self.hidden, self._pending = self.hidden if total is None else total, None
         return normed
 
     def normalized_rows(self, norm: RmsNorm, wanted: Rows) -> Tensor:
         """It must follow a `project`."""
-        return ops.rms_norm(wanted(self._hidden), norm.weight, norm.epsilon)[0]
+        return ops.rms_norm(wanted(self.hidden), norm.weight, norm.epsilon)[0]
 
     def project(self, norm: RmsNorm, linear: Linear, gated: bool = False) -> Tensor:
-        if self._pending is None and linear.fuses(self._hidden):
-            return linear.fused(self._hidden, norm_weight=norm.weight, epsilon=norm.epsilon, gated=gated)
+        if self._pending is None and linear.fuses(self.hidden):
+            return linear.fused(self.hidden, norm_weight=norm.weight, epsilon=norm.epsilon, gated=gated)
         return (linear.gated if gated else linear)(self.normalized(norm))
 
     def add(self, linear: Linear, x: Tensor) -> None:
         """It must follow a `project`, which leaves nothing pending."""
         if linear.fuses(x):
-            self._hidden = linear.fused(x, residual=self._hidden)
+            self.hidden = linear.fused(x, residual=self.hidden)
         else:
             self._pending = linear(x)
 
     def add_with(self, adder: Callable[[Tensor], Tensor]) -> None:
         """`adder` takes the hidden states, and gives the sum. It must follow `normalized`."""
-        self._hidden = adder(self._hidden)
+        self.hidden = adder(self.hidden)
 
     def keep(self, wanted: Rows) -> None:
         """It too must follow a `project`."""
-        self._hidden = wanted(self._hidden)
+        self.hidden = wanted(self.hidden)

@@ -6,7 +6,7 @@ from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._arrays import Array
 from fastdeploy_ops.engine._models.layers import Linear, ResidualStream, RmsNorm, all_rows
 from fastdeploy_ops.engine._models.reader import Reader
-from fastdeploy_ops.engine._models.transformer import Attend, Layer, Model, run_layers
+from fastdeploy_ops.engine._models.transformer import Attend, Layer, Model, join_layers, run_layers
 
 PROJECTION = "model.mtp_linear_proj.0"
 _BLOCK = "model.mtp_block.0"
@@ -28,6 +28,7 @@ class Mtp:
         ]
         self._projection = Linear.read(reader, 2 * width, {PROJECTION: width}, f"{PROJECTION}.bias" in reader)
         self.layers = [Layer(model.config, reader, _BLOCK, reader.has_matrix(f"{_BLOCK}.mlp.gate"))]
+        join_layers(self.layers)
 
     def qkv(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         [layer] = self.layers

@@ -14,6 +14,7 @@ from paddle import Tensor
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops.engine._models.config import Config
+from fastdeploy_ops.engine._models.dense_block import DenseBlock, DenseParts, dense_blocks
 from fastdeploy_ops.engine._models.experts import Experts
 from fastdeploy_ops.engine._models.layers import Linear, ResidualStream, RmsNorm, Rows
 from fastdeploy_ops.engine._models.reader import Reader
@@ -52,6 +53,12 @@ class Layer:
             block, inner = "mlp.shared_experts", config.mixture.shared_width
         self.gate_up = linear(block, width, biases.mlp, gate=inner, up=inner) if inner else None
         self.down = linear(block, inner, biases.mlp, down=width) if inner else None
+        self.block: DenseBlock | None = None
+
+    def dense_parts(self) -> DenseParts | None:
+        if self.experts or not (self.gate_up and self.down):
+            return None
+        return DenseParts(self.attention_norm, self.qkv, self.output, self.mlp_norm, self.gate_up, self.down)
 
     def add_mlp(self, stream: ResidualStream) -> None:
         if self.experts:
@@ -78,15 +85,26 @@ class Layer:
         return q, k, v
 
 
+def join_layers(layers: Sequence[Layer]) -> None:
+    for layer, block in zip(layers, dense_blocks([layer.dense_parts() for layer in layers]), strict=True):
+        layer.block = block
+
+
 def run_layers(layers: Sequence[Layer], stream: ResidualStream, attend: Attend, wanted: Rows) -> None:
+    qkv = None
     for index, layer in enumerate(layers):
-        qkv = stream.project(layer.attention_norm, layer.qkv)
+        if qkv is None:
+            qkv = stream.project(layer.attention_norm, layer.qkv)
         attended = attend(index, functools.partial(stream.normalized_rows, layer.attention_norm), qkv)
         if layer is layers[-1]:
             stream.keep(wanted)
             attended = wanted(attended)
-        stream.add(layer.output, attended)
-        layer.add_mlp(stream)
+        if layer.block and layer.block.suits(attended):
+            qkv = layer.block(stream, attended)
+        else:
+            stream.add(layer.output, attended)
+            layer.add_mlp(stream)
+            qkv = None
 
 
 def weights_for_a_token(layers: Sequence[Layer], config: Config) -> int:
@@ -130,6 +148,7 @@ class Model:
             Layer(config, reader, f"model.layers.{index}", index in with_experts)
             for index in range(config.layers)
         ]
+        join_layers(self.layers)
         self.norm = RmsNorm(reader, "model.norm", config.width, config.epsilon)
         is_tied = config.ties_embeddings and not reader.has_matrix("lm_head")
         head = embeddings if is_tied else reader.matrix("lm_head", *shape)
@@ -168,6 +187,7 @@ class Model:
         model.layers = list(map(copy.copy, self.layers))
         for parts in map(vars, model.layers):
             linears = {name: part for name, part in parts.items() if isinstance(part, Linear)}
+            parts["block"] = None
             parts |= {
                 name: linear.adapted(caller, unused, scale.item(), self._dtype)
                 for name, linear in linears.items()
