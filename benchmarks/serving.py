@@ -1,4 +1,4 @@
-"""Time `LLM.step` on a GPU, with random bfloat16 weights: python -m benchmarks.serving"""
+"""Time `LLM.step` on a GPU, with random weights: python -m benchmarks.serving"""
 
 import statistics
 import tempfile
@@ -13,7 +13,7 @@ import paddle
 from benchmarks.support import timing
 from benchmarks.support.random_models import load_peak_bytes, random_llm, random_matrix
 from benchmarks.support.results import Run, run_parser
-from benchmarks.support.shapes import CONTEXT, SHAPES, Shape
+from benchmarks.support.shapes import CONTEXT, MODELS, SHAPES, Shape
 from benchmarks.support.timer import RUNS, microseconds
 from fastdeploy_ops import _ops as ops
 from fastdeploy_ops.engine import LLM
@@ -37,7 +37,7 @@ def random_prompt(length: int) -> list[int]:
 def start_decoding(llm: LLM, batch: int, **settings: Any) -> list[int]:
     """The newest request's context averages CONTEXT over the timed steps. Older ones' are a little longer."""
     length = CONTEXT - WARM_STEPS - TIMED_STEPS // 2
-    settings |= {"max_new_tokens": 10**6, "end_tokens": []}
+    settings |= {"max_new_tokens": CONTEXT, "end_tokens": []}
     ids = [llm.add_request(random_prompt(length), **settings) for _ in range(batch)]
     while len(llm.step()) < batch:
         pass
@@ -106,20 +106,29 @@ def experts_read(llm: LLM, batch: int) -> float:
     return statistics.mean(counts)
 
 
+def add_limit(run: Run, case: str, series: str, batch: int, size: int) -> None:
+    for card in filter(run.device.__contains__, _READ_RATES):
+        run.add(case, series, batch, size / _READ_RATES[card])
+
+
 def measure(run: Run, name: str, llm: LLM, batches: list[int]) -> None:
-    shape, case = SHAPES[name], f"LLM.step, {name}"
+    (shape, quantization), case = MODELS[name], f"LLM.step, {name}"
     for batch in batches:
         decode_times(llm, batch)  # The cache grows to its size.
         step, host = decode_times(llm, batch)
-        size = shape.bytes_read(batch * CONTEXT, experts_read(llm, batch) if shape.experts else 0)
+        size = shape.bytes_read(
+            batch * CONTEXT, experts_read(llm, batch) if shape.experts else 0, quantization
+        )
         for series, value in {"ours, eager": step, "host": host, "bytes": size}.items():
             run.add(case, series, batch, value)
-        for card in filter(run.device.__contains__, _READ_RATES):
-            run.add(case, "bandwidth limit", batch, size / _READ_RATES[card])
+        add_limit(run, case, "bandwidth limit", batch, size)
+
+
+def measure_first_tokens(run: Run, name: str, llm: LLM) -> None:
     prefix = random_prompt(LONG_PROMPT)
     for series, value in {
         "ours, a new prompt": first_token_time(llm, lambda: random_prompt(LONG_PROMPT)),
-        "its cuBLAS products": products_time(shape, LONG_PROMPT),
+        "its cuBLAS products": products_time(MODELS[name][0], LONG_PROMPT),
         "ours, after a prefix hit": first_token_time(llm, lambda: prefix + random_prompt(16)),
         "ours, a repeated prompt": first_token_time(llm, lambda: prefix),
     }.items():
@@ -166,7 +175,9 @@ def measure_caches(run: Run, name: str, llm: LLM) -> None:
 
 def main() -> None:
     parser = run_parser("benchmarks.serving", __doc__)
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES), help="(default: all)")
+    parser.add_argument(
+        "--models", nargs="+", choices=MODELS, default=list(SHAPES), help="(default: %(default)s)"
+    )
     parser.add_argument(
         "--batches", nargs="+", type=int, default=list(BATCHES), help="(default: %(default)s)"
     )
@@ -175,14 +186,18 @@ def main() -> None:
 
     run = timing.start_run(options)
     for name in options.models:
+        shape, quantization = MODELS[name]
         with tempfile.TemporaryDirectory() as folder:
             if options.load:
-                run.figures[f"load, {name}"] = {"ours": load_peak_bytes(SHAPES[name], Path(folder))}
+                run.figures[f"load, {name}"] = {"ours": load_peak_bytes(shape, Path(folder))}
             else:
-                llm = random_llm(
-                    SHAPES[name], Path(folder), max_batch=max(options.batches), max_batched_tokens=LONG_PROMPT
-                )
+                limits: dict[str, Any] = {
+                    "max_batch": max(options.batches),
+                    "max_batched_tokens": LONG_PROMPT,
+                }
+                llm = random_llm(shape, Path(folder), quantization=quantization, **limits)
                 measure(run, name, llm, options.batches)
+                measure_first_tokens(run, name, llm)
                 if name == "1B":  # The host and the cache weigh most beside a small model.
                     measure_settings(run, name, llm)
                     measure_caches(run, name, llm)

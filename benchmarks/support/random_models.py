@@ -20,6 +20,7 @@ from safetensors.numpy import save_file
 from benchmarks.support.shapes import Shape
 from fastdeploy_ops.engine import LLM
 from fastdeploy_ops.engine._loading.checkpoint import Checkpoint
+from fastdeploy_ops.engine._models.mtp import PROJECTION
 
 _POOL_NUMBERS = 1 << 24
 
@@ -61,11 +62,17 @@ class _RandomWeights(dict[str, _RandomTensor]):
 
 
 def random_llm(shape: Shape, folder: Path, weights: _RandomWeights | None = None, **options: Any) -> LLM:
-    """The weights never touch the disk."""
+    """The weights never touch the disk. A `draft` is a Shape, or "mtp" for a dense ERNIE with that layer."""
+    weights = _RandomWeights() if weights is None else weights
     shape.write_config(folder)
-    with mock.patch.object(
-        Checkpoint, "weights", return_value=_RandomWeights() if weights is None else weights
-    ):
+    if options.get("draft") == "mtp":
+        shape.write_config(folder, model_type="ernie4_5")
+        weights.take(f"{PROJECTION}.weight", shape.width, 2 * shape.width)
+    elif draft := options.get("draft"):
+        options["draft"] = folder / "draft"
+        options["draft"].mkdir()
+        draft.write_config(options["draft"])
+    with mock.patch.object(Checkpoint, "weights", side_effect=[weights, _RandomWeights()]):
         return LLM(folder, **options)
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 CONTEXT = 1024
 # Calls of the experts take turns among this many routings, so that no expert is still in L2.
 ROUTINGS = 20
+# What a weight takes under each of the engine's quantisations, with the scales of its group.
+WEIGHT_BYTES = {None: 2, "wint8": 1, "fp8": 1, "wint4": 0.5 + 2 / 128}
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,13 @@ class Shape:
     def expert_bytes(self) -> int:
         return 6 * self.width * self.mlp_width
 
-    def bytes_read(self, cached_tokens: int, experts: float = 0) -> int:
+    def bytes_read(self, cached_tokens: int, experts: float = 0, quantization: str | None = None) -> int:
         """`experts` is how many a layer reads."""
-        layer = sum(map(math.prod, self.matrices)) + 2 * cached_tokens * self.kv_heads * self.head_size
-        return int(self.layers * (2 * layer + experts * self.expert_bytes)) + 2 * self.vocab * self.width
+        weights = sum(map(math.prod, self.matrices)) + experts * self.expert_bytes / 2
+        layer = weights * WEIGHT_BYTES[quantization] + 4 * cached_tokens * self.kv_heads * self.head_size
+        return int(self.layers * layer) + 2 * self.vocab * self.width
 
-    def write_config(self, folder: Path) -> None:
+    def write_config(self, folder: Path, **changes: object) -> None:
         config = {
             "model_type": "llama",
             "num_hidden_layers": self.layers,
@@ -57,7 +60,7 @@ class Shape:
         if self.experts:
             config |= {"model_type": "qwen3_moe", "num_experts": self.experts, "norm_topk_prob": True}
             config |= {"num_experts_per_tok": self.top_k, "moe_intermediate_size": self.mlp_width}
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(config | changes))
 
 
 # Those of Llama 3.2 1B, Llama 3.1 8B and Qwen3-30B-A3B.
@@ -65,4 +68,10 @@ SHAPES = {
     "1B": Shape(16, 2048, 8192, 64, is_tied=True),
     "8B": Shape(32, 4096, 14_336, 128, is_tied=False),
     "30B-A3B": Shape(48, 2048, 768, 128, is_tied=False, kv_heads=4, vocab=151_936, experts=128, top_k=8),
+}
+# The engine's models, by names such as "8B" and "8B-wint4".
+MODELS = {
+    f"{name}-{quantization}" if quantization else name: (shape, quantization)
+    for name, shape in SHAPES.items()
+    for quantization in WEIGHT_BYTES
 }
