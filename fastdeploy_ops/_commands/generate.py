@@ -48,7 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache", choices=["dynamic", "quantized"], default="dynamic", help="quantized has 4 bits a number")
     add("--json", action="store_true", help="print the whole completion as one JSON object")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; can be repeated")
-    add("--guesses", type=int, default=0, metavar="N", help="guess up to N tokens a step from n-grams")
+    add("--draft", metavar="MODEL", help="a smaller model that guesses tokens, or mtp for the MTP layer")
+    add(
+        "--guesses",
+        type=int,
+        metavar="N",
+        help="guess up to N tokens a step, by the draft or from n-grams (default: what pays with a draft)",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -60,7 +66,7 @@ def run(options: argparse.Namespace) -> None:
     text = (
         decoded(Path("standard input"), sys.stdin.buffer.read()) if options.prompt == "-" else options.prompt
     )
-    llm = load_model(options)
+    llm = load_model(options, draft=options.draft)
     if options.system is not None and not llm.has_chat_template:
         raise ValueError(f"--system: expected a model with a chat template, got {options.model}")
     chat = [{"role": "system", "content": options.system}] * (options.system is not None)
@@ -84,6 +90,8 @@ def run(options: argparse.Namespace) -> None:
     report = f"{completion.prompt_tokens} prompt tokens in {arrivals[0] - start:.2f} s, then {count} tokens"
     if count > 1:  # The first came with the prompt.
         report += f" at {(count - 1) / (arrivals[-1] - arrivals[0]):.1f} tokens a second"
+    if (stats := llm.stats()).guessed_tokens:
+        report += f", with {stats.accepted_tokens} of {stats.guessed_tokens} guesses accepted"
     print(f"{report}, on {paddle.get_device()}.", file=sys.stderr)
     if completion.finish_reason == "invalid":
         sys.exit("The model gave logits that are not numbers, so the text ends early.")

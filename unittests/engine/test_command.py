@@ -65,6 +65,12 @@ class TestGenerateCommand(EngineCase):
             replies.add(tuple(tokens))
         self.assertGreater(len(replies), 1)
 
+    def test_a_draft(self):
+        self.cycling("abcd")
+        words = self.words("--raw", "d", "--max-new-tokens", 20, "--draft", self.folder, "--guesses", 3)
+        output = self.python("-m", "fastdeploy_ops", *words)
+        self.assertRegex(output, r"(abcd){5}\n.*, with (\d\d) of \2 guesses accepted")
+
     def test_a_bad_press_is_named_before_the_model_loads(self):
         with self.assertRaisesRegex(SystemExit, "--press: Knrm: .*expected one of"):
             self.printed(self.words("Hi", "--press", "Knrm", model=self.folder / "absent/x/y"))

@@ -16,6 +16,7 @@ from unittests.support import numpy_mtp
 from unittests.support import tiny_models as tiny
 from unittests.support.engine_case import EngineCase
 from unittests.support.places import gpu_only
+from unittests.support.quantized_models import SIZES
 
 # Few tokens are likely, so that even a poor draft is often right.
 OFTEN_RIGHT = {"temperature": 1.0, "logit_bias": dict.fromkeys(b"ab", 9.0), "end_tokens": [], "seed": 1}
@@ -143,6 +144,13 @@ class TestDraftModel(DraftCase, EngineCase):
         done = llm.generate([tiny.TOKENS[:70]] * 4, samplings, max_new_tokens=101, guesses=4, end_tokens=[])
         self.assertGreaterEqual(llm.stats().acceptance, 0.9 if self.on_gpu else 1)
         self.assertLessEqual(max(one.steps for one in done), 30 if self.on_gpu else 22)
+
+    def test_quantization_applies_to_the_draft_too(self):
+        """In 16 bits, a copy of the model would often disagree with its 4-bit form."""
+        same = tiny.write_checkpoint(self.folder / "same", "qwen3", SIZES)
+        llm = self.tiny(changes=SIZES, dtype=None, quantization="wint4", draft=same)
+        llm.generate([tiny.TOKENS[:70]], max_new_tokens=101, guesses=4, end_tokens=[], temperature=1, seed=1)
+        self.assertGreaterEqual(llm.stats().acceptance, 0.85 if self.on_gpu else 1)
 
     def test_it_reads_a_shared_prefix_once_and_only_what_it_missed(self):
         llm, read, prepare = self.engine(), [], SmallModelDrafter.prepare
