@@ -232,14 +232,14 @@ class TestServing(EngineCase):
             llm.add_request(self.prompt(5), **ENDLESS)
         for _ in range(4):
             llm.step()
-        with mock.patch.object(llm._model, "logits", side_effect=AssertionError):
+        with mock.patch.object(llm._model, "hidden_states", side_effect=AssertionError):
             self.assertEqual([len(llm.step()) for _ in range(20)], [3] * 20)
 
     @gpu_only
     def test_a_dead_engine_is_not_collected_during_a_capture(self):
         settings = {"max_new_tokens": 8, "end_tokens": []}
         dead, llm = [self.tiny()], self.tiny()
-        expected, logits = dead[0].generate("a", **settings), llm._model.logits
+        expected, run = dead[0].generate("a", **settings), llm._model.hidden_states
 
         def with_garbage(tokens, *others):
             if dead and library().is_capturing(tokens):
@@ -247,8 +247,8 @@ class TestServing(EngineCase):
                 cycle.append(cycle)
                 del cycle
                 self.assertEqual(len([[] for _ in range(10**6)]), 10**6)
-            return logits(tokens, *others)
+            return run(tokens, *others)
 
-        with mock.patch.object(llm._model, "logits", with_garbage):
+        with mock.patch.object(llm._model, "hidden_states", with_garbage):
             self.assertEqual(llm.generate("a", **settings), expected)
         self.assertEqual((dead, gc.isenabled()), ([], True))

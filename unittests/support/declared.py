@@ -7,7 +7,7 @@ import numpy as np
 from unittests.support.declared_weights import draw_weights, sizes_beside_weights
 from unittests.support.places import BFLOAT16, FLOAT8, FLOAT_DTYPES, OnHost
 
-_AXIS = re.compile(r"(>=)?([A-Za-z]*)\+?(\d*)(\?)?")
+_AXIS = re.compile(r"(>=)?([A-Za-z]\w*|)\+?(\d*)(\?)?")
 _SMALL, _ROUND = (1, 2, 3, 5, 9, 33), (1, 1, 2, 2, 4, 16, 16, 16, 64, 64)
 # What the shapes cannot say: a cache's head size and blocks, and the widths that follow from them.
 _CACHE_SIZES = {"S": 16, "D": 64, "W": 16, "G": 4, "H": 2, "E": 128, "C": 256}
