@@ -439,17 +439,18 @@ def _growth(label: str, name: str) -> Row:
 
 
 def _decode_step(model: str) -> list[Line]:
-    rival: list[Line] = [] if "A3B" in model else [("PyTorch", "", "PyTorch")]
-    return [
-        (model, f"LLM.step, {model}", EAGER),
-        ("The host's part", "", "host"),
-        *rival,
-        ("Limit", "", LIMIT),
-    ]
+    return [(model, f"LLM.step, {model}", EAGER), ("The host's part", "", "host"), ("Limit", "", LIMIT)]
+
+
+def _beside_pytorch(model: str) -> list[Line]:
+    return [(f"PyTorch, {model}", f"LLM.step, {model}", "PyTorch"), ("Ours", "", EAGER)]
+
+
+_FIRST_TOKEN_MODELS = "1B", "8B", "8B-fp8", "8B-wint4"
 
 
 def _first_token(label: str, series: str) -> Row:
-    return Row(label, [Cell(f"first token, {model}", series, 1, 1000) for model in ("1B", "8B")])
+    return Row(label, [Cell(f"first token, {model}", series, 1, 1000) for model in _FIRST_TOKEN_MODELS])
 
 
 def _rates(size: str) -> Row:
@@ -481,15 +482,46 @@ _WHOLE = {
         "A decode step",
         *_decode_step("1B"),
         *_decode_step("8B"),
-        *_decode_step("30B-A3B"),
+        *_decode_step("8B-fp8"),
+        *_decode_step("8B-wint4"),
+        *_decode_step("30B-A3B-wint4"),
         batches=BATCHES[:4],
+    ),
+    "engine beside pytorch": by_batch(
+        "A decode step", *_beside_pytorch("1B"), *_beside_pytorch("8B"), batches=BATCHES[:4]
+    ),
+    "traffic": Table(
+        "Mixed traffic",
+        ("Output tokens a second",),
+        [Row("8B-fp8", [Cell("mixed traffic, 8B-fp8", "ours, plain cache", 1)])],
+    ),
+    "drafts": by_batch(
+        "The 8B model, with the 1B as its draft",
+        ("A step without guesses", "drafts, 8B with 1B", "ours, no guesses"),
+        ("A step with 3 guesses", "", "ours, 3 guesses"),
+        ("The limit of the draft's three passes", "", "the draft's limit"),
+        batches=[1],
+    ),
+    "adapted drafts": Table(
+        "One request, in percent",
+        ("Acceptance", "Speed, of that without a draft"),
+        [
+            Row(
+                f"A draft that is {kind}",
+                [
+                    Cell("drafts, 8B with 1B", f"ours, {figure}, {kind}", 1, 0.01)
+                    for figure in ("acceptance", "speed-up")
+                ],
+            )
+            for kind in ("often right", "never right")
+        ],
     ),
     "first token": Table(
         "Milliseconds from the call to the first token",
-        ("1B", "8B"),
+        _FIRST_TOKEN_MODELS,
         [
             _first_token("4,096 new tokens, in one step", "ours, a new prompt"),
-            _first_token("Their cuBLAS products alone", "its cuBLAS products"),
+            _first_token("Their 16-bit cuBLAS products alone", "its cuBLAS products"),
             _first_token("16 new tokens, after 4,096 from the prefix cache", "ours, after a prefix hit"),
         ],
     ),
