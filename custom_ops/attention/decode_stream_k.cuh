@@ -1,8 +1,10 @@
 // Stream-K flash-decoding, for slots with few query rows, where reading the cache is the whole cost.
 //
-// The steps of all query tiles of all heads are laid end to end, and each thread block takes an equal share.
-// So ragged lengths cost no more than even ones. A tile that spans several shares leaves a partial result in
+// The steps of all query tiles of all heads are laid end to end, and each team takes an equal share. So
+// ragged lengths cost no more than even ones. A tile that spans several shares leaves a partial result in
 // each, which a second kernel merges. A share has at most two such tiles: one at each end.
+//
+// A team is a thread block. With many 4-bit heads it is a warp, since each then starts fewer tiles.
 #pragma once
 
 #include "attention/query_tile.cuh"
@@ -14,6 +16,7 @@ namespace fd {
 
 struct StreamKPlan {
   int most_rows;
+  bool teams_are_warps;
   Divisor heads;
   uint32_t items, items_per_thread;  // An item is a (slot, KV head).
   SplitTile* splits;                 // One for each share: the tile that it continues.
@@ -55,8 +58,19 @@ struct DecodeStreamK : StartsEarly {
     const HeadWork work = WorkOf(item);
     const uint32_t tiles = work.rows <= plan.most_rows ? (work.rows + kTileRows - 1u) / kTileRows : 0;
     const Steps steps = StepsOfTile(work);
-    return int64_t{tiles} * (steps.end - steps.first + kTileStartSteps);
+    return int64_t{tiles} * (steps.end - steps.first + kTileStartSteps * team_warps());
   }
+
+  // The shuffle tells the compiler that a warp's lanes stay together in the branches that depend on it.
+  static FD_DEVICE int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
+  FD_DEVICE bool teams_are_warps() const { return Chunk::kFollowsPacked && plan.teams_are_warps; }
+  FD_DEVICE int team_warps() const { return teams_are_warps() ? 1 : kWarps; }
+  FD_DEVICE int rank() const { return teams_are_warps() ? threadIdx.x % kWarp : threadIdx.x; }
+  FD_DEVICE int first_warp() const { return teams_are_warps() ? warp() : 0; }
+  FD_DEVICE int own_share() const {
+    return teams_are_warps() ? blockIdx.x * kWarps + first_warp() : blockIdx.x;
+  }
+  FD_DEVICE void SyncTeam() const { teams_are_warps() ? __syncwarp() : __syncthreads(); }
 
   FD_DEVICE void Run() const {
     if (!plan.starts_early) AwaitPreviousKernel();
@@ -68,37 +82,58 @@ struct DecodeStreamK : StartsEarly {
 #pragma unroll 1
     for (uint32_t item = own_first; item < own_end; ++item) own_steps += StepsOf(item);
     const Prefix<int64_t> steps = BlockTeam<kThreads>().Scan(own_steps);
-    const int64_t share = Max(CeilDiv(steps.total, gridDim.x), int{kLeastShareSteps});
+    __shared__ int64_t steps_before[kThreads];
+    steps_before[threadIdx.x] = steps.before;
+    __syncthreads();
+    const int64_t share =
+        Max(CeilDiv(steps.total, gridDim.x * kWarps / team_warps()), kLeastShareSteps * team_warps());
 
-    __shared__ uint32_t found_item;
-    __shared__ int64_t found_step;
-    const int64_t begin = blockIdx.x * share, end = Min(begin + share, steps.total);
+    const int64_t begin = own_share() * share, end = Min(begin + share, steps.total);
     for (int64_t step = begin; step < end;) {
-      if (InRange(step - steps.before, own_steps)) {
-        uint32_t item = own_first;
-        int64_t first = steps.before;
-#pragma unroll 1
-        for (int64_t count; item + 1 < own_end && first + (count = StepsOf(item)) <= step; ++item)
-          first += count;
-        found_item = item;
-        found_step = step - first;
-      }
-      __syncthreads();
-      const HeadWork work = WorkOf(found_item);
+      const Found found = Find(steps_before, step);
+      const HeadWork work = WorkOf(found.item);
       if (step == begin) {
-        Prefetch(work, found_step, end - step);
+        Prefetch(work, found.step, end - step);
         Begin();
       }
-      step += AttendPiece(work, found_step, end - step, share);
+      step += AttendPiece(work, found.step, end - step, share);
     }
     // The next kernel relies on this wait, even if there was no work.
     if (begin >= end) Begin();
   }
 
+  struct Found {
+    uint32_t item;
+    int64_t step;  // Among the item's.
+  };
+
+  // A warp finds the thread that counted the step, and then looks at that thread's items side by side.
+  FD_DEVICE Found Find(const int64_t (&steps_before)[kThreads], int64_t step) const {
+    const int lane = threadIdx.x % kWarp;
+    int counter = -1;
+    FD_UNROLL
+    for (int i = 0; i < kWarps; ++i)
+      counter += __popc(__ballot_sync(kAllLanes, steps_before[i * kWarp + lane] <= step));
+    Found found{counter * plan.items_per_thread, step - steps_before[counter]};
+    if (plan.items_per_thread == 1) return found;
+    const uint32_t last = Min(found.item + plan.items_per_thread, plan.items) - 1;
+#pragma unroll 1
+    while (true) {
+      const int64_t own = found.item + lane < last ? StepsOf(found.item + lane) : found.step + 1;
+      const Prefix<int64_t> steps = WarpTeam().Scan(own);
+      if (const uint32_t past = __ballot_sync(kAllLanes, steps.before + own > found.step)) {
+        const int holder = __ffs(past) - 1;
+        return {found.item + holder, found.step - __shfl_sync(kAllLanes, steps.before, holder)};
+      }
+      found = {found.item + kWarp, found.step - steps.total};
+    }
+  }
+
   // Until then, an earlier kernel can still use the memory that is now the workspace.
   FD_DEVICE void Begin() const {
     AwaitPreviousKernel();
-    if (threadIdx.x == kThreads - 1) plan.splits[blockIdx.x].rows = 0;
+    const int share = own_share();
+    if (rank() == 0) plan.splits[share].rows = 0;
   }
 
   // Has L2 fetch the first of a share's keys and values, while the previous kernel runs.
@@ -117,20 +152,17 @@ struct DecodeStreamK : StartsEarly {
   // Works on the tile that holds the head's step `step`, for at most `allowed` steps. Returns how many.
   FD_DEVICE int AttendPiece(const HeadWork& work, int64_t step, int64_t allowed, int64_t share) const {
     const Steps all = StepsOfTile(work);
-    const int busy_steps = all.end - all.first, tile_steps = busy_steps + kTileStartSteps;
+    const int busy_steps = all.end - all.first, tile_steps = busy_steps + kTileStartSteps * team_warps();
     const int earlier_tiles = step < tile_steps ? 0 : step / tile_steps;
     const int first = step - int64_t{earlier_tiles} * tile_steps, first_row = earlier_tiles * kTileRows;
-    const int count = Min(tile_steps - first, allowed), warp = threadIdx.x / kWarp;
-    if (first >= busy_steps) {
-      __syncthreads();
-      return count;
-    }
+    const int count = Min(tile_steps - first, allowed);
+    if (first >= busy_steps) return count;
     Tile tile(job, work, first_row);
     tile.template Attend<kInt4ChunksPerStep, 1, kWarp, kWarpBytes>(
-        job.visibility.KeysOf(work), {all.first + first, all.first + first + count, kWarps}, warp,
-        SharedOf(warp));
+        job.visibility.KeysOf(work), {all.first + first, all.first + first + count, team_warps()},
+        warp() - first_warp(), SharedOf(warp()));
+    WarpResult& result = ResultOf(warp());
     tile.Finish([&](int row, float largest, float sum) {
-      WarpResult& result = ResultOf(warp);
       if (threadIdx.x % 4 == 0) {
         result.largest[row - first_row] = largest;
         result.sums[row - first_row] = sum;
@@ -139,37 +171,39 @@ struct DecodeStreamK : StartsEarly {
         *reinterpret_cast<float2*>(to + channel) = {x, y};
       };
     });
-    __syncthreads();
+    SyncTeam();
 
-    const int rows = Min(work.rows - first_row, int{kTileRows});
-    if (first > 0 && threadIdx.x == kThreads - 1) {
+    const int own = own_share(), first_result = first_warp(),
+              rows = Min(work.rows - first_row, int{kTileRows});
+    if (first > 0 && rank() == 0) {
       const uint32_t size = Min(share, tile_steps);
       const int part = (first + size - 1) / size, parts = part + (busy_steps - first + size - 1) / size;
-      plan.splits[blockIdx.x] = {work.first_token,
-                                 work.head,
-                                 first_row,
-                                 static_cast<int16_t>(rows),
-                                 static_cast<int16_t>(part),
-                                 static_cast<int16_t>(parts),
-                                 plan.PartialOf(blockIdx.x - part, true),
-                                 plan.PartialOf(blockIdx.x, false),
-                                 2 * kTileRows};
+      plan.splits[own] = {work.first_token,
+                          work.head,
+                          first_row,
+                          static_cast<int16_t>(rows),
+                          static_cast<int16_t>(part),
+                          static_cast<int16_t>(parts),
+                          plan.PartialOf(own - part, true),
+                          plan.PartialOf(own, false),
+                          2 * kTileRows};
     }
 #pragma unroll 1
-    for (int i = 4 * threadIdx.x; i < rows * kSize; i += 4 * kThreads) {
+    for (int i = 4 * rank(); i < rows * kSize; i += 4 * kWarp * team_warps()) {
       const int row = i / kSize, channel = i % kSize;
       float largest = kNoScore, sum = 0;
       float4 output = {};
       FD_UNROLL
       for (int other = 0; other < kWarps; ++other) {
-        largest = fmaxf(largest, ResultOf(other).largest[row]);
+        if (other < team_warps()) largest = fmaxf(largest, ResultOf(first_result + other).largest[row]);
       }
       FD_UNROLL
       for (int other = 0; other < kWarps; ++other) {
-        const float weight = PowerOfTwo(ResultOf(other).largest[row] - largest);
-        sum = fmaf(weight, ResultOf(other).sums[row], sum);
-        output =
-            AddScaled(output, *reinterpret_cast<float4*>(&ResultOf(other).outputs[row][channel]), weight);
+        if (other >= team_warps()) break;
+        const WarpResult& theirs = ResultOf(first_result + other);
+        const float weight = PowerOfTwo(theirs.largest[row] - largest);
+        sum = fmaf(weight, theirs.sums[row], sum);
+        output = AddScaled(output, *reinterpret_cast<const float4*>(&theirs.outputs[row][channel]), weight);
       }
       const Normalization norm(largest, sum, first == 0 ? job.SinkOf<T>(work, first_row + row) : -INFINITY);
       const auto average = [&](int j, float weighted) {
@@ -179,11 +213,13 @@ struct DecodeStreamK : StartsEarly {
       if (first == 0 && count >= busy_steps) {
         StoreResult<T, kSize>(job, job.OutputOf(work, first_row + row), channel, output);
       } else {
-        const int partial = plan.PartialOf(blockIdx.x, first == 0) + row;
+        const int partial = plan.PartialOf(own, first == 0) + row;
         *reinterpret_cast<float4*>(plan.partials.averages + partial * kSize + channel) = output;
         if (channel == 0) plan.partials.log_sums[partial] = norm.log_sum;
       }
     }
+    // The results' memory is the next tile's stages.
+    SyncTeam();
     return count;
   }
 };

@@ -120,8 +120,11 @@ struct PlainChunk {
   }
 };
 
-template <typename T, int kSize>
+// A reader that sets kMayScale gets the numbers over kUnit, which takes fewer instructions.
+template <typename T, int kSize, bool kMayScale = false>
 struct Int4Chunk {
+  static constexpr bool kScales = kMayScale && std::is_same_v<T, BFloat16>;
+  static constexpr float kUnit = kScales ? 0x1p80f : 1;
   static constexpr int kGroups = 2 * kSize / kGroupChannels;
   using Codes = SwizzledRows<2 * kGroupWords * kGroups>;
   using Ranges = SwizzledRows<4 * kGroups>;
@@ -148,13 +151,27 @@ struct Int4Chunk {
       const int token = 8 * half + (kValues ? lane % 4 * 2 : lane / 4);
       const uint32_t low = ranges[token * kGroups], high = ranges[(token + kValues) * kGroups];
       const uint32_t scales = __byte_perm(low, high, 0x5410), minima = __byte_perm(low, high, 0x7632);
+      // As bits of a subnormal number, a code of 1 is 2^-133 in a byte's lower half, and 2^-129 in its upper.
+      const uint32_t raised[] = {TimesPowerOfTwo<53>(scales), TimesPowerOfTwo<49>(scales)};
+      const uint32_t lowered = TimesPowerOfTwo<-80>(minima);
       FD_UNROLL
       for (int column = 0; column < 8; ++column) {
-        const uint32_t biased =
-            MaskAndSet(words[2 * half + column / 4] >> CodeShift(8 * column), 0x000f000f, kBias);
-        to[half][column] = FmaPairs<T>(FmaPairs<T>(biased, kOne, kSignBits | kBias), scales, minima);
+        const uint32_t word = words[2 * half + column / 4];
+        if constexpr (kScales) {
+          const uint32_t codes = word >> CodeShift(8 * column) / 8 * 8 & 0x000f000f << column % 2 * 4;
+          to[half][column] = FmaPairs<T>(codes, raised[column % 2], lowered);
+        } else {
+          const uint32_t biased = MaskAndSet(word >> CodeShift(8 * column), 0x000f000f, kBias);
+          to[half][column] = FmaPairs<T>(FmaPairs<T>(biased, kOne, kSignBits | kBias), scales, minima);
+        }
       }
     }
+  }
+
+ private:
+  template <int kPower>
+  static FD_DEVICE uint32_t TimesPowerOfTwo(uint32_t pair) {
+    return MultiplyPairs<BFloat16>(pair, (127 + kPower) * 0x00800080);
   }
 };
 

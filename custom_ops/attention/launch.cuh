@@ -78,7 +78,10 @@ void LaunchAttention(const Device& device, const AttentionJob& job) {
   const uint32_t items = job.slots() * job.heads();
   const int blocks = traits.ResidentBlocks(Decode::kSharedBytes, Decode::kBlocksPerSm);
   // Dequantising packed tokens is bound by arithmetic, so it gives up no thread block for alignment.
-  const int shares = job.codes.given || items == 0 ? blocks : SharesFor(blocks, items);
+  const int used_blocks = job.codes.given || items == 0 ? blocks : SharesFor(blocks, items);
+  const int64_t busy_items = Min(job.slots(), job.q.count) * job.heads();
+  const bool teams_are_warps = job.codes.given && busy_items >= kLeastHeadsForWarpShares * blocks;
+  const int shares = teams_are_warps ? used_blocks * Decode::kWarps : used_blocks;
   const int decode_partials = StreamKPlan::PartialOf(shares, false);
 
   PrefillSchedule prefill{kPrefillTileRows, job.expects_prefill ? traits.multiprocessors : 0,
@@ -97,6 +100,7 @@ void LaunchAttention(const Device& device, const AttentionJob& job) {
   }
 
   const StreamKPlan decode{job.expects_prefill ? kMostDecodeRows : INT32_MAX,
+                           teams_are_warps,
                            Divisor(job.heads()),
                            items,
                            static_cast<uint32_t>(CeilDiv(items, Decode::kThreads)),
@@ -106,7 +110,7 @@ void LaunchAttention(const Device& device, const AttentionJob& job) {
                            job.starts_early && job.has_aligned_pools && !job.codes.given
                                ? kPrefetchedCacheBytes / Chunk::kBytes
                                : 0};
-  Launch(device, {shares, 1, Decode::kSharedBytes}, Decode{{}, job, decode});
+  Launch(device, {used_blocks, 1, Decode::kSharedBytes}, Decode{{}, job, decode});
   Merge(device, job, workspace.splits.As<const SplitTile>(), workspace.partials);
 }
 

@@ -30,17 +30,9 @@ class QueryTile {
   FD_DEVICE void Attend(KeyRange keys, Steps steps, int offset, char* stages) {
     int int4_steps = 0;
     if constexpr (Chunk::kFollowsPacked) {
-      const int length = work_.int4_part.length;
-      int4_steps = StepsFor(length, kInt4Chunks);
-      StreamChunks<Int4Chunk<T, kSize>, kInt4Chunks, kThreads, kBytes>(
-          job_, work_.int4_part, {0, length},
-          {steps.first + offset, Min(steps.end, int4_steps), steps.stride}, stages, [&] { LoadQueries(); },
-          [&](const char* chunks, int token) {
-            if (first_row_ >= work_.rows) return;
-            AttendToChunks<Int4Chunk<T, kSize>, kInt4Chunks>(
-                chunks, token + kInt4Chunks * kChunkTokens <= length,
-                [&](int) { return KeyRange::LowBits(length - token); });
-          });
+      int4_steps = StepsFor(work_.int4_part.length, kInt4Chunks);
+      const Steps own{steps.first + offset, Min(steps.end, int4_steps), steps.stride};
+      if (own.first < own.end) AttendToPacked<kInt4Chunks, kThreads, kBytes>(own, stages);
     }
     constexpr int kStepTokens = kChunks * Chunk::kTokens;
     Reach reach;
@@ -96,6 +88,24 @@ class QueryTile {
 
   FD_DEVICE int RowOf(int own) const { return first_row_ + threadIdx.x % kWarp / 4 + 8 * own; }
   static FD_DEVICE int ChannelOf(int column) { return 8 * column + threadIdx.x % 4 * 2; }
+
+  // It comes before any other tokens.
+  template <int kChunks, int kThreads, int kBytes>
+  FD_DEVICE void AttendToPacked(Steps steps, char* stages) {
+    using Packed = Int4Chunk<T, kSize, true>;
+    const int length = work_.int4_part.length;
+    scales_[0] = scales_[1] = job_.scale * Packed::kUnit;
+    StreamChunks<Packed, kChunks, kThreads, kBytes>(
+        job_, work_.int4_part, {0, length}, steps, stages, [&] { LoadQueries(); },
+        [&](const char* chunks, int token) {
+          if (first_row_ >= work_.rows) return;
+          AttendToChunks<Packed, kChunks>(chunks, token + kChunks * kChunkTokens <= length,
+                                          [&](int) { return KeyRange::LowBits(length - token); });
+        });
+    scales_[0] = scales_[1] = job_.scale;
+    FD_UNROLL
+    for (int i = 0; i < kSize / 2; ++i) outputs_[i / 4][i % 4] *= Packed::kUnit;
+  }
 
   // Rows past the last repeat it.
   FD_DEVICE void LoadQueries() {

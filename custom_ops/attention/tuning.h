@@ -17,10 +17,13 @@ constexpr int kLeastDecodeStageBytes = 8 << 10;
 constexpr int kDecodeBlocksPerSm = 2;
 // A step over this many 4-bit chunks takes about as long as one over a single 16-bit chunk.
 constexpr int kInt4ChunksPerStep = 4;
-// A share of fewer steps is not worth its part in the merge.
-constexpr int kLeastShareSteps = 2 * kDecodeWarps;
-// Starting a tile costs about this many steps, which the stream-K schedule adds to each tile.
-constexpr int kTileStartSteps = 2 * kDecodeWarps;
+// A share of fewer steps for each warp is not worth its part in the merge.
+constexpr int kLeastShareSteps = 2;
+// Starting a tile costs each warp about this many steps, which the stream-K schedule adds to each tile.
+constexpr int kTileStartSteps = 2;
+// With this many 4-bit heads for each thread block, each warp takes a share. Other heads gain nothing by
+// that.
+constexpr float kLeastHeadsForWarpShares = 1.5f;
 // Launch up to 5% fewer thread blocks if their shares of the work then line up with the heads.
 constexpr double kLeastAlignedGridShare = 0.95;
 

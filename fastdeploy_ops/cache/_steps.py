@@ -122,7 +122,9 @@ class Steps:
         packed = self._packed.layers[layer]
         # Hopper's fast prefill reads no packed tokens, and a prompt has none. A graph must suit any step.
         keywords = named_packed(packed) if has_packed_tokens or library().is_capturing(q) else {}
-        out = ops.paged_attention(q, starts, *plain, **keywords, max_query_len=longest)
+        out = ops.paged_attention(
+            q, starts, *plain, **keywords, max_query_len=longest, starts_early=starts_early
+        )
         ops.quantize_cache(*plain[:3], self._to_pack_by_layer[layer], *packed)
         return out
 

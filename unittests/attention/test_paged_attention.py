@@ -77,6 +77,26 @@ class TestPagedAttention(OpCase, PlaceCase):
             lengths, packed = [[33_000, 7], [2000, 4097]], np.array([[0, 9000], [1500, 0]])
             self.check(self.batch(counts, lengths, size=128, block_size=64, packed_lengths=packed))
 
+    def test_many_packed_heads(self):
+        """Each warp then has a share of its own. With 5,000 heads, each thread counts more than a warp's."""
+        for slots, heads, size in ((60, 8, 128), (1250, 4, 64)):
+            counts = self.rng.choice([0, 1, 1, 5], slots)
+            lengths, packed = self.rng.integers(0, 20_000 // slots, (2, slots, heads))
+            packed[1, 0], counts[1], counts[slots // 2 : slots // 2 + 20] = 3000 * 60 // slots, 1, 0
+            arguments = self.batch(counts, lengths, 4, size, FLOAT_DTYPES[2], packed_lengths=packed)
+            self.check(arguments | {"max_query_len": 5})
+
+    def test_packed_tokens_of_any_ordinary_size(self):
+        for factor in (2.0**-30, 2.0**30):
+            arguments = self.batch(
+                [1, 40], [[0], [0]], dtype=FLOAT_DTYPES[2], packed_lengths=np.full((2, 1), 90)
+            )
+            for name in ("packed_ranges", "key_cache", "value_cache"):
+                arguments[name] *= factor
+            arguments["q"] /= factor
+            out = to_numpy(self.op(**self.tensors(arguments)))
+            paged.assert_attention_close(out / out.dtype.type(factor), self.reference(**arguments) / factor)
+
     def test_long_prefill_among_other_slots(self):
         self.check(self.batch([3, 1100, 1, 70], [[50] * 8, [0] * 8, [900] * 8, [129] * 8], padding=2))
 
