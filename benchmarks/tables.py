@@ -493,23 +493,33 @@ _WHOLE = {
     "traffic": Table(
         "Mixed traffic",
         ("Output tokens a second",),
-        [Row("8B-fp8", [Cell("mixed traffic, 8B-fp8", "ours, plain cache", 1)])],
+        [
+            Row("8B", [Cell("mixed traffic, 8B", "ours, plain cache", 1)]),
+            Row("8B-fp8", [Cell("mixed traffic, 8B-fp8", "ours, plain cache", 1)]),
+            Row("with the 4-bit cache", [Cell("mixed traffic, 8B-fp8", "ours, 4-bit cache", 1)]),
+        ],
     ),
-    "drafts": by_batch(
-        "The 8B model, with the 1B as its draft",
-        ("A step without guesses", "drafts, 8B with 1B", "ours, no guesses"),
-        ("A step with 3 guesses", "", "ours, 3 guesses"),
-        ("The limit of the draft's three passes", "", "the draft's limit"),
-        batches=[1],
+    "drafts": Table(
+        "A step of the 8B model, B = 1",
+        ("With the 1B", "With an MTP layer"),
+        [
+            Row(label, [Cell(f"drafts, 8B with {draft}", series, 1) for draft in ("1B", "mtp")])
+            for label, series in {
+                "Without guesses": "ours, no guesses",
+                "With 3 guesses": "ours, 3 guesses",
+                "The limit of the draft's three passes": "the draft's limit",
+            }.items()
+        ],
     ),
     "adapted drafts": Table(
-        "One request, in percent",
-        ("Acceptance", "Speed, of that without a draft"),
+        "With the 1B, in percent",
+        ("Acceptance, B = 1", "Speed, of that without a draft", "Acceptance, B = 8", "Speed"),
         [
             Row(
                 f"A draft that is {kind}",
                 [
-                    Cell("drafts, 8B with 1B", f"ours, {figure}, {kind}", 1, 0.01)
+                    Cell("drafts, 8B with 1B", f"ours, {figure}, {kind}", batch, 0.01)
+                    for batch in (1, 8)
                     for figure in ("acceptance", "speed-up")
                 ],
             )
