@@ -13,12 +13,16 @@ from benchmarks import (
     attention,
     compression,
     experts,
+    flash_backend,
     gemm,
     kv_cache,
+    latent,
     model,
+    parallel,
     quantization,
     routing,
     step,
+    vision,
 )
 from benchmarks.sampling import filters, seeded
 from benchmarks.speculative import gathers, proposers
@@ -39,6 +43,10 @@ MODULES = (
     kv_cache,
     attention,
     append_attention,
+    flash_backend,
+    latent,
+    vision,
+    parallel,
     compression,
     model,
     quantization,

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 import fastdeploy_ops as ops
 from benchmarks.attention import attention, fits
-from benchmarks.support.case import Case, host_tensor, normal, tensor
+from benchmarks.support.case import Case, in_order, normal, tensor
 from benchmarks.support.inputs import BLOCK_SIZE, CHUNK, CONTEXTS, HEAD_SIZE, KV_HEADS, QUERY_HEADS
 from benchmarks.support.timing import on_gpu
-from fastdeploy_ops._library import declarations
 
 _DISTINCT_BLOCKS = 16
 _BYTES_PER_NUMBER = {"none": 2, "cache_int8": 1, "cache_fp8": 1, "block_wise_fp8": 1, "cache_int4_zp": 0.5}
@@ -53,38 +52,54 @@ def _cache(kind: str, blocks: int) -> dict[str, paddle.Tensor]:
     return cache
 
 
-def append(
-    variant: str, runs: Sequence[int], lengths: Sequence[int], kind: str = "none", window: int = 0
-) -> Case:
-    """`lengths` count each slot's new tokens. A run of more than four is a prefill."""
+def packed_batch(runs: Sequence[int], lengths: Sequence[int]) -> tuple[dict[str, Any], int]:
+    """Return the lengths and tables, and the number of blocks.
+
+    `lengths` count each slot's new tokens. A run of more than four is a prefill.
+    """
     counts, totals = np.array(runs), np.array(lengths)
     held = -(-totals // BLOCK_SIZE)
     tables: NDArray[Any] = np.full((len(runs), held.max()), -1)
     tables[np.arange(held.max()) < held[:, None]] = np.random.default_rng(0).permutation(held.sum())
-    angles = np.arange(totals.max())[:, None] * 0.86 ** np.arange(HEAD_SIZE // 2)
-    draft_rows = int(counts[counts <= 4].max(initial=1))
-    unused = {"int": 0, "float": 0.0, "bool": False, "str": "bf16", "ignored": host_tensor([0], "int32")}
-    params = declarations()["append_attention__sink_size"]["params"]
-    arguments = {param["name"]: None if param["optional"] else unused.get(param["kind"]) for param in params}
-    arguments |= _cache(kind, int(held.sum())) | {
-        "qkv": repeated(normal(256, (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE), int(counts.sum())),
+    batch = {
         "seq_lens_encoder": tensor(counts * (counts > 4)),
         "seq_lens_decoder": tensor(totals - counts),
         "seq_lens_this_time": tensor(counts),
         "batch_id_per_token": tensor(np.repeat(np.arange(len(runs)), counts)),
         "cu_seqlens_q": tensor([0, *counts.cumsum()]),
         "block_tables": tensor(tables),
-        "rotary_embs": tensor(np.stack([np.cos(angles), np.sin(angles)])[:, None, :, None], "float32"),
-        "cache_quant_type": kind,
-        "speculate_max_draft_token_num": draft_rows,
-        "speculate_decoder": draft_rows > 1,
-        "causal": True,
-        "sliding_window": window,
     }
+    return batch, int(held.sum())
+
+
+def served(runs: Sequence[int], lengths: Sequence[int], kind: str = "none") -> dict[str, Any]:
+    batch, blocks = packed_batch(runs, lengths)
+    angles = np.arange(max(lengths))[:, None] * 0.86 ** np.arange(HEAD_SIZE // 2)
+    draft_rows = max((run for run in runs if run <= 4), default=1)
+    return (
+        batch
+        | _cache(kind, blocks)
+        | {
+            "qkv": repeated(normal(256, (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE), sum(runs)),
+            "rotary_embs": tensor(np.stack([np.cos(angles), np.sin(angles)])[:, None, :, None], "float32"),
+            "cache_quant_type": kind,
+            "speculate_max_draft_token_num": draft_rows,
+            "speculate_decoder": draft_rows > 1,
+            "causal": True,
+        }
+    )
+
+
+def append(
+    variant: str, runs: Sequence[int], lengths: Sequence[int], kind: str = "none", window: int = 0
+) -> Case:
+    arguments, totals = served(runs, lengths, kind) | {"sliding_window": window}, np.array(lengths)
     tokens = np.minimum(totals, window or totals).sum()
     size = int(tokens * 2 * KV_HEADS * HEAD_SIZE * _BYTES_PER_NUMBER[kind])
-    cold: list[Any] = [arguments["key_cache"], arguments["value_cache"]] if (totals > counts).any() else []
-    return Case(ops.append_attention, variant, tuple(arguments.values()), size, cold=cold)
+    cold = [arguments["key_cache"], arguments["value_cache"]] if (totals > runs).any() else []
+    return Case(
+        ops.append_attention, variant, in_order("append_attention__sink_size", arguments), size, cold=cold
+    )
 
 
 def append_decode(batch: int) -> Iterator[Case]:

@@ -20,6 +20,12 @@ def routing(batch: int) -> Iterator[Case]:
     few = tensor(rng.random((batch, 64)), "float32"), tensor(rng.random(64) / 1000, "float32")
     yield Case(ops.moe_topk_select, "6 of 64 experts", (*few, 6, True, False))
     yield Case(ops.noaux_tc, name, (scores, logits, GROUP_COUNT, KEPT_GROUPS, TOP_K, True, 2.5))
+    yield Case(
+        ops.grouped_topk,
+        name,
+        (logits, bias, GROUP_COUNT, KEPT_GROUPS, TOP_K, True, 2.5),
+        8 * batch * EXPERTS,
+    )
     ids = ops.moe_topk_select(logits, bias, TOP_K, True, False)[0]
     yield Case(ops.tritonmoe_preprocess, name, (ids, EXPERTS, 64))
     yield Case(ops.count_tokens_per_expert_func, name, (ids, EXPERTS))

@@ -26,6 +26,9 @@ from fastdeploy_ops._drop_in.report import shadow_report as shadow_report
 from fastdeploy_ops._drop_in.report import swap_report as swap_report
 from fastdeploy_ops._errors import BuildError as BuildError
 from fastdeploy_ops._forms import set_upstream_version as set_upstream_version
+from fastdeploy_ops._host_ops.adapters import ep_moe_expert_dispatch as ep_moe_expert_dispatch
+from fastdeploy_ops._host_ops.adapters import flash_mask_attention as flash_mask_attention
+from fastdeploy_ops._host_ops.adapters import pre_cache_len_concat as pre_cache_len_concat
 from fastdeploy_ops._host_ops.block_swap import swap_cache_all_layers as swap_cache_all_layers
 from fastdeploy_ops._host_ops.copies import custom_numpy_to_tensor as custom_numpy_to_tensor
 from fastdeploy_ops._host_ops.copies import get_stop as get_stop
@@ -55,8 +58,11 @@ __all__ = [
     "cuda_host_alloc",
     "cuda_host_free",
     "custom_numpy_to_tensor",
+    "ep_moe_expert_dispatch",
+    "flash_mask_attention",
     "get_stop",
     "install",
+    "pre_cache_len_concat",
     "set_data_ipc",
     "set_stop",
     "set_upstream_version",

@@ -1,4 +1,4 @@
-"""Time PyTorch and FlashInfer on the same inputs. This needs no Paddle."""
+"""Time PyTorch, FlashInfer and vLLM on the same inputs. This needs no Paddle."""
 
 import itertools
 from importlib import import_module
@@ -9,7 +9,7 @@ from benchmarks.peers import TIMER
 from benchmarks.support.inputs import BATCHES
 from benchmarks.support.results import Run, run_parser
 
-GROUPS = ("sampling", "attention", "prefill", "compression", "experts", "decode")
+GROUPS = ("sampling", "attention", "prefill", "compression", "experts", "decode", "latent", "vision")
 
 
 def main() -> None:

@@ -23,6 +23,7 @@ def samplers(batch: int) -> Iterator[Case]:
         yield Case(
             ops.rejection_top_p_sampling, f"top-p 0.9, {kind}", (probs, top_p, None, 1), size, vary_seed=True
         )
+        yield Case(ops.air_top_p_sampling, f"top-p 0.9, {kind}", (probs, top_p, None, None, 1, 0, ""), size)
         for k in (50, 1000):
             top_k = tensor([k] * batch, "int64")
             yield Case(

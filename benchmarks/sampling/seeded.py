@@ -77,6 +77,12 @@ def fused_options(batch: int) -> Iterator[Case]:
     )
     case.cold = [history]
     yield case
+    penalties = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1}
+    reports = {"num_logprobs": 5, "return_rank": True, "masked_logprobs": True}
+    name = "top-k 50, top-p 0.9, penalties, mask, 5 logprobs"
+    case = sampling(name, scores, COMMON | penalties, history=history, allowed_mask=mask, **reports)
+    case.cold = [history]
+    yield case
 
 
 def fused_penalties(batch: int) -> Iterator[Case]:

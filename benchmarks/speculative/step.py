@@ -163,4 +163,20 @@ def whole_step(batch: int) -> Iterator[Case]:
             assert (state[name].numpy() == RUN).all(), "the step did not repeat"
 
 
-GROUPS = (speculative_state_ops, whole_step)
+def reasoning_phase(batch: int) -> Iterator[Case]:
+    """All slots think, so no row of logits changes."""
+    state = per_slot(batch, "step_idx prompt_lens", 9, "int64") | per_slot(batch, "stop_flags", False, "bool")
+    state |= per_slot(batch, "seq_lens_this_time seq_lens_encoder reasoning_status", 0)
+    state |= per_slot(batch, "enable_thinking", True, "bool") | per_slot(
+        batch, "token_ids_all", 7, "int64", 64
+    )
+    state |= dict.fromkeys(("batch_id_per_token_output", "cu_seqlens_q_output"), tensor(range(batch)))
+    state |= {
+        "logits": tensor(np.zeros((batch, VOCAB)), "float32"),
+        "allowed_tokens": tensor([5, 6], "int64"),
+    }
+    op = ops.reasoning_phase_token_constraint
+    yield by_name(op, "thinking", state, "token_ids_all", think_end_id=3, line_break_id=4)
+
+
+GROUPS = (speculative_state_ops, whole_step, reasoning_phase)

@@ -11,6 +11,7 @@ import paddle
 from numpy.typing import ArrayLike
 
 from benchmarks.support.timing import TIMER, Call
+from fastdeploy_ops._library import declarations
 
 
 @dataclass
@@ -43,8 +44,7 @@ class Case:
         calls = [partial(self.op, *self.arguments, **keywords) for keywords in self.keywords or [{}]]
         if not self.cold and len(calls) == 1:
             return self.after_reset(calls[0])
-        cold_bytes = sum(math.prod(tensor.shape) * tensor.element_size() for tensor in self.cold)
-        return TIMER.with_cold(calls, self.cold, min(self.bytes_moved, cold_bytes))
+        return TIMER.with_cold(calls, self.cold, min(self.bytes_moved, size_of(*self.cold)))
 
     def after_reset(self, call: Call) -> Call:
         reset = self.reset
@@ -67,3 +67,21 @@ def host_tensor(values: ArrayLike, dtype: str) -> paddle.Tensor:
 
 def normal(*shape: int) -> paddle.Tensor:
     return tensor(np.random.default_rng(0).standard_normal(shape, np.float32), "bfloat16")
+
+
+def in_order(entry: str, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Return a form's arguments. Those that are not given are None, or 0."""
+    unused = {"int": 0, "float": 0.0, "bool": False, "str": "", "ignored": host_tensor([0], "int32")}
+    return tuple(
+        arguments.get(param["name"], None if param["optional"] else unused.get(param["kind"]))
+        for param in declarations()[entry]["params"]
+    )
+
+
+def size_of(*tensors: paddle.Tensor) -> int:
+    return sum(math.prod(tensor.shape) * tensor.element_size() for tensor in tensors)
+
+
+def mover(op: Callable[..., Any], variant: str, arguments: tuple[Any, ...], *read: paddle.Tensor) -> Case:
+    """The op reads these tensors, and writes as much."""
+    return Case(op, variant, arguments, 2 * size_of(*read), cold=read, version="2.6")

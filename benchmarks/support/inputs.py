@@ -18,6 +18,10 @@ CHUNK = 2048
 SNAP_WINDOW = 64
 SNAP_KERNEL = 5
 SINKS = 4
+# DeepSeek-V3's cache, and its heads on eight cards and on one.
+LATENT_SIZE, ROTARY_SIZE, LATENT_HEADS = 512, 64, (16, 128)
+# The encoders of PaddleOCR-VL and ERNIE-VL.
+PATCHES, ENCODER_HEADS, ENCODER_HEAD_SIZES = 4096, 16, (72, 80)
 _DISTINCT_ROWS = 64
 
 

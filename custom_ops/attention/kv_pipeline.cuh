@@ -17,14 +17,15 @@ static_assert(kChunkTokens <= kMinBlockSize);
 // 64 channels of a chunk's keys or values: [which 8 tokens][which 8 channels].
 using Fragments = uint32_t[2][8];
 
-// Lane 4g + t passes rows g and g + 8 of a tile of 16.
+// Lane 4g + t passes rows g and g + 8 of a tile of 16. Channels from `size` on are zeros.
 template <int kSize, typename T>
 FD_DEVICE void LoadQueryFragments(const T* upper, const T* lower, bool is_aligned,
-                                  uint32_t (&to)[kSize / 16][4]) {
+                                  uint32_t (&to)[kSize / 16][4], int size = kSize) {
   const auto load = [&](const auto& pair_at) {
     FD_UNROLL
     for (int i = 0; i < kSize / 4; ++i)
-      to[i / 4][i % 4] = pair_at((i % 2 ? lower : upper) + threadIdx.x % 4 * 2 + i / 2 * 8);
+      to[i / 4][i % 4] =
+          i / 2 * 8 < size ? pair_at((i % 2 ? lower : upper) + threadIdx.x % 4 * 2 + i / 2 * 8) : 0;
   };
   if (is_aligned) {
     load([](const T* pair) { return *reinterpret_cast<const uint32_t*>(pair); });
@@ -44,6 +45,17 @@ struct SwizzledRows {
     return 16 * (piece ^ (piece / Max(kRowPieces, 8) & Min(kRowPieces, 8) - 1));
   }
   static FD_DEVICE int OffsetOf(int row, int column) { return OffsetOf(row * kRowPieces + column); }
+
+  template <bool kTransposed>
+  static FD_DEVICE void ReadGroup(const char* rows, int group, Fragments& to) {
+    const int lane = threadIdx.x % kWarp, own = OffsetOf(lane % 8, lane / 8);
+    FD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int half = i / 2, column = i % 2 * 4;
+      const int offset = (own ^ 16 * column) + 16 * (8 * half * kRowPieces + 8 * group);
+      LoadMatrices<kTransposed>(rows + offset, &to[half][column]);
+    }
+  }
 
   // Other rows become zeros, but for those that share a piece with the first.
   template <int kThreads, bool kIsAligned>
@@ -93,8 +105,18 @@ struct SwizzledRows {
   }
 };
 
+// The base of the chunks that need only their job to find their rows, and have all its channels.
+struct ChunkOfPool {
+  static constexpr bool kIsPadded = false;
+
+  template <typename Job>
+  static FD_DEVICE const Job& SourceOf(const Job& job, const HeadWork&) {
+    return job;
+  }
+};
+
 template <typename T, int kSize, bool kHasValues = true>
-struct PlainChunk {
+struct PlainChunk : ChunkOfPool {
   using Staged = SwizzledRows<2 * kSize>;
   static constexpr int kTokens = kChunkTokens, kBytes = (1 + kHasValues) * Staged::kBytes;
   static constexpr bool kHasHeadScales = false, kFollowsPacked = true;
@@ -110,13 +132,7 @@ struct PlainChunk {
 
   template <bool kValues>
   static FD_DEVICE void Read(const char* chunk, int group, Fragments& to, int /*slice*/ = 0) {
-    const int lane = threadIdx.x % kWarp, own = Staged::OffsetOf(lane % 8, lane / 8);
-    FD_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const int half = i / 2, column = i % 2 * 4;
-      const int offset = (own ^ 16 * column) + 16 * (8 * half * Staged::kRowPieces + 8 * group);
-      LoadMatrices<kValues>(chunk + kValues * Staged::kBytes + offset, &to[half][column]);
-    }
+    Staged::template ReadGroup<kValues>(chunk + kValues * Staged::kBytes, group, to);
   }
 };
 

@@ -26,12 +26,6 @@ void DispatchHeads(const AttentionJob& job, const Visit& visit) {
   });
 }
 
-// If the heads are equally long and shares end where heads do, no thread block has to start a second tile.
-inline int SharesFor(int blocks, int64_t heads) {
-  const int aligned = heads <= blocks ? blocks / heads * heads : CeilDiv(heads, CeilDiv(heads, blocks));
-  return aligned >= kLeastAlignedGridShare * blocks ? aligned : blocks;
-}
-
 // One allocation, whose size depends on the GPU and the slots, and not on the tokens. The prefill's entries
 // follow the decode's.
 struct Workspace {
@@ -65,7 +59,7 @@ void LaunchBatchInvariant(const Device& device, const AttentionJob& job) {
   int64_t* const counters = device.Scratch<int64_t>(job.slots() + 2).data;
   PrefillSchedule schedule{kPrefillTileRows, device.traits().multiprocessors};
   schedule.UseCounters(counters);
-  schedule.is_batch_invariant = true;
+  schedule.has_all_slots = schedule.is_batch_invariant = true;
   LaunchPrefill<Prefill>(device, job, schedule);
 }
 
@@ -82,7 +76,7 @@ void LaunchAttention(const Device& device, const AttentionJob& job) {
   const int64_t busy_items = Min(job.slots(), job.q.count) * job.heads();
   const bool teams_are_warps = job.codes.given && busy_items >= kLeastHeadsForWarpShares * blocks;
   const int shares = teams_are_warps ? used_blocks * Decode::kWarps : used_blocks;
-  const int decode_partials = StreamKPlan::PartialOf(shares, false);
+  const int decode_partials = 2 * shares * kTileRows;
 
   PrefillSchedule prefill{kPrefillTileRows, job.expects_prefill ? traits.multiprocessors : 0,
                           decode_partials};
@@ -99,18 +93,18 @@ void LaunchAttention(const Device& device, const AttentionJob& job) {
     }
   }
 
-  const StreamKPlan decode{job.expects_prefill ? kMostDecodeRows : INT32_MAX,
-                           teams_are_warps,
-                           Divisor(job.heads()),
-                           items,
-                           static_cast<uint32_t>(CeilDiv(items, Decode::kThreads)),
-                           workspace.splits.data,
-                           workspace.partials,
-                           job.is_served() || job.expects_prefill || job.starts_early,
-                           job.starts_early && job.has_aligned_pools && !job.codes.given
-                               ? kPrefetchedCacheBytes / Chunk::kBytes
-                               : 0};
-  Launch(device, {used_blocks, 1, Decode::kSharedBytes}, Decode{{}, job, decode});
+  const StreamKPlan plan(job, job.expects_prefill ? kMostDecodeRows : INT32_MAX, workspace.splits.data,
+                         workspace.partials);
+  const bool starts_early =
+      (job.is_served() && !job.follows_any_kernel) || job.expects_prefill || job.starts_early;
+  const bool prefetches = job.starts_early && job.has_aligned_pools && !job.codes.given;
+  Launch(device, {used_blocks, 1, Decode::kSharedBytes},
+         Decode{{},
+                job,
+                plan,
+                teams_are_warps,
+                starts_early,
+                prefetches ? kPrefetchedCacheBytes / Chunk::kBytes : 0});
   Merge(device, job, workspace.splits.As<const SplitTile>(), workspace.partials);
 }
 

@@ -50,23 +50,36 @@ FD_DEVICE void MergeParts(const AttentionJob& job, const Partials& partials, int
     total = AddScaled(total, their_total, weight);
     sum = fmaf(their_sum, weight, sum);
   }
-  if (rank == 0) StoreResult<T, kSize>(job, output, channel, Scaled(total, InverseOfSum(sum)));
+  if (rank == 0) StoreResult<T>(job, output, channel, Scaled(total, InverseOfSum(sum)));
 }
 
 // The blocks of a tile's later parts merge it together. Padding tokens get their zeros here too.
 template <typename T, int kSize>
 struct MergeSplits : StartsEarly {
-  static constexpr int kThreads = 256, kBlocksPerSm = 4;
+  static constexpr int kThreads = 256, kBlocksPerSm = 4, kBlocksPerPart = kSize > 128 ? kWideMergeBlocks : 1;
   AttentionJob job;
-  const SplitTile* tiles;  // One for each thread block.
+  const SplitTile* tiles;
   Partials partials;
 
+  static void Start(const Device& device, const AttentionJob& job, Span<const SplitTile> tiles,
+                    const Partials& partials) {
+    Launch(device, {tiles.size * kBlocksPerPart}, MergeSplits{{}, job, tiles.data, partials});
+  }
+
   FD_DEVICE void ZeroTokens(int64_t first, int64_t end) const {
-    const int64_t last = end * job.out.width;
+    const int64_t heads = job.heads() * job.group;
 #pragma unroll 1
-    for (int64_t i = first * job.out.width + 4 * (blockIdx.x * kThreads + threadIdx.x); i < last;
-         i += 4 * gridDim.x * kThreads) {
-      StoreResult<T, kSize>(job, i / kSize, i % kSize, {});
+    for (int64_t i = first * heads * kSize + 4 * (blockIdx.x * kThreads + threadIdx.x);
+         i < end * heads * kSize; i += 4 * gridDim.x * kThreads) {
+      StoreResult<T>(job, i / kSize, i % kSize, {});
+    }
+  }
+
+  FD_DEVICE void ZeroIdleTokens() const {
+#pragma unroll 1
+    for (int64_t token = gridDim.x - 1 - blockIdx.x; token < job.q.count; token += gridDim.x) {
+      if (job.served.RunWith(job.token_slots[token], token).count > 0) continue;
+      for (int i = threadIdx.x; i < job.out.width; i += kThreads) job.out.As<T>()[token][i] = {};
     }
   }
 
@@ -74,17 +87,20 @@ struct MergeSplits : StartsEarly {
     // The next kernel can then fetch its weights during attention.
     TriggerDependentLaunch();
     AwaitPreviousKernel();
-    const SplitTile tile = tiles[blockIdx.x];
+    const SplitTile tile = tiles[blockIdx.x / kBlocksPerPart];
     const int first_token = job.is_served() ? 0 : job.starts[0];
     const int end_token = job.is_served() ? job.q.count : job.starts[job.slots()];
     const HeadWork work{{}, {}, tile.first_token, tile.head, 0, 0, -1, job.group};
+    constexpr int kPartThreads = kBlocksPerPart * kThreads;
+    const int rank = (tile.part - 1) * kPartThreads + blockIdx.x % kBlocksPerPart * kThreads + threadIdx.x;
 #pragma unroll 1
-    for (int i = (tile.part - 1) * kThreads + threadIdx.x; tile.rows > 0; i += (tile.parts - 1) * kThreads) {
+    for (int i = rank; tile.rows > 0; i += (tile.parts - 1) * kPartThreads) {
       const int element = 4 * (i >> MergeShift(tile.parts)), row = element / kSize;
       if (row >= tile.rows) break;
       MergeParts<T, kSize>(job, partials, job.OutputOf(work, tile.first_row + row), element % kSize, tile,
                            row);
     }
+    if constexpr (kSize == kLatentValueSize) ZeroIdleTokens();
     ZeroTokens(0, Min(first_token, job.q.count));
     ZeroTokens(Max(end_token, 0), job.q.count);
   }

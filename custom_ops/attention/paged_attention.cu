@@ -9,7 +9,17 @@ void CheckAttention(const Device& device, const AttentionJob& job, const char* q
   if (Max(job.q.count, 1) > kMaxQueryRows / group) {
     throw ArgumentError(queries, "at most 2^30 rows for each KV head", std::to_string(job.q.count * group));
   }
-  if (device.is_gpu()) job.CheckForTensorCores(queries);
+  if (device.is_gpu() && job.q.dtype == DType::kFloat32)
+    throw ArgumentError(queries, "dtype float16 or bfloat16 on a GPU", "float32");
+  if (device.is_gpu() && job.value_size == 0) job.CheckForTensorCores(queries);
+}
+
+void CheckHeadSize(const char* argument, const char* of_what, int64_t size, int64_t most) {
+  if (size % kWidePiece == 0 && size <= most) return;
+  throw ArgumentError(
+      argument,
+      std::string(of_what) + " that is a multiple of 8, up to " + std::to_string(most) + ", on a GPU",
+      std::to_string(size));
 }
 
 void Attend([[maybe_unused]] const Device& device, AttentionJob job) {
@@ -19,7 +29,8 @@ void Attend([[maybe_unused]] const Device& device, AttentionJob job) {
                           StartsAligned(job.value_side.token_scales);
   job.has_aligned_queries = HaveWidePieces(job.q);
   job.has_aligned_results = StartsAligned(job.out.data);
-  job.scale = M_LOG2E / std::sqrt(job.head_size());
+  job.scale = job.softmax_scale > 0 ? M_LOG2E * job.softmax_scale : M_LOG2E / std::sqrt(job.head_size());
+  if (job.value_size == 0) job.value_size = job.head_size();
 #ifdef __CUDACC__
   if (device.is_gpu()) return AttendOnGpu(device, job);
 #endif

@@ -10,11 +10,13 @@ namespace fd {
 void Merge(const Device& device, const AttentionJob& job, Span<const SplitTile> tiles,
            const Partials& partials) {
   DispatchHeads(job, [&](auto zero, auto size) {
-    Launch(device, {tiles.size}, MergeSplits<decltype(zero), size()>{{}, job, tiles.data, partials});
+    MergeSplits<decltype(zero), size()>::Start(device, job, tiles, partials);
   });
 }
 
 void AttendOnGpu(const Device& device, const AttentionJob& job) {
+  if (job.is_ragged()) return RunLazyKernels("attention/ragged", device, job);
+  if (job.is_latent) return RunLazyKernels("attention/latent", device, job);
   if (job.format == CacheFormat::kInt8 || job.format == CacheFormat::kInt4)
     return RunLazyKernels("attention/integer_cache", device, job);
   if (job.format != CacheFormat::kPlain) return RunLazyKernels("attention/fp8_cache", device, job);

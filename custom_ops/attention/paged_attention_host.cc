@@ -23,8 +23,11 @@ struct Chunk {
 
 class ChunkReader {
  public:
-  explicit ChunkReader(const AttentionJob& job)
-      : job_(job), size_(job.head_size()), width_(CeilDiv(size_, kPadding) * kPadding) {}
+  ChunkReader(const AttentionJob& job, const HeadWork& work)
+      : job_(job),
+        work_(work),
+        size_(job.head_size()),
+        width_(CeilDiv(Max(size_, job.value_size), kPadding) * kPadding) {}
 
   int64_t width() const { return width_; }
 
@@ -34,7 +37,7 @@ class ChunkReader {
     const bool is_plain = !is_int4 && job_.format == CacheFormat::kPlain;
     // Whole tiles of keys are read, so a chunk that starts inside a block could end past the pool.
     if (row >= 0 && is_plain && first % kPadding == 0 && job_.keys.dtype == DType::kFloat32 &&
-        size_ == width_) {
+        size_ == width_ && !job_.is_ragged()) {
       return {job_.keys.Flat<const float>()[row].data, job_.values.Flat<const float>()[row].data, count};
     }
     buffer_.resize(2 * kChunkTokens * width_);
@@ -50,7 +53,7 @@ class ChunkReader {
     } else {
       Widen<float>(is_int4, row, count);
     }
-    return {&buffer_[0], &buffer_[kChunkTokens * width_], count};
+    return {&buffer_[0], &buffer_[job_.is_latent ? 0 : kChunkTokens * width_], count};
   }
 
  private:
@@ -63,12 +66,12 @@ class ChunkReader {
 
   template <typename T>
   FD_HD void Widen(bool is_int4, int64_t first_row, int count) {
-    for (int side = 0; side < 2; ++side) {
+    for (int side = 0; side < (job_.is_latent ? 1 : 2); ++side) {
       for (int64_t row = first_row; row < first_row + count; ++row) {
         float* __restrict to = &buffer_[(side * kChunkTokens + row - first_row) * width_];
         if (!is_int4) {
-          const T* from = (side ? job_.values : job_.keys).template Flat<const T>()[row].data;
-          for (int64_t size = size_, i = 0; i < size; ++i) to[i] = ToFloat(from[i]);
+          const T* from = job_.RowIn<T>(side ? job_.values : job_.keys, work_, row);
+          for (int64_t size = side ? job_.value_size : size_, i = 0; i < size; ++i) to[i] = ToFloat(from[i]);
           continue;
         }
         for (int64_t first = 0; first < size_; first += kGroupChannels) {
@@ -97,6 +100,7 @@ class ChunkReader {
   }
 
   const AttentionJob& job_;
+  const HeadWork& work_;
   const int64_t size_, width_;
   std::vector<float> buffer_;
 };
@@ -118,7 +122,7 @@ class QueryTile {
         work_(work),
         first_row_(first_row),
         rows_(Min(work.rows - first_row, kRows)),
-        reader_(job),
+        reader_(job, work),
         queries_(reader_.width()),
         outputs_(reader_.width()) {}
 
@@ -133,7 +137,7 @@ class QueryTile {
                         scores_);
         if (!is_int4 && !reach_.every.Holds(first, chunk.count)) Mask(first, chunk.count);
         UpdateOnlineSoftmax(chunk.count);
-        Multiply<true>(chunk.values, 1, reader_.width(), job_.head_size(), chunk.count, scores_,
+        Multiply<true>(chunk.values, 1, reader_.width(), job_.value_size, chunk.count, scores_,
                        outputs_.data());
         first += chunk.count;
       }
@@ -162,9 +166,9 @@ class QueryTile {
   template <typename T>
   void Store() {
     for (int row = 0; row < rows_; ++row) {
-      T* out = job_.out.As<T>().data + job_.OutputOf(work_, first_row_ + row) * job_.head_size();
+      T* out = job_.out.As<T>().data + job_.OutputOf(work_, first_row_ + row) * job_.value_size;
       const float inverse = InverseOfSum(At(sums_, row));
-      for (int64_t i = 0; i < job_.head_size(); ++i) out[i] = FromFloat<T>(At(outputs_[i], row) * inverse);
+      for (int64_t i = 0; i < job_.value_size; ++i) out[i] = FromFloat<T>(At(outputs_[i], row) * inverse);
     }
   }
 
@@ -260,7 +264,8 @@ void RunTask(const AttentionJob& job, const Task& task) {
 }  // namespace
 
 void AttendOnHost(const AttentionJob& job) {
-  if (!job.is_served()) std::memset(job.out.data, 0, job.out.count * job.out.width * SizeOf(job.out.dtype));
+  if (!job.is_served() || job.is_latent)
+    std::memset(job.out.data, 0, job.out.count * job.out.width * SizeOf(job.out.dtype));
   std::vector<Task> tasks;
   int64_t tokens_read = 0;
   for (int64_t slot = 0; slot < job.slots(); ++slot) {

@@ -26,7 +26,8 @@ struct PrefillSchedule {
   unsigned long long* taken;
   SplitTile* splits;  // One for each item that a split prefill can have.
   Partials partials;
-  bool is_batch_invariant;  // It then has all slots, and splits no keys.
+  bool has_all_slots;       // Even those with few rows.
+  bool is_batch_invariant;  // It splits no keys.
 
   // It needs two more than there are slots.
   void UseCounters(int64_t* counters) {
@@ -38,7 +39,7 @@ struct PrefillSchedule {
 
   FD_DEVICE uint32_t TilesOfHead(const AttentionJob& job, const TokenRun& run) const {
     const uint32_t rows = run.count * job.group;
-    return is_batch_invariant || rows > kMostDecodeRows ? (rows + tile_rows - 1) / tile_rows : 0;
+    return has_all_slots || rows > kMostDecodeRows ? (rows + tile_rows - 1) / tile_rows : 0;
   }
 
   // An item is a tile, or a part of one. A thread block's first item is its own index.

@@ -6,11 +6,11 @@
 
 namespace fd {
 
-template <typename T, int kSize, typename Chunk>
+template <typename T, int kSize, typename Chunk, int kValueSize = kSize>
 struct PrefillSm80 {
   static constexpr int kThreads = kPrefillTileRows / kTileRows * kWarp, kBlocksPerSm = 1;
   static constexpr int kSharedBytes = kPrefillSharedBytes;
-  using Rows = QueryTile<T, kSize, Chunk>;
+  using Rows = QueryTile<T, kSize, Chunk, kValueSize>;
   AttentionJob job;
   PrefillSchedule schedule;
 
@@ -30,18 +30,9 @@ struct PrefillSm80 {
     Rows rows(job, tile.work, tile.first_row + threadIdx.x / kWarp * kTileRows);
     rows.template Attend<kPrefillStepTokens / kChunkTokens, kPrefillStepTokens / Chunk::kTokens, kThreads,
                          kSharedBytes>(tile.reach.any, tile.steps, 0, DynamicShared());
-    rows.Finish([&](int row, float largest, float sum) {
-      const Normalization norm(largest, sum, tile.has_sink ? job.SinkOf<T>(tile.work, row) : -INFINITY);
-      const int partial = tile.partial + row - tile.first_row;
-      if (tile.partial >= 0 && threadIdx.x % 4 == 0) schedule.partials.log_sums[partial] = norm.log_sum;
-      return
-          [this, &tile, norm, partial, output = job.OutputOf(tile.work, row)](int channel, float x, float y) {
-            x = Rows::AverageOfValues(job, tile.work.head, channel, x * norm.factor, norm.key_share);
-            y = Rows::AverageOfValues(job, tile.work.head, channel + 1, y * norm.factor, norm.key_share);
-            if (tile.partial < 0) return StorePair<T, kSize>(job, output, channel, x, y);
-            *reinterpret_cast<float2*>(schedule.partials.averages + partial * kSize + channel) = {x, y};
-          };
-    });
+    const int partial =
+        tile.partial < 0 ? -1 : tile.partial + static_cast<int>(threadIdx.x / kWarp) * kTileRows;
+    rows.Store(tile.has_sink, schedule.partials, partial);
   }
 };
 

@@ -1,4 +1,4 @@
-// FlashAttention-3 on Hopper, over a paged 16-bit cache.
+// FlashAttention-3 on Hopper, over a paged 16-bit cache or ragged keys.
 //
 // Two warps are producers. One takes tiles from the schedule and has TMA load their queries, and the other
 // their keys and values. Two warpgroups are the consumers, with 64 of a tile's rows each. A consumer computes
@@ -7,31 +7,21 @@
 #pragma once
 
 #include "attention/prefill_schedule.cuh"
-#include "primitives/wgmma.cuh"
+#include "attention/softmax_sm90.cuh"
 
 namespace fd {
 
-constexpr int kWgmmaStepTokens = 128, kPanelChannels = kSwizzleRowBytes / 2;
+constexpr int kWgmmaStepTokens = 128;
 static_assert(kWgmmaStepTokens == kPrefillTileRows && kPrefillTileRows == 2 * kWarpgroupRows);
 
-// 128 queries, keys or values, as panels of 64 channels.
-template <int kSize>
-struct alignas(kSwizzleGroupBytes) Panels {
-  static constexpr int kCount = kSize / kPanelChannels, kBytesOfOne = kWgmmaStepTokens * kSwizzleRowBytes;
-  char bytes[kCount * kBytesOfOne];
-
-  FD_DEVICE char* RowOf(int panel, int row) { return bytes + panel * kBytesOfOne + row * kSwizzleRowBytes; }
-  // A piece has eight channels.
-  FD_DEVICE char* PieceOf(uint32_t row, uint32_t piece) {
-    return RowOf(piece / 8, row) + 16 * ((piece ^ row) % 8);
-  }
-};
-
-template <int kSize>
+template <int kKeys, int kValues>
 struct PrefillBuffers {
-  static constexpr int kTiles = 2;
+  static constexpr int kKeySize = kKeys, kValueSize = kValues, kTiles = kKeySize > 128 ? 1 : 2;
+  using Keys = Panels<kKeySize, kWgmmaStepTokens>;
+  using Values = Panels<kValueSize, kWgmmaStepTokens>;
   // Once a tile's queries are in registers, their buffer stages its results.
-  Panels<kSize> queries[kTiles], keys[kWgmmaStages], values[kWgmmaStages];
+  Keys queries[kTiles], keys[kWgmmaStages];
+  Values values[kWgmmaStages];
   PrefillTile tiles[kTiles];  // One without rows ends the work.
   Ring<kTiles> tile_ring;
   Ring<kWgmmaStages> key_ring, value_ring;
@@ -44,9 +34,9 @@ struct PrefillMaps {
 };
 
 // For the block's first warp. Rows of the buffer past the slot's hold anything, and affect no other row.
-template <int kSize>
+template <typename Buffers>
 FD_DEVICE void ProduceTiles(const AttentionJob& job, const PrefillSchedule& schedule,
-                            const CUtensorMap& queries, PrefillBuffers<kSize>& buffers) {
+                            const CUtensorMap& queries, Buffers& buffers) {
   const bool is_leader = threadIdx.x == 0;
   uint32_t turn = 0;
   for (int64_t item = blockIdx.x; item < schedule.CountItems(job);) {
@@ -55,8 +45,8 @@ FD_DEVICE void ProduceTiles(const AttentionJob& job, const PrefillSchedule& sche
       if (is_leader) {
         Barrier& filled = buffers.tile_ring.AwaitEmpty(turn);
         buffers.tiles[stage] = tile;
-        filled.ArriveExpecting(schedule.tile_rows * kSize * 2);
-        for (int panel = 0; panel < Panels<kSize>::kCount; ++panel) {
+        filled.ArriveExpecting(schedule.tile_rows * Buffers::Keys::kCount * kSwizzleRowBytes);
+        for (int panel = 0; panel < Buffers::Keys::kCount; ++panel) {
           CopyBox(buffers.queries[stage].RowOf(panel, 0), queries, panel * kPanelChannels,
                   tile.work.head * job.group, tile.work.TokenOf(tile.first_row), filled);
         }
@@ -72,11 +62,10 @@ FD_DEVICE void ProduceTiles(const AttentionJob& job, const PrefillSchedule& sche
   filled.Arrive();
 }
 
-template <int kSize>
+template <typename Buffers, bool kIsRagged>
 class StepProducer {
  public:
-  FD_DEVICE StepProducer(const PrefillMaps& maps, PrefillBuffers<kSize>& buffers)
-      : maps_(maps), buffers_(buffers) {}
+  FD_DEVICE StepProducer(const PrefillMaps& maps, Buffers& buffers) : maps_(maps), buffers_(buffers) {}
 
   FD_DEVICE void Run() {
     for (uint32_t turn = 0;; ++turn) {
@@ -89,7 +78,6 @@ class StepProducer {
   }
 
  private:
-  using Step = Panels<kSize>;
   static FD_DEVICE int lane() { return threadIdx.x % kWarp; }
 
   // The keys stay a step ahead of the values, as the consumers need them.
@@ -97,6 +85,7 @@ class StepProducer {
     const int first = tile.steps.first, end = tile.steps.end;
     if (end - first <= kLookaheadSteps && lane() == 0) buffers_.nearly_loaded.Arrive();
     if (first == end) return;
+    head_ = tile.work.head;
     int row = BoxRowOf(tile, first);
     LoadKeys(row, turn_);
     for (int step = first; step < end; ++step, ++turn_) {
@@ -109,19 +98,28 @@ class StepProducer {
     }
   }
 
+  static constexpr int kLanesPerBox = Buffers::Keys::kCount;
+
   // Each lane copies one panel of one box. A missing block lies outside the pool, and so reads as zeros.
-  FD_DEVICE int token_in_step() const { return lane() / Step::kCount << maps_.box_shift; }
+  FD_DEVICE int token_in_step() const { return lane() / kLanesPerBox << maps_.box_shift; }
   FD_DEVICE int BoxRowOf(const PrefillTile& tile, int step) const {
+    if (kIsRagged) return tile.work.first_key + step * kWgmmaStepTokens;
     const int64_t row = tile.work.paged.RowOf(step * kWgmmaStepTokens + token_in_step() % kWgmmaStepTokens);
     return row < 0 ? -kWgmmaStepTokens : row;
   }
 
+  template <typename Step>
   FD_DEVICE void Copy(Step& to, const CUtensorMap& map, int row, Barrier& barrier) const {
     if (lane() == 0) barrier.ArriveExpecting(sizeof(Step));
     __syncwarp();
-    const int panel = lane() % Step::kCount;
-    if (token_in_step() < kWgmmaStepTokens)
-      CopyBox(to.RowOf(panel, token_in_step()), map, panel * kPanelChannels, row, barrier);
+    if (const int panel = lane() % kLanesPerBox; token_in_step() < kWgmmaStepTokens && panel < Step::kCount) {
+      char* const box = to.RowOf(panel, token_in_step());
+      if (kIsRagged) {
+        CopyBox(box, map, panel * kPanelChannels, head_, row, barrier);
+      } else {
+        CopyBox(box, map, panel * kPanelChannels, row, barrier);
+      }
+    }
     __syncwarp();
   }
 
@@ -129,35 +127,29 @@ class StepProducer {
     Copy(buffers_.keys[buffers_.key_ring.StageOf(turn)], maps_.keys, row, buffers_.key_ring.AwaitEmpty(turn));
   }
 
-  // Values outside `used` become zeros, since a weight of 0 would not cancel a stale NaN.
   FD_DEVICE void LoadValues(int row, KeyRange used) {
-    Step& values = buffers_.values[buffers_.value_ring.StageOf(turn_)];
+    auto& values = buffers_.values[buffers_.value_ring.StageOf(turn_)];
     Barrier& filled = buffers_.value_ring.AwaitEmpty(turn_);
     const bool is_edge = !used.Holds(0, kWgmmaStepTokens);
     Copy(values, maps_.values, row, is_edge ? buffers_.edge_loaded : filled);
     if (!is_edge) return;
     buffers_.edge_loaded.Await(edges_++);
-    constexpr int kPieces = kSize / 8;
-#pragma unroll 4
-    for (int token = lane() / kPieces; token < kWgmmaStepTokens; token += kWarp / kPieces) {
-      if (!used.Holds(token, 1)) *reinterpret_cast<uint4*>(values.PieceOf(token, lane() % kPieces)) = {};
-    }
+    values.ZeroOutside(used, lane(), kWarp);
     FenceForAsyncUnits();
     __syncwarp();
     if (lane() == 0) filled.Arrive();
   }
 
   const PrefillMaps& maps_;
-  PrefillBuffers<kSize>& buffers_;
+  Buffers& buffers_;
   uint32_t turn_ = 0, edges_ = 0;
+  int head_;
 };
 
-// Lane 4g + t of a warp has a share of the warp's rows g and g + 8, which are its rows 0 and 1. Entry i of
-// its scores or outputs is in its row i / 2 % 2, and column 8 * (i / 4) + 2t + i % 2.
-template <typename T, int kSize>
+template <typename T, typename Buffers>
 class PrefillConsumer {
  public:
-  FD_DEVICE PrefillConsumer(const AttentionJob& job, PrefillBuffers<kSize>& buffers)
+  FD_DEVICE PrefillConsumer(const AttentionJob& job, Buffers& buffers)
       : job_(job), buffers_(buffers), warp_(__shfl_sync(kAllLanes, (threadIdx.x - kWarpgroup) / kWarp, 0)) {}
 
   FD_DEVICE void Run(const Partials& partials) {
@@ -165,7 +157,7 @@ class PrefillConsumer {
     for (uint32_t turn = 0;; ++turn) {
       buffers_.tile_ring.AwaitFilled(turn);
       const PrefillTile& tile = buffers_.tiles[buffers_.tile_ring.StageOf(turn)];
-      Panels<kSize>& staged = buffers_.queries[buffers_.tile_ring.StageOf(turn)];
+      Keys& staged = buffers_.queries[buffers_.tile_ring.StageOf(turn)];
       if (tile.work.rows == 0) break;
       Start(staged);
       if (tile.steps.first < tile.steps.end) AttendTo(tile);
@@ -176,34 +168,31 @@ class PrefillConsumer {
   }
 
  private:
-  static constexpr int kScores = kWgmmaStepTokens / 2, kOutputs = kSize / 2;
-  // Read anew each time, so that what follows from it takes no registers during the products.
-  static FD_DEVICE uint32_t lane() {
-    uint32_t own;
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(own));
-    return own;
-  }
+  using Softmax = WarpgroupSoftmax<kWgmmaStepTokens>;
+  using Keys = typename Buffers::Keys;
+  static constexpr int kKeySize = Buffers::kKeySize, kValueSize = Buffers::kValueSize;
+  static constexpr int kScores = Softmax::kScores, kOutputs = kValueSize / 2;
+
   FD_DEVICE int warpgroup() const { return warp_ / 4; }
-  FD_DEVICE int RowInTile(int own) const { return warp_ * kTileRows + lane() / 4 + 8 * own; }
+  FD_DEVICE int RowInTile(int own) const { return warp_ * kTileRows + Lane() / 4 + 8 * own; }
 
   // Barrier 0 is that of __syncthreads.
   FD_DEVICE void AwaitTurn() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup()) : "memory"); }
   FD_DEVICE void PassTurn() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup()) : "memory"); }
 
   // The lane's address for `ldmatrix` or `stmatrix` of the warp's rows in 16 channels.
-  FD_DEVICE char* MatrixRow(Panels<kSize>& staged, uint32_t lane, int slice) const {
+  FD_DEVICE char* MatrixRow(Keys& staged, uint32_t lane, int slice) const {
     return staged.PieceOf(warp_ * kTileRows + lane % 16, 2 * slice + lane / 16 % 2);
   }
 
-  FD_DEVICE void Start(Panels<kSize>& staged) {
-    const uint32_t own_lane = lane();
+  FD_DEVICE void Start(Keys& staged) {
+    const uint32_t own_lane = Lane();
     FD_UNROLL
-    for (int slice = 0; slice < kSize / 16; ++slice)
+    for (int slice = 0; slice < kKeySize / 16; ++slice)
       LoadMatrices<false>(MatrixRow(staged, own_lane, slice), queries_[slice]);
     FD_UNROLL
     for (float& output : outputs_) output = 0;
-    largest_[0] = largest_[1] = kNoScore;
-    sums_[0] = sums_[1] = 0;
+    softmax_.Start();
   }
 
   FD_DEVICE void AttendTo(const PrefillTile& tile) {
@@ -213,8 +202,9 @@ class PrefillConsumer {
     uint32_t weights[kScores / 8][4];
     const auto weigh = [&](int step, uint32_t turn) {
       buffers_.key_ring.ReleaseForWarp(turn);
-      if (!every.Holds(step * kWgmmaStepTokens, kWgmmaStepTokens)) Mask(tile, step, scores);
-      return UpdateOnlineSoftmax(scores, decays);
+      if (!every.Holds(step * kWgmmaStepTokens, kWgmmaStepTokens))
+        Softmax::Mask(job_, tile.work, tile.first_row + RowInTile(0), step, scores);
+      return softmax_.Update(job_.scale, scores, decays);
     };
     const auto round_weights = [&] {
       FD_UNROLL
@@ -253,16 +243,14 @@ class PrefillConsumer {
     const uint64_t keys = MatrixDescriptor(SharedAddress(&buffers_.keys[buffers_.key_ring.StageOf(turn)]));
     BeginProducts(scores);
     FD_UNROLL
-    for (int slice = 0; slice < kSize / 16; ++slice) {
-      const int offset = slice / 4 * Panels<kSize>::kBytesOfOne + slice % 4 * 32;
-      StartProduct<T, false>(scores, queries_[slice], Advanced(keys, offset), slice > 0);
-    }
+    for (int slice = 0; slice < kKeySize / 16; ++slice)
+      StartProduct<T, false>(scores, queries_[slice], Advanced(keys, Keys::OffsetOfSlice(slice)), slice > 0);
     CommitProducts();
   }
 
   FD_DEVICE void StartOutputs(const uint32_t (&weights)[kScores / 8][4]) {
     const uint64_t values = MatrixDescriptor(
-        SharedAddress(&buffers_.values[buffers_.value_ring.StageOf(turn_)]), Panels<kSize>::kBytesOfOne);
+        SharedAddress(&buffers_.values[buffers_.value_ring.StageOf(turn_)]), Keys::kBytesOfOne);
     buffers_.value_ring.AwaitFilled(turn_);
     BeginProducts(outputs_);
     FD_UNROLL
@@ -271,84 +259,26 @@ class PrefillConsumer {
     CommitProducts();
   }
 
-  // A lane has 32 of a row's scores, so one word has a bit for each.
-  FD_DEVICE void Mask(const PrefillTile& tile, int step, float (&scores)[kScores]) const {
-    uint32_t seen[2] = {};
-#pragma unroll 1
-    for (int i = 0; i < 4; ++i) {
-      const int key = step * kWgmmaStepTokens + i % 2 * 64;
-      const uint64_t bits =
-          job_.visibility.BitsOf(tile.work, tile.first_row + RowInTile(i / 2), key) >> lane() % 4 * 2;
-      const uint32_t own = (bits & 0x03030303 | (bits >> 32 & 0x03030303) << 2) << i % 2 * 4;
-      seen[0] |= i < 2 ? own : 0;
-      seen[1] |= i < 2 ? 0 : own;
-    }
-    FD_UNROLL
-    for (int i = 0; i < kScores; ++i) {
-      if (!(seen[i / 2 % 2] >> (i / 4 % 4 * 8 + i / 16 * 2 + i % 2) & 1)) scores[i] = -INFINITY;
-    }
-  }
-
-  // Turns the scores into weights. `largest_` is unscaled, and may lag behind the true maximum. Returns
-  // whether it rose in any row of the warp, in which case the outputs are due the `decays`.
-  FD_DEVICE bool UpdateOnlineSoftmax(float (&scores)[kScores], float (&decays)[2]) {
-    float best[2];
-    FD_UNROLL
-    for (int own = 0; own < 2; ++own) {
-      float left = largest_[own], right = largest_[own];
-      FD_UNROLL
-      for (int i = 2 * own; i < kScores; i += 4) {
-        left = fmaxf(left, scores[i]);
-        right = fmaxf(right, scores[i + 1]);
-      }
-      best[own] = LargestOfQuad(fmaxf(left, right));
-    }
-    const float rise = fmaxf(best[0] - largest_[0], best[1] - largest_[1]);
-    const bool has_risen = __any_sync(kAllLanes, rise * job_.scale > kMostWeightExponent);
-    float offsets[2];
-    FD_UNROLL
-    for (int own = 0; own < 2; ++own) {
-      if (has_risen) {
-        decays[own] = PowerOfTwo((largest_[own] - best[own]) * job_.scale);
-        largest_[own] = best[own];
-        sums_[own] *= decays[own];
-      }
-      offsets[own] = largest_[own] * job_.scale;
-    }
-    // The rounding of a huge offset would overflow the weights.
-    if (__any_sync(kAllLanes, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > 1024)) {
-      FD_UNROLL
-      for (int i = 0; i < kScores; ++i) scores[i] -= largest_[i / 2 % 2];
-      offsets[0] = offsets[1] = 0;
-    }
-    FD_UNROLL
-    for (int i = 0; i < kScores; ++i) {
-      scores[i] = PowerOfTwo(fmaf(scores[i], job_.scale, -offsets[i / 2 % 2]));
-      sums_[i / 2 % 2] += scores[i];
-    }
-    return has_risen;
-  }
-
-  FD_DEVICE void Finish(const PrefillTile& tile, Panels<kSize>& staged, const Partials& partials) {
+  FD_DEVICE void Finish(const PrefillTile& tile, Keys& staged, const Partials& partials) {
     const int rows = tile.work.rows - tile.first_row;
     FD_UNROLL
     for (int own = 0; own < 2; ++own) {
       const float sink =
           tile.has_sink ? job_.SinkOf<T>(tile.work, tile.first_row + RowInTile(own)) : -INFINITY;
-      const Normalization norm(__fmul_rn(largest_[own], job_.scale), SumOfQuad(sums_[own]), sink);
+      const Normalization norm = softmax_.End(job_.scale, own, sink);
       FD_UNROLL
       for (int i = 0; i < kOutputs / 2; ++i) outputs_[i / 2 * 4 + 2 * own + i % 2] *= norm.factor;
       if (tile.partial < 0 || RowInTile(own) >= rows) continue;
       const int partial = tile.partial + RowInTile(own);
-      if (lane() % 4 == 0) partials.log_sums[partial] = norm.log_sum;
-      float2* const to = reinterpret_cast<float2*>(partials.averages + partial * kSize) + lane() % 4;
+      if (Lane() % 4 == 0) partials.log_sums[partial] = norm.log_sum;
+      float2* const to = reinterpret_cast<float2*>(partials.averages + partial * kValueSize) + Lane() % 4;
       FD_UNROLL
       for (int i = 2 * own; i < kOutputs; i += 4) to[i / 4 * 4] = {outputs_[i], outputs_[i + 1]};
     }
     if (tile.partial >= 0) return;
-    const uint32_t own_lane = lane();
+    const uint32_t own_lane = Lane();
     FD_UNROLL
-    for (int slice = 0; slice < kSize / 16; ++slice) {
+    for (int slice = 0; slice < kValueSize / 16; ++slice) {
       const auto pair = [&](int i) {
         return PackPair<T>(outputs_[8 * slice + 2 * i], outputs_[8 * slice + 2 * i + 1]);
       };
@@ -356,35 +286,67 @@ class PrefillConsumer {
     }
     FenceForAsyncUnits();
     __syncwarp();
-    constexpr int kPieces = kSize / 8;
-    const int piece = own_lane % kPieces, first = warp_ * kTileRows;
+    constexpr uint32_t kPieces = kValueSize / 8;
+    const int first = warp_ * kTileRows, pieces = job_.value_size / 8;
     const int64_t own_output = job_.OutputOf(tile.work, tile.first_row + first + own_lane % kTileRows);
     FD_UNROLL
-    for (int i = 0; i < kTileRows; i += kWarp / kPieces) {
-      const int row = i + own_lane / kPieces;
+    for (int i = 0; i < kTileRows * kPieces; i += kWarp) {
+      const int row = (i + own_lane) / kPieces, piece = (i + own_lane) % kPieces;
       uint4* const to =
-          reinterpret_cast<uint4*>(job_.out.data) + __shfl_sync(kAllLanes, own_output, row) * kPieces;
+          reinterpret_cast<uint4*>(job_.out.data) + __shfl_sync(kAllLanes, own_output, row) * pieces;
       const uint4 result = *reinterpret_cast<const uint4*>(staged.PieceOf(first + row, piece));
-      if (first + row < rows) to[piece] = result;
+      if (first + row < rows && piece < pieces) to[piece] = result;
     }
   }
 
   const AttentionJob& job_;
-  PrefillBuffers<kSize>& buffers_;
+  Buffers& buffers_;
   const int warp_;
   uint32_t turn_ = 0;
-  uint32_t queries_[kSize / 16][4];
-  float outputs_[kOutputs], largest_[2], sums_[2];
+  uint32_t queries_[kKeySize / 16][4];
+  float outputs_[kOutputs];
+  Softmax softmax_;
 };
 
-template <typename T, int kSize>
+// Ragged heads may have fewer channels than the kernel, since TMA fills up with zeros.
+template <typename T, int kKeySize, int kValueSize = kKeySize, bool kIsRagged = false>
 struct PrefillSm90 {
-  using Buffers = PrefillBuffers<kSize>;
+  using Buffers = PrefillBuffers<kKeySize, kValueSize>;
   static constexpr int kThreads = 3 * kWarpgroup, kBlocksPerSm = 1,
                        kSharedBytes = sizeof(Buffers) + alignof(Buffers);
+  static constexpr int kMoreRegisters = kKeySize > 128 ? 8 : 0;  // For a consumer's longer queries.
   PrefillMaps maps;
   AttentionJob job;
   PrefillSchedule schedule;
+
+  static bool Suits(const GpuTraits& traits, const AttentionJob& job) {
+    return traits.has_wgmma && traits.shared_bytes_per_block >= kSharedBytes && job.has_aligned_pools &&
+           job.has_aligned_queries && job.has_aligned_results && job.group <= kPrefillTileRows &&
+           job.q.stride > 0 && InRange(job.keys.count * job.keys.rows - 1, INT32_MAX - kWgmmaStepTokens);
+  }
+
+  static void Start(const Device& device, const AttentionJob& job, PrefillSchedule schedule) {
+    // One copy loads a tile's queries, so it has whole tokens.
+    const int tile_tokens = kPrefillTileRows / job.group;
+    const int box_tokens = kIsRagged ? kWgmmaStepTokens : Min(job.keys.rows, kWgmmaStepTokens);
+    schedule.tile_rows = tile_tokens * job.group;
+    Launch(device, {1}, CountPrefillTiles{job, schedule});
+
+    const auto map_of = [&](const TypedCube<const AnyFloat>& side) {
+      if (!kIsRagged)
+        return TensorMapOf<2>(side.data, {side.width, side.count * side.rows}, {2 * side.width},
+                              {kPanelChannels, box_tokens});
+      return TensorMapOf<3>(side.data, {side.width, side.rows, side.count},
+                            {2 * side.width, 2 * job.PitchOf(side)}, {kPanelChannels, 1, box_tokens});
+    };
+    const int64_t size = job.head_size();
+    const CUtensorMap queries =
+        TensorMapOf<3>(job.q.data, {size, job.q.width / size, job.q.count}, {2 * size, 2 * job.q.stride},
+                       {kPanelChannels, job.group, tile_tokens});
+    Launch(device, {schedule.workers, 1, kSharedBytes},
+           PrefillSm90{
+               {queries, map_of(job.keys), map_of(job.values), __builtin_ctz(box_tokens)}, job, schedule});
+  }
 
   FD_DEVICE void Run() const {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -402,12 +364,12 @@ struct PrefillSm90 {
     }
     __syncthreads();
     if (threadIdx.x < kWarpgroup) {
-      ShrinkRegisters<kProducerRegisters>();
+      ShrinkRegisters<kProducerRegisters - 2 * kMoreRegisters>();
       if (threadIdx.x < kWarp) ProduceTiles(job, schedule, maps.queries, buffers);
-      if (threadIdx.x / kWarp == 1) StepProducer<kSize>(maps, buffers).Run();
+      if (threadIdx.x / kWarp == 1) StepProducer<Buffers, kIsRagged>(maps, buffers).Run();
     } else {
-      GrowRegisters<kConsumerRegisters>();
-      PrefillConsumer<T, kSize>(job, buffers).Run(schedule.partials);
+      GrowRegisters<kConsumerRegisters + kMoreRegisters>();
+      PrefillConsumer<T, Buffers>(job, buffers).Run(schedule.partials);
     }
 #else
     __trap();

@@ -12,7 +12,7 @@
 namespace fd {
 
 template <typename T, CacheFormat kFormat>
-struct QuantizedChunk {
+struct QuantizedChunk : ChunkOfPool {
   static constexpr bool kIsInt4 = kFormat == CacheFormat::kInt4;
   static constexpr bool kHasTokenScales = kFormat == CacheFormat::kBlockwiseFp8;
   static constexpr bool kHasHeadScales = !kHasTokenScales, kFollowsPacked = false;

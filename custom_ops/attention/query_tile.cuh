@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/kv_pipeline.cuh"
-#include "attention/paged_attention.h"
+#include "attention/results.cuh"
 
 namespace fd {
 
@@ -18,7 +18,8 @@ FD_DEVICE Steps StepsOver(const HeadWork& work, KeyRange keys, uint32_t packed_s
   return {first, Max<int, int>(packed + (keys.end + step_tokens - 1) / step_tokens, first), 1};
 }
 
-template <typename T, int kSize, typename Chunk>
+// The keys have kSize channels, and the warp kValueSize of the values'.
+template <typename T, int kSize, typename Chunk, int kValueSize = kSize>
 class QueryTile {
  public:
   FD_DEVICE QueryTile(const AttentionJob& job, const HeadWork& work, int first_row)
@@ -42,8 +43,9 @@ class QueryTile {
     };
     const int end = Min(steps.end - int4_steps, StepsFor(keys.end, kStepTokens / kChunkTokens));
     StreamChunks<Chunk, kChunks, kThreads, kBytes>(
-        job_, work_.paged, keys, {Max(steps.first - int4_steps, 0) + offset, end, steps.stride}, stages,
-        start, [&](const char* chunks, int token) {
+        Chunk::SourceOf(job_, work_), work_.paged, keys,
+        {Max(steps.first - int4_steps, 0) + offset, end, steps.stride}, stages, start,
+        [&](const char* chunks, int token) {
           if (first_row_ >= work_.rows || token >= reach.any.end) return;
           AttendToChunks<Chunk, kChunks>(chunks, reach.every.Holds(token, kStepTokens),
                                          [&](int row) { return job_.visibility.BitsOf(work_, row, token); });
@@ -61,10 +63,28 @@ class QueryTile {
       if (RowOf(own) >= work_.rows) continue;
       const auto on_pair = on_row(RowOf(own), largest, sums_[2 * own]);
       FD_UNROLL
-      for (int column = 0; column < kSize / 8; ++column) {
+      for (int column = 0; column < kValueSize / 8; ++column) {
         on_pair(ChannelOf(column), outputs_[column][2 * own], outputs_[column][2 * own + 1]);
       }
     }
+  }
+
+  // Stores the rows in the result, or else from row `partial` of the Partials on, which have kAllValues
+  // channels. The warp's own start at `first_channel`.
+  template <int kAllValues = kValueSize>
+  FD_DEVICE void Store(bool has_sink, const Partials& partials, int partial, int first_channel = 0) {
+    Finish([&](int row, float largest, float sum) {
+      const Normalization norm(largest, sum, has_sink ? job_.SinkOf<T>(work_, row) : -INFINITY);
+      const int own = partial + row - first_row_;
+      if (partial >= 0 && first_channel == 0 && threadIdx.x % 4 == 0) partials.log_sums[own] = norm.log_sum;
+      return [=, &partials, output = job_.OutputOf(work_, row)](int channel, float x, float y) {
+        channel += first_channel;
+        x = AverageOfValues(job_, work_.head, channel, x * norm.factor, norm.key_share);
+        y = AverageOfValues(job_, work_.head, channel + 1, y * norm.factor, norm.key_share);
+        if (partial < 0) return StorePair<T>(job_, output, channel, x, y);
+        *reinterpret_cast<float2*>(partials.averages + own * kAllValues + channel) = {x, y};
+      };
+    });
   }
 
   // Turns an average of what the chunks hold into one of values. The keys have `key_share` of all weight.
@@ -110,7 +130,8 @@ class QueryTile {
   // Rows past the last repeat it.
   FD_DEVICE void LoadQueries() {
     const auto query = [&](int own) { return job_.QueryOf<T>(work_, Min(RowOf(own), work_.rows - 1)); };
-    LoadQueryFragments<kSize>(query(0), query(1), job_.has_aligned_queries, queries_);
+    LoadQueryFragments<kSize>(query(0), query(1), job_.has_aligned_queries, queries_,
+                              Chunk::kIsPadded ? job_.head_size() : kSize);
     if constexpr (Chunk::kHasHeadScales) FoldKeyScales();
   }
 
@@ -198,8 +219,8 @@ class QueryTile {
     }
     UpdateOnlineSoftmax(scores);
     FD_UNROLL
-    for (int part = 0; part < kSlices * kGroups; ++part) {
-      const int slice = part / kGroups, group = part % kGroups;
+    for (int part = 0; part < kSlices * kValueGroups; ++part) {
+      const int slice = part / kValueGroups, group = part % kValueGroups;
       const float (&early)[4] = scores[2 * slice], (&late)[4] = scores[2 * slice + 1];
       uint32_t weights[4];
       FD_UNROLL
@@ -237,7 +258,7 @@ class QueryTile {
         largest_[own] = largest[own];
         sums_[2 * own] *= decay;
         FD_UNROLL
-        for (int i = 0; i < kSize / 4; ++i) outputs_[i / 2][2 * own + i % 2] *= decay;
+        for (int i = 0; i < kValueSize / 4; ++i) outputs_[i / 2][2 * own + i % 2] *= decay;
       }
     }
     FD_UNROLL
@@ -249,12 +270,12 @@ class QueryTile {
     }
   }
 
-  static constexpr int kGroups = kSize / kGroupChannels;
+  static constexpr int kGroups = kSize / kGroupChannels, kValueGroups = kValueSize / kGroupChannels;
   const AttentionJob& job_;
   const HeadWork& work_;
   const int first_row_;
   uint32_t queries_[kSize / 16][4] = {};
-  float outputs_[kSize / 8][4] = {}, largest_[2] = {kNoScore, kNoScore};
+  float outputs_[kValueSize / 8][4] = {}, largest_[2] = {kNoScore, kNoScore};
   // The tensor cores add up the rounded weights, so that the codes of zero cancel exactly. Row i has entry
   // 2i.
   float sums_[4] = {};

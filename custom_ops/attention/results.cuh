@@ -40,9 +40,11 @@ struct Normalization {
   }
 };
 
-template <typename T, int kSize>
+// A kernel may have more channels than the values do.
+template <typename T>
 FD_DEVICE void StorePair(const AttentionJob& job, int64_t output, int channel, float x, float y) {
-  T* const to = job.out.As<T>().data + output * kSize + channel;
+  if (channel >= job.value_size) return;
+  T* const to = job.out.As<T>().data + output * job.value_size + channel;
   if (job.has_aligned_results) {
     *reinterpret_cast<uint32_t*>(to) = PackPair<T>(x, y);
   } else {
@@ -51,10 +53,10 @@ FD_DEVICE void StorePair(const AttentionJob& job, int64_t output, int channel, f
   }
 }
 
-template <typename T, int kSize>
+template <typename T>
 FD_DEVICE void StoreResult(const AttentionJob& job, int64_t output, int channel, float4 result) {
-  StorePair<T, kSize>(job, output, channel, result.x, result.y);
-  StorePair<T, kSize>(job, output, channel + 2, result.z, result.w);
+  StorePair<T>(job, output, channel, result.x, result.y);
+  StorePair<T>(job, output, channel + 2, result.z, result.w);
 }
 
 FD_DEVICE float4 Scaled(float4 a, float factor) {

@@ -50,6 +50,16 @@ constexpr int kMostSplitWaves = 2;
 // A smaller split costs more in the merge than it saves.
 constexpr int kLeastSplitTokens = 512;
 
+// Without `wgmma`, the warps of a thread block share this much memory for stages of MLA's cache.
+constexpr int kLatentSharedBytes = 90 << 10;
+// A tile of MLA takes this many tokens' time to start. A share has at least this many for each 64 query rows,
+// since its partial result is larger than that part of the cache.
+constexpr int kLatentStartTokens = 128, kLeastLatentShareTokens = 64;
+// At most this many thread blocks read the same keys at once, each for rows of its own.
+constexpr int kMostLatentSiblings = 8;
+// This many thread blocks merge each part of MLA's results.
+constexpr int kWideMergeBlocks = 8;
+
 // A deeper pipeline hides no more latency.
 constexpr int kMostPipelineStages = 8;
 // The partial results that each lane of a merge loads at once.

@@ -13,6 +13,7 @@ struct HeadWork {
   int keys;       // Those of `paged`, with this step's.
   int tree_slot;  // Its matrix in the tree mask, or -1.
   Divisor group;
+  int first_key;  // Among ragged keys.
 
   FD_HD int64_t TokenOf(int row) const { return first_token + group.Quotient(row); }
   FD_HD int64_t QueryHeadOf(int row) const { return head * group + group.Remainder(row); }
@@ -96,7 +97,7 @@ struct Visibility {
       const KeyRange hole{cached(first + sink_tokens), window > 0 ? cached(end - window) : 0};
       return {{cached(first), cached(end)}, hole};
     }
-    const int end = work.paged.length + token + 1;
+    const int end = Max(work.paged.length + token + 1, 0);
     return {
         {window > 0 ? Min(Max(end - window, 0), work.keys) : 0, is_causal ? Min(end, work.keys) : work.keys},
         {}};

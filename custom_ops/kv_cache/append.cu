@@ -4,7 +4,6 @@
 #include "kv_cache/tuning.h"
 #include "primitives/divisor.h"
 #include "runtime/collectives.h"
-#include "runtime/deferred_fault.h"
 #include "runtime/for_each.h"
 
 namespace fd {
@@ -87,7 +86,7 @@ struct Append : AppendJob {
   }
 
   // An item is one head of one token.
-  template <typename T, int kWidth, typename Team>
+  template <typename T, int kWidth, bool kSplits, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
 #ifdef __CUDA_ARCH__
     if (item >= head_items) return CheckTables(team, item - head_items);
@@ -97,12 +96,14 @@ struct Append : AppendJob {
     batch.Prefetch(token);
     const bool is_query = head < query_heads, is_value = head >= query_heads + batch.kv_heads;
     const int64_t column = int64_t{head} * head_size;
-    const TokenRun run = InRange(slot, batch.step_lens.size) ? batch.RunOf(slot) : TokenRun{};
-    if (!InRange(token - run.first, run.count)) {
+    const TokenRun run = batch.RunWith(slot, token);
+    if (run.count == 0) {
       AwaitQkv();
-      if (!is_query || !zeroes_idle_queries) return;
-      for (int i = team.rank() * kWidth; i < head_size; i += Team::kSize * kWidth)
-        StorePiece(&queries.As<T>()[token][column + i], Piece<T, kWidth>{});
+      for (int i = team.rank() * kWidth; i < head_size; i += Team::kSize * kWidth) {
+        if (is_query && zeroes_idle_queries)
+          StorePiece(&queries.As<T>()[token][column + i], Piece<T, kWidth>{});
+        if (kSplits) StorePiece(&split.all.As<T>()[token][column + i], Piece<T, kWidth>{});
+      }
       return;
     }
 
@@ -123,13 +124,27 @@ struct Append : AppendJob {
       finished.early_factor = HeadNormFactor<kWidth>(team, finished.from, head_size, head_norms.head_epsilon);
     }
     if (finished.weights) finished.Normalize(epsilon);
-    if (row < 0) return;
+    T* to = row < 0    ? nullptr
+            : is_query ? &queries.As<T>()[token][column]
+                       : static_cast<T*>(pools[is_value].data) + row * head_size;
     if constexpr (kWidth == kQuantizedPiece) {
-      if (!is_query) return Quantize(finished, is_value, kv_head, row);
+      if (!is_query && to) Quantize(finished, is_value, kv_head, row);
+      if (!is_query) to = nullptr;
     }
-    T* const to =
-        is_query ? &queries.As<T>()[token][column] : static_cast<T*>(pools[is_value].data) + row * head_size;
-    finished.ForEachPair([&](auto& pair) { pair.StoreIn(to); });
+    if (!kSplits && !to) return;
+    T* const apart = kSplits && !is_query ? SplitRowOf<T>(is_value, slot, position, kv_head) : nullptr;
+    finished.ForEachPair([&](auto& pair) {
+      if (to) pair.StoreIn(to);
+      if (kSplits) pair.StoreIn(&split.all.As<T>()[token][column]);
+      if (apart) pair.StoreIn(apart);
+    });
+  }
+
+  template <typename T>
+  FD_HD T* SplitRowOf(bool is_value, int slot, int64_t position, int head) const {
+    const int64_t row = split.key_starts[slot] + position;
+    if (!InRange(row, split.keys.count) || row >= split.key_starts[slot + 1]) return nullptr;
+    return (is_value ? split.values : split.keys).template Flat<T>()[row * batch.kv_heads + head].data;
   }
 
   static FD_HD void AwaitQkv() {
@@ -189,7 +204,7 @@ struct Append : AppendJob {
 };
 
 #ifdef __CUDACC__
-template <typename T, int kWidth>
+template <typename T, int kWidth, bool kSplits>
 struct AppendKernel : StartsEarly {
   using Team = std::conditional_t<kWidth == kQuantizedPiece, WarpTeam, LaneTeam<kLanesPerRotatedHead>>;
   static_assert(kTileChannels == 2 * kQuantizedPiece * kWarp);
@@ -201,13 +216,11 @@ struct AppendKernel : StartsEarly {
     if (!append.starts_early) AwaitPreviousKernel();
     TriggerDependentLaunch();
     const int64_t item = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / Team::kSize;
-    if (item < items) append.Apply<T, kWidth>(Team{}, item);
+    if (item < items) append.Apply<T, kWidth, kSplits>(Team{}, item);
   }
 
   static void Start(const Device& device, Append append) {
-    append.fault_word = DeferredFaultWord([](uint64_t word) {
-      return "append_attention, in an earlier call: " + TableFault::Unpacked(word).Message();
-    });
+    append.fault_word = TableFault::DeferredWord();
     const int64_t slots = append.batch.step_lens.size;
     const int64_t teams = CeilDiv(append.batch.block_tables.width, kCheckedBlocksInFlight * Team::kSize);
     append.teams_per_check = Divisor(Clamp(teams, 1, INT32_MAX / Max(slots, 1)));
@@ -217,28 +230,23 @@ struct AppendKernel : StartsEarly {
 };
 #endif
 
-void CheckTablesOnHost(const AppendJob& job) {
-  if (AreFaultsPaused()) return;
-  for (int64_t slot = 0; slot < job.batch.step_lens.size; ++slot) {
-    if (const uint64_t fault = job.check.FaultOf(job.batch, job.token_slots, slot, 0, 1))
-      throw std::runtime_error(TableFault::Unpacked(fault).Message());
-  }
-}
-
 }  // namespace
 
 void AppendTokens(const Device& device, const AppendJob& job) {
   if (job.qkv.count == 0) return;
-  if (!device.is_gpu()) CheckTablesOnHost(job);
+  if (!device.is_gpu()) job.check.RunOnHost(job.batch, job.token_slots);
   const int all_heads = job.qkv.width / job.head_size;
   const Append append{job, Divisor(all_heads), all_heads - 2 * job.batch.kv_heads, job.qkv.count * all_heads};
   const auto run = [&](auto zero, auto width) {
     using T = decltype(zero);
 #ifdef __CUDACC__
-    if (device.is_gpu()) return AppendKernel<T, width()>::Start(device, append);
+    if (device.is_gpu() && job.split.all.given) return AppendKernel<T, width(), true>::Start(device, append);
+    if (device.is_gpu()) return AppendKernel<T, width(), false>::Start(device, append);
 #endif
-    ParallelFor(append.head_items, 16 * job.head_size,
-                [&](int64_t item) { append.Apply<T, width()>(SoloTeam{}, item); });
+    ParallelFor(append.head_items, 16 * job.head_size, [&](int64_t item) {
+      if (job.split.all.given) return append.Apply<T, width(), true>(SoloTeam{}, item);
+      append.Apply<T, width(), false>(SoloTeam{}, item);
+    });
   };
   if (job.format != CacheFormat::kPlain)
     return DispatchFloat(job.qkv.dtype,

@@ -31,6 +31,13 @@ struct HeadNorms {
   float head_epsilon;
 };
 
+// What a flash backend wants besides the cache: all heads as they are stored, together and apart.
+struct SplitHeads {
+  Rows<AnyFloat> all;
+  TypedCube<AnyFloat> keys, values;  // Each slot's cached tokens come before its new ones.
+  Span<const int32_t> key_starts;
+};
+
 struct AppendJob {
   ServedBatch batch;
   const int32_t* token_slots;
@@ -47,10 +54,14 @@ struct AppendJob {
   HeadNorms head_norms;
   // The previous kernel is ours, and writes nothing of this job's but `qkv`.
   bool starts_early;
+  SplitHeads split;
 };
 
 // A fault in the tables raises at once on the CPU, before any write. On a GPU it is deferred.
 // On a GPU, the stream's next kernel may start early. It can then read all but the queries and the cache.
 void AppendTokens(const Device& device, const AppendJob& job);
+
+// Fills the rows of the split keys and values that AppendTokens does not: from the cache, or with zeros.
+void GatherCachedTokens(const Device& device, const AppendJob& job);
 
 }  // namespace fd

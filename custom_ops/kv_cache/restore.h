@@ -1,4 +1,4 @@
-// Reads FastDeploy's quantised caches on the CPU.
+// Reads FastDeploy's quantised caches, outside the tensor cores' pipeline.
 #pragma once
 
 #include <array>
@@ -8,11 +8,31 @@
 namespace fd {
 
 // The code of NaN, which no writer stores, reads as 480. So stale bytes are finite.
-inline float Fp8Value(uint8_t code) {
+FD_HD float Fp8Value(uint8_t code) {
   return 256 * ToFloat(Half{static_cast<uint16_t>((code & 0x80) << 8 | (code & 0x7f) << 7)});
 }
 
-// Writes `count` rows of one tile to `to`. A negative `first_row` stands for a missing block of zero bytes.
+// What is subtracted from a code before it is scaled.
+template <typename T>
+FD_HD float ZeroOfCodes(CacheFormat format, const Dequantization& side, int head, int channel) {
+  if (format == CacheFormat::kInt4) return 8 + side.zero_points.At<T>(head, channel);
+  return format == CacheFormat::kInt8 ? 128 : 0;
+}
+
+template <typename T>
+FD_HD float RestoreNumber(CacheFormat format, const uint8_t* pool, const Dequantization& side, bool is_value,
+                          int head, int64_t row, int channel) {
+  const bool is_int4 = format == CacheFormat::kInt4;
+  const int64_t index = is_int4 ? CodeIndex<4>(is_value, row, channel) : CodeIndex<8>(is_value, row, channel);
+  const uint8_t code = is_int4 ? pool[index / 2] >> index % 2 * 4 & 15 : pool[index];
+  if (format == CacheFormat::kBlockwiseFp8)
+    return Fp8Value(code) * ToFloat(static_cast<const T*>(side.token_scales)[row]);
+  const float number = format == CacheFormat::kFp8 ? Fp8Value(code) : code;
+  return (number - ZeroOfCodes<T>(format, side, head, channel)) * side.scales.At<T>(head, channel);
+}
+
+// On the CPU, writes `count` rows of one tile to `to`. A negative `first_row` stands for a missing block of
+// zero bytes.
 template <typename T>
 void RestoreTokens(CacheFormat format, const void* pool, const Dequantization& side, bool is_value, int head,
                    int64_t first_row, int count, float* to) {
@@ -29,9 +49,7 @@ void RestoreTokens(CacheFormat format, const void* pool, const Dequantization& s
   for (int channel = 0; channel < kTileChannels; ++channel) {
     offsets[channel] = index_of(is_value, 0, channel);
     scales[channel] = is_blockwise ? 1 : side.scales.At<T>(head, channel);
-    zeros[channel] = is_int4                        ? 8 + side.zero_points.At<T>(head, channel)
-                     : format == CacheFormat::kInt8 ? 128
-                                                    : 0;
+    zeros[channel] = ZeroOfCodes<T>(format, side, head, channel);
   }
   const uint8_t* const bytes = static_cast<const uint8_t*>(pool);
   for (int64_t row = first_row; row < first_row + count; ++row, to += kTileChannels) {

@@ -12,6 +12,23 @@ struct ServedBatch {
   // The sizes of the other tensors.
   int64_t tokens, pool_blocks;
   int kv_heads, block_shift;
+  // FastDeploy's flash backends have ops for one kind of slot.
+  bool skips_prefills, skips_decodes;
+
+  // An op that is not told the slots' tokens counts them by their offsets.
+  bool counts_by_offsets;
+
+  template <typename T>
+  void SetSizes(int64_t rows, const Array<T>& pool) {
+    tokens = rows;
+    pool_blocks = pool.sizes[0];
+    kv_heads = pool.sizes[1];
+    block_shift = __builtin_ctz(pool.sizes[2]);
+  }
+  void CountTokensByOffsets() {
+    counts_by_offsets = true;
+    step_lens = first_tokens.Part(1, Min(encoder_lens.size, decoder_lens.size));
+  }
 
   FD_HD bool IsPrefill(int64_t slot) const { return encoder_lens[slot] > 0; }
 
@@ -25,8 +42,15 @@ struct ServedBatch {
   // Empty for a slot that neither prefills nor decodes.
   FD_HD TokenRun RunOf(int64_t slot) const {
     const int64_t first = Clamp(first_tokens[slot], 0, tokens),
-                  count = Clamp(step_lens[slot], 0, tokens - first);
-    return {slot, first, Max(encoder_lens[slot], decoder_lens[slot]) > 0 ? count : 0};
+                  count = Clamp(step_lens[slot] - (counts_by_offsets ? first : 0), 0, tokens - first);
+    const bool is_live = Max(encoder_lens[slot], decoder_lens[slot]) > 0;
+    const bool is_skipped = IsPrefill(slot) ? skips_prefills : skips_decodes;
+    return {slot, first, is_live && !is_skipped ? count : 0};
+  }
+  // Empty unless the token is one of that slot's.
+  FD_HD TokenRun RunWith(int64_t slot, int64_t token) const {
+    const TokenRun run = InRange(slot, step_lens.size) ? RunOf(slot) : TokenRun{};
+    return InRange(token - run.first, run.count) ? run : TokenRun{};
   }
 
   FD_HD PagedHead HeadOf(int64_t slot, int head) const {
@@ -34,5 +58,12 @@ struct ServedBatch {
     return {block_tables[slot].data, pool_blocks, block_shift, capacity, length, kv_heads, head};
   }
 };
+
+inline void RefuseSignal() {
+  constexpr char kFlag[] = "FLAGS_fmt_write_cache_completed_signal";
+  if (const char* flag = std::getenv(kFlag); flag && (!strcmp(flag, "1") || !strcmp(flag, "true")))
+    throw ArgumentError("kv_signal_data", "no signal for disaggregated serving",
+                        std::string(kFlag) + "=" + flag);
+}
 
 }  // namespace fd

@@ -3,6 +3,7 @@
 
 #include "kv_cache/served_batch.h"
 #include "kv_cache/tuning.h"
+#include "runtime/deferred_fault.h"
 
 namespace fd {
 
@@ -21,6 +22,11 @@ struct TableFault {
             static_cast<int64_t>(word & INT32_MAX)};
   }
   std::string Message() const;
+  static volatile uint64_t* DeferredWord() {
+    return DeferredFaultWord([](uint64_t word) {
+      return "append_attention or a cache writer, in an earlier call: " + Unpacked(word).Message();
+    });
+  }
 };
 
 struct TableCheck {
@@ -61,6 +67,14 @@ struct TableCheck {
       }
     }
     return 0;
+  }
+
+  void RunOnHost(const ServedBatch& batch, const int32_t* token_slots) const {
+    if (AreFaultsPaused()) return;
+    for (int64_t slot = 0; slot < batch.step_lens.size; ++slot) {
+      if (const uint64_t fault = FaultOf(batch, token_slots, slot, 0, 1))
+        throw std::runtime_error(TableFault::Unpacked(fault).Message());
+    }
   }
 };
 

@@ -24,8 +24,8 @@ FD_DEVICE uint64_t Advanced(uint64_t descriptor, int bytes) {
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
       "+f"(d[i + 6]), "+f"(d[i + 7])
 #define FD_SUMS_32(i) FD_SUMS_8(i), FD_SUMS_8(i + 8), FD_SUMS_8(i + 16), FD_SUMS_8(i + 24)
-#define FD_OPERANDS \
-  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}), "n"(int{kIsTransposed})
+#define FD_A "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+#define FD_OPERANDS FD_A, "l"(b), "r"(int{adds}), "n"(int{kIsTransposed})
 #define FD_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define FD_FIRST_16 FD_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FD_FIRST_32 \
@@ -60,14 +60,33 @@ FD_DEVICE void StartProduct(float (&d)[kSums], const uint32_t (&a)[4], uint64_t 
     FD_WGMMA("32", FD_FIRST_16, "{%16, %17, %18, %19}, %20", "%21", "%22", FD_SUMS_8(0), FD_SUMS_8(8))
   } else if constexpr (kSums == 32) {
     FD_WGMMA("64", FD_FIRST_32, "{%32, %33, %34, %35}, %36", "%37", "%38", FD_SUMS_32(0))
+  } else if constexpr (kSums == 40) {
+    FD_WGMMA("80", FD_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39", "{%40, %41, %42, %43}, %44", "%45",
+             "%46", FD_SUMS_32(0), FD_SUMS_8(32))
   } else {
     static_assert(kSums == 64);
     FD_WGMMA("128", FD_FIRST_64, "{%64, %65, %66, %67}, %68", "%69", "%70", FD_SUMS_32(0), FD_SUMS_32(32))
   }
 }
 
+#undef FD_A
+#define FD_A "l"(a)
+
+// The same for 16-bit numbers, with `a` in shared memory.
+template <typename T, bool kIsTransposed, int kSums>
+FD_DEVICE void StartProduct(float (&d)[kSums], uint64_t a, uint64_t b, bool adds) {
+  static_assert(sizeof(T) == 2);
+  if constexpr (kSums == 32) {
+    FD_WGMMA("64", FD_FIRST_32, "%32, %33", "%34", "0, %35", FD_SUMS_32(0))
+  } else {
+    static_assert(kSums == 64);
+    FD_WGMMA("128", FD_FIRST_64, "%64, %65", "%66", "0, %67", FD_SUMS_32(0), FD_SUMS_32(32))
+  }
+}
+
 #undef FD_SUMS_8
 #undef FD_SUMS_32
+#undef FD_A
 #undef FD_OPERANDS
 #undef FD_FIRST_8
 #undef FD_FIRST_16

@@ -1,5 +1,6 @@
 // DeepSeek-V3's routing, which first chooses groups of experts.
 #include "primitives/divisor.h"
+#include "primitives/sigmoid.h"
 #include "routing/selection.h"
 #include "runtime/collectives.h"
 
@@ -15,6 +16,36 @@ struct GroupedTopK : Replicas {
   Rows<float> weights;
   Rows<int64_t> chosen;
   Divisor group_size;  // Run sets it.
+  // With these, the scores and their biased values are made first.
+  Rows<const AnyFloat> logits;
+  Span<const float> bias;
+
+  template <typename Team>
+  FD_HD void MakeScores(const Team& team, int64_t token) const {
+    const auto logit_at = [&](int expert) {
+      if (logits.dtype == DType::kFloat32) return logits.As<const float>()[token][expert];
+      if (logits.dtype == DType::kFloat16) return ToFloat(logits.As<const Half>()[token][expert]);
+      return ToFloat(logits.As<const BFloat16>()[token][expert]);
+    };
+    constexpr int kInFlight = 8;
+    for (int first = team.rank(); first < scores.width; first += kInFlight * Team::kSize) {
+      float own[kInFlight], biases[kInFlight];
+      FD_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const int expert = Min(first + i * Team::kSize, scores.width - 1);
+        own[i] = logit_at(expert);
+        biases[i] = bias[expert];
+      }
+      FD_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const float score = TimesSigmoid(1, own[i]);
+        scores[token].Set(first + i * Team::kSize, score);
+        Span<float>{const_cast<float*>(biased[token].data), scores.width}.Set(first + i * Team::kSize,
+                                                                              score + biases[i]);
+      }
+    }
+    team.Sync();
+  }
 
   static FD_HD float Finite(float value) { return fabsf(value) < INFINITY ? value : -INFINITY; }
 
@@ -84,6 +115,7 @@ struct GroupedTopK : Replicas {
 
   template <int kOwn, typename Team>
   FD_HD void Route(const Team& team, int64_t token, Order* memory) const {
+    if (logits.given) MakeScores(team, token);
     const Span<float> own_scores = scores[token];
     int64_t* const own_ids = chosen[token].data;
     Candidates<kOwn, Team> experts(team, scores.width, memory);
@@ -120,13 +152,15 @@ struct GroupedTopK : Replicas {
 
   int64_t Choices(const Device&) const {
     const auto text = [](int64_t number) { return std::to_string(number); };
-    CheckChoices("scores", scores.width, "topk", top_k);
-    if (scores.width % groups != 0)
-      throw ArgumentError("n_group", "a divisor of the " + text(scores.width) + " experts of 'scores'",
+    const char* const source = logits.given ? "gating_output" : "scores";
+    const int64_t experts = logits.given ? logits.width : scores.width;
+    CheckChoices(source, experts, "topk", top_k);
+    if (experts % groups != 0)
+      throw ArgumentError("n_group", "a divisor of the " + text(experts) + " experts of '" + source + "'",
                           text(groups));
     if (kept_groups > groups)
       throw ArgumentError("topk_group", "at most 'n_group' = " + text(groups), text(kept_groups));
-    if (const int64_t kept = scores.width / groups * kept_groups; top_k > kept)
+    if (const int64_t kept = experts / groups * kept_groups; top_k > kept)
       throw ArgumentError("topk", "at most the " + text(kept) + " experts of the kept groups", text(top_k));
     if (const auto fault = most ? Fault(scores.width) : std::nullopt) throw *fault;
     return top_k;
@@ -135,6 +169,9 @@ struct GroupedTopK : Replicas {
   void Run(const Device& device) const {
     GroupedTopK op = *this;
     op.group_size = Divisor(scores.width / groups);
+    if (logits.given)
+      op.biased = {device.Scratch<float>(scores.count * scores.width).data, scores.count, scores.width,
+                   scores.width};
     RouteTokens(device, op, scores.count, scores.width, scores.width + 2 * groups, groups <= 32);
   }
 };
@@ -160,6 +197,15 @@ to the lower group or expert. If too few groups have a finite score, the token g
     .ResultFrom("scores", "sparse_scores", "`scores` itself.")
     .Result("topk_weights", &GroupedTopK::weights, "[T, K]")
     .Result("topk_ids", &GroupedTopK::chosen, "[T, K]", "The best first.");
+
+FD_BUILD_OP_LIKE(grouped_topk, noaux_tc)
+    .Doc("Like `noaux_tc`, with the sigmoids of the logits as scores, and those plus the bias to choose by.")
+    .Arg("gating_output", &GroupedTopK::logits, "[T, E]")
+    .InPlaceOf("scores")
+    .Arg("e_score_correction_bias", &GroupedTopK::bias, "[1?, E]")
+    .InPlaceOf("scores_with_bias")
+    .Result("sparse_scores", &GroupedTopK::scores, "[T, E]",
+            "The weights at the chosen experts, and 0 elsewhere.");
 
 FD_BUILD_OP_LIKE(noaux_tc_redundant, noaux_tc)
     .Doc("Like `noaux_tc`, with the replicas and counts of `moe_redundant_topk_select`.")

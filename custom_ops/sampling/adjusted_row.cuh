@@ -37,12 +37,12 @@ struct Workspace {
     bytes = CeilDiv(int64_t{8} * listed_words + int64_t{4} * allowed_words + 4 * losses, 16) * 16;
   }
 
-  static Workspace For(const Device& device, const SamplingJob& job, bool adjusts) {
+  static Workspace For(const Device& device, const SamplingJob& job) {
     const int element = SizeOf(job.logits.dtype),
               room = device.traits().shared_bytes_per_block - kOtherSharedBytes;
     const int64_t row_bytes = job.logits.width * element;
     const auto under = [&](RowSplit split) {
-      return Workspace(split, 16 / element, adjusts ? job.MostListed() : 0, adjusts && job.allowed.given);
+      return Workspace(split, 16 / element, job.MostListed(), job.allowed.given);
     };
     const Cluster cluster =
         RowSplit::For(device, Min(job.tokens.size, job.logits.count), kSamplerWorkPerLoad * row_bytes)
@@ -88,6 +88,11 @@ class AdjustedRow : public SplitRow<T, kEntries> {
   FD_DEVICE explicit AdjustedRow(const Raw& row, AdjustmentTables tables = {}) : Raw(row), tables_(tables) {}
 
   FD_DEVICE AdjustedRow<T, 8> InEights() const { return AdjustedRow<T, 8>(Raw::InEights(), tables_); }
+
+  FD_DEVICE void DropPenalties(bool keeps_mask) {
+    tables_.listed = nullptr;
+    if (!keeps_mask) tables_.allowed = nullptr;
+  }
 
   // The whole block must call it.
   FD_DEVICE void Adjust(const SamplingJob& job, Draw draw, const Workspace& workspace) {

@@ -66,7 +66,7 @@ struct CandidateRuleKernel {
 }  // namespace
 
 void ChooseCandidatesOnGpu(const Device& device, const SamplingJob& job) {
-  const Workspace workspace = Workspace::For(device, job, /*adjusts=*/true);
+  const Workspace workspace = Workspace::For(device, job);
   DispatchFloat(job.logits.dtype, [&](auto zero) {
     Launch(device, workspace.GridFor(job.tokens.size), CandidateRuleKernel<decltype(zero)>{job, workspace});
   });

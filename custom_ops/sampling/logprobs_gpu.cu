@@ -123,7 +123,7 @@ struct LogprobKernel {
 }  // namespace
 
 void LogprobsOnGpu(const Device& device, const LogprobJob& job) {
-  const Workspace workspace = Workspace::For(device, job, job.adjusts());
+  const Workspace workspace = Workspace::For(device, job);
   const Grid grid = workspace.GridFor(job.tokens.size);
   DispatchFloat(job.logits.dtype, [&](auto zero) {
     using T = decltype(zero);

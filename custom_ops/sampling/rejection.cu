@@ -17,6 +17,22 @@ struct SampleTopP {
   Span<const int64_t> top_k;
   int64_t seed;
   Rows<int64_t> tokens;
+  // Only `air_top_p_sampling` has these.
+  Span<const float> threshold;
+  Span<const int64_t> row_seeds;
+  int64_t unread_integer;
+  std::string_view mode;
+  Rows<float> drawn_probs;
+
+  // With its own seed, a row's draw does not depend on where the row is.
+  FD_HD RandomSource RandomOf(const RandomSource& shared, int64_t row) const {
+    return row_seeds.given ? RandomSource{{static_cast<uint64_t>(row_seeds[row]), 0}} : shared;
+  }
+  FD_HD int64_t StreamOf(int64_t row) const { return row_seeds.given ? 0 : row; }
+  FD_HD void Write(int64_t row, int64_t token) const {
+    tokens[row][0] = token;
+    if (drawn_probs.given) drawn_probs[row][0] = probs[row][token];
+  }
 
   FD_HD Filter FilterOf(int64_t row) const {
     const int64_t k = top_k.given ? top_k[row] : 0;
@@ -40,10 +56,11 @@ struct TopPKernel {
     const int64_t row = split.split.cluster.index();
     const ResidentRow slice(op.probs, split);
     const Filter filter = op.FilterOf(row);
-    Sampler sampler(memory, random, row);
+    const RandomSource own = op.RandomOf(random, row);
+    Sampler sampler(memory, own, op.StreamOf(row));
     slice.Await();
     const int token = filter.IsGreedy() ? LargestPositive(slice) : sampler.Draw(slice, filter, 0);
-    if (threadIdx.x == 0 && slice.row.cluster.rank() == 0) op.tokens[row][0] = token;
+    if (threadIdx.x == 0 && slice.row.cluster.rank() == 0) op.Write(row, token);
   }
 };
 
@@ -122,11 +139,14 @@ struct TopKTopPKernel {
 #endif
 
 void SampleTopP::Run(const Device& device) const {
-  CheckRowWidth("probs", probs.width);
+  const char* const name = drawn_probs.given ? "x" : "probs";
+  CheckRowWidth(name, probs.width);
+  if (threshold.given) throw ArgumentError("threshold", "None", "a tensor");
   if (probs.count == 0) return;
-  if (probs.width == 0) throw ArgumentError("probs", "at least one column", "none");
-  const RandomSource random = seed == kUnseeded ? FreshInEachReplay(device, device.NextSeed(32 * probs.count))
-                                                : RandomSource{{static_cast<uint64_t>(seed), 0}};
+  if (probs.width == 0) throw ArgumentError(name, "at least one column", "none");
+  const RandomSource random = seed == kUnseeded && !row_seeds.given
+                                  ? FreshInEachReplay(device, device.NextSeed(32 * probs.count))
+                                  : RandomSource{{static_cast<uint64_t>(seed), 0}};
   const int64_t row_bytes = probs.width * sizeof(float);
 #ifdef __CUDACC__
   if (device.is_gpu() && top_k.given) {
@@ -138,8 +158,9 @@ void SampleTopP::Run(const Device& device) const {
     return Launch(device, split.GridFor(probs.count), TopPKernel{*this, random, split});
   }
 #endif
-  ParallelFor(probs.count, row_bytes,
-              [&](int64_t row) { tokens[row][0] = DrawOnHost(probs[row], FilterOf(row), random, row); });
+  ParallelFor(probs.count, row_bytes, [&](int64_t row) {
+    Write(row, DrawOnHost(probs[row], FilterOf(row), RandomOf(random, row), StreamOf(row)));
+  });
 }
 
 PD_BUILD_STATIC_OP(rejection_top_p_sampling, SampleTopP)
@@ -157,6 +178,23 @@ with no positive entry gives 0.)")
          "-1 follows `paddle.seed`, and differs between calls and graph replays. Any other seed gives the "
          "same "
          "tokens for the same call on the same device.")
+    .Result("ids", &SampleTopP::tokens, "[B, 1]");
+
+PD_BUILD_STATIC_OP(air_top_p_sampling, SampleTopP)
+    .Doc(
+        "Draw as `rejection_top_p_sampling` does, with a seed for each row, and give the token's probability "
+        "too.")
+    .Arg("x", &SampleTopP::probs, "[B, V]")
+    .Arg("ps", &SampleTopP::top_p, "[>=B]")
+    .Arg("threshold", &SampleTopP::threshold, "[>=B]", "Must be None.")
+    .OrNone()
+    .Arg("topp_seed", &SampleTopP::row_seeds, "[>=B]",
+         "With it, a row's token depends on nothing but the row and its seed.")
+    .OrNone()
+    .Arg("seed", &SampleTopP::seed, "", "For all rows, without `topp_seed`. -1 follows `paddle.seed`.")
+    .Arg("k", &SampleTopP::unread_integer, "", "Not read. FastDeploy returns nothing that depends on it.")
+    .Arg("mode", &SampleTopP::mode, "", "Not read. FastDeploy's two methods draw from the same distribution.")
+    .Result("out", &SampleTopP::drawn_probs, "[B, 1]")
     .Result("ids", &SampleTopP::tokens, "[B, 1]");
 
 }  // namespace

@@ -139,7 +139,8 @@ struct SamplingJob {
 // The log-probabilities of a job, once its tokens are drawn. A draw without a token gets -inf, ids of -1 and
 // rank 0.
 struct LogprobJob : SamplingJob {
-  bool is_filtered, is_penalized;
+  bool is_filtered, is_penalized, is_masked;
+  Span<const bool> tempered, within_top_p;
   bool gives_probability;  // In `logprob`, in place of its logarithm.
   int64_t top_count;
   Span<float> logprob, top_logprobs;
@@ -147,14 +148,32 @@ struct LogprobJob : SamplingJob {
 
   FD_HD bool adjusts() const { return is_filtered || is_penalized; }
 
-  // Whether the GPU's pass for the draw gives them too: it must see the same logits, and its token be final.
+  // Whether the GPU's kernel for the draw gives them too: they must be a plain softmax's, and its token
+  // final.
   bool ComesWithDraw() const {
-    return (logprob.given || ranks.given) && !adjusts() && !drafts.given && MostListed() == 0 &&
-           !allowed.given && top_count <= kMaxSelected;
+    return (logprob.given || ranks.given) && !adjusts() && !tempered.given && !within_top_p.given &&
+           !drafts.given && top_count <= kMaxSelected;
   }
 
   FD_HD RowRules ReportedRulesOf(Draw draw) const {
-    return is_filtered ? RulesOf(draw) : is_penalized ? UnfilteredRulesOf(draw) : RawRules();
+    if (is_filtered) return RulesOf(draw);
+    RowRules rules = is_penalized || tempered.Get(draw.slot, false) ? UnfilteredRulesOf(draw) : RawRules();
+    if (!within_top_p.Get(draw.slot, false)) return rules;
+    const float p = top_p[draw.slot];
+    if (p <= 0) rules.top_k = 1;
+    if (0 < p && p < 1) rules.top_p = p;
+    return rules;
+  }
+
+  // The same job, without the adjustments that its logprobs do not see.
+  LogprobJob AsReported() const {
+    LogprobJob job = *this;
+    if (adjusts()) return job;
+    job.history = job.prompt = job.banned = job.bias_ids = {};
+    job.biases = {};
+    job.min_length = 0;
+    if (!is_masked) job.allowed = {};
+    return job;
   }
 
   FD_HD void WriteDrawn(int64_t index, float value, int64_t rank) const {

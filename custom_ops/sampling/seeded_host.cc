@@ -194,8 +194,7 @@ void LogprobsOnHost(const LogprobJob& job) {
     job.WriteDrawn(index, -INFINITY, 0);
     for (int64_t column = 0; column < job.top_count; ++column) job.WriteTop(index, column, -1, -INFINITY);
     if (draw.row < 0 || !InRange(token, job.logits.width)) return;
-    const FilteredRow row(job.logits, draw.row, job.adjusts() ? job.AdjustmentsOf(draw) : Adjustments{},
-                          job.ReportedRulesOf(draw));
+    const FilteredRow row(job.logits, draw.row, job.AdjustmentsOf(draw), job.ReportedRulesOf(draw));
     if (!row.is_usable()) return;
     const float log_total = row.scale().LogTotal(row.KeptWeight());
     if (const Key key = row.KeyOf(token); row.Keeps(key)) {

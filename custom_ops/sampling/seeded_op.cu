@@ -82,11 +82,13 @@ void SeededOp::DrawTokens([[maybe_unused]] const Device& device) const {
 }
 
 void SeededOp::Report(const Device& device) const {
-  if ((logprob.given || ranks.given) && !(device.is_gpu() && ComesWithDraw())) ComputeLogprobs(device, *this);
+  if ((logprob.given || ranks.given) && !(device.is_gpu() && ComesWithDraw()))
+    ComputeLogprobs(device, AsReported());
   if (!probability.given) return;
   LogprobJob job{*this};
   job.is_filtered = false;
   job.is_penalized = job.gives_probability = true;
+  job.within_top_p = {};
   job.top_count = 0;
   job.ranks = {};
   job.logprob = probability;

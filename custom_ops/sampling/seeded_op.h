@@ -82,6 +82,13 @@ void DeclareReportOptions(Declare<Op>& op) {
            "min-p.")
       .Arg("return_rank", &Op::wants_rank)
       .Arg("return_probability", &Op::wants_probability)
+      .Arg("masked_logprobs", &Op::is_masked, "", "Logprobs are those of the logits after `allowed_mask`.")
+      .Arg("tempered_logprobs", &Op::tempered, "[>=B]",
+           "Marks the requests whose logprobs are after their temperature.")
+      .OrNone()
+      .Arg("top_p_logprobs", &Op::within_top_p, "[>=B]",
+           "Marks those whose logprobs are renormalised within their top-p.")
+      .OrNone()
       .Size("N", &Op::TopCount);
 }
 

@@ -11,6 +11,7 @@ from fastdeploy_ops._drop_in.after_import import after_import
 from fastdeploy_ops._drop_in.installed import is_ours
 from fastdeploy_ops._drop_in.meaning import Meaning
 from fastdeploy_ops._drop_in.model import attention
+from fastdeploy_ops._drop_in.model.flash_attention import take_over_flash_attention
 from fastdeploy_ops._drop_in.model.takeover import take_over_models
 from fastdeploy_ops._drop_in.op_replacement import OpReplacement
 from fastdeploy_ops._drop_in.plan import Plan, by_reason
@@ -73,6 +74,7 @@ def replace_ops(reaches_every_process: bool) -> Plan:
     after_import(RUNNER_MODULE, excuse_dummy_runs)
     after_import(RUNNER_MODULE, load_formats_with_model)
     take_over_models(plan)
+    take_over_flash_attention(plan)
     for record in RECORDS.values():
         if record.module != OPS_MODULE:
             after_import(record.module, functools.partial(_replace_import, record=record, plan=plan))

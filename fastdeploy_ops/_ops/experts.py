@@ -10,6 +10,106 @@ from fastdeploy_ops._forms import call_form, shown_as
 
 
 @op
+def depermute_prefill_combine(
+    x: Tensor,
+    indice_map: Tensor,
+    topk_weights: Tensor,
+    num_worst_tokens: int,
+) -> Tensor:
+    """Like `ep_moe_expert_combine`, for the layout of `prefill_permute_to_masked_gemm`, in the order of the
+    choices.
+
+    Args:
+        x: float32, float16 or bfloat16 [E, M, H].
+        indice_map: int32 [>=T, K]. Each choice's row among all E M.
+        topk_weights: float32 [>=T, K].
+        num_worst_tokens: int T.
+
+    Returns:
+        depermuted_x: float32, float16 or bfloat16 [T, H].
+    """
+    return entry_points().depermute_prefill_combine(
+        x, indice_map, topk_weights, num_worst_tokens,
+    )
+
+
+@op
+def ep_moe_expert_combine(
+    ffn_out: Tensor,
+    expert_scales_float: Tensor,
+    permute_indices_per_token: Tensor,
+    top_k_indices: Tensor,
+    down_proj_bias: Tensor | None,
+    norm_topk_prob: bool,
+    routed_scaling_factor: float,
+) -> Tensor:
+    """Sum each token's rows by their weights, in float32 and in the order of the experts.
+
+    An index that is no row adds nothing, and a token without rows gets zeros.
+
+    Args:
+        ffn_out: float32, float16 or bfloat16 [R, H].
+        expert_scales_float: float32 [>=R]. Each row's weight.
+        permute_indices_per_token: int32 [E, T].
+        top_k_indices: int32 [T, E]. The row of the bias that goes with each index.
+        down_proj_bias: float32, float16 or bfloat16 [F, H], or None. It is added for each row without its
+            weight, as in FastDeploy.
+        norm_topk_prob: bool. Not read, as in FastDeploy.
+        routed_scaling_factor: float. Not read, as in FastDeploy.
+
+    Returns:
+        out: float32, float16 or bfloat16 [T, H].
+    """
+    return entry_points().ep_moe_expert_combine(
+        ffn_out, expert_scales_float, permute_indices_per_token, top_k_indices, down_proj_bias,
+        norm_topk_prob, routed_scaling_factor,
+    )
+
+
+@op
+def ep_moe_expert_dispatch_fp8(
+    input: Tensor,
+    scale: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    token_nums_per_expert: Tensor,
+    token_nums_per_expert_padded: Tensor,
+    use_in_ep: bool,
+    token_nums_this_rank_padded: int,
+) -> list[Tensor]:
+    """Copy each token and its scales to a row for each of its experts, in runs that are padded for DeepGEMM.
+
+    An id that is no expert's is skipped, and so is a repeated one, and a token for which its expert has no
+    room. Rows without a token are not written.
+
+    Args:
+        input: float32, float16, bfloat16 or float8_e4m3fn [T, H].
+        scale: int32 or float32 [>=T, S]. int32 stands for packed exponents.
+        topk_ids: int64 [T, K].
+        topk_weights: float32 [T, K].
+        token_nums_per_expert: int32 [E].
+        token_nums_per_expert_padded: int32 [E]. The rows of each expert's run.
+        use_in_ep: bool. R is the next argument, and not T K + 127 E.
+        token_nums_this_rank_padded: int.
+
+    Returns:
+        permute_input: float32, float16, bfloat16 or float8_e4m3fn [R, H].
+        permute_scale: int32 or float32 [R, S]. Packed ones have contiguous columns.
+        permute_indices_per_token: int32 [E, T]. The token's row, or -1.
+        token_nums_per_expert_cumsum: int64 [E].
+        token_nums_per_expert_padded_cumsum: int64 [E].
+        dst_weights: float32 [R]. Each row's weight, or 0.
+        dst_indices: int32 [T, E]. The expert if the token has a row there, or -1.
+        cumsum_idx_gpu: int32 [E]. Each expert's filled rows.
+        m_indices: int32 [R]. Each row's expert, or -1.
+    """
+    return entry_points().ep_moe_expert_dispatch_fp8(
+        input, scale, topk_ids, topk_weights, token_nums_per_expert, token_nums_per_expert_padded, use_in_ep,
+        token_nums_this_rank_padded,
+    )
+
+
+@op
 def fused_moe_layer(
     hidden_states: Tensor,
     router_logits: Tensor,
@@ -292,4 +392,34 @@ def moe_expert_reduce(
     return entry_points().moe_expert_reduce(
         ffn_out, top_k_weight, permute_indices_per_token, top_k_indices, down_proj_bias, norm_topk_prob,
         routed_scaling_factor,
+    )
+
+
+@op
+def prefill_permute_to_masked_gemm(
+    x: Tensor,
+    scale: Tensor,
+    topk_ids: Tensor,
+    num_local_experts: int,
+    max_token_num: int,
+) -> list[Tensor]:
+    """Copy each token and its scales to the next free row of each of its experts, for a masked GEMM.
+
+    It skips what `ep_moe_expert_dispatch_fp8` does. Rows without a token are not written.
+
+    Args:
+        x: float32, float16, bfloat16 or float8_e4m3fn [T, H].
+        scale: int32 or float32 [>=T, S].
+        topk_ids: int64 [T, K].
+        num_local_experts: int E.
+        max_token_num: int. M, the rows of each expert.
+
+    Returns:
+        permute_x: float32, float16, bfloat16 or float8_e4m3fn [E, M, H].
+        permute_scale: int32 or float32 [E, M, S]. Each expert's have contiguous columns.
+        permuted_indice_map: int32 [T, K]. Each choice's row among all E M, or -1.
+        token_nums_per_expert: int32 [E, 1].
+    """
+    return entry_points().prefill_permute_to_masked_gemm(
+        x, scale, topk_ids, num_local_experts, max_token_num,
     )

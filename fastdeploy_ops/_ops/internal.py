@@ -173,6 +173,38 @@ def dense_block(
 
 
 @op
+def dispatch_received_tokens(
+    input: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    token_nums_per_expert: Tensor,
+    token_nums_this_rank: int,
+) -> list[Tensor]:
+    """The work of `ep_moe_expert_dispatch`, with its list of counts on the device.
+
+    Args:
+        input: float32, float16, bfloat16 or float8_e4m3fn [T, H].
+        topk_ids: int64 [T, K].
+        topk_weights: float32 [T, K].
+        token_nums_per_expert: int32 [E].
+        token_nums_this_rank: int.
+
+    Returns:
+        permute_input: float32, float16, bfloat16 or float8_e4m3fn [R, H].
+        permute_indices_per_token: int32 [E, T].
+        token_nums_per_expert_cumsum: int64 [E].
+        dst_weights: float32 [R].
+        dst_indices: int32 [T, E].
+        cumsum_idx_gpu: int32 [E].
+        expert_idx_per_token: int64 [R].
+        dequant_scale: float32 [1].
+    """
+    return entry_points().dispatch_received_tokens(
+        input, topk_ids, topk_weights, token_nums_per_expert, token_nums_this_rank,
+    )
+
+
+@op
 def expected_forms(
     squares: Tensor,
     totals: Tensor,
@@ -560,6 +592,34 @@ def layer_linear(
 
 
 @op
+def list_cached_tiles(
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    max_dec_len: int,
+    block_size: int,
+) -> list[Tensor]:
+    """The work of `pre_cache_len_concat`, with its two totals on the device.
+
+    Args:
+        seq_lens_encoder: int32 [>=B].
+        seq_lens_decoder: int32 [>=B].
+        seq_lens_this_time: int32 [B].
+        max_dec_len: int.
+        block_size: int.
+
+    Returns:
+        cu_seqlens_k: int32 [B+1].
+        batch_ids: int32 [N].
+        tile_ids: int32 [N].
+        totals: int32 [2]. The tiles, and the keys.
+    """
+    return entry_points().list_cached_tiles(
+        seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, max_dec_len, block_size,
+    )
+
+
+@op
 def moe_block(
     hidden_states: Tensor,
     norm_weight: Tensor | None,
@@ -638,6 +698,41 @@ def moments(
     """
     return entry_points().moments(
         vectors, centres,
+    )
+
+
+@op
+def pack_logprobs(
+    tokens: Tensor,
+    logprob: Tensor,
+    top_ids: Tensor | None,
+    top_logprobs: Tensor | None,
+    rank: Tensor,
+    counts: Tensor | None,
+    offsets: Tensor | None,
+    rows: int,
+) -> list[Tensor]:
+    """Put each drawn token before the likeliest, and the slots' tokens end to end. -inf becomes the least
+    float.
+
+    Args:
+        tokens: int64 [B?, D].
+        logprob: float32 [B?, D].
+        top_ids: int64 [B?, D, N], or None.
+        top_logprobs: float32 [B?, D, N], or None.
+        rank: int64 [B?, D].
+        counts: int32 [S], or None. Each slot's tokens. None makes each token a slot.
+        offsets: int32 [>=S+1], or None, written in place. It gets each slot's first row, and the end of the
+            last.
+        rows: int R.
+
+    Returns:
+        ids: int64 [R, C].
+        values: float32 [R, C].
+        ranks: int64 [R].
+    """
+    return entry_points().pack_logprobs(
+        tokens, logprob, top_ids, top_logprobs, rank, counts, offsets, rows,
     )
 
 

@@ -1,9 +1,12 @@
 """The ops of custom_ops/kv_cache. scripts/generate_api.py writes this file from their declarations."""
 
 # fmt: off
+from typing import Any, overload
+
 from paddle import Tensor
 
 from fastdeploy_ops._dispatch import entry_points, op
+from fastdeploy_ops._forms import call_form, shown_as
 
 
 @op
@@ -110,6 +113,101 @@ def copy_packed_blocks(
     return entry_points().copy_packed_blocks(
         packed_codes, packed_ranges, sources, targets,
     )
+
+
+@op
+def decode_mla_write_cache(
+    kv_nope: Tensor,
+    kv_pe: Tensor,
+    kv_cache: Tensor,
+    seq_lens: Tensor,
+    seq_lens_encoder: Tensor,
+    batch_id_per_token: Tensor,
+    cu_seqlens_q: Tensor,
+    block_tables: Tensor,
+    cache_quant_type_str: str,
+    max_seq_len: int,
+    speculate_decoder: bool,
+) -> None:
+    """Like `prefill_mla_write_cache`, for the slots that have cached tokens and do not prefill.
+
+    Args:
+        kv_nope: float32, float16 or bfloat16 [T, C].
+        kv_pe: float32, float16 or bfloat16 [X?, Y, R].
+        kv_cache: float32, float16 or bfloat16 [N, 1, S, D], written in place.
+        seq_lens: int32 [B]. Each slot's cached tokens before this step.
+        seq_lens_encoder: int32 [>=B]. Positive for a slot that prefills.
+        batch_id_per_token: int32 [>=T].
+        cu_seqlens_q: int32 [U].
+        block_tables: int32 [>=B, W].
+        cache_quant_type_str: str, one of `none`.
+        max_seq_len: int. Not read.
+        speculate_decoder: bool. Guesses past the end of the tables are dropped.
+    """
+    return entry_points().decode_mla_write_cache(
+        kv_nope, kv_pe, kv_cache, seq_lens, seq_lens_encoder, batch_id_per_token, cu_seqlens_q, block_tables,
+        cache_quant_type_str, max_seq_len, speculate_decoder,
+    )
+
+
+@overload
+def prefill_mla_write_cache(
+    kv_nope: Tensor,
+    kv_pe: Tensor,
+    kv_cache: Tensor,
+    seq_lens: Tensor,
+    seq_lens_decoder: Tensor,
+    batch_id_per_token: Tensor,
+    cu_seqlens_q: Tensor,
+    block_tables: Tensor,
+    cache_quant_type_str: str,
+    max_seq_len: int,
+) -> None:
+    ...
+@overload
+def prefill_mla_write_cache(
+    kv_nope: Tensor,
+    kv_pe: Tensor,
+    kv_cache: Tensor,
+    seq_lens: Tensor,
+    seq_lens_decoder: Tensor,
+    batch_id_per_token: Tensor,
+    cu_seqlens_q: Tensor,
+    block_tables: Tensor,
+    kv_signal_data: Tensor | None,
+    cache_quant_type_str: str,
+    max_seq_len: int,
+) -> None:
+    ...
+@op
+@shown_as("""
+    kv_nope kv_pe kv_cache seq_lens seq_lens_decoder batch_id_per_token cu_seqlens_q block_tables
+    cache_quant_type_str max_seq_len
+""")
+def prefill_mla_write_cache(*arguments: Any, **keywords: Any) -> Any:
+    """Append the tokens of the slots that prefill to MLA's cache.
+
+    A slot's token i goes to place `seq_lens_decoder + i`. A missing block raises RuntimeError, as in
+    `append_attention`.
+
+    Args:
+        kv_nope: float32, float16 or bfloat16 [T, C]. Each token's compressed vector.
+        kv_pe: float32, float16 or bfloat16 [X?, Y, R]. Each token's D - C rotated channels.
+        kv_cache: float32, float16 or bfloat16 [N, 1, S, D], written in place. N blocks of S tokens.
+        seq_lens: int32 [B]. Positive for a slot that prefills.
+        seq_lens_decoder: int32 [>=B]. Each slot's cached tokens before this step.
+        batch_id_per_token: int32 [>=T]. Each row's slot, or -1 for padding.
+        cu_seqlens_q: int32 [U]. Each slot's first row, then the end of the last.
+        block_tables: int32 [>=B, W].
+        cache_quant_type_str: str, one of `none`.
+        max_seq_len: int. Not read.
+
+    The form `signal`, of FastDeploy 2.4, 2.5, 2.6, takes `(kv_nope, kv_pe, kv_cache, seq_lens,
+    seq_lens_decoder, batch_id_per_token, cu_seqlens_q, block_tables, kv_signal_data, cache_quant_type_str,
+    max_seq_len)`. It also takes the signal of disaggregated serving, which must be off.
+        kv_signal_data: any tensor, or None. Not read.
+    """
+    return call_form("prefill_mla_write_cache", arguments, keywords)
 
 
 @op

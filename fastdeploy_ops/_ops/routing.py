@@ -45,6 +45,37 @@ def count_tokens_per_expert_func(*arguments: Any, **keywords: Any) -> Any:
 
 
 @op
+def grouped_topk(
+    gating_output: Tensor,
+    e_score_correction_bias: Tensor,
+    n_group: int,
+    topk_group: int,
+    topk: int,
+    renormalize: bool,
+    routed_scaling_factor: float,
+) -> list[Tensor]:
+    """Like `noaux_tc`, with the sigmoids of the logits as scores, and those plus the bias to choose by.
+
+    Args:
+        gating_output: float32, float16 or bfloat16 [T, E].
+        e_score_correction_bias: float32 [1?, E].
+        n_group: int. The experts form this many equal runs.
+        topk_group: int.
+        topk: int K.
+        renormalize: bool. Divide the chosen scores by their sum plus 1e-20.
+        routed_scaling_factor: float. It then multiplies them.
+
+    Returns:
+        sparse_scores: float32 [T, E]. The weights at the chosen experts, and 0 elsewhere.
+        topk_weights: float32 [T, K].
+        topk_ids: int64 [T, K]. The best first.
+    """
+    return entry_points().grouped_topk(
+        gating_output, e_score_correction_bias, n_group, topk_group, topk, renormalize, routed_scaling_factor,
+    )
+
+
+@op
 def moe_redundant_topk_select(
     gating_logits: Tensor,
     expert_id_to_ep_rank_array: Tensor,

@@ -9,6 +9,37 @@ from fastdeploy_ops._dispatch import entry_points, op
 from fastdeploy_ops._forms import call_form, shown_as
 
 
+@op
+def air_top_p_sampling(
+    x: Tensor,
+    ps: Tensor,
+    threshold: Tensor | None,
+    topp_seed: Tensor | None,
+    seed: int,
+    k: int,
+    mode: str,
+) -> list[Tensor]:
+    """Draw as `rejection_top_p_sampling` does, with a seed for each row, and give the token's probability
+    too.
+
+    Args:
+        x: float32 [B, V].
+        ps: float32 [>=B].
+        threshold: float32 [>=B], or None. Must be None.
+        topp_seed: int64 [>=B], or None. With it, a row's token depends on nothing but the row and its seed.
+        seed: int. For all rows, without `topp_seed`. -1 follows `paddle.seed`.
+        k: int. Not read. FastDeploy returns nothing that depends on it.
+        mode: str. Not read. FastDeploy's two methods draw from the same distribution.
+
+    Returns:
+        out: float32 [B, 1].
+        ids: int64 [B, 1].
+    """
+    return entry_points().air_top_p_sampling(
+        x, ps, threshold, topp_seed, seed, k, mode,
+    )
+
+
 @overload
 def get_token_penalty_multi_scores(
     pre_ids: Tensor,
@@ -195,6 +226,9 @@ def sample_tokens(
     penalized_logprobs: bool = False,
     return_rank: bool = False,
     return_probability: bool = False,
+    masked_logprobs: bool = False,
+    tempered_logprobs: Tensor | None = None,
+    top_p_logprobs: Tensor | None = None,
 ) -> SampleResult:
     """Draw one token from each row of logits, with the row's own settings, seed and position.
 
@@ -247,6 +281,11 @@ def sample_tokens(
             temperature, and before top-k, top-p and min-p.
         return_rank: bool, by keyword.
         return_probability: bool, by keyword.
+        masked_logprobs: bool, by keyword. Logprobs are those of the logits after `allowed_mask`.
+        tempered_logprobs: bool [>=B], or None, by keyword. Marks the requests whose logprobs are after their
+            temperature.
+        top_p_logprobs: bool [>=B], or None, by keyword. Marks those whose logprobs are renormalised within
+            their top-p.
 
     Returns:
         tokens: int64 [B].
@@ -265,6 +304,7 @@ def sample_tokens(
         presence_penalty, history, history_lens, prompt_ids, prompt_lens, banned_tokens, banned_lens,
         history_starts, history_slack, bias_ids, bias_values, min_dec_len, allowed_mask, end_tokens,
         num_logprobs, return_logprob, filtered_logprobs, penalized_logprobs, return_rank, return_probability,
+        masked_logprobs, tempered_logprobs, top_p_logprobs,
     ))
 
 
@@ -457,6 +497,9 @@ def verify_tokens(
     penalized_logprobs: bool = False,
     return_rank: bool = False,
     return_probability: bool = False,
+    masked_logprobs: bool = False,
+    tempered_logprobs: Tensor | None = None,
+    top_p_logprobs: Tensor | None = None,
 ) -> VerifyResult:
     """Accept each request's guesses for as long as `sample_tokens` would have drawn them, and add its next
     token.
@@ -543,6 +586,11 @@ def verify_tokens(
             temperature, and before top-k, top-p and min-p.
         return_rank: bool, by keyword.
         return_probability: bool, by keyword.
+        masked_logprobs: bool, by keyword. Logprobs are those of the logits after `allowed_mask`.
+        tempered_logprobs: bool [>=B], or None, by keyword. Marks the requests whose logprobs are after their
+            temperature.
+        top_p_logprobs: bool [>=B], or None, by keyword. Marks those whose logprobs are renormalised within
+            their top-p.
 
     Returns:
         accept_tokens: int64 [B, D]. -1 past each slot's count.
@@ -565,5 +613,5 @@ def verify_tokens(
         history_slack, bias_ids, bias_values, min_dec_len, allowed_mask, is_block_step, output_cum_offsets,
         max_seq_len, reasoning_status, max_candidate_len, unpenalized_guesses, out_tokens, out_lens,
         leave_state, num_logprobs, return_logprob, filtered_logprobs, penalized_logprobs, return_rank,
-        return_probability,
+        return_probability, masked_logprobs, tempered_logprobs, top_p_logprobs,
     ))

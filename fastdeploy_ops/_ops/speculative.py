@@ -670,6 +670,79 @@ def ngram_match(*arguments: Any, **keywords: Any) -> Any:
     return call_form("ngram_match", arguments, keywords)
 
 
+@overload
+def reasoning_phase_token_constraint(
+    logits: Tensor,
+    pre_ids: Tensor,
+    stop_flags: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    step_idx: Tensor,
+    allowed_tokens: Tensor,
+    reasoning_status: Tensor,
+    batch_id_per_token_output: Tensor,
+    cu_seqlens_q_output: Tensor,
+    enable_thinking: Tensor,
+    think_end_id: int,
+    line_break_id: int,
+) -> None:
+    ...
+@overload
+def reasoning_phase_token_constraint(
+    logits: Tensor,
+    token_ids_all: Tensor,
+    prompt_lens: Tensor,
+    stop_flags: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    step_idx: Tensor,
+    allowed_tokens: Tensor,
+    reasoning_status: Tensor,
+    batch_id_per_token_output: Tensor,
+    cu_seqlens_q_output: Tensor,
+    enable_thinking: Tensor,
+    think_end_id: int,
+    line_break_id: int,
+) -> None:
+    ...
+@op
+@shown_as("""
+    logits pre_ids stop_flags seq_lens_this_time seq_lens_encoder step_idx allowed_tokens reasoning_status
+    batch_id_per_token_output cu_seqlens_q_output enable_thinking think_end_id line_break_id
+""")
+def reasoning_phase_token_constraint(*arguments: Any, **keywords: Any) -> Any:
+    """Follow each slot from its thinking to its reply, and allow only some tokens as the reply's first.
+
+    The status goes from 0 to 1 when the end of thinking is among the last four tokens. It goes on to 2 when
+    those are a line break, that end and two line breaks, and to 3 if the end leaves them first. A request
+    that does not think starts at 2. After one step, 2 becomes 3. At 2, the logits of the slot's first row
+    become -1e10, but for the allowed tokens.
+
+    Args:
+        logits: float32, float16 or bfloat16 [R, V], written in place.
+        pre_ids: int64 [>=B, L]. Column `step_idx` has the newest token.
+        stop_flags: bool [>=B]. A stopped slot keeps its status.
+        seq_lens_this_time: int32 [B]. Only its size is read.
+        seq_lens_encoder: int32 [>=B].
+        step_idx: int64 [>=B].
+        allowed_tokens: int64 [A]. Without any, the logits are kept.
+        reasoning_status: int32 [>=B], written in place.
+        batch_id_per_token_output: int32 [>=R]. Each row's slot.
+        cu_seqlens_q_output: int32 [>=B]. Each slot's first row.
+        enable_thinking: bool [>=B].
+        think_end_id: int.
+        line_break_id: int.
+
+    The form `token_ids_all`, of FastDeploy 2.6, takes `(logits, token_ids_all, prompt_lens, stop_flags,
+    seq_lens_this_time, seq_lens_encoder, step_idx, allowed_tokens, reasoning_status,
+    batch_id_per_token_output, cu_seqlens_q_output, enable_thinking, think_end_id, line_break_id)`. Each
+    slot's prompt comes before its output.
+        token_ids_all: int64 [>=B, L]. Column `prompt_lens + step_idx` has the newest token.
+        prompt_lens: int64 [>=B].
+    """
+    return call_form("reasoning_phase_token_constraint", arguments, keywords)
+
+
 @op
 def speculate_clear_accept_nums(
     accept_num: Tensor,

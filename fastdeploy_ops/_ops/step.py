@@ -266,6 +266,38 @@ def get_position_ids_and_mask_encoder_batch(
 
 
 @op
+def get_position_ids_and_slot_mapping(
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    batch_id_per_token: Tensor,
+    block_tables: Tensor,
+    position_ids: Tensor,
+    slot_mapping: Tensor,
+    block_size: int,
+) -> None:
+    """Give each token of a packed batch its position, and its row in the cache: its block times `block_size`,
+    plus its offset.
+
+    A token without a block has the block -1. Entries past the last token are kept.
+
+    Args:
+        seq_lens_encoder: any tensor. Not read.
+        seq_lens_decoder: int32 [>=B]. The position of each slot's first token.
+        seq_lens_this_time: int32 [B].
+        batch_id_per_token: int32 [U]. Each token's row of `block_tables`.
+        block_tables: int32 [>=B, W].
+        position_ids: int64 [T], written in place.
+        slot_mapping: int64 [>=T], written in place.
+        block_size: int.
+    """
+    return entry_points().get_position_ids_and_slot_mapping(
+        seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, batch_id_per_token, block_tables,
+        position_ids, slot_mapping, block_size,
+    )
+
+
+@op
 def limit_thinking_content_length(
     next_tokens: Tensor,
     max_think_lens: Tensor,

@@ -8,8 +8,9 @@ SAMPLERS_MODULE = "fastdeploy.model_executor.layers.sample.sampler"
 RUNNER_MODULE = "fastdeploy.worker.gpu_model_runner"
 POST_PROCESS_MODULE = "fastdeploy.model_executor.pre_and_post_process"
 OUTPUTS_MODULE = "fastdeploy.worker.output"
-SAMPLERS = ("Sampler", "SpeculativeSampler")
+SAMPLERS = ("Sampler", "SpeculativeSampler", "MTPSampler")
 # The report and the settings have these names for the parts of a model.
 PRODUCTS, EXPERTS, LAYERS, MACHETE = "Linear", "FusedMoE", "DecoderLayer", "machete_mm"
 LOGITS, POST_PROCESS = "compute_logits", "post_process_normal"
-MODEL_PARTS = PRODUCTS, EXPERTS, LAYERS, MACHETE, LOGITS, POST_PROCESS
+FLASH_ATTENTION = "flash_attn"
+MODEL_PARTS = PRODUCTS, EXPERTS, LAYERS, MACHETE, LOGITS, POST_PROCESS, FLASH_ATTENTION

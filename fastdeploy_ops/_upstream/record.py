@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -144,6 +144,7 @@ class OpRecord:
     Attributes:
         forms: The label of our form, by the release from which it holds.
         function: Our op, if it is written in Python and not declared. `results` then names what it returns.
+        result_counts: How many results a form of `function` has, if it lacks the last ones.
         defaults: The values of the arguments that a call may leave out.
         module: Where FastDeploy's layers find the op. Only the ops of its extension are in the manifests.
         narrow: It cuts a call down to what shadow mode must copy.
@@ -159,6 +160,7 @@ class OpRecord:
     forms: Mapping[str, str] = field(default_factory=lambda: {RELEASES[0]: ""})
     function: Function | None = None
     results: Sequence[str] = ()
+    result_counts: Mapping[str, int] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     module: str = OPS_MODULE
     probe: Probe | None = None
@@ -189,9 +191,14 @@ class OpRecord:
         return next((release for release in self.labels if self.labels[release] == label), RELEASES[0])
 
     def form(self, label: str) -> Form:
-        if self.function:
-            return Form.in_python(self.name, self.function, list(self.results))
-        return Form.declared(self.name, label)
+        if not self.function:
+            return Form.declared(self.name, label)
+        form = Form.in_python(self.name, self.function, list(self.results))
+        if count := self.result_counts.get(label):
+            return replace(
+                form, label=label, results=form.results[:count], run=lambda *values: form.run(*values)[:count]
+            )
+        return form
 
     def known_difference(self, disagreement: Disagreement) -> str:
         """Return the known difference that explains the whole disagreement, if there is one."""

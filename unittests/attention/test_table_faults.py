@@ -35,7 +35,7 @@ class TestTableFaults(PlaceCase):
 
     @contextlib.contextmanager
     def assert_fault(self, argument, slot, position, got):
-        where = ", in an earlier call" if self.on_gpu else ""
+        where = " or a cache writer, in an earlier call" if self.on_gpu else ""
         expected = f"expected .* for position {position} of slot {slot}, got {got}"
         with self.assertRaisesRegex(
             RuntimeError, f"^append_attention{where}: argument '{argument}': {expected}"

@@ -3,7 +3,7 @@ import numpy as np
 import fastdeploy_ops as ops
 from unittests.attention.served_inputs import ON_HOST, tile_lists
 from unittests.support.op_case import OpCase
-from unittests.support.places import PlaceCase, gpu_only, i32, on_host, to_numpy
+from unittests.support.places import PlaceCase, arrays_in, gpu_only, i32, on_host, to_numpy
 
 
 class TestTileLists(OpCase, PlaceCase):
@@ -83,12 +83,18 @@ class TestTileLists(OpCase, PlaceCase):
         arguments = self.as_served(tile_lists(self.rng, [100, 0], [0, 9], [100, 1]))
         self.assert_refused(arguments, "encoder_batch_ids", i32([0] * 6), "room for 7 tiles")
 
-    def test_the_plan_of_mla_is_refused(self):
-        for backend in ("MLA_ATTN", "DSA_ATTN"):
-            self.set_environment(FD_ATTENTION_BACKEND=backend)
-            self.assert_refused(
-                tile_lists(self.rng, [0], [9], [1]), "decoder_batch_ids", i32([0]), "query tiles"
-            )
+    def test_the_plan_of_mla_lists_chunks_of_keys(self):
+        self.set_environment(FD_ATTENTION_BACKEND="MLA_ATTN", FLAGS_mla_dec_chunk_size="128")
+        arguments = tile_lists(self.rng, [0, 30, 0], [256, 9, 5], [1, 30, 1], room=6, group=-1)
+        tensors = self.tensors(self.taken(self.as_served(arguments)))
+        self.op(**tensors)
+        plan = {
+            name: to_numpy(value).tolist() for name, value in tensors.items() if name in arrays_in(arguments)
+        }
+        self.assertEqual(plan["decoder_batch_ids"], [0, 0, 0, 2, 0, 0])
+        self.assertEqual(plan["decoder_tile_ids_per_batch"], [0, 1, 2, 0, 0, 0])
+        self.assertEqual(plan["decoder_num_blocks_device"] + plan["decoder_chunk_size_device"], [4, 128])
+        self.assertEqual(plan["encoder_batch_ids"], arguments["encoder_batch_ids"].tolist())
 
     @gpu_only
     def test_a_graph_leaves_the_host_alone(self):

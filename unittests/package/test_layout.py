@@ -25,6 +25,7 @@ INCLUDES = {
     "attention": BASE | {"kv_cache"},
     "compression": BASE | {"kv_cache", "attention"},
     "model": BASE,
+    "vision": BASE,
     "quantization": BASE | {"model"},
     "gemm": BASE | {"model", "quantization"},
     "routing": BASE | {"model"},

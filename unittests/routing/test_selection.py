@@ -224,3 +224,26 @@ class TestMoeRouterLogits(OpCase, PlaceCase):
         width, experts = self.rng.choice([3, 64, 520]), self.rng.choice([1, 6, 130])
         x = self.rng.standard_normal((batch, width)).astype(self.rng.choice(FLOAT_DTYPES))
         return {"x": x, "weight": f32(self.rng.standard_normal((experts, width)) / width**0.5)}
+
+
+class TestGroupedTopk(RoutingCase, PlaceCase):
+    op = staticmethod(ops.grouped_topk)
+
+    @staticmethod
+    def reference(gating_output, e_score_correction_bias, **settings):
+        scores = f32(1 / (1 + np.exp(-gating_output.astype(np.float64))))
+        return TestNoauxTc.reference(scores, scores + e_score_correction_bias, **settings)
+
+    def example(self, batch):
+        experts, groups, kept, count = self.rng.choice(
+            [(256, 8, 4, 8), (160, 1, 1, 8), (6, 3, 2, 2)]
+        ).tolist()
+        return {
+            "gating_output": self.rng.standard_normal((batch, experts)).astype(self.rng.choice(FLOAT_DTYPES)),
+            "e_score_correction_bias": f32(self.rng.random((1, experts))),
+            "n_group": groups,
+            "topk_group": kept,
+            "topk": count,
+            "renormalize": self.rng.random() < 0.5,
+            "routed_scaling_factor": 2.5,
+        }

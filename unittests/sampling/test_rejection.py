@@ -139,3 +139,43 @@ class TestTopPSampling(Sampling, PlaceCase):
 
 class TestTopKTopPSampling(Sampling, PlaceCase):
     with_top_k = True
+
+
+class TestAirTopPSampling(OpCase, PlaceCase):
+    op = staticmethod(ops.air_top_p_sampling)
+    refuses_some_contents = True
+
+    @staticmethod
+    def reference(x, ps, **others):
+        """Any eligible token may be drawn, so it gives each one's probability."""
+        is_eligible = Sampling.reference(x, ps, None, 0)
+        return np.where(is_eligible, x, np.nan), is_eligible
+
+    def assert_output(self, name, got, expected):
+        if name == "out":
+            self.drawn, self.probabilities = got, expected
+        elif name == "ids":
+            self.assertTrue(np.take_along_axis(expected, got, 1).all())
+            assert_same_bits(self.drawn, np.take_along_axis(self.probabilities, got, 1))
+        else:
+            assert_same_bits(got, expected, name)
+
+    def example(self, batch):
+        return {
+            "x": draw_probs(self.rng, batch),
+            "ps": f32(self.rng.choice([0, 0.3, 0.9, 1], batch)),
+            "threshold": None,
+            "topp_seed": i64(self.rng.integers(2**62, size=batch)) if self.rng.random() < 0.5 else None,
+            "seed": 5,
+            "k": 0,
+            "mode": "truncated",
+        }
+
+    def test_a_token_follows_from_its_rows_seed(self):
+        def draws(seeds):
+            call = {"x": f32([[0.5, 0.1, 0.3, 0.1]] * len(seeds)), "ps": f32([0.7] * len(seeds))}
+            return self.check(self.example(1) | call | {"topp_seed": seeds})["ids"].ravel()
+
+        tokens = draws(np.arange(4000))
+        assert_frequencies(tokens, np.array([5 / 8, 0, 3 / 8, 0]))
+        self.assertEqual(draws(np.arange(50)[::-1].copy()).tolist(), tokens[:50][::-1].tolist())

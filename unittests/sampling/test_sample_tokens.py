@@ -48,7 +48,7 @@ class TestSampleTokens(OpCase, PlaceCase):
         logits = draw_logits(self.rng, batch)
         vocab = logits.shape[1]
         return self.case(
-            logits, **draw_settings(self.rng, batch, batch, vocab), **draw_reports(self.rng, vocab)
+            logits, **draw_settings(self.rng, batch, batch, vocab), **draw_reports(self.rng, batch, vocab)
         )
 
     def tokens(self, arguments):

@@ -82,7 +82,7 @@ class VerifyTokens(OpCase):
                 is_end = has_state and token in s.end_tokens
                 run[j] = s.end_tokens[0] if at_limit and not (s.leave_state and is_end) else token
                 counts[slot] += 1
-                reports.add((slot, j), run[j], logits[row], values, slot)
+                reports.add((slot, j), run[j], logits, row, values, slot)
                 if (stops := at_limit or is_end) or token != guess:
                     break
             if has_state and not s.leave_state:
@@ -127,7 +127,7 @@ class VerifyTokens(OpCase):
             "leave_state": bool(self.rng.integers(2)),
         }
         if batch < 40:
-            settings |= draw_reports(self.rng, logits.shape[1], self.sources)
+            settings |= draw_reports(self.rng, *logits.shape, self.sources)
         case = self.case(
             logits,
             self.rng.integers(-1, 7, (batch, width)),

@@ -21,6 +21,10 @@ _MODEL_SIZES = {
     "noaux": [{"E": 16, "K": 2, "X": 16, "Y": 2, "U": 16, "V": 16}],
     "redundant_topk": [{"E": 16, "X": 16, "Y": 2, "U": 16, "V": 16}],
     "rotary": [{"A": 5, "B": 5, "T": 5, "C": 16, "D": 16}],
+    "neox": [{"X": 1, "Y": 5, "C": 48, "H": 2, "D": 8, "G": 64, "L": 64}],
+    "mla_write": [{"T": 5, "X": 5, "Y": 1, "C": 48, "R": 16}],
+    "latent": [{"C": 256}],
+    "ragged": [{"G": 4, "H": 2, "D": size, "E": 64, "K": 200} for size in (64, 72)],
     "scaled": [{"A": 1, "B": 2, "X": 2, "Y": 1, "U": 2, "V": 1}],
     "gelu": [{"A": 1, "B": 2}],
     "received": _TENSOR_CORE_SIZES,
@@ -29,6 +33,7 @@ _MODEL_SIZES = {
     "projected_squares": [*_TENSOR_CORE_SIZES, {"D": 64, "K": 150}, {}],
     "expected_forms": [{"D": 16, "R": 8}, {"D": 6, "R": 1}],
 }
+_REFUSED = ("air_top_p_sampling", "threshold"), ("multi_head_latent_attention", "attn_mask")
 # NumPy cannot describe stacks of much larger square matrices, even empty ones.
 _HUGE_SIDE = 2**25
 _HOSTILE_INTEGERS = (-(2**63), -(2**31), -1000, -2, -1, 0, 1000, 2**31 - 2, 2**31 - 1, 2**62, 2**63 - 1)
@@ -37,7 +42,8 @@ _HOSTILE_INTEGERS = (-(2**63), -(2**31), -1000, -2, -1, 0, 1000, 2**31 - 2, 2**3
 def is_left_out(declaration, name):
     """Whether the argument is refused, or can be given only in place of another."""
     is_alternative = (declaration["name"], name) == ("verify_tokens", "output_cum_offsets")
-    return is_alternative or name in ("qkv_bias", "qkv_out_scales")
+    is_refused = (declaration["name"], name) in _REFUSED or name in ("qkv_bias", "qkv_out_scales")
+    return is_alternative or is_refused
 
 
 def is_queue_op(declaration):
@@ -91,8 +97,9 @@ def draw(rng, declaration, hostile, fixed=None):
         if word in declaration["name"] and rng.random() < 0.9:
             sizes |= alternatives[rng.integers(len(alternatives))]
     precision, skips_all = rng.integers(6), rng.random() < 0.3
+    names = [param["name"] for param in params]
     texts = {param["name"]: str(rng.choice(param["choices"])) for param in params if param["choices"]}
-    if kind := texts.get("cache_quant_type"):
+    if kind := texts.get("cache_quant_type") or ("qkv" in names and texts.get("cache_quant_type_str")):
         sizes |= _SERVED_SIZES | _SERVED_SIZES_OF.get(kind, {}) if rng.random() < 0.9 else {}
     beside_weights = None if fixed else sizes_beside_weights(rng, declaration["name"])
     fits_weights = beside_weights is not None and rng.random() < 0.9

@@ -89,13 +89,15 @@ def draw_serving_settings(rng, batch, vocab):
     }
 
 
-def draw_reports(rng, vocab, sources=("raw", "filtered_logprobs", "penalized_logprobs")):
+def draw_reports(rng, rows, vocab, sources=("raw", "filtered_logprobs", "penalized_logprobs")):
+    per_request = (name for name in ("tempered_logprobs", "top_p_logprobs") if rng.random() < 0.25)
     return {
         "num_logprobs": int(rng.choice([1, 5, min(vocab, 300)])),
         "return_rank": True,
         "return_probability": True,
+        "masked_logprobs": rng.random() < 0.5,
         str(rng.choice(sources)): True,
-    }
+    } | {name: rng.random(2 * rows + 9) < 0.5 for name in per_request}
 
 
 def draw_settings(rng, batch, rows, vocab):

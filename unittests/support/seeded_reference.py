@@ -144,7 +144,17 @@ class Reports:
         self.top_logprobs = np.full(self.top_ids.shape, -np.inf, np.float32)
         self.probability = np.zeros(shape, np.float32)
 
-    def add(self, index, token, raw, values, slot):
+    def _reported_settings(self, slot):
+        temperature, reported = setting(self.settings, "temperature", slot, 1), {}
+        if self.settings.get("penalized_logprobs") or entry(self.settings, "tempered_logprobs", slot, False):
+            reported["temperature"] = temperature if temperature > 0 else 1
+        if entry(self.settings, "top_p_logprobs", slot, False):
+            reported["top_p"] = setting(self.settings, "top_p", slot, 1)
+        return reported
+
+    def add(self, index, token, logits, row, values, slot):
+        mask = self.settings.get("allowed_mask") if self.settings.get("masked_logprobs") else None
+        raw = adjusted(logits, row, slot, {"allowed_mask": mask})
         if not 0 <= token < len(raw):
             return
         if self.settings.get("return_probability"):
@@ -154,10 +164,9 @@ class Reports:
             return
         if self.settings.get("filtered_logprobs"):
             tokens, logprobs = distribution(values, slot, self.settings)
-        elif self.settings.get("penalized_logprobs"):
-            tokens, logprobs = unfiltered(values, slot, self.settings)
         else:
-            tokens, logprobs = distribution(values := raw.astype(np.float32), slot, {})
+            values = values if self.settings.get("penalized_logprobs") else raw
+            tokens, logprobs = distribution(values, slot, self._reported_settings(slot))
         self.logprob[index] = logprobs[tokens == token].max(initial=-np.inf)
         self.rank[index] = np.count_nonzero(values >= values[token]) * (token in tokens)
         count = min(self.count, len(tokens))
@@ -180,7 +189,7 @@ def sample_tokens(logits, seeds, positions, **settings):
         values = adjusted(logits, row, row, settings, length=positions[row])
         tokens, logprobs = distribution(values, row, settings)
         drawn[row], invalid[row] = draw(tokens, logprobs, seeds[row], positions[row]), len(tokens) == 0
-        reports.add(row, drawn[row], logits[row], values, row)
+        reports.add(row, drawn[row], logits, row, values, row)
     *fields, rank, probability = reports.results()
     return drawn, *fields, invalid, rank, probability
 

@@ -146,45 +146,62 @@ def _visible(call, slot, run, positions, count):
     return visible
 
 
-def _attend(queries, keys, values, visible, sinks):
+def attend(queries, keys, values, visible, sinks=-np.inf, scale=0.0):
     """Keys that no row sees are left out, so they may hold NaN."""
-    used = visible.any(0)
-    scores = queries.astype(np.float64).swapaxes(0, 1) @ keys[used].T / np.sqrt(keys.shape[1])
+    used, sinks = visible.any(0), np.reshape(sinks, (-1, 1, 1))
+    queries, keys, values = (array.astype(np.float64) for array in (queries, keys[used], values[used]))
+    scores = queries.swapaxes(0, 1) @ keys.T * (scale or keys.shape[1] ** -0.5)
     scores = np.where(visible[:, used], scores, -np.inf)
-    largest = np.maximum(scores.max(2, keepdims=True, initial=-1e300), sinks[:, None, None])
+    largest = np.maximum(scores.max(2, keepdims=True, initial=-1e300), sinks)
     weights = np.exp(scores - largest)
-    total = weights.sum(2, keepdims=True) + np.exp(sinks[:, None, None] - largest)
-    return (weights / np.where(total == 0, 1, total) @ values[used]).swapaxes(0, 1)
+    total = weights.sum(2, keepdims=True) + np.exp(sinks - largest)
+    return (weights / np.where(total == 0, 1, total) @ values).swapaxes(0, 1)
+
+
+def heads_and_size(arguments):
+    _, heads, _, size = arguments["key_cache"].shape
+    return heads, size * (2 if arguments["cache_quant_type"] == "cache_int4_zp" else 1)
+
+
+def _capacity(call):
+    return call.block_tables.shape[1] * call.key_cache.shape[2]
+
+
+def runs_of(call, tokens):
+    """Yield each slot that takes part, its rows, and their positions."""
+    for slot, count in enumerate(call.seq_lens_this_time.tolist()):
+        first = int(call.cu_seqlens_q[slot])
+        run = range(first, min(first + count, tokens))
+        if run and (call.seq_lens_encoder[slot] > 0 or call.seq_lens_decoder[slot] > 0):
+            yield slot, run, np.clip(call.seq_lens_decoder[slot], 0, _capacity(call)) + np.arange(len(run))
+
+
+def append_tokens(arguments, slot, run, positions):
+    """Write a slot's tokens to the caches. Return their queries, keys and values, after the rotation."""
+    call, (heads, size) = SimpleNamespace(**arguments), heads_and_size(arguments)
+    q, k, v = np.split(call.qkv[run].reshape(len(run), -1, size), [-2 * heads, -heads], 1)
+    q = _finish(call, q, slot, positions, call.q_norm_weight)
+    k = _finish(call, k, slot, positions, call.k_norm_weight)
+    for head in range(heads):
+        for side, numbers in zip("kv", (k, v), strict=True):
+            Pool(arguments, side, head).write(call.block_tables[slot], positions[0], numbers[:, head])
+    return q, k, v
+
+
+def attend_to_cache(arguments, slot, run, positions, q):
+    call, (heads, _) = SimpleNamespace(**arguments), heads_and_size(arguments)
+    sinks = np.full(q.shape[1], -np.inf) if call.sinks is None else call.sinks.astype(np.float64)
+    total, found = min(positions[-1] + 1, _capacity(call)), []
+    visible = _visible(call, slot, run, positions, total)
+    for head, own in enumerate(np.split(np.arange(q.shape[1]), heads)):
+        keys, values = (Pool(arguments, side, head).read(call.block_tables[slot], total) for side in "kv")
+        found.append(attend(q[:, own], keys, values, visible, sinks[own]))
+    return np.concatenate(found, 1).reshape(len(run), -1)
 
 
 def append_attention(out, **arguments):
     """Writes the caches, and the rows of `out` that belong to a slot."""
-    call = SimpleNamespace(**arguments)
-    _, kv_heads, block_size, size = call.key_cache.shape
-    size *= 2 if call.cache_quant_type == "cache_int4_zp" else 1
-    query_heads = out.shape[1] // size
-    group, capacity = query_heads // kv_heads, call.block_tables.shape[1] * block_size
-    sinks = np.full(query_heads, -np.inf) if call.sinks is None else call.sinks.astype(np.float64)
-    pools = [[Pool(arguments, side, head) for side in "kv"] for head in range(kv_heads)]
-    for slot, count in enumerate(call.seq_lens_this_time.tolist()):
-        first, table = int(call.cu_seqlens_q[slot]), call.block_tables[slot]
-        run = range(first, min(first + count, len(out)))
-        if not run or (call.seq_lens_encoder[slot] <= 0 and call.seq_lens_decoder[slot] <= 0):
-            continue
-        positions = np.clip(call.seq_lens_decoder[slot], 0, capacity) + np.arange(len(run))
-        q, k, v = np.split(
-            call.qkv[run].reshape(len(run), -1, size), [query_heads, query_heads + kv_heads], 1
-        )
-        q = _finish(call, q, slot, positions, call.q_norm_weight)
-        k = _finish(call, k, slot, positions, call.k_norm_weight)
-        total = min(positions[-1] + 1, capacity)
-        visible = _visible(call, slot, run, positions, total)
-        for head, (keys, values) in enumerate(pools):
-            keys.write(table, positions[0], k[:, head])
-            values.write(table, positions[0], v[:, head])
-            queries = slice(head * group, (head + 1) * group)
-            found = _attend(
-                q[:, queries], keys.read(table, total), values.read(table, total), visible, sinks[queries]
-            )
-            out[run, queries.start * size : queries.stop * size] = found.reshape(len(run), -1)
+    for slot, run, positions in runs_of(SimpleNamespace(**arguments), len(out)):
+        q, _, _ = append_tokens(arguments, slot, run, positions)
+        out[run] = attend_to_cache(arguments, slot, run, positions, q)
     return out

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
+from fastdeploy_ops._drop_in.samplers import logprobs
 from fastdeploy_ops._drop_in.samplers.rules import Rule
 from fastdeploy_ops._library import declaration_of, library_with
 
@@ -79,15 +80,28 @@ class PlainCall(_Gatherer):
         fields = _shared_fields(has_token_ids_all)
         fields |= {"top_k": "top_k", "prompt_ids": prompt, "prompt_lens": "prompt_lens"}
         # A plain step records its output from column 1, in every release.
-        super().__init__("sample_tokens", ["logits"], fields, {"history_slack": 1})
+        super().__init__(
+            "sample_tokens", ["logits", "allowed_mask", *logprobs.OPTIONS], fields, {"history_slack": 1}
+        )
         self._op = library_with("sample_tokens").sample_tokens
 
-    def draw(self, logits: Tensor, metadata: Any) -> Tensor:
-        """Return the tokens as [B, 1]."""
-        tokens: Tensor = self._op(*self.arguments(metadata, logits))[0]
-        # The method `reshape_` takes longer than the whole op.
-        paddle._C_ops.reshape_(tokens, [0, 1])  # type: ignore[attr-defined]
-        return tokens
+    def draw(self, logits: Tensor, metadata: Any, mask: Tensor | None = None) -> Tensor:
+        return _as_column(self._op(*self.arguments(metadata, logits, mask, *logprobs.NONE))[0])
+
+    def draw_with_logprobs(
+        self, logits: Tensor, metadata: Any, mask: Tensor | None, options: tuple[Any, ...]
+    ) -> tuple[Tensor, list[Tensor]]:
+        tokens, logprob, top_ids, top_logprobs, _, ranks, _ = self._op(
+            *self.arguments(metadata, logits, mask, *options)
+        )
+        packed = logprobs.packed((tokens, logprob, top_ids, top_logprobs, ranks), logits.shape[0])
+        return _as_column(tokens), packed
+
+
+def _as_column(tokens: Tensor) -> Tensor:
+    # The method `reshape_` takes longer than the whole op.
+    paddle._C_ops.reshape_(tokens, [0, 1])  # type: ignore[attr-defined]
+    return tokens
 
 
 class SpeculativeCall(_Gatherer):
@@ -100,17 +114,25 @@ class SpeculativeCall(_Gatherer):
         self._has_first_rows = release in ("2.5", "2.6")
         self._row_map = "cu_seqlens_q_output" if self._has_first_rows else "output_cum_offsets"
         self.op = library_with("verify_tokens").without_results.verify_tokens
+        self.op_with_results = library_with("verify_tokens").verify_tokens
         # 2.6 advances the state in a later op, which records the output from column 0.
         is_unified = release == "2.6"
         constants = {
             "history_slack": int(not is_unified),
-            "unpenalized_guesses": True,
             "leave_state": is_unified,
         }
         given = ["logits", self._row_map, "max_seq_len", "top_k", "max_candidate_len", "reasoning_status"]
+        given += ["unpenalized_guesses", *logprobs.OPTIONS]
         super().__init__("verify_tokens", [*given, *entries], _shared_fields(is_unified), constants)
 
-    def arguments_for(self, step: Step, rule: Rule, reasoning_status: Tensor | None) -> tuple[Any, ...]:
+    def arguments_for(
+        self,
+        step: Step,
+        rule: Rule,
+        reasoning_status: Tensor | None,
+        ignores_guesses: bool,
+        options: tuple[Any, ...],
+    ) -> tuple[Any, ...]:
         row_map, size = step.state[self._row_map], step.slots + self._has_first_rows
         return self.arguments(
             step.metadata,
@@ -120,12 +142,7 @@ class SpeculativeCall(_Gatherer):
             1 if rule is Rule.GREEDY else step.metadata.top_k,
             step.sampler.speculative_max_candidate_len if rule is Rule.CANDIDATES else 0,
             reasoning_status,
+            ignores_guesses,
+            *options,
             *self._entries(step.state),
         )
-
-
-def advance_seeds(step: Step, increment: int) -> None:
-    metadata, slots = step.metadata, (step.state["seq_lens_this_time"], step.state["cu_seqlens_q_output"])
-    library_with("build_sampling_params").without_results.build_sampling_params(
-        metadata.top_p, metadata.top_k, metadata.seed, *slots, 0, increment
-    )

@@ -1,10 +1,10 @@
-"""These classes serve, or shadow, the `forward_cuda` of each sampler class."""
+"""What the replacements of all samplers share, and that of the plain one."""
 
 import copy
+import functools
 import importlib
 from collections.abc import Callable, Mapping
-from operator import itemgetter
-from types import MappingProxyType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import paddle
@@ -13,9 +13,8 @@ from paddle import Tensor
 from fastdeploy_ops._drop_in.installed import parameter_names
 from fastdeploy_ops._drop_in.plan import Plan
 from fastdeploy_ops._drop_in.report import Mismatch, Tally
-from fastdeploy_ops._drop_in.samplers import calls, draws, rules
-from fastdeploy_ops._drop_in.samplers.accepted import AcceptedTokens
-from fastdeploy_ops._drop_in.samplers.penalties import PLAIN_PENALTY, SPECULATIVE_PENALTY, penalized
+from fastdeploy_ops._drop_in.samplers import calls, draws, logprobs, masks, requests, rules
+from fastdeploy_ops._drop_in.samplers.penalties import PLAIN_PENALTY, penalized
 from fastdeploy_ops._drop_in.wrapper import Arguments, DelegatedError, Keywords, RefusedMidwayError
 from fastdeploy_ops._upstream.form import Function
 from fastdeploy_ops._upstream.modules import OUTPUTS_MODULE
@@ -24,7 +23,7 @@ from fastdeploy_ops._upstream.modules import OUTPUTS_MODULE
 CONFIG = "_fastdeploy_ops_config"
 
 
-def _reports_entropy(sampler: Any) -> bool:
+def reports_entropy(sampler: Any) -> bool:
     config = vars(sampler).get(CONFIG)
     return config is not None and bool(getattr(config.model_config, "enable_entropy", False))
 
@@ -47,8 +46,16 @@ class SamplerReplacement:
     def __init__(self, module: ModuleType, plan: Plan) -> None:
         self.module, self.plan = module, plan
         self.owner: Any = getattr(module, self.name, None)
-        self.theirs: Any = getattr(self.owner, "forward_cuda", None)
-        self.names = parameter_names(self.theirs) or []
+        self.method: Any = getattr(self.owner, "forward_cuda", None)
+        self.names = parameter_names(self.method) or []
+
+        @functools.wraps(self.method)
+        def theirs(*arguments: Any, **keywords: Any) -> Any:
+            given = dict(zip(self.names, arguments, strict=False), **keywords)
+            given["sampling_metadata"] = requests.for_their_sampler(given["self"], given["sampling_metadata"])
+            return self.method(**given)
+
+        self.theirs: Any = theirs
         self.ops = self.signatures.get(" ".join(self.names), ())
         self.release = ""
         self.tally = Tally(self.name)
@@ -119,6 +126,28 @@ class PlainReplacement(SamplerReplacement):
         given = self._named(arguments, keywords)
         sampler, logits, metadata = self._accepted(given)
         guided_slots = given.get(self.names[-1], [])
+        if self._needs_logits(sampler, metadata):
+            return self._serve_in_steps(sampler, logits, metadata, guided_slots)
+        mask = None
+        if self.names[-1] == "skip_idx_list":
+            # In 2.3 each request's grammar applies the mask.
+            logits = sampler.guided_decoding.apply_token_mask(logits, guided_slots)
+        else:
+            mask = masks.allowed_mask(sampler.guided_decoding, guided_slots, logits)
+        if metadata.max_num_logprobs is None:
+            return self._output(self._call.draw(logits, metadata, mask), None)
+        options = logprobs.options(metadata, sampler.logprobs_mode.startswith("processed"))
+        tokens, packed = self._call.draw_with_logprobs(logits, metadata, mask, options)
+        return self._output(tokens, logprobs.as_theirs(packed, self.release != "2.3"))
+
+    @staticmethod
+    def _needs_logits(sampler: Any, metadata: Any) -> bool:
+        """Return whether FastDeploy's code reads the logits between the mask and the draw."""
+        if metadata.logits_processors or metadata.enable_early_stop or reports_entropy(sampler):
+            return True
+        return metadata.max_num_logprobs is not None and not logprobs.are_ours(sampler, metadata)
+
+    def _serve_in_steps(self, sampler: Any, logits: Tensor, metadata: Any, guided_slots: list[int]) -> Any:
         logits = sampler.guided_decoding.apply_token_mask(logits, guided_slots)
         raw = _scores(sampler, logits, metadata, "raw")
         for processor in metadata.logits_processors or ():
@@ -126,7 +155,7 @@ class PlainReplacement(SamplerReplacement):
         wants_processed = metadata.max_num_logprobs is not None and raw is None
         try:
             output = self._output(sampled_token_ids=self._call.draw(logits, metadata), logprobs_tensors=None)
-            if wants_processed or metadata.enable_early_stop or _reports_entropy(sampler):
+            if wants_processed or metadata.enable_early_stop or reports_entropy(sampler):
                 logits = output.logits = self._penalized(self._penalty.run, logits, metadata)
         except self.refusals as refusal:
             # A second mask changes nothing, but the processors must not run twice.
@@ -171,114 +200,3 @@ def _with_logprobs(output: Any, sampler: Any, scores: Tensor | None, metadata: A
             scores, metadata.max_num_logprobs, token_ids=output.sampled_token_ids
         )
     return output
-
-
-class SpeculativeReplacement(SamplerReplacement):
-    name, entry = "SpeculativeSampler", "verify_tokens"
-    _STEP = "self logits sampling_metadata max_model_len share_inputs"
-    _FLAGS = "accept_all_drafts reject_all_drafts"
-    signatures = MappingProxyType(
-        {
-            f"{_STEP} {_FLAGS}": (SPECULATIVE_PENALTY, "top_p_candidates", "speculate_verify"),
-            f"{_STEP} token_num_output_cpu increment_value {_FLAGS} real_bsz": (
-                SPECULATIVE_PENALTY,
-                "top_p_candidates",
-                "build_sampling_params",
-                "verify_draft_tokens",
-            ),
-        }
-    )
-    _step_of = itemgetter(*_STEP.split())
-
-    def _prepare(self, release: str) -> None:
-        self._call = calls.SpeculativeCall(release)
-
-    def _accepted(self, given: Keywords) -> tuple[calls.Step, rules.Rule]:
-        step = calls.Step(*self._step_of(given))
-        accepts_all = given.get("accept_all_drafts", False) and not self._refuses_all(given)
-        if reason := rules.why_not_speculative(step.sampler, self.release, accepts_all):
-            raise DelegatedError(reason)
-        return step, rules.rule_of(step.sampler, self.release, self.plan.settings.verifies_exactly)
-
-    def _refuses_all(self, given: Keywords) -> bool:
-        return given.get("reject_all_drafts") or rules.refuses_all_guesses(given["self"])
-
-    def _verification(self, given: Keywords, step: calls.Step, rule: rules.Rule, status: Any) -> Arguments:
-        """Return our op's arguments. A reasoning status of 1 refuses a slot's guesses."""
-        if self._refuses_all(given):
-            status = paddle.ones([step.slots], "int32")
-        return self._call.arguments_for(step, rule, status)
-
-    def _reasoning_status(self, step: calls.Step) -> Any:
-        return step.state["reasoning_status"] if self.release in ("2.5", "2.6") else None
-
-    def _in_phase(self, step: calls.Step) -> tuple[calls.Step, Tensor]:
-        """Apply the phase tags to copies of the logits and the status, so that a refusal loses nothing."""
-        state, logits, status = step.state, step.logits.clone(), step.state["reasoning_status"].clone()
-        self.module.reasoning_phase_token_constraint(
-            logits,
-            step.metadata.pre_token_ids,
-            *(state[name] for name in ("stop_flags", "seq_lens_this_time", "seq_lens_encoder", "step_idx")),
-            state["reasoning_allowed_tokens"],
-            status,
-            *(
-                state[name]
-                for name in ("batch_id_per_token_output", "cu_seqlens_q_output", "enable_thinking")
-            ),
-            step.sampler.think_end_id,
-            step.sampler.line_break_id,
-        )
-        return step._replace(logits=logits), status
-
-    def serve(self, arguments: Arguments, keywords: Keywords) -> Any:
-        given = self._named(arguments, keywords)
-        step, rule = self._accepted(given)
-        sampler, state = step.sampler, step.state
-        has_phases = vars(sampler).get("enf_gen_phase_tag")
-        step, status = self._in_phase(step) if has_phases else (step, self._reasoning_status(step))
-        output = self._output(state["accept_tokens"], None, state["accept_num"])
-        reports_tokens = step.metadata.max_num_logprobs is not None or rules.keeps_sampling_mask(
-            step.metadata
-        )
-        if reports_tokens or _reports_entropy(sampler):
-            # The minimum length depends on `step_idx`, which the verification may advance.
-            output.logits = self._step_penalized(self._penalty.run, step)
-        self._call.op(*self._verification(given, step, rule, status))
-        try:
-            if has_phases:
-                state["reasoning_status"].copy_(status, False)
-            if self.release == "2.6":
-                self._finish_unified_step(step, given["increment_value"])
-            if reports_tokens:
-                self._report(step, output, given.get("real_bsz", 0))
-        except self.refusals as error:
-            raise self._too_late(error) from error
-        return output
-
-    def _step_penalized(self, op: Function | None, step: calls.Step) -> Tensor:
-        return self._penalized(op, step.logits, step.metadata, step.state, step.max_model_len)
-
-    def _finish_unified_step(self, step: calls.Step, increment: int) -> None:
-        if rules.is_naive(step.sampler):
-            # No proposer follows, which would set the next step's lengths.
-            lengths = step.state["seq_lens_this_time"]
-            lengths[:] = step.state["accept_num"][: step.slots].reshape(lengths.shape)
-        elif step.sampler.verify_strategy.value == rules.Rule.EXACT.value:
-            calls.advance_seeds(step, increment)
-
-    def _report(self, step: calls.Step, output: Any, running: int) -> None:
-        accepted = AcceptedTokens(step, output.logits, self.release, running)
-        if step.metadata.max_num_logprobs is not None:
-            accepted.add_logprobs(output)
-        if rules.keeps_sampling_mask(step.metadata):
-            accepted.add_sampling_mask(output, self.module)
-
-    def shadow(self, arguments: Arguments, keywords: Keywords) -> Callable[[Any], Mismatch | None]:
-        given = self._named(arguments, keywords)
-        step, rule = self._accepted(given)
-        values = self._verification(given, step, rule, self._reasoning_status(step))
-        ours = dict(zip(self._call.names, values, strict=True))
-        mismatch = draws.check_verification(
-            self._step_penalized(self._their_penalty, step), step.metadata, ours
-        )
-        return lambda result: mismatch

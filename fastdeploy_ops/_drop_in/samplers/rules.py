@@ -53,8 +53,7 @@ def why_not_speculative(sampler: Any, release: str, accepts_all: bool) -> str:
     if accepts_all or vars(sampler).get("config_accept_all"):
         return "all guesses accepted"
     if release == "2.6":
-        # FastDeploy's method raises then, since it gives its op too few arguments.
-        return "enf_gen_phase_tag" if sampler.enf_gen_phase_tag else ""
+        return ""
     if _is_set("SPECULATE_VERIFY_USE_TOPK") and not _is_set("SPECULATE_VERIFY_USE_TARGET_SAMPLING"):
         return "SPECULATE_VERIFY_USE_TOPK"
     return ""

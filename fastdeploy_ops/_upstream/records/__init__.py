@@ -10,9 +10,10 @@ from fastdeploy_ops._upstream.records import (
     sampling,
     speculative,
     step,
+    vision,
 )
 
-_FAMILIES = attention, memory, model, norm, output, sampling, speculative, step
+_FAMILIES = attention, memory, model, norm, output, sampling, speculative, step, vision
 RECORDS: dict[str, OpRecord] = dict(
     sorted((record.name, record) for family in _FAMILIES for record in family.RECORDS)
 )

@@ -46,7 +46,14 @@ def _first_row_of_bad_tokens(found: Disagreement) -> Outcome:
 _PENALTY_FORMS = {"2.3": "", "2.5": "bad_tokens_len", "2.6": "token_ids_all"}
 _BAD_TOKENS = KnownDifference("each slot has its own row of bad_tokens", _first_row_of_bad_tokens)
 
+
+def _air_draws_are_allowed(call: Call, theirs: Outcome, ours: Outcome) -> dict[str, str]:
+    return _draws_are_allowed(call, theirs, ours | {"probs": ours["x"], "top_p": ours["ps"]})
+
+
 RECORDS = [
+    OpRecord("air_top_p_sampling", compare=_air_draws_are_allowed),
+    OpRecord("reasoning_phase_token_constraint", {"2.5": "", "2.6": "token_ids_all"}),
     OpRecord(
         "get_token_penalty_multi_scores",
         _PENALTY_FORMS,

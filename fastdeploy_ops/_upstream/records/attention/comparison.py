@@ -13,15 +13,14 @@ from fastdeploy_ops._upstream.records.attention.layout import fp8_values, stored
 
 # The distance between a head's two results, over their length. Real scores can be large, and rounding them to
 # bfloat16 then moves the weights by a few percent.
-_SERVING_TOLERANCE = 0.05
+SERVING_TOLERANCE = 0.05
 # A number on a rounding boundary may get the next code, which moves the results too. Most must not.
 _MOST_CHANGED_CODES = 0.25
 _SLACK_FOR_CHANGED_CODES = 4
 
 
-def attention_differences(
-    call: Call, theirs: Outcome, ours: Outcome, tolerance: float = _SERVING_TOLERANCE
-) -> dict[str, str]:
+def cache_differences(call: Call, theirs: Outcome, ours: Outcome) -> dict[str, str]:
+    """A cache whose codes differ within the limits has an empty text."""
     cache_type, found, used = call["cache_quant_type"], {}, used_tokens(ours)
     for name in cache_names(cache_type):
         their_tokens, our_tokens = (
@@ -31,6 +30,13 @@ def attention_differences(
             found[name] = difference(their_tokens, our_tokens)
         elif not np.array_equal(their_tokens, our_tokens):
             found[name] = _code_difference(cache_type, their_tokens, our_tokens, _new_tokens(ours))
+    return found
+
+
+def attention_differences(
+    call: Call, theirs: Outcome, ours: Outcome, tolerance: float = SERVING_TOLERANCE
+) -> dict[str, str]:
+    found = cache_differences(call, theirs, ours)
     changed = any(ours[name].dtype == np.uint8 for name in found)
     tolerance *= _SLACK_FOR_CHANGED_CODES if changed else 1
     found["fmha_out"] = row_difference(

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastdeploy_ops._upstream.form import Function
 from fastdeploy_ops._upstream.record import OpRecord, Probe, ProbeInputs
-from fastdeploy_ops._upstream.records.model import comparison, samples
+from fastdeploy_ops._upstream.records.model import comparison, parallel, samples
 
 
 def _count_dispatch_results(op: Function, x: ProbeInputs) -> tuple[Any, ...]:
@@ -67,6 +67,7 @@ RECORDS = [
         defaults={"use_ue8m0": False},
     ),
     _record("fused_rotary_position_encoding", samples.rotated_rows, varying=["position_ids"]),
+    _record("grouped_topk", samples.rows("gating_output")),
     _record("gelu_tanh", samples.flat_rows("input")),
     _record(
         "group_swiglu_with_masked", samples.masked_rows("x", "counts"), comparison.counted_rows("counts")
@@ -109,4 +110,5 @@ RECORDS = [
     _record("static_scaled_fp8_quant", samples.rows_to_scale("scale", [0.01])),
     _alignment("tritonmoe_preprocess"),
     _alignment("tritonmoe_preprocess_func"),
+    *parallel.RECORDS,
 ]

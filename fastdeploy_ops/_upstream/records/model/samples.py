@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import paddle
 from numpy.typing import ArrayLike
+from paddle import Tensor
 
 from fastdeploy_ops._upstream.calls import Call, copied, has_data, tensor_like
 from fastdeploy_ops._upstream.form import Function
@@ -37,7 +38,10 @@ def trial_on(sample: Sample, varying: Sequence[str] = ()) -> Trial:
     def samples(call: Call, find_op: Callable[[str], Function]) -> Iterator[tuple[str, Call]]:
         place = next((value.place for value in call.values() if has_data(value)), paddle.get_device())
         arrays = sample(call, np.random.default_rng(0))
-        tensors = {name: tensor_like(call[name], array, place) for name, array in arrays.items()}
+        tensors = {
+            name: tensor_like(call[name], value, place) if isinstance(call[name], Tensor) else value
+            for name, value in arrays.items()
+        }
         yield (
             f"{TRIAL_TOKENS} random tokens",
             copied(call | tensors, but=[*tensors, *EXPERT_WEIGHTS, *FP8_WEIGHTS]),
