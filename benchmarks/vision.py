@@ -17,7 +17,7 @@ _TOKENS, _WIDTH = 16, 2560
 def ragged(variant: str, lengths: list[int], heads: int, sizes: tuple[int, int], causal: bool) -> Case:
     q, k, v = (repeated(normal(1021, heads, size), sum(lengths)) for size in (sizes[0], *sizes))
     starts = tensor([0, *np.cumsum(lengths)])
-    return Case(ops.ragged_attention, variant, (q, k, v, starts, starts, causal))
+    return Case(ops.ragged_attention, variant, (q, k, v, starts, starts), keywords=[{"causal": causal}])
 
 
 def encoder_attention(batch: int) -> Iterator[Case]:

@@ -7,11 +7,13 @@ import argparse
 import ast
 import sys
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from fastdeploy_ops._drop_in.standalone.refusals import REFUSALS
 from fastdeploy_ops._library import declarations
-from fastdeploy_ops._upstream.manifest import RELEASES
+from fastdeploy_ops._upstream.manifest import RELEASES, manifest
 from fastdeploy_ops._upstream.records import RECORDS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -259,8 +261,24 @@ def reference(family: str, ops: Ops) -> str:
     return "\n".join(lines)
 
 
+def not_covered() -> list[str]:
+    def listed(names: Iterable[str]) -> str:
+        return ", ".join(f"`{name}`" for name in names)
+
+    lines = ["## Not covered", "", "Standalone, these configurations are refused at start-up.", ""]
+    lines += ["| Configuration | Setting | It needs |", "|---|---|---|"]
+    for title, setting, needed, _ in REFUSALS:
+        lines.append(f"| {title} | `{setting}` | {listed(needed.split())} |")
+    newest = RELEASES[-1]
+    missing = listed(op for op in manifest(newest) if op not in RECORDS)
+    sentence = (
+        f"These ops of {newest} stay FastDeploy's under the swap. Standalone, a call of one raises an error:"
+    )
+    return [*lines, "", *wrapped(f"{sentence} {missing}.", 0), ""]
+
+
 def coverage(ops: Ops) -> str:
-    """Return the page, with its first section written anew."""
+    """Return the page, with its tables written anew."""
     page = (ROOT / "docs/coverage.md").read_text()
     lines = [f"| Op | {' | '.join(RELEASES)} | In shadow mode |", "|---" * (len(RELEASES) + 2) + "|"]
     for name, record in RECORDS.items():
@@ -272,7 +290,7 @@ def coverage(ops: Ops) -> str:
         lines.append(f"| {title} | {cells} | {shadow}{known} |")
     ours = ", ".join(link(ops[name][0], "ops/") for name in ops if name not in RECORDS)
     lines += ["", *wrapped(f"These are our own, and replace no op: {ours}.", 0), "", ""]
-    return page[: page.index("| Op |")] + "\n".join(lines) + page[page.index("## Not covered") :]
+    return page[: page.index("| Op |")] + "\n".join([*lines[:-1], *not_covered()])
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """A server's parts of the library are built as it starts, so that no request waits for a compiler."""
 
 import functools
+import os
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -45,6 +46,11 @@ def formats_of(config: Any) -> set[str]:
     parts = weight_formats([dense, experts])
     if cache := getattr(quantization, "kv_cache_quant_type", None):
         parts.add("attention/integer_cache" if cache.startswith("int") else "attention/fp8_cache")
+    backend = os.environ.get("FD_ATTENTION_BACKEND", "")
+    if backend == "MLA_ATTN":
+        parts.add("attention/latent")
+    if backend.startswith(("MLA", "FLASH")) or hasattr(config.model_config, "vision_config"):
+        parts.add("attention/ragged")
     return parts
 
 

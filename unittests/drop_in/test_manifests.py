@@ -31,8 +31,8 @@ class TestManifests(unittest.TestCase):
     def test_each_form_takes_and_returns_what_its_release_does(self):
         wrong = []
         for op, record in IN_EXTENSION.items():
-            for release in (release for release in RELEASES if op in manifest(release)):
-                theirs, form = manifest(release)[op], record.form(record.labels[release])
+            for release, label in record.labels.items():
+                theirs, form = manifest(release)[op], record.form(label)
                 counts = len(form.parameters), result_count(form)
                 if counts != (len(theirs.parameters), theirs.results):
                     wrong.append((release, form.entry, counts, (len(theirs.parameters), theirs.results)))

@@ -14,7 +14,7 @@ from fastdeploy_ops._upstream.modules import NORM_MODULE
 from unittests.drop_in.fake.behaviours import MODEL_OPS
 from unittests.drop_in.fake_case import FakeCase
 from unittests.support.op_case import as_list
-from unittests.support.places import FLOAT8, assert_same_bits, f32, gpu_only, to_numpy
+from unittests.support.places import FLOAT8, assert_same_bits, f32, gpu_only, i32, to_numpy
 from unittests.support.references import example_of
 
 BLOCK_SWAP, NORM = "swap_cache_all_layers", "fused_rms_norm"
@@ -45,10 +45,44 @@ def _reversed(tensor):
     return paddle.to_tensor(tensor.numpy()[..., ::-1].copy(), place=tensor.place)
 
 
+class TestBackendOps(FakeCase):
+    def test_shadow_mode_compares_what_each_op_defines(self):
+        for op in (
+            "prefill_mla_write_cache",
+            "decode_mla_write_cache",
+            "multi_head_latent_attention",
+            "gqa_rope_write_cache",
+            "decoder_write_cache_with_rope",
+            "decode_unified_attention",
+        ):
+            for is_faulty in (False, True):
+                with self.subTest(op=op, is_faulty=is_faulty):
+                    self.install("2.6", "shadow", UPSTREAM_VERSION="2.6")
+                    if is_faulty:
+                        self.change(op, lambda op, first, *rest: op(_negated(first), *rest))
+                    self.run_hook()
+                    for _ in range(4):
+                        call = example_of(self.form(op).entry, self.rng, 9)
+                        if "decoder_batch_ids" in call:
+                            call |= {
+                                "decoder_batch_ids": i32(range(9)),
+                                "decoder_num_blocks_device": i32([9]),
+                            }
+                        getattr(self.gpu, op)(*self.tensors(call).values())
+                    entry = ops.shadow_report()[op]
+                    self.assertEqual((entry["calls"], entry["mismatches"] > 0), (4, is_faulty), self.logged)
+                    self.assertEqual(self.lines_with("raised"), [])
+
+
 class TestModelOps(FakeCase):
     def example(self, op, batch=9):
+        if op == "ep_moe_expert_dispatch":
+            *tensors, counts, rows = example_of("dispatch_received_tokens", self.rng, batch).values()
+            return dict(
+                zip(self.form(op).parameters, (*tensors, None, counts.tolist(), rows, "none"), strict=True)
+            )
         call = example_of(self.form(op).entry, self.rng, batch)
-        if "topk_ids" in call:
+        if "num_experts" in call:
             call["num_experts"] = 8
         return call
 

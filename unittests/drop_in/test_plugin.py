@@ -42,7 +42,7 @@ def _filter_probs(probs, min_p):
 def _swappable(release):
     """Return the ops of a release that a plugin can replace."""
     kept = {op for op, record in RECORDS.items() if record.not_swapped or record.needs_every_process}
-    return RECORDS.keys() & manifest(release).keys() - kept
+    return {op for op in RECORDS.keys() & manifest(release).keys() - kept if release in RECORDS[op].labels}
 
 
 class SwapCase(FakeCase):
@@ -192,8 +192,14 @@ class TestReleases(SwapCase):
     def test_each_probe_finds_the_form_of_its_release(self):
         for release in RELEASES:
             self.start(release)
-            expected = {op: self.form(op).entry for op in RECORDS.keys() & manifest(release).keys()}
-            self.assertEqual(self.settled_forms(), expected, release)
+            forms = self.settled_forms()
+            self.assertEqual(forms.keys(), RECORDS.keys() & manifest(release).keys())
+            for op, form in forms.items():
+                # We lack the first forms of the flash backends' ops.
+                expected = (
+                    f"^{self.form(op).entry}$" if release in RECORDS[op].labels else "^unknown signature"
+                )
+                self.assertRegex(form, expected, release)
 
     def test_an_op_with_unknown_names_is_left_alone(self):
         for release in RELEASES:

@@ -90,6 +90,30 @@ class TestSampler(SamplerCase):
             self.assertEqual(ids.numpy().tolist(), [[3, 4], [4, 4], [last, last]])
             self.assertEqual(ops.swap_report()["Sampler"]["passed_back"], is_refused)
 
+    def test_masks_and_logprobs_need_none_of_fastdeploys_methods(self):
+        """Slot 1 has a mask, slot 2 wants its temperature, and slot 3 its top-p."""
+        logits, only = np.log(f32([[0.5, 0.3, 0.2]] * SLOTS)), np.eye(SLOTS, dtype=bool)[:, :, None]
+        logits = np.pad(logits, ((0, 0), (0, VOCAB - 3)), constant_values=-np.inf)
+        expected = np.log([[0.5, 0.3], [0.6, 0.4], [25 / 38, 9 / 38], [5 / 8, 3 / 8]])
+        for release in RELEASES[1:]:
+            self.start(release, STRICT="1")
+            self.make(top_k=1, top_p=0.7, temperature=0.5, min_dec_len=0)
+            self.sampler.compute_logprobs = self.sampler.gather_logprobs = None
+            vars(self.sampler.guided_decoding).update(allowed=np.arange(VOCAB) != 0, masked_slots=[1])
+            self.metadata.max_num_logprobs = 4
+            self.metadata.temp_scaled_logprobs, self.metadata.top_p_normalized_logprobs = map(
+                self.tensor, only[2:4]
+            )
+            given = self.tensor(logits)
+            output = self.sampler(given, self.metadata)
+            self.assertEqual(flat(output.sampled_token_ids).tolist(), [0, 1, 0, 0, 0, 0])
+            ids, values, ranks = (tensor.numpy() for tensor in output.logprobs_tensors)
+            self.assertEqual(ids[:2].tolist(), [[0, 0, 1, 2, 3], [1, 1, 2, 0, 3]])
+            np.testing.assert_allclose(values[:4, 1:3], expected, atol=1e-6)
+            self.assertEqual((ranks.tolist(), np.isfinite(values).all()), ([1] * SLOTS, True))
+            np.testing.assert_array_equal(given.numpy(), logits)
+            self.assertEqual(served_and_delegated("Sampler"), (1, {}))
+
     @cpu_only  # This and the others so marked need Paddle's kernels.
     def test_what_is_reported_from_the_processed_logits(self):
         for release in RELEASES:
@@ -181,7 +205,7 @@ class TestSpeculativeSampler(SamplerCase):
         """The requests are greedy, with a history. One is stopped, one parked, and one at its limit."""
         logits = self.logits(2 * SLOTS)
         guesses = np.where(np.arange(SLOTS) == 5, 9, logits.argmax(1)[::2])
-        names = ["accept_tokens", "accept_num", "step_idx", "stop_flags", "infer_seed", "seq_lens_this_time"]
+        names = ["accept_tokens", "accept_num", "step_idx", "stop_flags", "seq_lens_this_time"]
         for release in RELEASES:
             states = []
             for mode in ("off", "swap"):
@@ -216,6 +240,13 @@ class TestSpeculativeSampler(SamplerCase):
         output = self.sampler(self.tensor(logits), self.metadata, LENGTH, self.state, **keywords)
         self.assertEqual(served_and_delegated("SpeculativeSampler"), (1, {}))
         return output, [0, 1, 2, 4, 5, 6, 8, 9, 10]
+
+    def test_the_penalties_count_the_accepted_guess(self):
+        for release in RELEASES:
+            self.start(release, STRICT="1")
+            self.make("mtp", top_p=0, draft_tokens=5, presence_score=2)
+            self.verify(favouring(5, 6, rows=2 * SLOTS))
+            self.assertEqual(self.state["accept_tokens"].numpy()[:, :2].tolist(), [[5, 6]] * SLOTS)
 
     @cpu_only
     def test_each_token_has_the_logprobs_of_its_row(self):
@@ -253,6 +284,7 @@ class TestSpeculativeSampler(SamplerCase):
     def test_an_error_after_the_verification_does_not_repeat_it(self):
         self.start("2.5")
         self.make("mtp", top_p=0)
+        self.sampler.logprobs_mode = "raw_logits"
         self.metadata.max_num_logprobs, self.sampler.gather_logprobs = 0, mock.Mock(side_effect=KeyError("x"))
         self.assertRaisesRegex(RuntimeError, "tokens were drawn", self.verify, favouring(5, rows=2 * SLOTS))
         self.assertEqual(flat(self.state["step_idx"]).tolist(), [2] * SLOTS)
@@ -300,6 +332,39 @@ class TestSpeculativeSampler(SamplerCase):
             self.verify(logits)
         reasons = {"all guesses accepted": 1, "SPECULATE_VERIFY_USE_TOPK": 1}
         self.assertEqual(served_and_delegated("SpeculativeSampler"), (0, reasons))
+
+
+class TestDraftSampler(SamplerCase):
+    @cpu_only
+    def test_the_likeliest_guesses_and_their_logprobs(self):
+        """Slot 0 prefills, so the target's token comes before its guess."""
+        logits, draft_logits = self.logits(2), self.logits(3)
+        for release in RELEASES:
+            self.start(release, STRICT="1")
+            self.make("mtp")
+            self.state = batch.new_state(release, 2, LENGTH, VOCAB, 1)
+            self.set(
+                seq_lens_encoder=np.reshape([4, 0], self.state["seq_lens_encoder"].shape), accept_tokens=9
+            )
+            self.set(cu_batch_token_offset=[0, 2, 3])
+            extra = {
+                "batch_token_num": i32([2, 1]),
+                "cu_next_token_offset": i32([0, 1, 2]),
+                "draft_logits": draft_logits,
+            }
+            for name, value in (self.tensors(extra) | {"substep": 0}).items():
+                self.state[name] = value
+            metadata = batch.sampling_metadata(release, self.state)
+            metadata.max_num_logprobs = 1
+            sampler = importlib.import_module(SAMPLERS_MODULE).MTPSampler(self.config)
+            guesses, output = sampler(self.tensor(logits), metadata, LENGTH, self.state)
+            self.assertEqual(flat(guesses).tolist(), logits.argmax(1).tolist())
+            ids, values, _ = (tensor.numpy() for tensor in output.logprobs_tensors)
+            self.assertEqual(ids.T.tolist(), [[9, *logits.argmax(1)], draft_logits.argmax(1).tolist()])
+            np.testing.assert_allclose(
+                values, np.take_along_axis(log_softmax(draft_logits), ids, 1), atol=1e-5
+            )
+            self.assertEqual(served_and_delegated("MTPSampler"), (1, {}))
 
 
 class TestTakeover(SamplerCase):

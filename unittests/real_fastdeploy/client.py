@@ -18,6 +18,7 @@ ADDRESS, PORT = "127.0.0.1", 8180
 START_SECONDS, BATCH_SECONDS, WAKE_SECONDS = 180, 90, 5
 # Each process writes its report once a second.
 REPORT_SECONDS = 1.5
+PROMPT_PARTS = {"prompt", "texts", "images", "regex", "token_sets"}
 
 
 class Offline:
@@ -27,6 +28,9 @@ class Offline:
         from fastdeploy import LLM
 
         self.llm = LLM(**options)
+        # FastDeploy's `LLM` looks for it one level too high.
+        engine = self.llm.llm_engine
+        engine.guided_decoding_checker = engine.engine.guided_decoding_checker
         threading.Thread(target=self._end_with_worker, daemon=True).start()
 
     def _end_with_worker(self):
@@ -34,13 +38,27 @@ class Offline:
         os._exit(1)
 
     def answer(self, requests):
-        from fastdeploy import SamplingParams
+        from fastdeploy.engine.sampling_params import GuidedDecodingParams, SamplingParams
 
-        prompts = [request["prompt"] for request in requests]
-        settings = [{name: request[name] for name in request if name != "prompt"} for request in requests]
+        prompts = [
+            self._with_images(request) if "texts" in request else request["prompt"] for request in requests
+        ]
+        settings = [{name: request[name] for name in request.keys() - PROMPT_PARTS} for request in requests]
+        for request, chosen in zip(requests, settings, strict=True):
+            if "regex" in request:
+                chosen["guided_decoding"] = GuidedDecodingParams(regex=request["regex"])
         params = [SamplingParams(**chosen) for chosen in settings]
         results = self.llm.generate(prompts, params if len(params) > 1 else params[0])
         return [self._reply(result.outputs) for result in results]
+
+    def _with_images(self, request):
+        import numpy as np
+        from PIL import Image
+
+        is_ernie = "ernie" in self.llm.llm_engine.cfg.model_config.model_type
+        placeholder = "<|image@placeholder|>" if is_ernie else "<|IMAGE_PLACEHOLDER|>"
+        images = [Image.fromarray(np.uint8(pixels)) for pixels in request.get("images", ())]
+        return {"prompt": placeholder.join(request["texts"]), "multimodal_data": {"image": images}}
 
     @staticmethod
     def _reply(output):

@@ -7,9 +7,27 @@ import numpy as np
 from unittests.real_fastdeploy.models import END, text_of
 
 
-def _softmax(x):
+def softmax(x):
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
+
+
+def frequencies(size, theta):
+    return theta ** (-np.arange(0, size, 2) / size)
+
+
+def turned(heads, angles, pairs_neighbours):
+    """A pair is two neighbouring channels, or one of each half."""
+    half = heads.shape[-1] // 2
+    first, second = (np.s_[0::2], np.s_[1::2]) if pairs_neighbours else (np.s_[:half], np.s_[half:])
+    pairs = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles[:, None])
+    return np.concatenate([pairs.real, pairs.imag], -1)
+
+
+def attended(q, k, v, is_causal=True):
+    scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) / q.shape[2] ** 0.5
+    weights = softmax(np.where(np.tri(len(q), dtype=bool) | (not is_causal), scores, -np.inf))
+    return (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(q), -1)
 
 
 class NumpyModel:
@@ -21,6 +39,12 @@ class NumpyModel:
             for name, weight in model.weights.items()
         }
 
+    def for_request(self, request):
+        return self
+
+    def _embedded(self, tokens):
+        return self.weights["embed_tokens"][tokens]
+
     def _norm(self, x, name):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.config["rms_norm_eps"]) * self.weights[name]
 
@@ -28,12 +52,8 @@ class NumpyModel:
         return self._as_input(x) @ self.weights[name].T + self.weights.get(f"{name}.bias", 0)
 
     def _rotated(self, heads):
-        """ERNIE turns neighbouring channels, and Qwen the two halves."""
-        half = heads.shape[-1] // 2
-        angles = np.arange(len(heads))[:, None, None] * self.config["rope_theta"] ** (-np.arange(half) / half)
-        first, second = (np.s_[0::2], np.s_[1::2]) if self.is_ernie else (np.s_[:half], np.s_[half:])
-        turned = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles)
-        return np.concatenate([turned.real, turned.imag], -1)
+        angles = np.outer(range(len(heads)), frequencies(heads.shape[-1], self.config["rope_theta"]))
+        return turned(heads, angles, self.is_ernie)
 
     def _attention(self, x, name):
         size = self.config["head_dim"]
@@ -41,29 +61,29 @@ class NumpyModel:
         if f"{name}.q_norm" in self.weights:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         k, v = (heads.repeat(q.shape[1] // heads.shape[1], 1) for heads in (k, v))
-        scores = self._rotated(q).transpose(1, 0, 2) @ self._rotated(k).transpose(1, 2, 0) / size**0.5
-        weights = _softmax(np.where(np.tri(len(x), dtype=bool), scores, -np.inf))
-        mixed = (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2)
-        return self._linear(mixed.reshape(len(x), -1), f"{name}.o_proj")
+        return self._linear(attended(self._rotated(q), self._rotated(k), v), f"{name}.o_proj")
 
     def _mlp(self, x, name):
         gate, up = (self._linear(x, f"{name}.{part}_proj") for part in ("gate", "up"))
         return self._linear(gate / (1 + np.exp(-gate)) * up, f"{name}.down_proj")
 
+    def _mixed(self, x, name, shares):
+        return sum(share[:, None] * self._mlp(x, f"{name}.experts.{i}") for i, share in enumerate(shares.T))
+
     def _experts(self, x, name, rerouted):
-        probs = _softmax(x @ self.weights[f"{name}.gate"].T)
+        probs = softmax(x @ self.weights[f"{name}.gate"].T)
         scores = probs + self.weights.get(f"{name}.moe_statics.e_score_correction_bias", 0)
         count = self.config["moe_k" if self.is_ernie else "num_experts_per_tok"]
         runner_up, last = (np.sort(scores)[:, rank, None] for rank in (-count - 1, -count))
         is_swapped = rerouted & (last - runner_up < self.near_tie * probs.mean())
         chosen = probs * ((scores > last) | (scores == np.where(is_swapped, runner_up, last)))
         chosen /= chosen.sum(1, keepdims=True)
-        out = sum(share[:, None] * self._mlp(x, f"{name}.experts.{i}") for i, share in enumerate(chosen.T))
+        out = self._mixed(x, name, chosen)
         return out + self._mlp(x, f"{name}.shared_experts") if self.is_ernie else out
 
     def logits(self, tokens, rerouted=False):
         """Return the logits of the token after each. `rerouted` flips the router's near-ties."""
-        x, experts = self.weights["embed_tokens"][tokens], functools.partial(self._experts, rerouted=rerouted)
+        x, experts = self._embedded(tokens), functools.partial(self._experts, rerouted=rerouted)
         for layer in (f"layers.{index}" for index in range(self.config["num_hidden_layers"])):
             x = x + self._attention(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
             feed = experts if f"{layer}.mlp.gate" in self.weights else self._mlp
@@ -89,7 +109,7 @@ def _penalized(logits, request, earlier):
 
 def _is_inside_filters(logits, request, token, near_tie):
     """A greedy request has a top-p of 0. Top-k renormalises before top-p, and a near-tie counts as a tie."""
-    probs, better = _softmax(logits), logits > logits[token] + near_tie
+    probs, better = softmax(logits), logits > logits[token] + near_tie
     if not better.any():
         return True
     top_k = request.get("top_k") or len(probs)
@@ -116,9 +136,9 @@ def faults(model, request, reply, speculates=False):
         return [f"{tokens} does not end, once, within {request['max_tokens']} tokens"]
     if "logprobs" in request and len(reply["logprobs"]) != len(tokens):
         return [f"{len(tokens)} tokens have {len(reply['logprobs'])} entries of logprobs"]
-    found = []
+    found, model = [], model.for_request(request)
     # The experts are in the last layer, so each token's choice of them changes only its own logits.
-    choices = (model.logits([*prompt, *tokens[:-1]], turned)[len(prompt) - 1 :] for turned in (False, True))
+    choices = (model.logits([*prompt, *tokens[:-1]], flips)[len(prompt) - 1 :] for flips in (False, True))
     for at, rows in enumerate(zip(*choices, strict=True)):
         wrong = [_faults_at(at, row, request, reply, speculates, model.near_tie) for row in rows]
         if all(wrong):
@@ -130,6 +150,8 @@ def faults(model, request, reply, speculates=False):
 
 def _faults_at(at, row, request, reply, speculates, near_tie):
     token, earlier, found = reply["tokens"][at], reply["tokens"][:at], []
+    if sets := request.get("token_sets"):
+        row = np.where(np.isin(range(len(row)), sets[at % len(sets)]), row, -np.inf)
     logits = _penalized(row, request, earlier)
     best = int(logits.argmax())
     may_end = at + 1 == request["max_tokens"] or _ends_with_stop(request, [*earlier, best])

@@ -12,7 +12,7 @@ from unittests.support import tiny_models as tiny
 UNKNOWN, BEGIN, END, VOCAB = 255, tiny.BEGIN, tiny.END, tiny.VOCAB
 _FIRST_CHARACTER = 0x4E00
 PIECES = [*(chr(_FIRST_CHARACTER + token) for token in range(UNKNOWN)), "<unk>", "<s>", "</s>"]
-_COMMON = tiny.COMMON | {
+COMMON = tiny.COMMON | {
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_attention_heads": 2,
@@ -64,6 +64,7 @@ class Model:
     context_gain: float
     # Float32 sums in another order move these logits by about 1e-5.
     near_tie: float = 1e-3
+    pieces = tuple(PIECES)
 
     @property
     def is_ernie(self):
@@ -90,7 +91,7 @@ class Model:
 
     def write(self, folder):
         _write(folder, self.config, self.weights)
-        (_write_sentencepiece if self.is_ernie else _write_tokenizer)(folder, PIECES)
+        (_write_sentencepiece if self.is_ernie else _write_tokenizer)(folder, self.pieces)
         return folder
 
     def write_without_weights(self, folder, sizes):
@@ -159,11 +160,11 @@ def _write_sentencepiece(folder, pieces):
     (folder / "tokenizer_config.json").write_text(json.dumps(_SPECIAL))
 
 
-DENSE = Model("dense", _COMMON | _QWEN3, 1)
-QWEN2 = Model("qwen2", _COMMON | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}, 1)
-MOE = Model("moe", _COMMON | _QWEN3_MOE, 1)
-PREDICTABLE_DENSE = Model("predictable", _COMMON | _QWEN3, 1 / 8)
-PREDICTABLE_ERNIE = Model("ernie", _COMMON | _ERNIE_MOE, 1 / 16)
+DENSE = Model("dense", COMMON | _QWEN3, 1)
+QWEN2 = Model("qwen2", COMMON | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}, 1)
+MOE = Model("moe", COMMON | _QWEN3_MOE, 1)
+PREDICTABLE_DENSE = Model("predictable", COMMON | _QWEN3, 1 / 8)
+PREDICTABLE_ERNIE = Model("ernie", COMMON | _ERNIE_MOE, 1 / 16)
 DENSE_ERNIE = Model(
-    "dense_ernie", _COMMON | {"architectures": ["Ernie4_5_ForCausalLM"], "model_type": "ernie4_5"}, 1
+    "dense_ernie", COMMON | {"architectures": ["Ernie4_5_ForCausalLM"], "model_type": "ernie4_5"}, 1
 )

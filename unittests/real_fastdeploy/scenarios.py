@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 
+from unittests.real_fastdeploy.family_models import IMAGE, PATCH
 from unittests.real_fastdeploy.models import UNKNOWN, text_of
 
 # FastDeploy 2.3 never schedules a prompt that leaves fewer than two blocks of the model's length.
@@ -74,6 +75,40 @@ class Scenarios:
     def preemption(self):
         """The cache has room for only one of these, which grow to the model's full length."""
         return [[request(self._prompt(length), MAX_LENGTH - length) for length in (20, 23, 29)]]
+
+    def seeded_preemption(self):
+        """The same sampled requests with penalties run together, and then one at a time."""
+        settings = {"top_k": 12, "top_p": 0.9, "frequency_penalty": 0.3, "presence_penalty": 0.5}
+        requests = [request(self._prompt(length), 200, seed=length, **settings) for length in (20, 23, 29)]
+        return [requests, *([alone] for alone in requests)]
+
+    def guided(self):
+        """Grammars let tokens come from three sets in turn, beside a free request. Some are preempted."""
+        sets = [list(range(first, first + 40)) for first in (10, 90, 170)]
+        settings = {"top_p": 0.9, "logprobs": 3, "token_sets": sets}
+        regex = "(" + "".join(f"[{text_of(tokens)}]" for tokens in sets) + "){99}"
+        guided = [
+            request(self._prompt(length), 200, seed=length, regex=regex, **settings)
+            for length in (20, 23, 29)
+        ]
+        return [[*guided, request(self._prompt(5), 30, logprobs=3)]]
+
+    def images(self):
+        """The first two differ only in their pixels. The last has two images, and several chunks."""
+
+        def with_images(texts, *grids):
+            images = [
+                self.rng.randint(256, size=(2 * PATCH * rows, 2 * PATCH * columns, 3))
+                for rows, columns in grids
+            ]
+            prompt = [*texts[0]]
+            for (rows, columns), text in zip(grids, texts[1:], strict=True):
+                prompt += [IMAGE] * (rows * columns) + text
+            pixels = [image.tolist() for image in images]
+            return request(prompt, 8, logprobs=3, images=pixels, texts=[*map(text_of, texts)])
+
+        short, long = [self._prompt(3), self._prompt(1)], [self._prompt(length) for length in (50, 2, 30)]
+        return [[with_images(short, (2, 3)), with_images(short, (2, 3))], [with_images(long, (4, 5), (3, 2))]]
 
     def _sharing(self):
         shared = self._prompt(2 * BLOCK)

@@ -4,7 +4,8 @@ import functools
 import json
 from dataclasses import dataclass, field
 
-from unittests.real_fastdeploy import models, scenarios
+from unittests.real_fastdeploy import family_models, models, scenarios
+from unittests.real_fastdeploy.family_judges import JUDGES
 from unittests.real_fastdeploy.judge import NumpyModel, faults
 from unittests.real_fastdeploy.sandbox import last_words, new_folder, run_in_sandbox
 
@@ -64,7 +65,7 @@ class Server:
 
     @functools.cached_property
     def judge(self):
-        return NumpyModel(self.model)
+        return JUDGES.get(self.model.config["model_type"], NumpyModel)(self.model)
 
     @property
     def speculates(self):
@@ -93,9 +94,15 @@ class Server:
         asked = scenarios.Scenarios(self.judge)
         names = [name for name in self.scenarios.split() if not self.why_not(name, checkout.release)]
         batches = {name: asked.batches(name) for name in names}
+        if "images" in names:
+            # PaddleOCR-VL takes no prompt of ids.
+            for request in (request for asked in batches.values() for batch in asked for request in batch):
+                request.setdefault("texts", [models.text_of(request["prompt"])])
         plan = {"over_http": self.over_http, "options": options, "scenarios": batches}
         # Up to 2.4 a preempted request waits for the next step, and none follows if the others have ended.
-        plan["needs_waking"] = ["preemption"] if checkout.release in ("2.3", "2.4") else []
+        plan["needs_waking"] = (
+            ["preemption", "seeded_preemption"] if checkout.release in ("2.3", "2.4") else []
+        )
         return Run(checkout, folder, plan, self.variables | variables)
 
     def faults(self, run, scenario):
@@ -112,7 +119,7 @@ def started(server, checkout):
     return server.start(checkout)
 
 
-_ALWAYS = "short greedy stop_strings stop_tokens chunks sampled"
+_ALWAYS = "short greedy stop_strings stop_tokens chunks sampled seeded_preemption"
 _MTP = {"method": "mtp", "num_speculative_tokens": 2, "num_model_steps": 2}
 
 DENSE = Server(
@@ -145,3 +152,26 @@ MTP_LOGPROBS = Server(
     },
 )
 SERVERS = DENSE, TWO_RANKS, NGRAM, MTP, MTP_LOGPROBS
+GUIDED = Server(
+    "guided",
+    models.DENSE,
+    "short stop_strings guided",
+    {"guided_decoding_backend": "xgrammar", "enable_logprob": True},
+)
+
+
+def _of_family(name, model, more="", **variables):
+    asked = f"short stop_strings greedy logprobs chunks {more}"
+    limits = {"limit_mm_per_prompt": {"image": 2}} if "images" in more else {}
+    return Server(name, model, asked, {"enable_logprob": True} | limits, variables)
+
+
+DEEPSEEK = _of_family("deepseek", family_models.DEEPSEEK, "prefix_hit", FD_ATTENTION_BACKEND="MLA_ATTN")
+GLM = _of_family("glm", family_models.GLM)
+FLASH = _of_family("flash", family_models.GLM, "prefix_hit", FD_ATTENTION_BACKEND="FLASH_ATTN")
+UNIFIED = _of_family(
+    "unified", models.DENSE, FD_ATTENTION_BACKEND="FLASH_ATTN", USE_DECODE_UNIFIED_ATTENTION="1"
+)
+FLASH_MASK = _of_family("flash_mask", models.DENSE, FD_ATTENTION_BACKEND="FLASH_MASK_ATTN")
+PADDLE_OCR = _of_family("paddle_ocr", family_models.PADDLE_OCR, "images")
+ERNIE_VL = _of_family("ernie_vl", family_models.ERNIE_VL, "images")

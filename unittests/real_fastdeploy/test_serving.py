@@ -1,11 +1,15 @@
 """Each release serves tiny models standalone, and a NumPy model judges every token."""
 
+import subprocess
+import unittest
+
 from fastdeploy_ops._upstream import methods
-from fastdeploy_ops._upstream.modules import MODEL_PARTS
+from fastdeploy_ops._upstream.modules import MODEL_PARTS, SAMPLERS
 from fastdeploy_ops._upstream.records.attention.plan import PLAN_OP
 from unittests.real_fastdeploy import servers
 from unittests.real_fastdeploy.checkouts import CheckoutCase
 from unittests.real_fastdeploy.judge import greedy_misses
+from unittests.real_fastdeploy.sandbox import server_python
 from unittests.real_fastdeploy.scenarios import BLOCK, CHUNK
 
 EXPERT_OPS = "moe_expert_dispatch", "moe_expert_ffn", "moe_expert_reduce"
@@ -13,6 +17,7 @@ EXPERT_OPS = "moe_expert_dispatch", "moe_expert_ffn", "moe_expert_reduce"
 
 class ServerCase(CheckoutCase):
     server = None
+    serving = "append_attention", "DecoderLayer"
 
     @classmethod
     def setUpClass(cls):
@@ -61,13 +66,13 @@ class ServerCase(CheckoutCase):
         self.assert_stops("stop_strings")
 
     def test_our_ops_serve_every_call(self):
-        self.assert_served("append_attention", PLAN_OP, "fused_rms_norm", "rebuild_padding")
-        if self.checkout.release in methods.RELEASES:
-            self.assert_served("DecoderLayer")
+        self.assert_served(PLAN_OP, "fused_rms_norm", "rebuild_padding")
+        has_fused_layers = self.checkout.release in methods.RELEASES
+        self.assert_served(*(op for op in self.serving if has_fused_layers or op != "DecoderLayer"))
         for process in self.served.processes():
             self.assertEqual((process["mode"], process["release"]), ("standalone", self.checkout.release))
             ops = process["ops"].items()
-            if self.checkout.release not in methods.RELEASES:
+            if not has_fused_layers or "DecoderLayer" not in self.serving:
                 ops = [(op, entry) for op, entry in ops if op not in MODEL_PARTS]
             self.assertEqual(
                 {op: entry for op, entry in ops if entry["passed_back"] or entry["left_alone"]}, {}
@@ -96,12 +101,20 @@ class Traffic:
         self.judged("preemption")
         self.assertGreater(self.served.result("preemption")["preemptions"], 0)
 
+    def test_a_preempted_request_keeps_its_seed_and_its_penalties(self):
+        replies = [reply["tokens"] for _, reply in self.judged("seeded_preemption")]
+        self.assertGreater(self.served.result("seeded_preemption")["preemptions"], 0)
+        self.assertEqual(replies[:3], replies[3:])
+
     def test_sampled_tokens_stay_inside_their_filters(self):
         for request, reply in self.judged("sampled"):
             self.assertGreater(greedy_misses(self.server.judge, request, reply), 2, request)
 
     def test_our_sampler_serves(self):
         self.assertGreater(self.served.total(self.sampler), 100)
+        entries = [process["ops"].get(name, {}) for process in self.served.processes() for name in SAMPLERS]
+        reasons = {reason for entry in entries for reason in entry.get("delegated", ())}
+        self.assertLessEqual(reasons, {"all guesses accepted"})
 
 
 class PrefixHits:
@@ -158,6 +171,22 @@ class TestMoeOnTwoRanks(Traffic, PrefixHits, ServerCase):
             self.assertEqual(len(serving), 2)
 
 
+class TestGuidedDecoding(ServerCase):
+    server, releases = servers.GUIDED, ("2.5", "2.6")
+
+    @classmethod
+    def setUpClass(cls):
+        if cls.checkout and subprocess.run([server_python(), "-c", "import xgrammar"]).returncode:
+            raise unittest.SkipTest("FastDeploy's Python lacks xgrammar")
+        super().setUpClass()
+
+    def test_a_preempted_request_keeps_its_place_in_the_grammar(self):
+        self.judged("guided")
+        self.assertGreater(self.served.result("guided")["preemptions"], 0)
+        for process in self.served.processes():
+            self.assertFalse(process["ops"].get("Sampler", {}).get("delegated"))
+
+
 class TestNgram(Traffic, ServerCase):
     server, sampler = servers.NGRAM, "SpeculativeSampler"
 
@@ -171,7 +200,7 @@ class TestMtp(Traffic, ServerCase):
 
     def test_some_drafts_are_accepted(self):
         self.assert_drafts_accepted_and_refused("drafts")
-        self.assert_served("draft_model_preprocess", "draft_model_update", *EXPERT_OPS)
+        self.assert_served("draft_model_preprocess", "draft_model_update", "MTPSampler", *EXPERT_OPS)
 
 
 class TestMtpWithLogprobs(ServerCase):

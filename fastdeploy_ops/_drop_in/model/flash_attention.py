@@ -31,6 +31,8 @@ _UNREAD = {"max_seqlen_q", "max_seqlen_k", "training", "num_heads", "kv_num_head
 # The queries, keys and values, where their sequences start, and the two longest.
 _MOST_POSITIONAL = 7
 _MOST_HEADS_OF_THEIR_MLA = 64
+# These are places in a plan's maxima.
+_LONGEST_PREFILL, _MOST_CACHED = 1, 2
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class _Replacement:
             v[..., : self._value_size] if padding else v,
             query_starts,
             key_starts,
-            bool(keywords.get("causal")),
+            causal=bool(keywords.get("causal")),
             scale=keywords.get("scale") or keywords.get("softmax_scale") or 0.0,
             key_ranges=mask and mask.ranges,
         )
@@ -120,9 +122,20 @@ class _Takeover:
                 backend.num_heads = min(backend.num_heads, _MOST_HEADS_OF_THEIR_MLA)
 
         _after_construction(module.MLAAttentionBackend, adapt)
+        plan_step = module.MLAAttentionBackend.init_attention_metadata
+
+        def plan_even_an_idle_step(backend: Any, forward_meta: Any) -> None:
+            """Overlapped scheduling can run a step after all requests have ended. The model then has no branch."""
+            plan_step(backend, forward_meta)
+            maxima = forward_meta.max_len_tensor_cpu
+            if not maxima.numpy()[_LONGEST_PREFILL : _MOST_CACHED + 1].any():
+                maxima[_MOST_CACHED] = 1
+
+        if self._serves_mla():
+            module.MLAAttentionBackend.init_attention_metadata = plan_even_an_idle_step
 
     def mla_model(self, module: ModuleType) -> None:
-        """FastDeploy's prefill does not see a slot's cached tokens, so such a slot takes the decoder's rows."""
+        """FastDeploy's prefill does not see cached tokens, so a slot with any takes the decoder's rows."""
         merge = getattr(module, "merge_prefill_decode_output", None)
         if merge is None or not self._serves_mla():
             return

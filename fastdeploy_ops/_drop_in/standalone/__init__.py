@@ -4,6 +4,7 @@ Everything here is a hook on one of its modules or of Paddle's. None of its file
 """
 
 import sys
+from types import ModuleType
 
 import paddle
 
@@ -15,15 +16,23 @@ from fastdeploy_ops._drop_in.standalone import (
     cpu_kernels,
     cpu_quantization,
     cpu_ranks,
+    cpu_vision,
     optional_packages,
     warm_up,
     without_triton,
 )
-from fastdeploy_ops._upstream.modules import RUNNER_MODULE
+from fastdeploy_ops._upstream.modules import NORM_MODULE, RUNNER_MODULE
 
 
 def has_gpu() -> bool:
     return paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+
+
+def _mend_head_norm(module: ModuleType) -> None:
+    """GLM-4.5 calls this norm without an argument that it requires and never reads."""
+    forward = getattr(getattr(module, "QKRMSNorm", None), "forward", None)
+    if forward and forward.__code__.co_varnames[2:4] == ("forward_meta", "proxy_rmsnorm"):
+        forward.__defaults__ = None, None
 
 
 def prepare() -> None:
@@ -34,6 +43,7 @@ def prepare() -> None:
     without_triton.adapt()
     after_import("fastdeploy.config", lambda module: config.adapt(module, on_cpu, dtype))
     after_import(RUNNER_MODULE, warm_up.adapt)
+    after_import(NORM_MODULE, _mend_head_norm)
     if dtype:
         after_import("fastdeploy.spec_decode.mtp", lambda module: config.adapt_draft_model(module, dtype))
     if dtype == "float32":
@@ -45,3 +55,4 @@ def prepare() -> None:
         cpu_kernels.adapt()
         cpu_quantization.adapt()
         cpu_ranks.adapt()
+        cpu_vision.adapt()

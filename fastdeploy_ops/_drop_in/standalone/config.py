@@ -9,10 +9,13 @@ from typing import Any
 
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops._drop_in.replace import is_standalone
+from fastdeploy_ops._drop_in.standalone.refusals import refusal_of
 
 _DTYPE = "FASTDEPLOY_OPS_DTYPE"
 _DTYPES = "bfloat16", "float16", "float32"
 _CPU_QUANTIZATIONS = "wint8", "wint4", "block_wise_fp8", "wfp8afp8"
+# Models with these settings run much of their work in Paddle, whose CPU build has it only in float32.
+_NEED_FLOAT32 = "kv_lora_rank", "vision_config"
 # The last number of each gives a block's size.
 _SIZE_OPTIONS = "--head_dim", "--bytes_per_layer_per_block", "--key_cache_shape", "--value_cache_shape"
 
@@ -33,6 +36,10 @@ def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
     def construct_with_dtype(self: Any, *arguments: Any, **keywords: Any) -> None:
         construct(self, *arguments, **keywords)
         self.dtype = dtype or self.dtype
+        if on_cpu and any(hasattr(self, name) for name in _NEED_FLOAT32):
+            if dtype != "float32":
+                refuse("FastDeploy", _DTYPE, "float32, for MLA or images on the CPU", dtype)
+            self.torch_dtype = dtype
         if on_cpu:
             _check_quantization(getattr(self, "quantization", None), self.dtype)
 
@@ -48,6 +55,10 @@ def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
         if self.parallel_config.tensor_parallel_size > 1 and is_standalone():
             self.parallel_config.disable_custom_all_reduce = True
         postprocess(self)
+        if (refusal := refusal_of(self)) and is_standalone():
+            raise ValueError(refusal)
+        if on_cpu and self.parallel_config.enable_expert_parallel:
+            refuse("FastDeploy", "enable_expert_parallel", "False on the CPU, since DeepEP needs GPUs", True)
 
     module.ModelConfig.__init__ = construct_with_dtype
     module.FDConfig.postprocess = postprocess_without_extension

@@ -110,6 +110,7 @@ def _adapt_worker(module: ModuleType) -> None:
             )
         share_threads_with_paddle()
         init_device(worker)
+        worker.model_runner.device = "cpu"
 
     def load_with_plain_attributes(worker: Any) -> None:
         load_model(worker)

@@ -39,6 +39,8 @@ def _run(form, given):
     if form.op in ATTENTION_OPS:
         assign(given["qkv"], 0)
         results = [result.astype(call["qkv"].dtype) for result in results]
+    if form.op == "multi_head_latent_attention":
+        results = [results[0].astype(call["query"].dtype)]
     if form.op == "rejection_top_p_sampling":
         results = [_drawn(call["probs"] * results[0])]
     if form.op.startswith("eagle_get") and form.label == "padded":
@@ -47,8 +49,9 @@ def _run(form, given):
         _fill_what_is_left_open(form.op, call, results)
     tensors = [None if result is None else tensor(result) for result in results]
     for index, declared in enumerate(form.declaration["results"]):
-        if declared["has_strides"] and ("mask" in form.op or "padding" in form.op):
-            tensors[index] = _with_contiguous_columns(results[index], call.get("use_ue8m0", False))
+        is_packed = form.op == "ep_moe_expert_dispatch_fp8" and call["scale"].dtype == np.int32
+        if declared["has_strides"] and ("mask" in form.op or "padding" in form.op or is_packed):
+            tensors[index] = _with_contiguous_columns(results[index], call.get("use_ue8m0", is_packed))
     return tensors + [given[param["name"]] for param in form.declaration["params"] if param["returned"]]
 
 
@@ -74,6 +77,9 @@ def _with_contiguous_columns(scales, is_padded):
 
 def _fill_what_is_left_open(op, call, results):
     """Wherever FastDeploy's kernel promises nothing, the fake differs from ours."""
+    if op == "ep_moe_expert_dispatch_fp8":
+        results[0][results[-1] < 0] = 3
+        return
     counts = [call[name] for name in ("counts", "recv_expert_count", "token_nums_per_expert") if name in call]
     counts += [call["tokens_expert_prefix_sum"]] if call.get("used_in_ep_low_latency") else []
     for result in results if counts else ():

@@ -5,12 +5,14 @@ import re
 import sys
 from pathlib import Path
 
+from fastdeploy_ops._drop_in.samplers import masks
 from fastdeploy_ops._upstream.modules import NORM_MODULE, OPS_MODULE, OUTPUTS_MODULE, SAMPLERS_MODULE
 from unittests.support.processes import ROOT
 
 MODELS_MODULE = "fastdeploy.model_executor.models"
 _COPIED = {
     SAMPLERS_MODULE: "samplers.py",
+    masks.MODULE: "grammar.py",
     NORM_MODULE: "normalization.py",
     OUTPUTS_MODULE: "output.py",
     MODELS_MODULE: "models.py",

@@ -8,6 +8,7 @@ from fastdeploy import RELEASE
 from fastdeploy.worker.output import LogprobsTensors, SamplerOutput
 
 from unittests.drop_in.fake.tensors import assign, flat, tensor
+from unittests.support.seeded_reference import pack_mask
 
 IS_BEFORE_2_5 = RELEASE in ("2.3", "2.4")
 VerifyStrategy = enum.IntEnum("VerifyStrategy", "TOPP GREEDY TARGET_MATCH", start=0)
@@ -82,10 +83,9 @@ def _compute_sampling_mask(probs, top_p, top_k=None, top_k_list=None):
     return [tokens[kept] for tokens, kept in zip(order, is_kept, strict=True)], logz
 
 
-def reasoning_phase_token_constraint(
-    logits, history, stop, fed, prefills, steps, allowed, status, slots, first_rows, thinks, *token_ids
-):
+def reasoning_phase_token_constraint(logits, *others):
     """Every slot enters its next phase. In phase 2 its first row has only the allowed tokens."""
+    allowed, status, _, first_rows = others[-7:-3]
     assign(status, status.numpy() + 1)
     values = logits.numpy()
     for row in flat(first_rows)[:-1][flat(status) == 2]:
@@ -102,14 +102,20 @@ def _gather_logprobs(logprobs, count, token_ids):
 
 
 class GuidedDecoding:
-    allowed = True
+    allowed, masked_slots = True, (0, 1, 2)
 
     def apply_token_mask(self, logits, slots):
-        """2.3 is told which slots to skip."""
-        if self.allowed is not True:
-            is_skipped = np.isin(np.arange(len(logits)), slots if RELEASE == "2.3" else ())
-            assign(logits, np.where(self.allowed | is_skipped[:, None], logits.numpy(), -np.inf))
-        return logits
+        """2.3 is told which slots to skip. In the later releases, `masked_slots` have a grammar."""
+        from fastdeploy.model_executor.guided_decoding.xgrammar_backend import apply_token_mask
+
+        if self.allowed is True:
+            return logits
+        if RELEASE == "2.3":
+            masked = [slot for slot in range(len(logits)) if slot not in slots]
+        else:
+            masked = self.masked_slots
+        words = pack_mask(np.tile(self.allowed, (max(masked) + 1, 1)))
+        return apply_token_mask(logits, tensor(words, on_host=True), indices=masked, is_cuda_platform=True)
 
 
 class Sampler(paddle.nn.Layer):
@@ -247,3 +253,19 @@ class SpeculativeSampler(paddle.nn.Layer):
                 max_model_len, self.speculative_verify_window, True, reject_all_drafts, accept_all_drafts,
             )  # fmt: skip
             return SamplerOutput(s["accept_tokens"], None, s["accept_num"])
+
+
+def speculate_insert_first_token(*arguments):
+    from fastdeploy.model_executor.ops.gpu import speculate_insert_first_token as op
+
+    op(*arguments)
+
+
+class MTPSampler(paddle.nn.Layer):
+    def __init__(self, fd_config):
+        super().__init__()
+        self.forward = self.forward_cuda
+        self.logprobs_mode, self.enable_draft_logprob = "raw_logprobs", True
+
+    def forward_cuda(self, logits, sampling_metadata, max_model_len, share_inputs):
+        return tensor(logits.numpy().argmax(1)), SamplerOutput(None, None)

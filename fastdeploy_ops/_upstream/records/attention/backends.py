@@ -30,7 +30,8 @@ def _as_appending(call: Call) -> Call:
         usual.setdefault("seq_lens_encoder", call["seq_lens"])
         usual["seq_lens_this_time"] = paddle.to_tensor(np.diff(starts), place="cpu")
     usual.setdefault("seq_lens_encoder", usual["seq_lens_decoder"])
-    usual.setdefault("value_cache", usual["key_cache"])
+    if "qkv" not in call:
+        usual["value_cache"] = usual["key_cache"]
     usual.setdefault("rotary_embs", None)
     return usual
 
