@@ -10,10 +10,12 @@ struct SlotMapping {
   Rows<const int32_t> block_tables;
   Span<int64_t> positions, rows;
   int64_t block_size;
+  Span<int32_t> positions_alone;
 
   FD_HD int64_t Length(int64_t slot) const { return Max(step_lens[slot], 0); }
   FD_HD void OnPosition(int64_t token, int64_t slot, int64_t index) const {
     const int64_t position = Max(decoder_lens[slot], 0) + index, owner = token_slots.Get(token, -1);
+    if (positions_alone.given) return positions_alone.Set(token, SaturateToInt32(position));
     const int64_t block =
         InRange(owner, block_tables.count) ? block_tables[owner].Get(position / block_size, -1) : -1;
     positions[token] = position;
@@ -23,7 +25,9 @@ struct SlotMapping {
   FD_HD void OnUnowned(int64_t) const {}
   FD_HD void OnTotal(int64_t) const {}
 
-  void Run(const Device& device) const { ForEachRagged(device, step_lens.size, positions.size, *this); }
+  void Run(const Device& device) const {
+    ForEachRagged(device, step_lens.size, positions.size + positions_alone.size, *this);
+  }
 };
 
 PD_BUILD_STATIC_OP(get_position_ids_and_slot_mapping, SlotMapping)
@@ -40,6 +44,13 @@ A token without a block has the block -1. Entries past the last token are kept.)
     .Arg("slot_mapping", &SlotMapping::rows, "[>=T]")
     .Arg("block_size", &SlotMapping::block_size)
     .Range(1, INT32_MAX);
+
+PD_BUILD_STATIC_OP(get_position_ids, SlotMapping)
+    .Doc("Give only the positions of `get_position_ids_and_slot_mapping`.")
+    .Ignores("seq_lens_encoder")
+    .Arg("seq_lens_decoder", &SlotMapping::decoder_lens, "[>=B]")
+    .Arg("seq_lens_this_time", &SlotMapping::step_lens, "[B]")
+    .Arg("position_ids", &SlotMapping::positions_alone, "[T]");
 
 }  // namespace
 }  // namespace fd

@@ -7,7 +7,7 @@ namespace {
 
 struct MaskOffsets {
   enum State { kUnused = -1, kText, kKept, kImage };
-  Span<const int64_t> tokens;
+  Span<const DTypeVariable<0, int64_t, int32_t>> tokens;
   Span<const int32_t> step_lens, encoder_lens, decoder_lens, first_tokens;
   Rows<const int32_t> of_prompts;
   Span<const bool> parked;

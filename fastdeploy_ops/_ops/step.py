@@ -240,6 +240,26 @@ def get_padding_offset(*arguments: Any, **keywords: Any) -> Any:
 
 
 @op
+def get_position_ids(
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_this_time: Tensor,
+    position_ids: Tensor,
+) -> None:
+    """Give only the positions of `get_position_ids_and_slot_mapping`.
+
+    Args:
+        seq_lens_encoder: any tensor. Not read.
+        seq_lens_decoder: int32 [>=B].
+        seq_lens_this_time: int32 [B].
+        position_ids: int32 [T], written in place.
+    """
+    return entry_points().get_position_ids(
+        seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, position_ids,
+    )
+
+
+@op
 def get_position_ids_and_mask_encoder_batch(
     seq_lens_encoder: Tensor,
     seq_lens_decoder: Tensor,

@@ -163,7 +163,7 @@ def update_attn_mask_offsets(*arguments: Any, **keywords: Any) -> Any:
     become 0, and the others -1. Other rows, and those of parked slots, see nothing.
 
     Args:
-        ids_remove_padding: int64 [T]. Only its size is read.
+        ids_remove_padding: int32 or int64 [T]. Only its size is read.
         seq_lens_this_time: int32 [B].
         seq_lens_encoder: int32 [>=B].
         seq_lens_decoder: int32 [>=B].

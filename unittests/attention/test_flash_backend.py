@@ -49,7 +49,7 @@ class OnServedCache(OpCase):
 
     @staticmethod
     def written(arguments, prefills):
-        """Write the cache. Yield the slot, its rows, and their queries, keys and values after the rotation."""
+        """Write the cache. Yield the slot, its rows, and their rotated queries, keys and values."""
         call = SimpleNamespace(**arguments)
         for slot, run, positions in served.runs_of(call, len(call.qkv)):
             if (call.seq_lens_encoder[slot] > 0) == prefills:

@@ -196,8 +196,12 @@ class TestSettings(PlaceCase):
             seen, whole = [], module.FDConfig()
             whole.worker_num_per_node = 2
             whole.graph_opt_config = SimpleNamespace(use_cudagraph=True)
-            whole.parallel_config = SimpleNamespace(tensor_parallel_size=2, disable_custom_all_reduce=False)
-            with mock.patch.object(config, "is_standalone", return_value=is_standalone):
+            whole.parallel_config = SimpleNamespace(
+                tensor_parallel_size=2, disable_custom_all_reduce=False, enable_expert_parallel=False
+            )
+            with mock.patch.multiple(
+                config, is_standalone=lambda own=is_standalone: own, refusal_of=lambda _: ""
+            ):
                 whole.postprocess()
             self.assertEqual(
                 (seen, whole.parallel_config.disable_custom_all_reduce), ([False], is_standalone)

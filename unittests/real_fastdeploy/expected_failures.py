@@ -9,6 +9,7 @@ TOO_LARGE = {
     "test_tree_mask.py": "it attends over 64 prompts of 8,192 tokens",
     "test_fused_masked_swiglu_quant.py": "it times 300 million numbers with CUDA's events",
 }
+TOO_LARGE_TESTS = "test_very_large_tokens"
 
 
 class Failure(NamedTuple):
@@ -48,6 +49,12 @@ FAILURES = [
         "test_moe_redundant_topk_select.py::*::test_with_norm_weight",
         "argument 'expert_id_to_ep_rank_array'",
         "It has logits for 10 experts and tables for 4, so FastDeploy's kernel reads past their ends.",
+    ),
+    Failure(
+        "test_reasoning_phase_token_constraint.py::*::test_perf*",
+        "argument 'input_ids'",
+        "It gives `get_padding_offset` tokens for 2 of 256 slots, and FastDeploy reads past their end.",
+        ("2.5", "2.6"),
     ),
     Failure("*::test_cutlass_scaled_mm_int8", "argument 'a'", "Ours takes only fp8."),
     Failure("*::test_cutlass_scaled_mm_fp8", "sm89", "It skips itself, since a CPU passes for an sm_80."),

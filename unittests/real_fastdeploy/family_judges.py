@@ -94,7 +94,7 @@ class VisionJudge(NumpyModel):
 
     @staticmethod
     def _among_patches(q, k, v, grid):
-        """Both encoders have two heads. Half of a head's pairs turn with the row, and half with the column."""
+        """Both encoders have two heads. Half of the pairs turn with the row, and half with the column."""
         q, k, v = (rows.reshape(len(rows), 2, -1) for rows in (q, k, v))
         angles = (np.array(list(np.ndindex(grid)))[..., None] * frequencies(q.shape[2] // 2, 1e4)).reshape(
             len(q), -1

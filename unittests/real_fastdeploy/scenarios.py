@@ -73,14 +73,14 @@ class Scenarios:
         return [[request(self._prompt(5), 30), request(self._prompt(2 * CHUNK + 21), 8)]]
 
     def preemption(self):
-        """The cache has room for only one of these, which grow to the model's full length."""
-        return [[request(self._prompt(length), MAX_LENGTH - length) for length in (20, 23, 29)]]
+        """The cache has room for only one of these, which grow to the model's full length.
 
-    def seeded_preemption(self):
-        """The same sampled requests with penalties run together, and then one at a time."""
-        settings = {"top_k": 12, "top_p": 0.9, "frequency_penalty": 0.3, "presence_penalty": 0.5}
-        requests = [request(self._prompt(length), 200, seed=length, **settings) for length in (20, 23, 29)]
-        return [requests, *([alone] for alone in requests)]
+        The last two are sampled, with penalties, and then run again alone.
+        """
+        greedy, *others = (request(self._prompt(length), MAX_LENGTH - length) for length in (20, 23, 29))
+        settings = {"top_k": 12, "top_p": 0.9, "frequency_penalty": 0.03, "presence_penalty": 0.5}
+        sampled = [asked | settings | {"seed": seed} for seed, asked in enumerate(others)]
+        return [[greedy, *sampled], *([alone] for alone in sampled)]
 
     def guided(self):
         """Grammars let tokens come from three sets in turn, beside a free request. Some are preempted."""

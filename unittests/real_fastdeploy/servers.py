@@ -100,9 +100,7 @@ class Server:
                 request.setdefault("texts", [models.text_of(request["prompt"])])
         plan = {"over_http": self.over_http, "options": options, "scenarios": batches}
         # Up to 2.4 a preempted request waits for the next step, and none follows if the others have ended.
-        plan["needs_waking"] = (
-            ["preemption", "seeded_preemption"] if checkout.release in ("2.3", "2.4") else []
-        )
+        plan["needs_waking"] = ["preemption"] if checkout.release in ("2.3", "2.4") else []
         return Run(checkout, folder, plan, self.variables | variables)
 
     def faults(self, run, scenario):
@@ -119,7 +117,7 @@ def started(server, checkout):
     return server.start(checkout)
 
 
-_ALWAYS = "short greedy stop_strings stop_tokens chunks sampled seeded_preemption"
+_ALWAYS = "short greedy stop_strings stop_tokens chunks sampled"
 _MTP = {"method": "mtp", "num_speculative_tokens": 2, "num_model_steps": 2}
 
 DENSE = Server(

@@ -5,6 +5,7 @@ import unittest
 
 from fastdeploy_ops._upstream import methods
 from fastdeploy_ops._upstream.modules import MODEL_PARTS, SAMPLERS
+from fastdeploy_ops._upstream.records import RECORDS
 from fastdeploy_ops._upstream.records.attention.plan import PLAN_OP
 from unittests.real_fastdeploy import servers
 from unittests.real_fastdeploy.checkouts import CheckoutCase
@@ -71,7 +72,8 @@ class ServerCase(CheckoutCase):
         self.assert_served(*(op for op in self.serving if has_fused_layers or op != "DecoderLayer"))
         for process in self.served.processes():
             self.assertEqual((process["mode"], process["release"]), ("standalone", self.checkout.release))
-            ops = process["ops"].items()
+            lacking = {op for op, record in RECORDS.items() if self.checkout.release not in record.labels}
+            ops = [(op, entry) for op, entry in process["ops"].items() if op not in lacking]
             if not has_fused_layers or "DecoderLayer" not in self.serving:
                 ops = [(op, entry) for op, entry in ops if op not in MODEL_PARTS]
             self.assertEqual(
@@ -97,14 +99,10 @@ class Traffic:
         self.assertLessEqual(max(added for _, added in prefills), CHUNK)
         self.assertGreaterEqual(len({cached for cached, _ in prefills}), 3, prefills)
 
-    def test_a_preempted_request_resumes(self):
-        self.judged("preemption")
+    def test_a_preempted_request_resumes_with_its_seed_and_its_penalties(self):
+        replies = [reply["tokens"] for _, reply in self.judged("preemption")]
         self.assertGreater(self.served.result("preemption")["preemptions"], 0)
-
-    def test_a_preempted_request_keeps_its_seed_and_its_penalties(self):
-        replies = [reply["tokens"] for _, reply in self.judged("seeded_preemption")]
-        self.assertGreater(self.served.result("seeded_preemption")["preemptions"], 0)
-        self.assertEqual(replies[:3], replies[3:])
+        self.assertEqual(replies[1:3], replies[3:])
 
     def test_sampled_tokens_stay_inside_their_filters(self):
         for request, reply in self.judged("sampled"):

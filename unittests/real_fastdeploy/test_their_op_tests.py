@@ -7,7 +7,7 @@ import json
 from fastdeploy_ops._upstream.manifest import manifest
 from fastdeploy_ops._upstream.records import RECORDS
 from unittests.real_fastdeploy.checkouts import CheckoutCase
-from unittests.real_fastdeploy.expected_failures import TOO_LARGE, expected_failures
+from unittests.real_fastdeploy.expected_failures import TOO_LARGE, TOO_LARGE_TESTS, expected_failures
 from unittests.real_fastdeploy.sandbox import last_words, new_folder, run_in_sandbox
 
 
@@ -28,12 +28,15 @@ class TestTheirOpTests(CheckoutCase):
         release, folder = cls.checkout.release, new_folder(f"{cls.checkout.release}-their_tests")
         paths = sorted((cls.checkout.folder / "tests/operators").rglob("test_*.py"))
         paths = [path for path in paths if path.name not in TOO_LARGE]
-        cls.files = [path for path in paths if set() < ops_in(path, release) <= RECORDS.keys()]
+        ours = {op for op, record in RECORDS.items() if release in record.labels}
+        cls.files = [path for path in paths if set() < ops_in(path, release) <= ours]
         options = (
             "--noconftest",
             "--import-mode=importlib",
             "--continue-on-collection-errors",
             "--durations=9",
+            "-k",
+            f"not {TOO_LARGE_TESTS}",
         )
         plugins = "-p", "no:cacheprovider", "-p", "unittests.real_fastdeploy.their_tests_plugin"
         words = (

@@ -43,3 +43,17 @@ class TestGetPositionIdsAndSlotMapping(OpCase, PlaceCase):
         call = self.example(1) | {"seq_lens_decoder": i32([15]), "seq_lens_this_time": i32([2])}
         call |= {"batch_id_per_token": i32([0, 0]), "block_tables": i32([[5, 2]])}
         self.assertEqual(self.check(call)["slot_mapping"][:2].tolist(), [95, 32])
+
+
+class TestGetPositionIds(OpCase, PlaceCase):
+    op = staticmethod(ops.get_position_ids)
+
+    @staticmethod
+    def reference(seq_lens_decoder, seq_lens_this_time, position_ids, **unread):
+        runs = zip(seq_lens_decoder, seq_lens_this_time, strict=False)
+        positions = [cached + i for cached, count in runs for i in range(count)]
+        position_ids[: len(positions)] = positions
+
+    def example(self, batch):
+        call = TestGetPositionIdsAndSlotMapping.example(self, batch)
+        return call | {"position_ids": i32(call["position_ids"])}

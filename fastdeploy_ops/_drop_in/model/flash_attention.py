@@ -125,7 +125,7 @@ class _Takeover:
         plan_step = module.MLAAttentionBackend.init_attention_metadata
 
         def plan_even_an_idle_step(backend: Any, forward_meta: Any) -> None:
-            """Overlapped scheduling can run a step after all requests have ended. The model then has no branch."""
+            """An overlapped step can follow the last request, and the model has no branch for it."""
             plan_step(backend, forward_meta)
             maxima = forward_meta.max_len_tensor_cpu
             if not maxima.numpy()[_LONGEST_PREFILL : _MOST_CACHED + 1].any():

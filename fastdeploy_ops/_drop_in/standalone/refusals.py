@@ -85,7 +85,7 @@ def refusal_of(config: Any) -> str:
     for refusal in REFUSALS:
         if refusal.applies(config, envs):
             return (
-                f"FastDeploy runs standalone, without its compiled extension, and fastdeploy-ops cannot serve "
-                f"{refusal.title} ({refusal.setting}). Change that setting, or build the extension."
+                "FastDeploy runs standalone, without its compiled extension, and fastdeploy-ops "
+                f"cannot serve {refusal.title} ({refusal.setting}). Change that, or build the extension."
             )
     return ""

@@ -103,6 +103,7 @@ RECORDS = [
     _on_cache("decoder_write_cache_with_rope", compare=_written_differences),
     _on_cache("decode_unified_attention", compare=_decoded_differences),
     OpRecord("merge_prefill_decode_output"),
+    OpRecord("get_position_ids"),
     OpRecord("get_position_ids_and_slot_mapping"),
     OpRecord("config_for_attention", not_swapped="only FastDeploy's own kernel reads the plan"),
     OpRecord(
