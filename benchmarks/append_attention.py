@@ -93,7 +93,8 @@ def served(runs: Sequence[int], lengths: Sequence[int], kind: str = "none") -> d
 def append(
     variant: str, runs: Sequence[int], lengths: Sequence[int], kind: str = "none", window: int = 0
 ) -> Case:
-    arguments, totals = served(runs, lengths, kind) | {"sliding_window": window}, np.array(lengths)
+    arguments, totals = served(runs, lengths, kind), np.array(lengths)
+    arguments["sliding_window"] = window
     tokens = np.minimum(totals, window or totals).sum()
     size = int(tokens * 2 * KV_HEADS * HEAD_SIZE * _BYTES_PER_NUMBER[kind])
     cold = [arguments["key_cache"], arguments["value_cache"]] if (totals > runs).any() else []

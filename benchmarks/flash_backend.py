@@ -1,6 +1,7 @@
 """These cases time the ops of FastDeploy's flash backends, with the 8B model's heads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,10 @@ _PROMPT = 16
 
 
 def flash_steps(batch: int) -> Iterator[Case]:
-    arguments = served([_PROMPT] * batch, [_PROMPT] * batch) | {"kv_token_num": _PROMPT * batch}
+    op: Callable[..., Any]
+    arguments: dict[str, Any] = served([_PROMPT] * batch, [_PROMPT] * batch) | {
+        "kv_token_num": _PROMPT * batch
+    }
     qkv, op = arguments["qkv"], ops.gqa_rope_write_cache
     values = in_order(op.__name__, arguments | {"cu_seqlens_k": arguments["cu_seqlens_q"]})
     # It writes all heads twice, and the keys and values once more to the cache.

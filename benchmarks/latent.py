@@ -1,6 +1,6 @@
 """These cases time MLA with DeepSeek-V3's sizes, in bfloat16, on shuffled blocks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ def _batch(runs: Sequence[int], lengths: Sequence[int]) -> dict[str, Any]:
 
 
 def decode(variant: str, heads: int, lengths: Sequence[int], run: int = 1) -> Case:
-    arguments = _batch([run] * len(lengths), lengths) | {
+    arguments: dict[str, Any] = _batch([run] * len(lengths), lengths) | {
         "query": normal(run * len(lengths), heads * _KEY_SIZE),
         "nope_size": LATENT_SIZE,
         "softmax_scale": 192**-0.5,
@@ -47,6 +47,7 @@ def latent_decode(batch: int) -> Iterator[Case]:
 
 
 def latent_steps(batch: int) -> Iterator[Case]:
+    op: Callable[..., Any]
     for op, run, lengths in (
         (ops.prefill_mla_write_cache, _PROMPT, "seq_lens_encoder"),
         (ops.decode_mla_write_cache, 1, "seq_lens_decoder"),

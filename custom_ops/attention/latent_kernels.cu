@@ -21,7 +21,8 @@ void DecodeAndMerge(const Device& device, const AttentionJob& job, const More&..
   const StreamKPlan plan(job, INT32_MAX, workspace.splits.data, workspace.partials);
   Launch(device, {used_blocks, 1, Body::kSharedBytes}, Body{{{}, job, plan, siblings}, more...});
   MergeSplits<T, kLatentValueSize>::Start(device, job, workspace.splits.As<const SplitTile>(),
-                                          workspace.partials);
+                                          workspace.partials,
+                                          CeilDiv(Clamp(rows, 1, Body::kBlockRows), kLatentRowsOfMergeBlock));
 }
 
 void AttendToLatentCache(const Device& device, const AttentionJob& job) {

@@ -16,7 +16,10 @@ struct LatentSchedule : StartsEarly {
 
   FD_DEVICE int tile_rows() const { return siblings * kBlockRows; }
   FD_DEVICE int shares() const { return gridDim.x / siblings; }
-  static FD_DEVICE int start_steps() { return kLatentStartTokens / kStepTokens; }
+  // With fewer slots than shares, every share starts one tile or two, whatever its length.
+  FD_DEVICE int start_steps() const {
+    return 2 * plan.items <= shares() ? 0 : kLatentStartTokens / kStepTokens;
+  }
   FD_DEVICE int least_share() const {
     return CeilDiv(tile_rows(), 64) * kLeastLatentShareTokens / kStepTokens;
   }

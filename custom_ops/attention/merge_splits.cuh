@@ -56,14 +56,18 @@ FD_DEVICE void MergeParts(const AttentionJob& job, const Partials& partials, int
 // The blocks of a tile's later parts merge it together. Padding tokens get their zeros here too.
 template <typename T, int kSize>
 struct MergeSplits : StartsEarly {
-  static constexpr int kThreads = 256, kBlocksPerSm = 4, kBlocksPerPart = kSize > 128 ? kWideMergeBlocks : 1;
+  static constexpr int kThreads = 256, kBlocksPerSm = 4;
   AttentionJob job;
   const SplitTile* tiles;
   Partials partials;
+  int blocks_per_part;
+
+  FD_DEVICE int BlocksPerPart() const { return kSize == kLatentValueSize ? blocks_per_part : 1; }
 
   static void Start(const Device& device, const AttentionJob& job, Span<const SplitTile> tiles,
-                    const Partials& partials) {
-    Launch(device, {tiles.size * kBlocksPerPart}, MergeSplits{{}, job, tiles.data, partials});
+                    const Partials& partials, int blocks_per_part = 1) {
+    Launch(device, {tiles.size * blocks_per_part},
+           MergeSplits{{}, job, tiles.data, partials, blocks_per_part});
   }
 
   FD_DEVICE void ZeroTokens(int64_t first, int64_t end) const {
@@ -86,21 +90,22 @@ struct MergeSplits : StartsEarly {
   FD_DEVICE void Run() const {
     // The next kernel can then fetch its weights during attention.
     TriggerDependentLaunch();
+    // The previous kernel has waited for what this reads, and writes other rows.
+    if constexpr (kSize == kLatentValueSize) ZeroIdleTokens();
     AwaitPreviousKernel();
-    const SplitTile tile = tiles[blockIdx.x / kBlocksPerPart];
+    const SplitTile tile = tiles[blockIdx.x / BlocksPerPart()];
     const int first_token = job.is_served() ? 0 : job.starts[0];
     const int end_token = job.is_served() ? job.q.count : job.starts[job.slots()];
     const HeadWork work{{}, {}, tile.first_token, tile.head, 0, 0, -1, job.group};
-    constexpr int kPartThreads = kBlocksPerPart * kThreads;
-    const int rank = (tile.part - 1) * kPartThreads + blockIdx.x % kBlocksPerPart * kThreads + threadIdx.x;
+    const int part_threads = BlocksPerPart() * kThreads;
+    const int rank = (tile.part - 1) * part_threads + blockIdx.x % BlocksPerPart() * kThreads + threadIdx.x;
 #pragma unroll 1
-    for (int i = rank; tile.rows > 0; i += (tile.parts - 1) * kPartThreads) {
+    for (int i = rank; tile.rows > 0; i += (tile.parts - 1) * part_threads) {
       const int element = 4 * (i >> MergeShift(tile.parts)), row = element / kSize;
       if (row >= tile.rows) break;
       MergeParts<T, kSize>(job, partials, job.OutputOf(work, tile.first_row + row), element % kSize, tile,
                            row);
     }
-    if constexpr (kSize == kLatentValueSize) ZeroIdleTokens();
     ZeroTokens(0, Min(first_token, job.q.count));
     ZeroTokens(Max(end_token, 0), job.q.count);
   }

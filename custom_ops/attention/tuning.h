@@ -57,8 +57,8 @@ constexpr int kLatentSharedBytes = 90 << 10;
 constexpr int kLatentStartTokens = 128, kLeastLatentShareTokens = 64;
 // At most this many thread blocks read the same keys at once, each for rows of its own.
 constexpr int kMostLatentSiblings = 8;
-// This many thread blocks merge each part of MLA's results.
-constexpr int kWideMergeBlocks = 8;
+// Each part of MLA's results has a merging thread block for so many rows.
+constexpr int kLatentRowsOfMergeBlock = 16;
 
 // A deeper pipeline hides no more latency.
 constexpr int kMostPipelineStages = 8;

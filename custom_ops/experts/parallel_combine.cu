@@ -1,57 +1,75 @@
 // Expert parallelism: each received token's weighted sum over this rank's experts.
-#include "experts/placement.h"
+#include "primitives/pieces.h"
+#include "runtime/collectives.h"
+#include "runtime/declaration.h"
+#include "runtime/for_each.h"
 
 namespace fd {
 namespace {
 
+// A token has rows for few of its choices. So unlike in `moe_expert_reduce`, a warp finds those together, and
+// each lane then sums several pieces.
 struct ParallelCombine {
+  static constexpr int kPiecesOfItem = 128;
   Rows<const AnyFloat> rows, bias;
   Span<const float> row_weights;
   Rows<const int32_t> row_of_expert, chosen;
+  // The masked layout has these instead.
+  TypedCube<const AnyFloat> stacks;
+  Rows<const int32_t> row_of_choice;
+  Rows<const float> weights;
+  int64_t tokens;
   bool unread_flag;
   float unread_float;
   Rows<AnyFloat> out;
-  // Run makes these. A token has few of the experts, so its choices are first put at the front.
-  Rows<int32_t> row_of_choice, ids;
-  Rows<float> weights;
-  int32_t* counts;
+  int64_t items_of_token;  // Run sets it.
 
-  template <typename Team>
-  FD_HD void operator()(const Team& team, int64_t token) const {
-    const int count = ScanEach(
-        team, row_of_expert.count,
-        [&](int64_t expert) { return int{InRange(row_of_expert[expert][token], rows.count)}; },
-        [&](int64_t expert, int choice, int has_row) {
-          if (!has_row) return;
-          const int row = row_of_expert[expert][token];
-          row_of_choice[choice][token] = row;
-          ids[token][choice] = chosen[token][expert] < 0 ? INT32_MAX : chosen[token][expert];
-          weights[token][choice] = row_weights[row];
-        });
-    if (team.rank() == 0) counts[token] = count;
+  FD_HD int64_t choices() const { return stacks.given ? row_of_choice.width : row_of_expert.count; }
+  FD_HD int RowOf(int64_t token, int64_t choice) const {
+    return stacks.given ? row_of_choice[token][choice] : row_of_expert[choice][token];
+  }
+
+  template <typename T, int kWidth, typename Team>
+  FD_HD void Apply(const Team& team, int64_t item) const {
+    constexpr int kPieces = kPiecesOfItem / Team::kSize, kStride = Team::kSize * kWidth;
+    const int64_t token = item / items_of_token;
+    const int64_t column = ((item - token * items_of_token) * kPiecesOfItem + team.rank()) * kWidth;
+    Piece<float, kWidth> sums[kPieces] = {};
+    const auto add = [&](Span<const T> row, float weight) {
+      Piece<T, kWidth> pieces[kPieces];
+      FD_UNROLL
+      for (int i = 0; i < kPieces; ++i)
+        pieces[i] = LoadPiece<kWidth>(&row[Min(column + i * kStride, out.width - kWidth)]);
+      FD_UNROLL
+      for (int i = 0; i < kPieces; ++i) AddScaledTo(sums[i], ToFloats(pieces[i]), weight);
+    };
+    for (int64_t first = 0; first < choices(); first += Team::kSize) {
+      const bool has_row =
+          first + team.rank() < choices() && InRange(RowOf(token, first + team.rank()), rows.count);
+      uint32_t with_rows = team.Reduce(uint32_t{has_row} << team.rank());
+      for (int64_t choice = first; with_rows != 0; with_rows >>= 1, ++choice) {
+        if (with_rows % 2 == 0) continue;
+        const int row = RowOf(token, choice);
+        add(rows.As<const T>()[row], stacks.given ? weights[token][choice] : row_weights[row]);
+        if (bias.given && InRange(chosen[token][choice], bias.count))
+          add(bias.As<const T>()[chosen[token][choice]], 1);
+      }
+    }
+    FD_UNROLL
+    for (int i = 0; i < kPieces; ++i) {
+      if (column + i * kStride < out.width) StoreFloats(&out.As<T>()[token][column + i * kStride], sums[i]);
+    }
   }
 
   void Run(const Device& device) const {
     if (!out.data) return;
-    const int64_t tokens = chosen.count, experts = chosen.width, size = tokens * experts;
-    int32_t* const numbers = device.Scratch<int32_t>(3 * size + tokens).data;
     ParallelCombine op = *this;
-    op.row_of_choice = {numbers, experts, tokens, tokens};
-    op.ids = {numbers + size, tokens, experts, experts};
-    op.weights = {reinterpret_cast<float*>(numbers + 2 * size), tokens, experts, experts};
-    op.counts = numbers + 3 * size;
-    ForEachInTeams<32>(device, tokens, 16 * experts, op);
-    Reduction reduction{rows,
-                        op.weights.As<const float>(),
-                        op.row_of_choice.As<const int32_t>(),
-                        op.ids.As<const int32_t>(),
-                        bias,
-                        false,
-                        1,
-                        out};
-    reduction.choice_counts = op.counts;
-    reduction.adds_whole_bias = true;
-    reduction.Run(device);
+    if (stacks.given) op.rows = stacks.Flat();
+    DispatchPieces(out.dtype, HaveWidePieces(op.rows, bias, out), [&](auto zero, auto width) {
+      op.items_of_token = CeilDiv(out.width / width(), kPiecesOfItem);
+      ForEachInTeams<32>(device, out.count * op.items_of_token, 32 * kPiecesOfItem,
+                         Typed<ParallelCombine, decltype(zero), width()>{op});
+    });
   }
 };
 
@@ -71,30 +89,16 @@ An index that is no row adds nothing, and a token without rows gets zeros.)")
     .Arg("routed_scaling_factor", &ParallelCombine::unread_float, "", "Not read, as in FastDeploy.")
     .Result("out", &ParallelCombine::out, "[T, H]");
 
-struct MaskedCombine {
-  TypedCube<const AnyFloat> stacks;
-  Rows<const int32_t> row_of_choice;
-  Rows<const float> weights;
-  int64_t tokens;
-  Rows<AnyFloat> out;
-
-  void Run(const Device& device) const {
-    Reduction reduction{stacks.Flat(), weights, {}, row_of_choice, {}, false, 1, out};
-    reduction.ids_are_rows = true;
-    reduction.Run(device);
-  }
-};
-
-PD_BUILD_STATIC_OP(depermute_prefill_combine, MaskedCombine)
+PD_BUILD_STATIC_OP(depermute_prefill_combine, ParallelCombine)
     .Doc(
         "Like `ep_moe_expert_combine`, for the layout of `prefill_permute_to_masked_gemm`, in the order of "
         "the choices.")
-    .Arg("x", &MaskedCombine::stacks, "[E, M, H]")
-    .Arg("indice_map", &MaskedCombine::row_of_choice, "[>=T, K]", "Each choice's row among all E M.")
-    .Arg("topk_weights", &MaskedCombine::weights, "[>=T, K]")
-    .Arg("num_worst_tokens", &MaskedCombine::tokens, "T")
+    .Arg("x", &ParallelCombine::stacks, "[E, M, H]")
+    .Arg("indice_map", &ParallelCombine::row_of_choice, "[>=T, K]", "Each choice's row among all E M.")
+    .Arg("topk_weights", &ParallelCombine::weights, "[>=T, K]")
+    .Arg("num_worst_tokens", &ParallelCombine::tokens, "T")
     .Range(0)
-    .Result("depermuted_x", &MaskedCombine::out, "[T, H]");
+    .Result("depermuted_x", &ParallelCombine::out, "[T, H]");
 
 }  // namespace
 }  // namespace fd

@@ -27,16 +27,19 @@ struct ReceivedTokens {
   template <typename Team, typename Visit>
   FD_HD int64_t Place(const Team& team, int64_t expert, int64_t first_row, int64_t room, int64_t experts,
                       const Visit& visit) const {
-    const auto choice_of = [&](int64_t token) {
-      int choice = -1;
+    // A member's visit follows its own count.
+    int choice;
+    const auto count_choice = [&](int64_t token) {
+      choice = -1;
+#ifdef __CUDA_ARCH__
+#pragma unroll 8
+#endif
       for (int j = ids.width - 1; j >= 0; --j) choice = ids[token][j] == expert ? j : choice;
-      return choice;
+      return int{choice >= 0};
     };
-    const int64_t count = ScanEach(
-        team, ids.count, [&](int64_t token) { return int{choice_of(token) >= 0}; },
-        [&](int64_t token, int rank, int has_choice) {
-          const int choice = has_choice ? choice_of(token) : -1,
-                    row = has_choice && rank < room ? first_row + rank : -1;
+    const int64_t count =
+        ScanEach(team, ids.count, count_choice, [&](int64_t token, int rank, int has_choice) {
+          const int row = has_choice && rank < room ? first_row + rank : -1;
           for (int j = 0; j < ids.width && (has_choice || expert == 0); ++j) {
             const int64_t id = ids[token][j];
             if (id == expert || (expert == 0 && !InRange(id, experts)))
@@ -55,7 +58,7 @@ struct ReceivedTokens {
     for (int j = 0; j < ids.width && is_first_piece && sorted_scales; ++j) {
       const int64_t row = row_of_choice[token][j], width = scales.sizes[1];
       if (row < 0) continue;
-      const int64_t within = row % rows_of_scale_block;
+      const int64_t within = static_cast<int>(row) % static_cast<int>(rows_of_scale_block);
       for (int64_t i = team.rank(); i < width; i += Team::kSize) {
         sorted_scales[(row - within) * width + (scale_step == 1 ? within * width : within) + i * scale_step] =
             reinterpret_cast<const uint32_t*>(scales.data)[token * scales.strides[0] + i * scales.strides[1]];
@@ -67,12 +70,10 @@ struct ReceivedTokens {
     return {RowOrNull(sorted, row_of_choice[token.index][choice]), RowOrNull(tokens, token.index)};
   }
 
-  void Check(const char* of_tokens, const char* name, int64_t experts, int64_t rows) const {
+  void Check(const char* name, int64_t experts, int64_t rows) const {
     if (experts < 1 || experts > kMostExperts)
       throw ArgumentError(name, "1 to " + std::to_string(kMostExperts) + " experts", std::to_string(experts));
     CheckSortedCount("topk_ids", Max(rows, Max(ids.count, ids.count * ids.width)));
-    if (tokens.width * SizeOf(tokens.dtype) % 2 != 0)
-      throw ArgumentError(of_tokens, "an even number of fp8 codes in a row", std::to_string(tokens.width));
   }
 
   void Copy(const Device& device) const {
@@ -100,6 +101,11 @@ struct ParallelDispatch : ReceivedTokens {
   // An item is an expert. The last also has the rows that follow its own.
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t expert) const {
+    if (team.rank() < ids.count) {
+      ids[team.rank()].Prefetch(0);
+      weights[team.rank()].Prefetch(0);
+    }
+    counts.Prefetch(team.rank());
     const int64_t before = SumEach(team, expert, [&](int64_t i) { return RoomOf(i); });
     team.Sync();
     const int64_t end = SumEach(team, expert + 1, [&](int64_t i) { return int64_t{Max(counts[i], 0)}; });
@@ -128,7 +134,7 @@ struct ParallelDispatch : ReceivedTokens {
     return has_given_rows ? given_rows : ids.count * ids.width + counts.size * (kAlignment - 1);
   }
   int64_t SortedRows(const Device&) const {
-    Check("input", "token_nums_per_expert", counts.size, 0);
+    Check("token_nums_per_expert", counts.size, 0);
     if (rows() < 0) throw ArgumentError("token_nums_this_rank_padded", "0 or more, with 'use_in_ep'", "-1");
     CheckSortedCount("topk_ids", rows());
     return rows();
@@ -213,7 +219,7 @@ struct MaskedDispatch : ReceivedTokens {
   }
 
   int64_t Capacity(const Device&) const {
-    Check("x", "num_local_experts", experts, Min(experts, INT32_MAX) * capacity);
+    Check("num_local_experts", experts, Min(experts, INT32_MAX) * capacity);
     return capacity;
   }
   int64_t ScaleStride() const { return capacity; }

@@ -55,9 +55,6 @@ struct Reduction {
   Rows<const AnyFloat> residual;
   // The previous kernel is a GEMM, which writes only `rows`.
   bool follows_gemm;
-  // These are for expert parallelism. With counts, only a token's first choices exist.
-  const int32_t* choice_counts;
-  bool ids_are_rows, adds_whole_bias;
 
   void Run(const Device& device) const;
 };

@@ -24,17 +24,15 @@ struct ReducePiece {
     }
     Piece<float, kWidth> sum = {};
     float total = 0;
-    const int64_t choices = op.choice_counts ? op.choice_counts[token] : op.weights.width;
-    for (int64_t first = 0; first < choices; first += kReducedRowsInFlight) {
+    for (int64_t first = 0; first < op.weights.width; first += kReducedRowsInFlight) {
       int experts[kReducedRowsInFlight], rows[kReducedRowsInFlight];
       float weights[kReducedRowsInFlight];
       Piece<Word, kWords> loaded[kReducedRowsInFlight] = {};
       FD_UNROLL
       for (int i = 0; i < kReducedRowsInFlight; ++i) {
-        const int64_t j = Min(first + i, choices - 1);
+        const int64_t j = Min(first + i, op.weights.width - 1);
         experts[i] = op.ids[token][j];
         rows[i] = op.row_of_choice.data ? op.row_of_choice[j][token] : token * op.weights.width + j;
-        if (op.ids_are_rows) rows[i] = experts[i];
         weights[i] = op.weights[token][j];
       }
 #ifdef __CUDA_ARCH__
@@ -45,7 +43,7 @@ struct ReducePiece {
       }
 #endif
       const auto counts = [&](int i) {
-        return first + i < choices && experts[i] >= 0 && InRange(rows[i], op.rows.count);
+        return first + i < op.weights.width && experts[i] >= 0 && InRange(rows[i], op.rows.count);
       };
       FD_UNROLL
       for (int i = 0; i < kReducedRowsInFlight; ++i) {
@@ -55,17 +53,11 @@ struct ReducePiece {
       }
       FD_UNROLL
       for (int i = 0; i < kReducedRowsInFlight; ++i) {
-        total += first + i < choices ? weights[i] : 0;
+        total += first + i < op.weights.width ? weights[i] : 0;
         if (!counts(i)) continue;
         auto numbers = ToFloats(BitCast<Piece<T, kWidth>>(loaded[i]));
-        if (experts[i] < op.bias.count) {
-          const auto bias = LoadFloats<kWidth>(&op.bias.As<const T>()[experts[i]][column]);
-          if (op.adds_whole_bias) {
-            AddScaledTo(sum, bias, 1);
-          } else {
-            AddScaledTo(numbers, bias, 1);
-          }
-        }
+        if (experts[i] < op.bias.count)
+          AddScaledTo(numbers, LoadFloats<kWidth>(&op.bias.As<const T>()[experts[i]][column]), 1);
         AddScaledTo(sum, numbers, weights[i]);
       }
     }

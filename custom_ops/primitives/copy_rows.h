@@ -57,7 +57,8 @@ FD_DEVICE void CopyChunk(const BlockTeam<kCopyThreads>&, char* to, const char* f
   const auto misfit = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes;
   if (misfit % 16 == 0) return CopyWords<kCopyThreads, uint4, 4>(to, from, bytes);
   if (misfit % 4 == 0) return CopyWords<kCopyThreads, uint32_t, 8>(to, from, bytes);
-  CopyWords<kCopyThreads, uint16_t, 8>(to, from, bytes);
+  if (misfit % 2 == 0) return CopyWords<kCopyThreads, uint16_t, 8>(to, from, bytes);
+  CopyWords<kCopyThreads, uint8_t, 1>(to, from, bytes);
 }
 
 #endif

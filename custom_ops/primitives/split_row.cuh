@@ -87,7 +87,7 @@ FD_DEVICE void AssumeShared(const T&... variables) {
 // Functions that are not inlined take a row in shared memory, so that their callers keep no registers for it.
 // The whole block must call this, once.
 template <typename Row>
-FD_DEVICE Row& InShared(const Row& row) {
+FD_DEVICE const Row& InShared(const Row& row) {
   __shared__ cub::Uninitialized<Row> shared;
   if (threadIdx.x == 0) memcpy(&shared, &row, sizeof(row));
   __syncthreads();

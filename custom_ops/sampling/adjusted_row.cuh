@@ -89,11 +89,6 @@ class AdjustedRow : public SplitRow<T, kEntries> {
 
   FD_DEVICE AdjustedRow<T, 8> InEights() const { return AdjustedRow<T, 8>(Raw::InEights(), tables_); }
 
-  FD_DEVICE void DropPenalties(bool keeps_mask) {
-    tables_.listed = nullptr;
-    if (!keeps_mask) tables_.allowed = nullptr;
-  }
-
   // The whole block must call it.
   FD_DEVICE void Adjust(const SamplingJob& job, Draw draw, const Workspace& workspace) {
     __shared__ cub::Uninitialized<Adjustments> adjustments;

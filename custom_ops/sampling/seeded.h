@@ -148,11 +148,10 @@ struct LogprobJob : SamplingJob {
 
   FD_HD bool adjusts() const { return is_filtered || is_penalized; }
 
-  // Whether the GPU's kernel for the draw gives them too: they must be a plain softmax's, and its token
-  // final.
+  // Whether the GPU's pass for the draw gives them too: it must see the same logits, and its token be final.
   bool ComesWithDraw() const {
-    return (logprob.given || ranks.given) && !adjusts() && !tempered.given && !within_top_p.given &&
-           !drafts.given && top_count <= kMaxSelected;
+    return (logprob.given || ranks.given) && !adjusts() && !drafts.given && MostListed() == 0 &&
+           !allowed.given && !tempered.given && !within_top_p.given && top_count <= kMaxSelected;
   }
 
   FD_HD RowRules ReportedRulesOf(Draw draw) const {

@@ -144,34 +144,25 @@ struct DrawKernel {
     if (threadIdx.x == kThreads - 1) rules = job.RulesOf(draw);
     if constexpr (kAdjusts) row.Adjust(job, draw, workspace);
 
-    Key drawn = 0;
-    const auto has_small_k = [&] { return 0 < rules.top_k && rules.top_k <= kMaxSelected; };
-    const auto write = [&](const Row& row) {
+    const auto write = [&](const Row& row, Key drawn) {
       if (threadIdx.x != 0 || cluster.rank() != 0) return;
       job.Write(cluster.index(), drawn ? row.TokenAt(PositionIn(drawn)) : SamplingJob::kNoUsableLogit);
     };
 
     // With a small k, one pass selects every token that can be drawn.
-    const bool draws_at_once = 0 < k && k <= kMaxSelected && (kAdjusts || !reports);
-    if (draws_at_once) {
+    if (0 < k && k <= kMaxSelected && (kAdjusts || !reports)) {
       const int count =
           SelectLargest(row, SummarizeAbove(row, -INFINITY), k, kUnusable + 1, kNoCeiling, memory.selection);
-      drawn = DrawAmongFew(row, count, rules, memory.selection);
-      if (!reports) return write(row);
+      return write(row, DrawAmongFew(row, count, rules, memory.selection));
     }
-    Row& shared_row = InShared(row);
-    if (!has_small_k()) drawn = DrawWithoutSmallK(shared_row, rules, memory);
-    if (reports) {
-      const bool has_drawn = kAdjusts || !has_small_k();
-      if constexpr (kAdjusts) {
-        __syncthreads();
-        if (threadIdx.x == 0) shared_row.DropPenalties(job.is_masked);
-      }
-      // The report reuses the memory of the draw.
-      if (has_drawn) cluster.Sync();
-      drawn = Report(shared_row, has_drawn ? 0 : rules.top_k, drawn, rules, memory.selection);
+    const Row& shared_row = InShared(row);
+    const auto has_small_k = [&] { return 0 < rules.top_k && rules.top_k <= kMaxSelected; };
+    Key drawn = has_small_k() ? 0 : DrawWithoutSmallK(shared_row, rules, memory);
+    if (!kAdjusts && reports) {
+      if (!has_small_k()) __syncthreads();
+      drawn = Report(shared_row, has_small_k() ? rules.top_k : 0, drawn, rules, memory.selection);
     }
-    write(shared_row);
+    write(shared_row, drawn);
   }
 };
 
@@ -182,9 +173,8 @@ void DrawOnGpu(const Device& device, const LogprobJob& job) {
   const Grid grid = workspace.GridFor(job.tokens.size);
   DispatchFloat(job.logits.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const bool reports = job.ComesWithDraw();
-    if (workspace.bytes > 0) return Launch(device, grid, DrawKernel<T, true>{job, workspace, reports});
-    Launch(device, grid, DrawKernel<T, false>{job, workspace, reports});
+    if (workspace.bytes > 0) return Launch(device, grid, DrawKernel<T, true>{job, workspace});
+    Launch(device, grid, DrawKernel<T, false>{job, workspace, job.ComesWithDraw()});
   });
 }
 

@@ -2,7 +2,7 @@
 
 from unittests.real_fastdeploy import models
 from unittests.real_fastdeploy.checkouts import CheckoutCase
-from unittests.real_fastdeploy.servers import Server
+from unittests.real_fastdeploy.servers import NGRAM, Server
 
 _MIXED = {"quantization": "mix_quant", "dense_quant_type": "wint8", "moe_quant_type": "w4a8"}
 
@@ -15,7 +15,7 @@ class TestRefusals(CheckoutCase):
             ("cannot serve w4a8 weights", {"quantization": _MIXED}, {}),
             ("cannot serve sparse attention", {}, {"FD_ATTENTION_BACKEND": "PLAS_ATTN"}),
             ("cannot serve disaggregation", {"splitwise_role": "prefill", "router": "127.0.0.1:8190"}, {}),
-            ("cannot serve the old scheduler", {}, {"ENABLE_V1_KVCACHE_SCHEDULER": "0"}),
+            ("cannot serve the old scheduler", NGRAM.options, {"ENABLE_V1_KVCACHE_SCHEDULER": "0"}),
             ("'enable_expert_parallel'", {"enable_expert_parallel": True}, {}),
         ):
             with self.subTest(expected):

@@ -68,7 +68,7 @@ class TestTextImageGatherScatter(OpCase, PlaceCase):
 
 class TestGetImgBoundaries(OpCase, PlaceCase):
     op = staticmethod(ops.get_img_boundaries)
-    cards = ()
+    has_gpu_twins = False
 
     @staticmethod
     def reference(task_input_ids, image_patch_id, grid_thw=None, mm_num_token=None):

@@ -49,13 +49,12 @@ class SamplerReplacement:
         self.method: Any = getattr(self.owner, "forward_cuda", None)
         self.names = parameter_names(self.method) or []
 
-        @functools.wraps(self.method)
         def theirs(*arguments: Any, **keywords: Any) -> Any:
             given = dict(zip(self.names, arguments, strict=False), **keywords)
             given["sampling_metadata"] = requests.for_their_sampler(given["self"], given["sampling_metadata"])
             return self.method(**given)
 
-        self.theirs: Any = theirs
+        self.theirs: Any = self.method and functools.wraps(self.method)(theirs)
         self.ops = self.signatures.get(" ".join(self.names), ())
         self.release = ""
         self.tally = Tally(self.name)
