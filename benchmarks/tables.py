@@ -687,7 +687,59 @@ _FASTDEPLOY = {
     ),
 }
 
-TABLES = _SAMPLING | _STEP | _ATTENTION | _COMPRESSION | _MODEL | _WHOLE | _FASTDEPLOY
+_LATENT, _ENCODER = "multi_head_latent_attention", "ragged_attention, 4096 patches"
+_FEW, _ONE = "16 tokens a request", "1 tokens a request"
+_SMALL_OPS = {
+    "prefill_mla_write_cache": _FEW,
+    "decode_mla_write_cache": _ONE,
+    "get_position_ids_and_slot_mapping": "decode",
+    "merge_prefill_decode_output": "16 heads",
+    "gqa_rope_write_cache": _FEW,
+    "decoder_write_cache_with_rope": "decode",
+    "decode_unified_attention": "4096 tokens",
+    "config_for_attention": "decode",
+    "fused_neox_rope_embedding": _FEW,
+    "text_image_index_out": _FEW,
+    "text_image_gather_scatter": _FEW,
+    "update_attn_mask_offsets": _FEW,
+    "grouped_topk": "256 experts",
+}
+_BACKENDS = {
+    "latent": by_batch(
+        "MLA's decoding, 4,096 tokens",
+        *(
+            line
+            for heads in (16, 128)
+            for line in (
+                (f"{heads} heads", f"{_LATENT}, {heads} heads, 4096 tokens"),
+                ("FlashMLA", "", "FlashMLA"),
+                ("FlashAttention 3", "", "FlashAttention 3"),
+                (f"{heads} heads, uneven lengths", f"{_LATENT}, {heads} heads, 4096 tokens, ragged"),
+            )
+        ),
+        ("Limit: one read", f"{_LATENT}, 16 heads, 4096 tokens", LIMIT),
+        batches=(1, 8, 32, 128),
+    ),
+    "encoders": by_batch(
+        "`ragged_attention`, 16 heads, 4,096 tokens",
+        ("PaddleOCR-VL's heads of 72", f"{_ENCODER}, heads of 72"),
+        ("cuDNN", "", "cuDNN"),
+        ("ERNIE-VL's heads of 80", f"{_ENCODER}, heads of 80"),
+        ("cuDNN", "", "cuDNN"),
+        ("MLA's causal prefill", "ragged_attention, MLA's prefill, 4096 tokens"),
+        batches=(1, 8),
+    ),
+    "backend ops": Table(
+        "B = 32",
+        ["Ours", "Limit"],
+        [
+            Row(f"`{op}`", [Cell(f"{op}, {variant}", series, 32) for series in (GRAPH, LIMIT)])
+            for op, variant in _SMALL_OPS.items()
+        ],
+    ),
+}
+
+TABLES = _SAMPLING | _STEP | _ATTENTION | _BACKENDS | _COMPRESSION | _MODEL | _WHOLE | _FASTDEPLOY
 
 
 class Headline(NamedTuple):

@@ -89,7 +89,7 @@ class TestEveryOp(PlaceCase):
                 continue
             for dtype in map(np.dtype, ("float64", "float32", "int64", "int32", "uint8", "bool")):
                 # Paddle 2 takes fp8 codes as uint8, and no format rules them out for `next_weight`.
-                takes_codes = value.dtype == FLOAT8 or name == "next_weight"
+                takes_codes = FLOAT8 in dtypes_of(param) or name == "next_weight"
                 if dtype not in dtypes_of(param) and not (dtype == np.uint8 and takes_codes):
                     yield name, value.astype(dtype)
             yield name, np.stack([value, value], -1)[..., None, None]

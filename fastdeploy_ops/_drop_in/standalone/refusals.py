@@ -35,13 +35,14 @@ def _backend(title: str, name: str, ops: str) -> Refusal:
 
 
 def _needs_more_of_the_old_scheduler(config: Any, envs: Any) -> object:
-    features = (
-        config.speculative_config and config.speculative_config.method,
-        config.cache_config.enable_prefix_caching,
-        config.model_config.enable_mm and config.cache_config.enable_chunked_prefill,
-        envs.FD_DISABLED_RECOVER == "1",
+    if envs.ENABLE_V1_KVCACHE_SCHEDULER:
+        return False
+    return (
+        (config.speculative_config and config.speculative_config.method)
+        or config.cache_config.enable_prefix_caching
+        or (config.model_config.enable_mm and config.cache_config.enable_chunked_prefill)
+        or envs.FD_DISABLED_RECOVER == "1"
     )
-    return not envs.ENABLE_V1_KVCACHE_SCHEDULER and any(features)
 
 
 REFUSALS = (
