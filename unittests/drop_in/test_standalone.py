@@ -194,7 +194,7 @@ class TestSettings(PlaceCase):
             module.ModelConfig({"quantization": "wint2"})
         for is_standalone in (False, True):
             seen, whole = [], module.FDConfig()
-            whole.worker_num_per_node = 2
+            whole.worker_num_per_node, whole.model_config = 2, None
             whole.graph_opt_config = SimpleNamespace(use_cudagraph=True)
             whole.parallel_config = SimpleNamespace(
                 tensor_parallel_size=2, disable_custom_all_reduce=False, enable_expert_parallel=False

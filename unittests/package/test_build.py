@@ -398,14 +398,17 @@ class TestParts(BuildCase):
         self.assertNotIn("registered", output)
 
     def test_the_plugin_knows_the_formats_of_a_configuration(self):
-        def formats(name, **fields):
+        def formats(name, model=None, backend="", **fields):
             quantization = name and SimpleNamespace(name=lambda: name, **fields)
-            return prebuild.formats_of(SimpleNamespace(quant_config=quantization))
+            with mock.patch.dict("os.environ", FD_ATTENTION_BACKEND=backend):
+                return prebuild.formats_of(SimpleNamespace(quant_config=quantization, model_config=model))
 
         mixed = {"dense_quant_type": "wint8", "moe_quant_type": "wint4", "kv_cache_quant_type": "int8"}
         cache_alone = dict.fromkeys(mixed) | {"kv_cache_quant_type": "block_wise_fp8"}
         found = [
             (formats(None), {"gemm/columns"}),
+            (formats(None, SimpleNamespace(vision_config={})), {"gemm/columns", "attention/ragged"}),
+            (formats(None, backend="MLA_ATTN"), {"gemm/columns", "attention/ragged", "attention/latent"}),
             (formats("wint8"), {"gemm/int8", "gemm/columns"}),
             (formats("w4a8"), {"gemm/columns"}),
             (formats("block_wise_fp8"), {"gemm/fp8", "gemm/columns"}),
@@ -423,7 +426,7 @@ class TestParts(BuildCase):
         events = []
 
         class GPUModelRunner:
-            fd_config = SimpleNamespace(quant_config=SimpleNamespace(name=lambda: "wint4"))
+            fd_config = SimpleNamespace(quant_config=SimpleNamespace(name=lambda: "wint4"), model_config=None)
 
             def load_model(self):
                 events.append("model")

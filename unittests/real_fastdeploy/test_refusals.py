@@ -2,6 +2,7 @@
 
 from unittests.real_fastdeploy import models
 from unittests.real_fastdeploy.checkouts import CheckoutCase
+from unittests.real_fastdeploy.family_models import ERNIE_VL
 from unittests.real_fastdeploy.servers import NGRAM, Server
 
 _MIXED = {"quantization": "mix_quant", "dense_quant_type": "wint8", "moe_quant_type": "w4a8"}
@@ -11,6 +12,8 @@ class TestRefusals(CheckoutCase):
     releases = ("2.6",)
 
     def test_no_worker_starts(self):
+        ranks = Server("refused", ERNIE_VL, "short", {"tensor_parallel_size": 2}).start(self.checkout)
+        self.assertIn("1, for ERNIE-VL on the CPU", (ranks.folder / "output.txt").read_text())
         for expected, options, variables in (
             ("cannot serve w4a8 weights", {"quantization": _MIXED}, {}),
             ("cannot serve sparse attention", {}, {"FD_ATTENTION_BACKEND": "PLAS_ATTN"}),

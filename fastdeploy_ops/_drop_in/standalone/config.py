@@ -57,11 +57,21 @@ def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
         postprocess(self)
         if (refusal := refusal_of(self)) and is_standalone():
             raise ValueError(refusal)
-        if on_cpu and self.parallel_config.enable_expert_parallel:
-            refuse("FastDeploy", "enable_expert_parallel", "False on the CPU, since DeepEP needs GPUs", True)
+        if on_cpu:
+            _check_parallelism(self.parallel_config, self.model_config)
 
     module.ModelConfig.__init__ = construct_with_dtype
     module.FDConfig.postprocess = postprocess_without_extension
+
+
+def _check_parallelism(parallel: Any, model: Any) -> None:
+    if parallel.enable_expert_parallel:
+        refuse("FastDeploy", "enable_expert_parallel", "False on the CPU, since DeepEP needs GPUs", True)
+    # Its encoder's parallel layers need cuBLAS and NCCL.
+    if parallel.tensor_parallel_size > 1 and hasattr(model, "vision_config") and "ernie" in model.model_type:
+        refuse(
+            "FastDeploy", "tensor_parallel_size", "1, for ERNIE-VL on the CPU", parallel.tensor_parallel_size
+        )
 
 
 def _check_quantization(setting: Any, dtype: str) -> None:
