@@ -11,14 +11,26 @@ from unittests.drop_in.fake import batch
 from unittests.support.places import PlaceCase, cpu_only, i64
 
 
+class Grammars:
+    """Slot 1 has a grammar, which ends with token 6."""
+
+    def __init__(self):
+        self.logits_processors, self._prefill_done_idxs, self.accepted = [None, object()], [False] * 2, []
+
+    def _accept_token(self, slot, token):
+        assert self.logits_processors[slot]
+        self.accepted.append(token)
+        if token in (6, -1):
+            self.logits_processors[slot] = None
+
+    def update_output_tokens(self, tokens):
+        for slot in np.flatnonzero(self._prefill_done_idxs):
+            self._accept_token(slot, tokens.numpy()[slot, 0])
+
+
 class Sampler:
     def __init__(self):
-        slots = {
-            "logits_processors": [None, object()],
-            "_tokens_to_acc": [None] * 2,
-            "_prefill_done_idxs": [False] * 2,
-        }
-        self.guided_decoding = SimpleNamespace(**slots)
+        self.guided_decoding = Grammars()
 
 
 class TestRequests(PlaceCase):
@@ -49,7 +61,7 @@ class TestRequests(PlaceCase):
         ):
             runner = self.runner(release, speculates)
             state, guided = runner.share_inputs, runner.sampler.guided_decoding
-            for end, history, length, output in ((4, [-1] * 6, 5, None), (5, expected, 2, [5, 6, 7])):
+            for end, history, length, output in ((4, [-1] * 6, 5, []), (5, expected, 2, [5, 6])):
                 tokens = {"prompt_token_ids": np.array([3, 4]), "output_token_ids": [5, 6, 7]}
                 request = SimpleNamespace(
                     task_type=SimpleNamespace(name="PREFILL"), idx=1, prefill_end_index=end, **tokens
@@ -57,7 +69,16 @@ class TestRequests(PlaceCase):
                 runner.insert_tasks_v1([request], 2)
                 self.assertEqual(state[name].numpy().tolist(), [[-1] * 6, history])
                 self.assertEqual(state["prompt_lens"].numpy().tolist(), [[5], [length]])
-                self.assertEqual(guided._tokens_to_acc, [None, output])
+                self.assertEqual(guided.accepted, output)
+
+    def test_a_parked_slot_keeps_its_grammar(self):
+        runner = self.runner("2.6")
+        grammars = runner.sampler.guided_decoding
+        grammars._prefill_done_idxs[1] = True
+        for token, is_parked in ((3, True), (-1, True), (4, False), (-1, False)):
+            batch.fill(runner.share_inputs, is_block_step=is_parked)
+            grammars.update_output_tokens(self.tensor(i64([[0], [token]])))
+        self.assertEqual(grammars.accepted, [3, 4, -1])
 
     @cpu_only
     def test_only_fastdeploys_draws_get_a_seed_for_each_token(self):

@@ -18,7 +18,11 @@ class TestRefusals(CheckoutCase):
             ("cannot serve w4a8 weights", {"quantization": _MIXED}, {}),
             ("cannot serve sparse attention", {}, {"FD_ATTENTION_BACKEND": "PLAS_ATTN"}),
             ("cannot serve disaggregation", {"splitwise_role": "prefill", "router": "127.0.0.1:8190"}, {}),
-            ("cannot serve the old scheduler", NGRAM.options, {"ENABLE_V1_KVCACHE_SCHEDULER": "0"}),
+            (
+                "cannot serve the old scheduler",
+                NGRAM.options | {"num_gpu_blocks_override": 40},
+                {"ENABLE_V1_KVCACHE_SCHEDULER": "0"},
+            ),
             ("'enable_expert_parallel'", {"enable_expert_parallel": True}, {}),
         ):
             with self.subTest(expected):

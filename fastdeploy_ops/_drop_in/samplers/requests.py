@@ -6,11 +6,13 @@ The runner advances every slot's seed in each step, and resumes a preempted requ
 import copy
 import functools
 from collections.abc import Collection
+from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
 from fastdeploy_ops._transfers import write_row
 
@@ -46,6 +48,8 @@ def keep_settings(module: ModuleType, samplers: Collection[type]) -> None:
                 np.zeros(increments.shape, np.int64), place=increments.place
             )
             vars(self.sampler)[_HAS_STEADY_SEEDS] = True
+            if grammars := _grammars_of(self):
+                _keep_parked_grammars(grammars, self)
 
     @functools.wraps(insert)
     def insert_and_resume(self: Any, req_dicts: Any, *arguments: Any, **keywords: Any) -> None:
@@ -80,6 +84,43 @@ def _resume(runner: Any, request: Any) -> None:
     write_row(history, slot, np.array(row[: history.shape[1]], np.int64))
     write_row(state["prompt_lens"], slot, np.array([len(prompt)], np.int64))
 
-    guided = getattr(runner.sampler, "guided_decoding", None)
-    if hasattr(guided, "_tokens_to_acc") and guided and guided.logits_processors[slot] is not None:
-        guided._tokens_to_acc[slot], guided._prefill_done_idxs[slot] = output, True
+    grammars = _grammars_of(runner)
+    if grammars and grammars.logits_processors[slot] is not None:
+        _replay(grammars, slot, output)
+
+
+def _grammars_of(runner: Any) -> Any:
+    """2.3 keeps its grammars in another way."""
+    grammars = getattr(runner.sampler, "guided_decoding", None)
+    return grammars if hasattr(grammars, "_prefill_done_idxs") else None
+
+
+def _replay(grammars: Any, slot: int, output: list[int]) -> None:
+    processors = grammars.logits_processors
+    if isinstance(processors[slot], Future):
+        processors[slot] = processors[slot].result()
+    grammars._prefill_done_idxs[slot] = True
+    for token in output:
+        # FastDeploy drops a grammar that has ended.
+        if processors[slot] is not None:
+            grammars._accept_token(slot, token)
+
+
+def _keep_parked_grammars(grammars: Any, runner: Any) -> None:
+    """A parked slot has no token, which FastDeploy would take for the end of its request."""
+    advance = grammars.update_output_tokens
+
+    def advance_all_but_parked(next_tokens: Tensor) -> None:
+        is_running = grammars._prefill_done_idxs
+        if not any(is_running):
+            return advance(next_tokens)  # type: ignore[no-any-return]
+        has_no_token = next_tokens.numpy().ravel() < 0
+        is_parked = runner.share_inputs["is_block_step"].numpy().ravel()[: len(has_no_token)]
+        waiting = [slot for slot in np.flatnonzero(has_no_token & is_parked) if is_running[slot]]
+        for slot in waiting:
+            is_running[slot] = False
+        advance(next_tokens)
+        for slot in waiting:
+            is_running[slot] = True
+
+    grammars.update_output_tokens = advance_all_but_parked
