@@ -1,11 +1,10 @@
 import os
 
 import numpy as np
-import paddle
 
 import fastdeploy_ops as ops
 from unittests.support.float8 import assert_near, assert_near_codes, codes_of, every_value, magnitudes
-from unittests.support.op_case import OpCase, as_list, call_op
+from unittests.support.op_case import OpCase, as_list
 from unittests.support.places import (
     BFLOAT16,
     FLOAT8,
@@ -14,7 +13,6 @@ from unittests.support.places import (
     assert_same_bits,
     f32,
     i32,
-    needs_to_static,
     real_device_only,
     to_numpy,
 )
@@ -46,17 +44,6 @@ def padded(scales):
 
 
 class BlockQuantCase(OpCase):
-    @needs_to_static
-    def test_to_static(self):
-        if paddle.__version__.startswith("2") and any(
-            result["has_strides"] for result in self.declaration["results"]
-        ):
-            arguments = self.taken(self.example(5) | {"padded": True})
-            with self.assertRaisesRegex(ValueError, "drops the strides"):
-                paddle.jit.to_static(call_op, full_graph=True)(self.op.__name__, self.tensors(arguments))
-        else:
-            OpCase.test_to_static(self)
-
     def numbers(self, *rows, width=None):
         shape = *rows, width or self.rng.choice([5, 128, 144, 500, 640])
         sizes = 10.0 ** self.rng.integers(-3, 3, (*rows, 1))

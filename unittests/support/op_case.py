@@ -236,7 +236,12 @@ class OpCase:
         """It returns what an eager call does or, in place of None, the tensors that it writes."""
         arguments = self.with_written_cells_beside_the_rest(self.draw(5))
         tensors = self.tensors(arguments)
-        returned = paddle.jit.to_static(call_op, full_graph=True)(self.op.__name__, tensors)
+        static = paddle.jit.to_static(call_op, full_graph=True)
+        has_strides = any(result["has_strides"] for result in self.declaration["results"])
+        if paddle.__version__.startswith("2") and has_strides and arguments.get("padded", True):
+            self.assertRaisesRegex(ValueError, "drops the strides", static, self.op.__name__, tensors)
+            return
+        returned = static(self.op.__name__, tensors)
         returns_something = self.declaration["results"] or self.params_that("returned")
         self.assert_outcome(
             arguments, tensors, returned, None if returns_something else self.params_that("written")
