@@ -6,7 +6,7 @@ import numpy as np
 from paddle import Tensor
 
 from fastdeploy_ops._checks import checked_integer, refuse
-from fastdeploy_ops._library import library
+from fastdeploy_ops._library import library_with
 from fastdeploy_ops._transfers import uploaded
 
 
@@ -30,7 +30,7 @@ def pre_cache_len_concat(
     """
     longest = max_dec_len.item() if isinstance(max_dec_len, Tensor) else max_dec_len
     try:
-        *lists, totals = library().list_cached_tiles(
+        *lists, totals = library_with("list_cached_tiles").list_cached_tiles(
             seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, longest, block_size
         )
     except (TypeError, ValueError) as error:
@@ -68,10 +68,9 @@ def ep_moe_expert_dispatch(
         refuse(op, "token_nums_per_expert", "a list of integers", token_nums_per_expert, TypeError)
     counts = [checked_integer(op, "token_nums_per_expert", count, 0) for count in token_nums_per_expert]
     on_device = uploaded(np.array(counts, np.int32), input.place)
+    dispatch = library_with("dispatch_received_tokens").dispatch_received_tokens
     try:
-        return list(
-            library().dispatch_received_tokens(input, topk_ids, topk_weights, on_device, token_nums_this_rank)
-        )
+        return list(dispatch(input, topk_ids, topk_weights, on_device, token_nums_this_rank))
     except (TypeError, ValueError) as error:
         raise _renamed(error, op) from None
 
@@ -94,7 +93,8 @@ def flash_mask_attention(
     keys, values = (rows.reshape([-1, kv_head_num, head_dim]) for rows in (k_input, v_input))
     if attn_out.dtype != queries.dtype or attn_out.size != queries.size:
         refuse("flash_mask_attention", "attn_out", "the dtype and size of 'q_input'", attn_out)
-    out = library().ragged_attention(queries, keys, values, cu_seq_q, cu_seq_k, True, 0.0, mask)
+    attend = library_with("ragged_attention").ragged_attention
+    out = attend(queries, keys, values, cu_seq_q, cu_seq_k, True, 0.0, mask)
     attn_out.copy_(out.reshape(attn_out.shape), False)  # type: ignore[call-arg]
 
 
