@@ -153,6 +153,9 @@ class Report:
         self.tallies[name] = Tally(name, left_alone=left_alone)
         return self.tallies[name]
 
+    def tally_of(self, name: str) -> Tally:
+        return self.tallies.get(name) or self.add(name)
+
     def as_dict(self, keys: tuple[str, ...]) -> dict[str, dict[str, Any]]:
         # Another thread may add a reason or a kind meanwhile, and only `dict` copies in one step.
         copies = (

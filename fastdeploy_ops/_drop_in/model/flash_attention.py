@@ -51,7 +51,7 @@ class _Replacement:
     def __init__(self, theirs: Function, value_size: int | None) -> None:
         self._paddles, self._value_size = theirs, value_size
         self.theirs: Function | None = self._call_theirs
-        self.tally = report.tallies.get(FLASH_ATTENTION) or report.add(FLASH_ATTENTION)
+        self.tally = report.tally_of(FLASH_ATTENTION)
         self.tally.form = "ragged_attention"
 
     def _call_theirs(self, *arguments: Any, **keywords: Any) -> Any:

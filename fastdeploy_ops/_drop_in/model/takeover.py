@@ -30,7 +30,7 @@ from fastdeploy_ops._drop_in.model.replacements import (
 )
 from fastdeploy_ops._drop_in.model.weights import Experts, Product
 from fastdeploy_ops._drop_in.plan import Plan
-from fastdeploy_ops._drop_in.report import Tally, report
+from fastdeploy_ops._drop_in.report import report
 from fastdeploy_ops._drop_in.settings import Mode
 from fastdeploy_ops._drop_in.wrapper import wrap
 from fastdeploy_ops._upstream.methods import UnknownError, known
@@ -60,10 +60,6 @@ def _has_base(layer: Any, name: str) -> bool:
     return any(base.__name__ == name for base in type(layer).__mro__)
 
 
-def _tally(name: str) -> Tally:
-    return report.tallies.get(name) or report.add(name)
-
-
 @contextlib.contextmanager
 def _or_left_alone(name: str) -> Iterator[None]:
     """The report lists each reason once, however many layers have it."""
@@ -71,7 +67,7 @@ def _or_left_alone(name: str) -> Iterator[None]:
         yield
     # A release that we do not know can lack any attribute.
     except (UnknownError, AttributeError) as reason:
-        tally = _tally(name)
+        tally = report.tally_of(name)
         form, reasons = tally.form, list(filter(None, tally.left_alone.split("; ")))
         if str(reason) not in reasons:
             tally.leave_alone("; ".join([*reasons, str(reason)]))
@@ -116,7 +112,7 @@ class Takeover:
                 except (RuntimeError, TypeError, ValueError, OSError) as error:
                     raise UnknownError(f"its trial raised {error!r}") from None
             machete.replace()
-            _tally(MACHETE).form = "fused_linear"
+            report.tally_of(MACHETE).form = "fused_linear"
 
     def after_loading(self, model: Any) -> None:
         parts = model.sublayers(include_self=True)
@@ -157,7 +153,7 @@ class Takeover:
         if can_fall_back:
             self._check_allowed(PRODUCTS)
         theirs = method.apply if can_fall_back else None
-        replacement = ProductReplacement(layer, product, theirs, _tally(PRODUCTS), self._verdicts)
+        replacement = ProductReplacement(layer, product, theirs, report.tally_of(PRODUCTS), self._verdicts)
         self._put(method, "apply", replacement, "fused_linear")
 
     def _take_experts(self, layer: Any) -> None:
@@ -169,7 +165,7 @@ class Takeover:
         experts, theirs = Experts(layer), None if self._is_standalone else method.apply
         if theirs:
             self._check_allowed(EXPERTS, "moe_topk_select")
-        replacement = ExpertsReplacement(layer, experts, theirs, _tally(EXPERTS), self._verdicts)
+        replacement = ExpertsReplacement(layer, experts, theirs, report.tally_of(EXPERTS), self._verdicts)
         self._put(method, "apply", replacement, "fused_moe_layer")
 
     def _take_layer(self, model: Any, layer: Any) -> None:
@@ -182,7 +178,7 @@ class Takeover:
         if fused.experts:
             self._check_allowed(LAYERS, *_WITHIN_MIXTURES)
         replacement = LayerReplacement(
-            fused, not self._is_standalone, layer.forward, _tally(LAYERS), self._verdicts
+            fused, not self._is_standalone, layer.forward, report.tally_of(LAYERS), self._verdicts
         )
         self._put(layer, "forward", replacement, "fused")
 
@@ -192,13 +188,16 @@ class Takeover:
             return
         self._check_allowed(PRODUCTS)
         self._put(
-            layer, "linear", HeadReplacement(layer.linear, _tally(PRODUCTS), self._verdicts), "fused_linear"
+            layer,
+            "linear",
+            HeadReplacement(layer.linear, report.tally_of(PRODUCTS), self._verdicts),
+            "fused_linear",
         )
 
     def _take_logits(self, model: Any) -> None:
         self._check_excluded(LOGITS)
         known(model.compute_logits)
-        replacement = LogitsReplacement(model, model.compute_logits, _tally(LOGITS), self._verdicts)
+        replacement = LogitsReplacement(model, model.compute_logits, report.tally_of(LOGITS), self._verdicts)
         self._put(model, LOGITS, replacement, "fused")
 
     def _take_post_process(self, module: ModuleType) -> None:
@@ -208,7 +207,7 @@ class Takeover:
             return
         self._check_excluded(POST_PROCESS)
         known(theirs)
-        replacement = PostProcessReplacement(module, theirs, _tally(POST_PROCESS), self._verdicts)
+        replacement = PostProcessReplacement(module, theirs, report.tally_of(POST_PROCESS), self._verdicts)
         self._put(module, POST_PROCESS, replacement, "fused")
 
 
