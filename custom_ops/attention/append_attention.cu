@@ -52,6 +52,7 @@ constexpr char kDoc[] =
 
 A slot takes part if its `seq_lens_encoder` or `seq_lens_decoder` is positive. Its token i has the position
 `seq_lens_decoder + i`, and sees the cached keys up to there, with scores scaled by 1 / sqrt(D). Other rows get zeros.
+A row of `block_tables` that ends in -2^30 - n says that a press has evicted n of the slot's cached tokens.
 On a GPU, the dtype must be float16 or bfloat16, and D 64 or 128. A quantised cache is uint8, in FastDeploy's layout,
 with S = 64 and D = 128. int32 input, quantised output and the signal of disaggregated serving are refused.
 

@@ -1,8 +1,6 @@
 // The arguments of FastDeploy's ops on its KV cache, their checks, and the jobs that they make.
 #pragma once
 
-#include <algorithm>
-
 #include "attention/paged_attention.h"
 #include "kv_cache/append.h"
 #include "runtime/deferred_fault.h"
@@ -11,11 +9,6 @@
 namespace fd {
 
 using AnyCache = DTypeVariable<1, float, Half, BFloat16, uint8_t>;
-
-constexpr char kFormatList[] = "none, cache_int8, cache_fp8, block_wise_fp8, cache_int4_zp";
-// In the order of CacheFormat.
-constexpr std::string_view kFormatNames[] = {"none", "cache_int8", "cache_fp8", "block_wise_fp8",
-                                             "cache_int4_zp"};
 
 [[noreturn]] inline void Refuse(const char* argument, const std::string& expected, int64_t got) {
   throw ArgumentError(argument, expected, std::to_string(got));
@@ -53,10 +46,7 @@ struct ServedAttention : ServedBatch, HeadNorms {
   Rows<AnyFloat> out;
   bool has_sink_tokens, is_given_output, starts_early;
 
-  CacheFormat format() const {
-    return static_cast<CacheFormat>(std::find(std::begin(kFormatNames), std::end(kFormatNames), format_name) -
-                                    kFormatNames);
-  }
+  CacheFormat format() const { return FormatNamed(format_name); }
   int64_t heads() const { return key_cache.sizes[1]; }
   int64_t block_size() const { return key_cache.sizes[2]; }
   int64_t head_size() const { return key_cache.sizes[3] * (format() == CacheFormat::kInt4 ? 2 : 1); }
@@ -138,9 +128,7 @@ struct ServedAttention : ServedBatch, HeadNorms {
   template <typename T>
   HeadScales ScalesOfHeads(const char* name, const Span<T>& scales) const {
     RequireGiven(name, scales);
-    if (scales.size == heads()) return {scales.data, 1, 0};
-    if (scales.size == heads() * kTileChannels) return {scales.data, kTileChannels, 1};
-    Refuse(name, "H = " + std::to_string(heads()) + " or H * D entries", scales.size);
+    return HeadScales::From(name, scales, heads());
   }
 
   AppendedPool PoolOf(const SideArguments& side) const {
@@ -148,8 +136,7 @@ struct ServedAttention : ServedBatch, HeadNorms {
     if (format() == CacheFormat::kPlain) return pool;
     if (format() == CacheFormat::kBlockwiseFp8) {
       RequireGiven(side.quant_name, side.quant_scales);
-      if (const int64_t rows = key_cache.sizes[0] * heads() * kTileTokens; side.quant_scales.size != rows)
-        Refuse(side.quant_name, "N * H * S = " + std::to_string(rows) + " entries", side.quant_scales.size);
+      CheckTokenScales(side.quant_name, side.quant_scales.size, key_cache.sizes[0] * heads());
       pool.dequantization.token_scales = side.quant_scales.data;
       return pool;
     }

@@ -9,21 +9,6 @@
 namespace fd {
 namespace {
 
-// Two tokens share each byte of a 4-bit key, so the write is atomic.
-FD_HD void StoreNibble(uint8_t* pool, int64_t index, uint32_t code) {
-  uint8_t* const byte = pool + (index >> 1);
-  const int shift = (index & 1) * 4;
-#ifdef __CUDA_ARCH__
-  const int offset = reinterpret_cast<uintptr_t>(byte) % 4;
-  uint32_t* const word = reinterpret_cast<uint32_t*>(byte - offset);
-  atomicAnd(word, ~(15u << (8 * offset + shift)));
-  atomicOr(word, code << (8 * offset + shift));
-#else
-  __atomic_fetch_and(byte, ~(15u << shift), __ATOMIC_RELAXED);
-  __atomic_fetch_or(byte, code << shift, __ATOMIC_RELAXED);
-#endif
-}
-
 // One head of one token, as it is stored or attended with: rotated, normalised and rounded once.
 template <typename T, int kWidth, typename Team>
 struct FinishedHead {
@@ -110,11 +95,12 @@ struct Append : AppendJob {
     const int kv_head = head - query_heads - is_value * batch.kv_heads;
     const PagedHead paged = batch.HeadOf(slot, kv_head);
     const int64_t position = paged.length + token - run.first, row = is_query ? 0 : paged.RowOf(position);
-    FinishedHead<T, kWidth, Team> finished{team, &qkv.As<const T>()[token][column], head_size,
-                                           is_value ? Angles{} : AnglesAt(slot, position),
-                                           is_value   ? nullptr
-                                           : is_query ? query_norm
-                                                      : key_norm};
+    FinishedHead<T, kWidth, Team> finished{
+        team, &qkv.As<const T>()[token][column], head_size,
+        is_value ? Angles{} : AnglesAt(slot, position + batch.EvictedOf(slot)),
+        is_value   ? nullptr
+        : is_query ? query_norm
+                   : key_norm};
     const auto gains = (is_query ? head_norms.query_gains : head_norms.key_gains).template As<const T>();
     gains.Prefetch(team.rank() * kWidth);
     finished.angles.Prefetch(team.rank() * kWidth);
@@ -173,14 +159,16 @@ struct Append : AppendJob {
         const int channel = pair.ChannelOf(i);
         const float scale = is_blockwise ? token_scale : pool.quant_scales.At<T>(head, channel);
         const float scaled = RoundedTo<T>(ToFloat(pair[i]) * scale);
+        uint32_t code;
         if (format == CacheFormat::kInt4) {
           const float shifted = RoundedTo<T>(scaled + pool.dequantization.zero_points.At<T>(head, channel));
-          StoreNibble(codes, CodeIndex<4>(is_value, row, channel), RoundInto(shifted, -8, 7) + 8);
+          code = RoundInto(shifted, -8, 7) + 8;
+        } else if (format == CacheFormat::kInt8) {
+          code = RoundInto(scaled, -127, 127) + 128;
         } else {
-          codes[CodeIndex<8>(is_value, row, channel)] =
-              format == CacheFormat::kInt8 ? static_cast<uint8_t>(RoundInto(scaled, -127, 127) + 128)
-                                           : ToFloat8(RoundInto(scaled, -kLargestFp8, kLargestFp8)).bits;
+          code = ToFloat8(RoundInto(scaled, -kLargestFp8, kLargestFp8)).bits;
         }
+        StoreCode(format, codes, is_value, row, channel, code);
       }
     });
   }

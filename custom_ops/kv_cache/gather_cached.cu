@@ -45,9 +45,8 @@ struct GatherCached : AppendJob {
     const AppendedPool& pool = pools[is_value];
     if constexpr (kWidth == 1) {
       if (format != CacheFormat::kPlain) {
-        const uint8_t* const codes = static_cast<const uint8_t*>(pool.data);
-        return {
-            FromFloat<T>(RestoreNumber<T>(format, codes, pool.dequantization, is_value, head, row, channel))};
+        const uint8_t code = LoadCode(format, static_cast<const uint8_t*>(pool.data), is_value, row, channel);
+        return {FromFloat<T>(NumberOfCode<T>(format, code, pool.dequantization, head, row, channel))};
       }
     }
     return LoadPiece<kWidth>(static_cast<const T*>(pool.data) + row * head_size + channel);

@@ -20,11 +20,8 @@ FD_HD float ZeroOfCodes(CacheFormat format, const Dequantization& side, int head
 }
 
 template <typename T>
-FD_HD float RestoreNumber(CacheFormat format, const uint8_t* pool, const Dequantization& side, bool is_value,
-                          int head, int64_t row, int channel) {
-  const bool is_int4 = format == CacheFormat::kInt4;
-  const int64_t index = is_int4 ? CodeIndex<4>(is_value, row, channel) : CodeIndex<8>(is_value, row, channel);
-  const uint8_t code = is_int4 ? pool[index / 2] >> index % 2 * 4 & 15 : pool[index];
+FD_HD float NumberOfCode(CacheFormat format, uint8_t code, const Dequantization& side, int head, int64_t row,
+                         int channel) {
   if (format == CacheFormat::kBlockwiseFp8)
     return Fp8Value(code) * ToFloat(static_cast<const T*>(side.token_scales)[row]);
   const float number = format == CacheFormat::kFp8 ? Fp8Value(code) : code;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kv_cache/paged.h"
+#include "primitives/evicted.h"
 
 namespace fd {
 
@@ -37,6 +38,7 @@ struct ServedBatch {
     decoder_lens.Prefetch(slot);
     step_lens.Prefetch(slot);
     first_tokens.Prefetch(slot);
+    if (InRange(slot, block_tables.count)) block_tables[slot].Prefetch(block_tables.width - 1);
   }
 
   // Empty for a slot that neither prefills nor decodes.
@@ -53,8 +55,11 @@ struct ServedBatch {
     return InRange(token - run.first, run.count) ? run : TokenRun{};
   }
 
+  FD_HD int EvictedOf(int64_t slot) const { return fd::EvictedOf(block_tables[slot], decoder_lens[slot]); }
+  FD_HD int CachedOf(int64_t slot) const { return Max(decoder_lens[slot], 0) - EvictedOf(slot); }
+
   FD_HD PagedHead HeadOf(int64_t slot, int head) const {
-    const int capacity = block_tables.width << block_shift, length = Clamp(decoder_lens[slot], 0, capacity);
+    const int capacity = block_tables.width << block_shift, length = Min(CachedOf(slot), capacity);
     return {block_tables[slot].data, pool_blocks, block_shift, capacity, length, kv_heads, head};
   }
 };

@@ -42,12 +42,12 @@ struct TableCheck {
     const TokenRun run = batch.RunOf(slot);
     // A slot that pads a graph's batch may have stale lengths, but no row belongs to it.
     if (run.count == 0 || token_slots[run.first] != slot) return 0;
-    const int64_t capacity = batch.block_tables.width << batch.block_shift;
-    const int64_t first = Max(batch.decoder_lens[slot], 0), end = first + run.count;
-    const int64_t limit = Min(capacity, rotary_length);
+    const int64_t capacity = batch.block_tables.width << batch.block_shift, evicted = batch.EvictedOf(slot);
+    const int64_t first = batch.CachedOf(slot), end = first + run.count;
+    const int64_t limit = Min(capacity, rotary_length - evicted);
     if (end > limit + (batch.IsPrefill(slot) ? 0 : spare_tokens)) {
       const auto kind = limit == capacity ? TableFault::kPastBlockTable : TableFault::kPastRotaryTable;
-      return TableFault{kind, slot, Max(first, limit)}.Packed();
+      return TableFault{kind, slot, Max(first, limit) + evicted}.Packed();
     }
 
     const int64_t first_key = window > 0 ? Max(first + 1 - window, 0) : 0;
@@ -63,7 +63,8 @@ struct TableCheck {
       for (int i = 0; i < kCheckedBlocksInFlight; ++i) {
         if (InRange(loaded[i], batch.pool_blocks)) continue;
         const auto kind = loaded[i] < 0 ? TableFault::kMissingBlock : TableFault::kBlockPastPool;
-        return TableFault{kind, slot, Max(int64_t{column_of(i)} << batch.block_shift, first_key)}.Packed();
+        return TableFault{kind, slot, Max(int64_t{column_of(i)} << batch.block_shift, first_key) + evicted}
+            .Packed();
       }
     }
     return 0;

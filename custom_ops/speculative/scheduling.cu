@@ -1,5 +1,6 @@
 // Advancing each slot past its accepted tokens, and parking slots that lack a block for their next guesses.
 #include "primitives/batch_flag.h"
+#include "primitives/evicted.h"
 #include "runtime/declaration.h"
 #include "runtime/environment.h"
 #include "step/slots.h"
@@ -108,11 +109,12 @@ struct ParkWithoutBlock {
 
   FD_HD bool UpdateSlot(int64_t slot) const {
     const int32_t cached = decoder[slot], tokens = this_time[slot];
+    const int64_t next = int64_t{cached} - EvictedOf(block_tables[slot], cached);
     const bool pauses = cached < prompt_lens[slot] || stops_after_prefill;
     if (stop[slot]) return true;
     if (pauses) {
       encoder[slot] = 0;
-    } else if (LacksBlockFor(block_tables[slot], cached + 2 * max_draft_tokens + 2, block_size)) {
+    } else if (LacksBlockFor(block_tables[slot], next + 2 * max_draft_tokens + 2, block_size)) {
       CopyFitting(saved_draft_tokens[slot], draft_tokens[slot]);
       Fill(accept_tokens[slot], -1);
       saved_this_time[slot] = tokens;

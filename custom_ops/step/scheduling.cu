@@ -1,5 +1,6 @@
 // Advancing each slot to its next step, and parking and waking slots under the host's scheduler.
 #include "primitives/batch_flag.h"
+#include "primitives/evicted.h"
 #include "runtime/declaration.h"
 #include "runtime/environment.h"
 #include "step/slots.h"
@@ -69,7 +70,8 @@ struct UpdateInputsV1 {
     const int64_t token = next_tokens[slot];
     const bool was_running = !stop[slot], more_chunks = cached < prompt_lens[slot];
     const bool decodes = was_running && !more_chunks && !stops_after_prefill;
-    const bool runs = decodes && HasBlockFor(block_tables[slot], cached, block_size);
+    const int64_t next = int64_t{cached} - EvictedOf(block_tables[slot], cached);
+    const bool runs = decodes && HasBlockFor(block_tables[slot], next, block_size);
     if (more_chunks && (was_running || hides_stopped_chunks)) sampled[slot] = -1;
     if (decodes) input_ids[slot].Set(0, token);
     if (decodes && !runs) {
@@ -136,8 +138,8 @@ struct WakeParked {
     const int64_t cached = saved_decoder[slot];
     if (!parked[slot]) return;
     const int64_t last_position = block_tables.width * block_size - 1;
-    const int64_t needed =
-        draft_tokens.given ? Min(cached + 2 * max_draft_tokens + 1, last_position) : cached;
+    const int64_t next = cached - EvictedOf(block_tables[slot], cached);
+    const int64_t needed = draft_tokens.given ? Min(next + 2 * max_draft_tokens + 1, last_position) : next;
     if (!HasBlockFor(block_tables[slot], needed, block_size)) return;
     const int32_t tokens = draft_tokens.given ? saved_this_time[slot] : 1;
     parked[slot] = stop[slot] = false;

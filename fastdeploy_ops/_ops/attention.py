@@ -141,9 +141,10 @@ def append_attention(*arguments: Any, **keywords: Any) -> Any:
 
     A slot takes part if its `seq_lens_encoder` or `seq_lens_decoder` is positive. Its token i has the
     position `seq_lens_decoder + i`, and sees the cached keys up to there, with scores scaled by 1 / sqrt(D).
-    Other rows get zeros. On a GPU, the dtype must be float16 or bfloat16, and D 64 or 128. A quantised cache
-    is uint8, in FastDeploy's layout, with S = 64 and D = 128. int32 input, quantised output and the signal of
-    disaggregated serving are refused.
+    Other rows get zeros. A row of `block_tables` that ends in -2^30 - n says that a press has evicted n of
+    the slot's cached tokens. On a GPU, the dtype must be float16 or bfloat16, and D 64 or 128. A quantised
+    cache is uint8, in FastDeploy's layout, with S = 64 and D = 128. int32 input, quantised output and the
+    signal of disaggregated serving are refused.
 
     A slot that needs a missing block, or a position past `block_tables` or `rotary_embs`, raises
     RuntimeError: at once on the CPU, and on a GPU in the first call of any op after the kernel has run. With
@@ -230,8 +231,9 @@ def append_attention(*arguments: Any, **keywords: Any) -> Any:
     speculate_max_draft_token_num, causal, speculate_decoder, sliding_window, sink_size)`. Rotate a packed
     batch's queries and keys, append the keys and values to the cache, and attend. A slot takes part if its
     `seq_lens_encoder` or `seq_lens_decoder` is positive. Its token i has the position `seq_lens_decoder + i`,
-    and sees the cached keys up to there, with scores scaled by 1 / sqrt(D). Other rows get zeros. On a GPU,
-    the dtype must be float16 or bfloat16, and D 64 or 128. A quantised cache is uint8, in FastDeploy's
+    and sees the cached keys up to there, with scores scaled by 1 / sqrt(D). Other rows get zeros. A row of
+    `block_tables` that ends in -2^30 - n says that a press has evicted n of the slot's cached tokens. On a
+    GPU, the dtype must be float16 or bfloat16, and D 64 or 128. A quantised cache is uint8, in FastDeploy's
     layout, with S = 64 and D = 128. int32 input, quantised output and the signal of disaggregated serving are
     refused. A slot that needs a missing block, or a position past `block_tables` or `rotary_embs`, raises
     RuntimeError: at once on the CPU, and on a GPU in the first call of any op after the kernel has run. With

@@ -702,6 +702,28 @@ def moments(
 
 
 @op
+def pack_blocks(
+    cache: Tensor,
+    blocks: Tensor,
+    cache_quant_type: str,
+    is_value: bool,
+    codes: Tensor,
+) -> None:
+    """Write codes like those of `unpack_blocks` to distinct blocks. A missing block is skipped.
+
+    Args:
+        cache: uint8 [N, H, 64, E], written in place. FastDeploy's quantised keys or values.
+        blocks: int32 [B].
+        cache_quant_type: str, one of `cache_int8`, `cache_fp8`, `block_wise_fp8`, `cache_int4_zp`.
+        is_value: bool.
+        codes: float32, float16 or bfloat16 [A, 64, 128].
+    """
+    return entry_points().pack_blocks(
+        cache, blocks, cache_quant_type, is_value, codes,
+    )
+
+
+@op
 def pack_logprobs(
     tokens: Tensor,
     logprob: Tensor,
@@ -939,6 +961,34 @@ def standard_scores(
     """
     return entry_points().standard_scores(
         numbers,
+    )
+
+
+@op
+def unpack_blocks(
+    cache: Tensor,
+    blocks: Tensor,
+    cache_quant_type: str,
+    is_value: bool,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+) -> list[Tensor]:
+    """Copy blocks of a quantised cache into pools with a row for each token. A missing block gives zeros.
+
+    Args:
+        cache: uint8 [N, H, 64, E]. FastDeploy's quantised keys or values.
+        blocks: int32 [B].
+        cache_quant_type: str, one of `cache_int8`, `cache_fp8`, `block_wise_fp8`, `cache_int4_zp`.
+        is_value: bool.
+        scales: float32, float16 or bfloat16 [P?, Q?, X]. Those that `append_attention` restores by.
+        zero_points: float32, float16 or bfloat16 [V?, Z], or None.
+
+    Returns:
+        numbers: float32, float16 or bfloat16 [A, 64, 128]. A is B * H.
+        codes: float32, float16 or bfloat16 [A, 64, 128]. Each code's bits, as a whole number.
+    """
+    return entry_points().unpack_blocks(
+        cache, blocks, cache_quant_type, is_value, scales, zero_points,
     )
 
 

@@ -99,6 +99,17 @@ def served_batch(
     return arguments | options
 
 
+def pressed(arguments, evicted):
+    """Return the same batch, as if each slot had been given so many more tokens before a press."""
+    entries = np.where(evicted, paged.NONE_EVICTED - np.array(evicted), -1)
+    length = arguments["max_input_length"] + max(evicted)
+    return arguments | {
+        "seq_lens_decoder": i32(arguments["seq_lens_decoder"] + evicted),
+        "block_tables": i32(np.c_[arguments["block_tables"], entries]),
+        "rotary_embs": served.rotary_table(length, arguments["rotary_embs"].shape[-1]),
+    }
+
+
 def positions_of(arguments):
     slots = arguments["batch_id_per_token"]
     return arguments["seq_lens_decoder"][slots] + np.arange(len(slots)) - arguments["cu_seqlens_q"][slots]

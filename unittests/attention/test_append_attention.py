@@ -8,6 +8,7 @@ from fastdeploy_ops._upstream.records.attention.dummy_runs import unchecked_tabl
 from unittests.attention.served_inputs import (
     norm_weights,
     positions_of,
+    pressed,
     random_ranges,
     rotary_options,
     served_batch,
@@ -380,3 +381,8 @@ class TestAppendAttention(AppendCase, PlaceCase):
                 self.assert_refused(arguments, name, arguments[name], "on a GPU")
             else:
                 self.check(arguments | norm_weights(self.rng, size))
+
+    def test_pressed_slots_rotate_by_their_positions_and_write_behind_their_survivors(self):
+        for kind in KINDS:
+            with self.subTest(kind):
+                self.check(pressed(self.batch(*MIXED, kind=kind), [0, 1000, 37, 64, 9, 0, 5000]))

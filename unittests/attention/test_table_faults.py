@@ -8,7 +8,7 @@ import paddle
 
 import fastdeploy_ops as ops
 from fastdeploy_ops._upstream.records.attention.dummy_runs import excuse_dummy_runs
-from unittests.attention.served_inputs import served_batch
+from unittests.attention.served_inputs import pressed, served_batch
 from unittests.support import served
 from unittests.support.places import PlaceCase, assert_same_bits, cpu_only, gpu_only, i32, to_numpy
 
@@ -42,6 +42,15 @@ class TestTableFaults(PlaceCase):
         ):
             yield
         self.next_step()  # It is raised once.
+
+    def test_a_pressed_slot_needs_blocks_for_its_survivors_and_angles_for_its_position(self):
+        arguments = pressed(self.batch([1], [32]), [500])
+        self.step(arguments)
+        with self.assert_fault("rotary_embs", 0, 532, "a table that ends before it"):
+            self.step(arguments | {"rotary_embs": arguments["rotary_embs"][:, :, :532].copy()})
+        arguments["block_tables"][0, 2] = -1
+        with self.assert_fault("block_tables", 0, 532, "a negative entry"):
+            self.step(arguments)
 
     def test_any_block_that_a_slot_reads_or_writes_is_checked(self):
         for _ in range(25):

@@ -6,6 +6,7 @@ import numpy as np
 import fastdeploy_ops as ops
 from unittests.step.test_scheduling import FlagCase, SlotState, has_work
 from unittests.support.op_case import OpCase
+from unittests.support.paged import evicted_of
 from unittests.support.places import PlaceCase, flags, i32, i64, offsets, on_host
 
 
@@ -102,7 +103,7 @@ class ScheduleCache(FlagCase, AcceptedState):
         one_step = os.environ.get("PREFILL_NODE_ONE_STEP_STOP_V1") == "1"
         for slot in np.flatnonzero(~s.stop_flags[:batch]):
             cached, table = s.seq_lens_decoder[slot], s.block_tables[slot]
-            column = (cached + 2 * s.max_draft_tokens + 2) // s.block_size
+            column = (cached - evicted_of(table, cached) + 2 * s.max_draft_tokens + 2) // s.block_size
             if cached < s.prompt_lens[slot] or one_step:
                 s.seq_lens_encoder[slot] = 0
             elif column < len(table) and table[column] == -1:

@@ -4,6 +4,7 @@ import numpy as np
 
 import fastdeploy_ops as ops
 from unittests.support.op_case import OpCase
+from unittests.support.paged import NONE_EVICTED, evicted_of
 from unittests.support.places import PlaceCase, flags, gpu_only, i32, i64, on_host
 
 
@@ -22,6 +23,9 @@ class SlotState(OpCase):
         rng, slots = self.rng, batch + 2
         stop = rng.random(slots) < rng.choice([0.3, 1], p=[0.8, 0.2])
         stop[0] &= batch < 4
+        tables = np.where(rng.random((slots, 3)) < 0.3, -1, 7)
+        is_pressed = rng.random(slots) < 0.3
+        tables[is_pressed, -1] = NONE_EVICTED - rng.integers(1, 9, is_pressed.sum())
         return {
             "stop_flags": stop,
             "not_need_stop": on_host([rng.random() < 0.5], bool),
@@ -32,7 +36,7 @@ class SlotState(OpCase):
             "prompt_lens": rng.integers(8, size=slots),
             "topk_ids": rng.integers(99, size=slots),
             "input_ids": rng.integers(99, size=(slots, 3)),
-            "block_tables": i32(np.where(rng.random((slots, 3)) < 0.3, -1, 7)),
+            "block_tables": i32(tables),
             "stop_nums": i64([slots - rng.integers(3)]),
             "next_tokens": rng.integers(-1, 99, slots),
             "is_block_step": stop & (rng.random(slots) < 0.5),
@@ -126,7 +130,7 @@ class UpdateInputsV1(FlagCase, SlotState):
                 topk_ids[slot] = -1
             elif not os.environ.get("PREFILL_NODE_ONE_STEP_STOP_V1", "").startswith("1"):
                 input_ids[slot, 0] = next_tokens[slot]
-                if has_block(block_tables[slot], cached, block_size):
+                if has_block(block_tables[slot], cached - evicted_of(block_tables[slot], cached), block_size):
                     stop_flags[slot], seq_lens_this_time[slot], seq_lens_decoder[slot] = False, 1, cached
                 else:
                     is_block_step[slot], step_seq_lens_decoder[slot] = True, cached
@@ -191,6 +195,7 @@ class RecoverDecodeTask(SlotState):
     ):
         for slot in np.flatnonzero(is_block_step[: len(seq_lens_this_time)]):
             position, tokens = step_seq_lens_decoder[slot], 1
+            position -= evicted_of(block_tables[slot], position)
             if draft_tokens is not None:
                 column = min((position + 2 * max_draft_tokens + 1) // block_size, block_tables.shape[1] - 1)
                 position, tokens = column * block_size, step_seq_lens_this_time[slot]

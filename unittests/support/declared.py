@@ -26,6 +26,7 @@ _MODEL_SIZES = {
     "latent": [{"C": 256}],
     "ragged": [{"G": 4, "H": 2, "D": size, "E": 64, "K": 200} for size in (64, 72)],
     "scaled": [{"A": 1, "B": 2, "X": 2, "Y": 1, "U": 2, "V": 1}],
+    "pack_blocks": [{"A": 6, "B": 3, "H": 2}],
     "gelu": [{"A": 1, "B": 2}],
     "received": _TENSOR_CORE_SIZES,
     "moments": [*_TENSOR_CORE_SIZES, {}],

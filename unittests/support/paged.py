@@ -7,6 +7,15 @@ from unittests.support.places import i32
 GROUP = 64
 
 
+NONE_EVICTED = -(2**30)
+
+
+def evicted_of(table, tokens):
+    """FastDeploy's table of a pressed slot ends with the count."""
+    count = NONE_EVICTED - int(table[-1]) if len(table) else 0
+    return count if 0 < count < tokens else 0
+
+
 def runs_of(cu_seqlens_q, tokens):
     bounds = np.clip(cu_seqlens_q, 0, tokens)
     return [range(bounds[slot], bounds[slot + 1]) for slot in range(len(bounds) - 1)]

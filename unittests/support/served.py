@@ -167,21 +167,26 @@ def _capacity(call):
     return call.block_tables.shape[1] * call.key_cache.shape[2]
 
 
+def _evicted(call, slot):
+    return paged.evicted_of(call.block_tables[slot], call.seq_lens_decoder[slot])
+
+
 def runs_of(call, tokens):
-    """Yield each slot that takes part, its rows, and their positions."""
+    """Yield each slot that takes part, its rows, and their places in its blocks."""
     for slot, count in enumerate(call.seq_lens_this_time.tolist()):
         first = int(call.cu_seqlens_q[slot])
         run = range(first, min(first + count, tokens))
         if run and (call.seq_lens_encoder[slot] > 0 or call.seq_lens_decoder[slot] > 0):
-            yield slot, run, np.clip(call.seq_lens_decoder[slot], 0, _capacity(call)) + np.arange(len(run))
+            cached = call.seq_lens_decoder[slot] - _evicted(call, slot)
+            yield slot, run, np.clip(cached, 0, _capacity(call)) + np.arange(len(run))
 
 
 def append_tokens(arguments, slot, run, positions):
     """Write a slot's tokens to the caches. Return their queries, keys and values, after the rotation."""
     call, (heads, size) = SimpleNamespace(**arguments), heads_and_size(arguments)
     q, k, v = np.split(call.qkv[run].reshape(len(run), -1, size), [-2 * heads, -heads], 1)
-    q = _finish(call, q, slot, positions, call.q_norm_weight)
-    k = _finish(call, k, slot, positions, call.k_norm_weight)
+    q = _finish(call, q, slot, positions + _evicted(call, slot), call.q_norm_weight)
+    k = _finish(call, k, slot, positions + _evicted(call, slot), call.k_norm_weight)
     for head in range(heads):
         for side, numbers in zip("kv", (k, v), strict=True):
             Pool(arguments, side, head).write(call.block_tables[slot], positions[0], numbers[:, head])
