@@ -1,4 +1,4 @@
-"""Write the names that the methods of FastDeploy's layers use, by which the swap recognises them."""
+"""Write the names that the methods of FastDeploy's layers and scheduler use, by which we recognise them."""
 
 import argparse
 import json

@@ -10,8 +10,8 @@ from pathlib import Path
 import paddle
 
 from fastdeploy_ops._commands.shared import add_model_arguments, load_model
-from fastdeploy_ops._needle.trials import named_press
 from fastdeploy_ops._text_files import decoded
+from fastdeploy_ops.presses._naming import parse_press
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> None:
 
     names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop")
     sampling = Sampling(**{name: getattr(options, name) for name in names})
-    press = named_press("--press", options.press, None)[1] if options.press else None
+    press = parse_press("--press", options.press)[1] if options.press else None
     text = (
         decoded(Path("standard input"), sys.stdin.buffer.read()) if options.prompt == "-" else options.prompt
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastdeploy_ops._commands.shared import add_model_arguments, load_model, positive
 from fastdeploy_ops._needle.evaluation import ANSWER_TOKENS, Evaluation
-from fastdeploy_ops._needle.trials import NAMES
+from fastdeploy_ops.presses._naming import NAMES
 
 _DEFAULT_PRESSES = ["Knorm", "KeyDiff", "StreamingLLM", "SnapKV", "TOVA", "ExpectedAttention"]
 

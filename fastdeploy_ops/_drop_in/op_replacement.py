@@ -61,7 +61,7 @@ class OpReplacement:
 
     def shadow(self, arguments: Arguments, keywords: Keywords) -> Callable[[Any], Mismatch | None]:
         form, record = self._form or self._settle(arguments, keywords), self._record
-        call = dict(zip(form.parameters, self._in_order(form, arguments, keywords), strict=True))
+        call = self.by_name(arguments, keywords)
         before = copied(record.narrow(call), but=record.weights)
 
         def judge(result: Any) -> Mismatch | None:
@@ -79,6 +79,10 @@ class OpReplacement:
             return Mismatch(", ".join(found), as_text(found), known, save)
 
         return judge
+
+    def by_name(self, arguments: Arguments, keywords: Keywords) -> Call:
+        form = self._form or self._settle(arguments, keywords)
+        return dict(zip(form.parameters, self._in_order(form, arguments, keywords), strict=True))
 
     def _adopt(self, form: Form) -> Form:
         self._form, self.tally.form = form, form.entry

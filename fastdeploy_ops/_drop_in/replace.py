@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fastdeploy_ops._drop_in.after_import import after_import
 from fastdeploy_ops._drop_in.installed import is_ours
@@ -26,6 +26,9 @@ from fastdeploy_ops._upstream.record import OpRecord
 from fastdeploy_ops._upstream.records import RECORDS
 from fastdeploy_ops._upstream.records.attention.dummy_runs import excuse_dummy_runs
 
+if TYPE_CHECKING:
+    from fastdeploy_ops._drop_in.pressing.takeover import Pressing
+
 _PLAN = "_fastdeploy_ops_plan"
 _VERBS = {Mode.SWAP: "swapped", Mode.SHADOW: "shadowing", Mode.STANDALONE: "serving, standalone,"}
 
@@ -34,9 +37,14 @@ def current_plan() -> Plan | None:
     return getattr(sys.modules.get(OPS_MODULE), _PLAN, None)
 
 
-def is_standalone() -> bool:
+def plan_after_import() -> Plan | None:
+    """Under `install()` this import makes the plan."""
     importlib.import_module(OPS_MODULE)
-    plan = current_plan()
+    return current_plan()
+
+
+def is_standalone() -> bool:
+    plan = plan_after_import()
     return plan is not None and plan.mode is Mode.STANDALONE
 
 
@@ -45,15 +53,15 @@ def replace_ops(reaches_every_process: bool) -> Plan:
     settings = Settings.read()
     # A library that cannot serve stops the start, not a request.
     load_server_families()
-    importlib.import_module(OPS_MODULE)  # Under `install()` this import makes the plan.
-    if plan := current_plan():
+    if plan := plan_after_import():
         return plan
     plan = Plan(settings, reaches_every_process)
     installed, left = plan.installed, plan.left()
     report.start(plan.mode, installed.describe(), settings)
     for op, reason in left.items():
         report.add(op, left_alone=reason)
-    ours = {op: _wrapped(meaning, plan) for op, meaning in plan.chosen().items()}
+    pressing = _pressing(plan) if settings.press else None
+    ours = {op: _wrapped(meaning, plan, pressing) for op, meaning in plan.chosen().items()}
     if plan.mode is Mode.STANDALONE:
         missing = {op: _missing(op, left.get(op, "")) for op in installed.names if op not in ours}
         extension = sys.modules[EXTENSION_MODULE] = ModuleType(EXTENSION_MODULE)
@@ -75,16 +83,26 @@ def replace_ops(reaches_every_process: bool) -> Plan:
     after_import(RUNNER_MODULE, load_formats_with_model)
     take_over_models(plan)
     take_over_flash_attention(plan)
+    if pressing:
+        pressing.take_over()
     for record in RECORDS.values():
         if record.module != OPS_MODULE:
             after_import(record.module, functools.partial(_replace_import, record=record, plan=plan))
     return plan
 
 
-def _wrapped(meaning: Meaning, plan: Plan) -> Function:
+def _pressing(plan: Plan) -> "Pressing":
+    """Only a server with a press pays for importing the presses."""
+    from fastdeploy_ops._drop_in.pressing.takeover import Pressing
+
+    return Pressing(plan)
+
+
+def _wrapped(meaning: Meaning, plan: Plan, pressing: "Pressing | None" = None) -> Function:
     name = meaning.record.name
     kind = attention.AttentionReplacement if name == attention.OP else OpReplacement
-    return wrap(kind(meaning, plan, report.add(name)), name, plan.mode, plan.settings)
+    replacement = kind(meaning, plan, report.add(name))
+    return wrap(pressing.adapted(replacement) if pressing else replacement, name, plan.mode, plan.settings)
 
 
 def _missing(op: str, reason: str) -> Function:

@@ -80,6 +80,10 @@ class Tally:
     first_mismatch: str = ""
     documented_difference: str = ""  # It is set only while every mismatch has been that one.
     kinds: dict[str, Kind] = dataclasses.field(default_factory=dict)
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # A press has these in place of calls.
+
+    def count(self, name: str, amount: int = 1) -> None:
+        self.counts[name] += amount
 
     def delegate(self, reason: str) -> None:
         self.delegated[reason] = self.delegated.get(reason, 0) + 1
@@ -124,6 +128,8 @@ class Tally:
             parts += [f"{count} delegated ({reason})" for reason, count in dict(self.delegated).items()]
             cases = collections.Counter(entry.case for entry in self.refereed)
             parts += [f"{count} refereed ({case})" for case, count in cases.items()]
+        elif any(self.counts.values()):
+            parts = [f"{count} {name.replace('_', ' ')}" for name, count in self.counts.items()]
         elif self.calls or self.skipped:
             parts = [f"{self.calls} calls", f"{self.mismatches} mismatches"]
             parts += [f"{kind.count} in {key}" for key, kind in dict(self.kinds).items()]
@@ -163,7 +169,7 @@ class Report:
             for tally in list(self.tallies.values())
         )
         entries = {tally.name: dataclasses.asdict(tally) for tally in copies}
-        return {name: {key: entry[key] for key in keys} for name, entry in entries.items()}
+        return {name: {key: entry[key] for key in keys} | entry["counts"] for name, entry in entries.items()}
 
     def log(self) -> None:
         summaries = (tally.summary() for _, tally in sorted(dict(self.tallies).items()))

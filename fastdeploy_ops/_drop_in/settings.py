@@ -18,6 +18,7 @@ class Mode(enum.Enum):
 
 
 SWITCH = "FASTDEPLOY_OPS"
+PRESS = f"{SWITCH}_PRESS"
 _MODES = {"": "off", "0": "off", "off": "off", "1": "swap", "on": "swap", "swap": "swap", "shadow": "shadow"}
 _FLAGS = {"": False, "0": False, "off": False, "false": False, "1": True, "on": True, "true": True}
 
@@ -33,6 +34,8 @@ class Settings:
     report_file: Path | None
     shadow_every: int
     dump_folder: Path | None
+    press: str
+    press_min_tokens: int
 
     @classmethod
     def read(cls) -> "Settings":
@@ -46,6 +49,8 @@ class Settings:
             _path(f"{SWITCH}_REPORT_FILE"),
             _count(f"{SWITCH}_SHADOW_EVERY", 1),
             _path(f"{SWITCH}_SHADOW_DUMP"),
+            press_text(),
+            _count(f"{PRESS}_MIN_TOKENS", 0, default=256),
         )
 
     def excludes(self, name: str) -> bool:
@@ -57,6 +62,10 @@ def switch() -> Mode:
     if (found := _MODES.get(given.strip().lower())) is None:
         raise ValueError(f"{SWITCH}: expected swap, shadow or off, got {given!r}")
     return Mode(found)
+
+
+def press_text() -> str:
+    return os.environ.get(PRESS, "").strip()
 
 
 def _path(variable: str) -> Path | None:
@@ -71,8 +80,8 @@ def _flag(variable: str) -> bool:
     return found
 
 
-def _count(variable: str, least: int) -> int:
-    given = os.environ.get(variable, "").strip() or str(least)
+def _count(variable: str, least: int, default: int = 0) -> int:
+    given = os.environ.get(variable, "").strip() or str(max(least, default))
     if not given.isdecimal() or int(given) < least:
         raise ValueError(f"{variable}: expected a whole number, {least} or more, got {given!r}")
     return int(given)

@@ -1,11 +1,8 @@
 """A trial is a press at one ratio. Users give presses as objects, classes or names."""
 
-import ast
-import contextlib
 import copy
 import functools
 import inspect
-import pkgutil
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
@@ -20,12 +17,10 @@ import numpy as np
 from fastdeploy_ops import presses
 from fastdeploy_ops._needle.fingerprint import NoFingerprint, fingerprint
 from fastdeploy_ops._needle.text import printable
+from fastdeploy_ops.presses._naming import blaming, checked_kind, parse_press
 from fastdeploy_ops.presses._scorer import RatioPress
 from fastdeploy_ops.presses._wrappers import Wrapper, retargeted
 
-NAMES = [
-    name[:-5] for name in presses.__all__ if name.endswith("Press") and name not in ("Press", "ScorerPress")
-]
 _OTHER_RATIOS = {
     presses.ThinKPress: "key_channel_compression_ratio",
     presses.DuoAttentionPress: "head_compression_ratio",
@@ -45,12 +40,12 @@ class Trial:
 def trials(choices: Sequence[Choice], ratios: Sequence[float], folder: Path | None) -> list[Trial]:
     found = [Trial("none", "none", 0.0, None)]
     for choice in choices:
-        name, press = named_press("--presses", choice, folder)
+        name, press = _named_press(choice, folder)
         label = _unused_label(name, {trial.label for trial in found})
         variant = _variant_of(press, label)
         if any((trial.name, trial.variant) == (name, variant) for trial in found):
             continue
-        with _blaming("--presses", choice):
+        with blaming("--presses", choice):
             found += [
                 Trial(name, label, *pair, variant) for pair in _at_ratios(press, [*dict.fromkeys(ratios)])
             ]
@@ -77,64 +72,12 @@ def _variant_of(press: presses.Press, label: str) -> str:
         return uuid.uuid4().hex[:16]
 
 
-@contextlib.contextmanager
-def _blaming(option: str, choice: Choice) -> Iterator[None]:
-    try:
-        yield
-    except (SyntaxError, TypeError, ValueError) as error:
-        raise ValueError(f"{option}: {choice}: {error}") from error
-
-
-def named_press(option: str, choice: Choice, folder: Path | None) -> tuple[str, presses.Press]:
-    with _blaming(option, choice):
-        if isinstance(choice, str):
-            tree = ast.parse(choice.strip(), mode="eval").body
-            name, press = ast.unparse(tree), _build(tree, folder)
-        else:
-            press = choice() if isinstance(choice, type) else choice
-            name = _call_of(press)
-        if not isinstance(press, presses.Press):
-            raise ValueError(f"expected a press, got {press!r}")
-        for part in press._walk() if isinstance(choice, str) else ():
-            if part._is_built_in and getattr(part, "data", True) is None:
-                kind = type(part).__name__.removesuffix("Press")
-                where = (
-                    f"{kind}.safetensors in --data" if option == "--presses" else "data='FILE' in its call"
-                )
-                raise ValueError(f"expected {where}, since {kind} needs data from `calibrate`, got none")
-    return name, press
-
-
-def _build(node: ast.expr, folder: Path | None) -> Any:
-    """Evaluate a name, or a call of one with literals and other presses."""
-    if isinstance(node, ast.List):
-        return [_build(item, folder) for item in node.elts]
-    call = ast.Call(node, [], []) if isinstance(node, ast.Name | ast.Attribute) else node
-    if not isinstance(call, ast.Call):
-        return ast.literal_eval(call)
-    kind = _class_of(ast.unparse(call.func))
-    options = {str(keyword.arg): _build(keyword.value, folder) for keyword in call.keywords}
-    file = folder and folder / f"{kind.__name__.removesuffix('Press')}.safetensors"
-    if file and "data" in getattr(kind, "__dataclass_fields__", ()) and file.exists():
-        options.setdefault("data", file)
-    return kind(*(_build(argument, folder) for argument in call.args), **options)
-
-
-def _class_of(name: str) -> Any:
-    if "." not in name:
-        known = {spelling.lower(): spelling for spelling in NAMES}
-        if (spelling := known.get(name.lower().removesuffix("press"))) is None:
-            raise ValueError(f"expected one of {', '.join(NAMES)}, or module.Class, got {name}")
-        return getattr(presses, f"{spelling}Press")
-    try:
-        kind = pkgutil.resolve_name(name)
-    except (AttributeError, ImportError) as error:
-        raise ValueError(
-            f"expected module.Class, in the current folder or on Python's path: {error}"
-        ) from error
-    if not (isinstance(kind, type) and issubclass(kind, presses.Press)):
-        raise ValueError(f"expected a subclass of presses.Press, got {kind!r}")
-    return kind
+def _named_press(choice: Choice, folder: Path | None) -> tuple[str, presses.Press]:
+    if isinstance(choice, str):
+        return parse_press("--presses", choice, folder)
+    with blaming("--presses", choice):
+        press = checked_kind(choice() if isinstance(choice, type) else choice)
+    return _call_of(press), press
 
 
 def _call_of(value: Any, outer: tuple[int, ...] = ()) -> str:

@@ -1,4 +1,4 @@
-"""This module recognises the methods of FastDeploy's layers whose work we can take over.
+"""This module recognises the methods of FastDeploy's layers and scheduler whose work we can take over.
 
 A method is known if it uses no name that it lacks in the releases. So a build between two releases is known
 unless its method has gained a feature. methods.json has the names, and scripts/extract_methods.py writes it.
@@ -11,10 +11,12 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from fastdeploy_ops._upstream.modules import PREFIX_CACHE_MODULE, SCHEDULER_MODULE
+
 NAMES_FILE = Path(__file__).with_name("methods.json")
 RELEASES = "2.5", "2.6"
 _ROOT = "fastdeploy.model_executor"
-_METHODS = {
+_LAYER_METHODS = {
     "layers.activation": "SiluAndMul.forward_cuda",
     "layers.attention.append_attn_backend": "AppendAttentionBackend.forward_mixed",
     "layers.attention.attention": "Attention.forward",
@@ -41,6 +43,14 @@ _METHODS = {
     "Qwen3MoeForCausalLM.compute_logits Qwen3MoeModel.forward",
     "pre_and_post_process": "post_process_normal",
 }
+_METHODS = {f"{_ROOT}.{module}": names for module, names in _LAYER_METHODS.items()} | {
+    SCHEDULER_MODULE: "ResourceManagerV1._free_blocks ResourceManagerV1._prepare_decode_task "
+    "ResourceManagerV1._prepare_prefill_task ResourceManagerV1._trigger_preempt ResourceManagerV1.schedule "
+    "ResourceManagerV1.allocated_slots ResourceManagerV1.get_new_block_nums "
+    "ResourceManagerV1.finish_requests ResourceManagerV1.cache_output_tokens "
+    "ResourceManagerV1.get_prefix_cached_blocks",
+    PREFIX_CACHE_MODULE: "PrefixCacheManager.request_match_blocks PrefixCacheManager.update_cache_blocks",
+}
 
 
 class UnknownError(Exception):
@@ -60,13 +70,13 @@ def extract_names(checkouts: Iterable[Path]) -> dict[str, list[str]]:
     names: dict[str, set[str]] = {}
     for checkout in checkouts:
         for module, methods in _METHODS.items():
-            path = checkout.joinpath(*f"{_ROOT}.{module}".split(".")).with_suffix(".py")
+            path = checkout.joinpath(*module.split(".")).with_suffix(".py")
             whole = compile(path.read_bytes(), path, "exec")
             for method in methods.split():
                 code = whole
                 for part in method.split("."):
                     code = next(inner for inner in _inner(code) if inner.co_name == part)
-                names.setdefault(f"{_ROOT}.{module}:{method}", set()).update(names_in(code))
+                names.setdefault(f"{module}:{method}", set()).update(names_in(code))
     return {method: sorted(used) for method, used in names.items()}
 
 
@@ -88,3 +98,9 @@ def known(method: Any, *expected: str) -> str:
     if new := names_in(function.__code__).difference(names):
         raise UnknownError(f"{name} has changed, and uses {', '.join(sorted(new))}")
     return name
+
+
+def all_known(owner: type) -> None:
+    """Check each method that is listed for a class's module."""
+    for name in _METHODS[owner.__module__].split():
+        known(getattr(owner, name.partition(".")[2]))

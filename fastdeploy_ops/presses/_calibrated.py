@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,7 @@ class QFilterPress(KernelScorer):
     """QFilter keeps the keys that point against their head's filter. `data` has "filters", [layers, H, D]."""
 
     data: Source | None = data_setting("QFilter", "filters")
+    _head_axes: ClassVar = {"filters": 1}
 
     def _filters(self, context: Context) -> Floats:
         shape = context.layers, context.kv_heads, context.head_size
@@ -66,6 +68,7 @@ class ExpectedAttentionStatsPress(ExpectedAttentionPress):
     num_samples: int = 100
     sample_seq_len: int = 1000
     data: Source | None = data_setting("ExpectedAttentionStats")
+    _head_axes: ClassVar = {"mean": 1, "covariance": 1}
 
     def __post_init__(self) -> None:
         if self.data is None and self.stats_folder is not None:
@@ -259,6 +262,11 @@ class KVzapPress(ScorerPress):
     data: Source | None = data_setting("KVzap")
     shared_budget: bool = settings.flag(False, keyword=True)
     _reads_every_input = True
+    _head_axes: ClassVar = {"weight": 2, "bias": 1, "output_weight": 2, "output_bias": 1}
+
+    @property
+    def _has_even_budget(self) -> bool:
+        return not self.shared_budget and super()._has_even_budget
 
     def after_prefill(self, layer: Layer) -> None:
         if not self.shared_budget:

@@ -1,5 +1,6 @@
 """One request as presses see it: its slot of a cache, and what is known of the model."""
 
+import hashlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,6 +38,11 @@ class ModelInfo:
     output_weights: Sequence[Tensor] | None = None
     name: str | None = None
     fingerprint: str | None = None
+
+
+def press_seed(seed: int, tokens: list[int]) -> int:
+    """Requests differ from each other, and each repeats itself."""
+    return int.from_bytes(hashlib.sha256(repr((seed, tokens)).encode()).digest()[:8], "little")
 
 
 Observer = Callable[[int, Inputs], None]

@@ -43,6 +43,16 @@ class Data:
             self._uploaded[key] = Array.from_host(values.T if flip else values, place).astype(dtype)
         return self._uploaded[key]
 
+    def share_of(self, rank: int, ranks: int, axes: Mapping[str, int]) -> "Data":
+        """Return one rank's heads. With fewer heads than ranks, neighbours have the same one."""
+        arrays = dict(self.arrays)
+        for name, axis in axes.items():
+            if name in arrays and axis < arrays[name].ndim:
+                heads = arrays[name].shape[axis]
+                first = rank * heads // ranks
+                arrays[name] = arrays[name].take(range(first, first + max(heads // ranks, 1)), axis)
+        return Data(arrays, self.origin, self.labels)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_uploaded": {}}
 

@@ -1,7 +1,7 @@
 """All presses share the calls that a loop makes, and the hooks that a press implements."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from paddle import Tensor
@@ -30,6 +30,8 @@ class Press(Snapshottable):
 
     # Some presses read the query, the exact key or the hidden state of every cached token.
     _reads_every_input: ClassVar[bool] = False
+    # The arrays of a scorer's `data` that have a part for each head, and the axis of those parts.
+    _head_axes: ClassVar[Mapping[str, int]] = {}
     # A question at the prefill's end can steer a press. In a prompt, the delimiter precedes it.
     reads_question: Any = False
     question_delimiter: Any = None
@@ -173,6 +175,11 @@ class Press(Snapshottable):
     def _inputs_read(self, context: Context) -> int | None:
         """Return `newest_inputs` for this press alone, without its inner presses."""
         return 0
+
+    def _keep_heads_of(self, rank: int, ranks: int) -> None:
+        """Under tensor parallelism, a rank's cache has only some of the model's heads."""
+        if self._head_axes and (data := vars(self).get("data")):
+            vars(self)["data"] = data.share_of(rank, ranks, self._head_axes)
 
     @property
     def _is_built_in(self) -> bool:

@@ -22,6 +22,8 @@ from fastdeploy_ops.presses._heads import Heads
 from fastdeploy_ops.presses._layer import Layer
 from fastdeploy_ops.presses._press import Press
 
+_ACTING_HOOKS = "compress", "compress_batch", "after_prefill", "after_step", "finish", "prefill_limit"
+
 
 @dataclass
 class RatioPress(Press):
@@ -79,6 +81,12 @@ class ScorerPress(RatioPress):
     @property
     def compresses_batches(self) -> bool:
         return self._scores_batches and self._is_built_in
+
+    @property
+    def _has_even_budget(self) -> bool:
+        """This says that it only scores, and that every head keeps `_kept_of` its tokens."""
+        own_classes = (kind for kind in type(self).__mro__ if not kind.__module__.startswith(__package__))
+        return not any(hook in vars(kind) for kind in own_classes for hook in _ACTING_HOOKS)
 
     def _score(self, layer: Any) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must implement score(layer)")

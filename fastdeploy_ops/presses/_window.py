@@ -52,6 +52,7 @@ class PyramidKVPress(SnapKVPress):
     """PyramidKV is SnapKV with more tokens in early layers. The last keeps the mean divided by `beta`."""
 
     beta: float = settings.number(20, 1)
+    _has_even_budget = False
 
     def _counts(self, heads: Heads) -> Ints:
         counts = [max(self._count(int(tokens), heads), 1) for tokens in heads.lengths.flat]

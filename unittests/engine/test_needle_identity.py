@@ -8,7 +8,8 @@ import types
 from unittest import mock
 
 from fastdeploy_ops import presses as p
-from fastdeploy_ops._needle.trials import NAMES, trials
+from fastdeploy_ops._needle.trials import trials
+from fastdeploy_ops.presses._naming import NAMES
 from unittests.support.processes import ProcessCase
 
 # Each entry of CASES is a press that depends on N in one way.

@@ -35,7 +35,7 @@ FAMILIES = INCLUDES.keys() - BASE - {"binding", "arrays"}
 # A part of the package imports only those before it.
 IMPORT_ORDER = """
     _errors _checks _text_files _paddle_kernels _build _library _transfers _host_ops _dispatch _upstream
-    _forms _ops _weight_only _arrays _drop_in __init__ cache presses engine _needle needle _commands __main__
+    _forms _ops _weight_only _arrays cache presses _drop_in __init__ engine _needle needle _commands __main__
 """.split()  # noqa: SIM905
 PACKAGE = Path(fastdeploy_ops.__file__).parent
 

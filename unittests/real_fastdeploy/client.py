@@ -18,7 +18,7 @@ ADDRESS, PORT = "127.0.0.1", 8180
 START_SECONDS, BATCH_SECONDS, WAKE_SECONDS = 180, 90, 5
 # Each process writes its report once a second.
 REPORT_SECONDS = 1.5
-PROMPT_PARTS = {"prompt", "texts", "images", "regex", "token_sets"}
+PROMPT_PARTS = {"prompt", "texts", "images", "regex", "token_sets", "messages", "opening"}
 
 
 class Offline:
@@ -48,7 +48,10 @@ class Offline:
             if "regex" in request:
                 chosen["guided_decoding"] = GuidedDecodingParams(regex=request["regex"])
         params = [SamplingParams(**chosen) for chosen in settings]
-        results = self.llm.generate(prompts, params if len(params) > 1 else params[0])
+        ask = self.llm.generate
+        if "messages" in requests[0]:
+            ask, prompts = self.llm.chat, [request["messages"] for request in requests]
+        results = ask(prompts, params if len(params) > 1 else params[0])
         return [self._reply(result.outputs) for result in results]
 
     def _with_images(self, request):
@@ -93,6 +96,8 @@ class OpenAi:
     @staticmethod
     def _streamed(request):
         path = "chat/completions" if "messages" in request else "completions"
+        if "messages" in request:
+            request = {name: value for name, value in request.items() if name not in ("prompt", "opening")}
         body = json.dumps(request | {"stream": True, "return_token_ids": True}).encode()
         asked = urllib.request.Request(
             f"http://{ADDRESS}:{PORT}/v1/{path}", body, {"Content-Type": "application/json"}

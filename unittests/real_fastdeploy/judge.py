@@ -24,9 +24,9 @@ def turned(heads, angles, pairs_neighbours):
     return np.concatenate([pairs.real, pairs.imag], -1)
 
 
-def attended(q, k, v, is_causal=True):
+def attended(q, k, v, is_causal=True, visible=True):
     scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) / q.shape[2] ** 0.5
-    weights = softmax(np.where(np.tri(len(q), dtype=bool) | (not is_causal), scores, -np.inf))
+    weights = softmax(np.where((np.tri(len(q), dtype=bool) | (not is_causal)) & visible, scores, -np.inf))
     return (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(q), -1)
 
 
@@ -60,8 +60,13 @@ class NumpyModel:
         q, k, v = (self._linear(x, f"{name}.{part}_proj").reshape(len(x), -1, size) for part in "qkv")
         if f"{name}.q_norm" in self.weights:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
+        q, k = self._rotated(q), self._rotated(k)
+        visible = self._visible(q, k, x)
         k, v = (heads.repeat(q.shape[1] // heads.shape[1], 1) for heads in (k, v))
-        return self._linear(attended(self._rotated(q), self._rotated(k), v), f"{name}.o_proj")
+        return self._linear(attended(q, k, v, visible=visible), f"{name}.o_proj")
+
+    def _visible(self, q, k, hidden):
+        return np.ones((len(q), len(k)), bool)
 
     def _mlp(self, x, name):
         gate, up = (self._linear(x, f"{name}.{part}_proj") for part in ("gate", "up"))

@@ -133,6 +133,8 @@ def _write(folder, config, weights):
 
 _SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
 
+_CHAT_TEMPLATE = "{% for message in messages %}<s>{{ message.content }}{% endfor %}"
+
 
 def _write_tokenizer(folder, pieces):
     special = tiny.byte_tokenizer()["added_tokens"]
@@ -143,7 +145,7 @@ def _write_tokenizer(folder, pieces):
         "model": {"type": "BPE", "vocab": {piece: token for token, piece in enumerate(pieces)}, "merges": []},
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    settings = _SPECIAL | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings = _SPECIAL | {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from unittests.real_fastdeploy.family_models import IMAGE, PATCH
-from unittests.real_fastdeploy.models import UNKNOWN, text_of
+from unittests.real_fastdeploy.models import BEGIN, UNKNOWN, text_of
 
 # FastDeploy 2.3 never schedules a prompt that leaves fewer than two blocks of the model's length.
 BLOCK, CHUNK, SLOTS, BLOCKS, MAX_LENGTH = 64, 64, 4, 9, 320
@@ -72,15 +72,43 @@ class Scenarios:
     def chunks(self):
         return [[request(self._prompt(5), 30), request(self._prompt(2 * CHUNK + 21), 8)]]
 
-    def preemption(self):
+    def preemption(self, lengths=(20, 23, 29)):
         """The cache has room for only one of these, which grow to the model's full length.
 
         The last two are sampled, with penalties, and then run again alone.
         """
-        greedy, *others = (request(self._prompt(length), MAX_LENGTH - length) for length in (20, 23, 29))
+        greedy, *others = (request(self._prompt(length), MAX_LENGTH - length) for length in lengths)
         settings = {"top_k": 12, "top_p": 0.9, "frequency_penalty": 0.03, "presence_penalty": 0.5}
         sampled = [asked | settings | {"seed": seed} for seed, asked in enumerate(others)]
         return [[greedy, *sampled], *([alone] for alone in sampled)]
+
+    def pressed_preemption(self):
+        return self.preemption((70, 66, 81))
+
+    def long_prompts(self):
+        """The first is too short for a press. Others end at a block's edge, or with a chunk of one token."""
+        sizes = (39, 12), (40, 12), (128, 20), (129, 70), (200, 30), (MAX_LENGTH - 9, 9)
+        return [[request(self._prompt(length), count)] for length, count in sizes]
+
+    def traffic(self):
+        lengths = self.rng.randint(10, 250, 24)
+        return [
+            [request(self._prompt(n), int(self.rng.randint(1, min(MAX_LENGTH - n, 110)))) for n in lengths]
+        ]
+
+    def chats(self):
+        """They share a system prompt of a block and a part. The judge is told where the user's text starts."""
+        system, first, second = (self._prompt(length) for length in (BLOCK + 20, 120, 150))
+
+        def chat(user):
+            texts = {"system": text_of(system), "user": text_of(user)}
+            messages = [{"role": role, "content": text} for role, text in texts.items()]
+            return request([BEGIN, *system, BEGIN, *user], 12, messages=messages, opening=len(system) + 2)
+
+        return [[chat(first)], [chat(first)], [chat(second)]]
+
+    def long_drafts(self):
+        return [[request(self._prompt(length), 60) for length in (130, 90)]]
 
     def guided(self):
         """Grammars let tokens come from three sets in turn, beside a free request. Some are preempted."""

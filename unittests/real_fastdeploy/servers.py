@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from unittests.real_fastdeploy import family_models, models, scenarios
 from unittests.real_fastdeploy.family_judges import JUDGES
 from unittests.real_fastdeploy.judge import NumpyModel, faults
+from unittests.real_fastdeploy.pressed_judge import Press, PressedModel
 from unittests.real_fastdeploy.sandbox import last_words, new_folder, run_in_sandbox
 
 _LIMITS = {
@@ -45,6 +46,10 @@ class Run:
         lines = (line for path in self.folder.glob("trace-*") for line in path.read_text().split("\n")[:-1])
         return [call for call in map(json.loads, lines) if (call["scenario"], call["op"]) == (scenario, op)]
 
+    def blocks(self, scenario):
+        """Return the scheduler's states, as `observer` describes them."""
+        return self.traced(scenario, "scheduler")
+
     def processes(self):
         """Return each process's entry in the report."""
         assert self.status == 0, f"FastDeploy ended with {self.status}.\n{last_words(self.folder)}"
@@ -62,9 +67,12 @@ class Server:
     options: dict = field(default_factory=dict)
     variables: dict = field(default_factory=dict)
     over_http: bool = False
+    press: Press | None = None
 
     @functools.cached_property
     def judge(self):
+        if self.press:
+            return PressedModel(self.model, self.press)
         return JUDGES.get(self.model.config["model_type"], NumpyModel)(self.model)
 
     @property
@@ -101,7 +109,8 @@ class Server:
         plan = {"over_http": self.over_http, "options": options, "scenarios": batches}
         # Up to 2.4 a preempted request waits for the next step, and none follows if the others have ended.
         plan["needs_waking"] = ["preemption"] if checkout.release in ("2.3", "2.4") else []
-        return Run(checkout, folder, plan, self.variables | variables)
+        pressing = self.press.variables if self.press else {}
+        return Run(checkout, folder, plan, pressing | self.variables | variables)
 
     def faults(self, run, scenario):
         """Return what the NumPy model finds wrong in the scenario's replies."""

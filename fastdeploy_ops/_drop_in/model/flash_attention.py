@@ -15,6 +15,7 @@ from paddle import Tensor
 
 from fastdeploy_ops import _ops
 from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.hooks import after_method
 from fastdeploy_ops._drop_in.plan import Plan
 from fastdeploy_ops._drop_in.report import Mismatch, report
 from fastdeploy_ops._drop_in.settings import Mode
@@ -112,7 +113,7 @@ class _Takeover:
         def adapt(layer: Any, *unused: Any, **more: Any) -> None:
             layer.flash_attn_func = self._ours(layer.flash_attn_func)
 
-        _after_construction(module.SiglipAttention, adapt)
+        after_method(module.SiglipAttention, "__init__", adapt)
 
     def mla_backend(self, module: ModuleType) -> None:
         def adapt(backend: Any, fd_config: Any, *unused: Any, **more: Any) -> None:
@@ -121,7 +122,7 @@ class _Takeover:
                 # The backend reads it only to refuse what FastDeploy's own kernel cannot do.
                 backend.num_heads = min(backend.num_heads, _MOST_HEADS_OF_THEIR_MLA)
 
-        _after_construction(module.MLAAttentionBackend, adapt)
+        after_method(module.MLAAttentionBackend, "__init__", adapt)
         plan_step = module.MLAAttentionBackend.init_attention_metadata
 
         def plan_even_an_idle_step(backend: Any, forward_meta: Any) -> None:
@@ -172,17 +173,6 @@ class _Takeover:
             return attend(qkv, keys, values, prefilled, cached, added, *rest, **keywords)
 
         vars(module).update(append_attention=attend_for_decodes)
-
-
-def _after_construction(cls: Any, adapt: Function) -> None:
-    construct = cls.__init__
-
-    @functools.wraps(construct)
-    def construct_and_adapt(self: Any, *arguments: Any, **keywords: Any) -> None:
-        construct(self, *arguments, **keywords)
-        adapt(self, *arguments, **keywords)
-
-    cls.__init__ = construct_and_adapt
 
 
 def take_over_flash_attention(plan: Plan) -> None:

@@ -4,7 +4,6 @@ The runner advances every slot's seed in each step, and resumes a preempted requ
 """
 
 import copy
-import functools
 from collections.abc import Collection
 from concurrent.futures import Future
 from types import ModuleType
@@ -14,6 +13,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from fastdeploy_ops._drop_in.hooks import after_method
 from fastdeploy_ops._transfers import write_row
 
 # A sampler has this attribute if the runner leaves its seeds as the requests gave them.
@@ -37,11 +37,8 @@ def keep_settings(module: ModuleType, samplers: Collection[type]) -> None:
     runner_class = getattr(module, "GPUModelRunner", None)
     if not hasattr(runner_class, "insert_tasks_v1"):
         return
-    construct, insert = module.GPUModelRunner.__init__, module.GPUModelRunner.insert_tasks_v1
 
-    @functools.wraps(construct)
-    def construct_with_steady_seeds(self: Any, *arguments: Any, **keywords: Any) -> None:
-        construct(self, *arguments, **keywords)
+    def steady_seeds(self: Any, *arguments: Any, **keywords: Any) -> None:
         if type(self.sampler) in samplers:
             increments = self.infer_seed_increment
             self.infer_seed_increment = paddle.to_tensor(
@@ -51,15 +48,13 @@ def keep_settings(module: ModuleType, samplers: Collection[type]) -> None:
             if grammars := _grammars_of(self):
                 _keep_parked_grammars(grammars, self)
 
-    @functools.wraps(insert)
-    def insert_and_resume(self: Any, req_dicts: Any, *arguments: Any, **keywords: Any) -> None:
-        insert(self, req_dicts, *arguments, **keywords)
+    def resume(self: Any, req_dicts: Any, *arguments: Any, **keywords: Any) -> None:
         if type(self.sampler) in samplers and self.scheduler_config.splitwise_role == "mixed":
             for request in filter(_resumes_now, req_dicts):
                 _resume(self, request)
 
-    module.GPUModelRunner.__init__ = construct_with_steady_seeds
-    module.GPUModelRunner.insert_tasks_v1 = insert_and_resume
+    after_method(runner_class, "__init__", steady_seeds)
+    after_method(runner_class, "insert_tasks_v1", resume)
 
 
 def _resumes_now(request: Any) -> bool:

@@ -7,6 +7,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.hooks import after_method
 from fastdeploy_ops._drop_in.installed import is_ours
 from fastdeploy_ops._drop_in.plan import Plan
 from fastdeploy_ops._drop_in.report import report
@@ -23,17 +24,10 @@ from fastdeploy_ops._drop_in.wrapper import wrap
 from fastdeploy_ops._upstream.modules import RUNNER_MODULE
 
 
-def _keep_config(owner: Any) -> None:
+def _keep_config(sampler: Any, *arguments: Any, **keywords: Any) -> None:
     """The samplers do not keep their `fd_config`, which says whether the runner wants their logits."""
-    construct = owner.__init__
-
-    @functools.wraps(construct)
-    def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
-        construct(self, *arguments, **keywords)
-        given = (*arguments, *keywords.values())
-        vars(self)[CONFIG] = next((value for value in given if hasattr(value, "model_config")), None)
-
-    owner.__init__ = __init__
+    given = (*arguments, *keywords.values())
+    vars(sampler)[CONFIG] = next((value for value in given if hasattr(value, "model_config")), None)
 
 
 def _redirect_instances(takeover: SamplerReplacement, ours: Callable[..., Any]) -> None:
@@ -67,7 +61,7 @@ def take_over(module: ModuleType, plan: Plan) -> None:
             continue
         takeover.owner.forward_cuda = ours = wrap(takeover, "forward_cuda", plan.mode, plan.settings)
         takeover.tally.form = takeover.entry
-        _keep_config(takeover.owner)
+        after_method(takeover.owner, "__init__", _keep_config)
         _redirect_instances(takeover, ours)
         served.append(takeover.owner)
     if served and plan.mode is not Mode.SHADOW:

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from fastdeploy_ops._checks import refuse
+from fastdeploy_ops._drop_in.hooks import after_method
 from fastdeploy_ops._drop_in.replace import is_standalone
 from fastdeploy_ops._drop_in.standalone.refusals import refusal_of
 
@@ -30,11 +31,9 @@ def chosen_dtype(on_cpu: bool) -> str | None:
 
 
 def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
-    construct, postprocess = module.ModelConfig.__init__, module.FDConfig.postprocess
+    postprocess = module.FDConfig.postprocess
 
-    @functools.wraps(construct)
-    def construct_with_dtype(self: Any, *arguments: Any, **keywords: Any) -> None:
-        construct(self, *arguments, **keywords)
+    def set_dtype(self: Any, *arguments: Any, **keywords: Any) -> None:
         self.dtype = dtype or self.dtype
         if on_cpu and any(hasattr(self, name) for name in _NEED_FLOAT32):
             if dtype != "float32":
@@ -60,7 +59,7 @@ def adapt(module: ModuleType, on_cpu: bool, dtype: str | None) -> None:
         if on_cpu:
             _check_parallelism(self.parallel_config, self.model_config)
 
-    module.ModelConfig.__init__ = construct_with_dtype
+    after_method(module.ModelConfig, "__init__", set_dtype)
     module.FDConfig.postprocess = postprocess_without_extension
 
 
@@ -88,14 +87,11 @@ def _check_quantization(setting: Any, dtype: str) -> None:
 
 def adapt_draft_model(module: ModuleType, dtype: str) -> None:
     """FastDeploy keeps the target's hidden states for the draft model in bfloat16, whatever the dtype."""
-    construct = module.MTPProposer.__init__
 
-    @functools.wraps(construct)
-    def construct_with_dtype(self: Any, *arguments: Any, **keywords: Any) -> None:
-        construct(self, *arguments, **keywords)
+    def set_dtype(self: Any, *arguments: Any, **keywords: Any) -> None:
         self.model_inputs["target_hidden_states"] = self.model_inputs["target_hidden_states"].astype(dtype)
 
-    module.MTPProposer.__init__ = construct_with_dtype
+    after_method(module.MTPProposer, "__init__", set_dtype)
 
 
 def widen_host_cache_arguments() -> None:

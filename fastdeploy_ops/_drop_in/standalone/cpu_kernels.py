@@ -1,6 +1,5 @@
 """Our kernels serve what FastDeploy asks of Paddle, whose CPU build lacks it or has it only in float32."""
 
-import functools
 import operator
 from types import ModuleType
 from typing import Any
@@ -13,6 +12,7 @@ from fastdeploy_ops import _ops
 from fastdeploy_ops._checks import refuse
 from fastdeploy_ops._dispatch import entry_points
 from fastdeploy_ops._drop_in.after_import import after_import
+from fastdeploy_ops._drop_in.hooks import after_method
 from fastdeploy_ops._drop_in.model.rows import output_rows
 from fastdeploy_ops._drop_in.standalone.overlay import Overlay
 
@@ -53,14 +53,11 @@ def _adapt_linear(module: ModuleType) -> None:
 
 def _adapt_projection(layer_class: Any) -> None:
     """The output head and the draft model's projection each hold one of Paddle's parallel layers."""
-    construct = layer_class.__init__
 
-    @functools.wraps(construct)
-    def construct_on_our_product(self: Any, *arguments: Any, **keywords: Any) -> None:
-        construct(self, *arguments, **keywords)
+    def use_our_product(self: Any, *arguments: Any, **keywords: Any) -> None:
         self.linear.linear = lambda x, weight, bias=None, name=None: product(x, weight, bias)
 
-    layer_class.__init__ = construct_on_our_product
+    after_method(layer_class, "__init__", use_our_product)
 
 
 def _activate(layer: Any, x: Tensor) -> Tensor:

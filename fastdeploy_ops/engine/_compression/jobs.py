@@ -1,7 +1,6 @@
 """A press's work on one sequence, and the cache policy that follows from it."""
 
 import enum
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -45,10 +44,6 @@ class PressJob:
     question_tokens: int = 0
     reports_kept: bool = False
     start: Start = Start.PREFILL
-
-    def press_seed(self) -> int:
-        """Requests differ from each other, and each repeats itself."""
-        return int.from_bytes(hashlib.sha256(repr((self.seed, self.tokens)).encode()).digest()[:8], "little")
 
 
 def checked_press(caller: str, argument: str, press: Any, guesses: int = 0) -> Press | None:

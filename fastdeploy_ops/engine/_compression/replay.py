@@ -11,6 +11,7 @@ from fastdeploy_ops.engine._compression.jobs import PressJob
 from fastdeploy_ops.engine._runner.forward import Forward, Watch
 from fastdeploy_ops.engine._runner.observers import LayerInputs
 from fastdeploy_ops.presses import Context, Inputs
+from fastdeploy_ops.presses._context import press_seed
 
 Encode = Callable[[str], list[int]]
 
@@ -20,7 +21,7 @@ def new_context(forward: Forward, encode: Encode, job: PressJob, slot: int = 0) 
         forward.cache,
         slot,
         forward.model.info,
-        job.press_seed(),
+        press_seed(job.seed, job.tokens),
         prompt_tokens=len(job.tokens),
         question_tokens=job.question_tokens,
     )
