@@ -30,7 +30,7 @@ def repeated(pattern: paddle.Tensor, rows: int) -> paddle.Tensor:
     return whole
 
 
-def _cache(kind: str, blocks: int) -> dict[str, paddle.Tensor]:
+def new_cache(kind: str, blocks: int) -> dict[str, paddle.Tensor]:
     shape = _DISTINCT_BLOCKS, KV_HEADS, BLOCK_SIZE
     if kind == "none":
         pattern = normal(*shape, HEAD_SIZE)
@@ -78,7 +78,7 @@ def served(runs: Sequence[int], lengths: Sequence[int], kind: str = "none") -> d
     draft_rows = max((run for run in runs if run <= 4), default=1)
     return (
         batch
-        | _cache(kind, blocks)
+        | new_cache(kind, blocks)
         | {
             "qkv": repeated(normal(256, (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE), sum(runs)),
             "rotary_embs": tensor(np.stack([np.cos(angles), np.sin(angles)])[:, None, :, None], "float32"),

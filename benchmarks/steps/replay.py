@@ -22,12 +22,12 @@ _MOST_RESTORED_NUMBERS = 4096
 _ALIGNMENT = 16
 
 
-def _tensors_in(value: Any) -> Iterator[dict[str, Any]]:
+def tensors_in(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict):
         yield value
     elif isinstance(value, list):
         for item in value:
-            yield from _tensors_in(item)
+            yield from tensors_in(item)
 
 
 def _array_of(buffer: Buffer, size: int) -> NDArray[Any]:
@@ -61,13 +61,13 @@ class Replay:
         self.last_layer: list[functools.partial[Any]] = []
 
     def _is_on_host(self, call: Call) -> bool:
-        buffers = (self._step.buffers.get(tensor["memory"]) for tensor in _tensors_in(call.arguments))
+        buffers = (self._step.buffers.get(tensor["memory"]) for tensor in tensors_in(call.arguments))
         return all(buffer and buffer.on_host for buffer in buffers)
 
     def _place_state(self) -> None:
         buffers = {number: one for number, one in self._step.buffers.items() if one.contents is not None}
         sizes = {number: math.prod(buffer.shape) for number, buffer in buffers.items()}
-        for tensor in _tensors_in([call.arguments for call in self._step.calls]):
+        for tensor in tensors_in([call.arguments for call in self._step.calls]):
             if (number := tensor["memory"]) in sizes:
                 sizes[number] = max(sizes[number], math.prod(tensor["shape"]))
         self._state: dict[str, Tensor] = {}
@@ -127,7 +127,7 @@ class Replay:
             for recorded, result in zip(call.results, results, strict=False):
                 if isinstance(recorded, dict) and paddle.is_tensor(result):
                     self._results[recorded["memory"]] = result
-            buffers = (self._step.buffers.get(tensor["memory"]) for tensor in _tensors_in(call.arguments))
+            buffers = (self._step.buffers.get(tensor["memory"]) for tensor in tensors_in(call.arguments))
             if call.layer is None and any(buffer and "lm_head" in buffer.name for buffer in buffers):
                 self.logits = returned
         return made

@@ -97,7 +97,7 @@ class Scenarios:
         ]
 
     def chats(self):
-        """They share a system prompt of a block and a part. The judge is told where the user's text starts."""
+        """They share a system prompt of more than a block. `opening` is for the judge."""
         system, first, second = (self._prompt(length) for length in (BLOCK + 20, 120, 150))
 
         def chat(user):

@@ -24,7 +24,7 @@ from fastdeploy_ops.presses._context import press_seed
 
 Call = Mapping[str, Any]
 # A table's last entry is this minus the slot's evicted tokens. The ops have it in primitives/evicted.h.
-_NONE_EVICTED = -(2**30)
+NONE_EVICTED = -(2**30)
 _TRIAL_TOKENS = 256
 
 
@@ -171,7 +171,7 @@ class Worker:
         tables = state["block_tables"]
         row = np.full(tables.shape[1], -1, np.int32)
         row[: len(blocks)] = blocks
-        row[-1] = _NONE_EVICTED - self._evicted[number]
+        row[-1] = NONE_EVICTED - self._evicted[number]
         write_row(tables, state.get_index_by_batch_id(number), row)
 
     def _run_layer(
