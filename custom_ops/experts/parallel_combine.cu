@@ -32,6 +32,9 @@ struct ParallelCombine {
   template <typename T, int kWidth, typename Team>
   FD_HD void Apply(const Team& team, int64_t item) const {
     constexpr int kPieces = kPiecesOfItem / Team::kSize, kStride = Team::kSize * kWidth;
+#ifdef __CUDA_ARCH__
+    TriggerDependentLaunch();
+#endif
     const int64_t token = item / items_of_token;
     const int64_t column = ((item - token * items_of_token) * kPiecesOfItem + team.rank()) * kWidth;
     Piece<float, kWidth> sums[kPieces] = {};

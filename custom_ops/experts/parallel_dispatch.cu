@@ -1,9 +1,14 @@
 // Expert parallelism: a rank sorts the tokens that it has received by its own experts. An id of -1 is another
 // rank's choice.
+#include "experts/tuning.h"
 #include "primitives/copy_rows.h"
 #include "routing/sort_by_expert.h"
 #include "runtime/declaration.h"
 #include "runtime/strided_view.h"
+
+#ifdef __CUDACC__
+#include "primitives/l2.cuh"
+#endif
 
 namespace fd {
 namespace {
@@ -22,6 +27,22 @@ struct ReceivedTokens {
   // The scales of a row are `scale_step` apart. Those of an expert's rows in the masked layout lie together.
   uint32_t* sorted_scales;
   int64_t scale_step, rows_of_scale_block;
+
+  // Placing the tokens uses no bandwidth, so meanwhile the copy starts up and the first of them come into L2.
+  template <typename Team>
+  FD_HD void PrepareCopy([[maybe_unused]] const Team& team, [[maybe_unused]] int64_t expert,
+                         [[maybe_unused]] int64_t experts) const {
+#ifdef __CUDA_ARCH__
+    TriggerDependentLaunch();
+    const int64_t row_bytes = tokens.width * SizeOf(tokens.dtype), warps = Team::kSize / kWarp;
+    if (team.rank() % kWarp > 0 || row_bytes == 0 || row_bytes % 16 != 0) return;
+    const int64_t count = Min(tokens.count, kMostPrefetchedTokenBytes / row_bytes);
+    for (int64_t token = expert * warps + team.rank() / kWarp; token < count; token += experts * warps) {
+      if (const void* row = RowOrNull(tokens, token); reinterpret_cast<uintptr_t>(row) % 16 == 0)
+        PrefetchToL2(row, row_bytes);
+    }
+#endif
+  }
 
   // Calls `visit(token, its choice of the expert or -1, its row or -1)`. Returns how many rows are filled.
   template <typename Team, typename Visit>
@@ -106,6 +127,7 @@ struct ParallelDispatch : ReceivedTokens {
       weights[team.rank()].Prefetch(0);
     }
     counts.Prefetch(team.rank());
+    PrepareCopy(team, expert, counts.size);
     const int64_t before = SumEach(team, expert, [&](int64_t i) { return RoomOf(i); });
     team.Sync();
     const int64_t end = SumEach(team, expert + 1, [&](int64_t i) { return int64_t{Max(counts[i], 0)}; });
@@ -214,6 +236,7 @@ struct MaskedDispatch : ReceivedTokens {
 
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t expert) const {
+    PrepareCopy(team, expert, experts);
     const int64_t count = Place(team, expert, expert * capacity, capacity, experts, [](int64_t, int, int) {});
     if (team.rank() == 0) filled[expert][0] = count;
   }

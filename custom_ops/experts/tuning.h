@@ -10,5 +10,7 @@ constexpr int kLeastExpertsForUnsorted = 8;
 constexpr int kReducedRowsInFlight = 8;
 // With more, other threads hide the wait for a residual.
 constexpr int kMostTokensToPrefetchResidual = 128;
+// A dispatch fetches this much of its tokens ahead, which is a third of Hopper's L2.
+constexpr int kMostPrefetchedTokenBytes = 16 << 20;
 
 }  // namespace fd

@@ -1,4 +1,4 @@
-// Log-probabilities on the GPU, of tokens that are already drawn.
+// Log-probabilities on the GPU, of the tokens that an earlier kernel of the same op draws.
 #ifdef __CUDACC__
 
 #include "primitives/radix_select.cuh"
@@ -44,8 +44,9 @@ static __device__ __noinline__ int SelectBelow(const Row& shared_row, int k, Key
   return SelectLargest(row, SummarizeBelow(row, ceiling), k, kUnusable + 1, ceiling, memory);
 }
 
+// Of what it reads, the previous kernel writes at most the tokens. So its pass runs beside the draw's.
 template <typename T, bool kAdjusts>
-struct LogprobKernel {
+struct LogprobKernel : StartsEarly {
   using Row = std::conditional_t<kAdjusts, AdjustedRow<T>, SplitRow<T>>;
   static constexpr int kThreads = kRowThreads, kBlocksPerSm = kRowBlocksPerSm;
   LogprobJob job;
@@ -57,11 +58,13 @@ struct LogprobKernel {
     const Cluster cluster = workspace.split.cluster;
     const int64_t index = cluster.index();
     const Draw draw = job.DrawAt(index);
-    const int64_t token = job.tokens[index];
-    const bool writes = threadIdx.x == 0 && cluster.rank() == 0;
-    if (draw.row < 0 || !InRange(token, job.logits.width)) {
-      if (writes) job.WriteDrawn(index, -INFINITY, 0);
-      return PadTop(job, cluster, 0);
+    const auto write_no_token = [&] {
+      if (threadIdx.x == 0 && cluster.rank() == 0) job.WriteDrawn(index, -INFINITY, 0);
+      PadTop(job, cluster, 0);
+    };
+    if (draw.row < 0) {
+      AwaitPreviousKernel();
+      return write_no_token();
     }
     Row own_row(SplitRow<T>(job.logits.As<const T>()[draw.row], workspace.split));
     own_row.PrefetchStart();
@@ -107,6 +110,9 @@ struct LogprobKernel {
       done += kept;
       if (listed > 0 || kept < kMaxSelected || done == wanted) break;
     }
+    AwaitPreviousKernel();
+    const int64_t token = job.tokens[index];
+    if (!InRange(token, job.logits.width)) return write_no_token();
     PadTop(job, cluster, done);
 
     const int position = row.PositionOf(token), pack = position / row.kPackSize;
@@ -127,8 +133,8 @@ void LogprobsOnGpu(const Device& device, const LogprobJob& job) {
   const Grid grid = workspace.GridFor(job.tokens.size);
   DispatchFloat(job.logits.dtype, [&](auto zero) {
     using T = decltype(zero);
-    if (workspace.bytes > 0) return Launch(device, grid, LogprobKernel<T, true>{job, workspace});
-    Launch(device, grid, LogprobKernel<T, false>{job, workspace});
+    if (workspace.bytes > 0) return Launch(device, grid, LogprobKernel<T, true>{{}, job, workspace});
+    Launch(device, grid, LogprobKernel<T, false>{{}, job, workspace});
   });
 }
 

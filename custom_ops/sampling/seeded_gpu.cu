@@ -132,6 +132,7 @@ struct DrawKernel {
   FD_DEVICE void Run() const {
     __shared__ DrawMemory memory;
     __shared__ RowRules rules;
+    if (!reports && (job.logprob.given || job.ranks.given)) TriggerDependentLaunch();
     const Cluster cluster = workspace.split.cluster;
     const Draw draw = job.DrawAt(cluster.index());
     if (draw.row < 0) {

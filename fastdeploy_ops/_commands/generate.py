@@ -9,7 +9,7 @@ from pathlib import Path
 
 import paddle
 
-from fastdeploy_ops._commands.shared import add_model_arguments, load_model
+from fastdeploy_ops._commands.shared import DEFAULT_MODEL, add_model_arguments, load_model
 from fastdeploy_ops._text_files import decoded
 from fastdeploy_ops.presses._naming import parse_press
 
@@ -68,7 +68,9 @@ def run(options: argparse.Namespace) -> None:
     )
     llm = load_model(options, draft=options.draft)
     if options.system is not None and not llm.has_chat_template:
-        raise ValueError(f"--system: expected a model with a chat template, got {options.model}")
+        raise ValueError(
+            f"--system: expected a model with a chat template, got {options.model or DEFAULT_MODEL}"
+        )
     chat = [{"role": "system", "content": options.system}] * (options.system is not None)
     prompt = [*chat, {"role": "user", "content": text}] if llm.has_chat_template and not options.raw else text
 

@@ -23,9 +23,7 @@ def positive(text: str) -> int:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)"
-    )
+    parser.add_argument("--model", help=f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})")
     parser.add_argument("--revision", help="the branch, tag or commit of a Hugging Face name")
     parser.add_argument(
         "--quantization",
@@ -57,4 +55,5 @@ def load_model(options: argparse.Namespace, **keywords: Any) -> "LLM":
         load_parts("gemm/rows", "gemm/chain")
         if options.quantization:
             load_parts(f"gemm/{QUANTIZATIONS[options.quantization][0]}")
-    return LLM(options.model, revision=options.revision, quantization=options.quantization, **keywords)
+    model = DEFAULT_MODEL if options.model is None else options.model
+    return LLM(model, revision=options.revision, quantization=options.quantization, **keywords)

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -16,8 +16,8 @@ from tqdm import tqdm
 
 from fastdeploy_ops import __version__
 from fastdeploy_ops._checks import checked_integer, refuse
-from fastdeploy_ops._needle import prompts, report
-from fastdeploy_ops._needle.prompts import Prompt
+from fastdeploy_ops._needle import report
+from fastdeploy_ops._needle.prompts import Prompt, PromptSource
 from fastdeploy_ops._needle.rows import VERSION, Row, RowFile, read_kept, write_kept
 from fastdeploy_ops._needle.trials import Choice, Trial, trials
 from fastdeploy_ops._text_files import writing
@@ -28,9 +28,6 @@ if TYPE_CHECKING:
 Cache = Literal["dynamic", "quantized"]
 Place = str | os.PathLike[str]
 _CALLER = "needle.evaluate"
-# This allows for the chat template's tokens around the user's text.
-_TEMPLATE_TOKENS = 32
-ANSWER_TOKENS = 50
 _MEASURED = "answer", "cache_bytes_before", "cache_bytes_after", "kl_divergence"
 
 
@@ -101,8 +98,9 @@ def evaluate(
         samples = checked_integer(_CALLER, "samples", samples, 1)
     if max_new_tokens is not None:
         max_new_tokens = checked_integer(_CALLER, "max_new_tokens", max_new_tokens, 0)
-    paths = (None if path is None else Path(path).expanduser() for path in (ruler, data, output))
-    return Evaluation(presses, ratios, caches, lengths, samples, seed, max_new_tokens, *paths).run(llm)
+    rows, *folders = (None if path is None else Path(path).expanduser() for path in (ruler, data, output))
+    source = PromptSource(lengths, samples, seed, max_new_tokens, rows)
+    return Evaluation(presses, ratios, caches, source, *folders).run(llm)
 
 
 class _Batch(NamedTuple):
@@ -121,27 +119,14 @@ class Evaluation:
         presses: Sequence[Choice],
         ratios: Sequence[float],
         caches: Sequence[Cache],
-        lengths: Sequence[int] | None,
-        samples: int | None,
-        seed: int,
-        max_new_tokens: int | None,
-        ruler: Path | None,
+        source: PromptSource,
         data: Path | None,
         output: Path | None,
     ) -> None:
-        if ruler and lengths:
-            raise ValueError("--lengths: expected none, since the rows of --ruler have their own")
         if data and not data.is_dir():
             raise ValueError(f"--data: expected a folder, got {data}")
         self._trials, self._caches = trials(presses, [*map(float, ratios)], data), [*dict.fromkeys(caches)]
-        self._given = prompts.from_ruler(ruler) if ruler else []
-        if max_new_tokens is not None:
-            self._given = [replace(prompt, max_new_tokens=None) for prompt in self._given]
-        self._max_new_tokens = ANSWER_TOKENS if max_new_tokens is None else max_new_tokens
-        self._lengths = [
-            checked_integer(_CALLER, "lengths", n, 1, 2**62) for n in dict.fromkeys(lengths or [1024])
-        ]
-        self._samples, self._seed, self._output = samples, seed, output
+        self._source, self._seed, self._output = source, source.seed, output
         self._kept: dict[str, NDArray[np.bool_] | None] = {}
         self._rows: dict[str, Row] = {}
         self._file = None
@@ -155,9 +140,8 @@ class Evaluation:
     def run(self, llm: "LLM") -> list[Result]:
         """Ranks that share an output folder share the prompts, and each returns all the results."""
         asked = self._prompts(llm)
-        setup = _digest(
-            __version__, llm._digest(), self._seed, self._max_new_tokens, [p.content for p in self._given]
-        )
+        given = [prompt.content for prompt in self._source.given]
+        setup = _digest(__version__, llm._digest(), self._seed, self._source.max_new_tokens, given)
         batches = [
             _Batch(prompt, cache, [self._heading(llm, setup, prompt, cache, trial) for trial in self._trials])
             for prompt, cache in itertools.product(asked, self._caches)
@@ -181,19 +165,10 @@ class Evaluation:
         return [self._result(self._rows[heading["key"]] | heading) for heading in headings]
 
     def _prompts(self, llm: "LLM") -> list[Prompt]:
-        def count_tokens(text: str) -> int:
-            return len(llm.encode(text)) + _TEMPLATE_TOKENS
-
-        window = llm._prompts.longest_context(_CALLER, None)
-        if self._given:
-            asked = self._given[: self._samples]
-        elif max(self._lengths) > window:
-            raise ValueError(
-                f"--lengths: expected at most the model's {window:,} tokens, got {max(self._lengths):,}"
-            )
-        else:
-            places = itertools.product(self._lengths, range(self._samples or 10))
-            asked = [prompts.generated(self._seed, length, sample, count_tokens) for length, sample in places]
+        window, longest = llm._prompts.longest_context(_CALLER, None), max(self._source.lengths)
+        if not self._source.given and longest > window:
+            raise ValueError(f"--lengths: expected at most the model's {window:,} tokens, got {longest:,}")
+        asked = self._source.prompts(lambda text: len(llm.encode(text)))
         for prompt in asked:
             with _naming(prompt.source):
                 self._check_room(llm, prompt, window)
@@ -203,15 +178,12 @@ class Evaluation:
         """The engine stops at the window, and an answer that it cut would count against the press."""
         context = llm._prompts.context(_CALLER, prompt.context, None)
         question = llm._prompts.question(_CALLER, prompt.question, context.suffix, prompt.answer_prefix)
-        tokens, limit = len(context.tokens) + len(question), self._answer_limit(prompt)
+        tokens, limit = len(context.tokens) + len(question), self._source.answer_limit(prompt)
         if tokens + limit > window:
             raise ValueError(
                 f"expected at most the model's {window:,} tokens, got {tokens:,} of context and question, "
                 f"and max_new_tokens of {limit:,}"
             )
-
-    def _answer_limit(self, prompt: Prompt) -> int:
-        return prompt.max_new_tokens or self._max_new_tokens
 
     def _heading(self, llm: "LLM", setup: str, prompt: Prompt, cache: str, trial: Trial) -> Row:
         """The key has the press's name and not its label, which depends on the other presses of a run."""
@@ -237,7 +209,7 @@ class Evaluation:
 
     def _answer(self, llm: "LLM", prompt: Prompt, cache: Cache, missing: Sequence[tuple[Trial, Row]]) -> None:
         """Store the rows of the presses that answer, and then raise the first error of the others."""
-        arguments = prompt.question, prompt.answer_prefix, cache, self._answer_limit(prompt)
+        arguments = prompt.question, prompt.answer_prefix, cache, self._source.answer_limit(prompt)
         presses = [trial.press for trial, _ in missing]
         labels = ", ".join(dict.fromkeys(trial.label for trial, _ in missing))
         with _naming(f"{prompt.source}: {labels}"):

@@ -1,13 +1,15 @@
 """Prompts with a known answer are generated like RULER's niah_multikey_1, or read from RULER's rows."""
 
 import bisect
+import itertools
 import json
 import random
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fastdeploy_ops._checks import checked_integer
 from fastdeploy_ops._needle.words import ADJECTIVES, FILLER, NOUNS
 from fastdeploy_ops._text_files import read_text
 
@@ -16,6 +18,9 @@ _INSTRUCTION = (
 )
 _NEEDLES = 4
 _ANSWER_TOKENS = 128
+DEFAULT_ANSWER_LIMIT = 50
+# This allows for the chat template's tokens around the user's text.
+_TEMPLATE_TOKENS = 32
 _DEPTHS = [round(100 * i / 39) for i in range(40)]
 
 
@@ -41,6 +46,41 @@ class Prompt:
         text = re.sub(r"[\x00-\x1f]", "\n", answer.strip()).strip().lower()
         found = [part.lower() in text for part in self.expected]
         return float(any(found)) if (self.task or "").split("_")[0] == "qa" else sum(found) / len(found)
+
+
+class PromptSource:
+    """It checks the options that choose the prompts, and reads any given ones, before a model is needed."""
+
+    def __init__(
+        self,
+        lengths: Sequence[int] | None,
+        samples: int | None,
+        seed: int,
+        max_new_tokens: int | None,
+        ruler: Path | None,
+    ) -> None:
+        if ruler and lengths:
+            raise ValueError("--lengths: expected none, since the rows of --ruler have their own")
+        self.given = from_ruler(ruler) if ruler else []
+        if max_new_tokens is not None:
+            self.given = [replace(prompt, max_new_tokens=None) for prompt in self.given]
+        self.max_new_tokens = DEFAULT_ANSWER_LIMIT if max_new_tokens is None else max_new_tokens
+        self.lengths = [
+            checked_integer("needle.evaluate", "lengths", n, 1, 2**62)
+            for n in dict.fromkeys(lengths or [1024])
+        ]
+        self._samples, self.seed = samples, seed
+
+    def prompts(self, count_tokens: Callable[[str], int]) -> list[Prompt]:
+        if self.given:
+            return self.given[: self._samples]
+        return [
+            generated(self.seed, length, sample, lambda text: count_tokens(text) + _TEMPLATE_TOKENS)
+            for length, sample in itertools.product(self.lengths, range(self._samples or 10))
+        ]
+
+    def answer_limit(self, prompt: Prompt) -> int:
+        return prompt.max_new_tokens or self.max_new_tokens
 
 
 def generated(seed: int, length: int, sample: int, count_tokens: Callable[[str], int]) -> Prompt:

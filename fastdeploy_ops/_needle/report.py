@@ -13,6 +13,7 @@ from fastdeploy_ops._text_files import writing
 
 _MEBIBYTE = 2**20
 _Z_95 = 1.96
+_SCORE = "{:.1f} ({:.0f} to {:.0f})"
 _COLORS, _MARKERS, _LINES = [f"C{i}" for i in range(10)], "osD^vP<>Xphd1", ["-", "--", ":", "-."]
 
 
@@ -92,11 +93,28 @@ def table(results: Sequence[Summary]) -> str:
                 f"{result.correct}/{result.prompts}",
                 f"{result.before:.2f}",
                 f"{result.after:.2f}",
-                "{:.1f} ({:.0f} to {:.0f})".format(*result.score),
+                _SCORE.format(*result.score),
                 "{:.4f} ({:.4f} to {:.4f})".format(*result.divergence),
             ]
         )
-    if not any(result.task for result in results):
+    return _aligned(lines)
+
+
+def score_table(rows: Iterable[Row]) -> str:
+    """Return the table of a server, whose memory and distributions are not known."""
+    groups: dict[Any, list[float]] = defaultdict(list)
+    for row in rows:
+        groups[row["task"] or "", str(row["length"] or "")].append(row["score"])
+    lines = [["Task", "Length", "Correct", "Score"]]
+    for names, scores in groups.items():
+        estimate = _wilson(mean(scores), len(scores))
+        lines.append([*map(markdown, names), f"{scores.count(1)}/{len(scores)}", _SCORE.format(*estimate)])
+    return _aligned(lines)
+
+
+def _aligned(lines: list[list[str]]) -> str:
+    """The first column has the tasks, and is left out if there are none."""
+    if not any(line[0] for line in lines[1:]):
         lines = [line[1:] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     rows = [map(str.ljust, line, widths) for line in lines]

@@ -16,8 +16,11 @@ VERSION = 2
 # Rows of version 1 stay in the file. Their keys miss most of what decides an answer, so none matches again.
 _VERSIONS = (1, VERSION)
 _KEPT_VERSION = 1
+SERVER = "server"  # This stands for the press in the rows of a server.
 Row = dict[str, Any]
-_NEEDED = {"version": int, "key": str, "correct": bool, "cache_bytes_before": int, "cache_bytes_after": int}
+_NEEDED = {"version": int, "key": str, "correct": bool}
+# A server does not tell these.
+_SIZES = "cache_bytes_before", "cache_bytes_after"
 _ROW_START = b'{"version": '
 
 
@@ -63,8 +66,10 @@ class RowFile:
         row, source = _json_of(line), f"{self._path}, line {number}"
         if isinstance(row, dict) and "key" in row and row.get("version", VERSION) not in _VERSIONS:
             raise ValueError(f"{source}: expected format version 1 or {VERSION}, got {row['version']}")
-        if isinstance(row, dict) and all(isinstance(row.get(name), kind) for name, kind in _NEEDED.items()):
-            return row
+        if isinstance(row, dict):
+            needed = _NEEDED if row.get("press") == SERVER else _NEEDED | dict.fromkeys(_SIZES, int)
+            if all(isinstance(row.get(name), kind) for name, kind in needed.items()):
+                return row
         raise ValueError(
             f"{source}: expected a row of needle's results. If the file is another program's, choose another "
             "output folder. Otherwise delete the line to run it again."

@@ -158,6 +158,9 @@ def main():
                 replies += _answer_and_wake(server, batch) if needs_waking else server.answer(batch)
         results[scenario] = {"replies": replies, "preemptions": _count_preemptions() - preemptions}
         Path("results.json").write_text(json.dumps(results))
+    if words := plan.get("needle"):
+        command = sys.executable, "-m", "fastdeploy_ops", "needle", "--server", f"http://{ADDRESS}:{PORT}"
+        subprocess.run([*command, *words], check=True)
     time.sleep(REPORT_SECONDS)
 
 

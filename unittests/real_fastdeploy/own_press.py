@@ -5,4 +5,4 @@ from fastdeploy_ops import presses
 
 class OfEveryInput(presses.ScorerPress):
     def score(self, layer):
-        return (layer.queries().mean(1) * layer.keys).sum(-1) + layer.hidden[:, 0]
+        return layer.queries().mean(1)[:, :, 1] + layer.keys[:, :, 0] + layer.hidden[:, 0]

@@ -32,7 +32,7 @@ def streaming(q, k, hidden):
 
 def of_every_input(q, k, hidden):
     """This is `own_press.OfEveryInput`."""
-    return (q.mean(1) * k).sum(1) + hidden[:, 0]
+    return q.mean(1)[:, 1] + k[:, 0] + hidden[:, 0]
 
 
 @dataclass(frozen=True)

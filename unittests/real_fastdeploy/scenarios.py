@@ -96,6 +96,9 @@ class Scenarios:
             [request(self._prompt(n), int(self.rng.randint(1, min(MAX_LENGTH - n, 110)))) for n in lengths]
         ]
 
+    def crowd(self):
+        return [[request(self._prompt(2000), 100) for _ in range(48)]]
+
     def chats(self):
         """They share a system prompt of more than a block. `opening` is for the judge."""
         system, first, second = (self._prompt(length) for length in (BLOCK + 20, 120, 150))

@@ -68,7 +68,7 @@ class TestSnapKvOnTwoRanks(Pressed, Chats, ServerCase):
 
 
 class TestOwnClassWithNgrams(Pressed, ServerCase):
-    server = Server("own_press", models.QWEN2, ALWAYS, servers.NGRAM.options, press=OWN)
+    server = Server("own_press", models.DENSE, ALWAYS, servers.NGRAM.options, press=OWN)
 
 
 class TestSnapKvWithMtp(Pressed, ServerCase):
@@ -98,12 +98,23 @@ class TestOtherServers(CheckoutCase):
 
     def test_an_8_bit_cache(self):
         """Rounding would change other scorers' choices."""
-        model = models.Model("wide", models.QWEN2.config | {"head_dim": 128}, 1, near_tie=0.25)
+        model = models.Model("wide", models.DENSE.config | {"head_dim": 128}, 1, near_tie=0.25)
         quantization = {"quantization": "mix_quant", "kv_cache_quant_type": "block_wise_fp8"}
         server = Server("pressed_fp8", model, "long_prompts", {"quantization": quantization}, press=STREAMING)
         run = self.assert_judged(server, FASTDEPLOY_OPS_DTYPE="float16")
         whole = NumpyModel(model)
         self.assertTrue(any(faults(whole, *pair) for pair in run.exchanges("long_prompts")))
+
+    def test_a_fixed_cache_holds_nearly_twice_the_requests(self):
+        limits = {"max_model_len": 2304, "max_num_seqs": 48, "max_num_batched_tokens": 2048}
+        options, held = limits | {"num_gpu_blocks_override": 680}, []
+        for ratio in (0.0, 0.5):
+            press = pressed_judge.Press(f"KeyDiff({ratio})", None, ratio)
+            run = Server("crowd", models.DENSE, "crowd", options, press=press).start(self.checkout)
+            self.assertEqual({len(reply["tokens"]) for _, reply in run.exchanges("crowd")}, {100})
+            held.append(max(state["decoding"] for state in run.blocks("crowd")))
+        print("Requests held at once, without and with the press:", held)
+        self.assertGreaterEqual(held[1], 1.8 * held[0])
 
     def test_ratio_0_changes_nothing(self):
         press = pressed_judge.Press("KeyDiff(0.0)", None, 0.0)
