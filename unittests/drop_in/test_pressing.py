@@ -31,6 +31,7 @@ def manager_with_press():
     manager.config.cache_config.block_size = BLOCK
     manager.allocated_slots = lambda request: BLOCK * len(request.block_tables)
     manager.get_new_block_nums = lambda request, count: request.num_computed_tokens + count
+    manager._get_running_request_reserve_blocks = lambda request: 3
     manager._get_num_new_tokens = lambda request, budget: budget
     manager._get_can_schedule_prefill_threshold_block = lambda blocks: blocks
     manager._prepare_prefill_task = lambda request, count: setattr(
@@ -109,6 +110,14 @@ class TestScheduler(unittest.TestCase):
         self.manager.schedule()
         self.assertEqual(self.manager._get_can_schedule_prefill_threshold_block(1), 1)
         self.assertEqual((len(request.block_tables), self.manager.get_new_block_nums(request, 20)), (5, 70))
+
+    def test_room_that_a_pressed_request_holds_is_not_reserved_again(self):
+        for tokens, reserves in ((49, [3, 3]), (100, [3, 1])):
+            self.prefill(request := self.added(tokens))
+            self.manager.schedule()
+            for reserve in reserves:
+                self.assertEqual(self.manager._get_running_request_reserve_blocks(request), reserve)
+                request.block_tables += [8, 9]
 
     def test_the_prefix_cache_sees_only_the_opening(self):
         self.theirs.match.side_effect = lambda task, size: setattr(task, "num_cached_blocks", 2)

@@ -2,10 +2,14 @@
 
 import dataclasses
 
+import numpy as np
+from safetensors.numpy import save_file
+
 from unittests.real_fastdeploy import models, pressed_judge, scenarios, servers
 from unittests.real_fastdeploy.checkouts import CheckoutCase
 from unittests.real_fastdeploy.judge import NumpyModel, faults
 from unittests.real_fastdeploy.pressed_judge import KEY_DIFF, OWN, SNAP_KV, STREAMING
+from unittests.real_fastdeploy.sandbox import new_folder
 from unittests.real_fastdeploy.scenarios import BLOCK
 from unittests.real_fastdeploy.servers import Server
 from unittests.real_fastdeploy.test_serving import ServerCase
@@ -115,6 +119,24 @@ class TestOtherServers(CheckoutCase):
             held.append(max(state["decoding"] for state in run.blocks("crowd")))
         print("Requests held at once, without and with the press:", held)
         self.assertGreaterEqual(held[1], 1.8 * held[0])
+
+    def test_scorers_that_read_weights_or_data_give_the_same_tokens_on_two_ranks(self):
+        rng, folder = np.random.default_rng(0), new_folder("press-data")
+        shapes = {"filters": (2, 2, 64), "weight": (2, 32, 2), "bias": (2, 2)}
+        save_file(
+            {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}, folder / "data"
+        )
+        data = f"data={str(folder / 'data')!r}"
+        for text in (f"CriticalKV(QFilter(0.5, {data}))", f"CriticalKV(KVzap(0.5, 'linear', {data}))"):
+            press, tokens = pressed_judge.Press(text, None), []
+            for ranks in (1, 2):
+                options = {"tensor_parallel_size": ranks}
+                run = Server("data", models.MOE, "long_drafts", options, press=press).start(self.checkout)
+                tokens.append([reply["tokens"] for _, reply in run.exchanges("long_drafts")])
+                self.assertEqual(
+                    (run.total("press", "prompts"), run.total("press", "scorer_failures")), (2, 0)
+                )
+            self.assertEqual(*tokens)
 
     def test_ratio_0_changes_nothing(self):
         press = pressed_judge.Press("KeyDiff(0.0)", None, 0.0)

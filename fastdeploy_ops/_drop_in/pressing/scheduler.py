@@ -21,6 +21,7 @@ STEPS = (
     "_trigger_preempt",
     "_free_blocks",
 )
+_RESERVE_OF_2_6 = "_get_running_request_reserve_blocks"
 
 
 @dataclass
@@ -44,7 +45,10 @@ class Scheduler:
     def __init__(self, manager: Any, press: ScorerPress, min_tokens: int, tally: Tally) -> None:
         self._manager, self._press, self._min_tokens, self._tally = manager, press, min_tokens, tally
         self._block_size: int = manager.config.cache_config.block_size
-        self._theirs = override(manager, self, *STEPS, "add_request", "schedule", "cache_output_tokens")
+        names = [*STEPS, "add_request", "schedule", "cache_output_tokens"]
+        if hasattr(manager, _RESERVE_OF_2_6):
+            names.append(_RESERVE_OF_2_6)
+        self._theirs = override(manager, self, *names)
         _PrefixCache(manager.cache_manager)
         self._pressed: dict[int, _Pressed] = {}  # By `id`, since a request has no hash.
         self._admits = True
@@ -89,6 +93,14 @@ class Scheduler:
         if not self._admits:
             return sys.maxsize
         return int(self._theirs._get_can_schedule_prefill_threshold_block(*arguments))
+
+    def _get_running_request_reserve_blocks(self, request: Any) -> int:
+        """FastDeploy reserves room for likely output that may have it already, which would eat the gain."""
+        blocks: int = self._theirs._get_running_request_reserve_blocks(request)
+        if not self._evicted_of(request):
+            return blocks
+        spare = max(self.allocated_slots(request) - int(request.num_total_tokens), 0) // self._block_size
+        return max(blocks - spare, 0)
 
     def _trigger_preempt(self, request: Any, num_new_blocks: int, *lists: Any) -> bool:
         """Nothing is preempted for want of blocks that are a step away."""
