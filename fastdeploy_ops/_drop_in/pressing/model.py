@@ -24,8 +24,8 @@ def decoder_layers(model: Any, count: int) -> list[Any]:
 class OutputWeights(Sequence[Tensor]):
     """A projection of the identity gives the weights in any format. They are too large to keep."""
 
-    def __init__(self, layers: Sequence[Any], dtype: Any) -> None:
-        self._layers, self._dtype = layers, dtype
+    def __init__(self, layers: Sequence[Any], dtype: Any, place: Any) -> None:
+        self._layers, self._dtype, self._place = layers, dtype, place
 
     def __len__(self) -> int:
         return len(self._layers)
@@ -34,7 +34,7 @@ class OutputWeights(Sequence[Tensor]):
         block = self._layers[index].self_attn
         projection, width = block.o_proj, block.attn.num_heads * block.attn.head_dim
         # A last row of zeros gives the bias.
-        identity = Array.full((width + 1, width), 0, projection.weight.place, self._dtype)
+        identity = Array.full((width + 1, width), 0, self._place, self._dtype)
         Array(identity.source, (width,), (width + 1,))[...] = 1
         rows = Array.of(projection.quant_method.apply(projection, identity.tensor()))
         return (rows[:width] - rows[width]).tensor()

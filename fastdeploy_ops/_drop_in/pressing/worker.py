@@ -66,7 +66,7 @@ class Worker:
         heads = attention.kv_num_heads, attention.head_dim
         self._cache = BorrowedCache(len(self._layers), *heads, dtype, place)
         rope = state["rope_emb"], attention.use_neox_rotary_style, attention.head_dim
-        self._model = model_info(*rope, OutputWeights(self._layers, dtype))
+        self._model = model_info(*rope, OutputWeights(self._layers, dtype, place))
 
         self.chunks: dict[int, _Chunk] = {}
         self._prompts: dict[int, Prompt] = {}
