@@ -46,7 +46,7 @@ struct ServedAttention : ServedBatch, HeadNorms {
   Rows<AnyFloat> out;
   bool has_sink_tokens, is_given_output, starts_early;
 
-  CacheFormat format() const { return FormatNamed(format_name); }
+  CacheFormat format() const { return CacheFormatNamed(format_name); }
   int64_t heads() const { return key_cache.sizes[1]; }
   int64_t block_size() const { return key_cache.sizes[2]; }
   int64_t head_size() const { return key_cache.sizes[3] * (format() == CacheFormat::kInt4 ? 2 : 1); }

@@ -16,7 +16,7 @@ enum class CacheFormat : uint8_t { kPlain, kInt8, kFp8, kBlockwiseFp8, kInt4 };
 constexpr char kFormatList[] = "none, cache_int8, cache_fp8, block_wise_fp8, cache_int4_zp";
 constexpr const char* kQuantizedFormatList = kFormatList + sizeof("none,");
 
-inline CacheFormat FormatNamed(std::string_view name) {
+inline CacheFormat CacheFormatNamed(std::string_view name) {
   constexpr std::string_view kNames[] = {"none", "cache_int8", "cache_fp8", "block_wise_fp8",
                                          "cache_int4_zp"};
   return static_cast<CacheFormat>(std::find(std::begin(kNames), std::end(kNames), name) - kNames);

@@ -30,7 +30,7 @@ struct UnpackedBlocks {
   }
 
   int64_t Tiles(const Device&) const {
-    const int64_t width = kTileChannels / (FormatNamed(format_name) == CacheFormat::kInt4 ? 2 : 1);
+    const int64_t width = kTileChannels / (CacheFormatNamed(format_name) == CacheFormat::kInt4 ? 2 : 1);
     if (pool.sizes[3] != width) {
       throw ArgumentError("cache",
                           std::to_string(width) + " bytes a token for '" + std::string(format_name) + "'",
@@ -44,7 +44,7 @@ struct UnpackedBlocks {
 
   template <typename Op>
   static void ForEachPiece(const Device& device, Op op) {
-    op.format = FormatNamed(op.format_name);
+    op.format = CacheFormatNamed(op.format_name);
     DispatchFloat(op.codes.dtype, [&](auto zero) {
       ForEach(device, op.codes.count * kTileTokens * kPieces, Pieces<Op, decltype(zero)>{op});
     });
@@ -90,13 +90,13 @@ struct UnpackBlocks : UnpackedBlocks<const uint8_t, AnyFloat> {
   void Run(const Device& device) const {
     UnpackBlocks op = *this;
     const int64_t heads = pool.sizes[1];
-    if (FormatNamed(format_name) == CacheFormat::kBlockwiseFp8) {
+    if (CacheFormatNamed(format_name) == CacheFormat::kBlockwiseFp8) {
       CheckTokenScales("scales", scales.size, pool.sizes[0] * heads);
       op.side.token_scales = const_cast<AnyFloat*>(scales.data);
     } else {
       op.side.scales = HeadScales::From("scales", scales, heads);
     }
-    if (FormatNamed(format_name) == CacheFormat::kInt4)
+    if (CacheFormatNamed(format_name) == CacheFormat::kInt4)
       op.side.zero_points = HeadScales::From("zero_points", zero_points, heads);
     ForEachPiece(device, op);
   }
