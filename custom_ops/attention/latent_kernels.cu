@@ -17,7 +17,8 @@ void DecodeAndMerge(const Device& device, const AttentionJob& job, const More&..
   const int64_t rows = job.group * Min(job.decode_tokens, job.q.count);
   const int siblings = Min(CeilDiv(rows, Body::kBlockRows), Min(blocks, kMostLatentSiblings));
   const int used_blocks = SharesFor(blocks / siblings, Max(busy_slots, 1)) * siblings;
-  const Workspace workspace(device, 2 * used_blocks * Body::kBlockRows, kLatentValueSize, used_blocks, 0);
+  const SplitWorkspace workspace(device, 2 * used_blocks * Body::kBlockRows, kLatentValueSize, used_blocks,
+                                 0);
   const StreamKPlan plan(job, INT32_MAX, workspace.splits.data, workspace.partials);
   Launch(device, {used_blocks, 1, Body::kSharedBytes}, Body{{{}, job, plan, siblings}, more...});
   MergeSplits<T, kLatentValueSize>::Start(device, job, workspace.splits.As<const SplitTile>(),

@@ -12,11 +12,6 @@ void PrefillOnHopper(const Device& device, const AttentionJob& job, const Prefil
 void Merge(const Device& device, const AttentionJob& job, Span<const SplitTile> tiles,
            const Partials& partials);
 
-template <typename Visit>
-void DispatchHalf(DType dtype, const Visit& visit) {
-  dtype == DType::kFloat16 ? visit(Half{}) : visit(BFloat16{});
-}
-
 // Calls `visit` with a value of the dtype's C++ type, and the head size as a constant.
 template <typename Visit>
 void DispatchHeads(const AttentionJob& job, const Visit& visit) {
@@ -28,13 +23,13 @@ void DispatchHeads(const AttentionJob& job, const Visit& visit) {
 
 // One allocation, whose size depends on the GPU and the slots, and not on the tokens. The prefill's entries
 // follow the decode's.
-struct Workspace {
+struct SplitWorkspace {
   Partials partials;
   Span<SplitTile> splits;
   int64_t* counters;
 
-  Workspace(const Device& device, int64_t partial_rows, int64_t head_size, int64_t split_tiles,
-            int64_t counter_count) {
+  SplitWorkspace(const Device& device, int64_t partial_rows, int64_t head_size, int64_t split_tiles,
+                 int64_t counter_count) {
     const int64_t floats = partial_rows * (head_size + 1);
     const int64_t bytes =
         floats * sizeof(float) + split_tiles * sizeof(SplitTile) + counter_count * sizeof(int64_t);
@@ -80,8 +75,8 @@ void LaunchAttention(const Device& device, const AttentionJob& job) {
 
   PrefillSchedule prefill{kPrefillTileRows, job.expects_prefill ? traits.multiprocessors : 0,
                           decode_partials};
-  const Workspace workspace(device, decode_partials + prefill.most_split_items() * kPrefillTileRows, kSize,
-                            shares + prefill.most_split_items(), job.slots() + 2);
+  const SplitWorkspace workspace(device, decode_partials + prefill.most_split_items() * kPrefillTileRows,
+                                 kSize, shares + prefill.most_split_items(), job.slots() + 2);
   if (job.expects_prefill) {
     prefill.UseCounters(workspace.counters);
     prefill.splits = workspace.splits.data + shares;

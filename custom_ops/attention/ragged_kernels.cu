@@ -15,7 +15,7 @@ template <typename T, int kValueSize, typename Start>
 void PrefillAndMerge(const Device& device, const AttentionJob& job, const Start& start) {
   PrefillSchedule schedule{kPrefillTileRows, device.traits().multiprocessors};
   const int parts = schedule.most_split_items();
-  const Workspace workspace(device, parts * kPrefillTileRows, kValueSize, parts, job.slots() + 2);
+  const SplitWorkspace workspace(device, parts * kPrefillTileRows, kValueSize, parts, job.slots() + 2);
   schedule.UseCounters(workspace.counters);
   schedule.splits = workspace.splits.data;
   schedule.partials = workspace.partials;

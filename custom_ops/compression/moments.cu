@@ -14,14 +14,14 @@ struct SumTiles : MomentsJob {
   Widened<1> widened;
 
   FD_HD int64_t column_tiles() const { return widened.channels / kTileColumns; }
-  FD_HD int64_t tiles() const { return CeilDiv(vectors.sizes[2], kTileRows) * column_tiles(); }
+  FD_HD int64_t tiles() const { return CeilDiv(vectors.sizes[2], kProductRows) * column_tiles(); }
   FD_HD int64_t part_tokens() const { return CeilDiv(vectors.sizes[1], parts()); }
 
   template <typename Team>
   FD_HD void operator()(const Team& team, int64_t item) const {
     constexpr int kColumns = kTileColumns / Team::kSize;
     const int size = vectors.sizes[2], tile = item % tiles();
-    const int top = tile / column_tiles() * kTileRows, tile_left = tile % column_tiles() * kTileColumns;
+    const int top = tile / column_tiles() * kProductRows, tile_left = tile % column_tiles() * kTileColumns;
     if (tile_left > top) return;
     const int left = tile_left + team.rank() * kColumns;
     const int64_t matrix = item / tiles(), head = matrix % vectors.sizes[0];
@@ -29,12 +29,12 @@ struct SumTiles : MomentsJob {
     const int64_t count = Min(part_tokens(), vectors.sizes[1] - first), step = widened.channels;
     const float* const tokens = widened.RunAt(head, first);
 
-    TileRow<kColumns> sums[kTileRows];
+    TileRow<kColumns> sums[kProductRows];
     TileProduct{tokens + top, tokens + left, step, step, count}.Compute(sums);
     float* const entries = squares.data + matrix * size * size;
     const bool is_below_diagonal = tile_left + kTileColumns <= top;
     FD_UNROLL
-    for (int i = 0; i < kTileRows; ++i) {
+    for (int i = 0; i < kProductRows; ++i) {
       FD_UNROLL
       for (int j = 0; j < kColumns; ++j) {
         if (top + i >= size || left + j >= size) continue;

@@ -13,20 +13,20 @@ struct TiledForms : FormsJob {
   float* panels;  // The matrices, as [form][tile of rows][channel][row of the tile].
 
   FD_HD int64_t size() const { return vectors.sizes[2]; }
-  FD_HD int64_t row_tiles() const { return CeilDiv(matrix_rows(), kTileRows); }
+  FD_HD int64_t row_tiles() const { return CeilDiv(matrix_rows(), kProductRows); }
 };
 
 // An item is one column of a panel. A form is folded into its lower triangle, which halves the work.
 struct PackPanels : TiledForms {
   FD_HD void operator()(int64_t item) const {
-    const int64_t column = item % size(), panel = item / size(), top = panel % row_tiles() * kTileRows;
+    const int64_t column = item % size(), panel = item / size(), top = panel % row_tiles() * kProductRows;
     const float* const matrix = matrices.data + panel / row_tiles() * matrix_rows() * size();
     const bool is_folded = offsets.given && column < top;
-    for (int64_t row = top; row < top + kTileRows; ++row) {
+    for (int64_t row = top; row < top + kProductRows; ++row) {
       float entry = 0;
       if (row < matrix_rows())
         entry = matrix[row * size() + column] + (is_folded ? matrix[column * size() + row] : 0);
-      panels[item * kTileRows + row - top] = entry;
+      panels[item * kProductRows + row - top] = entry;
     }
   }
 };
@@ -43,12 +43,13 @@ struct EvaluateTiles : TiledForms {
     const float* const channels = widened.RunAt(head, run) + team.rank() * kColumns;
     TileRow<kColumns> total = {};
     for (int64_t tile = 0; tile < row_tiles(); ++tile) {
-      const int64_t top = tile * kTileRows, depth = offsets.given ? Min(top + kTileRows, size()) : size();
-      const float* const panel = panels + (form * row_tiles() + tile) * size() * kTileRows;
-      TileRow<kColumns> products[kTileRows];
-      TileProduct{panel, channels, kTileRows, kTileColumns, depth}.Compute(products);
+      const int64_t top = tile * kProductRows,
+                    depth = offsets.given ? Min(top + kProductRows, size()) : size();
+      const float* const panel = panels + (form * row_tiles() + tile) * size() * kProductRows;
+      TileRow<kColumns> products[kProductRows];
+      TileProduct{panel, channels, kProductRows, kTileColumns, depth}.Compute(products);
       FD_UNROLL
-      for (int i = 0; i < kTileRows; ++i) {
+      for (int i = 0; i < kProductRows; ++i) {
         if (top + i >= matrix_rows()) continue;
         const float offset = offsets.given ? offsets.data[form * size() + top + i] : 0;
         const auto factors =
@@ -77,7 +78,7 @@ struct Forms : FormsJob {
 #endif
     TiledForms job{*this, Widened<kTileColumns>::From(device, vectors)};
     const int64_t columns = forms() * job.row_tiles() * job.size();
-    job.panels = device.Scratch<float>(columns * kTileRows).data;
+    job.panels = device.Scratch<float>(columns * kProductRows).data;
     ForEach(device, columns, PackPanels{job});
     ForEachInTeams<kTileLanes>(device, forms() * job.widened.runs, 8 * matrix_rows() * job.size(),
                                EvaluateTiles{job});

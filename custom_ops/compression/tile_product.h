@@ -7,7 +7,7 @@
 namespace fd {
 
 // A team computes one tile, and its members divide the columns: four lanes on a GPU, one thread on the CPU.
-constexpr int kTileRows = 8, kTileColumns = 32, kTileLanes = 4, kLaneColumns = kTileColumns / kTileLanes;
+constexpr int kProductRows = 8, kTileColumns = 32, kTileLanes = 4, kLaneColumns = kTileColumns / kTileLanes;
 
 template <int kColumns>
 using TileRow = Piece<float, kColumns>;
@@ -19,21 +19,21 @@ struct TileProduct {
   int64_t left_step, right_step, depth;
 
   // The CPU's one thread takes all the columns.
-  FD_HD void Compute([[maybe_unused]] TileRow<kTileColumns> (&sums)[kTileRows]) const {
+  FD_HD void Compute([[maybe_unused]] TileRow<kTileColumns> (&sums)[kProductRows]) const {
 #ifndef __CUDA_ARCH__
     ComputeOnHost(sums);
 #endif
   }
   void ComputeOnHost(TileRow<kTileColumns>* sums) const;
 
-  FD_HD void Compute(TileRow<kLaneColumns> (&sums)[kTileRows]) const {
+  FD_HD void Compute(TileRow<kLaneColumns> (&sums)[kProductRows]) const {
     FD_UNROLL
-    for (int row = 0; row < kTileRows; ++row) sums[row] = {};
+    for (int row = 0; row < kProductRows; ++row) sums[row] = {};
     for (int64_t k = 0; k < depth; ++k) {
-      const auto factors = LoadPiece<kTileRows>(left + k * left_step);
+      const auto factors = LoadPiece<kProductRows>(left + k * left_step);
       const auto terms = LoadPiece<kLaneColumns>(right + k * right_step);
       FD_UNROLL
-      for (int row = 0; row < kTileRows; ++row) AddScaledTo(sums[row], terms, factors.at[row]);
+      for (int row = 0; row < kProductRows; ++row) AddScaledTo(sums[row], terms, factors.at[row]);
     }
   }
 };

@@ -12,7 +12,7 @@ template <int kLanes, int kRows>
 FD_HD void ComputeInPasses(const TileProduct& product, Row* sums) {
   using Floats = typename Lanes<kLanes>::Floats;
   constexpr int kVectors = kTileColumns / kLanes;
-  for (int top = 0; top < kTileRows; top += kRows) {
+  for (int top = 0; top < kProductRows; top += kRows) {
     Floats accumulators[kRows][kVectors] = {};
     for (int64_t k = 0; k < product.depth; ++k) {
       const float* const factors = product.left + k * product.left_step + top;

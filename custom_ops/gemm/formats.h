@@ -75,10 +75,4 @@ void DispatchQuantized(WeightFormat format, const Visit& visit) {
   format == WeightFormat::kFp8 ? visit(Fp8{}) : DispatchPacked(format, visit);
 }
 
-// The same for a 16-bit dtype.
-template <typename Visit>
-void DispatchHalf(DType dtype, const Visit& visit) {
-  dtype == DType::kFloat16 ? visit(Half{}) : visit(BFloat16{});
-}
-
 }  // namespace fd

@@ -57,6 +57,12 @@ void DispatchFloat(DType dtype, const Visit& visit) {
   visit(float{});
 }
 
+// The same for a 16-bit dtype.
+template <typename Visit>
+void DispatchHalf(DType dtype, const Visit& visit) {
+  dtype == DType::kFloat16 ? visit(Half{}) : visit(BFloat16{});
+}
+
 template <typename To, typename From>
 FD_HD To BitCast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -15,7 +15,7 @@ struct Support {
 };
 
 FD_DEVICE Support SupportOfList(const Key* sorted, int count, const RowRules& rules) {
-  const Kept kept = KeptAmong(sorted, count, rules);
+  const KeptKeys kept = KeptAmong(sorted, count, rules);
   return {sorted[kept.count - 1] - 1, kept.weight};
 }
 

@@ -9,13 +9,13 @@
 
 namespace fd {
 
-struct Kept {
+struct KeptKeys {
   int count;
   Weight weight;
 };
 
 // Applies top-p and min-p to the keys that top-k left. One whole warp must call it.
-FD_DEVICE Kept KeptAmong(const Key* sorted, int count, const RowRules& rules) {
+FD_DEVICE KeptKeys KeptAmong(const Key* sorted, int count, const RowRules& rules) {
   const Scale scale = rules.scale.Under(sorted[0]);
   const int share = (count + kWarp - 1) / kWarp, begin = threadIdx.x % kWarp * share,
             end = min(begin + share, count);
@@ -23,7 +23,7 @@ FD_DEVICE Kept KeptAmong(const Key* sorted, int count, const RowRules& rules) {
   for (int i = begin; i < end; ++i) own += scale.WeightOf(ValueIn(sorted[i]));
   const Prefix<Weight> summed = WarpTeam{}.Scan(own);
   const Weight limit = rules.LimitOf(summed.total);
-  Kept kept{begin, summed.before};
+  KeptKeys kept{begin, summed.before};
   for (; kept.count < end && kept.weight < limit; ++kept.count) {
     const float value = ValueIn(sorted[kept.count]);
     if (scale.Gap(value) < rules.least_gap) break;

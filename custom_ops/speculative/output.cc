@@ -218,7 +218,7 @@ the id -1 and the score 0.)")
     .Arg("not_need_stop", &SaveLogprobRuns::not_need_stop, "[1]")
     .Arg("message_flag", &SaveLogprobRuns::flag, "", "3 for the model's tokens, and 4 for the draft model's.")
     .Range(0, (1 << SaveLogprobRuns::kColumnsShift) - 1)
-    .Arg("rank_id", &SaveLogprobRuns::rank_id, "", kRankMeaning);
+    .Arg("rank_id", &SaveLogprobRuns::rank_id, "", kRankIdMeaning);
 
 FD_BUILD_FORM(speculate_save_output_topk, token_rows)
     .Doc("A slot with more of its prompt to come reports no tokens.")

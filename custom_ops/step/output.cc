@@ -101,7 +101,7 @@ PD_BUILD_STATIC_OP(save_output, SaveTokens)
 It waits while the queue is full. A message holds at most 512 slots.)")
     .Arg("x", &SaveTokens::tokens, "[B]", "A token for each slot, or -1.")
     .Arg("not_need_stop", &SaveTokens::not_need_stop, "[1]")
-    .Arg("rank_id", &SaveTokens::rank_id, "", kRankMeaning)
+    .Arg("rank_id", &SaveTokens::rank_id, "", kRankIdMeaning)
     .Arg("save_each_rank", &SaveTokens::unread_flag, "", "Not read.");
 
 FD_BUILD_FORM(save_output, preempted).With(WithPreempted).After("not_need_stop");
@@ -120,7 +120,7 @@ PD_BUILD_STATIC_OP(get_output, GetTokens)
 `x` gets the status word, the number of slots and their tokens. The status is positive while the batch has
 work. With no message, `x` starts with -2 and 0. Other Python threads run during a wait, and a signal ends it.)")
     .Arg("x", &GetTokens::received, "[>=514]")
-    .Arg("rank_id", &GetTokens::rank_id, "", kRankMeaning)
+    .Arg("rank_id", &GetTokens::rank_id, "", kRankIdMeaning)
     .Arg("wait_flag", &GetTokens::waits)
     .HostOnly()
     .Returns("x");
@@ -162,7 +162,7 @@ A message holds at most 512 slots of 21 columns. Columns past C, and slots past 
     .Arg("ranks", &SaveLogprobs::ranks, "[>=R]", "The rank of each slot's token.")
     .OrOnHost()
     .Arg("not_need_stop", &SaveLogprobs::not_need_stop, "[1]")
-    .Arg("rank_id", &SaveLogprobs::rank_id, "", kRankMeaning)
+    .Arg("rank_id", &SaveLogprobs::rank_id, "", kRankIdMeaning)
     .Returns("x");
 
 FD_BUILD_FORM(save_output_topk, preempted).With(WithPreempted).After("not_need_stop");

@@ -163,7 +163,7 @@ struct LogprobReceiver : Receiver {
 };
 
 // What the declarations share.
-constexpr char kRankMeaning[] = "Ranks above 0 do nothing.";
+constexpr char kRankIdMeaning[] = "Ranks above 0 do nothing.";
 constexpr char kWideKeyDoc[] = "The queue has the wide key.";
 
 template <typename Op>

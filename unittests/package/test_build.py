@@ -16,7 +16,7 @@ import paddle
 
 from fastdeploy_ops import BuildError
 from fastdeploy_ops._build import cache, objects, sources, stamp
-from fastdeploy_ops._build.flags import compile_command
+from fastdeploy_ops._build.flags import compile_command, uses_paddle
 from fastdeploy_ops._build.library import LIBRARY_NAME, build_library, file_name
 from fastdeploy_ops._build.parts import CORE, families_of_ops, sources_of, with_needs
 from fastdeploy_ops._build.seal import is_intact, seal
@@ -350,6 +350,17 @@ class TestOddPaths(BuildCase):
 
 
 class TestParts(BuildCase):
+    @unittest.skipUnless(shutil.which("nvcc"), "there is no nvcc")
+    def test_no_name_means_two_things(self):
+        """The linker would silently take one for the other, in a library that has both families."""
+        headers = [path for path in sources.all_files() if path.suffix in (".h", ".cuh")]
+        text = "".join(f'#include "{path}"\n' for path in headers if not uses_paddle(path))
+        with self.shell(FD_BUILDING_ARCS="90"):
+            command = compile_command(find_target(force_cuda=True), source := self.write("all.cu", text))
+        command += ["-c", source, "-o", self.folder / "all.o"]
+        result = subprocess.run(command, cwd=SOURCE_ROOT, capture_output=True, text=True)
+        self.assertEqual(result.returncode, 0, result.stderr)
+
     def test_the_sources_name_each_ops_family(self):
         self.assertEqual(
             families_of_ops(), {form["name"]: form["family"] for form in declarations().values()}
