@@ -8,7 +8,7 @@ import numpy as np
 import fastdeploy_ops as ops
 from benchmarks.append_attention import served
 from benchmarks.attention import fits
-from benchmarks.support.case import Case, in_order, mover, normal, size_of, tensor
+from benchmarks.support.case import Case, beside_copy, in_order, mover, normal, size_of, tensor
 from benchmarks.support.inputs import CONTEXTS, HEAD_SIZE, KV_HEADS, QUERY_HEADS
 
 _PROMPT = 16
@@ -23,7 +23,7 @@ def flash_steps(batch: int) -> Iterator[Case]:
     values = in_order(op.__name__, arguments | {"cu_seqlens_k": arguments["cu_seqlens_q"]})
     # It writes all heads twice, and the keys and values once more to the cache.
     cached = 4 * _PROMPT * batch * KV_HEADS * HEAD_SIZE
-    yield Case(op, f"{_PROMPT} tokens a request", values, 3 * size_of(qkv) + cached, cold=[qkv])
+    yield beside_copy(Case(op, f"{_PROMPT} tokens a request", values, 3 * size_of(qkv) + cached, cold=[qkv]))
 
     context = CONTEXTS[0]
     if not fits(context, batch):
@@ -42,7 +42,7 @@ def flash_steps(batch: int) -> Iterator[Case]:
     }
     arguments |= plan | {"group_size": QUERY_HEADS // KV_HEADS, "kv_num_heads": KV_HEADS}
     op = ops.config_for_attention
-    yield Case(op, "decode", in_order(op.__name__, arguments), size_of(plan["block_indices"]))
+    yield beside_copy(Case(op, "decode", in_order(op.__name__, arguments), size_of(plan["block_indices"])))
 
 
 GROUPS = (flash_steps,)

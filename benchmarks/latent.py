@@ -8,7 +8,7 @@ import numpy as np
 import fastdeploy_ops as ops
 from benchmarks.append_attention import packed_batch, repeated
 from benchmarks.attention import fits
-from benchmarks.support.case import Case, in_order, mover, normal, tensor
+from benchmarks.support.case import Case, beside_copy, in_order, mover, normal, tensor
 from benchmarks.support.inputs import BLOCK_SIZE, CONTEXTS, LATENT_HEADS, LATENT_SIZE, ROTARY_SIZE
 
 _KEY_SIZE = LATENT_SIZE + ROTARY_SIZE
@@ -58,8 +58,10 @@ def latent_steps(batch: int) -> Iterator[Case]:
         yield mover(op, f"{run} tokens a request", in_order(op.__name__, arguments), *parts)
     outputs = {name: tensor(np.zeros(batch), "int64") for name in ("position_ids", "slot_mapping")}
     op = ops.get_position_ids_and_slot_mapping
-    yield Case(
-        op, "decode", in_order(op.__name__, arguments | outputs | {"block_size": BLOCK_SIZE}), 32 * batch
+    yield beside_copy(
+        Case(
+            op, "decode", in_order(op.__name__, arguments | outputs | {"block_size": BLOCK_SIZE}), 32 * batch
+        )
     )
     results = {name: normal(batch, 16 * 128) for name in ("encoder_res", "decoder_res")}
     arguments |= results | {

@@ -6,7 +6,7 @@ import numpy as np
 
 import fastdeploy_ops as ops
 from benchmarks.append_attention import repeated
-from benchmarks.support.case import Case, normal, size_of, tensor
+from benchmarks.support.case import Case, beside_copy, normal, size_of, tensor
 from fastdeploy_ops._ops import internal
 
 # Each request of a batch sends the rank this many tokens.
@@ -14,7 +14,7 @@ _TOKENS = 16
 _WIDTH, _EXPERTS, _CHOICES, _RANKS, _RUN = 7168, 32, 8, 8, 128
 
 
-def parallel_experts(batch: int) -> Iterator[Case]:
+def _cases(batch: int) -> Iterator[Case]:
     count, rng, name = _TOKENS * batch, np.random.default_rng(0), f"{_TOKENS} tokens a request"
     chosen = rng.random((4 * count, _EXPERTS * _RANKS)).argsort()[:, :_CHOICES]
     chosen = chosen[chosen.min(1) < _EXPERTS][:count]
@@ -46,6 +46,10 @@ def parallel_experts(batch: int) -> Iterator[Case]:
         ops.prefill_permute_to_masked_gemm(*masked)[2],
     )
     yield Case(ops.depermute_prefill_combine, name, (stacks, places, weights, count), plain, cold=[stacks])
+
+
+def parallel_experts(batch: int) -> Iterator[Case]:
+    return map(beside_copy, _cases(batch))
 
 
 GROUPS = (parallel_experts,)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import fastdeploy_ops as ops
-from benchmarks.support.case import Case, normal, tensor
+from benchmarks.support.case import Case, beside_copy, normal, tensor
 
 EXPERTS, GROUP_COUNT, KEPT_GROUPS, TOP_K = 256, 8, 4, 8
 REDUCED_WIDTH = 2048
@@ -20,11 +20,13 @@ def routing(batch: int) -> Iterator[Case]:
     few = tensor(rng.random((batch, 64)), "float32"), tensor(rng.random(64) / 1000, "float32")
     yield Case(ops.moe_topk_select, "6 of 64 experts", (*few, 6, True, False))
     yield Case(ops.noaux_tc, name, (scores, logits, GROUP_COUNT, KEPT_GROUPS, TOP_K, True, 2.5))
-    yield Case(
-        ops.grouped_topk,
-        name,
-        (logits, bias, GROUP_COUNT, KEPT_GROUPS, TOP_K, True, 2.5),
-        8 * batch * EXPERTS,
+    yield beside_copy(
+        Case(
+            ops.grouped_topk,
+            name,
+            (logits, bias, GROUP_COUNT, KEPT_GROUPS, TOP_K, True, 2.5),
+            8 * batch * EXPERTS,
+        )
     )
     ids = ops.moe_topk_select(logits, bias, TOP_K, True, False)[0]
     yield Case(ops.tritonmoe_preprocess, name, (ids, EXPERTS, 64))

@@ -6,7 +6,7 @@ import numpy as np
 
 import fastdeploy_ops as ops
 from benchmarks.append_attention import packed_batch, repeated
-from benchmarks.support.case import Case, in_order, mover, normal, tensor
+from benchmarks.support.case import Case, beside_copy, in_order, mover, normal, tensor
 from benchmarks.support.inputs import ENCODER_HEAD_SIZES, ENCODER_HEADS, PATCHES
 from benchmarks.support.timing import on_gpu
 
@@ -36,7 +36,7 @@ def vision_steps(batch: int) -> Iterator[Case]:
     yield mover(ops.fused_neox_rope_embedding, name, (qkv, angles, angles, ENCODER_HEADS, size), qkv)
     kinds, ranks = tensor(np.arange(tokens) // 9 % 2), [tensor(np.zeros(tokens)) for _ in range(2)]
     ops.text_image_index_out(kinds, *ranks)
-    yield Case(ops.text_image_index_out, name, (kinds, *ranks), 8 * tokens)
+    yield beside_copy(Case(ops.text_image_index_out, name, (kinds, *ranks), 8 * tokens))
     rows = [normal(tokens, _WIDTH) for _ in range(3)]
     yield mover(ops.text_image_gather_scatter, name, (*rows, kinds, *ranks, True), rows[0])
     arguments = packed_batch([_TOKENS] * batch, [_TOKENS] * batch)[0] | {
@@ -46,7 +46,7 @@ def vision_steps(batch: int) -> Iterator[Case]:
         "decode_states": tensor(np.zeros((batch, 2))),
     }
     values = in_order("update_attn_mask_offsets__no_rollback", arguments)
-    yield Case(ops.update_attn_mask_offsets, name, values, 12 * tokens, version="2.6")
+    yield beside_copy(Case(ops.update_attn_mask_offsets, name, values, 12 * tokens, version="2.6"))
 
 
 GROUPS = (encoder_attention, vision_steps)

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from numpy.typing import ArrayLike
 
-from benchmarks.support.timing import TIMER, Call
+from benchmarks.support.timing import TIMER, Call, copier
 from fastdeploy_ops._library import declarations
 
 
@@ -84,4 +84,10 @@ def size_of(*tensors: paddle.Tensor) -> int:
 
 def mover(op: Callable[..., Any], variant: str, arguments: tuple[Any, ...], *read: paddle.Tensor) -> Case:
     """The op reads these tensors, and writes as much."""
-    return Case(op, variant, arguments, 2 * size_of(*read), cold=read, version="2.6")
+    return beside_copy(Case(op, variant, arguments, 2 * size_of(*read), cold=read, version="2.6"))
+
+
+def beside_copy(case: Case) -> Case:
+    """The copy moves as many bytes, but finds them in L2."""
+    case.rivals["copy"] = copier(case.bytes_moved // 2)
+    return case
