@@ -11,7 +11,7 @@ Callback = Callable[[ModuleType], object]
 
 
 def after_import(name: str, callback: Callback) -> None:
-    """An import that fails calls nothing."""
+    """An import that fails calls nothing. If the call fails, so does that import, and every later one."""
     if (module := sys.modules.get(name)) is None:
         sys.meta_path.insert(0, _Watcher(name, callback))
     elif module.__spec__ and getattr(module.__spec__, "_initializing", False):
@@ -27,9 +27,29 @@ def _watch(spec: ModuleSpec, callback: Callback) -> None:
         def __setattr__(self, attribute: str, value: Any) -> None:
             super().__setattr__(attribute, value)
             if attribute == "_initializing" and not value and self.name in sys.modules:
-                callback(sys.modules[self.name])
+                _call_or_fail_import(self.name, callback)
 
     spec.__class__ = Watched
+
+
+def _call_or_fail_import(name: str, callback: Callback) -> None:
+    try:
+        callback(sys.modules[name])
+    except Exception as error:
+        # FastDeploy ignores the errors of some imports. It would then use the module without our changes.
+        sys.modules.pop(name, None)
+        sys.meta_path.insert(0, _FailedImport(name, error))
+        raise
+
+
+class _FailedImport(MetaPathFinder):
+    def __init__(self, name: str, error: Exception) -> None:
+        self._name = name
+        self._error = error
+
+    def find_spec(self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
+        if fullname == self._name:
+            raise self._error
 
 
 class _Watcher(MetaPathFinder):

@@ -61,6 +61,20 @@ class TestInstall(ProcessCase):
             # Only `run` reaches the process that moves cache blocks.
             self.assertEqual(worker["ops"]["swap_cache_all_layers"]["left_alone"], "")
 
+    def test_a_refusal_comes_again_after_an_import_that_ignores_it(self):
+        program = """
+            try:
+                import fastdeploy.model_executor.ops.gpu
+            except Exception:
+                print("ignored")
+            from fastdeploy.model_executor.ops.gpu import min_p_sampling
+        """
+        for extension in (True, False):
+            self.write_fastdeploy("2.5", extension)
+            output = self.run_program(program, status=1, FASTDEPLOY_OPS_PRESS="PyramidKV(0.5)")
+            self.assertIn("ignored", output)
+            self.assertIn("got PyramidKVPress", output)
+
     def test_standalone_has_the_releases_forms_and_every_name(self):
         self.write_fastdeploy("2.6", extension=False)
         program = """

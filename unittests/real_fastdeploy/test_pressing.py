@@ -15,7 +15,8 @@ from unittests.real_fastdeploy.servers import Server
 from unittests.real_fastdeploy.test_serving import ServerCase
 
 RELEASES = "2.5", "2.6"
-ALWAYS = "short stop_strings long_prompts traffic pressed_preemption"
+# After a preemption, 2.5 admits few requests for a while. So that scenario comes before the traffic.
+ALWAYS = "short stop_strings long_prompts pressed_preemption traffic"
 
 
 class Pressed:
@@ -118,7 +119,9 @@ class TestOtherServers(CheckoutCase):
             self.assertEqual({len(reply["tokens"]) for _, reply in run.exchanges("crowd")}, {100})
             held.append(max(state["decoding"] for state in run.blocks("crowd")))
         print("Requests held at once, without and with the press:", held)
-        self.assertGreaterEqual(held[1], 1.8 * held[0])
+        # A prompt takes 32 blocks. Half of it and its output take 18.
+        self.assertLessEqual(held[0], 680 // 32)
+        self.assertGreaterEqual(held[1], 680 // 18)
 
     def test_scorers_that_read_weights_or_data_give_the_same_tokens_on_two_ranks(self):
         rng, folder = np.random.default_rng(0), new_folder("press-data")
