@@ -499,6 +499,11 @@ _WHOLE = {
             Row("with the 4-bit cache", [Cell("mixed traffic, 8B-fp8", "ours, 4-bit cache", 1)]),
         ],
     ),
+    "traffic of vllm": Table(
+        "The same traffic",
+        ("Output tokens a second",),
+        [Row("vLLM, 8B-fp8 with its fp8 cache", [Cell("mixed traffic, 8B-fp8", "vLLM, fp8 cache", 1)])],
+    ),
     "drafts": Table(
         "A step of the 8B model, B = 1",
         ("With the 1B", "With an MTP layer"),
