@@ -8,9 +8,10 @@ from fastdeploy_ops._dispatch import entry_points
 from fastdeploy_ops._drop_in.pressing import cuts
 from fastdeploy_ops._drop_in.pressing.worker import Worker
 from fastdeploy_ops._drop_in.report import Tally
-from fastdeploy_ops._library import declarations
+from fastdeploy_ops._ops import internal
 from fastdeploy_ops._transfers import uploaded, write_row
 from unittests.drop_in.fake.batch import InputBatch
+from unittests.support.latent import unread_arguments
 
 
 class State(InputBatch):
@@ -57,6 +58,10 @@ class Runner:
         tables = [self._ints(np.full(table_shape, -1)) for _ in range(2)]
         self.share_inputs = State({"block_tables": tables[0], "rope_emb": rope, "caches": pools})
         self.proposer = SimpleNamespace(model_inputs=State({"block_tables": tables[1]}))
+        self._unread = {
+            name: self._ints(value) if isinstance(value, np.ndarray) else value
+            for name, value in unread_arguments(internal.layer_attention).items()
+        }
         self.worker, self.tally = None, Tally("press", counts={"scorer_failures": 0})
 
     def press_with(self, press):
@@ -97,13 +102,7 @@ class Runner:
                 "use_neox_rotary_style": True,
                 "causal": True,
             }
-            unused = {"int": 0, "float": 0.0, "bool": False, "str": "", "ignored": qkv}
-            call = {
-                param["name"]: given.get(
-                    param["name"], None if param["optional"] else unused.get(param["kind"])
-                )
-                for param in declarations()["layer_attention"]["params"]
-            }
+            call = {name: given.get(name, unread) for name, unread in self._unread.items()}
             result = entry_points().layer_attention(*call.values()) if attends else None
             if self.worker and self.worker.chunks:
                 self.worker.after_attention(call)
