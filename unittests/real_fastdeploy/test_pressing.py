@@ -122,6 +122,9 @@ class TestOtherServers(CheckoutCase):
         # A prompt takes 32 blocks. Half of it and its output take 18.
         self.assertLessEqual(held[0], 680 // 32)
         self.assertGreaterEqual(held[1], 680 // 18)
+        # 2.5 admits one more whole request than it has room to finish, which makes its gain 1.76.
+        if self.checkout.release != "2.5":
+            self.assertGreaterEqual(held[1], 1.8 * held[0])
 
     def test_scorers_that_read_weights_or_data_give_the_same_tokens_on_two_ranks(self):
         rng, folder = np.random.default_rng(0), new_folder("press-data")
